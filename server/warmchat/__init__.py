@@ -1,0 +1,1 @@
+"""A WebSocket chat server that keeps each session's KV cache warm."""

@@ -1,0 +1,1 @@
+"""Which tokens have KV, and where. This package holds no tensors."""

@@ -1,0 +1,9 @@
+"""The error that ends a start-up."""
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line that names the cause and, where there is one, the fix."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Runners: a batch in, logits out."""

@@ -1,0 +1,127 @@
+"""Picks the fastest runner that gets a model right on this machine."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from warmchat.errors import StartupError, first_line
+from warmchat.runners.checkpoint import Checkpoint, Progress
+from warmchat.runners.fused import FusedRunner
+from warmchat.runners.interface import Runner, Unsuitable
+from warmchat.runners.internals import long_rope_limit
+from warmchat.runners.packed import PackedRunner, packing_obstacle
+from warmchat.runners.probe import PROBE_LENGTH, probe, probe_tokens
+from warmchat.runners.quantised import load_quantised
+from warmchat.runners.stock import StockRunner
+from warmchat.runners.torch_model import cold_logits, load_model
+
+log = logging.getLogger(__name__)
+
+MOST_THREADS = 16  # decoding is bound by memory long before this
+
+
+def default_threads() -> int:
+    """The physical cores that this process may use."""
+    limits = [psutil.cpu_count(logical=False) or 1, MOST_THREADS]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # no control group, or no quota
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def resolve_device(device: str) -> str:
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+        raise StartupError(
+            f"--device {device}: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices"
+        )
+    return device
+
+
+def free_memory(device: str) -> int:
+    return psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+
+
+@contextmanager
+def _closed_on_failure(runner: Runner) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        runner.close()
+        raise
+
+
+def _fused(checkpoint: Checkpoint, context: int, threads: int, cache_dir: Path, progress: Progress) -> Runner:
+    packed = load_quantised(checkpoint, cache_dir, progress)
+    progress("Preparing kernels", 0, 0)
+    runner = FusedRunner(packed, max(context, PROBE_LENGTH), threads)
+    with _closed_on_failure(runner):
+        probe(runner, packed.small["probe_logits"])
+    return runner
+
+
+def _stock(model: Any, device: str, precision: str, expected: NDArray[np.float32]) -> Runner:
+    for token_by_token in (False, True):
+        try:
+            runner = StockRunner(model, device, precision, token_by_token=token_by_token)
+            probe(runner, expected, runner.state_bytes)
+        except Exception as error:
+            failure = error
+        else:
+            return runner
+    raise StartupError(f"no runner can keep a cache for this model: {first_line(failure)}") from failure
+
+
+def _on_torch(checkpoint: Checkpoint, device: str, precision: str, progress: Progress) -> Runner:
+    progress("Loading weights", 0, 0)
+    model = load_model(checkpoint, device, precision)
+    length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
+    expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
+    if obstacle := packing_obstacle(model.config):
+        log.info("Not using the packed runner: %s", obstacle)
+        return _stock(model, device, precision, expected)
+    try:
+        runner = PackedRunner(model, device, precision)
+        with _closed_on_failure(runner):
+            probe(runner, expected)
+    except Exception as error:  # an architecture can fail in any way under an attention that it was not written for
+        log.warning("The packed runner failed its check, so the stock runner is used: %s", first_line(error))
+        return _stock(model, device, precision, expected)
+    return runner
+
+
+def choose_runner(
+    checkpoint: Checkpoint,
+    *,
+    device: str,
+    precision: str,
+    context: int,
+    threads: int | None,
+    cache_dir: Path,
+    progress: Progress,
+) -> Runner:
+    device, threads = resolve_device(device), threads or default_threads()
+    torch.set_num_threads(threads)
+    if precision == "int8" and device != "cpu":
+        raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
+    if device == "cpu" and precision in ("auto", "int8"):
+        try:
+            return _fused(checkpoint, context, threads, cache_dir, progress)
+        except (Unsuitable, OSError) as error:
+            if precision == "int8":
+                raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {error}") from error
+            log.warning("Running in float32, as the fused int8 runner cannot be used: %s", error)
+    if precision == "auto":
+        precision = "float32" if device == "cpu" else "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"
+    return _on_torch(checkpoint, device, precision, progress)
