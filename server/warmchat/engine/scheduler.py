@@ -1,0 +1,113 @@
+"""Decides which tokens go in the next step, and who holds KV memory. It holds no tensors."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+
+from warmchat.cache.interface import Cache
+from warmchat.engine.sequence import Sequence
+
+MOST_RUNNING = 64
+OLDEST_EVERY = 4  # short prompts are read first, but one step in this many goes to the oldest
+
+Plan = list[tuple[Sequence, int]]  # how many tokens each sequence is extended by
+
+
+class Scheduler:
+    def __init__(self, cache: Cache, step_tokens: int, shared_step_tokens: int, regime: Callable[[int], int]) -> None:
+        self._cache, self._regime = cache, regime
+        self._step_tokens, self._shared_step_tokens = step_tokens, shared_step_tokens
+        self._most_running = min(MOST_RUNNING, step_tokens // 2)
+        self.running: list[Sequence] = []  # in order of admission
+        self._waiting: dict[bytes, deque[Sequence]] = {}  # the owner admitted longest ago first
+        self._reads: dict[bytes, int] = {}  # steps led by each owner with a prompt to read, the next to lead first
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for queue in self._waiting.values() for sequence in queue]
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.setdefault(sequence.owner, deque()).append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.lease:
+            self._cache.release(sequence.lease, sequence.tokens[: sequence.computed])
+            sequence.lease = None
+            self.running.remove(sequence)
+            return
+        self._waiting[sequence.owner].remove(sequence)
+        if not self._waiting[sequence.owner]:
+            del self._waiting[sequence.owner]
+
+    def plan(self) -> Plan:
+        """Decoding goes first, and prompts are read with what is left of the step."""
+        for sequence in list(self.running):
+            self._make_room(sequence)
+        while self._waiting and self._admit_next():
+            pass
+        ready = [sequence for sequence in self.running if sequence.listener.has_room()]
+        ready = [sequence for sequence in ready if sequence.alone][:1] or ready
+        plan = [(sequence, 1) for sequence in ready if sequence.pending == 1]
+        budget = min(self._shared_step_tokens, self._step_tokens - len(plan)) if plan else self._step_tokens
+        for sequence in self._reading_order([sequence for sequence in ready if sequence.pending > 1]):
+            count = min(sequence.pending, budget)
+            if count < sequence.pending and plan:
+                # Others get a token from this step, so it is kept short.
+                count = min(count, self._shared_step_tokens)
+                budget = count
+            if count:
+                plan.append((sequence, count))
+                budget -= count
+        return plan
+
+    def _reading_order(self, sequences: list[Sequence]) -> list[Sequence]:
+        present = {sequence.owner for sequence in sequences}
+        known = {owner: reads for owner, reads in self._reads.items() if owner in present}
+        owners = known | {sequence.owner: 0 for sequence in sequences if sequence.owner not in known}
+        order: list[Sequence] = []
+        for owner, reads in owners.items():
+            own = [sequence for sequence in sequences if sequence.owner == owner]
+            order += own if reads % OLDEST_EVERY == OLDEST_EVERY - 1 else sorted(own, key=lambda each: each.pending)
+        if order:
+            owners[order[0].owner] = owners.pop(order[0].owner) + 1
+        self._reads = owners
+        return order
+
+    def _make_room(self, sequence: Sequence) -> None:
+        if sequence.lease and sequence.regime != self._regime(len(sequence.tokens)):
+            self._preempt(sequence)  # it is admitted again under its new regime, and read afresh
+        while sequence.lease and not self._cache.grow(sequence.lease, len(sequence.tokens)):
+            self._preempt(self._greediest())
+
+    def _admit_next(self) -> bool:
+        shares = Counter(sequence.owner for sequence in self.running)
+        owner = min(self._waiting, key=shares.__getitem__)
+        sequence = self._waiting[owner][0]
+        sequence.regime = self._regime(len(sequence.tokens))
+        lease = None
+        if len(self.running) < self._most_running:
+            lease = self._cache.acquire(sequence.tokens, owner + bytes([sequence.regime]), sequence.session)
+        if lease is None:
+            if max(shares.values(), default=0) < shares[owner] + 2:
+                return False
+            self._preempt(self._greediest())
+            return True
+        self.remove(sequence)
+        if owner in self._waiting:
+            self._waiting[owner] = self._waiting.pop(owner)
+        sequence.lease, sequence.computed, sequence.queued = lease, lease.reused, False
+        if sequence.cached is None:
+            sequence.cached = min(sequence.prompt_length, lease.reused)
+        elif not sequence.generated:
+            sequence.cached = min(sequence.cached, lease.reused)
+        self.running.append(sequence)
+        return True
+
+    def _greediest(self) -> Sequence:
+        """The newest sequence of the owner that runs the most."""
+        shares = Counter(sequence.owner for sequence in self.running)
+        return max(reversed(self.running), key=lambda sequence: shares[sequence.owner])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its KV stays cached, so it loses only what others take meanwhile."""
+        self.remove(sequence)
+        self._waiting.setdefault(sequence.owner, deque()).appendleft(sequence)

@@ -1,0 +1,24 @@
+"""Decides when a reply ends."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+Reason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(slots=True)
+class StoppingCriterion:
+    """Belongs to one turn. Any thread may interrupt it, and the engine looks before every step."""
+
+    max_tokens: int
+    end_tokens: Collection[int] = ()
+    interrupted: bool = False
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+
+    def after(self, token: int, generated: int) -> Reason | None:
+        if token in self.end_tokens:
+            return "stop"
+        return "length" if generated >= self.max_tokens else None

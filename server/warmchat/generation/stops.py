@@ -1,0 +1,37 @@
+"""Finds stop strings in streamed text, and holds back what may turn out to be one."""
+
+from collections.abc import Sequence
+
+
+class StopFilter:
+    """The stop string that is completed first wins, so the result does not depend on how the text was cut."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        cut = min(_first_overhang(text, stop) for stop in self._stops)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _first_overhang(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

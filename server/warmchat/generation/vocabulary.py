@@ -1,0 +1,54 @@
+"""The bytes that a token adds to a text."""
+
+import json
+import re
+
+from tokenizers import Tokenizer
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest as the characters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._special = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in stages else None
+        self._byte_fallback = "ByteFallback" in stages
+
+    def is_silent(self, token: int) -> bool:
+        """Special tokens add no text, and neither do the unused ids that pad a model's vocabulary."""
+        return token in self._special or self._tokenizer.id_to_token(token) is None
+
+    def bytes_after(self, previous: int | None, token: int) -> bytes:
+        """What `token` adds after `previous`, or at the start of a text. Neither may be silent."""
+        name: str = self._tokenizer.id_to_token(token)
+        if self._alphabet:
+            spelled = all(character in self._alphabet for character in name)
+            return bytes(self._alphabet[character] for character in name) if spelled else name.encode()
+        if self._byte_fallback and (match := BYTE_TOKEN.fullmatch(name)):
+            byte = int(match[1], 16)
+            if previous is not None or byte >= 0x80:
+                return bytes([byte])
+        if previous is None:
+            return self._decode([token]).encode()
+        # Decoded alone, a token would lose its leading space.
+        return self._decode([previous, token])[len(self._decode([previous])) :].encode()
+
+    def label(self, token: int) -> str:
+        """A token as it reads in the middle of a text, for scores."""
+        if self.is_silent(token):
+            return self._tokenizer.id_to_token(token) or ""
+        return self.bytes_after(token, token).decode(errors="backslashreplace")
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens)
+        return text

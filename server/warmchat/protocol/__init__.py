@@ -1,0 +1,1 @@
+"""The public contract: frames, options, errors and codecs. No I/O."""

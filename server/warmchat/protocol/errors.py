@@ -1,0 +1,45 @@
+"""Error codes and close codes."""
+
+from enum import IntEnum
+from typing import Any, Literal
+
+Code = Literal[
+    "bad_frame",
+    "invalid",
+    "unsupported",
+    "busy",
+    "duplicate_turn",
+    "unknown_parent",
+    "context_overflow",
+    "rate_limited",
+    "overloaded",
+    "store_unavailable",
+    "internal",
+]
+
+
+class Close(IntEnum):
+    TOO_LARGE = 1009
+    RESTARTING = 1012
+    TRY_AGAIN = 1013
+    NO_HELLO = 4400
+    BAD_TOKEN = 4401
+    FOREIGN_ORIGIN = 4403
+    DELETED = 4404
+    TOO_SLOW = 4408
+    TOO_MANY_SOCKETS = 4429
+
+
+FATAL = frozenset({Close.TOO_LARGE, Close.NO_HELLO, Close.BAD_TOKEN, Close.FOREIGN_ORIGIN, Close.DELETED})
+
+
+class Refusal(Exception):
+    """A frame or request that is not carried out. `details` are further fields of the `error` frame."""
+
+    def __init__(self, code: Code, message: str, **details: str | int | None) -> None:
+        super().__init__(message)
+        self.code, self.details = code, details
+
+    def frame(self, turn: str | None = None) -> dict[str, Any]:
+        optional = {name: value for name, value in {"turn": turn, **self.details}.items() if value is not None}
+        return {"type": "error", "code": self.code, "message": str(self), **optional}

@@ -1,0 +1,130 @@
+"""The frames that a client sends."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+
+from warmchat.protocol.codecs import Frame
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.model import LONGEST_ECHO, Model, fault, suggestion
+from warmchat.protocol.options import Options
+
+ID_RULE = "1 to 128 characters of A-Z, a-z, 0-9, _ and -"
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,128}", value) is not None
+
+
+def _checked_id(value: str) -> str:
+    if not is_id(value):
+        raise fault("invalid", "", f"expected {ID_RULE}")
+    return value
+
+
+def _checked_content(content: Any) -> Any:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise fault("invalid", "", f"expected a string or a list of parts, got {type(content).__name__}")
+    for index, part in enumerate(content):
+        if isinstance(part, dict) and part.get("type") in ("image_url", "input_audio", "file"):
+            raise fault("unsupported", str(index), "this server takes text parts only")
+        if not isinstance(part, dict) or part != {"type": "text", "text": str(part.get("text"))}:
+            raise fault("invalid", str(index), 'expected {"type": "text", "text": a string}')
+    return content
+
+
+Id = Annotated[str, AfterValidator(_checked_id)]
+Content = Annotated[Any, PlainValidator(_checked_content)]
+Role = Annotated[
+    Literal["system", "user", "assistant", "tool"],
+    BeforeValidator(lambda role: "system" if role == "developer" else role),
+]
+
+
+class Function(Model):
+    name: str
+    arguments: str
+
+
+class ToolCall(Model):
+    id: str
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class SentMessage(Model):
+    role: Role
+    content: Content = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    ephemeral: bool | None = None
+
+    ignored = frozenset({"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped"})
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        for name, role in (("reasoning", "assistant"), ("tool_calls", "assistant"), ("tool_call_id", "tool")):
+            if getattr(self, name) and self.role != role:
+                raise fault("invalid", name, f"only a message with the role {role!r} has it")
+        if self.content is None and not self.tool_calls:
+            raise fault("invalid", "content", "Field required")
+        return self
+
+    def body(self) -> dict[str, Any]:
+        """The fields that are stored, and by which two messages are equal."""
+        return {"role": self.role, "content": ""} | {name: value for name, value in self.given().items() if value}
+
+
+class Hello(Model):
+    token: str | None = None
+    cursor: str | None = None
+
+
+class Send(Model):
+    turn: Id
+    content: Content = None
+    messages: list[SentMessage] | None = None
+    parent: Id | None = None
+    options: Options = Field(default_factory=Options)
+    reply: bool = True
+    interrupt: bool = False
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if self.content is not None and self.messages is not None:
+            raise fault("invalid", "messages", "give either content or messages, not both")
+        if not self.reply and self.content is None and not self.messages:
+            raise fault("invalid", "messages", "with reply: false there must be a message to add")
+        return self
+
+    def bodies(self) -> list[dict[str, Any]]:
+        sent = self.messages or [] if self.content is None else [SentMessage(role="user", content=self.content)]
+        return [message.body() for message in sent]
+
+
+class Cancel(Model):
+    turn: Id
+
+
+class Ping(Model):
+    pass
+
+
+ClientFrame = Hello | Send | Cancel | Ping
+TYPES: dict[str, type[ClientFrame]] = {"hello": Hello, "send": Send, "cancel": Cancel, "ping": Ping}
+
+
+def parse_frame(frame: Frame) -> ClientFrame:
+    fields = dict(frame)
+    kind = fields.pop("type", None)
+    if kind == "prepare":
+        raise Refusal("unsupported", "type: this server does not read ahead", field="type")
+    if not isinstance(kind, str):
+        raise Refusal("bad_frame", f"type: expected one of {', '.join(TYPES)}", field="type")
+    if kind not in TYPES:
+        raise Refusal("bad_frame", f"type: unknown type {kind[:LONGEST_ECHO]!r}{suggestion(kind, TYPES)}", field="type")
+    return TYPES[kind].parse(fields)

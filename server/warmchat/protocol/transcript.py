@@ -1,0 +1,50 @@
+"""A conversation's tree, as the logged events build it. Server and client keep the same one."""
+
+from collections.abc import Iterable
+
+from warmchat.protocol.codecs import Frame
+from warmchat.protocol.messages import ROOT, Message, is_running, text_of
+
+
+class Transcript:
+    """A message is replaced, never changed, so one that was handed out stays as it was."""
+
+    def __init__(self, messages: Iterable[Message] = (), head: str = ROOT) -> None:
+        self.head = head
+        self.messages: dict[str, Message] = {}  # in the order added
+        self.children: dict[str, list[str]] = {}
+        for message in messages:
+            self._put(message)
+
+    @property
+    def running(self) -> Message | None:
+        """The reply being generated, with its text so far."""
+        last = self.messages.get(self.head)
+        return last if last and is_running(last) else None
+
+    def path(self, end: str) -> list[Message]:
+        """The messages from the root to `end`."""
+        path = []
+        while end != ROOT:
+            path.append(self.messages[end])
+            end = path[-1]["parent"]
+        return path[::-1]
+
+    def apply(self, event: Frame) -> None:
+        if event["type"] == "delta":
+            reply = self.messages[self.head]
+            self.messages[self.head] = {**reply, "content": text_of(reply) + event["text"]}
+            return
+        for message in messages_in(event):
+            self._put(message)
+            self.head = message["id"]
+
+    def _put(self, message: Message) -> None:
+        if message["id"] not in self.messages:
+            self.children.setdefault(message["parent"], []).append(message["id"])
+        self.messages[message["id"]] = message
+
+
+def messages_in(event: Frame) -> list[Message]:
+    """The messages that a logged event adds or replaces."""
+    return [event["message"]] if "message" in event else event.get("messages", [])

@@ -1,0 +1,123 @@
+"""The server's settings. Each field is a flag of `warmchat serve` and a `WARMCHAT_*` variable."""
+
+import ipaddress
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.options import Options
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _bytes(size: Any) -> Any:
+    if not isinstance(size, str):
+        return size
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", size.strip().upper())
+    if not match:
+        raise ValueError(f"expected a size such as 512MB or 2GB, got {size!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _seconds(time: Any) -> Any:
+    if not isinstance(time, str):
+        return time
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", time.strip())
+    if not match:
+        raise ValueError(f"expected a time such as 90s, 15m, 12h or 30d, got {time!r}")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def _options(given: Any) -> Any:
+    try:
+        return Options.parse(json.loads(given) if isinstance(given, str) else given)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"expected a JSON object: {error}") from None
+    except Refusal as refusal:
+        raise ValueError(str(refusal)) from None
+
+
+def _device(device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {device!r}")
+    return device
+
+
+def _origin(origin: str) -> str:
+    origin = origin.lower().rstrip("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise ValueError(f"expected an origin such as https://example.com, with no path, got {origin!r}")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def _flag(panel: str, default: Any, description: str, *, secret: bool = False) -> Any:
+    return Field(default, description=description, title=panel, repr=not secret)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, hide_input_in_errors=True)
+
+    model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face model name, or a folder.")
+    device: Annotated[str, AfterValidator(_device)] = _flag("Model", "auto", "auto, cpu, cuda or cuda:N.")
+    precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = _flag(
+        "Model", "auto", "auto, int8, float32, bfloat16 or float16."
+    )
+    context: Annotated[int, Field(ge=8)] | None = _flag("Model", None, "The most tokens in a prompt and its reply.")
+    kv_memory: Size | None = _flag("Model", None, "Memory for the KV cache, such as 512MB.")
+    threads: Count | None = _flag("Model", None, "CPU threads. By default, the physical cores.")
+    chat_template: str | None = _flag("Model", None, "A Jinja file, the template's text, or raw for none.")
+    system_prompt: str | None = _flag(
+        "Model", None, "A system prompt that clients cannot read or replace.", secret=True
+    )
+    default_options: Annotated[Options, BeforeValidator(_options)] = _flag(
+        "Model", "{}", 'Options for turns that leave them out, such as {"temperature": 0.2}.'
+    )
+
+    data_dir: Folder = _flag("Storage", platformdirs.user_data_path("warmchat"), "Where SQLite keeps the sessions.")
+    cache_dir: Folder = _flag("Storage", platformdirs.user_cache_path("warmchat"), "Where packed weights are kept.")
+    redis_url: str | None = _flag("Storage", None, "Keep the sessions in this Redis instead.", secret=True)
+    session_ttl: Seconds | None = _flag("Storage", None, "Delete a session this long after its last turn, such as 30d.")
+
+    host: str = _flag("Access", "127.0.0.1", "The address to listen on.")
+    port: Annotated[int, Field(ge=0, le=65535)] = _flag("Access", 8000, "The port to listen on; 0 picks a free one.")
+    allow_origin: list[Annotated[str, AfterValidator(_origin)]] = _flag(
+        "Access", [], "A page or extension that may connect. Repeats."
+    )
+    allow_host: list[str] = _flag("Access", [], "A further Host name for a loopback server without auth. Repeats.")
+    api_key: list[str] = _flag("Access", [], "NAME=KEY, where the name is the identity. Repeats.", secret=True)
+    jwt_secret: str | None = _flag("Access", None, "Accept JWTs signed with this HMAC secret.", secret=True)
+    jwt_public_key: Path | None = _flag("Access", None, "Accept JWTs signed for this PEM public key.")
+    jwt_audience: str | None = _flag("Access", None, "The aud claim that a JWT must have.")
+    jwt_issuer: str | None = _flag("Access", None, "The iss claim that a JWT must have.")
+    no_auth: bool = _flag("Access", False, "Let anyone connect, even when not on loopback.")
+
+    max_frame: Size = _flag("Limits", "8MB", "The largest frame.")
+    max_nesting: Annotated[int, Field(ge=8, le=200)] = _flag("Limits", 32, "How deeply a frame may nest.")
+    max_frame_values: Count = _flag("Limits", 200_000, "Values in one frame's arrays and objects.")
+    max_frame_rate: Count = _flag("Limits", 200, "Frames a second on one socket.")
+    hello_timeout: Seconds = _flag("Limits", "10s", "Time from connecting to hello.")
+    max_sockets: Count = _flag("Limits", 4096, "Open sockets per identity.")
+    max_turns: Count = _flag("Limits", 128, "Running turns per identity.")
+    max_queue: Count = _flag("Limits", 1024, "Turns running or waiting on the whole server.")
+    max_session: Size = _flag("Limits", "64MB", "The size of one session's messages.")
+    max_backlog: Size = _flag("Limits", "4MB", "Unsent frames at which a socket is too slow.")
+    detach_timeout: Seconds = _flag("Limits", "120s", "How long a turn goes on with no socket attached.")
+    heartbeat: Seconds = _flag("Limits", "15s", "Silence after which a heartbeat is sent.")
