@@ -1,0 +1,3 @@
+from warmchat.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The WebSocket endpoint, HTTP routes and access checks. Translation only."""

@@ -1,0 +1,37 @@
+"""What the endpoints work with while the server runs."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.requests import HTTPConnection
+
+from warmchat.api.auth import Auth
+from warmchat.sessions.registry import Sessions
+from warmchat.sessions.services import Services
+
+
+@dataclass
+class Backend:
+    auth: Auth
+    services: Services
+    sessions: Sessions
+    loading: "asyncio.Task[None]" = field(init=False)  # raises if the model cannot be loaded
+    progress: tuple[str, int, int] = ("Starting", 0, 0)  # the load's stage, done and total
+
+    @property
+    def loaded(self) -> bool:
+        return self.loading.done() and not self.failed
+
+    @property
+    def failed(self) -> bool:
+        return self.loading.done() and (self.loading.cancelled() or self.loading.exception() is not None)
+
+    def loading_status(self) -> dict[str, Any]:
+        stage, done, total = self.progress
+        return {"state": "loading", "stage": stage} | ({"done": done, "total": total} if total else {})
+
+
+def backend_of(connection: HTTPConnection) -> Backend:
+    backend: Backend = connection.app.state.backend
+    return backend

@@ -1,0 +1,30 @@
+"""Keeps foreign pages away from the server."""
+
+from urllib.parse import urlsplit
+
+from starlette.requests import HTTPConnection
+
+from warmchat.settings import Settings, is_loopback
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def foreign_reason(connection: HTTPConnection, settings: Settings, *, has_auth: bool) -> str | None:
+    """Why this request is refused, if it is. The reason fits a close frame, and quotes nothing."""
+    host = connection.headers.get("host", "").lower()
+    # A page can point its own domain at 127.0.0.1. Its Origin then matches the Host, and only the Host gives it away.
+    if not has_auth and is_loopback(settings.host):
+        name = _host_name(host)
+        if not is_loopback(name) and name not in map(_host_name, settings.allow_host):
+            return "this Host is not allowed: start the server with --allow-host"
+    origin = connection.headers.get("origin")
+    if origin is None or "*" in settings.allow_origin:
+        return None
+    if origin.lower() in (*settings.allow_origin, f"http://{host}", f"https://{host}"):
+        return None
+    return "this Origin is not allowed: start the server with --allow-origin"

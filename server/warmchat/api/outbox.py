@@ -1,0 +1,76 @@
+"""The sending half of a socket. Pushing never waits, so a slow reader holds up nobody."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from warmchat.protocol.codecs import Codec, Frame
+from warmchat.protocol.errors import Close
+
+CLOSE_SECONDS = 30.0  # how long a reader that has fallen behind gets to reach the close frame
+FRAME_OVERHEAD = 64  # bytes that a waiting frame costs beyond its own
+
+
+class Outbox:
+    def __init__(self, websocket: WebSocket, codec: Codec, max_backlog: int, heartbeat: float) -> None:
+        self._websocket, self._codec = websocket, codec
+        self._max_backlog, self._heartbeat = max_backlog, heartbeat
+        self._frames: deque[str | bytes | Iterator[Frame]] = deque()
+        self._backlog = 0
+        self._pushed = asyncio.Event()
+        self.closing: asyncio.Future[tuple[Close, str]] = asyncio.get_running_loop().create_future()
+        self.server_fields: Frame = {}  # added to `ready`
+
+    def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
+        # These come from the session's own memory at the reader's pace, so they are not backlog.
+        self._frames += (iter([ready | self.server_fields]), iter(missed))
+        self._pushed.set()
+
+    def push(self, frame: Frame) -> None:
+        if self.closing.done():
+            return
+        if self._backlog > self._max_backlog:
+            self._frames.clear()
+            self.close(Close.TOO_SLOW, "too slow to read (--max-backlog): reconnect and resume")
+            return
+        data = self._codec.encode(frame)
+        self._frames.append(data)
+        self._backlog += len(data) + FRAME_OVERHEAD
+        self._pushed.set()
+
+    def close(self, code: Close, reason: str) -> None:
+        """Close once the frames already pushed are sent."""
+        if not self.closing.done():
+            self.closing.set_result((code, reason))
+            self._pushed.set()
+
+    async def run(self) -> None:
+        """Send until the socket is closed, by either side."""
+        with suppress(WebSocketDisconnect, RuntimeError):
+            while True:
+                await self._drain()
+                if self.closing.done():
+                    await self._websocket.close(*self.closing.result())
+                    return
+                self._pushed.clear()
+                timer = asyncio.get_running_loop().call_later(self._heartbeat, self.push, {"type": "heartbeat"})
+                try:
+                    await self._pushed.wait()
+                finally:
+                    timer.cancel()
+
+    async def _drain(self) -> None:
+        while self._frames:
+            item = self._frames.popleft()
+            if isinstance(item, str | bytes):
+                self._backlog -= len(item) + FRAME_OVERHEAD
+                await self._send(item)
+            else:
+                for frame in item:
+                    await self._send(self._codec.encode(frame))
+
+    async def _send(self, data: str | bytes) -> None:
+        await self._websocket.send({"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data})

@@ -1,0 +1,90 @@
+"""Wires the parts into an ASGI app."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, WebSocketRoute
+
+from warmchat.api import routes
+from warmchat.api.auth import Auth
+from warmchat.api.backend import Backend
+from warmchat.api.socket import session_socket
+from warmchat.generation.generator import Generator, LoadedModel
+from warmchat.sessions.registry import Sessions
+from warmchat.sessions.services import Services
+from warmchat.settings import Settings
+from warmchat.store.interface import Store
+from warmchat.store.redis import RedisStore
+from warmchat.store.sqlite import SqliteStore
+
+Loader = Callable[[Settings, Callable[[str, int, int], None]], LoadedModel]
+
+
+def _load_model(settings: Settings, progress: Callable[[str, int, int], None]) -> LoadedModel:
+    from warmchat.generation.loading import load_model  # torch takes seconds to import, and sockets are waiting
+
+    return load_model(settings, progress)
+
+
+async def _start_engine(backend: Backend, load: Loader, cleanup: AsyncExitStack) -> None:
+    model: Future[LoadedModel] = Future()
+
+    def work() -> None:
+        if model.set_running_or_notify_cancel():
+            try:
+                model.set_result(load(backend.services.settings, lambda *state: setattr(backend, "progress", state)))
+            except Exception as error:
+                model.set_exception(error)
+
+    # A daemon, so that a download does not hold up an exit.
+    threading.Thread(target=work, name="load", daemon=True).start()
+    generator = backend.services.generator = Generator(await asyncio.wrap_future(model))
+    cleanup.push_async_callback(asyncio.to_thread, generator.close)
+
+
+def build_app(settings: Settings, load: Loader) -> Starlette:
+    auth = Auth(settings)
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        async with AsyncExitStack() as cleanup:
+            url = settings.redis_url
+            store: Store = await RedisStore.open(url) if url else await SqliteStore.open(settings.data_dir)
+            cleanup.push_async_callback(store.close)
+            services = Services(settings, store)
+            backend = app.state.backend = Backend(auth, services, Sessions(services))
+            backend.loading = services.spawn(_start_engine(backend, load, cleanup))
+            try:
+                yield
+            finally:
+                await backend.sessions.close()
+
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.allow_origin,
+        allow_methods=["GET", "PATCH", "DELETE"],
+        allow_headers=["Authorization"],
+        allow_private_network=True,
+    )
+    return Starlette(
+        routes=[
+            Route("/health", routes.health),
+            Route("/ready", routes.ready),
+            Route("/v1/sessions", routes.list_sessions),
+            Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
+            WebSocketRoute("/v1/sessions/{id:path}", session_socket),
+        ],
+        middleware=[cors],
+        lifespan=lifespan,
+    )
+
+
+def create_app(settings: Settings) -> Starlette:
+    """The server as an ASGI app. It accepts sockets at once, and loads the model in the background."""
+    return build_app(settings, _load_model)

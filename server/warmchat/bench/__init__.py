@@ -1,0 +1,1 @@
+"""`warmchat bench`: measures running servers over real sockets."""

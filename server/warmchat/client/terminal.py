@@ -1,0 +1,142 @@
+"""`warmchat chat`."""
+
+import asyncio
+import json
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prompt_toolkit import PromptSession
+from rich.console import Console
+
+from warmchat.client.chat import Chat, connect
+from warmchat.client.errors import ChatError
+from warmchat.client.reply import Reply
+from warmchat.protocol.messages import Message, is_running, text_of
+
+# What a terminal would obey or be misled by: control characters other than tab and newline, and bidi overrides.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+ENDINGS = {"cancelled": "stopped", "length": "reached the token limit"}
+
+
+def inert(text: str) -> str:
+    return CONTROLS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+
+
+def describe(message: Message) -> str:
+    usage, timing = message["usage"], message["timing"]
+    facts = [f"{usage['cached_tokens']} of {usage['prompt_tokens']} prompt tokens reused"]
+    if (first := timing["first_token_ms"]) is not None:
+        facts.append(f"first token {first:.0f} ms")
+        if usage["completion_tokens"] > 1 and timing["total_ms"] > first:
+            facts.append(f"{(usage['completion_tokens'] - 1) * 1000 / (timing['total_ms'] - first):.0f} tokens/s")
+    if "dropped" in message:
+        facts.append(f"{message['dropped']} old messages left out")
+    if ending := message.get("error") or ENDINGS.get(message["reason"] or ""):
+        facts.append(ending)
+    return " · ".join(facts)
+
+
+@contextmanager
+def _ctrl_c_cancels(task: asyncio.Task[Any]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False)
+        self._prompt: PromptSession[str] | None = PromptSession() if sys.stdin.isatty() else None
+        self._status_shown = False
+
+    def write(self, text: str, style: str | None = None, end: str = "\n") -> None:
+        if self._status_shown:
+            self._console.file.write("\r\x1b[K")
+            self._status_shown = False
+        self._console.out(inert(text), style=style, end=end)
+
+    def show_status(self, status: dict[str, Any]) -> None:
+        if self._console.is_terminal and not (self._prompt and self._prompt.app.is_running):
+            share = f" {status['done'] / status['total']:.0%}" if status.get("total") else ""
+            self.write(f"{status.get('stage', status['state'])}{share}...", "dim", end="")
+            self._status_shown = True
+
+    async def read(self, draft: str) -> str | None:
+        """The next message, or None at the end of input."""
+        if self._prompt is None:
+            return (await asyncio.to_thread(sys.stdin.readline)) or None
+        try:
+            return await self._prompt.prompt_async("> ", default=draft)
+        except KeyboardInterrupt:
+            return "" if self._prompt.default_buffer.text else None
+        except EOFError:
+            return None
+
+    async def stream(self, reply: Reply) -> None:
+        shown = 0
+
+        async def show() -> None:
+            nonlocal shown
+            async for _ in reply:
+                self.write(reply.text[shown:], end="")
+                shown = len(reply.text)
+
+        # Ctrl-C asks the server to stop. A second one stops waiting for it, as it may be away.
+        for _ in range(2):
+            with _ctrl_c_cancels(showing := asyncio.create_task(show())):
+                await asyncio.wait([showing])
+            if not showing.cancelled():
+                showing.result()
+                self.write(f"\n[{describe(await reply.result())}]\n", "dim")
+                return
+            await reply.cancel()
+        self.write("")
+
+    async def converse(self, chat: Chat, system: str | None, options: dict[str, Any]) -> None:
+        self.write(f"{chat.model}, session {chat.session}. Ctrl-C stops a reply, Ctrl-D leaves.\n", "dim")
+        for message in chat.history():
+            if message["role"] != "system" and not is_running(message):
+                self.write(f"> {text_of(message)}" if message["role"] == "user" else f"{text_of(message)}\n")
+        if running := chat.running():
+            await self.stream(running)
+        preamble, draft = [] if system is None else [{"role": "system", "content": system}], ""
+        while (line := await self.read(draft)) is not None:
+            draft = ""
+            if not line.strip():
+                continue
+            messages = [*preamble, {"role": "user", "content": line.rstrip("\n")}]
+            with _ctrl_c_cancels(sending := asyncio.create_task(chat.send(messages=messages, options=options))):
+                await asyncio.wait([sending])
+            try:
+                if not sending.cancelled():
+                    await self.stream(sending.result())
+                    preamble = []
+            except ChatError as error:
+                if error.code in ("closed", "unreachable") or self._prompt is None:
+                    raise
+                self.write(f"{error}\n", "red")
+                draft = line
+        self.write(f"To come back: warmchat chat --session {chat.session}", "dim")
+
+
+def run_chat(url: str, session: str | None, token: str | None, system: str | None, options: str) -> None:
+    try:
+        parsed = json.loads(options)
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ChatError("invalid", '--options: expected a JSON object, such as {"temperature": 0}')
+
+    async def run() -> None:
+        terminal = Terminal()
+        async with connect(url, session, token=token, on_status=terminal.show_status) as chat:
+            await terminal.converse(chat, system, parsed)
+
+    asyncio.run(run())

@@ -1,0 +1,135 @@
+"""`warmchat serve`: runs the app under uvicorn, and tells the terminal how the start is going."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+
+import uvicorn
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from starlette.applications import Starlette
+
+from warmchat.api.backend import Backend
+from warmchat.errors import StartupError
+from warmchat.settings import Settings
+
+PROGRESS_SECONDS = 0.1
+STOP_SECONDS = 2
+
+
+class ConsoleHandler(logging.Handler):
+    """Logs above the progress bar, with no markup."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # uvicorn answers a text frame that is not UTF-8 with 1007, and also logs it as a crash of its own.
+        if not (record.name == "uvicorn.error" and record.exc_info and record.exc_info[0] is UnicodeDecodeError):
+            self._console.out(self.format(record), highlight=False)
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise StartupError(
+            f"cannot listen on {settings.host}:{settings.port}: {cause}; choose another --port or --host"
+        ) from None
+    # asyncio sets this only on sockets that name their protocol. Without it, deltas wait for delayed ACKs.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 open files is below --max-sockets."""
+    if os.name == "posix":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = 10240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+
+
+async def _show_progress(backend: Backend, console: Console) -> None:
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task, shown = None, ""
+        while not backend.loading.done():
+            stage, done, total = backend.progress
+            if task is None or stage != shown:
+                if task is not None:
+                    bar.remove_task(task)
+                if not console.is_terminal:
+                    console.out(f"{stage}...", highlight=False)
+                task, shown = bar.add_task(stage, total=None), stage
+            bar.update(task, completed=done, total=total or None)
+            await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
+
+
+def _banner(backend: Backend, listener: socket.socket) -> str:
+    model = backend.services.generator.model
+    runner, capacity = model.runner, model.cache.capacity
+    host, port = listener.getsockname()[:2]
+    facts = {
+        "model": model.name,
+        "device": runner.device,
+        "runner": runner.name,
+        "precision": runner.precision,
+        "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
+        "sessions": backend.services.store.description,
+    }
+    lines = "".join(f"  {name:<10} {value}\n" for name, value in facts.items())
+    return f"{lines}warmchat is ready at ws://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
+    await _show_progress(backend, console)
+    if backend.failed:
+        server.should_exit = True
+        return
+    # The libraries' million objects live for ever. Unfrozen, each full collection would stall every reply.
+    gc.collect()
+    gc.freeze()
+    print(_banner(backend, listener), flush=True)
+
+
+async def _run(app: Starlette, settings: Settings, listener: socket.socket, console: Console) -> None:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",  # entered below instead, where a failure is one line and not a traceback
+        log_config=None,
+        access_log=False,  # query strings may hold tokens
+        ws_max_size=settings.max_frame,
+        ws_per_message_deflate=False,
+        timeout_graceful_shutdown=STOP_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        # uvicorn raises a signal again once it has stopped, which would otherwise cut the clean-up short.
+        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
+    async with app.router.lifespan_context(app):
+        backend: Backend = app.state.backend
+        announcer = asyncio.create_task(_announce(backend, server, listener, console))
+        await server.serve([listener])
+        announcer.cancel()
+        if backend.failed:
+            backend.loading.result()
+
+
+def serve(app: Starlette, settings: Settings) -> None:
+    console = Console(stderr=True)
+    logging.basicConfig(level=logging.WARNING, handlers=[ConsoleHandler(console)])
+    logging.getLogger("warmchat").setLevel(logging.INFO)
+    _allow_many_sockets()
+    with _listen(settings) as listener:
+        asyncio.run(_run(app, settings, listener, console))

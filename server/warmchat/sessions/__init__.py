@@ -1,0 +1,1 @@
+"""Conversations: their tree, the life of a turn, resuming and recovery."""

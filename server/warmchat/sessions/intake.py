@@ -1,0 +1,86 @@
+"""Checks a `send`, and writes the start of its turn."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+
+from warmchat.generation.encoder import Memo
+from warmchat.generation.prompt import Prompt
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.frames import Send
+from warmchat.protocol.messages import text_of
+from warmchat.sessions.log import Entry, SessionLog
+from warmchat.sessions.placement import Placement, place, title_of
+from warmchat.sessions.record import Record, prompt_digest
+from warmchat.sessions.services import Services
+from warmchat.store.interface import Meta
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A valid turn that has changed nothing yet."""
+
+    placement: Placement
+    meta: Meta
+    prompt: Prompt | None  # None with `reply: false`
+
+
+class Intake:
+    def __init__(self, services: Services, log: SessionLog, send: Send) -> None:
+        self._services, self._log, self._send = services, log, send
+        self._arrived = time.time()
+        self._digest = hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
+
+    def refuse_repeat(self) -> None:
+        if remembered := self._log.turns.get(self._send.turn):
+            digest, message_id = remembered.split()
+            if digest != self._digest:
+                raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
+            raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
+
+    async def draft(self, memo: Memo) -> Draft:
+        settings, generator = self._services.settings, self._services.generator
+        placement = place(self._log.transcript, self._send, system_is_fixed=settings.system_prompt is not None)
+        last = placement.path[-1]
+        meta = self._log.meta or Meta(generator.model.name, self._arrived, self._arrived)
+        added = [*placement.added, last] if self._send.reply else placement.added
+        size = meta.size + sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
+        if size > settings.max_session:
+            text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
+            raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
+        meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)
+        if not self._send.reply:
+            return Draft(placement, meta, None)
+        # The date is the session's, so that midnight does not change the prompt's beginning.
+        options, today = generator.resolve(self._send.options), date.fromtimestamp(meta.created)
+        prompt = await self._services.build_prompt(self._log.key.owner, placement.path, options, today, memo)
+        record = Record(
+            options=options.given(),
+            date=today.isoformat(),
+            model=generator.model.fingerprint,
+            prompt=prompt_digest(prompt),
+            prompt_tokens=len(prompt.tokens),
+            opening_length=len(text_of(last)),
+            dropped=prompt.dropped,
+            started=self._arrived,
+        )
+        return Draft(placement, replace(meta, running=asdict(record)), prompt)
+
+    async def commit(self, draft: Draft) -> None:
+        turn, added, last = self._send.turn, draft.placement.added, draft.placement.path[-1]
+        entries: list[Entry] = [
+            ({"type": "turn.started", "turn": turn, "messages": [*added, last] if draft.prompt else added}, None)
+        ]
+        if not draft.prompt:
+            entries.append(({"type": "turn.done", "turn": turn, "message": last}, None))
+        # The previous turn's events stay, for a client that is a little behind.
+        starts = [event.seq for event in self._log.events if event.frame["type"] == "turn.started"]
+        await self._log.write(
+            entries,
+            draft.meta,
+            title=title_of(draft.placement.path),
+            turns={turn: f"{self._digest} {last['id']}"},
+            keep_from=starts[-1] - 1 if starts else 0,
+        )

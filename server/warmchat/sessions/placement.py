@@ -1,0 +1,62 @@
+"""Works out where a `send` goes in the tree, without changing it."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any, cast
+
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.frames import Send, SentMessage
+from warmchat.protocol.messages import ROOT, Message, is_running, text_of
+from warmchat.protocol.transcript import Transcript
+
+TITLE_LENGTH = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    added: list[Message]  # the sent messages that are new
+    path: list[Message]  # from the root to the reply, or with `reply: false` to the last message sent
+
+
+def _new_message(parent: str, turn: str, body: dict[str, Any]) -> Message:
+    return cast(Message, {"id": secrets.token_urlsafe(9), "parent": parent, "turn": turn, **body})
+
+
+def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> Message | None:
+    for child in reversed(transcript.children.get(parent, ())):
+        message = transcript.messages[child]
+        own = {name: value for name, value in message.items() if name in SentMessage.model_fields}
+        if own == body and not is_running(message):
+            return message
+    return None
+
+
+def place(transcript: Transcript, send: Send, *, system_is_fixed: bool) -> Placement:
+    parent = send.parent or transcript.head
+    if parent != ROOT and parent not in transcript.messages:
+        raise Refusal("unknown_parent", f"parent: this session has no message {parent!r}", field="parent")
+    path, added = transcript.path(parent), []
+    for index, body in enumerate(send.bodies()):
+        if system_is_fixed and body["role"] == "system":
+            field = f"messages.{index}.role"
+            raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
+        message = _equal_child(transcript, parent, body)
+        if message is None:
+            added.append(message := _new_message(parent, send.turn, body))
+        path.append(message)
+        parent = message["id"]
+    if not path:
+        raise Refusal("invalid", "content: there is nothing to reply to", field="content")
+    if send.reply:
+        opening = ""
+        if path[-1]["role"] == "assistant":
+            continued = path.pop()
+            parent, opening = continued["parent"], text_of(continued)
+        path.append(_new_message(parent, send.turn, {"role": "assistant", "content": opening, "reason": None}))
+    return Placement(added, path)
+
+
+def title_of(path: list[Message]) -> str:
+    """The start of the first user message, on one line."""
+    first = next((text_of(message) for message in path if message["role"] == "user"), "")
+    return " ".join(first[: 8 * TITLE_LENGTH].split())[:TITLE_LENGTH]

@@ -1,0 +1,54 @@
+"""Limits on sockets and turns."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from warmchat.protocol.errors import Refusal
+from warmchat.settings import Settings
+from warmchat.store.interface import SessionKey
+
+Key = TypeVar("Key")
+
+
+def _decrease(counts: Counter[Key], key: Key) -> bool:
+    """Count one down, and say whether that was the last."""
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
+    return key not in counts
+
+
+class Quota:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sockets: Counter[str] = Counter()
+        self._turns: Counter[str] = Counter()
+        self._holds: Counter[SessionKey] = Counter()
+
+    @contextmanager
+    def socket(self, owner: str) -> Iterator[None]:
+        if self._sockets[owner] >= self._settings.max_sockets:
+            raise Refusal("rate_limited", f"you have {self._sockets[owner]} sockets open (--max-sockets)")
+        self._sockets[owner] += 1
+        try:
+            yield
+        finally:
+            _decrease(self._sockets, owner)
+
+    @contextmanager
+    def turn(self, key: SessionKey, *, accepted: bool = False) -> Iterator[None]:
+        """A session counts once, however many hold it. A turn that was `accepted` earlier is never refused."""
+        if key not in self._holds:
+            if not accepted and self._turns[key.owner] >= self._settings.max_turns:
+                raise Refusal("rate_limited", f"you have {self._turns[key.owner]} turns running (--max-turns)")
+            if not accepted and len(self._holds) >= self._settings.max_queue:
+                raise Refusal("overloaded", f"the server has {len(self._holds)} turns in hand (--max-queue)")
+            self._turns[key.owner] += 1
+        self._holds[key] += 1
+        try:
+            yield
+        finally:
+            if _decrease(self._holds, key):
+                _decrease(self._turns, key.owner)

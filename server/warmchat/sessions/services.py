@@ -1,0 +1,53 @@
+"""What all of a server's sessions share."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from datetime import date
+from typing import Any
+from weakref import WeakValueDictionary
+
+from warmchat.generation.encoder import Memo
+from warmchat.generation.generator import Generator
+from warmchat.generation.prompt import Prompt
+from warmchat.protocol.messages import Message
+from warmchat.protocol.options import Options
+from warmchat.sessions.quota import Quota
+from warmchat.settings import Settings
+from warmchat.store.interface import Store
+from warmchat.store.journal import Journal
+
+BUILDS_PER_OWNER = 2  # so that one identity's long pastes cannot take every tokenising thread
+
+
+class Services:
+    generator: Generator  # set once the model has loaded, before any socket is attached
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.settings, self.store = settings, store
+        self.journal = Journal(store)
+        self.quota = Quota(settings)
+        self.quarantine = asyncio.Lock()  # held by the one suspected turn that is being tried alone
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = False
+        self._builders: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` until it is done or the server stops, whatever becomes of the socket that caused it."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._stopped:
+            task.cancel()
+        return task
+
+    async def stop(self) -> None:
+        self._stopped = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def build_prompt(
+        self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo
+    ) -> Prompt:
+        async with self._builders.setdefault(owner, asyncio.Semaphore(BUILDS_PER_OWNER)):
+            return await asyncio.to_thread(self.generator.model.prompts.build, path, options, today, memo)

@@ -1,0 +1,241 @@
+"""A session that is open in this process: its sockets, its one running turn, and when it is put away."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, Protocol
+
+from warmchat.generation.encoder import Memo
+from warmchat.protocol.codecs import Frame
+from warmchat.protocol.errors import Close, Refusal
+from warmchat.protocol.frames import Send
+from warmchat.sessions.intake import Intake
+from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded, frame_of
+from warmchat.sessions.services import Services
+from warmchat.sessions.turn import Turn
+from warmchat.store.interface import Event, SessionKey, Signal, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+SETTLE_SECONDS = 60.0  # after this long at rest the log is cut to its last event, and the session leaves memory
+INTERRUPT_SECONDS = 30.0
+CHANGED = "the stored session has changed"
+
+
+class Subscriber(Protocol):
+    def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
+        """Called once, before any `push`."""
+
+    def push(self, frame: Frame) -> None: ...
+
+    def close(self, code: Close, reason: str) -> None: ...
+
+
+class Session:
+    def __init__(self, key: SessionKey, services: Services, on_unused: Callable[["Session"], None]) -> None:
+        self.key, self._services, self._on_unused = key, services, on_unused
+        self._log = SessionLog(key, services.journal, self._publish)
+        self._memo = Memo()
+        self._subscribers: set[Subscriber] = set()
+        self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
+        self._users = 0
+        self._following = False
+        self._turn: tuple[Turn, asyncio.Task[None]] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def hold(self) -> None:
+        """Keep the session in memory until `release`."""
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        self._set_timer()
+
+    async def attach(self, subscriber: Subscriber, cursor: str | None) -> None:
+        async with self._lock:
+            await self._refresh()
+            session_log, missed = self._log, self._log.since(cursor)
+            ready: Frame = {"type": "ready", "session": self.key.id, "resumed": missed is not None}
+            if missed is None:
+                transcript = session_log.transcript
+                ready |= {"seq": session_log.seq, "cursor": session_log.cursor}
+                ready |= {"head": transcript.head, "messages": list(transcript.messages.values())}
+            else:
+                ready |= {"seq": session_log.seq - len(missed), "cursor": cursor}
+            subscriber.greet(ready, map(frame_of, missed or ()))
+            self._subscribers.add(subscriber)
+            self._set_timer()
+
+    def detach(self, subscriber: Subscriber) -> None:
+        self._subscribers.discard(subscriber)
+
+    async def send(self, subscriber: Subscriber, send: Send) -> None:
+        """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
+        intake = Intake(self._services, self._log, send)
+        async with self._lock:
+            try:
+                await self._refresh()
+                if subscriber in self._subscribers:  # or else it was closed, and sends again if it still wants to
+                    await self._accept(intake, send)
+            except Superseded:
+                raise StoreUnavailable(CHANGED) from None
+            finally:
+                self._set_timer()
+
+    async def cancel(self, turn: str) -> None:
+        if self._turn:
+            self._cancel_own(turn)
+        elif (running := self._log.transcript.running) and running["turn"] == turn:
+            await self._services.store.signal(self.key, Signal("cancel", turn))
+
+    async def delete(self, unused_since: float | None = None) -> bool:
+        async with self._lock:
+            if unused_since is not None:
+                stored = await self._services.store.load(self.key)
+                if self._turn or (stored and stored.meta.updated >= unused_since):
+                    return False
+            await self._abandon_turn()
+            try:
+                deleted = await self._services.store.delete(self.key)
+            except StoreUnavailable:
+                self._log.stale = True
+                raise
+            if deleted or self._log.seq:
+                self._close_sockets(Close.DELETED, "the session was deleted")
+            self._log.reset(None)
+            self._memo = Memo()
+            return deleted
+
+    async def suspend(self) -> None:
+        """The server is stopping cleanly, so a running turn is under no suspicion when the next one carries it on."""
+        self._close_sockets(Close.RESTARTING, "the server is restarting")
+        meta = self._log.meta
+        await self._abandon_turn()
+        if meta and meta.running and meta.running["recovered_at"] is not None:
+            with suppress(StoreUnavailable, Superseded):
+                await self._log.write(meta=replace(meta, running=meta.running | {"recovered_at": None}))
+
+    async def _accept(self, intake: Intake, send: Send) -> None:
+        intake.refuse_repeat()
+        with self._services.quota.turn(self.key):
+            was_running = self._turn is not None
+            draft = await intake.draft(self._memo)
+            if self._turn and self._log.transcript.running:
+                if not send.interrupt:
+                    raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
+                self._turn[0].cancel()
+            if self._turn:
+                await asyncio.wait([self._turn[1]], timeout=INTERRUPT_SECONDS)
+            if self._turn or self._log.stale:
+                raise StoreUnavailable("the running reply could not be ended")
+            if was_running:
+                draft = await intake.draft(self._memo)  # the reply before it has its final text now
+            await intake.commit(draft)
+            if prompt := draft.prompt:
+                self._run(lambda turn: turn.generate(prompt))
+
+    async def _refresh(self) -> None:
+        """Catch up with the store, and carry on a reply that nobody here is running."""
+        if self._turn:
+            return
+        if self._log.stale:
+            cursor = self._log.cursor
+            self._log.reset(await self._services.store.load(self.key))
+            if self._log.cursor != cursor:
+                self._close_sockets(Close.RESTARTING, CHANGED)
+        if not self._following:
+            await self._services.store.subscribe(self.key, self._log.seq, self._on_notice)
+            self._following = True
+        if self._log.transcript.running and not self._log.stale:
+            self._run(lambda turn: turn.recover(Memo()))
+
+    def _run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
+        turn, held = Turn(self._services, self._log, self._publish), ExitStack()
+        held.enter_context(self._services.quota.turn(self.key, accepted=True))
+
+        async def run() -> None:
+            try:
+                await work(turn)
+            except Exception as error:
+                if not isinstance(error, Superseded):
+                    log.exception("Turn %s broke off", turn.key)
+                self._log.stale = True
+                self._close_sockets(Close.RESTARTING, CHANGED)
+
+        def finish(_: object) -> None:
+            turn.cancel()
+            held.close()
+            self._turn = None
+            self._set_timer()
+
+        self._turn = (turn, self._services.spawn(run()))
+        self._turn[1].add_done_callback(finish)
+        self._set_timer()
+
+    async def _abandon_turn(self) -> None:
+        if self._turn:
+            self._turn[1].cancel()
+            await asyncio.wait([self._turn[1]])
+
+    def _cancel_own(self, key: str) -> None:
+        if self._turn and self._turn[0].key == key:
+            self._turn[0].cancel()
+
+    def _on_notice(self, notice: Event | Signal) -> None:
+        if isinstance(notice, Event):
+            if not self._log.follow(notice):
+                self._close_sockets(Close.RESTARTING, CHANGED)
+        elif notice.kind == "cancel":
+            self._cancel_own(notice.turn)
+        elif notice.kind == "present":
+            self._set_timer()
+        else:
+            self._log.stale = True
+            self._close_sockets(Close.DELETED, "the session was deleted")
+
+    def _publish(self, frame: Frame) -> None:
+        for subscriber in self._subscribers:
+            subscriber.push(frame)
+
+    def _close_sockets(self, code: Close, reason: str) -> None:
+        while self._subscribers:
+            self._subscribers.pop().close(code, reason)
+
+    async def _repair(self) -> None:
+        """A write's outcome is unknown. The sockets that stay attached must learn it once the store is back."""
+        with suppress(StoreUnavailable):
+            async with self._lock:
+                if self._subscribers:
+                    await self._refresh()
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        """There is one timer, for whatever should happen next if nothing else does."""
+        if self._turn:
+            self._restart_timer(self._services.settings.detach_timeout, self._cancel_if_detached)
+        elif self._log.stale and self._subscribers:
+            self._restart_timer(RETRY_SECONDS, self._repair)
+        else:
+            self._restart_timer(SETTLE_SECONDS if self._log.seq else 0, self._settle)
+
+    def _restart_timer(self, seconds: float, action: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._services.spawn(action()))
+
+    async def _cancel_if_detached(self) -> None:
+        if self._turn and not self._subscribers:
+            self._turn[0].cancel()
+
+    async def _settle(self) -> None:
+        async with self._lock:
+            if len(self._log.events) > 1 and not (self._log.stale or self._log.transcript.running):
+                try:
+                    await self._log.write(keep_from=self._log.seq)
+                except (StoreUnavailable, Superseded):
+                    self._set_timer()
+        if not self._users and not self._turn:
+            self._on_unused(self)
+            await self._services.store.unsubscribe(self.key, self._on_notice)

@@ -1,0 +1,1 @@
+"""Where sessions are kept: one interface, with SQLite and Redis behind it."""

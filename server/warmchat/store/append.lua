@@ -1,0 +1,44 @@
+-- Applies one Append, and returns 1 if it applied now or had before.
+local session, events, messages, order, turns = unpack(KEYS)
+local change = cjson.decode(ARGV[1])
+
+local held = redis.call('HMGET', session, 'writer', 'seq')
+local writer, last = held[1], tonumber(held[2]) or 0
+local count = #change.events
+if count > 0 and writer == change.writer and last == change.after + count then
+  return 1
+end
+if last ~= change.after or not (change.claim or writer == change.writer) then
+  return 0
+end
+if last == 0 then
+  if count == 0 or not change.meta then
+    return 0
+  end
+  redis.call('HSET', session, 'title', change.title)
+end
+
+redis.call('HSET', session, 'writer', change.writer, 'seq', last + count)
+if change.meta then
+  redis.call('HSET', session, 'meta', change.meta)
+end
+-- The writer hands events to its own subscribers itself.
+local followed = count > 0 and redis.call('PUBSUB', 'NUMSUB', change.channel)[2] > change.own
+for index, event in ipairs(change.events) do
+  redis.call('XADD', events, (last + index) .. '-0', 'e', event)
+  if followed then
+    redis.call('PUBLISH', change.channel, change.origin .. ' event ' .. event)
+  end
+end
+for _, message in ipairs(change.messages) do
+  if redis.call('HSET', messages, message[1], message[2]) == 1 then
+    redis.call('RPUSH', order, message[1])
+  end
+end
+for key, value in pairs(change.turns) do
+  redis.call('HSET', turns, key, value)
+end
+if change.keep_from > 0 then
+  redis.call('XTRIM', events, 'MINID', change.keep_from .. '-0')
+end
+return 1

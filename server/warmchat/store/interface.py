@@ -1,0 +1,109 @@
+"""What sessions ask of a store. Every method raises `StoreUnavailable` when it cannot reach or write its storage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from warmchat.protocol.codecs import Frame
+from warmchat.protocol.messages import ROOT, Message
+
+
+class StoreUnavailable(Exception):
+    """The outcome of the call is unknown. The message is safe to log."""
+
+
+class SessionKey(NamedTuple):
+    owner: str
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Meta:
+    model: str
+    created: float
+    updated: float
+    head: str = ROOT
+    size: int = 0  # bytes of messages
+    usage: dict[str, int] = field(default_factory=dict)  # token counts, summed over all turns
+    cache: dict[str, Any] | None = None  # the host and device on which the last turn left its KV
+    running: dict[str, Any] | None = None  # the running turn's private record
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    seq: int
+    writer: str
+    frame: Frame  # what clients get, less `seq` and `cursor`
+    private: dict[str, Any] | None = None  # what recovery needs
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """A message to whoever else follows the session. It is not stored."""
+
+    kind: Literal["cancel", "present", "deleted"]
+    turn: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Append:
+    """One atomic change to a session. It applies only if the log ends at `after` and `writer` holds the session."""
+
+    key: SessionKey
+    writer: str  # the fencing token
+    after: int
+    events: Sequence[Event] = ()
+    claim: bool = False  # take the session over from any other writer
+    title: str = ""  # used only when this creates the session, which needs `after` 0, `claim`, `meta` and an event
+    meta: Meta | None = None
+    messages: Sequence[Message] = ()  # added, or replaced in place
+    turns: dict[str, str] = field(default_factory=dict)  # idempotency keys, and what to remember of each
+    keep_from: int = 0  # drop the events before this one, which must not be beyond the last
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    title: str
+    meta: Meta
+    messages: list[Message]  # in the order added; a running reply has only its opening text
+    turns: dict[str, str]
+    events: list[Event]  # never empty
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    id: str
+    title: str
+    created: float
+    updated: float
+
+
+Listener = Callable[[Event | Signal], None]
+
+
+class Store(Protocol):
+    description: str
+
+    async def append(self, batch: Sequence[Append]) -> list[bool]:
+        """Commit the changes together, and say which applied. Repeating a session's last one is harmless."""
+
+    async def load(self, key: SessionKey) -> Stored | None: ...
+
+    async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
+        """Pass on the events after `after`, and all signals. The listener must expect repeats, and check for gaps."""
+
+    async def unsubscribe(self, key: SessionKey, listener: Listener) -> None:
+        """Never raises."""
+
+    async def signal(self, key: SessionKey, signal: Signal) -> None: ...
+
+    async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
+        """An owner's sessions in falling order of `(updated, id)`."""
+
+    async def unused_since(self, time: float, limit: int) -> list[SessionKey]: ...
+
+    async def rename(self, key: SessionKey, title: str) -> bool: ...
+
+    async def delete(self, key: SessionKey) -> bool: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,38 @@
+"""Group commit: all appends that are waiting go to the store together."""
+
+import asyncio
+
+from warmchat.store.interface import Append, Store
+
+
+class Journal:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: list[tuple[Append, asyncio.Future[bool]]] = []
+        self._committer: asyncio.Task[None] | None = None
+
+    async def write(self, append: Append) -> bool:
+        """Whether the append applied. Cancelling this call does not take it back."""
+        outcome = asyncio.get_running_loop().create_future()
+        self._waiting.append((append, outcome))
+        if self._committer is None or self._committer.done():
+            self._committer = asyncio.create_task(self._commit())
+        return bool(await outcome)
+
+    async def drain(self) -> None:
+        if self._committer:
+            await asyncio.wait([self._committer])
+
+    async def _commit(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            try:
+                applied = await self._store.append([append for append, _ in batch])
+            except Exception as error:
+                for _, outcome in batch:
+                    if not outcome.done():
+                        outcome.set_exception(error)
+            else:
+                for (_, outcome), result in zip(batch, applied, strict=True):
+                    if not outcome.done():
+                        outcome.set_result(result)

@@ -1,0 +1,76 @@
+"""Brings other processes' events and signals to this one, over one Redis subscription."""
+
+import asyncio
+import json
+import secrets
+from contextlib import suppress
+from dataclasses import astuple
+from typing import Any
+
+from redis import RedisError
+
+from warmchat.store.documents import dump, load_event
+from warmchat.store.feed import Feed
+from warmchat.store.interface import SessionKey, Signal
+
+RETRY_SECONDS = 0.5
+
+
+class Relay:
+    """A message is `<origin> event <document>` or `<origin> signal <document>`."""
+
+    def __init__(self, redis: Any, feed: Feed) -> None:
+        self.origin = secrets.token_hex(6)
+        self._pubsub, self._feed = redis.pubsub(), feed
+        self._keys: dict[str, SessionKey] = {}
+        self._confirmed: dict[str, asyncio.Event] = {}
+        self._commands = asyncio.Lock()
+        self._reader: asyncio.Task[None] | None = None
+
+    def wrap(self, signal: Signal) -> str:
+        return f"{self.origin} signal {dump(astuple(signal))}"
+
+    async def join(self, channel: str, key: SessionKey) -> None:
+        """Returns once Redis has confirmed it, so nothing published later is missed."""
+        self._keys[channel] = key
+        confirmed = self._confirmed.setdefault(channel, asyncio.Event())
+        async with self._commands:
+            await self._pubsub.subscribe(channel)
+        self._reader = self._reader or asyncio.create_task(self._read())
+        await confirmed.wait()
+
+    async def leave(self, channel: str) -> None:
+        self._keys.pop(channel, None)
+        self._confirmed.pop(channel, None)
+        with suppress(RedisError, OSError):
+            async with self._commands:
+                await self._pubsub.unsubscribe(channel)
+
+    async def close(self) -> None:
+        if self._reader:
+            self._reader.cancel()
+            await asyncio.wait([self._reader], timeout=1)
+        await self._pubsub.aclose()
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                message = await self._pubsub.get_message(timeout=None)
+            except (RedisError, OSError):
+                # Connecting again renews the subscriptions. Listeners see what was missed as a gap.
+                await asyncio.sleep(RETRY_SECONDS)
+                with suppress(RedisError, OSError):
+                    async with self._commands:
+                        await self._pubsub.connect()
+                continue
+            if message and message["channel"] in self._keys:
+                self._handle(message)
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        if message["type"] == "subscribe":
+            self._confirmed[message["channel"]].set()
+        elif message["type"] == "message":
+            origin, kind, document = message["data"].split(" ", 2)
+            if origin != self.origin:
+                notice = load_event(document) if kind == "event" else Signal(*json.loads(document))
+                self._feed.publish(self._keys[message["channel"]], [notice])

@@ -1,0 +1,90 @@
+"""The default store: one SQLite file, for one server."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from filelock import FileLock, Timeout
+
+from warmchat.errors import StartupError, first_line
+from warmchat.store.database import Database
+from warmchat.store.feed import Feed
+from warmchat.store.interface import Append, Listener, SessionKey, Signal, Stored, StoreUnavailable, Summary
+
+Result = TypeVar("Result")
+
+
+class SqliteStore:
+    def __init__(self, folder: Path) -> None:
+        """Blocks; see `open`."""
+        path = folder / "sessions.sqlite"
+        self.description = f"SQLite, {path}"
+        self._lock = FileLock(folder / "server.lock", thread_local=False)
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+            try:
+                self._database = Database(path)
+            except BaseException:
+                self._lock.release()
+                raise
+        except Timeout:
+            raise StartupError(f"another server is using {folder}: stop it, or choose another --data-dir") from None
+        except (OSError, sqlite3.Error) as error:
+            raise StartupError(f"cannot open {path}: {first_line(error)}") from error
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._feed = Feed()
+
+    @classmethod
+    async def open(cls, folder: Path) -> Self:
+        return await asyncio.to_thread(cls, folder)
+
+    async def append(self, batch: Sequence[Append]) -> list[bool]:
+        applied = await self._call(self._database.append, batch)
+        for append, done in zip(batch, applied, strict=True):
+            if done:
+                self._feed.publish(append.key, append.events)
+        return applied
+
+    async def load(self, key: SessionKey) -> Stored | None:
+        return await self._call(self._database.load, key)
+
+    async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
+        self._feed.add(key, listener)
+        for event in await self._call(self._database.events, key, after):
+            listener(event)
+
+    async def unsubscribe(self, key: SessionKey, listener: Listener) -> None:
+        self._feed.remove(key, listener)
+
+    async def signal(self, key: SessionKey, signal: Signal) -> None:
+        self._feed.publish(key, [signal])
+
+    async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
+        return await self._call(self._database.summaries, owner, before, limit)
+
+    async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
+        return await self._call(self._database.unused_since, time, limit)
+
+    async def rename(self, key: SessionKey, title: str) -> bool:
+        return await self._call(self._database.rename, key, title)
+
+    async def delete(self, key: SessionKey) -> bool:
+        deleted = await self._call(self._database.delete, key)
+        if deleted:
+            await self.signal(key, Signal("deleted"))
+        return deleted
+
+    async def close(self) -> None:
+        await self._call(self._database.close)
+        self._thread.shutdown()
+        self._lock.release()
+
+    async def _call(self, query: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, query, *arguments)
+        except sqlite3.DatabaseError as error:
+            raise StoreUnavailable(f"SQLite: {error}") from error
