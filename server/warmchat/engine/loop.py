@@ -27,7 +27,8 @@ def _segment(sequence: Sequence, count: int) -> Segment:
 class Engine:
     """`add`, `forget`, `wake` and `close` may be called from any thread."""
 
-    def __init__(self, runner: Runner, cache: Cache, after_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, runner: Runner, cache: Cache, after_step: Callable[[bool], None] = lambda idle: None) -> None:
+        """`after_step` is told whether the engine is about to wait for work."""
         self.runner, self.cache = runner, cache
         self._after_step = after_step
         self._scheduler = Scheduler(cache, runner.step_tokens, runner.shared_step_tokens, runner.regime)
@@ -81,7 +82,7 @@ class Engine:
                 sequence.listener.on_queued()
         if plan:
             self._extend(plan)
-        self._after_step()
+        self._after_step(not plan)
         return bool(plan)
 
     def _run(self) -> None:

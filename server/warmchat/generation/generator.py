@@ -39,7 +39,7 @@ class Generator:
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
         self._courier = Courier(asyncio.get_running_loop())
-        self.engine = Engine(model.runner, model.cache, self._courier.deliver)
+        self.engine = Engine(model.runner, model.cache, self._courier.after_step)
         self.engine.start()
 
     def resolve(self, options: Options) -> Options:

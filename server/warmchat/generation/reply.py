@@ -1,6 +1,7 @@
 """A reply on its way from the engine's thread to the event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from warmchat.generation.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, TokenScore
 
 MOST_LEAD = 64  # tokens that the engine may run ahead of a reply's reader
+PACE_SECONDS = 0.03  # between deliveries, unless a reply begins or ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,20 +35,30 @@ class Update:
 
 
 class Courier:
-    """Carries all of a step's updates to the event loop at once, so that they share one wake-up and one commit."""
+    """Carries updates to the event loop in one parcel, so that they share one wake-up and one commit.
+
+    On a CPU every delivery takes time from the kernels, so steps faster than the eye travel together.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self.parcels: list[tuple[Reply, Update]] = []
+        self._parcel: list[tuple[Reply, Update]] = []
+        self._due = 0.0
 
-    def deliver(self) -> None:
-        if self.parcels and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._unpack, self.parcels)
-        self.parcels = []
+    def post(self, reply: "Reply", update: Update, *, urgent: bool) -> None:
+        self._parcel.append((reply, update))
+        if urgent:
+            self._due = 0.0
+
+    def after_step(self, idle: bool) -> None:
+        now = time.monotonic()
+        if self._parcel and (idle or now >= self._due) and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._unpack, self._parcel)
+            self._parcel, self._due = [], now + PACE_SECONDS
 
     @staticmethod
-    def _unpack(parcels: list[tuple["Reply", Update]]) -> None:
-        for reply, update in parcels:
+    def _unpack(parcel: list[tuple["Reply", Update]]) -> None:
+        for reply, update in parcel:
             reply.receive(update)
 
 
@@ -63,6 +75,7 @@ class Reply:
     ) -> None:
         self._tracker, self._vocabulary, self._criterion = tracker, vocabulary, criterion
         self._courier, self._wake_engine = courier, wake_engine
+        self._spoke = False
         self._unread = Update()
         self._arrived = asyncio.Event()
         # Counts of tokens. Each has one writer.
@@ -116,4 +129,5 @@ class Reply:
         return Alternative(id=token, text=self._vocabulary.label(token), logprob=logprob)
 
     def _post(self, update: Update) -> None:
-        self._courier.parcels.append((self, update))
+        self._courier.post(self, update, urgent=not self._spoke or update.end is not None)
+        self._spoke |= bool(update.text)

@@ -100,8 +100,9 @@ def pack_matrix(matrix: Floats) -> NDArray[np.int8]:
     padded = np.pad(matrix, ((0, -len(matrix) % PANEL), (0, 0)))
     groups = padded.reshape(len(padded) // PANEL, PANEL, -1, GROUP).transpose(0, 2, 1, 3)
     exact = np.abs(groups).max(axis=-1) / 127
-    # Never rounded down, or the largest weight would not fit.
-    scales = np.nextafter(exact.astype(np.float16), np.float16(np.inf))
+    nearest = exact.astype(np.float16)
+    # Never rounded down, or the largest weight would not fit, and never zero.
+    scales = np.where((nearest < exact) | (nearest == 0), np.nextafter(nearest, np.float16(np.inf)), nearest)
     steps = np.rint(groups / scales[..., None].astype(np.float32)).astype(np.int8)
     paired = steps.reshape(*scales.shape, GROUP // 2, 2).transpose(0, 1, 3, 2, 4)
     packed = np.empty((*scales.shape[:2], GROUP_BYTES), np.int8)

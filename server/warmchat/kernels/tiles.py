@@ -33,7 +33,7 @@ from warmchat.kernels.vector import (
 
 PAIRS = ir.VectorType(I16, 2 * LANES)
 PAIR_BYTES = ir.VectorType(I8, 2 * LANES)
-WEIGHTS_AHEAD = 4096  # bytes between the weights in use and those being fetched
+WEIGHTS_AHEAD = 8192  # bytes between the weights in use and those being fetched
 SIDES = (0, 1)  # the two vectors of a panel
 
 
@@ -149,7 +149,7 @@ def half_tile(
             matrix = builder.gep(pool, [builder.add(offset, page)])
             with cgutils.for_range(builder, depth) as step:
                 line = builder.gep(matrix, [builder.mul(step.index, I64(PANEL))])
-                emit_prefetch(builder, line, ahead, locality=2)
+                emit_prefetch(builder, line, ahead)
                 sides = [emit_load_halves(builder, line, side * LANES) for side in SIDES]
                 column = builder.add(builder.mul(piece.index, depth), step.index)
                 for source, row in zip(sources, totals, strict=True):

@@ -47,9 +47,9 @@ def emit_store(builder: Any, base: Any, offset: Any, value: Any) -> None:
     builder.store(value, pointer_to(builder, base, offset, value.type), align=2)
 
 
-def emit_prefetch(builder: Any, base: Any, offset: Any, locality: int = 3) -> None:
-    read, data = I32(0), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, I32(locality), data)
+def emit_prefetch(builder: Any, base: Any, offset: Any) -> None:
+    read, nearest_cache, data = I32(0), I32(3), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, nearest_cache, data)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:

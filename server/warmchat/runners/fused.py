@@ -15,7 +15,7 @@ from warmchat.kernels.team import Team
 from warmchat.runners.interface import HostLogits, Logits, Segment
 from warmchat.runners.quantised import Quantised
 
-ITEM_ROWS = 8  # rows in one attention task
+ITEM_ROWS = 20  # rows in one attention task
 SPARE_PARTIALS = 512  # room for decoding rows to make each block a task of its own
 
 

@@ -1,0 +1,37 @@
+from warmchat.cache.slots import SlotCache
+
+
+def make(tokens):
+    freed = []
+
+    def rewind(slot, length):
+        if not length:
+            freed.append(slot)
+        return length
+
+    return SlotCache(tokens, 2, rewind), freed
+
+
+def use(cache, tokens, session, salt=b"a"):
+    lease = cache.acquire(tokens, salt, session)
+    cache.release(lease, tokens)
+    return lease.reused
+
+
+def test_a_slot_is_reused_up_to_the_first_difference_and_under_the_same_salt():
+    cache, _ = make(50)
+    use(cache, [1, 2, 3, 4], "s")
+    assert use(cache, [1, 2, 9, 9], "s") == 2
+    assert use(cache, [1, 2, 9, 9], "s", salt=b"b") == 0
+
+
+def test_the_oldest_idle_slot_makes_room_and_running_ones_never_do():
+    cache, freed = make(20)
+    use(cache, [1] * 6, "old")
+    use(cache, [1] * 6, "new")
+    lease = cache.acquire([2] * 6, b"a", "running")
+    assert freed == [0]
+    assert cache.acquire([3] * 11, b"a", "late") is None
+    assert cache.grow(lease, 18)
+    assert freed == [0, 1]
+    assert not cache.grow(lease, 19)

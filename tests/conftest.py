@@ -1,0 +1,52 @@
+import logging
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+from hypothesis import settings
+
+from tests.support.parrot import Parrot
+from tests.support.redis_server import RedisServer
+from tests.support.servers import running_server
+from warmchat.settings import Settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def redis_server(tmp_path_factory):
+    if not RedisServer.program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def each_store(request):
+    """The settings that select each store."""
+    return {"redis_url": request.getfixturevalue("redis_server").url} if request.param == "redis" else {}
+
+
+@pytest.fixture
+async def start_server(tmp_path, caplog):
+    """Starts parrot servers, each with a `stop`. A traceback in the log fails the test, unless it was scripted."""
+    async with AsyncExitStack() as servers:
+
+        async def start(runner=None, load=None, delay=0.0, **changes):
+            given = Settings(**{"port": 0, "data_dir": tmp_path / "data", "kv_memory": "16MB", **changes})
+            own = await servers.enter_async_context(AsyncExitStack())
+            server = await own.enter_async_context(running_server(given, runner or Parrot(delay), load))
+            server.stop = own.aclose
+            return server
+
+        yield start
+    records = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR and record.exc_info]
+    assert not [record.exc_info for record in records if "scripted" not in str(record.exc_info[1])]
+
+
+@pytest.fixture
+async def server(start_server, each_store):
+    """A server on each store, slow enough for a test to act in the middle of a reply."""
+    return await start_server(delay=0.001, **each_store)

@@ -1,0 +1,138 @@
+import random
+
+import pytest
+
+from tests.support.engines import Driver
+from tests.support.scripted import ScriptedRunner, babble
+
+
+def cold(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(babble(tokens))
+    return tokens[len(prompt) :]
+
+
+@pytest.fixture
+def driver():
+    return Driver(ScriptedRunner())
+
+
+def test_a_follow_up_computes_only_the_new_suffix(driver):
+    first = driver.run(range(20), 5)
+    driver.runner.batches.clear()
+    prompt = [*range(20), *first.tokens, 1, 2, 3]
+    second = driver.run(prompt, 2)
+    assert driver.runner.batches == [[(24, 4)], [(28, 1)]]
+    assert (second.cached, second.tokens) == (24, cold(prompt, 2))
+
+
+def test_a_long_paste_is_read_in_short_steps_that_each_give_others_a_token(driver):
+    talker = driver.add([1], 500, "talker")
+    driver.step()
+    paste = driver.add([2] * 200, 1, "paste")
+    while not paste.reason:
+        before = len(talker.tokens)
+        driver.step()
+        assert len(talker.tokens) == before + 1
+        assert sum(count for _, count in driver.runner.batches[-1]) <= 1 + driver.runner.shared_step_tokens
+    assert paste.progress[:2] == [(8, 200), (16, 200)]
+
+
+def test_a_short_question_overtakes_a_long_paste(driver):
+    driver.add([2] * 2000, 1, "paste")
+    driver.step()
+    question = driver.add([3] * 10, 1, "question")
+    driver.step()
+    assert question.reason == "length"
+
+
+def test_a_stream_of_short_questions_cannot_starve_a_long_paste(driver):
+    paste = driver.add([2] * 200, 1, "paste")
+    for number in range(60):
+        driver.add([number + 3] * 32, 1, str(number))
+        driver.step()
+    assert paste.reason == "length"
+
+
+@pytest.mark.parametrize(("steps", "cached", "tokens"), [(0, 0, 0), (2, 64, 0), (6, 102, 3)])
+def test_a_cancel_runs_no_further_step_and_leaves_the_cache_good(driver, steps, cached, tokens):
+    turn = driver.add(range(100), 50)
+    for _ in range(steps):
+        driver.step()
+    turn.criterion.interrupt()
+    driver.finish()
+    assert (turn.reason, len(turn.tokens), len(driver.runner.batches)) == ("cancelled", tokens, steps)
+    prompt = [*range(100), *turn.tokens, 7]
+    following = driver.run(prompt, 3)
+    assert (following.cached, following.tokens) == (cached, cold(prompt, 3))
+
+
+def test_a_queued_turn_can_be_cancelled():
+    driver = Driver(ScriptedRunner(), tokens=40)
+    driver.add([1] * 30, 10, "first")
+    queued = driver.add([2] * 30, 10, "second")
+    driver.step()
+    queued.criterion.interrupt()
+    driver.step()
+    assert (queued.was_queued, queued.reason, queued.tokens) == (True, "cancelled", [])
+
+
+def test_interrupting_a_turn_that_has_ended_does_not_touch_the_next(driver):
+    driver.run([1], 2).criterion.interrupt()
+    assert driver.run([1, 2], 5).reason == "length"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_when_the_pool_is_full_turns_wait_or_are_preempted_and_none_fails(seed):
+    rng, driver, turns = random.Random(seed), Driver(ScriptedRunner(), tokens=64), []
+    for number in range(25):
+        prompt, count = rng.choices(range(2), k=rng.randint(1, 30)), rng.randint(1, 34)
+        turns.append((prompt, count, driver.add(prompt, count, str(number), rng.choice([b"a", b"b", b"c"]))))
+        for _ in range(rng.randint(0, 4)):
+            driver.step()
+    driver.finish()
+    assert any(turn.was_queued and turn.tokens for *_, turn in turns)
+    assert [turn.tokens for *_, turn in turns] == [cold(prompt, count) for prompt, count, _ in turns]
+    assert driver.cache.leased == 0
+
+
+def test_a_sequence_that_could_never_fit_is_refused():
+    with pytest.raises(ValueError, match="cannot fit"):
+        Driver(ScriptedRunner(), tokens=8).add([1] * 6, 4)
+
+
+def test_one_owners_flood_does_not_keep_another_waiting(driver):
+    flood = [driver.add([number] * 20, 100, str(number), b"flood") for number in range(60)]
+    for _ in range(5):
+        driver.step()
+    guest = driver.add([99] * 20, 3, "guest", b"guest")
+    for _ in range(10):
+        driver.step()
+    assert guest.reason == "length"
+    assert not any(turn.reason for turn in flood)
+
+
+def test_a_sequence_whose_listener_has_no_room_pauses_alone(driver):
+    paused, other = driver.add([1], 5, "paused"), driver.add([2], 5, "other")
+    paused.room = False
+    driver.finish()
+    assert (paused.tokens, other.reason) == ([], "length")
+    paused.room = True
+    driver.finish()
+    assert paused.tokens == cold([1], 5)
+
+
+def test_a_suspected_sequence_runs_alone_until_its_next_token(driver):
+    driver.add([1], 9, "other")
+    driver.add([2] * 40, 9, "suspect", alone=True)
+    driver.finish()
+    assert driver.runner.batches[:3] == [[(0, 32)], [(32, 8)], [(0, 1), (40, 1)]]
+
+
+def test_a_failed_step_ends_its_own_turns_only():
+    driver = Driver(ScriptedRunner(lambda tokens: 1 // (tokens[-1] - 13)), tokens=32)
+    failing, waiting = driver.add([13] * 20, 5, "failing"), driver.add([14] * 20, 5, "waiting")
+    driver.finish()
+    assert (failing.reason, waiting.reason) == ("error", "length")
+    assert driver.run([13] * 19 + [14], 1).cached == 0

@@ -1,0 +1,132 @@
+"""Warm logits against transformers' cold forward pass, on each runner that a model can get."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.engines import Driver
+from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from warmchat.runners.interface import Segment
+from warmchat.runners.stock import StockRunner
+
+FUSED = ["llama", "qwen2", "qwen3", "mistral"]
+PACKED = [*FUSED, "gemma2", "gemma3_text", "gpt_oss", "gpt2"]
+STOCK = ["phi3", "lfm2", "bloom"]
+CASES = [(name, "fused") for name in FUSED] + [(name, "packed") for name in PACKED]
+CASES += [(name, "stock") for name in [*STOCK, "mistral"]]
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(4, VOCABULARY), k=count)
+
+
+class Subject:
+    def __init__(self, folder, architecture, kind, device="cpu"):
+        self.model = save_tiny_model(folder, architecture)
+        if kind == "stock" and architecture not in STOCK:
+            self.runner = StockRunner(self.model, "cpu", "float32")
+        else:
+            self.runner = open_runner(folder, "auto" if kind == "fused" else "float32", device=device)
+        assert self.runner.name == kind
+        self.runner.step_tokens, self.runner.shared_step_tokens = 24, 8
+        self.tolerance = 0.015 if kind == "fused" else 2e-4  # the fused runner's KV is float16
+
+    def cold(self, tokens=None, **inputs):
+        with torch.no_grad():
+            return self.model(None if inputs else torch.tensor([tokens]), use_cache=False, **inputs).logits[0]
+
+    def check(self, prompt, turn):
+        assert turn.reason == "length"
+        for index, choice in enumerate(turn.choices):
+            expected = self.cold(prompt + turn.tokens[:index])[-1].log_softmax(-1)
+            tokens, scores = zip(*choice.alternatives, strict=True)
+            np.testing.assert_allclose(scores, expected[list(tokens)], atol=self.tolerance)
+
+    def turn(self, driver, prompt, max_tokens=4, **options):
+        turn = driver.run(prompt, max_tokens, logprobs=VOCABULARY, **options)
+        self.check(prompt, turn)
+        return turn
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def subject(request, tmp_path_factory):
+    subject = Subject(tmp_path_factory.mktemp("model"), *request.param)
+    yield subject
+    subject.runner.close()
+
+
+def test_a_follow_up_computes_only_its_suffix_and_matches_cold(subject):
+    driver, prompt = Driver(subject.runner), random_tokens(45)
+    first = subject.turn(driver, prompt)
+    second = subject.turn(driver, prompt + first.tokens + random_tokens(30, seed=1))
+    assert (first.cached, second.cached) == (0, 45 + 3)
+
+
+def test_an_edit_far_behind_the_window_matches_cold(subject):
+    driver, prompt = Driver(subject.runner), random_tokens(60)
+    subject.turn(driver, prompt)
+    edited = subject.turn(driver, [*prompt[:30], 2, *prompt[31:]])
+    assert edited.cached == (0 if subject.model.config.model_type == "lfm2" else 30)
+
+
+def test_regenerating_reuses_all_but_the_last_token(subject):
+    driver, prompt = Driver(subject.runner), random_tokens(40)
+    first, again = subject.turn(driver, prompt), subject.turn(driver, prompt)
+    assert (again.cached, again.tokens) == (39, first.tokens)
+
+
+def test_sessions_in_one_batch_do_not_affect_each_other(subject):
+    driver, prompts = Driver(subject.runner), [random_tokens(count, count) for count in (1, 7, 33, 70)]
+    turns = [driver.add(prompt, 3, str(len(prompt)), logprobs=VOCABULARY) for prompt in prompts]
+    driver.finish()
+    for prompt, turn in zip(prompts, turns, strict=True):
+        subject.check(prompt, turn)
+
+
+def test_a_batch_can_override_embeddings_and_rescore_without_writing(subject):
+    runner, tokens = subject.runner, random_tokens(20)
+    pages = Driver(runner).cache.acquire([*tokens, 5], b"", "s").pages
+    table = subject.model.get_input_embeddings()
+    with torch.no_grad():
+        embeddings = table(torch.tensor([tokens]))
+        embeddings[0, 3] = table(torch.tensor(9))
+    overrides = {3: embeddings[0, 3].numpy()}
+    written = runner.submit([Segment(tokens, 0, pages, 20, embeddings=overrides)]).collect()
+    np.testing.assert_allclose(written, subject.cold(inputs_embeds=embeddings), atol=subject.tolerance)
+
+    rescored = runner.submit([Segment(tokens[19:], 19, pages, read_only=True)]).collect()
+    np.testing.assert_allclose(rescored, written[19:], atol=2e-4)
+    runner.submit([Segment([7], 19, pages, read_only=True)])
+    following = runner.submit([Segment([5], 20, pages)]).collect()
+    expected = subject.cold(inputs_embeds=torch.cat([embeddings, table(torch.tensor([[5]]))], 1))
+    np.testing.assert_allclose(following, expected[-1:], atol=subject.tolerance)
+
+
+def test_long_rope_is_rebuilt_at_each_crossing_and_only_for_that_session(tmp_path):
+    subject = Subject(tmp_path, "phi3", "stock")
+    driver, prompt, other = Driver(subject.runner), random_tokens(29), random_tokens(10, seed=2)
+    subject.turn(driver, other, session="other")
+    crossing = subject.turn(driver, prompt, max_tokens=8)
+    assert subject.turn(driver, prompt + crossing.tokens + [9]).cached == 36
+    assert subject.turn(driver, prompt[:20]).cached == 0
+    assert subject.turn(driver, other, session="other").cached == 9
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("lfm2", "stock"), ("phi3", "stock")])
+def test_a_forward_pass_that_raises_halfway_leaves_later_turns_equal_to_cold(tmp_path, architecture, kind):
+    subject = Subject(tmp_path, architecture, kind)
+    driver, prompt = Driver(subject.runner), random_tokens(40)
+    prompt += subject.turn(driver, prompt).tokens + random_tokens(5, seed=3)
+    hook = subject.runner._model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    assert driver.run(prompt, 4).reason == "error"
+    hook.remove()
+    subject.turn(driver, prompt)
+    assert driver.cache.leased == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("gemma2", "packed"), ("lfm2", "stock")])
+def test_cuda_matches_the_cpu(tmp_path, architecture, kind):
+    test_a_follow_up_computes_only_its_suffix_and_matches_cold(Subject(tmp_path, architecture, kind, "cuda"))

@@ -1,0 +1,152 @@
+"""What both stores must do."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from tests.support.servers import until
+from warmchat.store.interface import Append, Event, Meta, SessionKey, Signal
+from warmchat.store.journal import Journal
+from warmchat.store.redis import RedisStore
+from warmchat.store.sqlite import SqliteStore
+
+KEY = SessionKey("ann", "chat")
+META = Meta("model", 1.0, 2.5, "m1", 10, {"prompt_tokens": 3}, {"host": "here", "device": "cpu"}, {"seed": 2**63 - 1})
+AWKWARD = "'; DROP TABLE sessions; -- \x00 {a}:b/%2F \\ \" \n 🦩"
+
+
+def events(after, count, writer="w"):
+    return [Event(seq, writer, {"text": AWKWARD, "list": []}, {"n": seq}) for seq in range(after + 1, after + count + 1)]
+
+
+def extend(after, count=1, writer="w", key=KEY, **fields):
+    return Append(key, writer, after, events(after, count, writer), **fields)
+
+
+def create(key=KEY, count=1, **fields):
+    return extend(0, count, key=key, **{"claim": True, "meta": META, "title": "first", **fields})
+
+
+@pytest.fixture
+async def open_store(each_store, tmp_path):
+    opened = []
+
+    async def reopen():
+        if opened:
+            await opened.pop().close()
+        url = each_store.get("redis_url")
+        opened.append(await (RedisStore.open(url) if url else SqliteStore.open(tmp_path)))
+        return opened[0]
+
+    yield reopen
+    await opened[0].close()
+
+
+@pytest.fixture
+async def store(open_store):
+    return await open_store()
+
+
+async def test_a_session_comes_back_whole_after_reopening(open_store):
+    store, key = await open_store(), SessionKey(AWKWARD, "chat")
+    messages = [{"id": name, "content": AWKWARD} for name in "zam"]
+    assert await store.append([create(key, 2, title=AWKWARD, messages=messages, turns={"t": "v"})]) == [True]
+    stored = await (await open_store()).load(key)
+    assert (stored.title, stored.meta, stored.messages, stored.turns) == (AWKWARD, META, messages, {"t": "v"})
+    assert stored.events == events(0, 2)
+
+
+async def test_a_replaced_message_keeps_its_place(store):
+    await store.append([create(messages=[{"id": "a"}, {"id": "b"}])])
+    await store.append([extend(1, messages=[{"id": "c"}, {"id": "a", "new": True}], title="ignored")])
+    stored = await store.load(KEY)
+    assert (stored.messages, stored.title) == ([{"id": "a", "new": True}, {"id": "b"}, {"id": "c"}], "first")
+
+
+async def test_repeating_an_append_changes_nothing(store):
+    for append in (create(), extend(1, 2), extend(3, 0)):
+        assert await store.append([append, append]) == [True, True]
+    assert (await store.load(KEY)).events == events(0, 3)
+
+
+@pytest.mark.parametrize("wrong", [extend(5), extend(0, claim=True), extend(2, writer="other"), extend(1, writer="o")])
+async def test_a_wrong_seq_or_writer_applies_nothing_and_spares_the_rest_of_the_batch(store, wrong):
+    await store.append([create(count=2)])
+    before = await store.load(KEY)
+    wrong = replace(wrong, messages=[{"id": "x"}], turns={"x": "x"}, meta=replace(META, head="x"), keep_from=2)
+    assert await store.append([wrong, create(SessionKey("ann", "other"))]) == [False, True]
+    assert await store.load(KEY) == before
+
+
+async def test_a_claim_fences_off_the_earlier_writer(store):
+    await store.append([create()])
+    assert await store.append([extend(1, 0, "new", claim=True), extend(1), extend(1, 1, "new")]) == [True, False, True]
+
+
+async def test_a_late_write_cannot_revive_a_deleted_session(store):
+    await store.append([create(messages=[{"id": "a"}], turns={"t": "v"})])
+    assert [await store.delete(KEY), await store.delete(KEY)] == [True, False]
+    assert await store.append([extend(1, claim=True, meta=META), extend(0, 0, claim=True)]) == [False, False]
+    assert not await store.rename(KEY, "title")
+    assert (await store.load(KEY), await store.summaries("ann", None, 9)) == (None, [])
+    await store.append([create()])
+    assert ((await store.load(KEY)).messages, (await store.load(KEY)).turns) == ([], {})
+
+
+async def test_compaction_keeps_the_tail(store):
+    await store.append([create(count=5)])
+    await store.append([extend(5, 0, keep_from=5)])
+    assert await store.append([extend(5)]) == [True]
+    assert (await store.load(KEY)).events == events(4, 2)
+
+
+async def test_a_subscription_gives_the_backlog_then_live_events_and_signals(store):
+    heard = []
+    await store.append([create(count=3), create(SessionKey("bob", "chat"))])
+    await store.subscribe(KEY, 1, heard.append)
+    await store.append([extend(3), extend(1, key=SessionKey("bob", "chat"))])
+    for signal in (signals := [Signal("cancel", "t"), Signal("present")]):
+        await store.signal(KEY, signal)
+    await store.unsubscribe(KEY, heard.append)
+    await store.append([extend(4)])
+    assert heard == events(1, 3) + signals
+
+
+async def test_listing_pages_through_one_owners_sessions_newest_first(store):
+    times = {"a": 5.0, "b": 7.25, "c": 7.25, "d": 7.25, "e": 1.0}
+    await store.append([create(SessionKey("ann", name), meta=replace(META, updated=at)) for name, at in times.items()])
+    await store.append([create(SessionKey("ann/", "x"), meta=replace(META, updated=0.5))])
+    assert await store.rename(SessionKey("ann", "d"), "renamed")
+    seen, before = [], None
+    while page := await store.summaries("ann", before, 2):
+        seen, before = seen + page, (page[-1].updated, page[-1].id)
+    assert [summary.id for summary in seen] == list("dcbae")
+    assert (seen[0].title, seen[0].created, seen[0].updated) == ("renamed", 1.0, 7.25)
+    assert await store.unused_since(5.0, 9) == [("ann/", "x"), ("ann", "e")]
+
+
+async def test_writes_that_wait_together_share_one_commit(store, monkeypatch):
+    sizes, append = [], store.append
+    monkeypatch.setattr(store, "append", lambda batch: sizes.append(len(batch)) or append(batch))
+    journal = Journal(store)
+    assert all(await asyncio.gather(*(journal.write(create(SessionKey("ann", str(n)))) for n in range(8))))
+    assert sizes == [8]
+
+
+async def test_redis_carries_events_and_signals_to_another_process_even_after_a_restart(redis_server):
+    writer, follower, heard = await RedisStore.open(redis_server.url), await RedisStore.open(redis_server.url), []
+    await follower.subscribe(KEY, 0, heard.append)
+    await writer.append([create()])
+    await writer.signal(KEY, Signal("cancel", "t"))
+    await until(lambda: len(heard) == 2)
+    redis_server.kill()
+    redis_server.start()
+    await until(redis_server.client.pubsub_channels)
+    await writer.append([extend(1)])
+    await writer.delete(KEY)
+    await until(lambda: len(heard) == 4)
+    assert heard == [*events(0, 1), Signal("cancel", "t"), *events(1, 1), Signal("deleted")]
+    assert redis_server.client.keys() == ["warmchat:format"]
+    await writer.close()
+    await follower.close()

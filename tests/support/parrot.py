@@ -1,0 +1,53 @@
+"""A scripted chat model, with one token for each byte. Run as a module, it is a server that starts quickly.
+
+To `say X` it replies X. To anything else it babbles until its token limit. `raise` fails its forward pass, and
+`die` kills the process.
+"""
+
+import os
+import signal
+import sys
+
+from tests.support.scripted import ScriptedRunner, babble
+from tests.support.tokenizers import bytes_only, for_transformers
+from warmchat.app import build_app
+from warmchat.generation.loading import assemble
+from warmchat.generation.template import Template
+from warmchat.serve import serve
+from warmchat.settings import Settings
+
+
+class Parrot(ScriptedRunner):
+    def __init__(self, delay=0.0):
+        self._tokenizer = bytes_only()
+        super().__init__(self._next_token, self._tokenizer.get_vocab_size(), delay)
+        self._start, self._end = map(self._tokenizer.token_to_id, ("<|im_start|>", "<|im_end|>"))
+        self._letters = self._tokenizer.encode("abcdefghijklmnopqrstuvwxyz ").ids
+        self.prompts = []  # as text, one for each reply begun
+        self.fingerprint = "parrot"
+
+    def _next_token(self, tokens):
+        starts = [index for index, token in enumerate(tokens) if token == self._start]
+        said = len(tokens) - starts[-1] - 1 - len("assistant\n")
+        if not said:
+            self.prompts.append(self._tokenizer.decode(tokens, skip_special_tokens=False))
+        request = self._tokenizer.decode(tokens[starts[-2] : starts[-1]]).partition("\n")[2][:-1]
+        if request == "raise" and said == 3:
+            raise RuntimeError("scripted failure")
+        if request == "die" and not said:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if request.startswith("say "):
+            return [*self._tokenizer.encode(request[4:]).ids, *[self._end] * (said + 1)][said]
+        return babble(tokens, self._letters)
+
+    def load(self, settings, progress):
+        tokenizer = for_transformers(bytes_only())
+        template = Template(tokenizer, settings.chat_template)
+        context = settings.context or 4096
+        return assemble(settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False})
+
+
+if __name__ == "__main__":
+    flags = dict(zip((flag[2:].replace("-", "_") for flag in sys.argv[2::2]), sys.argv[3::2], strict=True))
+    given = Settings(**{"kv_memory": "16MB", **flags})
+    serve(build_app(given, Parrot(delay=0.002).load), given)

@@ -1,0 +1,95 @@
+"""Real servers on loopback: in this process under uvicorn, or in a process of their own."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from tests.support.redis_server import free_port
+from warmchat.app import build_app
+from warmchat.store.interface import SessionKey
+
+REPOSITORY = Path(__file__).parents[2]
+PATIENCE = 60
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class Server:
+    def __init__(self, port, backend, runner):
+        self.port, self.url, self.backend, self.runner = port, f"ws://127.0.0.1:{port}", backend, runner
+        self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False)
+
+    @property
+    def cache(self):
+        return self.backend.services.generator.model.cache
+
+    async def stored(self, session, owner="default"):
+        return await self.backend.services.store.load(SessionKey(owner, session))
+
+
+@asynccontextmanager
+async def running_server(settings, runner, load=None):
+    app = build_app(settings, load or runner.load)
+    config = uvicorn.Config(
+        app, lifespan="off", log_config=None, ws_max_size=settings.max_frame, timeout_graceful_shutdown=1
+    )
+    web = uvicorn.Server(config)
+    listener = socket.create_server(("127.0.0.1", settings.port))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    async with app.router.lifespan_context(app):
+        serving = asyncio.create_task(web._serve([listener]))  # `serve` would take over pytest's signal handlers
+        server = Server(listener.getsockname()[1], app.state.backend, runner)
+        try:
+            await until(lambda: web.started)
+            if not load:
+                await server.backend.loading
+            yield server
+        finally:
+            await server.http.aclose()
+            web.should_exit = True
+            await serving
+
+
+class ServerProcess:
+    """`warmchat serve`, or the parrot's server, which can be killed and started again on the same port."""
+
+    def __init__(self, folder, *flags, module="warmchat"):
+        self.port, self.log = free_port(), folder / "server.log"
+        self.url, self.http_url = f"ws://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
+        own = ["--port", str(self.port), "--data-dir", str(folder / "data")]
+        self._command = [sys.executable, "-m", module, "serve", *own, *map(str, flags)]
+        self.process = None
+
+    def start(self, patience=300):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("WARMCHAT_")}
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=REPOSITORY, env=environment)
+            earlier = log.tell()
+        deadline = time.monotonic() + patience
+        while b"is ready at" not in self.log.read_bytes()[earlier:] and self.process.poll() is None:
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.02)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
