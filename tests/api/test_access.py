@@ -39,7 +39,10 @@ async def test_the_servers_own_and_allowed_origins_work_over_http_too(start_serv
     await Wire.open(server, origin=f"http://127.0.0.1:{server.port}")
     for origin in ("https://app.example", EXTENSION):
         await Wire.open(server, origin=origin)
-        asks = {"Access-Control-Request-Method": "PATCH", "Access-Control-Request-Headers": "authorization,content-type"}
+        asks = {
+            "Access-Control-Request-Method": "PATCH",
+            "Access-Control-Request-Headers": "authorization,content-type",
+        }
         assert (await server.http.options("/v1/sessions/s", headers={"Origin": origin, **asks})).status_code == 200
         response = await server.http.get("/v1/sessions", headers={"Origin": origin})
         assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
@@ -47,7 +50,14 @@ async def test_the_servers_own_and_allowed_origins_work_over_http_too(start_serv
 
 @pytest.mark.parametrize(
     ("host", "status"),
-    [("rebound.example", 403), ("127.0.0.1.example", 403), ("[", 403), ("localhost:1", 200), ("[::1]:1", 200), ("proxy.example", 200)],
+    [
+        ("rebound.example", 403),
+        ("127.0.0.1.example", 403),
+        ("[", 403),
+        ("localhost:1", 200),
+        ("[::1]:1", 200),
+        ("proxy.example", 200),
+    ],
 )
 async def test_a_domain_pointed_at_loopback_is_turned_away(start_server, host, status):
     server = await start_server(allow_host=["proxy.example"])
@@ -114,7 +124,9 @@ def test_a_bad_jwt_is_refused(token):
 )
 def test_a_public_key_verifies_its_own_kind_with_audience_and_issuer(tmp_path, algorithm, make):
     key, pem = make(), tmp_path / "key.pem"
-    pem.write_bytes(key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo))
+    pem.write_bytes(
+        key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    )
     auth = Auth(Settings(jwt_public_key=pem, jwt_audience="chat", jwt_issuer="us"))
     assert auth.identify(signed(key, algorithm, aud="chat", iss="us")).name == "ann"
     for token in (signed(key, algorithm, aud="chat"), signed(key, algorithm, iss="us"), signed(aud="chat", iss="us")):

@@ -85,6 +85,7 @@ async def test_fuzzed_frames_never_crash_and_only_accepted_ones_change_the_sessi
     wire, accepted = await Wire.open(server, binary=binary), 0
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages = [{"role": "assistant", "content": [{"type": "text", "text": "hi"}], "tool_calls": [call]}]
+    messages.append({"role": "tool", "content": "result", "tool_call_id": "1"})
     options = {"max_tokens": 2, "stop": ["a"], "temperature": 1, "top_k": 2, "top_p": 0.5, "seed": 1, "logprobs": 1}
     for number in range(1500):
         frame = {"type": "send", "turn": f"t{number}", "parent": "root", "messages": messages, "options": options}

@@ -18,7 +18,12 @@ async def test_a_turn_from_hello_to_done(server, binary):
     reply = await wire.turn("say Blue 龘🦩", turn="t1", max_tokens=50)
     started, *deltas, _ = wire.events
     question, empty = started["messages"]
-    assert (question["parent"], empty["parent"], empty["content"], empty["reason"]) == ("root", question["id"], "", None)
+    assert (question["parent"], empty["parent"], empty["content"], empty["reason"]) == (
+        "root",
+        question["id"],
+        "",
+        None,
+    )
     assert [event["seq"] for event in wire.events] == list(range(1, len(wire.events) + 1))
     assert all(delta["text"] for delta in deltas)
     assert (reply["id"], reply["content"], wire.text("t1")) == (empty["id"], "Blue 龘🦩", "Blue 龘🦩")
@@ -89,7 +94,10 @@ async def test_a_seed_gives_the_same_reply_alone_and_beside_others_which_vary(se
     wires = [await Wire.open(server, f"s{number}") for number in range(4)]
     alone = await wires[0].turn("hi", options={"temperature": 50, "seed": 11})
     seeded, *others = await asyncio.gather(
-        *(wire.turn("hi", options={"temperature": 50, "seed": seed}) for wire, seed in zip(wires[1:], (11, None, None), strict=True))
+        *(
+            wire.turn("hi", options={"temperature": 50, "seed": seed})
+            for wire, seed in zip(wires[1:], (11, None, None), strict=True)
+        )
     )
     assert seeded["content"] == alone["content"]
     assert len({reply["content"] for reply in (seeded, *others)}) == 3
@@ -152,7 +160,13 @@ async def test_while_the_model_loads_sockets_get_progress_and_ready_is_503(start
     wire = await Wire.connect(server)
     await wire.send("hello")
     await wire.start("say early", turn="t")
-    assert await wire.receive() == {"type": "status", "state": "loading", "stage": "Downloading", "done": 3, "total": 10}
+    assert await wire.receive() == {
+        "type": "status",
+        "state": "loading",
+        "stage": "Downloading",
+        "done": 3,
+        "total": 10,
+    }
     assert [(await server.http.get(path)).status_code for path in ("/health", "/ready")] == [200, 503]
     may_finish.set()
     assert (await wire.done("t"))["content"] == "early"
@@ -179,7 +193,11 @@ async def test_a_socket_without_a_valid_hello_is_closed(start_server, first):
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"session": "no.dots"}, "session id"), ({"session": "x" * 129}, "session id"), ({"subprotocols": ["v2"]}, "subprotocols")],
+    [
+        ({"session": "no.dots"}, "session id"),
+        ({"session": "x" * 129}, "session id"),
+        ({"subprotocols": ["v2"]}, "subprotocols"),
+    ],
 )
 async def test_a_bad_address_or_subprotocol_is_accepted_and_then_closed_with_the_reason(start_server, options, reason):
     closed = await (await Wire.connect(await start_server(), **options)).closed()

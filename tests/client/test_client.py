@@ -129,7 +129,11 @@ async def test_a_refused_token_is_refreshed_once(start_server):
 
 @pytest.mark.parametrize(
     ("url", "name", "words"),
-    [("127.0.0.1:{port}", "s", "cannot reach"), ("ftp://127.0.0.1", "s", "expected an address"), ("127.0.0.1", "a/b", "session id")],
+    [
+        ("127.0.0.1:{port}", "s", "cannot reach"),
+        ("ftp://127.0.0.1", "s", "expected an address"),
+        ("127.0.0.1", "a/b", "session id"),
+    ],
 )
 async def test_a_bad_address_fails_at_once(url, name, words):
     with pytest.raises(ChatError, match=words):

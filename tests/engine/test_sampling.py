@@ -62,7 +62,9 @@ def test_scores_are_the_models_own_whatever_the_options():
     expected = torch.tensor(logits).log_softmax(-1)
     assert narrow.alternatives == plain.alternatives
     assert [token for token, _ in plain.alternatives] == expected.topk(5).indices.tolist()
-    assert (narrow.logprob, plain.logprob) == pytest.approx((expected.max().item(), expected[plain.token].item()), abs=1e-5)
+    assert (narrow.logprob, plain.logprob) == pytest.approx(
+        (expected.max().item(), expected[plain.token].item()), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-38, 1e-6])

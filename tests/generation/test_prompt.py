@@ -97,7 +97,8 @@ def test_there_is_one_bos(template):
 
 
 def test_the_template_is_told_the_given_date():
-    assert Prompter(template="{{ strftime_now('%d %m %Y') }}").text("u:x") == "29 02 2020"
+    template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') + strftime_now(', %-m %%d') }}{% endif %}"
+    assert Prompter(template=template).text("u:x") == "29 Feb 2020, 2 %d"
 
 
 def test_a_model_without_a_template_gets_a_plain_one():

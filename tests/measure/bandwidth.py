@@ -12,7 +12,7 @@ from warmchat.kernels.team import Team
 from warmchat.kernels.vector import add, load, prefetch, splat, sum_lanes
 
 PIECE = 1 << 18
-AHEAD = 1024
+AHEAD = 4096
 
 
 @entry_point
@@ -31,15 +31,17 @@ def _sum_pieces(values: Floats, sums: Floats, board: Ints, thread: int) -> None:
     finish_phase(board, finished, len(sums))
 
 
-def read_bandwidth(threads: int, size: int, rounds: int = 30) -> float:
-    """Bytes a second when `threads` read `size` bytes: the best of several rounds."""
-    sums = np.zeros(max(1, size // 4 // PIECE), np.float32)
-    values = aligned_zeros((len(sums) * PIECE,), np.float32)
-    values.fill(1)
-    team, best = Team(threads), float("inf")
-    for _ in range(rounds):
+class Reader:
+    """Reads `size` bytes the way that the kernels read weights, with nothing else to do."""
+
+    def __init__(self, threads, size):
+        self._team, self._sums = Team(threads), np.zeros(size // 4 // PIECE, np.float32)
+        self._values = aligned_zeros((len(self._sums) * PIECE,), np.float32)
+        self._values.fill(1)
+        self.passes_a_second(1)
+
+    def passes_a_second(self, passes):
         started = time.perf_counter()
-        team.run(_sum_pieces, values, sums)
-        best = min(best, time.perf_counter() - started)
-    team.close()
-    return values.nbytes / best
+        for _ in range(passes):
+            self._team.run(_sum_pieces, self._values, self._sums)
+        return passes / (time.perf_counter() - started)

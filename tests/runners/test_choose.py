@@ -14,7 +14,11 @@ def logits_of(runner):
 
 @pytest.mark.parametrize(
     ("architecture", "changes", "reason"),
-    [("gpt2", {}, "not this gpt2"), ("llama", {"intermediate_size": 100}, "multiples"), ("llama", {"mlp_bias": True}, "bias")],
+    [
+        ("gpt2", {}, "not this gpt2"),
+        ("llama", {"intermediate_size": 100}, "multiples"),
+        ("llama", {"mlp_bias": True}, "bias"),
+    ],
 )
 def test_a_model_that_the_kernels_do_not_cover_runs_packed(tmp_path, caplog, architecture, changes, reason):
     save_tiny_model(tmp_path, architecture, **changes)

@@ -13,7 +13,7 @@ from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from warmchat.store.interface import StoreUnavailable
 
-LONG = {"max_tokens": 800, "options": {"temperature": 7, "seed": 3, "stop": "zzzzzzzz"}}
+LONG = {"max_tokens": 800, "options": {"temperature": 6, "seed": 3, "stop": "zzzzzzzz"}}
 
 
 def parrot_process(folder, store):
@@ -21,7 +21,9 @@ def parrot_process(folder, store):
 
 
 async def undisturbed(server):
-    return (await (await Wire.open(server, "reference")).turn("talk", **LONG))["content"]
+    reply = await (await Wire.open(server, "reference")).turn("talk", **LONG)
+    assert reply["reason"] == "length"
+    return reply["content"]
 
 
 async def some_way_in(wire):

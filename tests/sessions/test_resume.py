@@ -49,7 +49,10 @@ async def test_the_log_keeps_two_turns_and_at_rest_one_event(server, monkeypatch
     wire = await Wire.open(server)
     for number in range(4):
         await wire.turn("talk", turn=f"t{number}")
-    assert [event.frame["turn"] for event in (await server.stored("s")).events if "messages" in event.frame] == ["t2", "t3"]
+    assert [event.frame["turn"] for event in (await server.stored("s")).events if "messages" in event.frame] == [
+        "t2",
+        "t3",
+    ]
     assert not (await Wire.open(server, cursor=wire.events[0]["cursor"])).ready["resumed"]
     monkeypatch.setattr(session, "SETTLE_SECONDS", 0.05)
     lone = await Wire.open(server, "lone")

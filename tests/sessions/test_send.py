@@ -169,7 +169,9 @@ async def test_the_date_in_a_template_is_the_sessions_even_after_midnight(start_
 
 
 async def test_a_template_that_rewrites_history_reuses_up_to_the_first_difference(start_server):
-    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | replace('k', 'K') }}<|im_end|>\n{% endfor %}"
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | replace('k', 'K') }}<|im_end|>\n{% endfor %}"
+    )
     server = await start_server(chat_template=template + "<|im_start|>assistant\n{{ '' }}")
     wire = await Wire.open(server)
     first = await wire.turn(messages=[user("say one"), assistant("ok ok")], max_tokens=1)

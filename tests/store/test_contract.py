@@ -17,7 +17,9 @@ AWKWARD = "'; DROP TABLE sessions; -- \x00 {a}:b/%2F \\ \" \n 🦩"
 
 
 def events(after, count, writer="w"):
-    return [Event(seq, writer, {"text": AWKWARD, "list": []}, {"n": seq}) for seq in range(after + 1, after + count + 1)]
+    return [
+        Event(seq, writer, {"text": AWKWARD, "list": []}, {"n": seq}) for seq in range(after + 1, after + count + 1)
+    ]
 
 
 def extend(after, count=1, writer="w", key=KEY, **fields):

@@ -22,6 +22,13 @@ PLAIN = (
 )
 PLAIN_STOPS = ("\n### Human:", "\n### Assistant:", "### Human:", "### Assistant:")
 
+# transformers gives templates the real clock and lets no function of ours in, so a macro takes the clock's name.
+FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+    "{% for code, value in warmchat_date %}{% set result.text = result.text.replace(code, value) %}{% endfor %}"
+    "{{ result.text }}{% endmacro %}\n"
+)
+
 Turns = list[dict[str, Any]]
 
 
@@ -38,6 +45,12 @@ def _source(tokenizer: Any, given: str | None) -> str:
     if "{{" not in text:
         raise StartupError(f"--chat-template: {given} is not a Jinja template, as it has no {{{{ ... }}}}")
     return text
+
+
+def _date_codes(day: date) -> list[tuple[str, str]]:
+    codes = [(f"%{letter}", day.strftime(f"%{letter}")) for letter in "aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZ"]
+    unpadded = [(f"%-{code[1]}", value.lstrip("0 ") or "0") for code, value in codes]
+    return [("%%", "\0"), *codes, *unpadded, ("\0", "%")]
 
 
 def _for_template(message: Message) -> dict[str, Any]:
@@ -83,15 +96,15 @@ class Template:
         return f"{self._bos}{self._apply(turns, today)}{space}{escape(opening, generated=True)}"
 
     def _apply(self, turns: Turns, today: date) -> str:
-        failures = []
+        failures, dated = [], "strftime_now" in self.source
         for keep_system in (None, True, False):
             try:
                 rendered: str = self._tokenizer.apply_chat_template(
                     turns if keep_system is None else _alternating(turns, keep_system=keep_system),
-                    chat_template=self.source,
+                    chat_template=FIXED_CLOCK + self.source if dated else self.source,
                     add_generation_prompt=True,
                     tokenize=False,
-                    strftime_now=today.strftime,
+                    warmchat_date=_date_codes(today) if dated else [],
                 )
             except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
                 failures.append(first_line(error))

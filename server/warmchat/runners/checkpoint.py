@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 from transformers import AutoConfig
 
 from warmchat.errors import StartupError, first_line
+from warmchat.runners.interface import Unsuitable
 
 Progress = Callable[[str, int, int], None]  # stage, done, total (0 when unknown)
 
@@ -64,6 +65,8 @@ class Checkpoint:
         """One tensor, in float32."""
         if name == "lm_head.weight" and name not in self.tensor_files and self.config.tie_word_embeddings:
             name = "model.embed_tokens.weight"
+        if name not in self.tensor_files:
+            raise Unsuitable(f"the checkpoint has no tensor {name}")
         with safe_open(self.tensor_files[name], "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(name)
         return tensor.float()
@@ -124,6 +127,10 @@ def find_checkpoint(name: str, progress: Progress) -> Checkpoint:
     """A folder, or a model on the Hugging Face Hub. One that was downloaded before needs no network."""
     local = Path(name).expanduser()
     folder = local if local.is_dir() else _from_hub(name, progress)
-    if not _has_model(folder):
-        raise StartupError(f"model {name!r} needs a config.json and weights in safetensors format")
-    return Checkpoint(name, folder)
+    checkpoint = Checkpoint(name, folder)
+    try:
+        if _has_model(folder) and checkpoint.tensor_files:
+            return checkpoint
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise StartupError(f"cannot read the weights of {name}: {first_line(error)}") from error
+    raise StartupError(f"model {name!r} needs a config.json and weights in safetensors format")

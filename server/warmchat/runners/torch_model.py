@@ -24,7 +24,12 @@ class DeviceLogits:
 
 def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=getattr(torch, precision))
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, dtype=getattr(torch, precision), trust_remote_code=False, output_loading_info=True
+        )
+        model, report = loaded
+        if report["missing_keys"]:  # transformers would fill them with random numbers
+            raise ValueError(f"its weights lack {min(report['missing_keys'])}")
         return model.to(device).eval()
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise StartupError(f"cannot load {checkpoint.name}: {first_line(error)}") from error

@@ -1,0 +1,74 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.redis_server import free_port
+from warmchat.bench import run
+from warmchat.bench.report import summarise
+from warmchat.bench.scenarios import Sample, Sizes
+from warmchat.bench.targets import BenchError, Timed
+
+
+class Completions(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.requests.append(request)
+        self.send_response(200)
+        self.end_headers()
+        chunks = [
+            {"choices": [{"delta": delta}]} for delta in ({"role": "assistant"}, {"content": "a"}, {"content": "b"})
+        ]
+        for chunk in [*chunks, {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2}}]:
+            self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            time.sleep(0.002)
+        self.wfile.write(b"data: [DONE]\n\n")
+
+
+@pytest.fixture
+def peer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Completions) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+async def test_every_scenario_runs_on_both_servers(start_server, peer, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(run, "REST_SECONDS", 0)
+    server, url = await start_server(delay=0.001), f"http://127.0.0.1:{peer.server_port}"
+    await run.run_bench(server.url, None, [f"{url}/v1"], None, [], 2, Sizes(1000, 100), tmp_path / "out.json")
+    measures = json.loads((tmp_path / "out.json").read_text())["measures"]
+    assert len(measures) == 6
+    assert all(len(result["rounds"]) == 2 for measure in measures for result in measure["servers"].values())
+    cold, warm = (measure["servers"]["warmchat"]["rounds"][1] for measure in measures[1:3])
+    assert cold["cached_tokens"] < 20
+    assert 850 < cold["prompt_tokens"] < warm["cached_tokens"] < 1150
+    follow_up = next(request for request in peer.requests if len(request["messages"]) > 1)
+    assert follow_up["messages"][1] == {"role": "assistant", "content": "ab"}
+    assert "x as fast" in capsys.readouterr().out
+    assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
+
+
+async def test_a_peer_that_is_down_is_named(start_server):
+    url = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(BenchError, match=f"the peer at {url} failed"):
+        await run.run_bench((await start_server()).url, None, [url], None, ["short"], 1, Sizes(100, 4), None)
+
+
+def test_a_ratio_above_one_means_that_warmchat_is_faster():
+    def samples(unit, ours, theirs):
+        return {
+            name: [Sample("", unit, value, {}) for value in values] for name, values in (("us", ours), ("peer", theirs))
+        }
+
+    wait, rate = summarise({"wait": samples("ms", [1, 2, 90], [6]), "rate": samples("tokens/s", [1, None, 3], [4])})
+    assert (wait["servers"]["peer"]["ratio"], rate["servers"]["peer"]["ratio"]) == (3, 0.5)
+    assert (wait["servers"]["us"]["min"], wait["servers"]["us"]["max"]) == (1, 90)
+
+
+def test_decode_speed_leaves_out_the_first_token():
+    timed = Timed(sent=10, arrivals=[12, 12.5, 13], completion_tokens=21)
+    assert (timed.first_token_ms(), timed.decode_rate()) == (2000, 20)

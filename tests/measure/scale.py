@@ -1,0 +1,93 @@
+"""Idle sockets, and a turn's overhead as the store grows: `python -m tests.measure.scale`.
+
+The model is the scripted one and replies with one token, so nearly all that is timed is the server's own work.
+"""
+
+import asyncio
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.redis_server import RedisServer
+from tests.support.servers import ServerProcess
+from tests.support.wire import Wire
+from warmchat.store.interface import Append, Event, Meta, SessionKey
+from warmchat.store.redis import RedisStore
+from warmchat.store.sqlite import SqliteStore
+
+SOCKETS, SESSIONS, TURNS = 2000, 100_000, 60
+
+
+def history(count):
+    return [{"role": ("user", "assistant")[n % 2], "content": f"Message {n} of a long chat."} for n in range(count)]
+
+
+async def idle_sockets(server):
+    process = psutil.Process(server.process.pid)
+    before, wires = process.memory_info().rss, []
+    for number in range(SOCKETS):
+        wires.append(await Wire.open(server, f"idle{number}"))
+    each = (process.memory_info().rss - before) / SOCKETS / 1000
+    await asyncio.gather(*(wire.expect("heartbeat") for wire in wires))
+    print(f"  {SOCKETS} idle sockets, all alive at their heartbeat: {each:.0f} KB each")
+    for wire in wires:
+        wire.drop()
+
+
+async def overhead(server, name, messages):
+    wire, times = await Wire.open(server, name), []
+    parent = (await wire.turn(messages=history(messages), reply=False))["id"]
+    for number in range(TURNS + 1):
+        started = time.perf_counter()
+        await wire.turn(f"Question {number}", parent=parent, max_tokens=1)
+        times.append((time.perf_counter() - started) * 1000)
+        await asyncio.sleep(0.01)
+    wire.drop()
+    return f"{statistics.median(times[1:]):.1f} ms at {messages} messages"
+
+
+async def fill(store):
+    for first in range(0, SESSIONS, 500):
+        batch = []
+        for number in range(first, first + 500):
+            message = {"id": "m", "parent": "root", "turn": "t", "role": "user", "content": "An old question."}
+            event = Event(1, "w", {"type": "turn.done", "turn": "t", "message": message})
+            meta, key = Meta("parrot", number, number, "m"), SessionKey("default", f"old{number}")
+            batch.append(Append(key, "w", 0, [event], True, "Old", meta, [message]))
+        assert all(await store.append(batch))
+    await store.close()
+
+
+async def run(folder, redis):
+    print("Redis" if redis else "SQLite")
+    flags = ["--redis-url", redis.url] if redis else []
+    with ServerProcess(
+        folder, *flags, "--context", 65536, "--kv-memory", "256MB", module="tests.support.parrot"
+    ) as server:
+        await idle_sockets(server)
+        await asyncio.sleep(2)
+        print(f"  send to turn.done: {await overhead(server, 'a', 100)}, {await overhead(server, 'b', 1000)}")
+        server.kill()
+        await fill(await (RedisStore.open(redis.url) if redis else SqliteStore.open(folder / "data")))
+        server.start()
+        print(f"  with {SESSIONS} sessions: {await overhead(server, 'c', 100)}, {await overhead(server, 'd', 1000)}")
+
+
+def main():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * SOCKETS), hard))
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        asyncio.run(run(Path(first), None))
+        redis = RedisServer(Path(second))
+        try:
+            asyncio.run(run(Path(second), redis))
+        finally:
+            redis.kill()
+
+
+if __name__ == "__main__":
+    main()
