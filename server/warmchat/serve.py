@@ -18,6 +18,7 @@ from warmchat.settings import Settings
 
 PROGRESS_SECONDS = 0.1
 STOP_SECONDS = 2
+STALLED_SECONDS = 60
 
 
 class ConsoleHandler(logging.Handler):
@@ -45,6 +46,9 @@ def _listen(settings: Settings) -> socket.socket:
         ) from None
     # asyncio sets this only on sockets that name their protocol. Without it, deltas wait for delayed ACKs.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # A closed socket keeps its unsent frames until the peer reads them, which a stalled one never does.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_SECONDS * 1000)
     return listener
 
 

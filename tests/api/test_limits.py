@@ -91,3 +91,23 @@ async def test_one_identitys_flood_cannot_starve_anothers_turn(start_server):
     await asyncio.gather(*(wire.expect("turn.started") for wire in flood))
     assert (await (await Wire.open(server, token="g")).turn("say hello"))["content"] == "hello"
     assert all([(await server.stored(f"s{number}", "flood")).meta.running for number in range(40)])
+
+
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("filler", [[[]] * 400_000, [[0] * 1000] * 400, [""] * 500_000], ids=["flat", "nested", "text"])
+async def test_a_very_wide_frame_is_refused_and_text_that_only_looks_wide_is_not(start_server, binary, filler):
+    wire = await Wire.open(await start_server(), binary=binary)
+    assert "--max-frame-values" in (await wire.refused(filler))["message"]
+    assert await wire.turn('[{,"\\' * 200_000, reply=False)
+
+
+async def test_a_reader_that_keeps_up_gets_frames_larger_than_the_backlog(start_server):
+    wire = await Wire.open(await start_server(max_backlog="64KB"))
+    assert len((await wire.turn("x" * 1_000_000, reply=False))["content"]) == 1_000_000
+
+
+async def test_turn_keys_count_towards_a_sessions_size(start_server):
+    wire = await Wire.open(await start_server(max_session="1KB"))
+    for _ in range(12):
+        await wire.turn("same", parent="root", reply=False)
+    assert "--max-session" in (await wire.refused("same", parent="root", reply=False))["message"]

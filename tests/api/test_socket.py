@@ -168,6 +168,8 @@ async def test_while_the_model_loads_sockets_get_progress_and_ready_is_503(start
         "total": 10,
     }
     assert [(await server.http.get(path)).status_code for path in ("/health", "/ready")] == [200, 503]
+    await wire.send("ping")
+    await wire.expect("heartbeat")
     may_finish.set()
     assert (await wire.done("t"))["content"] == "early"
     assert (await server.http.get("/ready")).json()["state"] == "ready"

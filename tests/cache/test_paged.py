@@ -102,3 +102,11 @@ def test_any_use_gives_the_right_kv_and_leaks_no_page(actions):
         pool.end(lease, history[session])
     assert pool.cache.leased == 0
     assert sorted(pool.start([5] * 9 * PAGE).pages) == list(range(9))
+
+
+def test_sharing_the_start_of_a_page_does_not_keep_the_rest_of_it():
+    pool = Pool(8)
+    pool.reused(range(8), session="gone")
+    pool.reused(range(5), session="stays")
+    pool.cache.forget("gone")
+    assert pool.reused(range(9), session="new") == 5

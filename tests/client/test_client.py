@@ -149,3 +149,14 @@ def test_the_client_and_the_command_line_import_no_torch():
     program = "import sys, warmchat.cli, warmchat.client.terminal, warmchat.bench.run; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"torch", "transformers", "numba"} & set(modules)
+
+
+async def test_a_send_withdrawn_while_the_server_is_away_is_never_posted(start_server):
+    server = await start_server()
+    async with connect(server.url) as chat:
+        await server.stop()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(chat.send("never mind"), 0.05)
+        await start_server(port=server.port)
+        await whole(await chat.send("say kept"))
+        assert [message["content"] for message in chat.messages.values()] == ["say kept", "kept"]

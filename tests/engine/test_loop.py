@@ -136,3 +136,12 @@ def test_a_failed_step_ends_its_own_turns_only():
     driver.finish()
     assert (failing.reason, waiting.reason) == ("error", "length")
     assert driver.run([13] * 19 + [14], 1).cached == 0
+
+
+def test_a_failure_of_the_cache_ends_its_turns_and_the_engine_goes_on(driver):
+    driver.run(range(10), 1)
+    copy_page, driver.cache._copy_page = driver.cache._copy_page, lambda *_: 1 / 0
+    assert driver.run([0, 1, 2, 3, 4, 5, 77], 1).reason == "error"
+    driver.cache._copy_page = copy_page
+    following = driver.run(range(10), 3)
+    assert (following.cached, following.tokens, driver.cache.leased) == (0, cold(range(10), 3), 0)

@@ -16,6 +16,10 @@ from warmchat.protocol.options import Options
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 BRIEF = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}>"
+STRICT = (
+    "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('no') }}{% endif %}"
+    "{% endfor %}" + BRIEF
+)
 
 
 def path_of(*entries):
@@ -27,11 +31,11 @@ def path_of(*entries):
 
 
 class Prompter:
-    def __init__(self, tokenizer=None, template=None, context=100_000, system_prompt=None):
+    def __init__(self, tokenizer=None, template=None, context=100_000, system_prompt=None, vocabulary=100_000):
         self.tokenizer, self.memo = tokenizer or for_transformers(bytes_only(), BRIEF), Memo()
         template = Template(self.tokenizer, template)
         self.encoder = Encoder(self.tokenizer.backend_tokenizer, template.source, self.tokenizer.unk_token)
-        self.builder = PromptBuilder(template, self.encoder, context, system_prompt)
+        self.builder = PromptBuilder(template, self.encoder, context, system_prompt, vocabulary)
 
     def build(self, *entries, **options):
         return self.builder.build(path_of(*entries), Options(**options), date(2020, 2, 29), self.memo)
@@ -126,11 +130,7 @@ def test_a_missing_template_file_is_named():
 
 
 def test_a_template_that_insists_on_alternation_survives_an_empty_reply_and_a_system_message():
-    strict = "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('no') }}"
-    prompter = Prompter(template=strict + "{% endif %}{% endfor %}" + BRIEF)
-    assert prompter.text("s:rules", "u:one", "a:", "u:two") == "u:rules\n\none\n\ntwo|>"
-    with pytest.raises(Refusal, match="the chat template refused them: no"):
-        prompter.build("a:first", "u:x")
+    assert Prompter(template=STRICT).text("s:rules", "u:one", "a:", "u:two") == "u:rules\n\none\n\ntwo|>"
 
 
 @pytest.mark.parametrize(
@@ -184,3 +184,31 @@ def test_overflow_gives_both_counts(entries, options, words):
     with pytest.raises(Refusal, match=f"{words}.*context of 100") as refusal:
         Prompter(context=100).build(*entries, **options)
     assert refusal.value.code == "context_overflow"
+
+
+def test_a_template_that_insists_on_alternation_takes_a_path_that_opens_with_a_reply():
+    assert Prompter(template=STRICT).text("U:notes", "a:one", "u:two") == "u:|a:one|u:two|>"
+
+
+def test_a_templates_own_refusal_is_passed_on():
+    with pytest.raises(Refusal, match="the chat template refused them: never"):
+        Prompter(template="{{ raise_exception('never') }}").build("u:x")
+
+
+def test_a_continued_reply_is_spaced_as_history_would_space_it():
+    template = "{% for m in messages %}{{ '[' ~ m.content ~ ']' if m.role == 'user' else ' ' ~ m.content }}{% endfor %}"
+    assert Prompter(template=template).text("u:q", "a:Rain") == "[q] Rain"
+
+
+def test_a_token_that_the_model_has_no_embedding_for_is_refused():
+    backend = bytes_only()
+    backend.add_tokens(["extra"])
+    with pytest.raises(Refusal, match="no embedding for token 260"):
+        Prompter(for_transformers(backend), vocabulary=260).build("u:extra")
+
+
+def test_tool_arguments_reach_the_template_as_an_object_of_whole_characters():
+    prompter = Prompter(template="{{ messages[0].tool_calls[0].function.arguments.q }}")
+    path = path_of("a:", "u:x")
+    path[0]["tool_calls"] = [{"function": {"name": "f", "arguments": '{"q": "a\\ud83e"}'}}]
+    assert prompter.tokenizer.decode(prompter.builder.build(path, Options(), date.today(), Memo()).tokens) == "a\ufffd"

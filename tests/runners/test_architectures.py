@@ -93,7 +93,7 @@ def test_a_batch_can_override_embeddings_and_rescore_without_writing(subject):
         embeddings = table(torch.tensor([tokens]))
         embeddings[0, 3] = table(torch.tensor(9))
     overrides = {3: embeddings[0, 3].numpy()}
-    written = runner.submit([Segment(tokens, 0, pages, 20, embeddings=overrides)]).collect()
+    written = runner.submit([Segment(tokens, 0, pages, 20, prompt_length=20, embeddings=overrides)]).collect()
     np.testing.assert_allclose(written, subject.cold(inputs_embeds=embeddings), atol=subject.tolerance)
 
     rescored = runner.submit([Segment(tokens[19:], 19, pages, read_only=True)]).collect()
@@ -130,3 +130,19 @@ def test_a_forward_pass_that_raises_halfway_leaves_later_turns_equal_to_cold(tmp
 @pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("gemma2", "packed"), ("lfm2", "stock")])
 def test_cuda_matches_the_cpu(tmp_path, architecture, kind):
     test_a_follow_up_computes_only_its_suffix_and_matches_cold(Subject(tmp_path, architecture, kind, "cuda"))
+
+
+@pytest.mark.parametrize("length", [49, 50])
+def test_a_hybrid_goes_back_to_a_mark_near_the_prompts_end(tmp_path, length):
+    subject = Subject(tmp_path, "lfm2", "stock")
+    driver, prompt = Driver(subject.runner), random_tokens(length)
+    subject.turn(driver, prompt)
+    assert subject.turn(driver, prompt).cached == length - 1
+    assert subject.turn(driver, prompt[:-3] + random_tokens(9, seed=4)).cached == length - 16
+
+
+def test_the_fused_runner_ignores_a_window_that_llama_ignores(tmp_path):
+    model, tokens = save_tiny_model(tmp_path, "llama", sliding_window=32), random_tokens(100)
+    turn = Driver(open_runner(tmp_path, "int8")).run(tokens, 1, logprobs=0)
+    expected = model(torch.tensor([tokens]), use_cache=False).logits[0, -1].log_softmax(-1).max().item()
+    assert turn.choices[0].logprob == pytest.approx(expected, abs=0.015)

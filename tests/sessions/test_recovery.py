@@ -124,7 +124,9 @@ async def check_outage(server, http, break_store, mend_store):
     assert (await other.refused("say later", turn="t"))["code"] == "store_unavailable"
     assert (await http.patch("/v1/sessions/s", json={"title": "x"})).status_code == 503
     assert (await http.get("/health")).status_code == 200
+    assert (await http.get("/ready")).status_code == 503
     await asyncio.sleep(0.5)
+    assert (await wire.refused("say no", interrupt=True))["code"] == "store_unavailable"
     mend_store()
     assert (await wire.done(turn))["content"] == wire.text(turn) == expected
     assert (await other.turn("say later", turn="t"))["content"] == "later"

@@ -177,3 +177,23 @@ async def test_a_template_that_rewrites_history_reuses_up_to_the_first_differenc
     first = await wire.turn(messages=[user("say one"), assistant("ok ok")], max_tokens=1)
     assert cached(await wire.turn("say two")) == first["usage"]["prompt_tokens"] - len("k ok")
     assert prompt(server) == "user:say one|assistant:oK oK|user:say two|assistant:"
+
+
+async def test_a_send_right_after_a_cancel_is_not_busy(wire):
+    await wire.send("cancel", turn=await wire.start("talk", max_tokens=3000))
+    assert (await wire.turn("say next"))["content"] == "next"
+
+
+async def test_a_send_is_carried_out_whole_when_its_socket_closes_at_once(server, wire):
+    leaving = await Wire.open(server)
+    await leaving.start("talk", max_tokens=3000)
+    await leaving.expect("delta")
+    turn = await leaving.start("say last words", interrupt=True)
+    await leaving.socket.close()
+    assert (await wire.done(turn))["content"] == "last words"
+
+
+async def test_the_title_waits_for_the_first_user_message(server, wire):
+    await wire.turn(messages=[{"role": "system", "content": "rules"}], reply=False)
+    await wire.turn("say a")
+    assert (await server.stored("s")).title == "say a"

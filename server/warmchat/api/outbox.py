@@ -20,9 +20,14 @@ class Outbox:
         self._max_backlog, self._heartbeat = max_backlog, heartbeat
         self._frames: deque[str | bytes | Iterator[Frame]] = deque()
         self._backlog = 0
+        self._blocked = False  # in a send, waiting for the reader
         self._pushed = asyncio.Event()
         self.closing: asyncio.Future[tuple[Close, str]] = asyncio.get_running_loop().create_future()
         self.server_fields: Frame = {}  # added to `ready`
+
+    @property
+    def dismissed(self) -> bool:
+        return self.closing.done()
 
     def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
         # These come from the session's own memory at the reader's pace, so they are not backlog.
@@ -32,7 +37,7 @@ class Outbox:
     def push(self, frame: Frame) -> None:
         if self.closing.done():
             return
-        if self._backlog > self._max_backlog:
+        if self._blocked and self._backlog > self._max_backlog:
             self._frames.clear()
             self.close(Close.TOO_SLOW, "too slow to read (--max-backlog): reconnect and resume")
             return
@@ -73,4 +78,6 @@ class Outbox:
                     await self._send(self._codec.encode(frame))
 
     async def _send(self, data: str | bytes) -> None:
+        self._blocked = True
         await self._websocket.send({"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data})
+        self._blocked = False

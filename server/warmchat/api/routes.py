@@ -102,9 +102,8 @@ async def _new_title(request: Request, backend: Backend) -> str:
     async for piece in request.stream():
         if len(body := body + piece) > LARGEST_BODY:
             raise Refusal("invalid", f"the body is over {LARGEST_BODY} bytes")
-    settings = backend.services.settings
     fields = JSON.decode(body.decode("utf-8-sig", "replace"))
-    return Rename.parse(cleaned(fields, settings.max_nesting, settings.max_frame_values)).title
+    return Rename.parse(cleaned(fields, backend.services.settings.max_nesting)).title
 
 
 @_guarded
@@ -140,7 +139,7 @@ async def ready(request: Request) -> Response:
     if (unhealthy := await health(request)).status_code != 200:
         return unhealthy
     try:
-        await backend.services.store.unused_since(0, 1)
+        await backend.services.store.check()
     except StoreUnavailable:
         return JSONResponse({"state": "store_unavailable"}, 503)
     model = backend.services.generator.model

@@ -14,13 +14,15 @@ from warmchat.api.origins import foreign_reason
 from warmchat.api.outbox import CLOSE_SECONDS, Outbox
 from warmchat.protocol.codecs import CODECS, JSON, Codec, cleaned
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Send, is_id, parse_frame
+from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Ping, Send, is_id, parse_frame
 from warmchat.sessions.session import Session
 from warmchat.store.interface import SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 0.25
+SMALL_FRAME = 64 << 10  # bytes; also the most that is decoded before a socket has shown its token
+EARLY_FRAMES = 16  # kept while the model loads
 UNAVAILABLE = "the session store is unavailable"
 
 
@@ -30,18 +32,19 @@ class Fatal(Exception):
 
 
 class RateLimit:
-    """A bucket that holds one second's frames."""
+    """A bucket that holds one second's frames. A large frame counts as several, and may overdraw it."""
 
     def __init__(self, rate: int) -> None:
         self._rate, self._left, self._filled = rate, float(rate), time.monotonic()
 
-    def allows(self) -> bool:
-        now = time.monotonic()
+    def penalty(self, size: int) -> float:
+        """0 if the frame is allowed, or else the seconds to wait before reading another."""
+        now, cost = time.monotonic(), 1 + size // SMALL_FRAME
         self._left, self._filled = min(self._rate, self._left + (now - self._filled) * self._rate), now
         if self._left < 1:
-            return False
-        self._left -= 1
-        return True
+            return cost / self._rate / 2
+        self._left -= cost
+        return 0
 
 
 class Connection:
@@ -50,6 +53,7 @@ class Connection:
         self._settings = settings = backend.services.settings
         self.outbox = Outbox(websocket, codec, settings.max_backlog, settings.heartbeat)
         self._turn: str | None = None  # of the frame being handled
+        self._early: list[str | bytes] = []
 
     async def read(self) -> None:
         try:
@@ -89,7 +93,10 @@ class Connection:
     async def _hello(self) -> Hello:
         try:
             async with asyncio.timeout(self._settings.hello_timeout):
-                frame = self._parse(await self._receive())
+                data = await self._receive()
+            if len(data) > SMALL_FRAME:
+                raise Refusal("bad_frame", f"a hello is at most {SMALL_FRAME} bytes")
+            frame = self._parse(data)
         except TimeoutError:
             raise Fatal(Close.NO_HELLO, f"no hello in {self._settings.hello_timeout:g} s (--hello-timeout)") from None
         except Refusal as refusal:
@@ -102,7 +109,11 @@ class Connection:
         backend = self._backend
         while not backend.loading.done():
             self.outbox.push({"type": "status", **backend.loading_status()})
-            await asyncio.wait([backend.loading], timeout=STATUS_SECONDS)
+            # Reading goes on, or uvicorn would stop reading too, miss its pongs and drop the socket.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(STATUS_SECONDS):
+                    while True:
+                        self._keep_for_later(await self._receive())
         if backend.failed:
             raise Fatal(Close.TRY_AGAIN, "the model could not be loaded")
         model, settings = backend.services.generator.model, self._settings
@@ -110,14 +121,24 @@ class Connection:
         limits |= {"frames_per_second": settings.max_frame_rate, "turns": settings.max_turns}
         self.outbox.server_fields = {"model": model.name, "limits": limits}
 
+    def _keep_for_later(self, data: str | bytes) -> None:
+        with suppress(Refusal):  # a fault is reported when the frame's turn comes
+            if len(data) <= SMALL_FRAME and isinstance(self._parse(data), Ping):
+                self.outbox.push({"type": "heartbeat"})
+                return
+        self._early.append(data)
+        if len(self._early) > EARLY_FRAMES or sum(map(len, self._early)) > self._settings.max_frame:
+            raise Fatal(Close.TRY_AGAIN, "too many frames before ready")
+
     async def _converse(self, session: Session, cursor: str | None) -> None:
         rate = RateLimit(self._settings.max_frame_rate)
         try:
             await session.attach(self.outbox, cursor)
             while True:
-                data = await self._receive()
-                await self._handle(session, data, allowed=rate.allows())
-                await asyncio.sleep(0)  # frames that are already queued must not keep other sockets waiting
+                data = self._early.pop(0) if self._early else await self._receive()
+                penalty = rate.penalty(len(data))
+                await self._handle(session, data, allowed=not penalty)
+                await asyncio.sleep(penalty)  # even at 0, frames that are already queued let other sockets go first
         finally:
             session.detach(self.outbox)
 
@@ -146,8 +167,6 @@ class Connection:
             refusal = Refusal("internal", "the server failed to handle this frame; its log has the cause")
         if refusal:
             self.outbox.push(refusal.frame(self._turn))
-        if not allowed:
-            await asyncio.sleep(1 / self._settings.max_frame_rate / 2)  # a flood is read no faster than this
 
     async def _receive(self) -> str | bytes:
         message = await self._websocket.receive()
@@ -160,9 +179,9 @@ class Connection:
 
     def _parse(self, data: str | bytes) -> ClientFrame:
         self._turn = None
-        frame = self._codec.decode(data)
+        frame = self._codec.decode(data, self._settings.max_frame_values)
         self._turn = frame["turn"] if is_id(frame.get("turn")) else None
-        return parse_frame(cleaned(frame, self._settings.max_nesting, self._settings.max_frame_values))
+        return parse_frame(cleaned(frame, self._settings.max_nesting))
 
 
 async def session_socket(websocket: WebSocket) -> None:

@@ -114,9 +114,10 @@ class Peer:
                 chunk = json.loads(line.removeprefix("data:"))
                 if "error" in chunk:
                     raise ValueError(chunk["error"])
-                if chunk.get("choices") and (text := chunk["choices"][0]["delta"].get("content")):
+                delta = chunk["choices"][0]["delta"] if chunk.get("choices") else {}
+                if any(delta.get(part) for part in ("content", "reasoning_content", "reasoning")):
                     timed.arrivals.append(time.perf_counter())
-                    answer += text
+                    answer += delta.get("content") or ""
                 if usage := chunk.get("usage"):
                     timed.prompt_tokens, timed.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
                     timed.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")

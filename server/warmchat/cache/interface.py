@@ -37,6 +37,9 @@ class Cache(Protocol):
     def forget(self, session: str) -> None:
         """Drop the KV that only this session used. It must hold no lease."""
 
+    def clear(self) -> None:
+        """Drop all KV and all leases."""
+
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -12,7 +12,10 @@ class PagedCache:
         self.capacity = pages * page_size
         self._page_size = page_size
         self._copy_page = copy_page
-        self._allocator = Allocator(pages)
+        self.clear()
+
+    def clear(self) -> None:
+        self._allocator = Allocator(self.capacity // self._page_size)
         self._index = PrefixIndex()
 
     @property
@@ -45,7 +48,7 @@ class PagedCache:
         for index in range(self._pages_for(len(computed))):
             tokens = computed[index * self._page_size : (index + 1) * self._page_size]
             entry, shared = self._index.find(parent, tokens)
-            if entry and shared == len(tokens):
+            if entry and shared == len(tokens) == len(entry.tokens):
                 # Keep the page that is already known, in place of ours if they differ.
                 self._allocator.hold(entry.page)
                 self._drop(lease.pages[index])

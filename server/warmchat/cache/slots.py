@@ -61,6 +61,11 @@ class SlotCache:
         if kept := self._rewind(slot, len(computed)):
             self._idle[lease.session] = _Idle(slot, lease.salt, computed[:kept])
 
+    def clear(self) -> None:
+        for slot in (*self._running, *(idle.slot for idle in self._idle.values())):
+            self._rewind(slot, 0)
+        self._running, self._idle = {}, {}
+
     def forget(self, session: str) -> None:
         if idle := self._idle.pop(session, None):
             self._rewind(idle.slot, 0)

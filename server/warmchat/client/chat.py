@@ -102,7 +102,7 @@ class Chat:
 
     def _encode(self, frame: Frame) -> str | bytes:
         try:
-            data = self._codec.encode(cleaned(frame, DEEPEST, 2**62))
+            data = self._codec.encode(cleaned(frame, DEEPEST))
         except (TypeError, ValueError, OverflowError, Refusal) as error:
             raise ChatError("invalid", f"cannot send this turn: {error}") from None
         size = len(data.encode() if isinstance(data, str) else data)
@@ -118,10 +118,12 @@ class Chat:
     async def _resend(self, turn: str, delay: float = 0) -> None:
         await asyncio.sleep(delay)
         if pending := self._pending.get(turn):
-            if pending.message_id is None:
-                await self._link.send(pending.data)
             if pending.cancelled:
                 await self._cancel(turn)
+            if pending.message_id is None and pending.cancelled:  # its `send` was withdrawn
+                self._pending.pop(turn, None)
+            elif pending.message_id is None:
+                await self._link.send(pending.data)
 
     def _run_errand(self, errand: Any) -> None:
         task = asyncio.create_task(errand)

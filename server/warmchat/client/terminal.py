@@ -1,11 +1,14 @@
 """`warmchat chat`."""
 
 import asyncio
+import io
 import json
 import re
 import signal
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,6 +53,15 @@ def _ctrl_c_cancels(task: asyncio.Task[Any]) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
+async def _piped_line() -> str | None:
+    """Read on a daemon thread, and past the buffered stream's lock, so that Ctrl-C need not wait for a line."""
+    line: Future[bytes] = Future()
+    line.set_running_or_notify_cancel()
+    unbuffered = io.FileIO(sys.stdin.fileno(), closefd=False)
+    threading.Thread(target=lambda: line.set_result(unbuffered.readline()), daemon=True).start()
+    return (await asyncio.wrap_future(line)).decode("utf-8-sig", "replace") or None
+
+
 class Terminal:
     def __init__(self) -> None:
         self._console = Console(highlight=False)
@@ -71,7 +83,7 @@ class Terminal:
     async def read(self, draft: str) -> str | None:
         """The next message, or None at the end of input."""
         if self._prompt is None:
-            return (await asyncio.to_thread(sys.stdin.readline)) or None
+            return await _piped_line()
         try:
             return await self._prompt.prompt_async("> ", default=draft)
         except KeyboardInterrupt:
@@ -111,7 +123,7 @@ class Terminal:
             draft = ""
             if not line.strip():
                 continue
-            messages = [*preamble, {"role": "user", "content": line.rstrip("\n")}]
+            messages = [*preamble, {"role": "user", "content": line.rstrip("\r\n")}]
             with _ctrl_c_cancels(sending := asyncio.create_task(chat.send(messages=messages, options=options))):
                 await asyncio.wait([sending])
             try:

@@ -21,7 +21,8 @@ STUCK_SECONDS = 120
 def _segment(sequence: Sequence, count: int) -> Segment:
     assert sequence.lease
     tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-    return Segment(tokens, sequence.computed, sequence.lease.pages, int(count == sequence.pending), sequence.regime)
+    logits = int(count == sequence.pending)
+    return Segment(tokens, sequence.computed, sequence.lease.pages, logits, sequence.regime, sequence.prompt_length)
 
 
 class Engine:
@@ -34,6 +35,7 @@ class Engine:
         self._scheduler = Scheduler(cache, runner.step_tokens, runner.shared_step_tokens, runner.regime)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._forgotten: list[str] = []
         self._closing = False
         self._step_started: float | None = None
 
@@ -54,11 +56,7 @@ class Engine:
     def forget(self, session: str) -> None:
         """Drop a session's KV. Interrupt its sequence first."""
 
-        def forget() -> None:
-            self._end_interrupted()
-            self.cache.forget(session)
-
-        self._inbox.put(forget)
+        self._inbox.put(lambda: self._forgotten.append(session))
 
     def wake(self) -> None:
         self._inbox.put(lambda: None)
@@ -72,9 +70,23 @@ class Engine:
 
     def step(self) -> bool:
         """Do one step's work, and say whether there was any."""
+        try:
+            worked = self._work()
+        except Exception as error:
+            # Copying or cutting KV runs on the device too. Nothing says how far it got, so all KV goes.
+            log.exception("The KV cache failed, and is emptied")
+            for sequence in self._scheduler.clear():
+                sequence.listener.on_end("error", sequence.cached or 0, f"the KV cache raised {type(error).__name__}")
+            worked = True
+        self._after_step(not worked)
+        return worked
+
+    def _work(self) -> bool:
         while not self._inbox.empty():
             self._inbox.get()()
         self._end_interrupted()
+        while self._forgotten:
+            self.cache.forget(self._forgotten.pop())
         plan = self._scheduler.plan()
         for sequence in self._scheduler.waiting:
             if not sequence.queued:
@@ -82,7 +94,6 @@ class Engine:
                 sequence.listener.on_queued()
         if plan:
             self._extend(plan)
-        self._after_step(not plan)
         return bool(plan)
 
     def _run(self) -> None:

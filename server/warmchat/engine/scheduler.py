@@ -38,6 +38,12 @@ class Scheduler:
         if not self._waiting[sequence.owner]:
             del self._waiting[sequence.owner]
 
+    def clear(self) -> list[Sequence]:
+        """Drop all KV and all sequences, and return those."""
+        sequences, self.running, self._waiting = [*self.running, *self.waiting], [], {}
+        self._cache.clear()
+        return sequences
+
     def plan(self) -> Plan:
         """Decoding goes first, and prompts are read with what is left of the step."""
         for sequence in list(self.running):

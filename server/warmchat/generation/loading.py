@@ -119,7 +119,7 @@ def assemble(
         context=context,
         runner=runner,
         cache=cache,
-        prompts=PromptBuilder(template, encoder, context, settings.system_prompt),
+        prompts=PromptBuilder(template, encoder, context, settings.system_prompt, runner.vocabulary),
         vocabulary=Vocabulary(backend),
         end_tokens=_end_tokens(generation_config.get("eos_token_id"), tokenizer.eos_token_id),
         defaults=settings.default_options.over(_model_defaults(generation_config)),

@@ -28,9 +28,11 @@ class Prompt:
 class PromptBuilder:
     """Safe to call from several threads, each with its own memo."""
 
-    def __init__(self, template: Template, encoder: Encoder, context: int, system_prompt: str | None) -> None:
+    def __init__(
+        self, template: Template, encoder: Encoder, context: int, system_prompt: str | None, vocabulary: int
+    ) -> None:
         self.template, self._encoder = template, encoder
-        self._context, self._system_prompt = context, system_prompt
+        self._context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
         self._hopeless = context * encoder.longest_token  # a text longer than this is not worth tokenising
 
     def build(self, path: Sequence[Message], options: Options, today: date, memo: Memo) -> Prompt:
@@ -54,6 +56,8 @@ class PromptBuilder:
             )
         if not tokens:
             raise Refusal("invalid", "content: the prompt is empty", field="content")
+        if max(tokens) >= self._vocabulary:  # it would fail the step for everyone in the batch
+            raise Refusal("invalid", f"content: the model has no embedding for token {max(tokens)}", field="content")
         return Prompt(tokens, dialogue.opening, sum(map(len, dialogue.exchanges[:first])))
 
     def _trim_points(self, dialogue: Dialogue, budget: int, memo: Memo) -> Iterator[int]:

@@ -4,15 +4,18 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from warmchat.errors import StartupError, first_line
+from warmchat.protocol.codecs import cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 
+DEEPEST_ARGUMENTS = 32
 RAW = "raw"
 PLAIN = (
     "{% for message in messages %}"
@@ -61,8 +64,8 @@ def _for_template(message: Message) -> dict[str, Any]:
         turn["tool_call_id"] = message["tool_call_id"]
     for call in message.get("tool_calls", ()):
         function = dict(call["function"])
-        with suppress(ValueError, RecursionError):  # templates expect an object
-            function["arguments"] = json.loads(function["arguments"])
+        with suppress(ValueError, RecursionError, Refusal):  # templates expect an object
+            function = cleaned(function | {"arguments": json.loads(function["arguments"])}, DEEPEST_ARGUMENTS)
         turn.setdefault("tool_calls", []).append({**call, "function": function})
     return turn
 
@@ -72,6 +75,8 @@ def _alternating(turns: Turns, *, keep_system: bool) -> Turns:
     merged: Turns = []
     for turn in turns:
         role = "user" if turn["role"] == "system" and not keep_system else turn["role"]
+        if role == "assistant" and (not merged or merged[-1]["role"] == "system"):
+            merged.append({"role": "user", "content": ""})
         if merged and merged[-1]["role"] == role != "tool":
             merged[-1] = {**turn, "role": role, "content": f"{merged[-1]['content']}\n\n{turn['content']}"}
         else:
@@ -92,8 +97,16 @@ class Template:
         if self.source == RAW:
             return f"{self._bos}{escape(''.join(map(text_of, messages)) + opening)}"
         turns = [escape(_for_template(message), generated=message["role"] == "assistant") for message in messages]
-        space = " " if opening and self.source == PLAIN else ""
+        space = self._space_before_reply if opening[:1].strip() else ""
         return f"{self._bos}{self._apply(turns, today)}{space}{escape(opening, generated=True)}"
+
+    @cached_property
+    def _space_before_reply(self) -> str:
+        """What history has between the end of a prompt and its reply, as Llama 2 has after `[/INST]`."""
+        question, answer = {"role": "user", "content": "question"}, {"role": "assistant", "content": "ANSWER"}
+        prompt, history = (self._apply(turns, date.today()) for turns in ([question], [question, answer, question]))
+        between = history.removeprefix(prompt).partition("ANSWER")[0]
+        return between if between.isspace() else ""
 
     def _apply(self, turns: Turns, today: date) -> str:
         failures, dated = [], "strftime_now" in self.source

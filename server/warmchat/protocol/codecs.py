@@ -8,11 +8,52 @@ from typing import Any
 
 import msgpack
 
+from warmchat.errors import first_line
 from warmchat.protocol.errors import Refusal
 
 Frame = dict[str, Any]
 
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+JSON_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+
+
+def _too_wide(max_values: int) -> Refusal:
+    return Refusal("bad_frame", f"the frame holds more than {max_values} values (--max-frame-values)")
+
+
+def _parse_json(text: str, max_values: int | None) -> Any:
+    if max_values and len(text) > max_values:
+        bare, strings = JSON_STRING.subn("", text, count=2 * max_values + 1)
+        if strings > 2 * max_values or sum(map(bare.count, ",[{")) > max_values:
+            raise _too_wide(max_values)
+    return json.loads(text)
+
+
+def _parse_msgpack(data: bytes, max_values: int | None) -> Any:
+    seen = 0
+
+    def count(container: Any) -> Any:
+        nonlocal seen
+        seen += len(container) or 1
+        if max_values and seen > max_values:
+            raise _too_wide(max_values)
+        return container
+
+    def refuse(code: int, _data: bytes) -> None:
+        raise ValueError(f"it has the extension type {code}")
+
+    if not max_values:
+        return msgpack.unpackb(data)
+    # Skipping allocates nothing, and shows that the lengths which the frame announces are real.
+    walker = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+    walker.feed(data)
+    walker.skip()
+    limits = {"max_array_len": max_values, "max_map_len": max_values, "max_ext_len": 0}
+    hooks = {"list_hook": count, "object_hook": count, "ext_hook": refuse}
+    try:
+        return msgpack.unpackb(data, unicode_errors="surrogatepass", **limits, **hooks)
+    except ValueError as error:
+        raise _too_wide(max_values) if re.search("max_(array|map)_len", str(error)) else error from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,18 +61,19 @@ class Codec:
     subprotocol: str
     binary: bool
     encode: Callable[[Frame], str | bytes]
-    _parse: Callable[[Any], Any]
+    _parse: Callable[[Any, int | None], Any]
 
-    def decode(self, data: str | bytes) -> Frame:
+    def decode(self, data: str | bytes, max_values: int | None = None) -> Frame:
+        """Give `max_values` for a client's frame. They are counted first, as millions take seconds to build."""
         if isinstance(data, bytes) != self.binary:
             raise Refusal("bad_frame", f"{self.subprotocol} takes {'binary' if self.binary else 'text'} frames")
         try:
-            frame = self._parse(data)
+            frame = self._parse(data, max_values)
         except (RecursionError, msgpack.StackError):
             raise Refusal("bad_frame", "the frame is nested too deeply") from None
         except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
             name = "MessagePack" if self.binary else "JSON"
-            raise Refusal("bad_frame", f"the frame is not valid {name}: {error or type(error).__name__}") from None
+            raise Refusal("bad_frame", f"the frame is not valid {name}: {first_line(error)}") from None
         if not isinstance(frame, dict):
             raise Refusal("bad_frame", f"a frame is an object with a type, got {type(frame).__name__}")
         return frame
@@ -41,11 +83,9 @@ JSON = Codec(
     "warmchat.v1.json",
     False,
     json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode,
-    json.loads,
+    _parse_json,
 )
-MSGPACK = Codec(
-    "warmchat.v1.msgpack", True, msgpack.packb, lambda data: msgpack.unpackb(data, unicode_errors="surrogatepass")
-)
+MSGPACK = Codec("warmchat.v1.msgpack", True, msgpack.packb, _parse_msgpack)
 CODECS = {codec.subprotocol: codec for codec in (JSON, MSGPACK)}
 
 
@@ -56,19 +96,14 @@ def whole_characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def cleaned(frame: Frame, max_nesting: int, max_values: int) -> Frame:
-    """A frame from a client, with whole characters only, or a refusal if it is too deep or too wide."""
-    left = max_values
+def cleaned(frame: Frame, max_nesting: int) -> Frame:
+    """A frame from a client, with whole characters only, or a refusal if it is too deep."""
 
     def clean(value: Any, depth: int) -> Any:
-        nonlocal left
         if isinstance(value, str):
             return whole_characters(value)
         if not isinstance(value, dict | list):
             return value
-        left -= len(value)
-        if left < 0:
-            raise Refusal("bad_frame", f"the frame holds more than {max_values} values (--max-frame-values)")
         if depth > max_nesting:
             raise Refusal("bad_frame", f"the frame is nested more than {max_nesting} deep (--max-nesting)")
         if isinstance(value, list):

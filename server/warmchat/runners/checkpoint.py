@@ -41,7 +41,8 @@ class Checkpoint:
     @property
     def context(self) -> int | None:
         """The longest sequence that the model was made for, if it says."""
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        text = self.config.get_text_config()
+        return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
     @cached_property
     def fingerprint(self) -> str:

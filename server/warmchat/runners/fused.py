@@ -17,11 +17,16 @@ from warmchat.runners.quantised import Quantised
 
 ITEM_ROWS = 20  # rows in one attention task
 SPARE_PARTIALS = 512  # room for decoding rows to make each block a task of its own
+TABLE_SLICE = 4096  # positions worked out at a time, which bounds the memory used
 
 
 def _rotations(packed: Quantised, positions: int) -> Floats:
-    angles = np.outer(np.arange(positions, dtype=np.float32), packed.small["frequencies"]).astype(np.float64)
-    table: Floats = (np.hstack([np.cos(angles), np.sin(angles)]) * packed.small["rope_scale"]).astype(np.float32)
+    frequencies, scale = packed.small["frequencies"], packed.small["rope_scale"]
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
+    for first in range(0, positions, TABLE_SLICE):
+        rows = table[first : first + TABLE_SLICE]
+        angles = np.outer(np.arange(first, first + len(rows), dtype=np.float32), frequencies).astype(np.float64)
+        rows[:] = np.hstack([np.cos(angles), np.sin(angles)]) * scale
     return table
 
 
@@ -35,14 +40,15 @@ class FusedRunner:
     def __init__(self, packed: Quantised, context: int, threads: int) -> None:
         shape, small = packed.shape, packed.small
         self.token_bytes = shape.layers * shape.kv_heads * shape.head_size * 2 * 2
-        self._shape, self._embeddings = shape, packed.embeddings
+        self.vocabulary = len(packed.embeddings)
+        self._packed, self._shape, self._context = packed, shape, context
         self._model = Model(
             weights=packed.weights,
             norms=small["norms"],
             qkv_bias=small["qkv_bias"],
             head_norms=small["head_norms"],
             windows=small["windows"],
-            rotations=_rotations(packed, context),
+            rotations=_rotations(packed, 1),
             epsilon=float(small["epsilon"]),
             pool=new_pool(shape, 1),
         )
@@ -54,7 +60,8 @@ class FusedRunner:
 
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
-        self._model = self._model._replace(pool=new_pool(self._shape, pages))
+        rotations = _rotations(self._packed, min(self._context, pages * PAGE))
+        self._model = self._model._replace(pool=new_pool(self._shape, pages), rotations=rotations)
         return PagedCache(pages, PAGE, self._copy_page)
 
     def regime(self, length: int) -> int:
@@ -63,7 +70,7 @@ class FusedRunner:
     def submit(self, batch: Sequence[Segment]) -> Logits:
         rows = self._rows(batch)
         self._team.run(self._run_step, self._shape, self._model, rows, self._scratch)
-        return HostLogits(rows.logits.reshape(-1, self._shape.vocab)[:, : len(self._embeddings)])
+        return HostLogits(rows.logits.reshape(-1, self._shape.vocab)[:, : self.vocabulary])
 
     def close(self) -> None:
         self._team.close()
@@ -75,7 +82,7 @@ class FusedRunner:
         tokens = [token for segment in batch for token in segment.tokens]
         if len(tokens) > self.step_tokens:
             raise ValueError(f"a step takes at most {self.step_tokens} tokens, got {len(tokens)}")
-        hidden = self._embeddings[tokens].astype(np.float32)
+        hidden = self._packed.embeddings[tokens].astype(np.float32)
         positions: list[int] = []
         slots: list[int] = []
         pages: list[int] = []

@@ -23,6 +23,7 @@ class Segment:
     pages: Sequence[int]  # from the sequence's lease
     logits: int = 1  # how many of the last rows' logits are wanted
     regime: int = 0  # see `Runner.regime`
+    prompt_length: int = 0  # a runner that cannot go back to just any length saves its state near here
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
     read_only: bool = False  # score tokens that are already cached, and write nothing
 
@@ -50,6 +51,7 @@ class Runner(Protocol):
     name: str
     device: str
     precision: str
+    vocabulary: int  # token ids lie below this
     token_bytes: int  # KV memory for one token
     step_tokens: int  # the most tokens in one batch
     shared_step_tokens: int  # the most prompt tokens in a batch that also decodes

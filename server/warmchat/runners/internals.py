@@ -120,15 +120,15 @@ class StockCache:
         if not other_layer_kinds(config):
             # A sliding layer forgets, and then cannot be cropped. A full one serves, as the mask holds the window.
             self.cache.layers = [DynamicLayer() if _only_slides(layer) else layer for layer in self.cache.layers]
-        self._marked: tuple[int, dict[int, Any]] = (0, {})
+        self._marks: list[tuple[int, dict[int, Any]]] = []
 
     @property
     def croppable(self) -> bool:
         return not self._stateful_layers()
 
     def mark(self) -> None:
-        """Remember the layers that cannot be cropped, as they are now."""
-        self._marked = (self.length, copy.deepcopy(self._stateful_layers()))
+        """Remember the layers that cannot be cropped, as they are now. The last two marks are kept."""
+        self._marks = [*self._marks[-1:], (self.length, copy.deepcopy(self._stateful_layers()))]
 
     def rewind(self, length: int) -> int:
         """Go back to `length` tokens, or to the mark before it. A result of 0 means that this cache is of no use."""
@@ -136,9 +136,10 @@ class StockCache:
             return self.length
         saved: dict[int, Any] = {}
         if not self.croppable:
-            if not 0 < self._marked[0] <= length:
+            self._marks = [mark for mark in self._marks if mark[0] <= length]
+            if not self._marks:
                 return 0
-            length, saved = self._marked
+            length, saved = self._marks[-1]
         for index, layer in enumerate(self.cache.layers):
             if index in saved:
                 self.cache.layers[index] = copy.deepcopy(saved[index])
@@ -155,7 +156,8 @@ class StockCache:
 
     def size(self) -> int:
         """Bytes held."""
-        return _tensor_bytes([vars(layer) for layer in (*self.cache.layers, *self._marked[1].values())])
+        marked = [layer for _, layers in self._marks for layer in layers.values()]
+        return _tensor_bytes([vars(layer) for layer in (*self.cache.layers, *marked)])
 
     def _stateful_layers(self) -> dict[int, Any]:
         return {index: layer for index, layer in enumerate(self.cache.layers) if type(layer) is not DynamicLayer}

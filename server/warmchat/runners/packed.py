@@ -31,6 +31,7 @@ class PackedRunner:
     def __init__(self, model: Any, device: str, precision: str) -> None:
         self.device, self.precision = device, precision
         self.step_tokens, self.shared_step_tokens = step_sizes(device)
+        self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self._model = model
         AttentionInterface.register(ATTENTION, paged_attention)
         self._stock_attention = swap_attention(model, ATTENTION)

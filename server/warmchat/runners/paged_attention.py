@@ -68,18 +68,26 @@ def _visible(queries: int, keys: int, window: int | None, device: torch.device) 
 def _attend(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    if softcap is None and sinks is None:
+    plain, decoding = softcap is None and sinks is None, len(mask) == 1  # a lone row sees every key that it is given
+    # On CUDA, grouped heads together with a mask would select the kernel that holds every score in memory.
+    if not (plain and (decoding or query.is_cpu)):
+        keys, values = (states.repeat_interleave(len(query) // len(states), 0) for states in (keys, values))
+    if plain:
         return torch.nn.functional.scaled_dot_product_attention(
-            query[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
+            query[None],
+            keys[None],
+            values[None],
+            None if decoding else mask,
+            scale=scale,
+            enable_gqa=len(keys) < len(query),
         )[0]
-    group = len(query) // len(keys)
-    scores = (query @ keys.repeat_interleave(group, 0).mT).float() * scale
+    scores = (query @ keys.mT).float() * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores.masked_fill(~mask, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
-    return scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype) @ values.repeat_interleave(group, 0)
+    return scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype) @ values
 
 
 def paged_attention(

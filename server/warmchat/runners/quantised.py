@@ -78,7 +78,8 @@ def _small_arrays(checkpoint: Checkpoint, layers: int) -> dict[str, NDArray[Any]
         return np.concatenate([checkpoint.tensor(name).numpy() for name in full])
 
     config = checkpoint.config
-    window = getattr(config, "sliding_window", None) or NO_WINDOW
+    # Some Llama configs carry a window from the model that they were converted from. Llama has none.
+    window = (config.model_type != "llama" and config.sliding_window) or NO_WINDOW
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     frequencies, rope_scale = rotary_frequencies(config)
     norms = per_layer("input_layernorm.weight", "post_attention_layernorm.weight")

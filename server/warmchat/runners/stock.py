@@ -14,6 +14,11 @@ from warmchat.runners.interface import Logits, Segment
 from warmchat.runners.internals import StockCache, long_rope_limit, rope_reaching, rotary_modules
 from warmchat.runners.torch_model import DeviceLogits, model_inputs, step_sizes
 
+# How far before a prompt's end a recurrent state is saved. The near mark serves a regenerate, and a reply that is
+# tokenised differently next time. The far one serves templates that open a reply with text that history leaves out.
+MARKS = (16, 1)
+TOKEN_BY_TOKEN_STEPS = (32, 4)  # each token is a forward pass, and a cancel waits for the whole step
+
 
 def _part(segment: Segment, first: int, end: int) -> Segment:
     return replace(
@@ -31,7 +36,8 @@ class StockRunner:
     def __init__(self, model: Any, device: str, precision: str, *, token_by_token: bool = False) -> None:
         """`token_by_token` is for recurrent layers that can add only one token at a time to an existing state."""
         self.device, self.precision = device, precision
-        self.step_tokens, self.shared_step_tokens = step_sizes(device)
+        self.step_tokens, self.shared_step_tokens = TOKEN_BY_TOKEN_STEPS if token_by_token else step_sizes(device)
+        self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self._model, self._token_by_token = model, token_by_token
         self._parameters = set(inspect.signature(model.forward).parameters)
         self._cache_argument = next(
@@ -43,7 +49,8 @@ class StockRunner:
         sizes = []
         for start in (0, 2):
             self.submit([Segment([0, 0], start, [0])])
-            self._slots[0].mark()
+            for _ in MARKS:
+                self._slots[0].mark()
             sizes.append(self._slots[0].size())
         self.token_bytes = max(1, (sizes[1] - sizes[0]) // 2)
         self.state_bytes = max(0, sizes[0] - 2 * self.token_bytes)  # what a session costs whatever its length
@@ -83,13 +90,12 @@ class StockRunner:
         if state.length != segment.start:
             raise ValueError(f"the cache holds {state.length} tokens and cannot continue from {segment.start}")
         count = len(segment.tokens)
-        # A prompt is marked one token short of its end, which serves both a regenerate and a follow-up.
-        mark = count - 1 if segment.logits and count > 1 and not state.croppable else None
-        ends = list(range(1, count + 1)) if self._token_by_token else [mark, count] if mark else [count]
+        marks = set() if state.croppable else {segment.prompt_length - back - segment.start for back in MARKS}
+        ends = [end for end in range(1, count + 1) if self._token_by_token or end == count or end in marks]
         rows = []
         for first, end in zip([0, *ends], ends, strict=False):
             rows.append(self._forward(state, _part(segment, first, end)))
-            if end == mark:
+            if end in marks:
                 state.mark()
         return rows
 

@@ -17,6 +17,8 @@ from warmchat.sessions.record import Record, prompt_digest
 from warmchat.sessions.services import Services
 from warmchat.store.interface import Meta
 
+TURN_BYTES = 64  # what is remembered of a turn, beside its key
+
 
 @dataclass(frozen=True, slots=True)
 class Draft:
@@ -40,14 +42,16 @@ class Intake:
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
-    async def draft(self, memo: Memo) -> Draft:
+    async def draft(self, memo: Memo, *, admitted: bool = False) -> Draft:
+        """A send that was `admitted` by an earlier draft is not held to the size limit again."""
         settings, generator = self._services.settings, self._services.generator
         placement = place(self._log.transcript, self._send, system_is_fixed=settings.system_prompt is not None)
         last = placement.path[-1]
         meta = self._log.meta or Meta(generator.model.name, self._arrived, self._arrived)
         added = [*placement.added, last] if self._send.reply else placement.added
-        size = meta.size + sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
-        if size > settings.max_session:
+        size = meta.size + len(self._send.turn) + TURN_BYTES
+        size += sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
+        if size > settings.max_session and not admitted:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
         meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)

@@ -47,6 +47,7 @@ class SessionLog:
         self.key, self._journal, self._publish = key, journal, publish
         self.reset(None)
         self.stale = True
+        self.paused = False  # a patient write is waiting for the store
 
     def reset(self, stored: Stored | None) -> None:
         self.transcript = transcript_of(stored) if stored else Transcript()
@@ -104,6 +105,8 @@ class SessionLog:
         except BaseException:
             self.stale = True
             raise
+        finally:
+            self.paused = False
         self._claimed, self.meta = True, meta or self.meta
         self.turns.update(append.turns)
         for event in events:
@@ -112,16 +115,15 @@ class SessionLog:
             self.events = [event for event in self.events if event.seq >= keep_from]
 
     async def _commit(self, append: Append, patient: bool) -> bool:
-        warned = False
         while True:
             try:
                 return await self._journal.write(append)
             except StoreUnavailable as error:
                 if not patient:
                     raise
-                if not warned:
+                if not self.paused:
                     log.warning("A reply is paused until the store is back: %s", error)
-                warned = True
+                self.paused = True
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _apply(self, event: Event) -> None:

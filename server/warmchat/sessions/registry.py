@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 
 from warmchat.sessions.services import Services
 from warmchat.sessions.session import Session
-from warmchat.sessions.turn import cache_name
 from warmchat.store.interface import SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -37,10 +36,7 @@ class Sessions:
 
     async def delete(self, key: SessionKey, unused_since: float | None = None) -> bool:
         with self.use(key) as session:
-            deleted = await session.delete(unused_since)
-        if deleted and hasattr(self._services, "generator"):
-            self._services.generator.engine.forget(cache_name(key))
-        return deleted
+            return await session.delete(unused_since)
 
     async def close(self) -> None:
         with suppress(TimeoutError):

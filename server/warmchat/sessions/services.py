@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Sequence
 from datetime import date
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from warmchat.generation.encoder import Memo
@@ -16,6 +16,8 @@ from warmchat.settings import Settings
 from warmchat.store.interface import Store
 from warmchat.store.journal import Journal
 
+Result = TypeVar("Result")
+
 BUILDS_PER_OWNER = 2  # so that one identity's long pastes cannot take every tokenising thread
 
 
@@ -27,11 +29,11 @@ class Services:
         self.journal = Journal(store)
         self.quota = Quota(settings)
         self.quarantine = asyncio.Lock()  # held by the one suspected turn that is being tried alone
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._stopped = False
         self._builders: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """Run `work` until it is done or the server stops, whatever becomes of the socket that caused it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)

@@ -14,17 +14,21 @@ from warmchat.protocol.frames import Send
 from warmchat.sessions.intake import Intake
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded, frame_of
 from warmchat.sessions.services import Services
-from warmchat.sessions.turn import Turn
+from warmchat.sessions.turn import Turn, cache_name
 from warmchat.store.interface import Event, SessionKey, Signal, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 60.0  # after this long at rest the log is cut to its last event, and the session leaves memory
-INTERRUPT_SECONDS = 30.0
+INTERRUPT_SECONDS = 30.0  # the most that one step of a slow model is waited for
 CHANGED = "the stored session has changed"
 
 
 class Subscriber(Protocol):
+    @property
+    def dismissed(self) -> bool:
+        """Whether `close` has been called."""
+
     def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
         """Called once, before any `push`."""
 
@@ -73,16 +77,25 @@ class Session:
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
         """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
-        intake = Intake(self._services, self._log, send)
+        self.hold()
+        sending = self._services.spawn(self._send(subscriber, Intake(self._services, self._log, send), send))
+        sending.add_done_callback(lambda _: self.release())
+        # A socket that closes now must not leave a reply interrupted for nothing, or a turn started and not run.
+        if refusal := await asyncio.shield(sending):
+            raise refusal
+
+    async def _send(self, subscriber: Subscriber, intake: Intake, send: Send) -> Exception | None:
+        """Returns its refusal, as there may be nobody left to raise it to."""
         async with self._lock:
             try:
                 await self._refresh()
-                if subscriber in self._subscribers:  # or else it was closed, and sends again if it still wants to
+                if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
                     await self._accept(intake, send)
             except Superseded:
-                raise StoreUnavailable(CHANGED) from None
-            finally:
-                self._set_timer()
+                return StoreUnavailable(CHANGED)
+            except (Refusal, StoreUnavailable) as refusal:
+                return refusal
+        return None
 
     async def cancel(self, turn: str) -> None:
         if self._turn:
@@ -97,6 +110,10 @@ class Session:
                 if self._turn or (stored and stored.meta.updated >= unused_since):
                     return False
             await self._abandon_turn()
+            # First, as the store may carry out a deletion that it never confirms.
+            self._memo = Memo()
+            if hasattr(self._services, "generator"):
+                self._services.generator.engine.forget(cache_name(self.key))
             try:
                 deleted = await self._services.store.delete(self.key)
             except StoreUnavailable:
@@ -105,7 +122,6 @@ class Session:
             if deleted or self._log.seq:
                 self._close_sockets(Close.DELETED, "the session was deleted")
             self._log.reset(None)
-            self._memo = Memo()
             return deleted
 
     async def suspend(self) -> None:
@@ -119,11 +135,13 @@ class Session:
 
     async def _accept(self, intake: Intake, send: Send) -> None:
         intake.refuse_repeat()
+        if self._log.paused:
+            raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
             was_running = self._turn is not None
             draft = await intake.draft(self._memo)
             if self._turn and self._log.transcript.running:
-                if not send.interrupt:
+                if not (send.interrupt or self._turn[0].cancelled):
                     raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
                 self._turn[0].cancel()
             if self._turn:
@@ -131,7 +149,8 @@ class Session:
             if self._turn or self._log.stale:
                 raise StoreUnavailable("the running reply could not be ended")
             if was_running:
-                draft = await intake.draft(self._memo)  # the reply before it has its final text now
+                # The reply before it has its final text now.
+                draft = await intake.draft(self._memo, admitted=True)
             await intake.commit(draft)
             if prompt := draft.prompt:
                 self._run(lambda turn: turn.generate(prompt))
@@ -187,6 +206,8 @@ class Session:
         if isinstance(notice, Event):
             if not self._log.follow(notice):
                 self._close_sockets(Close.RESTARTING, CHANGED)
+            elif self._log.stale and not self._turn:
+                self._set_timer()
         elif notice.kind == "cancel":
             self._cancel_own(notice.turn)
         elif notice.kind == "present":

@@ -43,10 +43,10 @@ class Turn:
         self._committed = len(self._tokens)
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
         self._reply: Reply | None = None
-        self._cancelled = False
+        self.cancelled = False
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self.cancelled = True
         if self._reply:
             self._reply.cancel()
 
@@ -103,7 +103,7 @@ class Turn:
         self._reply = self._services.generator.start(
             prompt, self._options, key.owner, cache_name(key), replay=self._tokens, alone=alone
         )
-        if self._cancelled:
+        if self.cancelled:
             self._reply.cancel()
 
     async def _advance(self) -> bool:

@@ -2,7 +2,7 @@
 local session, events, messages, order, turns = unpack(KEYS)
 local change = cjson.decode(ARGV[1])
 
-local held = redis.call('HMGET', session, 'writer', 'seq')
+local held = redis.call('HMGET', session, 'writer', 'seq', 'title')
 local writer, last = held[1], tonumber(held[2]) or 0
 local count = #change.events
 if count > 0 and writer == change.writer and last == change.after + count then
@@ -11,13 +11,13 @@ end
 if last ~= change.after or not (change.claim or writer == change.writer) then
   return 0
 end
-if last == 0 then
-  if count == 0 or not change.meta then
-    return 0
-  end
-  redis.call('HSET', session, 'title', change.title)
+if last == 0 and (count == 0 or not change.meta) then
+  return 0
 end
 
+if (held[3] or '') == '' then
+  redis.call('HSET', session, 'title', change.title)
+end
 redis.call('HSET', session, 'writer', change.writer, 'seq', last + count)
 if change.meta then
   redis.call('HSET', session, 'meta', change.meta)

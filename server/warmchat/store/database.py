@@ -94,6 +94,9 @@ class Database:
                 self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return deleted
 
+    def check(self) -> None:
+        self._db.execute(f"PRAGMA user_version = {FORMAT}")
+
     def close(self) -> None:
         self._db.close()
 
@@ -118,6 +121,8 @@ class Database:
             execute("UPDATE sessions SET writer = ?, updated = ?, meta = ? WHERE number = ?", row_update)
         elif writer != append.writer:
             execute("UPDATE sessions SET writer = ? WHERE number = ?", (append.writer, number))
+        if append.title:
+            execute("UPDATE sessions SET title = ? WHERE number = ? AND title = ''", (append.title, number))
         for event in append.events:
             execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, dump_event(event)))
         for message in append.messages:

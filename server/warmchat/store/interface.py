@@ -47,14 +47,17 @@ class Signal:
 
 @dataclass(frozen=True, slots=True)
 class Append:
-    """One atomic change to a session. It applies only if the log ends at `after` and `writer` holds the session."""
+    """One atomic change to a session. It applies only if the log ends at `after` and `writer` holds the session.
+
+    Creating a session takes `after` 0, `claim`, `meta` and an event.
+    """
 
     key: SessionKey
     writer: str  # the fencing token
     after: int
     events: Sequence[Event] = ()
     claim: bool = False  # take the session over from any other writer
-    title: str = ""  # used only when this creates the session, which needs `after` 0, `claim`, `meta` and an event
+    title: str = ""  # used only while the session has none
     meta: Meta | None = None
     messages: Sequence[Message] = ()  # added, or replaced in place
     turns: dict[str, str] = field(default_factory=dict)  # idempotency keys, and what to remember of each
@@ -105,5 +108,8 @@ class Store(Protocol):
     async def rename(self, key: SessionKey, title: str) -> bool: ...
 
     async def delete(self, key: SessionKey) -> bool: ...
+
+    async def check(self) -> None:
+        """Make a write that changes nothing, to see that one can be made."""
 
     async def close(self) -> None: ...

@@ -63,7 +63,7 @@ class RedisStore:
         store = cls(url)
         try:
             async with store._reaching():
-                await store._redis.set(f"{PREFIX}:format", FORMAT, nx=True)
+                await store.check()
                 check_format(await store._redis.get(f"{PREFIX}:format"), store.description)
                 store._script_sha = await store._redis.script_load(store._script)
         except (StoreUnavailable, StartupError) as error:
@@ -75,8 +75,8 @@ class RedisStore:
         async with self._reaching():
             try:
                 applied = await self._send(batch)
-            except NoScriptError:  # Redis has restarted, perhaps empty
-                await self._redis.set(f"{PREFIX}:format", FORMAT, nx=True)
+            except NoScriptError:  # Redis has restarted, perhaps empty, and this puts its format back
+                await self.check()
                 await self._redis.script_load(self._script)
                 applied = await self._send(batch)
         for append, done in zip(batch, applied, strict=True):
@@ -150,6 +150,10 @@ class RedisStore:
         if removed:
             await self.signal(key, Signal("deleted"))
         return bool(removed)
+
+    async def check(self) -> None:
+        async with self._reaching():
+            await self._redis.set(f"{PREFIX}:format", FORMAT, nx=True)
 
     async def close(self) -> None:
         await self._relay.close()

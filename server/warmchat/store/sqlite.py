@@ -78,6 +78,9 @@ class SqliteStore:
             await self.signal(key, Signal("deleted"))
         return deleted
 
+    async def check(self) -> None:
+        await self._call(self._database.check)
+
     async def close(self) -> None:
         await self._call(self._database.close)
         self._thread.shutdown()
