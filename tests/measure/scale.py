@@ -1,25 +1,55 @@
 """Idle sockets, and a turn's overhead as the store grows: `python -m tests.measure.scale`.
 
-The model is the scripted one and replies with one token, so nearly all that is timed is the server's own work.
+The server has the default model's tokenizer, template, context and page size, and a runner that computes nothing,
+so all that is timed is its own work.
 """
 
 import asyncio
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
+from transformers import AutoTokenizer
 
+from tests.support.parrot import serve_from_arguments
 from tests.support.redis_server import RedisServer
+from tests.support.scripted import ScriptedRunner
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
+from warmchat.cache.paged import PagedCache
+from warmchat.generation.loading import assemble
+from warmchat.generation.template import Template
+from warmchat.kernels.target import PAGE
+from warmchat.runners.interface import HostLogits
+from warmchat.settings import DEFAULT_MODEL
 from warmchat.store.interface import Append, Event, Meta, SessionKey
 from warmchat.store.redis import RedisStore
 from warmchat.store.sqlite import SqliteStore
 
 SOCKETS, SESSIONS, TURNS = 2000, 100_000, 60
+
+
+class InstantRunner(ScriptedRunner):
+    step_tokens = 256
+
+    def open_cache(self, memory):
+        return PagedCache(2048, PAGE, lambda source, target: None)
+
+    def submit(self, batch):
+        rows = np.zeros((sum(segment.logits for segment in batch), self.vocabulary), np.float32)
+        rows[:, 1000] = 40
+        return HostLogits(rows)
+
+
+def load_instant(settings, progress):
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    runner = InstantRunner(vocabulary=len(tokenizer))
+    return assemble(settings, tokenizer, Template(tokenizer, None), runner, 8192, "instant", {})
 
 
 def history(count):
@@ -56,7 +86,7 @@ async def fill(store):
         for number in range(first, first + 500):
             message = {"id": "m", "parent": "root", "turn": "t", "role": "user", "content": "An old question."}
             event = Event(1, "w", {"type": "turn.done", "turn": "t", "message": message})
-            meta, key = Meta("parrot", number, number, "m"), SessionKey("default", f"old{number}")
+            meta, key = Meta("instant", number, number, "m"), SessionKey("default", f"old{number}")
             batch.append(Append(key, "w", 0, [event], True, "Old", meta, [message]))
         assert all(await store.append(batch))
     await store.close()
@@ -65,9 +95,7 @@ async def fill(store):
 async def run(folder, redis):
     print("Redis" if redis else "SQLite")
     flags = ["--redis-url", redis.url] if redis else []
-    with ServerProcess(
-        folder, *flags, "--context", 65536, "--kv-memory", "256MB", module="tests.support.parrot"
-    ) as server:
+    with ServerProcess(folder, *flags, module="tests.measure.scale") as server:
         await idle_sockets(server)
         await asyncio.sleep(2)
         print(f"  send to turn.done: {await overhead(server, 'a', 100)}, {await overhead(server, 'b', 1000)}")
@@ -90,4 +118,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    serve_from_arguments(load_instant) if sys.argv[1:] else main()

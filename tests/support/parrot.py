@@ -47,7 +47,11 @@ class Parrot(ScriptedRunner):
         return assemble(settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False})
 
 
-if __name__ == "__main__":
+def serve_from_arguments(load):
     flags = dict(zip((flag[2:].replace("-", "_") for flag in sys.argv[2::2]), sys.argv[3::2], strict=True))
-    given = Settings(**{"kv_memory": "16MB", **flags})
-    serve(build_app(given, Parrot(delay=0.002).load), given)
+    settings = Settings(**{"kv_memory": "16MB", **flags})
+    serve(build_app(settings, load), settings)
+
+
+if __name__ == "__main__":
+    serve_from_arguments(Parrot(delay=0.002).load)
