@@ -1,26 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+WEB := server/warmchat/static/chat/index.html
+WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -prune -o -type f -print)
+TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
-.PHONY: serve chat test check
+.PHONY: serve chat test check types
 
-serve: $(INSTALLED)
+serve: $(INSTALLED) $(WEB)
 	$(BIN)/warmchat serve $(ARGS)
 
 chat: $(INSTALLED)
 	@$(BIN)/warmchat chat $(ARGS)
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(WEB)
 	$(BIN)/pytest $(ARGS)
 
-check: $(INSTALLED)
+check: $(INSTALLED) $(WEB)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd web && npm run check
+	$(TYPES) | diff web/client/src/protocol.ts -
+
+types: $(INSTALLED)
+	$(TYPES) > web/client/src/protocol.ts
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmchat needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+$(WEB): $(WEB_SOURCES) | $(INSTALLED)
+	$(BIN)/python server/build_hook.py

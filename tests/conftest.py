@@ -1,10 +1,10 @@
 import logging
-import os
 from contextlib import AsyncExitStack
 
 import pytest
 from hypothesis import settings
 
+from tests.support.needs import missing
 from tests.support.parrot import Parrot
 from tests.support.redis_server import RedisServer
 from tests.support.servers import running_server
@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture
 def redis_server(tmp_path_factory):
     if not RedisServer.program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+        missing("redis-server is not installed")
     server = RedisServer(tmp_path_factory.mktemp("redis"))
     yield server
     server.kill()

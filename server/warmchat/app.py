@@ -14,7 +14,10 @@ from starlette.routing import Route, WebSocketRoute
 from warmchat.api import routes
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
+from warmchat.api.origins import allowed_origins
+from warmchat.api.page import page_routes
 from warmchat.api.socket import session_socket
+from warmchat.bundled import PAGE
 from warmchat.generation.generator import Generator, LoadedModel
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
@@ -67,7 +70,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
 
     cors = Middleware(
         CORSMiddleware,
-        allow_origins=settings.allow_origin,
+        allow_origins=allowed_origins(settings),
         allow_methods=["GET", "PATCH", "DELETE"],
         allow_headers=["Authorization"],
         allow_private_network=True,
@@ -79,6 +82,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),
+            *page_routes(PAGE),
         ],
         middleware=[cors],
         lifespan=lifespan,

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn, get_origin
 import typer
 from pydantic import ValidationError
 
+from warmchat.bundled import write_extension
 from warmchat.errors import StartupError
 from warmchat.settings import Settings
 
@@ -91,6 +92,16 @@ def chat(
         run_chat(url, session, token, system, options)
     except ChatError as error:
         _fail(error)
+
+
+@app.command()
+def extension(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+    """Write out the browser extension, ready to load unpacked."""
+    try:
+        write_extension(folder.expanduser())
+    except StartupError as error:
+        _fail(error)
+    print(f'Open chrome://extensions, turn on "Developer mode", choose "Load unpacked", and pick {folder.resolve()}')
 
 
 @app.command()

@@ -84,6 +84,7 @@ def _banner(backend: Backend, listener: socket.socket) -> str:
     model = backend.services.generator.model
     runner, capacity = model.runner, model.cache.capacity
     host, port = listener.getsockname()[:2]
+    address = f"{f'[{host}]' if ':' in host else host}:{port}"
     facts = {
         "model": model.name,
         "device": runner.device,
@@ -91,9 +92,10 @@ def _banner(backend: Backend, listener: socket.socket) -> str:
         "precision": runner.precision,
         "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
         "sessions": backend.services.store.description,
+        "chat page": f"http://{address}/",
     }
     lines = "".join(f"  {name:<10} {value}\n" for name, value in facts.items())
-    return f"{lines}warmchat is ready at ws://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{lines}warmchat is ready at ws://{address}"
 
 
 async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:

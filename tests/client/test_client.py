@@ -29,6 +29,20 @@ async def test_a_conversation(start_server, msgpack):
         assert [message["role"] for message in chat.history()] == ["user", "assistant", "user"]
 
 
+async def test_words_are_whole_however_the_text_arrives(start_server):
+    async with connect((await start_server(delay=0.01)).url) as chat:
+        words = [word async for word in (await chat.send("say One  two,\nthr🦩ee 日本。ok ")).words()]
+    assert words == ["One", "  two,", "\nthr🦩ee", " 日", "本", "。", "ok", " "]
+
+
+async def test_an_abort_event_stops_the_reply_and_keeps_its_text(start_server):
+    async with connect((await start_server(delay=0.002)).url) as chat:
+        reply = await chat.send("talk", abort=(abort := asyncio.Event()))
+        async for _ in reply:
+            abort.set()
+        assert reply.text and (await reply.result())["reason"] == "cancelled"
+
+
 async def test_a_refusal_is_raised_and_the_chat_goes_on(start_server):
     async with connect((await start_server(max_frame="1KB")).url) as chat:
         with pytest.raises(ChatError, match="did you mean") as error:

@@ -7,6 +7,7 @@ To `say X` it replies X. To anything else it babbles until its token limit. `rai
 import os
 import signal
 import sys
+import time
 
 from tests.support.scripted import ScriptedRunner, babble
 from tests.support.tokenizers import bytes_only, for_transformers
@@ -25,12 +26,18 @@ class Parrot(ScriptedRunner):
         self._letters = self._tokenizer.encode("abcdefghijklmnopqrstuvwxyz ").ids
         self.prompts = []  # as text, one for each reply begun
         self.fingerprint = "parrot"
+        self.pause_at = None  # the engine stands still at this length of reply, until it is changed
+        self.paused = False
 
     def _next_token(self, tokens):
         starts = [index for index, token in enumerate(tokens) if token == self._start]
         said = len(tokens) - starts[-1] - 1 - len("assistant\n")
         if not said:
             self.prompts.append(self._tokenizer.decode(tokens, skip_special_tokens=False))
+        while said == self.pause_at:
+            self.paused = True
+            time.sleep(0.005)
+        self.paused = False
         request = self._tokenizer.decode(tokens[starts[-2] : starts[-1]]).partition("\n")[2][:-1]
         if request == "raise" and said == 3:
             raise RuntimeError("scripted failure")

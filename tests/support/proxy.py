@@ -8,6 +8,7 @@ class Proxy:
     def __init__(self, port):
         self._port, self._links = port, set()
         self.deaf = False  # True loses what the server says
+        self.connections = 0  # so far
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._relay, "127.0.0.1", 0)
@@ -33,6 +34,7 @@ class Proxy:
         except OSError:
             client_writer.close()
             return
+        self.connections += 1
         self._links.add(link := (client_writer, server_writer))
         await asyncio.gather(self._pump(client_reader, server_writer), self._pump(server_reader, client_writer, True))
         self._links.discard(link)

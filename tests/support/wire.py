@@ -3,13 +3,17 @@
 import asyncio
 import json
 import secrets
+from typing import Annotated
 
 import msgpack
+from pydantic import Field, TypeAdapter
 from websockets import ConnectionClosed
 from websockets.asyncio.client import connect
 
 from tests.support.servers import PATIENCE
+from warmchat.protocol.events import ServerFrame
 
+SERVER_FRAME = TypeAdapter(Annotated[ServerFrame, Field(discriminator="type")])
 LOGGED = ("turn.started", "delta", "turn.done")
 
 
@@ -39,6 +43,7 @@ class Wire:
         data = await asyncio.wait_for(self.socket.recv(), PATIENCE)
         assert isinstance(data, bytes) == self.binary
         frame = msgpack.unpackb(data) if self.binary else json.loads(data)
+        SERVER_FRAME.validate_python(frame, strict=True, extra="forbid")  # the web client's types rest on this
         if frame["type"] in LOGGED:
             self.events.append(frame)
         return frame

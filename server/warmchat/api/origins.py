@@ -4,7 +4,12 @@ from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
+from warmchat.bundled import EXTENSION_ORIGIN
 from warmchat.settings import Settings, is_loopback
+
+
+def allowed_origins(settings: Settings) -> list[str]:
+    return [EXTENSION_ORIGIN, *settings.allow_origin]
 
 
 def _host_name(host: str) -> str:
@@ -25,6 +30,6 @@ def foreign_reason(connection: HTTPConnection, settings: Settings, *, has_auth: 
     origin = connection.headers.get("origin")
     if origin is None or "*" in settings.allow_origin:
         return None
-    if origin.lower() in (*settings.allow_origin, f"http://{host}", f"https://{host}"):
+    if origin.lower() in (*allowed_origins(settings), f"http://{host}", f"https://{host}"):
         return None
     return "this Origin is not allowed: start the server with --allow-origin"

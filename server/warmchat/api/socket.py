@@ -119,7 +119,12 @@ class Connection:
         model, settings = backend.services.generator.model, self._settings
         limits = {"context": model.context, "frame_bytes": settings.max_frame, "session_bytes": settings.max_session}
         limits |= {"frames_per_second": settings.max_frame_rate, "turns": settings.max_turns}
-        self.outbox.server_fields = {"model": model.name, "limits": limits}
+        self.outbox.server_fields = {
+            "model": model.name,
+            "limits": limits,
+            "defaults": model.defaults.given(),
+            "fixed_system": settings.system_prompt is not None,
+        }
 
     def _keep_for_later(self, data: str | bytes) -> None:
         with suppress(Refusal):  # a fault is reported when the frame's turn comes

@@ -71,8 +71,12 @@ class Chat:
         options: Mapping[str, Any] | None = None,
         reply: bool = True,
         interrupt: bool = False,
+        abort: asyncio.Event | None = None,
     ) -> Reply:
-        """Returns once the server has accepted the turn, and raises `ChatError` if it refuses."""
+        """Returns once the server has accepted the turn, and raises `ChatError` if it refuses.
+
+        Setting `abort` stops the reply, which keeps its text.
+        """
         self._raise_if_failed()
         turn = secrets.token_urlsafe(12)
         # The parent is always named, so that a late resend cannot land somewhere else.
@@ -88,6 +92,8 @@ class Chat:
             raise
         if pending.message_id is None:
             await pending.reply.result()
+        if abort:
+            self._run_errand(pending.reply._cancel_on(abort))
         return pending.reply
 
     def running(self) -> Reply | None:

@@ -1,10 +1,15 @@
 """One turn's reply, as the app sees it."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from warmchat.client.errors import ChatError
 from warmchat.protocol.messages import Message, TokenScore, is_running, text_of
+
+# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
+UNSPACED = r"\u3001-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0003ffff"
+WHOLE_WORD = re.compile(rf"\s*(?:[{UNSPACED}]|[^\s{UNSPACED}]++(?=[\s{UNSPACED}]))")
 
 
 class Reply:
@@ -16,30 +21,51 @@ class Reply:
         self.tokens: list[TokenScore] = []  # so far, with the option `logprobs`
         self._cancel = cancel
         self._outcome: Message | ChatError | None = None
-        self._changed = asyncio.Event()
+        self._changed, self._ended = asyncio.Event(), asyncio.Event()
 
-    async def __aiter__(self) -> AsyncIterator[str]:
-        given = 0
-        while self._outcome is None or given < len(self.text):
-            if given == len(self.text):
-                await self._changed.wait()
-                continue
-            piece, given = self.text[given:], len(self.text)
-            yield piece
-        await self.result()
+    def __aiter__(self) -> AsyncIterator[str]:
+        return self._pieces(lambda unread: unread)
+
+    def words(self) -> AsyncIterator[str]:
+        """The text one whole word at a time, each with the space before it."""
+
+        def first_word(unread: str) -> str:
+            word = WHOLE_WORD.match(unread)
+            return word[0] if word else "" if self._outcome is None else unread
+
+        return self._pieces(first_word)
 
     async def result(self) -> Message:
         """The finished message. One that failed on the server is returned too, with the reason `error`."""
-        while self._outcome is None:
-            await self._changed.wait()
+        await self._ended.wait()
         if isinstance(self._outcome, ChatError):
             raise self._outcome
+        assert self._outcome
         return self._outcome
 
     async def cancel(self) -> None:
         """Ask the server to stop. The reply ends soon after, and keeps its text."""
         if self._outcome is None:
             await self._cancel()
+
+    async def _cancel_on(self, abort: asyncio.Event) -> None:
+        waits = [asyncio.create_task(event.wait()) for event in (abort, self._ended)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        await self.cancel()
+
+    async def _pieces(self, next_piece: Callable[[str], str]) -> AsyncIterator[str]:
+        given = 0
+        while self._outcome is None or given < len(self.text):
+            if piece := next_piece(self.text[given:]):
+                given += len(piece)
+                yield piece
+            else:
+                await self._changed.wait()
+        await self.result()
 
     def _update(self, message: Message) -> bool:
         """Take in the reply as the server now has it, and say whether it has ended."""
@@ -55,3 +81,5 @@ class Reply:
         self._outcome = outcome
         self._changed.set()
         self._changed.clear()
+        if outcome is not None:
+            self._ended.set()

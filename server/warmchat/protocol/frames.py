@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import TextPart
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault, suggestion
 from warmchat.protocol.options import Options
 
@@ -37,14 +38,14 @@ def _checked_content(content: Any) -> Any:
 
 
 Id = Annotated[str, AfterValidator(_checked_id)]
-Content = Annotated[Any, PlainValidator(_checked_content)]
+Content = Annotated[Any, PlainValidator(_checked_content, json_schema_input_type=str | list[TextPart] | None)]
 Role = Annotated[
     Literal["system", "user", "assistant", "tool"],
     BeforeValidator(lambda role: "system" if role == "developer" else role),
 ]
 
 
-class Function(Model):
+class FunctionCall(Model):
     name: str
     arguments: str
 
@@ -52,7 +53,7 @@ class Function(Model):
 class ToolCall(Model):
     id: str
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionCall
 
 
 class SentMessage(Model):

@@ -1,7 +1,9 @@
 """Messages as the server stores and sends them."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 ROOT = "root"
 
@@ -27,12 +29,17 @@ class TokenScore(Alternative):
     top: list[Alternative]
 
 
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
 class Message(TypedDict):
     id: str
     parent: str
     turn: str
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]]
+    content: str | list[TextPart]
     reasoning: NotRequired[str]
     tool_calls: NotRequired[list[dict[str, Any]]]
     tool_call_id: NotRequired[str]

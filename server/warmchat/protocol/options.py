@@ -13,9 +13,14 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+Stops = Annotated[
+    list[StopString], Field(max_length=16), BeforeValidator(_listed, json_schema_input_type=str | list[str])
+]
+
+
 class Options(Model):
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
-    stop: Annotated[list[StopString], Field(max_length=16), BeforeValidator(_listed)] | None = None
+    stop: Stops | None = None
     overflow: Literal["trim", "error"] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[int, Field(ge=0, lt=2**63)] | None = None

@@ -1,0 +1,99 @@
+"""The shapes of all that the server sends. The tests hold it to them, and the web client's types come from them."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from warmchat.protocol.errors import Code
+from warmchat.protocol.messages import Message, TokenScore
+from warmchat.protocol.options import Options
+
+
+class Limits(TypedDict):
+    context: int
+    frame_bytes: int
+    session_bytes: int
+    frames_per_second: int
+    turns: int
+
+
+class Ready(TypedDict):
+    type: Literal["ready"]
+    session: str
+    seq: int
+    cursor: str
+    resumed: bool
+    model: str
+    limits: Limits
+    defaults: Options
+    fixed_system: bool
+    head: NotRequired[str]
+    messages: NotRequired[list[Message]]
+
+
+class _Logged(TypedDict):
+    turn: str
+    seq: int
+    cursor: str
+
+
+class TurnStarted(_Logged):
+    type: Literal["turn.started"]
+    messages: list[Message]
+
+
+class Delta(_Logged):
+    type: Literal["delta"]
+    text: str
+    tokens: NotRequired[list[TokenScore]]
+
+
+class TurnDone(_Logged):
+    type: Literal["turn.done"]
+    message: Message
+
+
+class Status(TypedDict):
+    type: Literal["status"]
+    state: Literal["loading", "queued", "reading"]
+    stage: NotRequired[str]
+    turn: NotRequired[str]
+    done: NotRequired[int]
+    total: NotRequired[int]
+
+
+class Heartbeat(TypedDict):
+    type: Literal["heartbeat"]
+
+
+class ErrorFrame(TypedDict):
+    type: Literal["error"]
+    code: Code
+    message: str
+    turn: NotRequired[str]
+    field: NotRequired[str]
+    message_id: NotRequired[str]
+    prompt_tokens: NotRequired[int]
+    context: NotRequired[int]
+
+
+ServerFrame = Ready | TurnStarted | Delta | TurnDone | Status | Heartbeat | ErrorFrame
+
+
+class SessionSummary(TypedDict):
+    id: str
+    title: str
+    created: float
+    updated: float
+
+
+class SessionPage(TypedDict):
+    sessions: list[SessionSummary]
+    next: str | None
+
+
+class StoredSession(SessionSummary):
+    model: str
+    usage: dict[str, int]
+    head: str
+    messages: list[Message]

@@ -1,0 +1,33 @@
+"""The protocol as a JSON Schema: `python -m warmchat.protocol.schema`."""
+
+import json
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from warmchat.protocol.events import ServerFrame, SessionPage, StoredSession
+from warmchat.protocol.frames import TYPES, ClientFrame
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title on a field would become a named type of its own."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def schema() -> dict[str, Any]:
+    kinds = {"ClientFrame": ClientFrame, "ServerFrame": ServerFrame, "HttpBody": SessionPage | StoredSession}
+    adapters: list[Any] = [(name, "validation", TypeAdapter(kind)) for name, kind in kinds.items()]
+    unions, shared = TypeAdapter.json_schemas(adapters, schema_generator=_Untitled)
+    definitions = shared["$defs"]
+    for kind, model in TYPES.items():  # `parse_frame` takes the type off before the model sees the frame
+        frame = definitions[model.__name__]
+        frame["properties"] = {"type": {"const": kind}, **frame["properties"]}
+        frame["required"] = ["type", *frame.get("required", ())]
+    return {"title": "Wire", "anyOf": [{"title": name, **union} for (name, _), union in unions.items()], **shared}
+
+
+if __name__ == "__main__":
+    print(json.dumps(schema(), indent=2))

@@ -1,0 +1,117 @@
+"""The chat page's list of conversations, its files and its token."""
+
+import json
+
+from playwright.async_api import expect
+
+from tests.support.browser import Screen
+from tests.support.wire import Wire
+
+
+def chats(screen):
+    return screen.page.get_by_role("navigation").get_by_role("link")
+
+
+async def bring(screen, content):
+    data = content if isinstance(content, bytes) else json.dumps(content).encode()
+    file = {"name": "chat.json", "mimeType": "application/json", "buffer": data}
+    await screen.page.locator("input[type=file]").set_input_files(file)
+
+
+def tree(session):
+    by_id = {message["id"]: message for message in session["messages"]}
+
+    def path(end):
+        return () if end == "root" else (*path(by_id[end]["parent"]), by_id[end]["role"], by_id[end]["content"])
+
+    return session["title"], path(session["head"]), [path(end) for end in by_id]
+
+
+async def test_chats_are_made_renamed_and_deleted_in_every_tab(context, start_server):
+    server = await start_server()
+    screen, other = await Screen.open(context, server), await Screen.open(context, server)
+    await screen.turn("say first")
+    await screen.button("New chat").click()
+    await expect(screen.replies).to_have_count(0)
+    await screen.connected()
+    await screen.turn("say second")
+    await expect(chats(other)).to_have_text(["say second", "say first"])
+    await screen.button("Rename say first").press("Enter")
+    await screen.page.get_by_label("Title").fill("Kept 🦩")
+    await screen.page.keyboard.press("Enter")
+    await expect(other.page).to_have_title("Kept 🦩 · warmchat")
+    await chats(screen).last.click()
+    await expect(screen.texts).to_have_text(["first"])
+    await screen.button("Delete Kept 🦩").press("Enter")
+    await screen.button("Delete").click()
+    await expect(other.alert).to_contain_text("This chat was deleted.")
+    for each in (screen, other):
+        await expect(chats(each)).to_have_text(["say second"])
+        await expect(each.replies).to_have_count(0)
+    assert await server.stored("s") is None
+
+
+async def test_older_chats_are_a_click_away(context, start_server):
+    server = await start_server()
+    for number in range(103):
+        await (await Wire.open(server, f"s{number}")).turn(f"chat {number}", reply=False)
+    screen = await Screen.open(context, server)
+    await expect(chats(screen)).to_have_count(100)
+    await screen.button("Show older chats").click()
+    await expect(chats(screen).last).to_have_text("chat 0")
+
+
+async def test_an_export_imports_with_its_branches_head_and_title(context, start_server):
+    server = await start_server()
+    wire = await Wire.open(server)
+    first = await wire.turn(messages=[{"role": "system", "content": "Hi."}, {"role": "user", "content": "say a"}])
+    await wire.turn("say b 🦩")
+    await wire.turn("say c", parent=first["id"])
+    await wire.turn("say b 🦩", parent=first["id"], reply=False)
+    await server.http.patch("/v1/sessions/s", json={"title": "My / chat"})
+    screen = await Screen.open(context, server)
+    async with screen.page.expect_download() as started:
+        await screen.button("Export").click()
+    download = await started.value
+    assert download.suggested_filename == "My-chat.json"
+    await bring(screen, b"\xef\xbb\xbf" + (await download.path()).read_bytes().replace(b"\n", b"\r\n"))
+    await expect(chats(screen)).to_have_count(2)
+    original, copy = [await server.http.get(f"/v1/sessions/{name}") for name in ("s", screen.page.url.split("#")[1])]
+    assert copy.json()["id"] != "s" and tree(copy.json()) == tree(original.json())
+
+
+async def test_a_plain_list_imports_and_a_bad_file_leaves_nothing_behind(context, start_server):
+    server = await start_server()
+    screen = await Screen.open(context, server)
+    many = [{"role": ("user", "assistant")[n % 2], "content": f"m{n}"} for n in range(300)]
+    faults = {
+        "not JSON": b"hello",
+        "no list of messages": {"chat": []},
+        "format 2": {"format": "warmchat.chat", "version": 2, "messages": many},
+        "parent of message 1": [{"id": "a", "parent": "b", "role": "user", "content": "x"}],
+        "Message 301, role": [*many, {"role": "robot", "content": "x"}],
+    }
+    for cause, content in faults.items():
+        await bring(screen, content)
+        await expect(screen.alert).to_contain_text(cause)
+    assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
+    await bring(screen, {"messages": many})
+    await expect(screen.texts.last).to_have_text("m299")
+
+
+async def test_the_page_asks_for_a_token_when_the_server_needs_one(context, start_server):
+    server = await start_server(api_key=["ann=right"])
+    screen = await Screen.open(context, server, connected=False)
+    for token in ("wrong", "right"):
+        await screen.page.get_by_label("API key or JWT").fill(token)
+        await screen.button("Connect").click()
+        if token == "wrong":
+            await expect(screen.page.get_by_role("dialog")).to_contain_text("wrong, or has expired")
+    await screen.connected()
+    await screen.turn("say in")
+    await screen.page.reload()
+    await expect(chats(screen)).to_have_text(["say in"])
+    assert await server.stored("s", "ann") and "right" not in await screen.page.evaluate("JSON.stringify(localStorage)")
+    await screen.button("Sign out").click()
+    await expect(screen.page.get_by_role("dialog")).to_contain_text("needs a token")
+    await expect(chats(screen)).to_have_count(0)

@@ -1,0 +1,187 @@
+"""The client library as its users get it: packed, installed elsewhere, and run in Node, a page and a worker."""
+
+import asyncio
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.browser import http_address, launch_options
+from tests.support.extension import Extension
+from tests.support.proxy import Proxy
+from tests.support.servers import PATIENCE, REPOSITORY, until
+from warmchat.bundled import EXTENSION, EXTENSION_ORIGIN
+
+WEB = REPOSITORY / "web"
+EXAMPLES = re.findall(r"```js\n(.*?)```", (REPOSITORY / "docs" / "web.md").read_text(), re.DOTALL)
+LONG = " ".join(f"wörd{number}🦩" for number in range(40))
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    launch_options()
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "package.json").write_text('{"type": "module"}')
+    pack = ["npm", "pack", "--ignore-scripts", "--workspace", "client", "--pack-destination", folder]
+    subprocess.run(pack, cwd=WEB, check=True)
+    subprocess.run(["npm", "install", "--prefer-offline", *folder.glob("*.tgz")], cwd=folder, check=True)
+    return folder
+
+
+async def node(project, source):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = await asyncio.create_subprocess_exec("node", "--input-type=module", "-e", source, cwd=project, **pipes)
+    printed, errors = await asyncio.wait_for(process.communicate(), PATIENCE)
+    assert process.returncode == 0, errors.decode()
+    return printed.decode()
+
+
+@pytest.fixture
+async def run(context, project):
+    """Runs a function's body in a page of the server's origin, with the library as `lib` and the address as `url`."""
+
+    async def run(server, body, **given):
+        page = await context.new_page()
+        files = project / "node_modules" / "warmchat-client" / "dist"
+        await page.route("**/lib/*", lambda route: route.fulfill(path=files / route.request.url.rpartition("/")[2]))
+        await page.goto(f"{http_address(server)}/health")
+        source = f"async ({{url, ...given}}) => {{ const lib = await import('/lib/index.js'); {body} }}"
+        return await asyncio.wait_for(page.evaluate(source, {"url": server.url, **given}), PATIENCE)
+
+    return run
+
+
+async def test_the_guides_first_examples_run_in_node(project, start_server):
+    server = await start_server(delay=0.001)
+    pieces, words = [await node(project, code.replace("ws://127.0.0.1:8000", server.url)) for code in EXAMPLES[:2]]
+    assert "completion_tokens: 50" in pieces
+    story = (await server.stored("voice")).messages[-1]
+    assert story["reason"] == "cancelled" and words.replace("\n", "") == story["content"]
+
+
+async def test_the_guides_worker_reads_each_character_once_through_kills(project, chromium, start_server, tmp_path):
+    server = await start_server(delay=0.002)
+    folder = shutil.copytree(
+        project / "node_modules" / "warmchat-client" / "dist", tmp_path / "unpacked" / "lib"
+    ).parent
+    worker = EXAMPLES[2].replace("ws://127.0.0.1:8000", server.url).replace("warmchat-client", "./lib/index.js")
+    (folder / "worker.js").write_text(worker)
+    (folder / "page.html").write_text("<body>")
+    ours = json.loads((EXTENSION / "manifest.json").read_text())
+    kept = ("manifest_version", "name", "version", "key", "background")
+    (folder / "manifest.json").write_text(
+        json.dumps({"permissions": ["storage"]} | {name: ours[name] for name in kept})
+    )
+    extension = Extension(chromium, folder, tmp_path / "profile")
+    try:
+        await extension.attach()
+        await extension.target("service_worker", EXTENSION_ORIGIN)
+        page = extension.context.pages[0]
+        await page.goto(f"{EXTENSION_ORIGIN}/page.html")
+        server.runner.pause_at = 100
+        await page.evaluate(
+            """question => {
+                const show = ({answer}) => answer && document.body.replaceChildren(answer.newValue);
+                chrome.storage.onChanged.addListener(show);
+                chrome.runtime.sendMessage(question);
+                setInterval(() => chrome.runtime.sendMessage("").catch(() => {}), 100);
+            }""",
+            f"say {LONG}",
+        )
+        for word, following in (("wörd2", 300), ("wörd15", None)):
+            await expect(page.locator("body")).to_contain_text(word)
+            await extension.kill_worker()
+            server.runner.pause_at = following
+        await expect(page.locator("body")).to_have_text(LONG)
+    finally:
+        extension.close()
+
+
+@pytest.mark.parametrize("binary", [False, True])
+async def test_no_chunk_is_repeated_or_lost_when_sockets_drop(project, start_server, binary):
+    server = await start_server(delay=0.003)
+    async with Proxy(server.port) as proxy:
+        reading = asyncio.create_task(
+            node(
+                project,
+                f"""import {{connect}} from "warmchat-client"; import {{msgpack}} from "warmchat-client/msgpack";
+                const chat = await connect("{proxy.url}", {{codec: {"msgpack" if binary else "undefined"}}});
+                for await (const text of await chat.send("say {LONG}")) process.stdout.write(text);
+                chat.close();""",
+            )
+        )
+        await until(lambda: server.runner.prompts)
+        while not reading.done():
+            proxy.cut()
+            await asyncio.sleep(0.15)
+        assert await reading == LONG and proxy.connections > 3
+
+
+async def test_a_send_whose_answer_was_lost_is_resent_and_runs_once(run, context, start_server):
+    server = await start_server()
+    async with Proxy(server.port) as proxy:
+        await context.expose_function("deafen", lambda: setattr(proxy, "deaf", True))
+        script = """const chat = await lib.connect(url);
+            await deafen();
+            return (await (await chat.send("say once")).result()).content;"""
+        running = asyncio.create_task(run(proxy, script))
+        await until(lambda: server.runner.prompts)
+        proxy.cut()
+        assert await running == "once" and len(server.runner.prompts) == 1
+
+
+async def test_words_are_whole_however_the_text_arrives(run, start_server):
+    script = """const reply = await (await lib.connect(url)).send(given.text), words = [];
+        for await (const word of reply.words()) words.push(word);
+        return words;"""
+    words = await run(await start_server(delay=0.01), script, text="say One  two,\nthr🦩ee 日本。ok ")
+    assert words == ["One", "  two,", "\nthr🦩ee", " 日", "本", "。", "ok", " "]
+
+
+async def test_a_saved_cursor_goes_on_from_the_first_unread_word(run, start_server):
+    script = """let saved; const storage = {load: () => saved, save: (cursor) => { saved = cursor; }}, read = [];
+        const first = await lib.connect(url, {storage});
+        for await (const word of (await first.send("say a b c d")).words()) {
+            if (word === " c") break;
+            read.push(word);
+        }
+        first.close();
+        for await (const text of (await lib.connect(url, {storage})).restored[0]) read.push(text);
+        const left = (await lib.connect(url, {storage})).restored.length;
+        saved = saved.replace('"version":1', '"version":2');
+        return [read.join(""), left, await lib.connect(url, {storage}).catch(error => error.message)];"""
+    assert await run(await start_server(), script) == ["a b c d", 0, "storage: the cursor was saved by a newer client"]
+
+
+async def test_errors_name_their_cause_and_leave_the_chat_usable(run, start_server):
+    server = await start_server(api_key=["ann=key"], max_frame="4KB")
+    script = """const why = (promise) =>
+            promise.then(() => "fine", error => [error.code, error.field ?? error.closeCode ?? null]);
+        const tokens = ["stale", "key"];
+        const chat = await lib.connect(url, {token: () => tokens.shift(), session: "s"});
+        const sessions = new lib.Sessions(url, {token: "key"});
+        const outcomes = [
+            await why(lib.connect(url)),
+            await why(lib.connect(url, {session: "a/b"})),
+            await why(chat.send("x", {options: {top_p: 2}})),
+            await why(chat.send("x", {options: {temperature: NaN}})),
+            await why(chat.send("x".repeat(5000))),
+            await why(chat.send("x", {signal: AbortSignal.abort()})),
+            await why(sessions.get("s")),
+        ];
+        const reply = await chat.send("babble");
+        await sessions.delete("s");
+        return [...outcomes, await why(reply.result())];"""
+    assert await run(server, script) == [
+        ["closed", 4401],
+        ["invalid", "session"],
+        ["invalid", "options.top_p"],
+        ["invalid", None],
+        ["invalid", None],
+        [20, None],  # DOMException.ABORT_ERR
+        ["not_found", None],
+        ["closed", 4404],
+    ]

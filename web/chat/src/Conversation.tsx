@@ -1,0 +1,127 @@
+import { Download, Menu, Settings2 } from "lucide-preact";
+import { useEffect, useState } from "preact/hooks";
+import { ChatError } from "warmchat-client";
+import { Announcer } from "../../ui/Announcer";
+import { Composer, unsent } from "../../ui/Composer";
+import { IconButton } from "../../ui/IconButton";
+import logo from "../../ui/logo.svg";
+import { Notice } from "../../ui/Notice";
+import { Progress } from "../../ui/Progress";
+import { Scroller } from "../../ui/Scroller";
+import { explain, needsToken, STATES } from "../../ui/words";
+import type { Preferences } from "./preferences";
+import { SettingsDialog } from "./SettingsDialog";
+import type { Server } from "./server";
+import { recall, remember } from "./stored";
+import { Thread } from "./Thread";
+import { exportChat } from "./transfer";
+import { useChat } from "./useChat";
+import { useMoves } from "./useMoves";
+
+const DELETED = 4404;
+
+interface Props {
+  server: Server;
+  session: string;
+  title: string | undefined;
+  preferences: Preferences;
+  problem: unknown;
+  onPreferences(preferences: Preferences): void;
+  onProblem(error: unknown): void;
+  onActivity(): void;
+  onNeedsToken(): void;
+  onShowChats(): void;
+}
+
+function useDraft(session: string) {
+  const [draft, setDraft] = useState(() => recall<string>("sessionStorage", `draft.${session}`) ?? "");
+  useEffect(() => remember("sessionStorage", `draft.${session}`, draft), [session, draft]);
+  return [draft, setDraft] as const;
+}
+
+export function Conversation({ server, session, title, preferences, problem, ...on }: Props) {
+  const [attempts, setAttempts] = useState(0);
+  const { chat, state, status, error } = useChat(server, session, attempts);
+  const { path, system, moves, sends, sending, setSystem, say, stop } = useMoves(chat, preferences, on.onProblem);
+  const [draft, setDraft] = useDraft(session);
+  const [showSettings, setShowSettings] = useState(false);
+  const last = chat?.messages.get(chat.head);
+  const running = last?.reason === null && state !== "closed";
+  const deleted = error instanceof ChatError && error.closeCode === DELETED;
+
+  useEffect(on.onActivity, [state, chat?.head]);
+  useEffect(() => {
+    if (needsToken(error)) on.onNeedsToken();
+  }, [error]);
+
+  const send = async () => (await say(draft)) && setDraft((current) => unsent(current, draft));
+  return (
+    <main class="conversation">
+      <header>
+        <IconButton icon={Menu} label="Show chats" class="narrow" onClick={on.onShowChats} />
+        <div>
+          <h1 dir="auto">{title ?? "New chat"}</h1>
+          <p class={`state ${state}`} role="status">
+            <span>{state === "open" ? `${STATES.open} · ${chat?.model.split("/").at(-1)}` : STATES[state]}</span>
+          </p>
+        </div>
+        <IconButton
+          icon={Download}
+          label="Export"
+          disabled={!last}
+          onClick={() => exportChat(server, session).catch(on.onProblem)}
+        />
+        <IconButton icon={Settings2} label="Settings" onClick={() => setShowSettings(true)} />
+      </header>
+      <Scroller jumps={sends}>
+        {system && !chat?.fixedSystem && (
+          <button type="button" class="system" title="Change the system prompt" onClick={() => setShowSettings(true)}>
+            <b>System</b> <span dir="auto">{system}</span>
+          </button>
+        )}
+        {chat && !deleted && <Thread chat={chat} path={path} status={status} moves={moves} />}
+        {!last && (chat || status) && (
+          <div class="welcome">
+            <img src={logo} alt="" width={44} height={44} />
+            <h2>{chat ? "What’s on your mind?" : "The model is loading"}</h2>
+            <p>{chat ? "The chat stays warm, so each reply starts fast." : "You can type while you wait."}</p>
+          </div>
+        )}
+      </Scroller>
+      <footer class="column">
+        {status?.state === "loading" && <Progress status={status} />}
+        {error !== undefined && (
+          <Notice>
+            {deleted ? "This chat was deleted." : explain(error)}
+            <button type="button" onClick={needsToken(error) ? on.onNeedsToken : () => setAttempts(attempts + 1)}>
+              {needsToken(error) ? "Enter a token" : deleted ? "Start again" : "Try again"}
+            </button>
+          </Notice>
+        )}
+        {problem !== undefined && <Notice onDismiss={() => on.onProblem(undefined)}>{explain(problem)}</Notice>}
+        <Composer
+          draft={draft}
+          placeholder="Send a message"
+          canSend={chat !== undefined && state !== "closed"}
+          busy={running || sending}
+          onInput={setDraft}
+          onSend={send}
+          onStop={stop}
+        />
+      </footer>
+      <Announcer last={last} />
+      {showSettings && (
+        <SettingsDialog
+          chat={chat}
+          preferences={preferences}
+          system={system}
+          onSave={(changed, prompt) => {
+            on.onPreferences(changed);
+            if (prompt !== system || !last) setSystem(prompt);
+          }}
+          onClose={() => setShowSettings(false)}
+        />
+      )}
+    </main>
+  );
+}

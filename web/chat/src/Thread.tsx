@@ -1,0 +1,35 @@
+import { useRef } from "preact/hooks";
+import type { Chat, Message, Status } from "warmchat-client";
+import { versionsOf } from "./branches";
+import { MessageView, type Moves } from "./MessageView";
+
+interface Props {
+  chat: Chat;
+  path: Message[];
+  status: Status | undefined;
+  moves: Moves;
+}
+
+export function Thread({ chat, path, status, moves }: Props) {
+  const latest = useRef(moves);
+  latest.current = moves;
+  const shown = path.filter((message) => message.role !== "system");
+  return (
+    <>
+      {shown.map((message, depth) => {
+        const versions = versionsOf(chat, message);
+        return (
+          <MessageView
+            key={depth} // not the id: the arrows keep the focus as they swap the message
+            message={message}
+            version={versions.indexOf(message.id)}
+            versions={versions.length}
+            isLast={depth === shown.length - 1}
+            status={status?.turn === message.turn && message.reason === null ? status : undefined}
+            moves={latest}
+          />
+        );
+      })}
+    </>
+  );
+}

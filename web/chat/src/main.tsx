@@ -1,0 +1,8 @@
+import { render } from "preact";
+import "../../ui/base.css";
+import "../../ui/conversation.css";
+import "../../ui/markdown.css";
+import { App } from "./App";
+import "./page.css";
+
+render(<App />, document.getElementById("app") as HTMLElement);

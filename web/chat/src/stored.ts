@@ -1,0 +1,29 @@
+// Browser storage can be full, or forbidden altogether. The page works without it.
+
+const VERSION = 1;
+
+type Area = "localStorage" | "sessionStorage";
+
+function entry(area: Area, name: string): { version?: number; value?: unknown } {
+  try {
+    return JSON.parse(window[area].getItem(`warmchat.${name}`) ?? "{}") ?? {};
+  } catch {
+    return {};
+  }
+}
+
+export function recall<Value>(area: Area, name: string): Value | undefined {
+  const { version, value } = entry(area, name);
+  return version === VERSION ? (value as Value) : undefined;
+}
+
+/** An empty value removes the entry. One that a newer page wrote is left alone. */
+export function remember(area: Area, name: string, value: unknown): void {
+  if ((entry(area, name).version ?? VERSION) > VERSION) return;
+  try {
+    if (value) window[area].setItem(`warmchat.${name}`, JSON.stringify({ version: VERSION, value }));
+    else window[area].removeItem(`warmchat.${name}`);
+  } catch {
+    // It holds until the page is closed.
+  }
+}

@@ -1,0 +1,3 @@
+import { app } from "../vite.shared.js";
+
+export default app("chat");

@@ -1,0 +1,299 @@
+import { checkedId, randomId } from "./address.js";
+import type { Codec, Data } from "./codec.js";
+import type { Cursor } from "./cursor.js";
+import { ChatError } from "./errors.js";
+import { Link, type LinkOptions } from "./link.js";
+import type {
+  ErrorFrame,
+  Limits,
+  Message,
+  Options,
+  Ready,
+  Send,
+  SentMessage,
+  ServerFrame,
+  Status,
+} from "./protocol.js";
+import { Reply } from "./reply.js";
+import { Transcript } from "./transcript.js";
+import { type Place, Turn } from "./turn.js";
+
+const RESEND_AFTER = 500;
+
+export type State = "connecting" | "open" | "reconnecting" | "closed";
+
+export interface SendOptions {
+  /** The message to add under. By default, the head. */
+  parent?: string;
+  options?: Options;
+  /** False stores the messages and generates nothing. */
+  reply?: boolean;
+  /** Cancel a running reply first. */
+  interrupt?: boolean;
+  /** Stops the reply, which keeps its text. Before the turn is accepted, it makes `send` reject. */
+  signal?: AbortSignal;
+  /** The turn's key, by default a random one. The same key with the same `parent` and input never runs twice. */
+  turn?: string;
+}
+
+/** One conversation, kept in step with the server. `connect` makes it. */
+export class Chat {
+  model = "";
+  limits!: Limits;
+  /** The options that hold where a turn gives none. */
+  defaults: Options = {};
+  /** Whether the server sets the system prompt itself. */
+  fixedSystem = false;
+  state: State = "connecting";
+  /** Why the chat is closed. */
+  error: ChatError | undefined;
+  /** The progress of the model's load or of a turn that has no text yet. */
+  status: Status | undefined;
+  /** The replies that `storage` says were not read to their end. Each goes on from where the reading stopped. */
+  readonly restored: Reply[];
+
+  readonly #link: Link;
+  readonly #codec: Codec;
+  readonly #cursor: Cursor;
+  readonly #retryFor: number;
+  readonly #open = new Map<string, { turn: Turn; reply: Reply }>();
+  readonly #listeners = new Set<() => void>();
+  #transcript = new Transcript();
+  #seq = 0;
+
+  /** @internal */
+  constructor(cursor: Cursor, options: Omit<LinkOptions, `on${string}`>) {
+    this.#cursor = cursor;
+    this.#codec = options.codec;
+    this.#retryFor = options.retryFor;
+    this.restored = cursor.places.map((place) => this.#follow(place).reply);
+    this.#link = new Link({
+      ...options,
+      onFrame: (frame) => this.#handle(frame),
+      onDrop: () => this.#setState(this.state === "connecting" ? "connecting" : "reconnecting"),
+      onFailure: (error) => this.#end(error),
+    });
+    this.#link.open();
+  }
+
+  get session(): string {
+    return this.#cursor.session;
+  }
+
+  get head(): string {
+    return this.#transcript.head;
+  }
+
+  /** Every message of every branch, by id, oldest first. A message that changes becomes a new object. */
+  get messages(): ReadonlyMap<string, Message> {
+    return this.#transcript.messages;
+  }
+
+  /** The messages from the root to `end`. */
+  history(end = this.head): Message[] {
+    return this.#transcript.path(end);
+  }
+
+  /** The ids of a message's children, oldest first. */
+  children(id: string): readonly string[] {
+    return this.#transcript.children.get(id) ?? [];
+  }
+
+  /** Call `listener` after every change to the messages, `state` or `status`. Returns a function that stops it. */
+  subscribe(listener: () => void): () => void {
+    this.#listeners.add(listener);
+    return () => this.#listeners.delete(listener);
+  }
+
+  /** Resolves once the server has accepted the turn, and rejects with a `ChatError` if it refuses. */
+  async send(input?: string | SentMessage[], { signal, turn: key, ...fields }: SendOptions = {}): Promise<Reply> {
+    signal?.throwIfAborted();
+    if (this.error) throw this.error;
+    // The parent is always named, so that a late resend cannot land somewhere else.
+    const frame: Send = { type: "send", turn: checkedId(key ?? randomId(), "turn"), ...fields };
+    Object.assign(frame, {
+      parent: fields.parent ?? this.head,
+      [Array.isArray(input) ? "messages" : "content"]: input,
+    });
+    const data = this.#encode(frame);
+    const { turn, reply } = this.#open.get(frame.turn) ?? (await this.#begin(frame));
+    if (signal) this.#obey(signal, turn);
+    if (!turn.outcome) this.#link.send(data);
+    while (!turn.place.messageId && !turn.outcome) await turn.changed();
+    if (!turn.place.messageId) throw turn.outcome;
+    return reply;
+  }
+
+  /** The reply that is being generated, even if another client asked for it. */
+  running(): Reply | undefined {
+    const message = this.#transcript.running;
+    if (!message || this.error) return undefined;
+    const { turn, reply } = this.#open.get(message.turn) ?? this.#follow({ key: message.turn, read: 0 });
+    turn.update(message);
+    return reply;
+  }
+
+  /** Let go of the socket. A running reply goes on for as long as the server's `--detach-timeout`. */
+  close(): void {
+    this.#end(new ChatError("closed", "the chat was closed"));
+  }
+
+  async #begin(frame: Send): Promise<{ turn: Turn; reply: Reply }> {
+    const place = { key: frame.turn, frame: JSON.parse(JSON.stringify(frame)), read: 0 };
+    const followed = this.#follow(place);
+    this.#cursor.places.push(place);
+    try {
+      await this.#cursor.save();
+    } catch (error) {
+      this.#cursor.forget(place);
+      this.#open.delete(place.key);
+      throw error;
+    }
+    return followed;
+  }
+
+  #follow(place: Place): { turn: Turn; reply: Reply } {
+    const turn = new Turn(place);
+    const followed = { turn, reply: new Reply(turn, this.#cursor, () => this.#cancel(turn)) };
+    this.#open.set(place.key, followed);
+    return followed;
+  }
+
+  #encode(frame: Send): Data {
+    let data: Data;
+    try {
+      data = this.#codec.encode(frame);
+    } catch (cause) {
+      throw new ChatError("invalid", `cannot send this turn: ${cause}`);
+    }
+    const size = (typeof data === "string" ? new TextEncoder().encode(data) : data).length;
+    if (size <= this.limits.frame_bytes) return data;
+    // The server would close the socket.
+    throw new ChatError("invalid", `the turn is ${size} bytes, and the server takes ${this.limits.frame_bytes}`);
+  }
+
+  async #obey(signal: AbortSignal, turn: Turn): Promise<void> {
+    const abort = () => {
+      this.#cancel(turn);
+      if (turn.place.messageId) return;
+      this.#cursor.forget(turn.place);
+      this.#saveUnawaited();
+      turn.settle(signal.reason instanceof Error ? signal.reason : new Error(String(signal.reason)));
+    };
+    if (signal.aborted) abort();
+    signal.addEventListener("abort", abort);
+    while (!turn.outcome) await turn.changed();
+    signal.removeEventListener("abort", abort);
+  }
+
+  #cancel(turn: Turn): void {
+    if (!this.#open.has(turn.place.key)) return;
+    turn.cancelled = true;
+    this.#link.send(this.#codec.encode({ type: "cancel", turn: turn.place.key }));
+  }
+
+  #resend(turn: Turn): void {
+    const { key, frame } = turn.place;
+    if (turn.cancelled) this.#cancel(turn);
+    if (!frame || !this.#open.has(key)) return;
+    if (turn.cancelled) this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
+    else this.#link.send(this.#codec.encode(frame));
+  }
+
+  #handle(frame: ServerFrame): void {
+    const turn = "turn" in frame ? this.#open.get(frame.turn ?? "")?.turn : undefined;
+    switch (frame.type) {
+      case "ready":
+        this.#onReady(frame);
+        break;
+      case "status":
+        this.status = frame;
+        break;
+      case "error":
+        if (turn) this.#onError(turn, frame);
+        return;
+      case "turn.started":
+      case "delta":
+      case "turn.done":
+        if (frame.seq <= this.#seq) return;
+        this.#seq = frame.seq;
+        this.status = undefined;
+        this.#transcript.apply(frame);
+        if (frame.type === "delta") turn?.tokens.push(...(frame.tokens ?? []));
+        if (turn && (frame.type !== "turn.started" || this.#transcript.running)) this.#accept(turn, this.head);
+        break;
+      default:
+        return;
+    }
+    this.#setState(frame.type === "ready" ? "open" : this.state);
+  }
+
+  #onReady(ready: Ready): void {
+    this.model = ready.model;
+    this.limits = ready.limits;
+    this.defaults = ready.defaults;
+    this.fixedSystem = ready.fixed_system;
+    this.status = undefined;
+    this.#seq = ready.seq;
+    if (!ready.resumed) this.#transcript = new Transcript(ready.messages, ready.head);
+    for (const { turn } of [...this.#open.values()]) {
+      if (!ready.resumed && turn.place.messageId) this.#accept(turn, turn.place.messageId);
+      this.#resend(turn);
+    }
+  }
+
+  #onError(turn: Turn, { code, message, field, message_id }: ErrorFrame): void {
+    if (code === "duplicate_turn" && message_id) {
+      this.#accept(turn, message_id);
+    } else if (code === "store_unavailable" && Date.now() - turn.sent < this.#retryFor) {
+      setTimeout(() => this.#resend(turn), RESEND_AFTER);
+    } else if (!turn.place.messageId) {
+      this.#fail(turn, new ChatError(code, message, { field }));
+    }
+  }
+
+  /** The turn is known to have this message, so bring its reply up to date. */
+  #accept(turn: Turn, id: string): void {
+    const message = this.messages.get(id);
+    if (!message) {
+      this.#fail(turn, new ChatError("lost", "the server no longer has this turn"));
+      return;
+    }
+    const isNews = !turn.place.messageId;
+    turn.update(message);
+    if (turn.outcome) this.#open.delete(turn.place.key);
+    if (turn.outcome instanceof Error) this.#cursor.forget(turn.place);
+    if (isNews) {
+      this.#cursor.forgetBefore(turn.place);
+      this.#saveUnawaited();
+    }
+  }
+
+  #fail(turn: Turn, error: ChatError): void {
+    this.#open.delete(turn.place.key);
+    this.#cursor.forget(turn.place);
+    this.#saveUnawaited();
+    turn.settle(turn.outcome ?? error);
+  }
+
+  /** If this save fails, a restored chat resends a frame that the server has already answered, which is harmless. */
+  #saveUnawaited(): void {
+    this.#cursor.save().catch(() => {});
+  }
+
+  /** Open turns stay in the cursor, so that a later chat can carry them on. */
+  #end(error: ChatError): void {
+    if (this.error) return;
+    this.error = error;
+    this.status = undefined;
+    this.#link.close();
+    for (const { turn } of this.#open.values()) turn.settle(turn.outcome ?? error);
+    this.#open.clear();
+    this.#setState("closed");
+  }
+
+  #setState(state: State): void {
+    this.state = state;
+    for (const listener of this.#listeners) listener();
+  }
+}

@@ -1,0 +1,195 @@
+// Generated from the server's schema by `make types`. Do not edit.
+
+export type Wire = ClientFrame | ServerFrame | HttpBody;
+export type ClientFrame = Hello | Send | Cancel | Ping;
+export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Status | Heartbeat | ErrorFrame;
+export type HttpBody = SessionPage | StoredSession;
+
+export interface Hello {
+  type: "hello";
+  token?: string | null;
+  cursor?: string | null;
+}
+export interface Send {
+  type: "send";
+  turn: string;
+  content?: string | TextPart[] | null;
+  messages?: SentMessage[] | null;
+  parent?: string | null;
+  options?: Options;
+  reply?: boolean;
+  interrupt?: boolean;
+}
+export interface TextPart {
+  type: "text";
+  text: string;
+}
+export interface SentMessage {
+  role: "system" | "user" | "assistant" | "tool";
+  content?: string | TextPart[] | null;
+  reasoning?: string | null;
+  tool_calls?: ToolCall[] | null;
+  tool_call_id?: string | null;
+  ephemeral?: boolean | null;
+}
+export interface ToolCall {
+  id: string;
+  type?: "function";
+  function: FunctionCall;
+}
+export interface FunctionCall {
+  name: string;
+  arguments: string;
+}
+export interface Options {
+  max_tokens?: number | null;
+  stop?: string | string[] | null;
+  overflow?: ("trim" | "error") | null;
+  temperature?: number | null;
+  top_k?: number | null;
+  top_p?: number | null;
+  min_p?: number | null;
+  seed?: number | null;
+  logprobs?: number | null;
+}
+export interface Cancel {
+  type: "cancel";
+  turn: string;
+}
+export interface Ping {
+  type: "ping";
+}
+export interface Ready {
+  type: "ready";
+  session: string;
+  seq: number;
+  cursor: string;
+  resumed: boolean;
+  model: string;
+  limits: Limits;
+  defaults: Options;
+  fixed_system: boolean;
+  head?: string;
+  messages?: Message[];
+}
+export interface Limits {
+  context: number;
+  frame_bytes: number;
+  session_bytes: number;
+  frames_per_second: number;
+  turns: number;
+}
+export interface Message {
+  id: string;
+  parent: string;
+  turn: string;
+  role: "system" | "user" | "assistant" | "tool";
+  content: string | TextPart[];
+  reasoning?: string;
+  tool_calls?: {
+    [k: string]: unknown;
+  }[];
+  tool_call_id?: string;
+  ephemeral?: boolean;
+  reason?: ("stop" | "length" | "cancelled" | "error") | null;
+  usage?: Usage;
+  timing?: Timing;
+  error?: string;
+  dropped?: number;
+}
+export interface Usage {
+  prompt_tokens: number;
+  cached_tokens: number;
+  completion_tokens: number;
+}
+export interface Timing {
+  first_token_ms: number | null;
+  total_ms: number;
+}
+export interface TurnStarted {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "turn.started";
+  messages: Message[];
+}
+export interface Delta {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "delta";
+  text: string;
+  tokens?: TokenScore[];
+}
+export interface TokenScore {
+  id: number;
+  text: string;
+  logprob: number;
+  top: Alternative[];
+}
+export interface Alternative {
+  id: number;
+  text: string;
+  logprob: number;
+}
+export interface TurnDone {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "turn.done";
+  message: Message;
+}
+export interface Status {
+  type: "status";
+  state: "loading" | "queued" | "reading";
+  stage?: string;
+  turn?: string;
+  done?: number;
+  total?: number;
+}
+export interface Heartbeat {
+  type: "heartbeat";
+}
+export interface ErrorFrame {
+  type: "error";
+  code:
+    | "bad_frame"
+    | "invalid"
+    | "unsupported"
+    | "busy"
+    | "duplicate_turn"
+    | "unknown_parent"
+    | "context_overflow"
+    | "rate_limited"
+    | "overloaded"
+    | "store_unavailable"
+    | "internal";
+  message: string;
+  turn?: string;
+  field?: string;
+  message_id?: string;
+  prompt_tokens?: number;
+  context?: number;
+}
+export interface SessionPage {
+  sessions: SessionSummary[];
+  next: string | null;
+}
+export interface SessionSummary {
+  id: string;
+  title: string;
+  created: number;
+  updated: number;
+}
+export interface StoredSession {
+  id: string;
+  title: string;
+  created: number;
+  updated: number;
+  model: string;
+  usage: {
+    [k: string]: number;
+  };
+  head: string;
+  messages: Message[];
+}

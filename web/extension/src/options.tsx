@@ -1,0 +1,66 @@
+import { render } from "preact";
+import { useState } from "preact/hooks";
+import { ChatError, connect } from "warmchat-client";
+import "../../ui/base.css";
+import { explain, needsToken } from "../../ui/words";
+import "./options.css";
+import { DEFAULTS, loadSettings, type Settings, saveSettings } from "./stored";
+
+/** Options that cannot connect are still saved, as the server may only be off. A malformed address is not. */
+async function tryAndSave(settings: Settings): Promise<string> {
+  let outcome: string;
+  try {
+    const chat = await connect(settings.url, { token: settings.token, signal: AbortSignal.timeout(5000) });
+    chat.close();
+    outcome = `Connected to ${chat.model}.`;
+  } catch (error) {
+    if (error instanceof ChatError && error.field === "url") return `Not saved: ${error.message}.`;
+    outcome = error instanceof ChatError ? explain(error) : "The server is not ready yet.";
+    if (needsToken(error)) outcome = "But the server needs a valid token.";
+  }
+  await saveSettings(settings);
+  return `Saved. ${outcome}`;
+}
+
+function Options({ saved }: { saved: Settings }) {
+  const [outcome, setOutcome] = useState("");
+  const save = (fields: FormData) => {
+    setOutcome("Connecting…");
+    const settings = {
+      url: String(fields.get("url")).trim() || DEFAULTS.url,
+      token: String(fields.get("token")).trim(),
+    };
+    tryAndSave(settings).catch(explain).then(setOutcome);
+  };
+  return (
+    <form
+      onSubmit={(event) => {
+        event.preventDefault();
+        save(new FormData(event.currentTarget));
+      }}
+    >
+      <h1>warmchat options</h1>
+      <label>
+        Server address
+        <input name="url" defaultValue={saved.url} placeholder={DEFAULTS.url} spellcheck={false} />
+        <small>The pages that you chat about are sent there. Use wss:// for another machine.</small>
+      </label>
+      <label>
+        Token
+        <input name="token" type="password" defaultValue={saved.token} autocomplete="off" />
+        <small>An API key or JWT, if the server needs one. It stays in this browser profile.</small>
+      </label>
+      <div class="buttons">
+        <p role="status">{outcome}</p>
+        <button type="submit" class="primary">
+          Save
+        </button>
+      </div>
+    </form>
+  );
+}
+
+loadSettings().then(
+  (saved) => render(<Options saved={saved} />, document.body),
+  (error) => render(<p role="alert">{explain(error)}</p>, document.body),
+);

@@ -1,0 +1,111 @@
+import { Settings2, SquarePen } from "lucide-preact";
+import { render } from "preact";
+import { memo } from "preact/compat";
+import { useState } from "preact/hooks";
+import { type Message, type Status, textOf } from "warmchat-client";
+import { Announcer } from "../../ui/Announcer";
+import { Answer, Stats } from "../../ui/Answer";
+import "../../ui/base.css";
+import { Composer, unsent } from "../../ui/Composer";
+import "../../ui/conversation.css";
+import { CopyButton, IconButton } from "../../ui/IconButton";
+import logo from "../../ui/logo.svg";
+import "../../ui/markdown.css";
+import { Notice } from "../../ui/Notice";
+import { Progress } from "../../ui/Progress";
+import { Scroller } from "../../ui/Scroller";
+import { STATES } from "../../ui/words";
+import { useWorker } from "./useWorker";
+
+const WELCOMES = {
+  page: ["Ask about this page", "Select a passage and click the toolbar button again to ask about just that."],
+  selection: ["Ask about your selection", "Only the selected text goes to your server."],
+  nothing: ["Ask anything", "There is no text here that an extension may read."],
+};
+
+const Line = memo(({ message, status }: { message: Message; status: Status | undefined }) =>
+  message.role === "assistant" ? (
+    <article class="message assistant" aria-label="Assistant" aria-busy={message.reason === null}>
+      <Answer message={message} status={status} />
+      <div class="actions">
+        {message.reason !== null && <CopyButton text={textOf(message)} label="Copy message" />}
+        <Stats message={message} />
+      </div>
+    </article>
+  ) : (
+    <article class="message user" aria-label="You">
+      <div class="bubble" dir="auto">
+        {textOf(message)}
+      </div>
+    </article>
+  ),
+);
+
+function Panel({ tab }: { tab: string }) {
+  const [draft, setDraft] = useState("");
+  const [refusal, setRefusal] = useState<string>();
+  const [sends, setSends] = useState(0);
+  const { view, messages, asking, ask, stop, restart } = useWorker(tab, ({ text }, problem) => {
+    setRefusal(problem);
+    if (problem) return;
+    setDraft((current) => unsent(current, text));
+    setSends((count) => count + 1);
+  });
+  const { state, status, about, problem } = view;
+  const last = messages.at(-1);
+  const [heading, hint] = about ? WELCOMES[about.kind] : [];
+  const openOptions = () => chrome.runtime.openOptionsPage();
+  return (
+    <main class="conversation">
+      <header>
+        <div>
+          <h1 dir="auto">
+            {about?.title ? `${about.kind === "selection" ? "Selection from " : ""}${about.title}` : "warmchat"}
+          </h1>
+          <p class={`state ${state}`} role="status">
+            <span>{STATES[state]}</span>
+          </p>
+        </div>
+        <IconButton icon={SquarePen} label="New chat" onClick={restart} />
+        <IconButton icon={Settings2} label="Options" onClick={openOptions} />
+      </header>
+      <Scroller jumps={sends}>
+        {about?.isCut && <p class="remark">This text is long, so the model sees only its beginning.</p>}
+        {messages.map((message) => (
+          <Line key={message.id} message={message} status={status?.turn === message.turn ? status : undefined} />
+        ))}
+        {!last && about && (
+          <div class="welcome">
+            <img src={logo} alt="" width={44} height={44} />
+            <h2>{heading}</h2>
+            <p>{hint}</p>
+          </div>
+        )}
+      </Scroller>
+      <footer class="column">
+        {status?.state === "loading" && <Progress status={status} />}
+        {problem && (
+          <Notice>
+            {problem}
+            <button type="button" onClick={openOptions}>
+              Open options
+            </button>
+          </Notice>
+        )}
+        {refusal && <Notice onDismiss={() => setRefusal(undefined)}>{refusal}</Notice>}
+        <Composer
+          draft={draft}
+          placeholder="Ask a question"
+          canSend={about !== undefined && state !== "closed"}
+          busy={asking || (last?.reason === null && state !== "closed")}
+          onInput={setDraft}
+          onSend={() => ask(draft)}
+          onStop={stop}
+        />
+      </footer>
+      <Announcer last={last} />
+    </main>
+  );
+}
+
+render(<Panel tab={new URLSearchParams(location.search).get("tab") ?? ""} />, document.body);

@@ -1,0 +1,46 @@
+// Everything that must outlive the worker, which Chrome may stop at any time.
+
+const VERSION = 1;
+
+export interface Settings {
+  url: string;
+  token: string;
+}
+
+export interface Page {
+  url: string;
+  title: string;
+  text: string;
+  isSelection: boolean;
+}
+
+/** What a tab's panel is chatting about. There is no page where Chrome lets no extension read. */
+export interface Topic {
+  session: string;
+  page?: Page;
+}
+
+export const SETTINGS = "settings";
+export const DEFAULTS: Settings = { url: "ws://127.0.0.1:8000", token: "" };
+
+export const topicName = (tab: number) => `topic.${tab}`;
+
+export async function loadSettings(): Promise<Settings> {
+  const { settings } = await chrome.storage.local.get<{ settings?: Settings & { version: number } }>(SETTINGS);
+  if (settings && settings.version !== VERSION) throw new Error("the options were saved by a newer version");
+  return settings ?? DEFAULTS;
+}
+
+export async function saveSettings(settings: Settings): Promise<void> {
+  await loadSettings();
+  await chrome.storage.local.set({ [SETTINGS]: { version: VERSION, ...settings } });
+}
+
+// Session storage is in memory, and is emptied when the extension is updated, so a topic needs no version.
+export async function loadTopic(tab: number): Promise<Topic | undefined> {
+  return (await chrome.storage.session.get<Record<string, Topic>>(topicName(tab)))[topicName(tab)];
+}
+
+export function saveTopic(tab: number, topic: Topic): Promise<void> {
+  return chrome.storage.session.set({ [topicName(tab)]: topic });
+}

@@ -1,0 +1,93 @@
+import { ArrowUp, Square } from "lucide-preact";
+import type { Ref, RefObject } from "preact";
+import { useLayoutEffect, useRef } from "preact/hooks";
+
+interface AreaProps {
+  value: string;
+  label: string;
+  placeholder?: string;
+  area: RefObject<HTMLTextAreaElement | null> & Ref<HTMLTextAreaElement>;
+  onInput(value: string): void;
+  onSubmit(): void;
+  onEscape(): void;
+}
+
+/** Grows with its text. Enter submits, except with Shift, in an IME composition, or on a touch keyboard. */
+export function TextArea({ value, label, placeholder, area, onInput, onSubmit, onEscape }: AreaProps) {
+  // Through `rows`, not by measuring, which would lay the whole page out again at each key.
+  const rows = CSS.supports("field-sizing", "content")
+    ? 1
+    : Math.min(8, value.split("\n").length + (value.length >> 6));
+  const onKeyDown = (event: KeyboardEvent) => {
+    // Safari ends the composition first, and marks its last key only with this code.
+    if (event.isComposing || event.keyCode === 229) return;
+    if (event.key === "Escape") onEscape();
+    if (event.key !== "Enter" || event.shiftKey) return;
+    if (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    onSubmit();
+  };
+  return (
+    <textarea
+      ref={area}
+      rows={rows}
+      dir="auto"
+      value={value}
+      aria-label={label}
+      placeholder={placeholder}
+      onInput={(event) => onInput(event.currentTarget.value)}
+      onKeyDown={onKeyDown}
+    />
+  );
+}
+
+interface Props {
+  draft: string;
+  placeholder: string;
+  canSend: boolean;
+  /** Whether there is something to stop. */
+  busy: boolean;
+  onInput(value: string): void;
+  onSend(): void;
+  onStop(): void;
+}
+
+export function Composer({ draft, placeholder, canSend, busy, onInput, onSend, onStop }: Props) {
+  const area = useRef<HTMLTextAreaElement>(null);
+  useLayoutEffect(() => {
+    if (!matchMedia("(pointer: coarse)").matches) area.current?.focus();
+  }, []);
+  const sendable = canSend && draft.trim() !== "";
+  const submit = () => {
+    if (sendable) onSend();
+    area.current?.focus();
+  };
+  return (
+    <div class="composer">
+      <TextArea
+        area={area}
+        value={draft}
+        label="Message"
+        placeholder={placeholder}
+        onInput={onInput}
+        onSubmit={submit}
+        onEscape={onStop}
+      />
+      <button
+        type="button"
+        class="round"
+        aria-label={busy ? "Stop" : "Send"}
+        title={busy ? "Stop (Esc)" : "Send (Enter)"}
+        disabled={!busy && !sendable}
+        onClick={busy ? onStop : submit}
+      >
+        {busy ? <Square size={13} fill="currentColor" aria-hidden="true" /> : <ArrowUp size={18} aria-hidden="true" />}
+      </button>
+    </div>
+  );
+}
+
+/** What is left of a draft once `sent` has been accepted: whatever was typed in the meantime. */
+export function unsent(draft: string, sent: string): string {
+  return draft.startsWith(sent) ? draft.slice(sent.length) : draft;
+}

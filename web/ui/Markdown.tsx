@@ -1,0 +1,90 @@
+// Tokens become elements directly. No HTML string is ever made, so none can be injected.
+import markdownIt, { type Token } from "markdown-it";
+import { type ComponentChild, h } from "preact";
+import { memo } from "preact/compat";
+import { CodeBlock } from "./CodeBlock";
+
+const parser = markdownIt({ html: false, linkify: true, breaks: true });
+parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
+parser.linkify.set({ fuzzyLink: false }); // or main.py would be a link to Paraguay
+
+function link(href: unknown, children: ComponentChild): ComponentChild {
+  if (!href) return children;
+  return (
+    <a href={String(href)} title={String(href)} target="_blank" rel="noopener noreferrer">
+      {children}
+    </a>
+  );
+}
+
+function container(open: Token, children: ComponentChild[]): ComponentChild {
+  if (open.hidden) return children;
+  if (open.tag === "a") return link(open.attrGet("href"), children);
+  if (open.tag === "table") return h("div", { class: "table" }, h("table", null, children));
+  const alignment = String(open.attrGet("style") ?? "").replace("text-align:", "");
+  const attributes = { class: alignment || undefined, start: open.attrGet("start") ?? undefined };
+  return h(open.tag, attributes, children);
+}
+
+function leaf(token: Token): ComponentChild {
+  switch (token.type) {
+    case "inline":
+      return draw(token.children ?? []);
+    case "fence":
+    case "code_block":
+      return <CodeBlock code={token.content.replace(/\n$/, "")} language={token.info.trim().split(/\s/)[0] ?? ""} />;
+    case "code_inline":
+      return <code>{token.content}</code>;
+    case "image": // loading it would tell its host what the model chose to put in the address
+      return link(token.attrGet("src"), `[image: ${token.content || token.attrGet("src")}]`);
+    case "softbreak":
+    case "hardbreak":
+      return <br />;
+    case "hr":
+      return <hr />;
+    default:
+      return token.content;
+  }
+}
+
+function draw(tokens: Token[]): ComponentChild[] {
+  const ancestors: { open: Token; siblings: ComponentChild[] }[] = [];
+  let children: ComponentChild[] = [];
+  for (const token of tokens) {
+    const closed = token.nesting === -1 ? ancestors.pop() : undefined;
+    if (closed) {
+      closed.siblings.push(container(closed.open, children));
+      children = closed.siblings;
+    } else if (token.nesting === 1) {
+      ancestors.push({ open: token, siblings: children });
+      children = [];
+    } else {
+      children.push(leaf(token));
+    }
+  }
+  return children;
+}
+
+/** A top-level block. While a reply streams, only those whose `source` has changed are drawn again. */
+const Block = memo(
+  ({ tokens }: { tokens: Token[]; source: string }) => <>{draw(tokens)}</>,
+  (before, after) => before.source === after.source,
+);
+
+export function Markdown({ text }: { text: string }) {
+  const environment: { references?: Record<string, { href: string; title: string }> } = {};
+  const blocks: Token[][] = [];
+  for (const token of parser.parse(text, environment)) {
+    if (token.level === 0 && token.nesting !== -1) blocks.push([]);
+    blocks.at(-1)?.push(token);
+  }
+  const lines = text.split(/\r\n?|\n/);
+  const references = JSON.stringify(environment.references); // one defined further down changes the blocks above
+  return (
+    <div class="markdown" dir="auto">
+      {blocks.map((tokens, index) => (
+        <Block key={index} tokens={tokens} source={references + lines.slice(...(tokens[0]?.map ?? [])).join("\n")} />
+      ))}
+    </div>
+  );
+}

@@ -1,0 +1,21 @@
+import type { Status } from "warmchat-client";
+
+function describe({ state, stage, done = 0, total = 0 }: Status): string {
+  if (state === "loading") return `${stage ?? "Loading the model"}…`;
+  if (state === "queued") return "Waiting for a turn…";
+  return `Reading ${done.toLocaleString("en")} of ${total.toLocaleString("en")} tokens…`;
+}
+
+export function Progress({ status }: { status: Status }) {
+  const text = describe(status);
+  return (
+    <div class="progress">
+      <span>{text}</span>
+      {status.total ? (
+        <progress key="known" aria-label={text} value={status.done} max={status.total} />
+      ) : (
+        <progress aria-label={text} />
+      )}
+    </div>
+  );
+}

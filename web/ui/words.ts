@@ -1,0 +1,37 @@
+import { ChatError, type ErrorCode, type State } from "warmchat-client";
+
+export const STATES: Record<State, string> = {
+  connecting: "Connecting…",
+  open: "Connected",
+  reconnecting: "Reconnecting…",
+  closed: "Disconnected",
+};
+
+const CAUSES: Partial<Record<ErrorCode, string>> = {
+  busy: "A reply is still running. Stop it, or wait for it to end.",
+  overloaded: "The server is too busy just now. Try again in a moment.",
+  store_unavailable: "The server cannot reach its storage just now. Try again in a moment.",
+  unknown_parent: "This conversation was changed somewhere else. Try again.",
+  unreachable: "The server cannot be reached. Is it running?",
+  not_found: "That conversation no longer exists.",
+  internal: "The server ran into a fault. Its log has the cause.",
+};
+
+const LEADS: Partial<Record<ErrorCode, string>> = {
+  context_overflow: "That is too long for this model",
+  rate_limited: "You have reached a limit of this server",
+  invalid: "That cannot be sent",
+  unsupported: "This server cannot do that",
+};
+
+/** An error as a sentence for the person at the keyboard. */
+export function explain(error: unknown): string {
+  const message = error instanceof Error ? error.message : String(error);
+  const sentence = `${message.charAt(0).toUpperCase()}${message.slice(1)}.`;
+  if (!(error instanceof ChatError)) return sentence;
+  return CAUSES[error.code] ?? (LEADS[error.code] ? `${LEADS[error.code]}: ${message}.` : sentence);
+}
+
+export function needsToken(error: unknown): boolean {
+  return error instanceof ChatError && (error.code === "unauthorized" || error.closeCode === 4401);
+}
