@@ -97,3 +97,6 @@ class StoredSession(SessionSummary):
     usage: dict[str, int]
     head: str
     messages: list[Message]
+
+
+HttpBody = SessionPage | StoredSession

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from warmchat.protocol.events import ServerFrame, SessionPage, StoredSession
+from warmchat.protocol.events import HttpBody, ServerFrame
 from warmchat.protocol.frames import TYPES, ClientFrame
 
 
@@ -18,7 +18,7 @@ class _Untitled(GenerateJsonSchema):
 
 
 def schema() -> dict[str, Any]:
-    kinds = {"ClientFrame": ClientFrame, "ServerFrame": ServerFrame, "HttpBody": SessionPage | StoredSession}
+    kinds: dict[str, Any] = {"ClientFrame": ClientFrame, "ServerFrame": ServerFrame, "HttpBody": HttpBody}
     adapters: list[Any] = [(name, "validation", TypeAdapter(kind)) for name, kind in kinds.items()]
     unions, shared = TypeAdapter.json_schemas(adapters, schema_generator=_Untitled)
     definitions = shared["$defs"]
