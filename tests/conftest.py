@@ -35,7 +35,11 @@ async def start_server(tmp_path, caplog):
     async with AsyncExitStack() as servers:
 
         async def start(runner=None, load=None, delay=0.0, **changes):
-            given = Settings(**{"port": 0, "data_dir": tmp_path / "data", "kv_memory": "16MB", **changes})
+            # Off unless a test asks for them, as they would blur its counts of reused tokens.
+            plain = {"no_read_ahead": True, "disk_cache": 0, "kv_memory": "16MB"}
+            given = Settings(
+                **{"port": 0, "data_dir": tmp_path / "data", "cache_dir": tmp_path / "cache", **plain, **changes}
+            )
             own = await servers.enter_async_context(AsyncExitStack())
             server = await own.enter_async_context(running_server(given, runner or Parrot(delay), load))
             server.stop = own.aclose

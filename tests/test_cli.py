@@ -129,4 +129,7 @@ def test_a_small_pool_cuts_the_context_and_says_so(load_tiny, caplog):
 def test_the_models_generation_config_gives_defaults_under_the_servers(load_tiny, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "eos_token_id": [7, 8]}')
     model = load_tiny(default_options={"top_k": 5})
-    assert (model.defaults.given(), model.end_tokens) == ({"temperature": 0.6, "top_k": 5}, {3, 7, 8})
+    assert (model.defaults.given(), model.end_tokens) == (
+        {"temperature": 0.6, "top_k": 5, "draft_tokens": 15},
+        {3, 7, 8},
+    )

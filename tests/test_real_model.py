@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import SMALL_MODEL
 from tests.support.parrot import Parrot
-from tests.support.servers import ServerProcess
+from tests.support.servers import ServerProcess, until
 from warmchat.client import connect
 from warmchat.generation.loading import load_model
 
@@ -49,7 +49,9 @@ def start_real(start_server):
 @pytest.fixture(scope="module")
 def fused_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
-    with ServerProcess(folder, "--model", SMALL_MODEL, "--device", "cpu", "--cache-dir", folder / "cache") as server:
+    with ServerProcess(
+        folder, "--model", SMALL_MODEL, "--device", "cpu", "--disk-cache", 0, "--no-read-ahead"
+    ) as server:
         yield server
 
 
@@ -100,6 +102,37 @@ async def test_fused_scores_are_identical_warm_and_alone_or_cold_and_batched(fus
         await beside.cancel()
     assert cold["usage"]["cached_tokens"] == 0 < warm["usage"]["cached_tokens"]
     assert reply.tokens == warm_scores
+
+
+async def test_reading_ahead_the_disk_tier_and_speculation_change_no_fused_score(fused_server):
+    options = {"temperature": 0.6, "seed": 3, "max_tokens": 48, "logprobs": 3}
+    passage = "The old lighthouse keeper climbed the winding stairs every evening, and lit the lamp for the boats. " * 3
+    opening, request = (
+        [{"role": "user", "content": passage}, {"role": "assistant", "content": "Noted."}],
+        "Repeat my text.",
+    )
+    async with connect(fused_server.url) as chat:
+        plain = await chat.send(
+            messages=[*opening, {"role": "user", "content": request}], options=options | {"draft_tokens": 0}
+        )
+        await plain.result()
+    shared = ["--model", SMALL_MODEL, "--device", "cpu", "--draft-model", SMALL_MODEL]
+    folder = fused_server.log.parent / "warm"
+    folder.mkdir()
+    with ServerProcess(folder, *shared, "--cache-dir", folder.parent / "cache") as server:
+        async with connect(server.url, "s") as chat:
+            await (await chat.send(messages=opening, reply=False)).result()
+            await until(lambda: len(list(folder.parent.glob("cache/kv/*/*/" + "?" * 32))) >= 3)
+        server.kill()
+        server.start()
+        async with connect(server.url, "s") as chat:
+            for length in range(1, len(request) + 1):
+                chat.prepare(request[:length])
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(1)
+            warm, scores = await ask(chat, request, **options)
+    assert scores == plain.tokens
+    assert warm["usage"]["cached_tokens"] > 96 and warm["usage"]["accepted_tokens"] > 0
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.7, "seed": 5}], ids=["greedy", "seeded"])

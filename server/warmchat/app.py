@@ -49,6 +49,8 @@ async def _start_engine(backend: Backend, load: Loader, cleanup: AsyncExitStack)
     threading.Thread(target=work, name="load", daemon=True).start()
     generator = backend.services.generator = Generator(await asyncio.wrap_future(model))
     cleanup.push_async_callback(asyncio.to_thread, generator.close)
+    if not backend.services.settings.no_read_ahead:
+        generator.read_system_prompt()
 
 
 def build_app(settings: Settings, load: Loader) -> Starlette:

@@ -83,13 +83,14 @@ def chat(
     token: Token = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     options: Annotated[str, typer.Option(help='Options for every turn, such as {"temperature": 0}.')] = "{}",
+    read_ahead: Annotated[bool, typer.Option(help="Let the server read while you type.")] = True,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops a reply, and Ctrl-D leaves."""
     from warmchat.client import ChatError
     from warmchat.client.terminal import run_chat
 
     try:
-        run_chat(url, session, token, system, options)
+        run_chat(url, session, token, system, options, read_ahead)
     except ChatError as error:
         _fail(error)
 
@@ -112,21 +113,29 @@ def bench(
         list[str] | None, typer.Option(help="An OpenAI-compatible server to compare with. Repeats.")
     ] = None,
     peer_model: Annotated[str | None, typer.Option(help="The model to ask peers for. By default, ours.")] = None,
-    scenario: Annotated[list[str] | None, typer.Option(help="short, long, many or busy. Repeats.")] = None,
+    scenario: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Repeats. By default short, long, many and busy; also typed, turns, typists, system, "
+            "evicted, restart, rotation, quote and chat."
+        ),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds of each scenario.")] = 5,
     history: Annotated[int, typer.Option(min=100, help="Tokens of history in the long scenario.")] = 2000,
     reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 128,
+    prompts: Annotated[Path | None, typer.Option(help="Prompts for the chat scenario, one on each line.")] = None,
+    restart: Annotated[str | None, typer.Option(help="A shell command that restarts the server.")] = None,
     json: Annotated[Path | None, typer.Option(help="Also write every measurement to this file.")] = None,
 ) -> None:
     """Measure a running server, and any peers beside it, in alternating rounds."""
     from warmchat.bench.run import run_bench
-    from warmchat.bench.scenarios import Sizes
+    from warmchat.bench.samples import Setup
     from warmchat.bench.targets import BenchError
     from warmchat.client import ChatError
 
     try:
-        sizes = Sizes(history, reply_tokens)
-        asyncio.run(run_bench(url, token, peer or [], peer_model, scenario or [], rounds, sizes, json))
+        setup = Setup(history, reply_tokens, restart=restart)
+        asyncio.run(run_bench(url, token, peer or [], peer_model, scenario or [], rounds, setup, json, prompts))
     except (BenchError, ChatError) as error:
         _fail(error)
 

@@ -13,7 +13,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from starlette.applications import Starlette
 
 from warmchat.api.backend import Backend
+from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError
+from warmchat.generation.generator import LoadedModel
 from warmchat.settings import Settings
 
 PROGRESS_SECONDS = 0.1
@@ -80,8 +82,16 @@ async def _show_progress(backend: Backend, console: Console) -> None:
             await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
 
 
+def _tiers(model: LoadedModel) -> dict[str, str]:
+    if not isinstance(cache := model.cache, PagedCache):
+        return {}
+    size, page_bytes = cache.memory.page_size, cache.memory.page_bytes
+    tiers = {"host cache": cache.tiers.host_pages, "disk cache": cache.tiers.disk_pages}
+    return {name: f"{pages * size:,} tokens ({pages * page_bytes >> 20:,}MB)" for name, pages in tiers.items() if pages}
+
+
 def _banner(backend: Backend, listener: socket.socket) -> str:
-    model = backend.services.generator.model
+    model, settings = backend.services.generator.model, backend.services.settings
     runner, capacity = model.runner, model.cache.capacity
     host, port = listener.getsockname()[:2]
     address = f"{f'[{host}]' if ':' in host else host}:{port}"
@@ -91,6 +101,8 @@ def _banner(backend: Backend, listener: socket.socket) -> str:
         "runner": runner.name,
         "precision": runner.precision,
         "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
+        **_tiers(model),
+        **({"draft": settings.draft_model} if settings.draft_model else {}),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",
     }

@@ -63,6 +63,7 @@ def is_loopback(host: str) -> bool:
 
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Budget = Annotated[int, BeforeValidator(_bytes), Field(ge=0)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -81,7 +82,6 @@ class Settings(BaseModel):
         "Model", "auto", "auto, int8, float32, bfloat16 or float16."
     )
     context: Annotated[int, Field(ge=8)] | None = _flag("Model", None, "The most tokens in a prompt and its reply.")
-    kv_memory: Size | None = _flag("Model", None, "Memory for the KV cache, such as 512MB.")
     threads: Count | None = _flag("Model", None, "CPU threads. By default, the physical cores.")
     chat_template: str | None = _flag("Model", None, "A Jinja file, the template's text, or raw for none.")
     system_prompt: str | None = _flag(
@@ -91,8 +91,16 @@ class Settings(BaseModel):
         "Model", "{}", 'Options for turns that leave them out, such as {"temperature": 0.2}.'
     )
 
+    kv_memory: Size | None = _flag("Speed", None, "Device memory for the KV cache, such as 512MB.")
+    host_cache: Budget | None = _flag("Speed", None, "Host memory for KV that leaves the device; 0 for none.")
+    disk_cache: Budget | None = _flag("Speed", None, "Disk space for KV; 0 for none.")
+    draft_model: str | None = _flag("Speed", None, "A smaller model with the same tokenizer, to speculate with.")
+    no_read_ahead: bool = _flag("Speed", False, "Compute nothing until a turn is sent.")
+
     data_dir: Folder = _flag("Storage", platformdirs.user_data_path("warmchat"), "Where SQLite keeps the sessions.")
-    cache_dir: Folder = _flag("Storage", platformdirs.user_cache_path("warmchat"), "Where packed weights are kept.")
+    cache_dir: Folder = _flag(
+        "Storage", platformdirs.user_cache_path("warmchat"), "Where packed weights and KV are kept."
+    )
     redis_url: str | None = _flag("Storage", None, "Keep the sessions in this Redis instead.", secret=True)
     session_ttl: Seconds | None = _flag("Storage", None, "Delete a session this long after its last turn, such as 30d.")
 

@@ -28,7 +28,13 @@ async def test_a_turn_from_hello_to_done(server, binary):
     assert all(delta["text"] for delta in deltas)
     assert (reply["id"], reply["content"], wire.text("t1")) == (empty["id"], "Blue 龘🦩", "Blue 龘🦩")
     assert reply["reason"] == "stop"
-    assert reply["usage"] == {"prompt_tokens": 35, "cached_tokens": 0, "completion_tokens": 13}
+    assert reply["usage"] == {
+        "prompt_tokens": 35,
+        "cached_tokens": 0,
+        "completion_tokens": 13,
+        "proposed_tokens": 0,
+        "accepted_tokens": 0,
+    }
     assert 0 < reply["timing"]["first_token_ms"] <= reply["timing"]["total_ms"]
 
 

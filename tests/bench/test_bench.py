@@ -6,10 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.redis_server import free_port
-from warmchat.bench import run
+from warmchat.bench import keeping_warm, reading_ahead, run
 from warmchat.bench.report import summarise
-from warmchat.bench.scenarios import Sample, Sizes
+from warmchat.bench.samples import Sample, Setup
 from warmchat.bench.targets import BenchError, Timed
+from warmchat.sessions import lookahead
 
 
 class Completions(BaseHTTPRequestHandler):
@@ -39,7 +40,7 @@ def peer():
 async def test_every_scenario_runs_on_both_servers(start_server, peer, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(run, "REST_SECONDS", 0)
     server, url = await start_server(delay=0.001), f"http://127.0.0.1:{peer.server_port}"
-    await run.run_bench(server.url, None, [f"{url}/v1"], None, [], 2, Sizes(1000, 100), tmp_path / "out.json")
+    await run.run_bench(server.url, None, [f"{url}/v1"], None, [], 2, Setup(1000, 100), tmp_path / "out.json")
     measures = json.loads((tmp_path / "out.json").read_text())["measures"]
     assert len(measures) == 6
     assert all(len(result["rounds"]) == 2 for measure in measures for result in measure["servers"].values())
@@ -52,10 +53,32 @@ async def test_every_scenario_runs_on_both_servers(start_server, peer, tmp_path,
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
 
 
+async def test_the_warm_scenarios_measure_what_they_say(start_server, peer, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "REST_SECONDS", 0)
+    monkeypatch.setattr(keeping_warm, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(keeping_warm, "ROTATION", 8)
+    monkeypatch.setattr(reading_ahead, "TURNS", 2)
+    monkeypatch.setattr(lookahead, "PAUSE_SECONDS", 0.002)
+    server = await start_server(delay=0.001, no_read_ahead=False, disk_cache="64MB", kv_memory="2MB", context=2048)
+    names, setup = [name for name in run.SCENARIOS if name not in run.USUAL], Setup(600, 80, 400, restart="true")
+    (tmp_path / "prompts").write_text('\ufeff{"turns": ["from a file"]}\r\n\r\nplain\r\n')
+    url = f"http://127.0.0.1:{peer.server_port}"
+    await run.run_bench(server.url, None, [url], None, names, 1, setup, tmp_path / "out.json", tmp_path / "prompts")
+    ours = {
+        each["measure"]: each["servers"]["warmchat"]
+        for each in json.loads((tmp_path / "out.json").read_text())["measures"]
+    }
+    assert ours["history reused, 8 sessions in rotation"]["median"] > 95
+    assert ours["first token on returning after eviction"]["rounds"][0]["cached_tokens"] > 500
+    assert ours["first token of a new session with that prompt"]["rounds"][0]["cached_tokens"] > 250
+    assert ours["decode, open chat"]["baseline"] == "decode, open chat, plain"
+    assert {"from a file", "plain"} <= {request["messages"][0]["content"] for request in peer.requests}
+
+
 async def test_a_peer_that_is_down_is_named(start_server):
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(BenchError, match=f"the peer at {url} failed"):
-        await run.run_bench((await start_server()).url, None, [url], None, ["short"], 1, Sizes(100, 4), None)
+        await run.run_bench((await start_server()).url, None, [url], None, ["short"], 1, Setup(100, 4), None)
 
 
 def test_a_ratio_above_one_means_that_warmchat_is_faster():

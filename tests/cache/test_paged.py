@@ -1,33 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmchat.cache.paged import PagedCache
-
-PAGE = 4
-
-
-class Pool:
-    """A cache whose KV is each token's whole prefix, so that a wrong page is always noticed."""
-
-    def __init__(self, pages):
-        self.kv = [[None] * PAGE for _ in range(pages)]
-        self.cache = PagedCache(pages, PAGE, lambda source, target: self.kv.__setitem__(target, self.kv[source][:]))
-
-    def start(self, tokens, salt=b"a", session="s"):
-        if lease := self.cache.acquire(tokens, salt, session):
-            for position in range(lease.reused, len(tokens)):
-                self.kv[lease.pages[position // PAGE]][position % PAGE] = (salt, tokens[: position + 1])
-        return lease
-
-    def end(self, lease, tokens):
-        for position in range(len(tokens)):
-            assert self.kv[lease.pages[position // PAGE]][position % PAGE] == (lease.salt, tokens[: position + 1])
-        self.cache.release(lease, tokens)
-
-    def reused(self, tokens, **names):
-        lease = self.start(list(tokens), **names)
-        self.end(lease, list(tokens))
-        return lease.reused
+from tests.support.pools import PAGE, Pool
 
 
 def test_a_partial_last_page_is_reused():

@@ -1,3 +1,4 @@
+from warmchat.cache.interface import Claim
 from warmchat.cache.slots import SlotCache
 
 
@@ -13,7 +14,7 @@ def make(tokens):
 
 
 def use(cache, tokens, session, salt=b"a"):
-    lease = cache.acquire(tokens, salt, session)
+    lease = cache.acquire(tokens, Claim(salt, session))
     cache.release(lease, tokens)
     return lease.reused
 
@@ -29,9 +30,9 @@ def test_the_oldest_idle_slot_makes_room_and_running_ones_never_do():
     cache, freed = make(20)
     use(cache, [1] * 6, "old")
     use(cache, [1] * 6, "new")
-    lease = cache.acquire([2] * 6, b"a", "running")
+    lease = cache.acquire([2] * 6, Claim(b"a", "running"))
     assert freed == [0]
-    assert cache.acquire([3] * 11, b"a", "late") is None
+    assert cache.acquire([3] * 11, Claim(b"a", "late")) is None
     assert cache.grow(lease, 18)
     assert freed == [0, 1]
     assert not cache.grow(lease, 19)

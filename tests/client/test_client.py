@@ -43,6 +43,17 @@ async def test_an_abort_event_stops_the_reply_and_keeps_its_text(start_server):
         assert reply.text and (await reply.result())["reason"] == "cancelled"
 
 
+async def test_prepare_may_be_called_at_every_key_and_the_last_text_counts(start_server):
+    server = await start_server(no_read_ahead=False)
+    async with connect(server.url) as chat:
+        for length in range(1001):
+            chat.prepare("x" * length)
+            await asyncio.sleep(0)
+        await until(lambda: server.runner.prompts and "x" * 1000 in server.runner.prompts[-1])
+        usage = (await (await chat.send("x" * 1000, options={"max_tokens": 1})).result())["usage"]
+    assert usage["cached_tokens"] == usage["prompt_tokens"]
+
+
 async def test_a_refusal_is_raised_and_the_chat_goes_on(start_server):
     async with connect((await start_server(max_frame="1KB")).url) as chat:
         with pytest.raises(ChatError, match="did you mean") as error:

@@ -3,14 +3,7 @@ import random
 import pytest
 
 from tests.support.engines import Driver
-from tests.support.scripted import ScriptedRunner, babble
-
-
-def cold(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(babble(tokens))
-    return tokens[len(prompt) :]
+from tests.support.scripted import ScriptedRunner, cold
 
 
 @pytest.fixture
@@ -140,8 +133,8 @@ def test_a_failed_step_ends_its_own_turns_only():
 
 def test_a_failure_of_the_cache_ends_its_turns_and_the_engine_goes_on(driver):
     driver.run(range(10), 1)
-    copy_page, driver.cache._copy_page = driver.cache._copy_page, lambda *_: 1 / 0
+    copy_page, driver.cache.memory.copy = driver.cache.memory.copy, lambda *_: 1 / 0
     assert driver.run([0, 1, 2, 3, 4, 5, 77], 1).reason == "error"
-    driver.cache._copy_page = copy_page
+    driver.cache.memory.copy = copy_page
     following = driver.run(range(10), 3)
     assert (following.cached, following.tokens, driver.cache.leased) == (0, cold(range(10), 3), 0)

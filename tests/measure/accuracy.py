@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.engines import Driver
+from warmchat.cache.interface import Claim
 from warmchat.generation.loading import load_model
 from warmchat.runners.interface import Segment
 from warmchat.settings import Settings
@@ -30,7 +31,7 @@ def converse(driver, tokenizer, turns):
 
 
 def all_logits(driver, tokens):
-    lease = driver.cache.acquire(tokens, b"cold", "")
+    lease = driver.cache.acquire(tokens, Claim(b"cold", ""))
     chunks = [(tokens[start : start + 256], start) for start in range(0, len(tokens), 256)]
     rows = [driver.runner.submit([Segment(chunk, start, lease.pages, len(chunk))]).collect() for chunk, start in chunks]
     driver.cache.release(lease, [])

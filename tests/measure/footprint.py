@@ -48,7 +48,7 @@ async def measure(server, weight_bytes):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with ServerProcess(folder, "--device", "cpu", "--cache-dir", folder / "cache") as server:
+        with ServerProcess(folder, "--device", "cpu") as server:
             seconds = []
             for _ in range(STARTS):
                 server.kill()

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from tests.support.parrot import serve_from_arguments
 from tests.support.redis_server import RedisServer
-from tests.support.scripted import ScriptedRunner
+from tests.support.scripted import ScriptedRunner, TokenPages
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from warmchat.cache.paged import PagedCache
@@ -38,7 +38,7 @@ class InstantRunner(ScriptedRunner):
     step_tokens = 256
 
     def open_cache(self, memory):
-        return PagedCache(2048, PAGE, lambda source, target: None)
+        return PagedCache(2048, TokenPages(2048, PAGE))
 
     def submit(self, batch):
         rows = np.zeros((sum(segment.logits for segment in batch), self.vocabulary), np.float32)

@@ -8,6 +8,7 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from warmchat.cache.interface import Claim
 from warmchat.runners.interface import Segment
 from warmchat.runners.stock import StockRunner
 
@@ -87,7 +88,7 @@ def test_sessions_in_one_batch_do_not_affect_each_other(subject):
 
 def test_a_batch_can_override_embeddings_and_rescore_without_writing(subject):
     runner, tokens = subject.runner, random_tokens(20)
-    pages = Driver(runner).cache.acquire([*tokens, 5], b"", "s").pages
+    pages = Driver(runner).cache.acquire([*tokens, 5], Claim(b"", "s")).pages
     table = subject.model.get_input_embeddings()
     with torch.no_grad():
         embeddings = table(torch.tensor([tokens]))

@@ -11,8 +11,9 @@ from websockets import ConnectionClosed
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.wire import LOGGED, Wire
+from warmchat.cache.interface import Claim
 from warmchat.generation import reply
-from warmchat.sessions import session
+from warmchat.sessions import lookahead, session
 
 
 class Viewer:
@@ -68,7 +69,7 @@ class Viewer:
 
 
 async def act(viewer, rng, sent):
-    action = rng.choices(["send", "edit", "resend", "cancel", "drop", "wait"], [5, 3, 2, 2, 3, 3])[0]
+    action = rng.choices(["send", "edit", "resend", "cancel", "drop", "wait", "type"], [5, 3, 2, 2, 3, 3, 3])[0]
     if action in ("send", "edit"):
         parent = viewer.head if action == "send" else rng.choice(["root", *viewer.messages])
         content = None if action == "edit" and rng.random() < 0.4 else "".join(rng.choices("ab", k=rng.randint(1, 30)))
@@ -79,6 +80,8 @@ async def act(viewer, rng, sent):
         await viewer.wire.send("send", **rng.choice(sent[-3:]))
     elif action == "cancel" and sent:
         await viewer.wire.send("cancel", turn=rng.choice(sent[-2:])["turn"])
+    elif action == "type":
+        await viewer.wire.send("prepare", content="".join(rng.choices("ab", k=rng.randint(0, 30))))
     elif action == "drop":
         await viewer.drop()
         await asyncio.sleep(rng.random() / 30)
@@ -105,7 +108,13 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
     monkeypatch.setattr(reply, "PACE_SECONDS", 0.002)
     monkeypatch.setattr(session, "SETTLE_SECONDS", 0.01)
     # The pool holds one context for three sessions, so evictions and preemptions are constant.
-    server = await start_server(delay=0.0005, context=256, kv_memory="256KB", max_frame_rate=10_000, **each_store)
+    small = {"context": 256, "kv_memory": "256KB", "max_frame_rate": 10_000, **each_store}
+    if seed:  # and it reads ahead, speculates and has lower tiers
+        monkeypatch.setattr(lookahead, "PAUSE_SECONDS", 0.005)
+        small |= {"no_read_ahead": False, "host_cache": "128KB", "disk_cache": "512KB"}
+    parrot = Parrot(0.0005)
+    parrot.row_cost = 0.05 if seed else 1.0
+    server = await start_server(parrot, **small)
     viewers = [Viewer(server, name, binary) for name in "xyz" for binary in (False, True)]
     sent = {name: [] for name in "xyz"}
 
@@ -135,5 +144,6 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
     codes = set().union(*(viewer.codes for viewer in viewers))
     assert {"busy", "duplicate_turn"} <= codes <= {None, "busy", "duplicate_turn", "invalid", "context_overflow"}
     assert {resumed for viewer in viewers for resumed in viewer.readies} == {True, False}
+    await until(lambda: server.backend.services.generator.engine.at_rest and not server.cache._restores)
     assert server.cache.leased == 0
-    assert len(set(server.cache.acquire([1] * 256, b"", "all").pages)) == 64
+    assert len(set(server.cache.acquire([1] * 256, Claim(b"", "all")).pages)) == 64

@@ -1,6 +1,10 @@
 """Drives an engine by hand, one step at a time."""
 
+import time
+
+from warmchat.cache.interface import Claim
 from warmchat.engine.loop import Engine
+from warmchat.engine.reading import Reading
 from warmchat.engine.sampling import Sampling
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.stopping import StoppingCriterion
@@ -30,22 +34,31 @@ class Recorder:
         self.choices.append(choice)
         return False
 
-    def on_end(self, reason, cached_tokens, error):
+    def on_end(self, reason, counts, error):
         assert self.reason is None, "a sequence ended twice"
-        self.reason, self.cached = reason, cached_tokens
+        self.reason, self.cached, self.counts = reason, counts.cached or 0, counts
 
 
 class Driver:
-    def __init__(self, runner, tokens=4096):
+    def __init__(self, runner, tokens=4096, proposers=(), row_cost=1.0):
         self.runner = runner
         self.cache = runner.open_cache(tokens * runner.token_bytes + 4 * getattr(runner, "state_bytes", 0))
-        self.engine = Engine(runner, self.cache)
+        self.engine = Engine(runner, self.cache, proposers=proposers, row_cost=row_cost)
         self.step = self.engine.step
 
-    def add(self, prompt, max_tokens, session="s", owner=b"me", alone=False, **sampling):
+    def add(self, prompt, max_tokens, session="s", owner=b"me", alone=False, shared=0, drafts=15, **sampling):
         recorder = Recorder(max_tokens)
         sequence = Sequence(
-            list(prompt), len(prompt), owner, session, Sampling(**sampling), recorder.criterion, recorder, alone
+            list(prompt),
+            len(prompt),
+            owner,
+            session,
+            Sampling(**sampling),
+            recorder.criterion,
+            recorder,
+            alone,
+            shared,
+            drafts,
         )
         self.engine.add(sequence)
         return recorder
@@ -53,8 +66,17 @@ class Driver:
     def finish(self):
         for _ in range(100_000):
             if not self.step():
-                return
+                if not (self.engine._scheduler.restoring or self.engine._reader.readings or self.cache_is_loading):
+                    return
+                time.sleep(0.001)
         raise AssertionError("the engine never came to rest")
+
+    @property
+    def cache_is_loading(self):
+        return bool(getattr(self.cache, "_restores", ()))
+
+    def read(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
+        self.engine.read(Reading(list(tokens), Claim(owner, session, purpose=purpose), whole))
 
     def run(self, *arguments, **options):
         recorder = self.add(*arguments, **options)

@@ -4,6 +4,7 @@ To `say X` it replies X. To anything else it babbles until its token limit. `rai
 `die` kills the process.
 """
 
+import dataclasses
 import os
 import signal
 import sys
@@ -26,6 +27,7 @@ class Parrot(ScriptedRunner):
         self._letters = self._tokenizer.encode("abcdefghijklmnopqrstuvwxyz ").ids
         self.prompts = []  # as text, one for each reply begun
         self.fingerprint = "parrot"
+        self.row_cost = 1.0  # it speculates only if this is lowered
         self.pause_at = None  # the engine stands still at this length of reply, until it is changed
         self.paused = False
 
@@ -51,12 +53,13 @@ class Parrot(ScriptedRunner):
         tokenizer = for_transformers(bytes_only())
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
-        return assemble(settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False})
+        model = assemble(settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False})
+        return dataclasses.replace(model, row_cost=self.row_cost)
 
 
 def serve_from_arguments(load):
     flags = dict(zip((flag[2:].replace("-", "_") for flag in sys.argv[2::2]), sys.argv[3::2], strict=True))
-    settings = Settings(**{"kv_memory": "16MB", **flags})
+    settings = Settings(**{"kv_memory": "16MB", "disk_cache": 0, **flags})
     serve(build_app(settings, load), settings)
 
 

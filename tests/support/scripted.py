@@ -21,6 +21,33 @@ def babble(tokens, choices=range(70, 90)):
     return choices[zlib.crc32(np.array(tokens).tobytes()) % len(choices)]
 
 
+def cold(prompt, count):
+    """What babbling gives with no cache at all."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(babble(tokens))
+    return tokens[len(prompt) :]
+
+
+class TokenPages:
+    layout = "token ids"
+
+    def __init__(self, pages, page_size=PAGE):
+        self.pool = np.full((pages, page_size), -1)
+        self.page_size, self.page_bytes = page_size, page_size * TOKEN_BYTES
+
+    def copy(self, source, target):
+        self.pool[target] = self.pool[source]
+
+    def export(self, page, count):
+        data = np.zeros(self.page_bytes, np.uint8)
+        data.view(self.pool.dtype)[:count] = self.pool[page, :count]
+        return data
+
+    def load(self, page, data):
+        self.pool[page] = data.view(self.pool.dtype)[: self.page_size]
+
+
 class ScriptedRunner:
     name, device, precision = "scripted", "cpu", "float32"
     token_bytes, step_tokens, shared_step_tokens = TOKEN_BYTES, 32, 8
@@ -30,8 +57,9 @@ class ScriptedRunner:
         self.batches = []  # each step's (start, token count) pairs
 
     def open_cache(self, memory):
-        self._pool = np.full((memory // TOKEN_BYTES // PAGE, PAGE), -1)
-        return PagedCache(len(self._pool), PAGE, self._copy_page)
+        pages = TokenPages(memory // TOKEN_BYTES // PAGE)
+        self._pool = pages.pool
+        return PagedCache(len(self._pool), pages)
 
     def regime(self, length):
         return 0
@@ -43,13 +71,14 @@ class ScriptedRunner:
         for segment in batch:
             for position, token in enumerate(segment.tokens, segment.start):
                 self._pool[segment.pages[position // PAGE], position % PAGE] = token
-        rows = np.zeros((sum(segment.logits for segment in batch), self.vocabulary), np.float32)
-        for row, segment in zip(rows, (segment for segment in batch if segment.logits), strict=True):
-            row[self.script(self._pool[list(segment.pages)].ravel()[: segment.end].tolist())] = 40
+        wanted = [(segment, segment.end - back) for segment in batch for back in reversed(range(segment.logits))]
+        rows = np.zeros((len(wanted), self.vocabulary), np.float32)
+        for row, (segment, end) in zip(rows, wanted, strict=True):
+            self.score(row, self._pool[list(segment.pages)].ravel()[:end].tolist())
         return HostLogits(rows)
+
+    def score(self, row, tokens):
+        row[self.script(tokens)] = 40
 
     def close(self):
         pass
-
-    def _copy_page(self, source, target):
-        self._pool[target] = self._pool[source]

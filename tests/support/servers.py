@@ -68,7 +68,7 @@ class ServerProcess:
     def __init__(self, folder, *flags, module="warmchat"):
         self.port, self.log = free_port(), folder / "server.log"
         self.url, self.http_url = f"ws://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
-        own = ["--port", str(self.port), "--data-dir", str(folder / "data")]
+        own = ["--port", str(self.port), "--data-dir", str(folder / "data"), "--cache-dir", str(folder / "cache")]
         self._command = [sys.executable, "-m", module, "serve", *own, *map(str, flags)]
         self.process = None
 

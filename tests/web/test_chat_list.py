@@ -86,6 +86,8 @@ async def test_a_plain_list_imports_and_a_bad_file_leaves_nothing_behind(context
     many = [{"role": ("user", "assistant")[n % 2], "content": f"m{n}"} for n in range(300)]
     faults = {
         "not JSON": b"hello",
+        "in UTF-8": '[{"role": "user", "content": "café"}]'.encode("cp1252"),
+        "has no id": [{"parentId": None, "role": "user", "content": "x"}],
         "no list of messages": {"chat": []},
         "format 2": {"format": "warmchat.chat", "version": 2, "messages": many},
         "parent of message 1": [{"id": "a", "parent": "b", "role": "user", "content": "x"}],

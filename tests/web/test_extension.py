@@ -79,6 +79,21 @@ async def test_the_page_is_sent_once_and_a_selection_starts_a_chat_of_its_own(ex
     await expect(panel.page.get_by_role("heading", name="Ask about your selection")).to_be_visible()
     await panel.turn("say three")
     assert "one leg" in server.runner.prompts[-1] and "Flamingos" not in server.runner.prompts[-1]
+    await next(page for page in extension.context.pages if page.url == site).evaluate("getSelection().empty()")
+    panel = await extension.click_toolbar_button(site)
+    await expect(panel.page.get_by_role("heading", name="Ask about this page")).to_be_visible()
+
+
+async def test_the_page_and_then_each_question_are_read_ahead(extension, start_server, site):
+    server = await start_server(no_read_ahead=False)
+    panel = await open_panel(extension, server, site)
+    await until(lambda: server.runner.prompts)
+    await panel.turn("say one")
+    await panel.box.fill("say two")
+    await until(lambda: "say two" in server.runner.prompts[-1])
+    await panel.turn("say two")
+    first, second = (message["usage"] for message in (await only_session(server))[2::2])
+    assert first["cached_tokens"] > len(ARTICLE) and second["cached_tokens"] == second["prompt_tokens"]
 
 
 async def test_a_reply_carries_on_when_the_worker_is_killed(extension, start_server, site):

@@ -156,6 +156,16 @@ async def test_a_saved_cursor_goes_on_from_the_first_unread_word(run, start_serv
     assert await run(await start_server(), script) == ["a b c d", 0, "storage: the cursor was saved by a newer client"]
 
 
+async def test_a_turns_key_can_be_retried_after_an_abort_but_not_reused(run, start_server):
+    script = """const chat = await lib.connect(url), stop = new AbortController(), same = {turn: "t", parent: "root"};
+        const withdrawn = chat.send("say once", {...same, signal: stop.signal}).catch(error => error.name);
+        stop.abort();
+        const outcomes = [await withdrawn], reply = await chat.send("say once", same);
+        outcomes.push(await chat.send("say other", same).catch(error => error.field));
+        return [...outcomes, (await reply.result()).content];"""
+    assert await run(await start_server(delay=0.01), script) == ["AbortError", "turn", "once"]
+
+
 async def test_errors_name_their_cause_and_leave_the_chat_usable(run, start_server):
     server = await start_server(api_key=["ann=key"], max_frame="4KB")
     script = """const why = (promise) =>

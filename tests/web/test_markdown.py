@@ -5,6 +5,7 @@ from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
 from tests.support.browser import Screen, http_address
+from tests.support.wire import Wire
 from warmchat.api.page import page_routes
 
 CODE = 'def greet():\n    return "<b>hi</b>"'
@@ -70,6 +71,15 @@ async def test_hostile_text_stays_text_and_loads_nothing(context, start_server):
     assert links and all(href.startswith(bait) and rel == "noopener noreferrer" for href, rel in links)
     assert await screen.page.evaluate("window.hit") is None
     assert not [url for url in requests if "bait" in url]
+
+
+async def test_absurd_nesting_loses_no_text(context, start_server):
+    server = await start_server()
+    deep = ["*" * 3000 + "stars" + "*" * 3000, "- " * 60 + "list\n\nafter", "> " * 200 + "quote"]
+    await (await Wire.open(server)).turn(
+        messages=[{"role": "assistant", "content": text} for text in deep], reply=False
+    )
+    await expect((await Screen.open(context, server)).texts).to_contain_text(["stars", "after", "quote"])
 
 
 async def test_the_page_has_a_strict_policy_and_needs_no_token(context, start_server):

@@ -1,5 +1,6 @@
 """A conversation on the chat page."""
 
+import json
 import re
 import threading
 
@@ -213,6 +214,41 @@ async def test_a_delta_leaves_the_other_500_messages_untouched(context, start_se
     await screen.turn(f"say {LONG[:200]}")
     assert await screen.page.evaluate("[touched, kept()]") == [0, True]
     await expect(screen.replies.last).to_contain_text("did not fit the model")
+
+
+async def test_the_server_reads_what_is_typed_unless_the_switch_is_off(context, start_server):
+    server = await start_server(no_read_ahead=False)
+    screen, frames = await Screen.open(context, server, connected=False), []
+    screen.page.on("websocket", lambda socket: socket.on("framesent", lambda frame: frames.append(frame)))
+    await screen.page.reload()
+    await screen.connected()
+    await screen.box.press_sequentially("say ahead")
+    await until(lambda: any("say ahead" in prompt for prompt in server.runner.prompts))
+    await screen.box.press("Enter")
+    await expect(screen.replies).to_contain_text("· 0 computed")
+    await screen.page.get_by_role("switch", name="read as I type").uncheck()
+    await screen.box.press_sequentially("say private", delay=20)
+    await screen.box.press("Enter")
+    await expect(screen.texts).to_have_text(["ahead", "private"])
+    assert [json.loads(frame)["type"] for frame in frames if "say p" in frame] == ["send"]
+
+
+async def test_an_unsent_system_prompt_and_an_open_edit_are_not_lost(context, start_server):
+    server = await start_server()
+    screen, wire = await Screen.open(context, server), await Wire.open(server)
+    await screen.turn("say one")
+    await screen.button("Settings").click()
+    await screen.page.get_by_label("System prompt").fill("Pirate")
+    await screen.button("Save").click()
+    await expect(screen.page.locator("button.system")).to_contain_text("Pirate")
+    await screen.page.reload()
+    await screen.button("Edit").click()
+    await screen.page.get_by_label("Edited message").fill("say uno")
+    await wire.turn("say elsewhere", parent="root")
+    await screen.button("Send edit").click()
+    await expect(screen.texts).to_have_text(["uno"])
+    await expect(screen.page.get_by_role("article", name="You")).to_be_focused()
+    assert "Pirate" in server.runner.prompts[-1]
 
 
 async def test_on_a_phone_nothing_overflows_and_the_list_is_a_drawer(context, start_server):

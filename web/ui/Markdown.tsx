@@ -4,6 +4,9 @@ import { type ComponentChild, h } from "preact";
 import { memo } from "preact/compat";
 import { CodeBlock } from "./CodeBlock";
 
+const DEEPEST = 40; // beyond it, elements are left out: thousands of asterisks would overflow the stack
+const PARSER_DEPTH = 100; // markdown-it drops whatever follows a block this deep
+
 const parser = markdownIt({ html: false, linkify: true, breaks: true });
 parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 parser.linkify.set({ fuzzyLink: false }); // or main.py would be a link to Paraguay
@@ -53,7 +56,7 @@ function draw(tokens: Token[]): ComponentChild[] {
   for (const token of tokens) {
     const closed = token.nesting === -1 ? ancestors.pop() : undefined;
     if (closed) {
-      closed.siblings.push(container(closed.open, children));
+      closed.siblings.push(...(ancestors.length < DEEPEST ? [container(closed.open, children)] : children));
       children = closed.siblings;
     } else if (token.nesting === 1) {
       ancestors.push({ open: token, siblings: children });
@@ -74,7 +77,9 @@ const Block = memo(
 export function Markdown({ text }: { text: string }) {
   const environment: { references?: Record<string, { href: string; title: string }> } = {};
   const blocks: Token[][] = [];
-  for (const token of parser.parse(text, environment)) {
+  const tokens = parser.parse(text, environment);
+  if (tokens.some((token) => token.level >= PARSER_DEPTH - 1)) return <div class="markdown plain">{text}</div>;
+  for (const token of tokens) {
     if (token.level === 0 && token.nesting !== -1) blocks.push([]);
     blocks.at(-1)?.push(token);
   }

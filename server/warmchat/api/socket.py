@@ -14,7 +14,7 @@ from warmchat.api.origins import foreign_reason
 from warmchat.api.outbox import CLOSE_SECONDS, Outbox
 from warmchat.protocol.codecs import CODECS, JSON, Codec, cleaned
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Ping, Send, is_id, parse_frame
+from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
 from warmchat.sessions.session import Session
 from warmchat.store.interface import SessionKey, StoreUnavailable
 
@@ -158,6 +158,8 @@ class Connection:
                 raise Refusal("rate_limited", f"more than {limit} frames a second (--max-frame-rate)")
             elif isinstance(frame, Send):
                 await session.send(self.outbox, frame)
+            elif isinstance(frame, Prepare):
+                session.prepare(self.outbox, frame)
             elif isinstance(frame, Hello):
                 raise Refusal("bad_frame", "hello may only be the first frame", field="type")
             else:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from warmchat.bench.scenarios import Sample
+from warmchat.bench.samples import Sample
 
 Samples = dict[str, dict[str, list[Sample]]]  # by measure, then by server with ours first
 
@@ -17,18 +17,25 @@ def _summary(samples: list[Sample]) -> dict[str, Any]:
     return summary | {"rounds": [{"value": sample.value, **sample.tokens} for sample in samples]}
 
 
+def _ratio(ours: dict[str, Any], other: dict[str, Any], unit: str) -> dict[str, float]:
+    """Above 1 when `ours` is the better."""
+    if not (ours.get("median") and other.get("median")):
+        return {}
+    return {"ratio": other["median"] / ours["median"] if unit == "ms" else ours["median"] / other["median"]}
+
+
 def summarise(samples: Samples) -> list[dict[str, Any]]:
-    """A peer's `ratio` is above 1 when warmchat is the faster."""
+    """A peer's `ratio` is warmchat's lead over it. warmchat's own is its lead over the measure's `baseline`."""
     measures = []
     for measure, by_server in samples.items():
-        unit = next(iter(by_server.values()))[0].unit
+        name, (first, *_) = next(iter(by_server.items()))
         servers = {server: _summary(own) for server, own in by_server.items()}
         ours, *peers = servers.values()
         for peer in peers:
-            if "median" in ours and "median" in peer:
-                ratio = ours["median"] / peer["median"]
-                peer["ratio"] = 1 / ratio if unit == "ms" else ratio
-        measures.append({"measure": measure, "unit": unit, "servers": servers})
+            peer |= _ratio(ours, peer, first.unit)
+        if first.baseline:
+            ours |= _ratio(ours, _summary(samples[first.baseline][name]), first.unit) | {"baseline": first.baseline}
+        measures.append({"measure": measure, "unit": first.unit, "servers": servers})
     return measures
 
 
@@ -39,6 +46,9 @@ def table(measures: list[dict[str, Any]]) -> Table:
             cells = ["reply too short", ""]
             if "median" in result:
                 cells = [f"{result['median']:.1f} {measure['unit']}", f"{result['min']:.1f} to {result['max']:.1f}"]
-            ratio = f"{result['ratio']:.2f}x as fast" if "ratio" in result else ""
+            comparison = (
+                "the line above" if "baseline" in result else "as high" if measure["unit"] == "%" else "as fast"
+            )
+            ratio = f"{result['ratio']:.2f}x {comparison}" if "ratio" in result else ""
             rows.add_row("" if index else measure["measure"], Text(server), *cells, ratio)
     return rows

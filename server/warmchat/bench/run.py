@@ -4,31 +4,55 @@ import asyncio
 import json
 import random
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 from rich.console import Console
 
-from warmchat.bench import report
-from warmchat.bench.scenarios import SCENARIOS, Sizes, calibrate, short
+from warmchat.bench import keeping_warm, reading_ahead, report, speculating, texts
+from warmchat.bench.samples import Scenario, Setup
+from warmchat.bench.scenarios import busy, calibrate, long, many, short
 from warmchat.bench.targets import BenchError, Native, Peer, Target
 
 REST_SECONDS = 0.3  # lets the last server's threads stop spinning
 TIMEOUT_SECONDS = 600
+USUAL = ["short", "long", "many", "busy"]
+SCENARIOS: dict[str, Scenario] = {
+    scenario.__name__: scenario
+    for scenario in (
+        *(short, long, many, busy),
+        *(reading_ahead.typed, reading_ahead.turns, reading_ahead.typists),
+        *(keeping_warm.system, keeping_warm.evicted, keeping_warm.restart, keeping_warm.rotation),
+        *(speculating.quote, speculating.chat),
+    )
+}
 
 
-async def _measure(targets: list[Target], names: list[str], rounds: int, sizes: Sizes, log: Console) -> report.Samples:
+def _prompts(path: Path) -> tuple[str, ...]:
+    try:
+        prompts = texts.read_prompts(path)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise BenchError(
+            f"--prompts: cannot read {path} as UTF-8 lines of text, or of JSON with turns: {error}"
+        ) from None
+    if not prompts:
+        raise BenchError(f"--prompts: {path} is empty")
+    return prompts
+
+
+async def _measure(targets: list[Target], names: list[str], rounds: int, setup: Setup, log: Console) -> report.Samples:
     samples: report.Samples = {}
     run = secrets.token_hex(8)
     for target in targets:
-        await short(target, random.Random(run), Sizes(sizes.history, 4))  # warms it up
+        await short(target, random.Random(run), replace(setup, reply=4))  # warms it up
     for number in range(rounds):
         log.out(f"round {number + 1} of {rounds}", highlight=False)
         first = number % len(targets)
         for name in names:
             for target in targets[first:] + targets[:first]:
                 await asyncio.sleep(REST_SECONDS)
-                for sample in await SCENARIOS[name](target, random.Random(f"{run} {name} {number}"), sizes):
+                for sample in await SCENARIOS[name](target, random.Random(f"{run} {name} {number}"), setup):
                     samples.setdefault(sample.measure, {}).setdefault(target.name, []).append(sample)
     return samples
 
@@ -40,9 +64,13 @@ async def run_bench(
     peer_model: str | None,
     scenarios: list[str],
     rounds: int,
-    sizes: Sizes,
+    setup: Setup,
     json_path: Path | None,
+    prompts: Path | None = None,
 ) -> None:
+    setup = replace(setup, prompts=_prompts(prompts)) if prompts else setup
+    if "restart" in scenarios and not setup.restart:
+        raise BenchError("--scenario restart needs --restart, a command that restarts the server")
     if unknown := set(scenarios) - set(SCENARIOS):
         raise BenchError(f"--scenario: expected one of {', '.join(SCENARIOS)}, got {min(unknown)!r}")
     if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
@@ -51,9 +79,9 @@ async def run_bench(
         ours = Native(url, token, http)
         server = await ours.describe()
         targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http) for peer in peers)]
-        names = scenarios or list(SCENARIOS)
-        sizes = await calibrate(ours, sizes) if "long" in names else sizes
-        measures = report.summarise(await _measure(targets, names, rounds, sizes, Console(stderr=True)))
+        names = scenarios or USUAL
+        setup = await calibrate(ours, replace(setup, cache_tokens=server["cache_tokens"]))
+        measures = report.summarise(await _measure(targets, names, rounds, setup, Console(stderr=True)))
     console = Console()
     console.width = console.width if console.is_terminal else 140
     console.print(report.table(measures))

@@ -1,15 +1,14 @@
-"""What is measured. A scenario runs once on one server, and gives a value for each of its measures."""
+"""Plain speed, with no speculation or typing. A scenario runs once on one server, and gives its samples."""
 
 import asyncio
 import random
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import replace
 
 from warmchat.bench import texts
+from warmchat.bench.samples import Sample, Setup, decoding, first_token
 from warmchat.bench.targets import Target, Timed
 
 SESSIONS = 8
@@ -18,72 +17,46 @@ BUSY_SECONDS = 300  # the busy process ends by itself, should the benchmark be k
 BUSY_REPLY = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Sizes:
-    history: int
-    reply: int
-    sentences: int = 0  # that make up the history; found by `calibrate`
+async def one_reply(target: Target, prompt: str, tokens: int) -> Timed:
+    async with target.conversation() as chat:
+        return await chat.say(prompt, tokens)
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
-    measure: str
-    unit: str  # "ms", where less is better, or "tokens/s"
-    value: float | None
-    tokens: dict[str, Any]  # the counts behind it
+async def calibrate(target: Target, setup: Setup) -> Setup:
+    """Find how long our sentences are in this model's tokens."""
+    few, more = [(await one_reply(target, texts.opening(random.Random(0), n), 1)).prompt_tokens for n in (0, 10)]
+    return replace(setup, opening_tokens=few, sentence_tokens=(more - few) / 10)
 
 
-def _sample(measure: str, unit: str, value: float | None, timed: Timed) -> Sample:
-    return Sample(measure, unit, value, {name: count for name, count in asdict(timed).items() if "tokens" in name})
+async def short(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
+    return [decoding("decode, short chat", [await one_reply(target, texts.opening(rng, 1), setup.reply)])]
 
 
-async def _one_reply(target: Target, prompt: str, tokens: int) -> Timed:
-    async with target.conversation() as say:
-        return await say(prompt, tokens)
-
-
-async def calibrate(target: Target, sizes: Sizes) -> Sizes:
-    """Find how many sentences make the history, in this model's tokens."""
-    few, more = [(await _one_reply(target, texts.opening(random.Random(0), n), 1)).prompt_tokens for n in (0, 30)]
-    sentences = max(1, round((sizes.history - few) * 30 / (more - few)))
-    return Sizes(sizes.history, sizes.reply, sentences)
-
-
-async def short(target: Target, rng: random.Random, sizes: Sizes) -> list[Sample]:
-    timed = await _one_reply(target, texts.opening(rng, 1), sizes.reply)
-    return [_sample("decode, short chat", "tokens/s", timed.decode_rate(), timed)]
-
-
-async def long(target: Target, rng: random.Random, sizes: Sizes) -> list[Sample]:
-    async with target.conversation() as say:
-        cold = await say(texts.opening(rng, sizes.sentences), HISTORY_REPLY)
-        warm = await say(texts.follow_up(rng), sizes.reply)
+async def long(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
+    async with target.conversation() as chat:
+        cold = await chat.say(texts.opening(rng, setup.sentences(setup.history)), HISTORY_REPLY)
+        warm = await chat.say(texts.follow_up(rng), setup.reply)
     return [
-        _sample(f"cold prefill of {sizes.history:,} tokens", "ms", cold.first_token_ms(), cold),
-        _sample(f"first token of a follow-up at {sizes.history:,}", "ms", warm.first_token_ms(), warm),
-        _sample(f"decode at {sizes.history:,} tokens", "tokens/s", warm.decode_rate(), warm),
+        first_token(f"cold prefill of {setup.history:,} tokens", cold),
+        first_token(f"first token of a follow-up at {setup.history:,}", warm),
+        decoding(f"decode at {setup.history:,} tokens", [warm]),
     ]
 
 
-async def many(target: Target, rng: random.Random, sizes: Sizes) -> list[Sample]:
+async def many(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
     prompts = [texts.opening(rng, 1) for _ in range(SESSIONS)]
-    replies = await asyncio.gather(*(_one_reply(target, prompt, sizes.reply) for prompt in prompts))
+    replies = await asyncio.gather(*(one_reply(target, prompt, setup.reply) for prompt in prompts))
     seconds = max(timed.arrivals[-1] for timed in replies if timed.arrivals) - min(timed.sent for timed in replies)
     total = sum(timed.completion_tokens for timed in replies)
     return [Sample(f"total of {SESSIONS} sessions at once", "tokens/s", total / seconds, {"completion_tokens": total})]
 
 
-async def busy(target: Target, rng: random.Random, sizes: Sizes) -> list[Sample]:
+async def busy(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
     """Only meaningful when the servers run on this machine."""
     program = f"import time\nwhile time.time() < {time.time() + BUSY_SECONDS}: pass"
     with subprocess.Popen([sys.executable, "-c", program]) as process:
         try:
-            timed = await _one_reply(target, texts.opening(rng, 1), min(sizes.reply, BUSY_REPLY))
+            timed = await one_reply(target, texts.opening(rng, 1), min(setup.reply, BUSY_REPLY))
         finally:
             process.kill()
-    return [_sample("decode beside a busy process", "tokens/s", timed.decode_rate(), timed)]
-
-
-SCENARIOS: dict[str, Callable[[Target, random.Random, Sizes], Awaitable[list[Sample]]]] = {
-    scenario.__name__: scenario for scenario in (short, long, many, busy)
-}
+    return [decoding("decode beside a busy process", [timed])]

@@ -1,15 +1,16 @@
 """The servers under test, timed the same way: at the client, from sending to each piece of text."""
 
 import json
+import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import httpx
 
-from warmchat.client import connect
+from warmchat.client import Chat, connect
 from warmchat.client.link import socket_address
 
 
@@ -24,6 +25,20 @@ class Timed:
     prompt_tokens: int = 0
     cached_tokens: int | None = None
     completion_tokens: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @classmethod
+    def joined(cls, replies: list["Timed"]) -> "Timed":
+        """As one reply, with no time between them and without their first tokens."""
+        timed = [reply for reply in replies if reply.decode_rate()]
+        if len(replies) == 1 or not timed:
+            return replies[0]
+        total = cls(0, [0, sum(reply.arrivals[-1] - reply.arrivals[0] for reply in timed)])
+        total.completion_tokens = 1 + sum(reply.completion_tokens - 1 for reply in timed)
+        total.proposed_tokens = sum(reply.proposed_tokens for reply in timed)
+        total.accepted_tokens = sum(reply.accepted_tokens for reply in timed)
+        return total
 
     def first_token_ms(self) -> float:
         if not self.arrivals:
@@ -37,13 +52,66 @@ class Timed:
         return (self.completion_tokens - 1) / (self.arrivals[-1] - self.arrivals[0])
 
 
-Say = Callable[[str, int], Awaitable[Timed]]  # a user message and a token limit
+class Conversation(Protocol):
+    reads_ahead: bool
+
+    async def say(
+        self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
+    ) -> Timed: ...
+
+    def prepare(self, text: str) -> None: ...
+
+    async def leave(self) -> None:
+        """Disconnect. The next `say` connects again, and its time includes that."""
 
 
 class Target(Protocol):
     name: str
 
-    def conversation(self) -> AbstractAsyncContextManager[Say]: ...
+    def conversation(self, system: str | None = None) -> AbstractAsyncContextManager[Conversation]: ...
+
+
+class NativeConversation:
+    reads_ahead = True
+
+    def __init__(self, url: str, token: str | None, system: str | None) -> None:
+        self.session, self._url, self._token = secrets.token_hex(8), url, token
+        self._preamble = [{"role": "system", "content": system}] if system else []
+        self._socket = AsyncExitStack()
+        self._chat: Chat | None = None
+
+    async def open(self) -> Chat:
+        self._chat = self._chat or await self._socket.enter_async_context(
+            connect(self._url, self.session, token=self._token)
+        )
+        return self._chat
+
+    async def leave(self) -> None:
+        self._chat = None
+        await self._socket.aclose()
+
+    def prepare(self, text: str) -> None:
+        if self._chat:
+            self._chat.prepare(text)
+
+    async def say(
+        self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
+    ) -> Timed:
+        options = {
+            "temperature": temperature,
+            "seed": seed,
+            "max_tokens": max_tokens,
+            "draft_tokens": None if speculate else 0,
+        }
+        messages, self._preamble = [*self._preamble, {"role": "user", "content": text}], []
+        timed = Timed()
+        reply = await (await self.open()).send(messages=messages, options=options)
+        async for _ in reply:
+            timed.arrivals.append(time.perf_counter())
+        message = await reply.result()
+        if "error" in message:
+            raise BenchError(f"a reply failed: {message['error']}")
+        return replace(timed, **message["usage"])
 
 
 class Native:
@@ -58,23 +126,13 @@ class Native:
             return {"model": chat.model, **(await self._http.get(f"{self._base}/ready")).json()}
 
     @asynccontextmanager
-    async def conversation(self) -> AsyncIterator[Say]:
-        async with connect(self._url, token=self._token) as chat:
-
-            async def say(text: str, max_tokens: int) -> Timed:
-                timed = Timed()
-                reply = await chat.send(text, options={"temperature": 0, "max_tokens": max_tokens})
-                async for _ in reply:
-                    timed.arrivals.append(time.perf_counter())
-                message = await reply.result()
-                if "error" in message:
-                    raise BenchError(f"a reply failed: {message['error']}")
-                usage = message["usage"]
-                timed.prompt_tokens, timed.cached_tokens = usage["prompt_tokens"], usage["cached_tokens"]
-                timed.completion_tokens = usage["completion_tokens"]
-                return timed
-
-            yield say
+    async def conversation(self, system: str | None = None) -> AsyncIterator[Conversation]:
+        chat = NativeConversation(self._url, self._token, system)
+        await chat.open()
+        try:
+            yield chat
+        finally:
+            await chat.leave()
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         await self._http.delete(f"{self._base}/v1/sessions/{chat.session}", headers=headers)
 
@@ -87,25 +145,39 @@ class Peer:
         self._model, self._http = model, http
 
     @asynccontextmanager
-    async def conversation(self) -> AsyncIterator[Say]:
-        messages: list[dict[str, str]] = []
+    async def conversation(self, system: str | None = None) -> AsyncIterator[Conversation]:
+        yield PeerConversation(self.name, self._model, self._http, system)
 
-        async def say(text: str, max_tokens: int) -> Timed:
-            messages.append({"role": "user", "content": text})
-            try:
-                timed, answer = await self._complete(messages, max_tokens)
-            except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-                raise BenchError(f"the peer at {self.name} failed: {error or type(error).__name__}") from error
-            messages.append({"role": "assistant", "content": answer})
-            return timed
 
-        yield say
+class PeerConversation:
+    reads_ahead = False
 
-    async def _complete(self, messages: list[dict[str, str]], max_tokens: int) -> tuple[Timed, str]:
-        request = {"model": self._model, "messages": messages, "temperature": 0, "max_tokens": max_tokens}
+    def __init__(self, url: str, model: str, http: httpx.AsyncClient, system: str | None) -> None:
+        self._url, self._model, self._http = url, model, http
+        self._messages = [{"role": "system", "content": system}] if system else []
+
+    async def leave(self) -> None:
+        pass
+
+    def prepare(self, text: str) -> None:
+        pass
+
+    async def say(
+        self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
+    ) -> Timed:
+        self._messages.append({"role": "user", "content": text})
+        try:
+            timed, answer = await self._complete({"temperature": temperature, "seed": seed, "max_tokens": max_tokens})
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise BenchError(f"the peer at {self._url} failed: {error or type(error).__name__}") from error
+        self._messages.append({"role": "assistant", "content": answer})
+        return timed
+
+    async def _complete(self, options: dict[str, Any]) -> tuple[Timed, str]:
+        request = {"model": self._model, "messages": self._messages, **options}
         request |= {"stream": True, "stream_options": {"include_usage": True}}
         timed, answer = Timed(), ""
-        async with self._http.stream("POST", f"{self.name}/v1/chat/completions", json=request) as response:
+        async with self._http.stream("POST", f"{self._url}/v1/chat/completions", json=request) as response:
             if response.is_error:
                 raise ValueError(f"{response.status_code} {(await response.aread())[:200].decode(errors='replace')}")
             async for line in response.aiter_lines():

@@ -1,18 +1,55 @@
 """What the scheduler asks of a KV cache. One thread makes all calls, between steps."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_SESSION = ""  # KV that no session's deletion frees. It expires instead.
+EVERYONE = b""  # the salt of the server's own tokens
+
+# Unsent KV is only ever seen by its own session, and stays on the device. Spare work evicts no attached session.
+Purpose = Literal["turn", "unsent", "spare"]
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """Whose tokens these are."""
+
+    salt: bytes  # only claims with the same one share KV
+    session: str  # fit to be a folder's name
+    shared: int = 0  # leading tokens that are the server's own, whose KV everyone shares
+    purpose: Purpose = "turn"
 
 
 @dataclass(slots=True, eq=False)
 class Lease:
     """A running sequence's hold on KV memory."""
 
-    salt: bytes
-    session: str
+    claim: Claim
     pages: list[int]
     reused: int  # leading tokens that already had KV when the lease was made
+
+
+class PageMemory(Protocol):
+    """A runner's pool. `export` and `load` are called from other threads, on pages that no step is writing."""
+
+    page_size: int  # in tokens
+    layout: str  # changes whenever the same tokens might give other bytes
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def export(self, page: int, count: int) -> Bytes:
+        """A copy of the page, with zeros after its first `count` tokens: the rest is left over from other text."""
+
+    def load(self, page: int, data: Bytes) -> None: ...
 
 
 class Cache(Protocol):
@@ -22,10 +59,13 @@ class Cache(Protocol):
     def leased(self) -> int:
         """Tokens of room that running sequences hold."""
 
-    def acquire(self, tokens: Sequence[int], salt: bytes, session: str) -> Lease | None:
+    def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
+        """Start to bring back what lower tiers have of `tokens`. Call `acquire` once the results are done."""
+
+    def acquire(self, tokens: Sequence[int], claim: Claim) -> Lease | None:
         """Make room for all of `tokens`, evicting idle KV, or return None if running sequences hold too much.
 
-        The longest prefix cached under the same `salt` is reused, short of the last token, whose logits are needed.
+        The longest prefix on the device is reused, short of the last token, whose logits are needed.
         """
 
     def grow(self, lease: Lease, length: int) -> bool:
@@ -34,11 +74,19 @@ class Cache(Protocol):
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
         """End the lease. The KV of the `computed` tokens stays warm until its room is needed."""
 
-    def forget(self, session: str) -> None:
-        """Drop the KV that only this session used. It must hold no lease."""
+    def set_attached(self, session: str, attached: bool) -> None:
+        """An attached session is evicted last. Its unsent pages go when it is no longer one."""
+
+    def forget(self, session: str) -> Future[None]:
+        """Drop the KV that only this session used, in every tier. It must hold no lease."""
+
+    def tend(self) -> None:
+        """Take in finished copies and drop what has expired. Call it before each step."""
 
     def clear(self) -> None:
-        """Drop all KV and all leases."""
+        """Drop all leases, and all KV on the device."""
+
+    def close(self) -> None: ...
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -1,51 +1,104 @@
 """Finds pages by the tokens that lead up to and fill them."""
 
+import bisect
 import hashlib
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Generic, TypeVar
 
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.interface import NO_SESSION, Claim, common_prefix
+
+ROOT = bytes(16)
+DAY = 86400
+LIFETIME, LIFETIME_WITHOUT_SESSION = 14 * DAY, DAY  # since last use
 
 
 def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """A page's digest. The first page's parent is the salt, so equal digests mean equal KV and the same owner."""
+    """A page's digest. The salt is mixed in on the way, so equal digests mean equal KV and the same owner."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
+def parent_for(claim: Claim, previous: bytes, depth: int, page_size: int) -> bytes:
+    """The salt comes in at the first page that is not wholly the server's own."""
+    if claim.salt and depth == claim.shared // page_size:
+        return hashlib.blake2b(previous + claim.salt, digest_size=16, person=b"salt").digest()
+    return previous
+
+
 @dataclass(slots=True, eq=False)
-class Entry:
-    page: int
+class Node:
+    """A page's worth of KV, wherever it is."""
+
     parent: bytes
     tokens: list[int]  # fewer than a page's worth at the end of a sequence
     digest: bytes
+    depth: int  # pages before it
     sessions: set[str] = field(default_factory=set)  # those that have used it
+    used: float = field(default_factory=time.time)
+
+    def has_expired(self, now: float) -> bool:
+        return now - self.used > (LIFETIME_WITHOUT_SESSION if self.sessions == {NO_SESSION} else LIFETIME)
 
 
-class PrefixIndex:
+Kind = TypeVar("Kind", bound=Node)
+BY_TOKENS = attrgetter("tokens")
+
+
+class PrefixIndex(Generic[Kind]):
     def __init__(self) -> None:
-        self.by_page: dict[int, Entry] = {}
-        self._children: dict[bytes, dict[bytes, Entry]] = {}
+        self.by_digest: dict[bytes, Kind] = {}
+        self._children: dict[bytes, list[Kind]] = {}  # sorted, so the nearest to any tokens is a neighbour
 
-    def find(self, parent: bytes, tokens: Sequence[int]) -> tuple[Entry | None, int]:
+    def nearest(self, parent: bytes, tokens: list[int]) -> tuple[Kind | None, int]:
         """The page after `parent` that shares the most leading `tokens`, and how many it shares."""
-        children = self._children.get(parent, {})
-        if exact := children.get(chain(parent, tokens)):
-            return exact, len(tokens)
+        children = self._children.get(parent, [])
+        place = bisect.bisect_left(children, tokens, key=BY_TOKENS)
         best, shared = None, 0
-        for entry in children.values():
-            if (length := common_prefix(entry.tokens, tokens)) > shared:
-                best, shared = entry, length
+        for node in children[max(0, place - 1) : place + 1]:
+            if (length := common_prefix(node.tokens, tokens)) > shared:
+                best, shared = node, length
         return best, shared
 
-    def add(self, page: int, parent: bytes, tokens: Sequence[int]) -> Entry:
-        entry = self.by_page[page] = Entry(page, parent, list(tokens), chain(parent, tokens))
-        self._children.setdefault(parent, {})[entry.digest] = entry
-        return entry
+    def outgrown_by(self, node: Node) -> Kind | None:
+        """A shorter page that `node` begins with, and that no other session has used."""
+        children = self._children.get(node.parent, [])
+        place = bisect.bisect_left(children, node.tokens, key=BY_TOKENS)
+        if place and (before := children[place - 1]).sessions <= node.sessions:
+            return before if node.tokens[: len(before.tokens)] == before.tokens else None
+        return None
 
-    def remove(self, page: int) -> None:
-        if entry := self.by_page.pop(page, None):
-            siblings = self._children[entry.parent]
-            del siblings[entry.digest]
-            if not siblings:
-                del self._children[entry.parent]
+    def add(self, node: Kind) -> None:
+        self.by_digest[node.digest] = node
+        bisect.insort(self._children.setdefault(node.parent, []), node, key=BY_TOKENS)
+
+    def remove(self, node: Kind) -> None:
+        del self.by_digest[node.digest]
+        siblings = self._children[node.parent]
+        del siblings[bisect.bisect_left(siblings, node.tokens, key=BY_TOKENS)]
+        if not siblings:
+            del self._children[node.parent]
+
+
+def follow(
+    indexes: Sequence[PrefixIndex[Kind]], tokens: Sequence[int], claim: Claim, page_size: int
+) -> Iterator[tuple[Kind, int]]:
+    """The pages that begin `tokens`, with how many of them each holds. Where they tie, the earlier index wins."""
+    previous = ROOT
+    for depth, start in enumerate(range(0, len(tokens), page_size)):
+        own, parent = list(tokens[start : start + page_size]), parent_for(claim, previous, depth, page_size)
+        digest = chain(parent, own)
+        whole = next((index.by_digest[digest] for index in indexes if digest in index.by_digest), None)
+        if whole and len(own) == page_size:
+            yield whole, page_size
+            previous = digest
+            continue
+        found = [index.nearest(parent, own) for index in indexes]
+        if parent != previous:  # the end of the server's own tokens, and never more
+            found += [index.nearest(previous, own[: claim.shared % page_size]) for index in indexes]
+        node, count = max(found, key=lambda match: match[1])
+        if node:
+            yield node, count
+        return

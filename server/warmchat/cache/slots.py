@@ -1,10 +1,14 @@
-"""The cache for runners whose state cannot be paged: one slot for each session, whose number is its lease's page."""
+"""The cache for runners whose state cannot be paged: one slot for each session, whose number is its lease's page.
+
+It has no lower tiers, and sessions share nothing.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
-from warmchat.cache.interface import Lease, common_prefix
+from warmchat.cache.interface import Claim, Lease, common_prefix
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,20 +28,26 @@ class SlotCache:
         self._room, self._overhead, self._rewind = tokens, overhead, rewind
         self._idle: dict[str, _Idle] = {}  # by session, least recently used first
         self._running: dict[int, int] = {}  # each slot's cost
+        self._attached: set[str] = set()
         self._slots = itertools.count()
 
     @property
     def leased(self) -> int:
         return sum(self._running.values())
 
-    def acquire(self, tokens: Sequence[int], salt: bytes, session: str) -> Lease | None:
-        if self.leased + len(tokens) + self._overhead > self._room:
+    def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
+        return []
+
+    def acquire(self, tokens: Sequence[int], claim: Claim) -> Lease | None:
+        spared = self._attached - {claim.session} if claim.purpose == "spare" else set()
+        kept = sum(self._cost(idle) for session, idle in self._idle.items() if session in spared)
+        if self.leased + kept + len(tokens) + self._overhead > self._room:
             return None
-        if idle := self._idle.pop(session, None):
-            shared = common_prefix(idle.tokens, tokens[:-1]) if idle.salt == salt else 0
-            lease = Lease(salt, session, [idle.slot], self._rewind(idle.slot, shared))
+        if idle := self._idle.pop(claim.session, None):
+            shared = common_prefix(idle.tokens, tokens[:-1]) if idle.salt == claim.salt else 0
+            lease = Lease(claim, [idle.slot], self._rewind(idle.slot, shared))
         else:
-            lease = Lease(salt, session, [next(self._slots)], 0)
+            lease = Lease(claim, [next(self._slots)], 0)
         self.grow(lease, len(tokens))
         return lease
 
@@ -47,25 +57,43 @@ class SlotCache:
         if spare < 0:
             return False
         self._running[slot] = cost
-        spare -= sum(len(idle.tokens) + self._overhead for idle in self._idle.values())
+        spare -= sum(map(self._cost, self._idle.values()))
         while spare < 0:
-            session, oldest = next(iter(self._idle.items()))
-            spare += len(oldest.tokens) + self._overhead
-            self.forget(session)
+            session = min(self._idle, key=self._attached.__contains__)
+            spare += self._cost(self._idle[session])
+            self._evict(session)
         return True
 
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
         slot = lease.pages.pop()
         del self._running[slot]
-        self.forget(lease.session)
+        self._evict(lease.claim.session)
         if kept := self._rewind(slot, len(computed)):
-            self._idle[lease.session] = _Idle(slot, lease.salt, computed[:kept])
+            self._idle[lease.claim.session] = _Idle(slot, lease.claim.salt, computed[:kept])
+
+    def set_attached(self, session: str, attached: bool) -> None:
+        (self._attached.add if attached else self._attached.discard)(session)
+
+    def forget(self, session: str) -> Future[None]:
+        self._evict(session)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def tend(self) -> None:
+        pass
 
     def clear(self) -> None:
         for slot in (*self._running, *(idle.slot for idle in self._idle.values())):
             self._rewind(slot, 0)
         self._running, self._idle = {}, {}
 
-    def forget(self, session: str) -> None:
+    def close(self) -> None:
+        pass
+
+    def _cost(self, idle: _Idle) -> int:
+        return len(idle.tokens) + self._overhead
+
+    def _evict(self, session: str) -> None:
         if idle := self._idle.pop(session, None):
             self._rewind(idle.slot, 0)

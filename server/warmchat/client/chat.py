@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,18 @@ from warmchat.protocol.messages import Message
 from warmchat.protocol.transcript import Transcript
 
 RESEND_SECONDS = 0.5
+PREPARE_SECONDS = 0.1
 DEEPEST = 200
+
+
+def _input(
+    content: str | None,
+    messages: Sequence[Mapping[str, Any]] | None,
+    parent: str | None,
+    options: Mapping[str, Any] | None,
+) -> Frame:
+    listed = messages and [dict(message) for message in messages]
+    return {"parent": parent, "content": content, "messages": listed, "options": dict(options or {})}
 
 
 @dataclass(slots=True)
@@ -45,6 +56,8 @@ class Chat:
         self._link, self._codec, self._retry_for, self._on_status = link, codec, retry_for, on_status
         self._transcript = Transcript()
         self._pending: dict[str, _Pending] = {}
+        self._typed: str | bytes | None = None  # the last `prepare`, until the next `send`
+        self._preparing = False
         self._ready = asyncio.Event()
         self._failure: BaseException | None = None
         self._errands: set[asyncio.Task[None]] = set()
@@ -80,9 +93,9 @@ class Chat:
         self._raise_if_failed()
         turn = secrets.token_urlsafe(12)
         # The parent is always named, so that a late resend cannot land somewhere else.
-        frame: Frame = {"type": "send", "turn": turn, "parent": parent or self.head, "content": content}
-        frame |= {"messages": messages and [dict(message) for message in messages], "options": dict(options or {})}
+        frame = {"type": "send", "turn": turn, **_input(content, messages, parent or self.head, options)}
         data = self._encode(frame | {"reply": reply, "interrupt": interrupt})
+        self._typed = None
         pending = self._pending[turn] = _Pending(data, Reply(turn, lambda: self._cancel(turn)))
         try:
             await self._link.send(data)
@@ -95,6 +108,21 @@ class Chat:
         if abort:
             self._run_errand(pending.reply._cancel_on(abort))
         return pending.reply
+
+    def prepare(
+        self,
+        content: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        parent: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Say what `send` would be given now, for the server to read ahead. It may be called at every key."""
+        with suppress(ChatError):  # `send` will say what is wrong with it
+            self._typed = self._encode({"type": "prepare", **_input(content, messages, parent, options)})
+            if not self._preparing and not self._failure:
+                self._preparing = True
+                self._run_errand(self._send_typed())
 
     def running(self) -> Reply | None:
         """The reply that is being generated, even if another client asked for it."""
@@ -115,6 +143,13 @@ class Chat:
         if size > self.limits["frame_bytes"]:  # the server would close the socket
             raise ChatError("invalid", f"the turn is {size} bytes, and the server takes {self.limits['frame_bytes']}")
         return data
+
+    async def _send_typed(self) -> None:
+        sent = None
+        while self._typed not in (sent, None):
+            await self._link.send(sent := self._typed or "")
+            await asyncio.sleep(PREPARE_SECONDS)
+        self._preparing = False
 
     async def _cancel(self, turn: str) -> None:
         if pending := self._pending.get(turn):
@@ -177,6 +212,8 @@ class Chat:
                     self._accept(turn, pending.message_id)
         for turn in self._pending:
             self._run_errand(self._resend(turn))
+        if self._typed:
+            self._run_errand(self._link.send(self._typed))
         self._ready.set()
 
     def _on_error(self, turn: str, frame: Frame) -> None:

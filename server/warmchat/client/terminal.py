@@ -111,7 +111,7 @@ class Terminal:
             await reply.cancel()
         self.write("")
 
-    async def converse(self, chat: Chat, system: str | None, options: dict[str, Any]) -> None:
+    async def converse(self, chat: Chat, system: str | None, options: dict[str, Any], read_ahead: bool) -> None:
         self.write(f"{chat.model}, session {chat.session}. Ctrl-C stops a reply, Ctrl-D leaves.\n", "dim")
         for message in chat.history():
             if message["role"] != "system" and not is_running(message):
@@ -119,11 +119,19 @@ class Terminal:
         if running := chat.running():
             await self.stream(running)
         preamble, draft = [] if system is None else [{"role": "system", "content": system}], ""
+
+        def messages_for(text: str) -> list[dict[str, str]]:
+            return [*preamble, {"role": "user", "content": text.rstrip("\r\n")}]
+
+        if self._prompt and read_ahead:
+            self._prompt.default_buffer.on_text_changed += lambda typed: chat.prepare(
+                messages=messages_for(typed.text) if typed.text else None, options=options
+            )
         while (line := await self.read(draft)) is not None:
             draft = ""
             if not line.strip():
                 continue
-            messages = [*preamble, {"role": "user", "content": line.rstrip("\r\n")}]
+            messages = messages_for(line)
             with _ctrl_c_cancels(sending := asyncio.create_task(chat.send(messages=messages, options=options))):
                 await asyncio.wait([sending])
             try:
@@ -138,7 +146,9 @@ class Terminal:
         self.write(f"To come back: warmchat chat --session {chat.session}", "dim")
 
 
-def run_chat(url: str, session: str | None, token: str | None, system: str | None, options: str) -> None:
+def run_chat(
+    url: str, session: str | None, token: str | None, system: str | None, options: str, read_ahead: bool
+) -> None:
     try:
         parsed = json.loads(options)
     except ValueError:
@@ -149,6 +159,6 @@ def run_chat(url: str, session: str | None, token: str | None, system: str | Non
     async def run() -> None:
         terminal = Terminal()
         async with connect(url, session, token=token, on_status=terminal.show_status) as chat:
-            await terminal.converse(chat, system, parsed)
+            await terminal.converse(chat, system, parsed, read_ahead)
 
     asyncio.run(run())

@@ -1,41 +1,62 @@
 """The engine: schedule, run, apply, on a thread of its own."""
 
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Many
+from concurrent.futures import Future
 from queue import SimpleQueue
 
 from warmchat.cache.interface import Cache
+from warmchat.engine.reading import Chunk, Reader, Reading
 from warmchat.engine.sampling import Row, choose
 from warmchat.engine.scheduler import Plan, Scheduler
 from warmchat.engine.sequence import Sequence
+from warmchat.engine.speculation import Proposer, Speculator
 from warmchat.engine.stopping import Reason
 from warmchat.runners.interface import Runner, Segment
 
 log = logging.getLogger(__name__)
 
 STUCK_SECONDS = 120
+IDLE_SECONDS = 600  # the cache is tended at least this often
 
 
 def _segment(sequence: Sequence, count: int) -> Segment:
     assert sequence.lease
-    tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-    logits = int(count == sequence.pending)
+    guesses = [guess.token for guess in sequence.draft[: sequence.checked]]
+    tokens = sequence.tokens[sequence.computed : sequence.computed + count] + guesses
+    logits = 1 + len(guesses) if count == sequence.pending else 0
     return Segment(tokens, sequence.computed, sequence.lease.pages, logits, sequence.regime, sequence.prompt_length)
 
 
 class Engine:
-    """`add`, `forget`, `wake` and `close` may be called from any thread."""
+    """`start` and `step` aside, any thread may call its methods."""
 
-    def __init__(self, runner: Runner, cache: Cache, after_step: Callable[[bool], None] = lambda idle: None) -> None:
-        """`after_step` is told whether the engine is about to wait for work."""
+    def __init__(
+        self,
+        runner: Runner,
+        cache: Cache,
+        after_step: Callable[[bool], None] = lambda idle: None,
+        proposers: Many[Proposer] = (),
+        row_cost: float = 1.0,
+    ) -> None:
+        """`after_step` is told whether the engine is about to wait for work.
+
+        `row_cost` is the time that each further row adds to a step, as a share of a step of one row.
+        """
         self.runner, self.cache = runner, cache
         self._after_step = after_step
-        self._scheduler = Scheduler(cache, runner.step_tokens, runner.shared_step_tokens, runner.regime)
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._scheduler = Scheduler(cache, runner.step_tokens, runner.shared_step_tokens, runner.regime, self._watch)
+        self._reader = Reader(runner, cache, row_cost, self._watch)
+        self._speculator = Speculator(proposers, row_cost)
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._forgotten: list[str] = []
+        self._forgotten: list[tuple[str, Future[None]]] = []
+        self._answered = False
         self._closing = False
         self._step_started: float | None = None
 
@@ -44,6 +65,12 @@ class Engine:
         started = self._step_started
         return self._thread.is_alive() and (started is None or time.monotonic() - started < STUCK_SECONDS)
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether all that was asked of it is done, reading ahead included."""
+        scheduler = self._scheduler
+        return self._inbox.empty() and not (self._step_started or scheduler.sequences or self._reader.readings)
+
     def start(self) -> None:
         self._thread.start()
 
@@ -51,21 +78,32 @@ class Engine:
         longest = sequence.prompt_length + sequence.criterion.max_tokens - 1
         if longest > self.cache.capacity:
             raise ValueError(f"a sequence of up to {longest} tokens cannot fit a cache of {self.cache.capacity}")
-        self._inbox.put(lambda: self._scheduler.add(sequence))
+        self._post(lambda: self._admit(sequence))
 
-    def forget(self, session: str) -> None:
+    def read(self, reading: Reading) -> None:
+        """Compute KV with time that no turn needs, unless the reading's session has a turn."""
+        self._post(lambda: self._read(reading))
+
+    def set_attached(self, session: str, attached: bool) -> None:
+        self._post(lambda: self._set_attached(session, attached))
+
+    def forget(self, session: str) -> Future[None]:
         """Drop a session's KV. Interrupt its sequence first."""
-
-        self._inbox.put(lambda: self._forgotten.append(session))
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._post(lambda: self._forgotten.append((session, done)))
+        return done
 
     def wake(self) -> None:
-        self._inbox.put(lambda: None)
+        self._woken.set()
 
     def close(self, timeout: float = 3.0) -> None:
         self._closing = True
         self.wake()
         if self._thread.is_alive():
             self._thread.join(timeout)
+        self.cache.close()
+        self._speculator.close()
         self.runner.close()
 
     def step(self) -> bool:
@@ -75,68 +113,153 @@ class Engine:
         except Exception as error:
             # Copying or cutting KV runs on the device too. Nothing says how far it got, so all KV goes.
             log.exception("The KV cache failed, and is emptied")
+            self._reader.readings.clear()
             for sequence in self._scheduler.clear():
-                sequence.listener.on_end("error", sequence.cached or 0, f"the KV cache raised {type(error).__name__}")
+                self._report_end(sequence, "error", f"the KV cache raised {type(error).__name__}")
             worked = True
         self._after_step(not worked)
         return worked
 
+    def _post(self, order: Callable[[], object]) -> None:
+        self._inbox.put(order)
+        self.wake()
+
+    def _run(self) -> None:
+        while not self._closing:
+            self._step_started = time.monotonic()
+            self._woken.clear()
+            if not self.step() and not self._closing:
+                self._step_started = None
+                self._woken.wait(IDLE_SECONDS)
+        self._end_interrupted()  # their KV is then saved, for the start that carries them on
+
     def _work(self) -> bool:
         while not self._inbox.empty():
             self._inbox.get()()
+        if self._answered:  # that token is delivered before any forward pass
+            self._answered = False
+            return True
         self._end_interrupted()
         while self._forgotten:
-            self.cache.forget(self._forgotten.pop())
+            self._forget(*self._forgotten.pop())
         plan = self._scheduler.plan()
         for sequence in self._scheduler.waiting:
             if not sequence.queued:
                 sequence.queued = True
                 sequence.listener.on_queued()
-        if plan:
-            self._extend(plan)
-        return bool(plan)
+        chunks = self._use_spare_rows(plan)
+        if plan or chunks:
+            self._extend(plan, chunks)
+        return bool(plan or chunks)
 
-    def _run(self) -> None:
-        while not self._closing:
-            self._step_started = time.monotonic()
-            if not self.step() and not self._closing:
-                self._step_started = None
-                self._inbox.get()()
+    def _watch(self, loads: list[Future[bool]]) -> None:
+        def wake_after_last(_: object) -> None:
+            if all(map(Future.done, loads)):
+                self.wake()
+
+        for load in loads:
+            load.add_done_callback(wake_after_last)
+
+    def _admit(self, sequence: Sequence) -> None:
+        self._scheduler.add(sequence)
+        logits = self._reader.take_answer(sequence.session, sequence.tokens)
+        if logits is not None and not sequence.criterion.interrupted:
+            sequence.counts.cached, self._answered = sequence.prompt_length, True
+            self._emit(sequence, logits)
+
+    def _read(self, reading: Reading) -> None:
+        if all(sequence.session != reading.claim.session for sequence in self._scheduler.sequences):
+            self._reader.add(reading)
+
+    def _set_attached(self, session: str, attached: bool) -> None:
+        if not attached:
+            self._reader.drop(session)
+        self.cache.set_attached(session, attached)
+
+    def _forget(self, session: str, done: Future[None]) -> None:
+        self._reader.drop(session)
+        self._speculator.forget(session)
+        self.cache.forget(session).add_done_callback(lambda _: done.set_result(None))
 
     def _end_interrupted(self) -> None:
-        for sequence in (*self._scheduler.running, *self._scheduler.waiting):
+        for sequence in self._scheduler.sequences:
             if sequence.criterion.interrupted:
                 self._end(sequence, "cancelled")
 
-    def _extend(self, plan: Plan) -> None:
+    def _use_spare_rows(self, plan: Plan) -> list[Chunk]:
+        """Guesses come first, and reading ahead only when no turn is waiting for anything."""
+        if any(sequence.alone for sequence, _ in plan):
+            return []
+        decoding = [sequence for sequence, _ in plan if sequence.pending == 1 and sequence.generated]
+        rows = sum(count for _, count in plan)
+        if decoding:
+            self._speculator.fill(decoding, rows, self.runner.step_tokens - rows)
+        for sequence in decoding:
+            assert sequence.lease
+            if self._scheduler.waiting or not self.cache.grow(sequence.lease, len(sequence.tokens) + sequence.checked):
+                sequence.checked = 0
+            rows += sequence.checked
+        is_calm = len(decoding) == len(plan) and not (self._scheduler.waiting or self._scheduler.restoring)
+        return self._reader.plan(rows) if is_calm and self._reader.readings else []
+
+    def _extend(self, plan: Plan, chunks: list[Chunk]) -> None:
+        batch = [*(_segment(sequence, count) for sequence, count in plan), *(chunk.segment for chunk in chunks)]
         try:
-            rows = iter(self.runner.submit([_segment(sequence, count) for sequence, count in plan]).collect())
+            rows: Iterator[Row] = iter(self.runner.submit(batch).collect())
         except Exception as error:
             # `computed` has not moved, so nothing half-written is ever reused.
             log.exception("A forward pass failed")
             for sequence, _ in plan:
                 self._end(sequence, "error", f"the model's forward pass raised {type(error).__name__}")
+            for chunk in chunks:
+                self._reader.finish(chunk, None)
             return
+        logits = (list(itertools.islice(rows, segment.logits)) for segment in batch)
         for sequence, count in plan:
             sequence.computed += count
-            if sequence.pending:
-                sequence.listener.on_reading(sequence.computed, len(sequence.tokens))
+            if own := next(logits):
+                self._check(sequence, own)
             else:
-                self._emit(sequence, next(rows))
+                sequence.listener.on_reading(sequence.computed, len(sequence.tokens))
+        for chunk in chunks:
+            self._reader.finish(chunk, next(logits))
 
-    def _emit(self, sequence: Sequence, logits: Row) -> None:
+    def _check(self, sequence: Sequence, logits: list[Row]) -> None:
+        """Emit a token from each row, until one differs from the guess that the next row rests on."""
+        draft, sequence.draft = sequence.draft, []
+        sequence.counts.proposed += sequence.checked
+        sequence.checked = 0
+        sequence.record.age()
+        for index, row in enumerate(logits):
+            guess = draft[index] if index < len(draft) else None
+            rests_on = guess.token if guess and index + 1 < len(logits) else None
+            goes_on = self._emit(sequence, row, rests_on)
+            if guess:  # even one that was not worth a row says how good its kind is
+                sequence.record.note(guess.kind, guess.token == sequence.tokens[-1])
+            if not goes_on or sequence.tokens[-1] != rests_on:
+                return
+            sequence.computed += 1
+
+    def _emit(self, sequence: Sequence, logits: Row, guess: int | None = None) -> bool:
+        """Say whether the sequence goes on."""
         try:
             choice = choose(logits, sequence.sampling, sequence.generated)
             stopped = sequence.listener.on_token(choice)
         except Exception as error:
             log.exception("Choosing a token failed")
             self._end(sequence, "error", f"choosing a token raised {type(error).__name__}")
-            return
+            return False
         sequence.tokens.append(choice.token)
+        sequence.counts.accepted += choice.token == guess
         sequence.alone = False
         if reason := "stop" if stopped else sequence.criterion.after(choice.token, sequence.generated):
             self._end(sequence, reason)
+        return not reason
 
     def _end(self, sequence: Sequence, reason: Reason, error: str | None = None) -> None:
         self._scheduler.remove(sequence)
-        sequence.listener.on_end(reason, sequence.cached or 0, error)
+        self._report_end(sequence, reason, error)
+
+    def _report_end(self, sequence: Sequence, reason: Reason, error: str | None) -> None:
+        self._speculator.end(sequence)
+        sequence.listener.on_end(reason, sequence.counts, error)

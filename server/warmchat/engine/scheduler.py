@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from warmchat.cache.interface import Cache
 from warmchat.engine.sequence import Sequence
@@ -13,8 +14,17 @@ Plan = list[tuple[Sequence, int]]  # how many tokens each sequence is extended b
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, step_tokens: int, shared_step_tokens: int, regime: Callable[[int], int]) -> None:
-        self._cache, self._regime = cache, regime
+    def __init__(
+        self,
+        cache: Cache,
+        step_tokens: int,
+        shared_step_tokens: int,
+        regime: Callable[[int], int],
+        watch: Callable[[list[Future[bool]]], None],
+    ) -> None:
+        """`watch` is given loads after which there should be another plan."""
+        self._cache, self._regime, self._watch = cache, regime, watch
+        self.restoring: dict[Sequence, list[Future[bool]]] = {}  # they hold up no others
         self._step_tokens, self._shared_step_tokens = step_tokens, shared_step_tokens
         self._most_running = min(MOST_RUNNING, step_tokens // 2)
         self.running: list[Sequence] = []  # in order of admission
@@ -25,6 +35,10 @@ class Scheduler:
     def waiting(self) -> list[Sequence]:
         return [sequence for queue in self._waiting.values() for sequence in queue]
 
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.running, *self.restoring, *self.waiting]
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.setdefault(sequence.owner, deque()).append(sequence)
 
@@ -34,18 +48,23 @@ class Scheduler:
             sequence.lease = None
             self.running.remove(sequence)
             return
+        if self.restoring.pop(sequence, None):
+            return
         self._waiting[sequence.owner].remove(sequence)
         if not self._waiting[sequence.owner]:
             del self._waiting[sequence.owner]
 
     def clear(self) -> list[Sequence]:
         """Drop all KV and all sequences, and return those."""
-        sequences, self.running, self._waiting = [*self.running, *self.waiting], [], {}
+        sequences, self.running, self.restoring, self._waiting = self.sequences, [], {}, {}
         self._cache.clear()
         return sequences
 
     def plan(self) -> Plan:
         """Decoding goes first, and prompts are read with what is left of the step."""
+        for sequence in [sequence for sequence, loads in self.restoring.items() if all(map(Future.done, loads))]:
+            self._requeue(sequence)
+        self._cache.tend()
         for sequence in list(self.running):
             self._make_room(sequence)
         while self._waiting and self._admit_next():
@@ -80,9 +99,9 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> None:
         if sequence.lease and sequence.regime != self._regime(len(sequence.tokens)):
-            self._preempt(sequence)  # it is admitted again under its new regime, and read afresh
+            self._requeue(sequence)  # it is admitted again under its new regime, and read afresh
         while sequence.lease and not self._cache.grow(sequence.lease, len(sequence.tokens)):
-            self._preempt(self._greediest())
+            self._requeue(self._greediest())
 
     def _admit_next(self) -> bool:
         shares = Counter(sequence.owner for sequence in self.running)
@@ -91,20 +110,26 @@ class Scheduler:
         sequence.regime = self._regime(len(sequence.tokens))
         lease = None
         if len(self.running) < self._most_running:
-            lease = self._cache.acquire(sequence.tokens, owner + bytes([sequence.regime]), sequence.session)
+            if not sequence.restored and (loads := self._cache.restore(sequence.tokens, sequence.claim)):
+                self.remove(sequence)
+                sequence.restored, self.restoring[sequence] = True, loads
+                self._watch(loads)
+                return True
+            lease = self._cache.acquire(sequence.tokens, sequence.claim)
+            sequence.restored = False
         if lease is None:
             if max(shares.values(), default=0) < shares[owner] + 2:
                 return False
-            self._preempt(self._greediest())
+            self._requeue(self._greediest())
             return True
         self.remove(sequence)
         if owner in self._waiting:
             self._waiting[owner] = self._waiting.pop(owner)
         sequence.lease, sequence.computed, sequence.queued = lease, lease.reused, False
-        if sequence.cached is None:
-            sequence.cached = min(sequence.prompt_length, lease.reused)
+        if (cached := sequence.counts.cached) is None:
+            sequence.counts.cached = min(sequence.prompt_length, lease.reused)
         elif not sequence.generated:
-            sequence.cached = min(sequence.cached, lease.reused)
+            sequence.counts.cached = min(cached, lease.reused)
         self.running.append(sequence)
         return True
 
@@ -113,7 +138,7 @@ class Scheduler:
         shares = Counter(sequence.owner for sequence in self.running)
         return max(reversed(self.running), key=lambda sequence: shares[sequence.owner])
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """Its KV stays cached, so it loses only what others take meanwhile."""
+    def _requeue(self, sequence: Sequence) -> None:
+        """Put it first in line. Its KV stays cached, so it loses only what others take meanwhile."""
         self.remove(sequence)
         self._waiting.setdefault(sequence.owner, deque()).appendleft(sequence)

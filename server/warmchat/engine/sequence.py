@@ -1,11 +1,19 @@
 """One turn's tokens as the engine sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from warmchat.cache.interface import Lease
+from warmchat.cache.interface import Claim, Lease
+from warmchat.engine.guesses import Guess, Record
 from warmchat.engine.sampling import Choice, Sampling
 from warmchat.engine.stopping import Reason, StoppingCriterion
+
+
+@dataclass(slots=True)
+class Counts:
+    cached: int | None = None  # prompt tokens that needed no computing, once that is known
+    proposed: int = 0
+    accepted: int = 0
 
 
 class Listener(Protocol):
@@ -21,7 +29,7 @@ class Listener(Protocol):
     def on_token(self, choice: Choice) -> bool:
         """Return True to end the reply here, with the reason `stop`."""
 
-    def on_end(self, reason: Reason, cached_tokens: int, error: str | None) -> None:
+    def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
         """Called exactly once, unless the engine is closed first."""
 
 
@@ -35,13 +43,27 @@ class Sequence:
     criterion: StoppingCriterion
     listener: Listener
     alone: bool = False  # run beside no other sequence until the next token is chosen
+    shared: int = 0  # leading tokens that are the server's own
+    draft_tokens: int = 0  # the most to guess at a step
 
-    # The scheduler's own.
+    # The engine's own.
     lease: Lease | None = None
     regime: int = 0
     computed: int = 0  # leading tokens that have KV
-    cached: int | None = None  # prompt tokens that needed no computing
     queued: bool = False
+    restored: bool = False  # lower tiers have been asked since it last ran
+    counts: Counts = field(default_factory=Counts)
+    draft: list[Guess] = field(default_factory=list)
+    checked: int = 0  # how many of those get a row in this step
+    record: Record = field(default_factory=Record)
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.owner + bytes([self.regime]), self.session, self.shared)
+
+    @property
+    def most_guesses(self) -> int:
+        return min(self.draft_tokens, self.criterion.max_tokens - self.generated - 1)
 
     @property
     def generated(self) -> int:

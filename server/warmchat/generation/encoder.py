@@ -18,6 +18,9 @@ class Memo:
     """One session's tokenised text. It keeps what the last prompt used, so it never outgrows one prompt or two."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.current: dict[Stretch, list[int]] = {}
         self.previous: dict[Stretch, list[int]] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
@@ -67,8 +70,8 @@ class Encoder:
         ids: list[int] = []
         for stretch in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
             known = memo.current.get(stretch) or memo.previous.get(stretch)
-            memo.current[stretch] = known or self._encode_stretch(*stretch)
-            ids += memo.current[stretch]
+            known = memo.current[stretch] = known or self._encode_stretch(*stretch)
+            ids += known
             if stretch[2]:
                 ids.append(self._ids[stretch[2]])
         return ids

@@ -1,36 +1,34 @@
-"""Loads the model that the settings name, sizes its cache, and warms it up."""
+"""Loads the model that the settings name, and warms it up."""
 
 import json
-import logging
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
 from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from warmchat.cache.interface import Cache
-from warmchat.engine.sampling import Sampling, choose
+from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError, first_line
 from warmchat.generation.encoder import Encoder, Memo
-from warmchat.generation.generator import LoadedModel
+from warmchat.generation.generator import Draft, LoadedModel
+from warmchat.generation.memory import add_tiers, open_caches
 from warmchat.generation.prompt import PromptBuilder
 from warmchat.generation.template import Template
 from warmchat.generation.vocabulary import Vocabulary
+from warmchat.generation.warming import warm_up
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.runners.checkpoint import Checkpoint, Progress, find_checkpoint
-from warmchat.runners.choose import choose_runner, free_memory
-from warmchat.runners.interface import Runner, Segment
+from warmchat.runners.choose import choose_runner
+from warmchat.runners.interface import Runner
 from warmchat.settings import Settings
-
-log = logging.getLogger(__name__)
 
 UNSTATED_CONTEXT = 4096
 UNSTATED_TEMPERATURE = 0.7
-LEAST_CONTEXT = 8
-CPU_KV_MEMORY = 2 << 30
+DRAFT_TOKENS = 15
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
@@ -57,7 +55,7 @@ def _model_defaults(config: dict[str, Any]) -> Options:
     if config.get("do_sample") is False:
         given["temperature"] = 0
     try:
-        return Options.parse(given).over(Options(temperature=UNSTATED_TEMPERATURE))
+        return Options.parse(given).over(Options(temperature=UNSTATED_TEMPERATURE, draft_tokens=DRAFT_TOKENS))
     except Refusal as refusal:
         raise StartupError(f"the model's generation_config.json has a bad {refusal}") from None
 
@@ -67,36 +65,33 @@ def _end_tokens(*sources: int | list[int] | None) -> frozenset[int]:
     return frozenset(token for tokens in listed for token in tokens if token is not None)
 
 
-def _open_cache(runner: Runner, settings: Settings, context: int) -> tuple[Cache, int]:
-    """The cache, and the context that it can hold."""
-    memory = settings.kv_memory
-    if memory is None:
-        free = free_memory(runner.device)
-        roomy = max(CPU_KV_MEMORY, (context + 64) * runner.token_bytes)
-        memory = min(roomy, free // 2) if runner.device == "cpu" else free * 3 // 4
-    try:
-        cache = runner.open_cache(memory)
-    except (OSError, RuntimeError, OverflowError) as error:
-        raise StartupError(f"--kv-memory: cannot set aside {memory >> 20}MB: {first_line(error)}") from error
-    if cache.capacity >= context:
-        return cache, context
-    wanted = f"a context of {context} needs --kv-memory {((context + 64) * runner.token_bytes >> 20) + 1}MB"
-    if settings.context or cache.capacity < LEAST_CONTEXT:
-        raise StartupError(f"the KV cache holds only {cache.capacity} tokens: {wanted}")
-    log.warning("The context is cut to the %d tokens that the KV cache holds: %s", cache.capacity, wanted)
-    return cache, cache.capacity
-
-
-def _warm_up(model: LoadedModel) -> None:
+def _check_template(model: LoadedModel) -> None:
     greeting = Message(id="", parent="", turn="", role="user", content="Hi")
     try:
-        tokens = model.prompts.build([greeting], Options(), date.today(), Memo()).tokens[: model.runner.step_tokens]
+        model.prompts.build([greeting], Options(), date.today(), Memo())
     except Refusal as refusal:
         raise StartupError(f"cannot build even a one-word prompt: {str(refusal).removeprefix('messages: ')}") from None
-    lease = model.cache.acquire(tokens, b"", "")
-    assert lease
-    choose(model.runner.submit([Segment(tokens, 0, lease.pages)]).collect()[0], Sampling(temperature=1), 0)
-    model.cache.release(lease, [])
+
+
+def _runner(checkpoint: Checkpoint, settings: Settings, context: int, progress: Progress) -> Runner:
+    return choose_runner(
+        checkpoint,
+        device=settings.device,
+        precision=settings.precision,
+        context=context,
+        threads=settings.threads,
+        cache_dir=settings.cache_dir,
+        progress=progress,
+    )
+
+
+def _draft_checkpoint(name: str, tokenizer: Any, progress: Progress) -> Checkpoint:
+    checkpoint = find_checkpoint(name, progress)
+    ours, theirs = tokenizer.get_vocab(), _tokenizer(checkpoint).get_vocab()
+    # A family's larger models may have a few more control tokens.
+    if len(ours.items() ^ theirs.items()) > len(ours) // 100:
+        raise StartupError(f"--draft-model: {name} does not have the same tokenizer as the model")
+    return checkpoint
 
 
 def assemble(
@@ -107,11 +102,13 @@ def assemble(
     context: int,
     fingerprint: str,
     generation_config: dict[str, Any],
+    draft_runner: Runner | None = None,
 ) -> LoadedModel:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    cache, context = _open_cache(runner, settings, context)
+    (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context)
+    add_tiers(cache, runner, fingerprint, settings, context)
     encoder = Encoder(backend, template.source, tokenizer.unk_token)
     return LoadedModel(
         name=settings.model,
@@ -123,6 +120,7 @@ def assemble(
         vocabulary=Vocabulary(backend),
         end_tokens=_end_tokens(generation_config.get("eos_token_id"), tokenizer.eos_token_id),
         defaults=settings.default_options.over(_model_defaults(generation_config)),
+        draft=Draft(draft_runner, draft_caches[0], context) if draft_runner else None,
     )
 
 
@@ -136,16 +134,16 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     tokenizer = _tokenizer(checkpoint)
     template = Template(tokenizer, settings.chat_template)
     config = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None)} | _generation_config(checkpoint)
-    runner = choose_runner(
-        checkpoint,
-        device=settings.device,
-        precision=settings.precision,
-        context=context,
-        threads=settings.threads,
-        cache_dir=settings.cache_dir,
-        progress=progress,
-    )
+    small = _draft_checkpoint(settings.draft_model, tokenizer, progress) if settings.draft_model else None
+    runner = _runner(checkpoint, settings, context, progress)
+    draft_runner = _runner(small, settings, context, progress) if small else None
     progress("Warming up", 0, 0)
-    model = assemble(settings, tokenizer, template, runner, context, checkpoint.fingerprint, config)
-    _warm_up(model)
-    return model
+    model = assemble(settings, tokenizer, template, runner, context, checkpoint.fingerprint, config, draft_runner)
+    _check_template(model)
+    costs, draft = warm_up(runner, model.cache), model.draft
+    if draft and small:
+        if not (isinstance(model.cache, PagedCache) and isinstance(draft.cache, PagedCache)):
+            raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
+        step_cost = warm_up(draft.runner, draft.cache).step / costs.step
+        draft = replace(draft, context=min(draft.context, small.context or context), step_cost=step_cost)
+    return replace(model, row_cost=costs.row, draft=draft)

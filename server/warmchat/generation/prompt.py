@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property, lru_cache
 
+from warmchat.cache.interface import common_prefix
 from warmchat.generation.encoder import Encoder, Memo
 from warmchat.generation.exchanges import Dialogue, read_path
 from warmchat.generation.template import Template
@@ -23,10 +25,11 @@ class Prompt:
     tokens: list[int]
     opening: str
     dropped: int  # messages left out to fit the context
+    shared: int = 0  # leading tokens that are the server's own
 
 
 class PromptBuilder:
-    """Safe to call from several threads, each with its own memo."""
+    """Safe to call from several threads, even with one memo."""
 
     def __init__(
         self, template: Template, encoder: Encoder, context: int, system_prompt: str | None, vocabulary: int
@@ -34,6 +37,13 @@ class PromptBuilder:
         self.template, self._encoder = template, encoder
         self._context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
         self._hopeless = context * encoder.longest_token  # a text longer than this is not worth tokenising
+        self.server_tokens = lru_cache(32)(self._server_tokens)
+
+    @cached_property
+    def closing_tokens(self) -> int:
+        """How many tokens the template puts after a user's text."""
+        first, second = (tokens[::-1] for tokens in self._samples(date.today()))
+        return common_prefix(first, second)
 
     def build(self, path: Sequence[Message], options: Options, today: date, memo: Memo) -> Prompt:
         dialogue = read_path(path, self._system_prompt)
@@ -58,7 +68,21 @@ class PromptBuilder:
             raise Refusal("invalid", "content: the prompt is empty", field="content")
         if max(tokens) >= self._vocabulary:  # it would fail the step for everyone in the batch
             raise Refusal("invalid", f"content: the model has no embedding for token {max(tokens)}", field="content")
-        return Prompt(tokens, dialogue.opening, sum(map(len, dialogue.exchanges[:first])))
+        shared = common_prefix(self.server_tokens(today), tokens)
+        return Prompt(tokens, dialogue.opening, sum(map(len, dialogue.exchanges[:first])), shared)
+
+    def _server_tokens(self, today: date) -> list[int]:
+        """What every prompt begins with, under a system prompt of the server's."""
+        if self._system_prompt is None:
+            return []
+        first, second = self._samples(today)
+        return first[: common_prefix(first, second)]
+
+    def _samples(self, today: date) -> Iterator[list[int]]:
+        for text in "a7":
+            dialogue = read_path([Message(id="", parent="", turn="", role="user", content=text)], self._system_prompt)
+            rendered = self.template.render(dialogue.messages(0), "", today, self._encoder.escape)
+            yield self._encoder.encode(rendered, Memo())
 
     def _trim_points(self, dialogue: Dialogue, budget: int, memo: Memo) -> Iterator[int]:
         """The exchanges at which the prompt might start, in order.
@@ -71,7 +95,8 @@ class PromptBuilder:
             yield 0
         if not newest:
             return
-        sizes = [sum(self._size(message, memo) for message in exchange) for exchange in dialogue.exchanges]
+        known, memo.message_tokens = memo.message_tokens, {}
+        sizes = [sum(self._size(message, known, memo) for message in exchange) for exchange in dialogue.exchanges]
         starts = [0, *itertools.accumulate(sizes)]
         step = self._context // TRIM_STEPS
         for index in range(int(short), newest):
@@ -80,9 +105,10 @@ class PromptBuilder:
                 yield index
         yield newest
 
-    def _size(self, message: Message, memo: Memo) -> int:
+    def _size(self, message: Message, known: dict[tuple[str, int], int], memo: Memo) -> int:
         text = text_of(message)
         key = (message["id"], len(text))  # a running reply grows under the same id
-        if key not in memo.message_tokens:
-            memo.message_tokens[key] = self._context if len(text) > self._hopeless else self._encoder.count(text)
-        return memo.message_tokens[key] + MESSAGE_OVERHEAD
+        if (size := known.get(key)) is None:
+            size = self._context if len(text) > self._hopeless else self._encoder.count(text)
+        memo.message_tokens[key] = size
+        return size + MESSAGE_OVERHEAD

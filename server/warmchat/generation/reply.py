@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmchat.engine.sampling import Choice
+from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.generation.tracker import DeltaTracker
 from warmchat.generation.vocabulary import Vocabulary
@@ -19,8 +20,8 @@ PACE_SECONDS = 0.03  # between deliveries, unless a reply begins or ends
 @dataclass(frozen=True, slots=True)
 class End:
     reason: Reason
-    cached_tokens: int
-    error: str | None
+    error: str | None = None
+    counts: Counts = field(default_factory=Counts)
 
 
 @dataclass(slots=True)
@@ -122,8 +123,8 @@ class Reply:
         self._made += 1
         return self._tracker.stopped
 
-    def on_end(self, reason: Reason, cached_tokens: int, error: str | None) -> None:
-        self._post(Update(self._tracker.finish(), end=End(reason, cached_tokens, error)))
+    def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
+        self._post(Update(self._tracker.finish(), end=End(reason, error, counts)))
 
     def _named(self, token: int, logprob: float) -> Alternative:
         return Alternative(id=token, text=self._vocabulary.label(token), logprob=logprob)

@@ -13,6 +13,7 @@ from warmchat.kernels.layout import (
     FIRST_PARTIAL,
     FIRST_ROW,
     PAGE_TABLE,
+    PARTIALS_PER_ROW,
     ROW_COUNT,
     Floats,
     Model,
@@ -111,7 +112,8 @@ def attend(shape: Shape, model: Model, rows: Rows, scratch: Scratch, layer: int,
 
             for i in range(height):
                 row, head = (first + i) // group, kv_head * group + (first + i) % group
-                into, result = ((item[FIRST_PARTIAL] + row) * shape.heads + head) * record, RESULTS + i * record
+                partial = item[FIRST_PARTIAL] + row * item[PARTIALS_PER_ROW]
+                into, result = (partial * shape.heads + head) * record, RESULTS + i * record
                 if block == item[FIRST_BLOCK]:
                     for j in range(0, record, LANES):
                         store(scratch.partials, into + j, load(private, result + j))

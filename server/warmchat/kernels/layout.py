@@ -16,7 +16,7 @@ Ints = NDArray[np.int64]
 HUGE_PAGE = 2 << 20
 
 # The columns of `Rows.items`. An item is attention for some rows of one sequence over a range of its blocks.
-FIRST_ROW, ROW_COUNT, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PAGE_TABLE = range(6)
+FIRST_ROW, ROW_COUNT, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PARTIALS_PER_ROW, PAGE_TABLE = range(7)
 
 
 class Shape(NamedTuple):

@@ -85,26 +85,43 @@ class Hello(Model):
     cursor: str | None = None
 
 
-class Send(Model):
-    turn: Id
+class Input(Model):
+    """Messages to add to a conversation."""
+
     content: Content = None
     messages: list[SentMessage] | None = None
     parent: Id | None = None
     options: Options = Field(default_factory=Options)
-    reply: bool = True
-    interrupt: bool = False
 
     @model_validator(mode="after")
-    def _is_coherent(self) -> Self:
+    def _has_one_form(self) -> Self:
         if self.content is not None and self.messages is not None:
             raise fault("invalid", "messages", "give either content or messages, not both")
-        if not self.reply and self.content is None and not self.messages:
-            raise fault("invalid", "messages", "with reply: false there must be a message to add")
         return self
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content or self.messages)
 
     def bodies(self) -> list[dict[str, Any]]:
         sent = self.messages or [] if self.content is None else [SentMessage(role="user", content=self.content)]
         return [message.body() for message in sent]
+
+
+class Send(Input):
+    turn: Id
+    reply: bool = True
+    interrupt: bool = False
+
+    @model_validator(mode="after")
+    def _adds_something(self) -> Self:
+        if not self.reply and self.content is None and not self.messages:
+            raise fault("invalid", "messages", "with reply: false there must be a message to add")
+        return self
+
+
+class Prepare(Input):
+    pass
 
 
 class Cancel(Model):
@@ -115,15 +132,13 @@ class Ping(Model):
     pass
 
 
-ClientFrame = Hello | Send | Cancel | Ping
-TYPES: dict[str, type[ClientFrame]] = {"hello": Hello, "send": Send, "cancel": Cancel, "ping": Ping}
+ClientFrame = Hello | Send | Prepare | Cancel | Ping
+TYPES: dict[str, type[ClientFrame]] = {"hello": Hello, "send": Send, "prepare": Prepare, "cancel": Cancel, "ping": Ping}
 
 
 def parse_frame(frame: Frame) -> ClientFrame:
     fields = dict(frame)
     kind = fields.pop("type", None)
-    if kind == "prepare":
-        raise Refusal("unsupported", "type: this server does not read ahead", field="type")
     if not isinstance(kind, str):
         raise Refusal("bad_frame", f"type: expected one of {', '.join(TYPES)}", field="type")
     if kind not in TYPES:

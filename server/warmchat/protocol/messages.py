@@ -12,6 +12,8 @@ class Usage(TypedDict):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    proposed_tokens: int
+    accepted_tokens: int
 
 
 class Timing(TypedDict):

@@ -28,11 +28,12 @@ class Options(Model):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    draft_tokens: Annotated[int, Field(ge=0, le=31)] | None = None
 
     unsupported = frozenset(
         {
             *("min_tokens", "stop_token_ids", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-            *("bad_words", "logit_bias", "word_bias", "soft_prompt", "beams", "length_penalty", "draft_tokens"),
+            *("bad_words", "logit_bias", "word_bias", "soft_prompt", "beams", "length_penalty"),
             *("prompt_logprobs", "logits", "prompt_logits", "tools", "tool_choice", "json_schema", "template_args"),
         }
     )

@@ -12,11 +12,12 @@ from warmchat.kernels.layout import Floats, Model, Rows, new_pool, new_scratch
 from warmchat.kernels.step import run_step
 from warmchat.kernels.target import BLOCK, PAGE
 from warmchat.kernels.team import Team
+from warmchat.runners.fused_pages import FusedPages
 from warmchat.runners.interface import HostLogits, Logits, Segment
 from warmchat.runners.quantised import Quantised
 
 ITEM_ROWS = 20  # rows in one attention task
-SPARE_PARTIALS = 512  # room for decoding rows to make each block a task of its own
+SPARE_PARTIALS = 512  # room for short segments to make each block a task of its own
 TABLE_SLICE = 4096  # positions worked out at a time, which bounds the memory used
 
 
@@ -62,7 +63,7 @@ class FusedRunner:
         pages = memory // (self.token_bytes * PAGE)
         rotations = _rotations(self._packed, min(self._context, pages * PAGE))
         self._model = self._model._replace(pool=new_pool(self._shape, pages), rotations=rotations)
-        return PagedCache(pages, PAGE, self._copy_page)
+        return PagedCache(pages, FusedPages(self._model.pool, self._shape))
 
     def regime(self, length: int) -> int:
         return 0
@@ -74,9 +75,6 @@ class FusedRunner:
 
     def close(self) -> None:
         self._team.close()
-
-    def _copy_page(self, source: int, target: int) -> None:
-        self._model.pool[:, target] = self._model.pool[:, source]
 
     def _rows(self, batch: Sequence[Segment]) -> Rows:
         tokens = [token for segment in batch for token in segment.tokens]
@@ -102,14 +100,15 @@ class FusedRunner:
             for index, embedding in segment.embeddings.items():
                 hidden[row + index] = embedding
             blocks = -(-segment.end // BLOCK)
-            if count == 1 and blocks <= spare:
-                spare -= blocks
-                items += [(row, 1, block, block + 1, partial + block, table) for block in range(blocks)]
-                partial_starts.append(partial + blocks)
+            if count <= ITEM_ROWS and count * blocks <= spare:
+                spare -= count * blocks
+                items += [(row, count, block, block + 1, partial + block, blocks, table) for block in range(blocks)]
+                partial_starts += range(partial + blocks, partial + count * blocks + 1, blocks)
                 continue
             for first in range(0, count, ITEM_ROWS):
                 height = min(ITEM_ROWS, count - first)
-                items.append((row + first, height, 0, -(-(span[first] + height) // BLOCK), partial + first, table))
+                end_block = -(-(span[first] + height) // BLOCK)
+                items.append((row + first, height, 0, end_block, partial + first, 1, table))
             partial_starts += range(partial + 1, partial + count + 1)
         return Rows(
             hidden=hidden.reshape(-1),

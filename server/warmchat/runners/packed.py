@@ -40,12 +40,12 @@ class PackedRunner:
         except Exception:
             self.close()
             raise
-        self.token_bytes = sum(tensor.nbytes for layer in self._pool.layers for tensor in layer) // PAGE
+        self.token_bytes = self._pool.page_bytes // PAGE
 
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
         self._open_pool(max(1, pages))
-        return PagedCache(pages, PAGE, self._pool.copy_page)
+        return PagedCache(pages, self._pool)
 
     def regime(self, length: int) -> int:
         return 0

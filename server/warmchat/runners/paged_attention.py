@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
+from warmchat.cache.interface import Bytes
 from warmchat.runners.interface import Segment, Unsuitable
 
 PAGE = 16
@@ -18,6 +20,9 @@ HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_at
 class Pool:
     """Keys and values as `[KV head, slot, size]`, for each attention call of a forward pass."""
 
+    page_size = PAGE
+    layout = f"pages of {PAGE}, torch {torch.__version__}, transformers {transformers.__version__}"
+
     def __init__(self, pages: int) -> None:
         self._slots = pages * PAGE
         self.layers: list[tuple[Tensor, Tensor]] = []
@@ -28,10 +33,29 @@ class Pool:
             self.layers.append((self._like(keys), self._like(values)))
         return self.layers[index]
 
-    def copy_page(self, source: int, target: int) -> None:
-        with torch.inference_mode():
-            for tensor in (tensor for layer in self.layers for tensor in layer):
-                tensor[:, target * PAGE : (target + 1) * PAGE] = tensor[:, source * PAGE : (source + 1) * PAGE]
+    @property
+    def page_bytes(self) -> int:
+        return sum(part.nbytes for part in self._parts(0))
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int) -> None:
+        for into, part in zip(self._parts(target), self._parts(source), strict=True):
+            into.copy_(part)
+
+    @torch.inference_mode()
+    def export(self, page: int, count: int) -> Bytes:
+        parts = [torch.nn.functional.pad(part[:, :count], (0, 0, 0, PAGE - count)) for part in self._parts(page)]
+        return torch.cat([part.flatten().view(torch.uint8) for part in parts]).cpu().numpy()
+
+    @torch.inference_mode()
+    def load(self, page: int, data: Bytes) -> None:
+        parts = self._parts(page)
+        pieces = torch.from_numpy(data).to(parts[0].device).split([part.nbytes for part in parts])
+        for part, piece in zip(parts, pieces, strict=True):
+            part.copy_(piece.view(part.dtype).view(part.shape))
+
+    def _parts(self, page: int) -> list[Tensor]:
+        return [tensor[:, page * PAGE : (page + 1) * PAGE] for layer in self.layers for tensor in layer]
 
     def _like(self, states: Tensor) -> Tensor:
         return states.new_empty((states.shape[0], self._slots, states.shape[2]))

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from warmchat.cache.interface import Claim
 from warmchat.runners.interface import Runner, Segment, Unsuitable
 
 PROBE_LENGTH = 24
@@ -26,7 +27,7 @@ def probe(runner: Runner, expected: NDArray[np.float32], state_bytes: int = 0) -
     tokens = probe_tokens(expected.shape[1], len(expected))
     cache = runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes + 2 * state_bytes)
     sequences = [tokens[::-1], tokens]
-    leases = [cache.acquire(sequence, b"probe", str(index)) for index, sequence in enumerate(sequences)]
+    leases = [cache.acquire(sequence, Claim(b"probe", str(index))) for index, sequence in enumerate(sequences)]
     rows = []
     for start, end in ((0, len(tokens) // 3), (len(tokens) // 3, len(tokens) - 1), (len(tokens) - 1, len(tokens))):
         batch = [

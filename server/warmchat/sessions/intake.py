@@ -45,7 +45,8 @@ class Intake:
     async def draft(self, memo: Memo, *, admitted: bool = False) -> Draft:
         """A send that was `admitted` by an earlier draft is not held to the size limit again."""
         settings, generator = self._services.settings, self._services.generator
-        placement = place(self._log.transcript, self._send, system_is_fixed=settings.system_prompt is not None)
+        send, is_fixed = self._send, settings.system_prompt is not None
+        placement = place(self._log.transcript, send, send.turn, reply=send.reply, system_is_fixed=is_fixed)
         last = placement.path[-1]
         meta = self._log.meta or Meta(generator.model.name, self._arrived, self._arrived)
         added = [*placement.added, last] if self._send.reply else placement.added

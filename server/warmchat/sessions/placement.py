@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.frames import Send, SentMessage
+from warmchat.protocol.frames import Input, SentMessage
 from warmchat.protocol.messages import ROOT, Message, is_running, text_of
 from warmchat.protocol.transcript import Transcript
 
@@ -31,7 +31,9 @@ def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> M
     return None
 
 
-def place(transcript: Transcript, send: Send, *, system_is_fixed: bool) -> Placement:
+def place(
+    transcript: Transcript, send: Input, turn: str = "", *, reply: bool = True, system_is_fixed: bool
+) -> Placement:
     parent = send.parent or transcript.head
     if parent != ROOT and parent not in transcript.messages:
         raise Refusal("unknown_parent", f"parent: this session has no message {parent!r}", field="parent")
@@ -42,17 +44,17 @@ def place(transcript: Transcript, send: Send, *, system_is_fixed: bool) -> Place
             raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
         message = _equal_child(transcript, parent, body)
         if message is None:
-            added.append(message := _new_message(parent, send.turn, body))
+            added.append(message := _new_message(parent, turn, body))
         path.append(message)
         parent = message["id"]
     if not path:
         raise Refusal("invalid", "content: there is nothing to reply to", field="content")
-    if send.reply:
+    if reply:
         opening = ""
         if path[-1]["role"] == "assistant":
             continued = path.pop()
             parent, opening = continued["parent"], text_of(continued)
-        path.append(_new_message(parent, send.turn, {"role": "assistant", "content": opening, "reason": None}))
+        path.append(_new_message(parent, turn, {"role": "assistant", "content": opening, "reason": None}))
     return Placement(added, path)
 
 

@@ -27,6 +27,10 @@ class Quota:
         self._turns: Counter[str] = Counter()
         self._holds: Counter[SessionKey] = Counter()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._holds)
+
     @contextmanager
     def socket(self, owner: str) -> Iterator[None]:
         if self._sockets[owner] >= self._settings.max_sockets:

@@ -1,11 +1,13 @@
 """What all of a server's sessions share."""
 
 import asyncio
+import hashlib
 from collections.abc import Coroutine, Sequence
 from datetime import date
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from warmchat.cache.files import remove_session
 from warmchat.generation.encoder import Memo
 from warmchat.generation.generator import Generator
 from warmchat.generation.prompt import Prompt
@@ -13,12 +15,17 @@ from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.sessions.quota import Quota
 from warmchat.settings import Settings
-from warmchat.store.interface import Store
+from warmchat.store.interface import SessionKey, Store
 from warmchat.store.journal import Journal
 
 Result = TypeVar("Result")
 
 BUILDS_PER_OWNER = 2  # so that one identity's long pastes cannot take every tokenising thread
+FORGET_SECONDS = 5.0
+
+
+def cache_name(key: SessionKey) -> str:
+    return hashlib.sha256(f"{key.id} {key.owner}".encode()).hexdigest()[:32]
 
 
 class Services:
@@ -47,6 +54,13 @@ class Services:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def forget(self, key: SessionKey) -> None:
+        """Drop a session's KV, also that of other models and from before this one has loaded."""
+        if hasattr(self, "generator"):
+            forgetting = asyncio.wrap_future(self.generator.engine.forget(cache_name(key)))
+            await asyncio.wait([forgetting], timeout=FORGET_SECONDS)
+        await asyncio.to_thread(remove_session, self.settings.cache_dir, cache_name(key))
 
     async def build_prompt(
         self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 from warmchat.generation.encoder import Memo
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import Send
+from warmchat.protocol.frames import Prepare, Send
 from warmchat.sessions.intake import Intake
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded, frame_of
+from warmchat.sessions.lookahead import Lookahead
 from warmchat.sessions.services import Services
-from warmchat.sessions.turn import Turn, cache_name
+from warmchat.sessions.turn import Turn
 from warmchat.store.interface import Event, SessionKey, Signal, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Session:
         self.key, self._services, self._on_unused = key, services, on_unused
         self._log = SessionLog(key, services.journal, self._publish)
         self._memo = Memo()
+        self._lookahead = Lookahead(services, self._log, self._memo)
         self._subscribers: set[Subscriber] = set()
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
         self._users = 0
@@ -70,10 +72,16 @@ class Session:
                 ready |= {"seq": session_log.seq - len(missed), "cursor": cursor}
             subscriber.greet(ready, map(frame_of, missed or ()))
             self._subscribers.add(subscriber)
+            self._lookahead.set_attached(True)
             self._set_timer()
 
     def detach(self, subscriber: Subscriber) -> None:
         self._subscribers.discard(subscriber)
+        self._lookahead.set_attached(bool(self._subscribers))
+
+    def prepare(self, subscriber: Subscriber, frame: Prepare) -> None:
+        if not subscriber.dismissed:
+            self._lookahead.prepare(frame, subscriber.push)
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
         """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
@@ -111,9 +119,9 @@ class Session:
                     return False
             await self._abandon_turn()
             # First, as the store may carry out a deletion that it never confirms.
-            self._memo = Memo()
-            if hasattr(self._services, "generator"):
-                self._services.generator.engine.forget(cache_name(self.key))
+            self._lookahead.set_attached(False)
+            self._memo.clear()
+            await self._services.forget(self.key)
             try:
                 deleted = await self._services.store.delete(self.key)
             except StoreUnavailable:
@@ -122,6 +130,7 @@ class Session:
             if deleted or self._log.seq:
                 self._close_sockets(Close.DELETED, "the session was deleted")
             self._log.reset(None)
+            self._lookahead.set_attached(bool(self._subscribers))
             return deleted
 
     async def suspend(self) -> None:
@@ -151,9 +160,12 @@ class Session:
             if was_running:
                 # The reply before it has its final text now.
                 draft = await intake.draft(self._memo, admitted=True)
+            self._lookahead.stop(send.options)
             await intake.commit(draft)
             if prompt := draft.prompt:
                 self._run(lambda turn: turn.generate(prompt))
+            else:
+                self._lookahead.resume()
 
     async def _refresh(self) -> None:
         """Catch up with the store, and carry on a reply that nobody here is running."""
@@ -187,6 +199,7 @@ class Session:
             turn.cancel()
             held.close()
             self._turn = None
+            self._lookahead.resume()
             self._set_timer()
 
         self._turn = (turn, self._services.spawn(run()))

@@ -18,14 +18,10 @@ from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.record import Record, prompt_digest
-from warmchat.sessions.services import Services
-from warmchat.store.interface import Meta, SessionKey
+from warmchat.sessions.services import Services, cache_name
+from warmchat.store.interface import Meta
 
 log = logging.getLogger(__name__)
-
-
-def cache_name(key: SessionKey) -> str:
-    return f"{key.id} {key.owner}"
 
 
 class Turn:
@@ -59,13 +55,13 @@ class Turn:
         suspected = self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("Turn %s failed: the server died three times while running it, the last time alone", self.key)
-            await self._store(Update(end=End("error", 0, "the server kept stopping while it ran this turn")))
+            await self._store(Update(end=End("error", "the server kept stopping while it ran this turn")))
             return
         if not suspected:
             await self._amend(recovered_at=len(self._tokens), tried_alone=False)
         prompt = await self._same_prompt(memo)
         if prompt is None:
-            await self._store(Update(end=End("cancelled", 0, None)))
+            await self._store(Update(end=End("cancelled")))
         elif not suspected:
             await self.generate(prompt)
         else:
@@ -142,8 +138,10 @@ class Turn:
             "reason": end.reason,
             "usage": {
                 "prompt_tokens": self._record.prompt_tokens,
-                "cached_tokens": end.cached_tokens,
+                "cached_tokens": end.counts.cached or 0,
                 "completion_tokens": len(self._tokens),
+                "proposed_tokens": end.counts.proposed,
+                "accepted_tokens": end.counts.accepted,
             },
             "timing": {"first_token_ms": self._first_token_ms, "total_ms": self._elapsed_ms()},
         }

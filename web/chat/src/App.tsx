@@ -43,7 +43,14 @@ export function App() {
     document.title = title ? `${title} · warmchat` : "warmchat";
   }, [title]);
   useEffect(() => {
-    if (drawer) document.querySelector<HTMLElement>("nav button")?.focus();
+    if (!drawer) return;
+    document.querySelector<HTMLElement>("nav button")?.focus();
+    const wide = matchMedia("(width >= 48rem)");
+    wide.onchange = () => setDrawer(false);
+    return () => {
+      wide.onchange = null;
+      document.querySelector<HTMLElement>("main .narrow")?.focus();
+    };
   }, [drawer]);
 
   const open = (id: string) => {
@@ -90,6 +97,7 @@ export function App() {
         title={title}
         preferences={preferences}
         problem={problem}
+        covered={drawer}
         onPreferences={savePreferences}
         onProblem={setProblem}
         onActivity={list.changed}

@@ -12,7 +12,7 @@ import { explain, needsToken, STATES } from "../../ui/words";
 import type { Preferences } from "./preferences";
 import { SettingsDialog } from "./SettingsDialog";
 import type { Server } from "./server";
-import { recall, remember } from "./stored";
+import { useKept } from "./stored";
 import { Thread } from "./Thread";
 import { exportChat } from "./transfer";
 import { useChat } from "./useChat";
@@ -26,6 +26,8 @@ interface Props {
   title: string | undefined;
   preferences: Preferences;
   problem: unknown;
+  /** The list of chats lies over it. */
+  covered: boolean;
   onPreferences(preferences: Preferences): void;
   onProblem(error: unknown): void;
   onActivity(): void;
@@ -33,17 +35,16 @@ interface Props {
   onShowChats(): void;
 }
 
-function useDraft(session: string) {
-  const [draft, setDraft] = useState(() => recall<string>("sessionStorage", `draft.${session}`) ?? "");
-  useEffect(() => remember("sessionStorage", `draft.${session}`, draft), [session, draft]);
-  return [draft, setDraft] as const;
-}
-
-export function Conversation({ server, session, title, preferences, problem, ...on }: Props) {
+export function Conversation({ server, session, title, preferences, problem, covered, ...on }: Props) {
   const [attempts, setAttempts] = useState(0);
   const { chat, state, status, error } = useChat(server, session, attempts);
-  const { path, system, moves, sends, sending, setSystem, say, stop } = useMoves(chat, preferences, on.onProblem);
-  const [draft, setDraft] = useDraft(session);
+  const { path, edited, system, moves, sends, sending, setSystem, say, prepare, stop } = useMoves(
+    session,
+    chat,
+    preferences,
+    on.onProblem,
+  );
+  const [draft = "", setDraft] = useKept<string>(`draft.${session}`);
   const [showSettings, setShowSettings] = useState(false);
   const last = chat?.messages.get(chat.head);
   const running = last?.reason === null && state !== "closed";
@@ -54,9 +55,13 @@ export function Conversation({ server, session, title, preferences, problem, ...
     if (needsToken(error)) on.onNeedsToken();
   }, [error]);
 
-  const send = async () => (await say(draft)) && setDraft((current) => unsent(current, draft));
+  // Switching it off takes back what the server has.
+  const typed = preferences.readAhead ? draft : "";
+  useEffect(() => prepare(typed), [typed, chat, path.at(-1)?.id, system, preferences.options]);
+
+  const send = async () => (await say(draft)) && setDraft((current) => unsent(current ?? "", draft) || undefined);
   return (
-    <main class="conversation">
+    <main class="conversation" inert={covered}>
       <header>
         <IconButton icon={Menu} label="Show chats" class="narrow" onClick={on.onShowChats} />
         <div>
@@ -79,7 +84,7 @@ export function Conversation({ server, session, title, preferences, problem, ...
             <b>System</b> <span dir="auto">{system}</span>
           </button>
         )}
-        {chat && !deleted && <Thread chat={chat} path={path} status={status} moves={moves} />}
+        {chat && !deleted && <Thread chat={chat} path={path} edited={edited} status={status} moves={moves} />}
         {!last && (chat || status) && (
           <div class="welcome">
             <img src={logo} alt="" width={44} height={44} />
@@ -104,10 +109,20 @@ export function Conversation({ server, session, title, preferences, problem, ...
           placeholder="Send a message"
           canSend={chat !== undefined && state !== "closed"}
           busy={running || sending}
-          onInput={setDraft}
+          onInput={(text) => setDraft(text || undefined)}
           onSend={send}
           onStop={stop}
         />
+        <label class="check hint">
+          <input
+            type="checkbox"
+            role="switch"
+            aria-checked={preferences.readAhead}
+            checked={preferences.readAhead}
+            onChange={() => on.onPreferences({ ...preferences, readAhead: !preferences.readAhead })}
+          />
+          Let the server read as I type, for faster replies. It stores nothing until I send.
+        </label>
       </footer>
       <Announcer last={last} />
       {showSettings && (
@@ -117,7 +132,7 @@ export function Conversation({ server, session, title, preferences, problem, ...
           system={system}
           onSave={(changed, prompt) => {
             on.onPreferences(changed);
-            if (prompt !== system || !last) setSystem(prompt);
+            if (prompt !== undefined && (prompt !== system || !last)) setSystem(prompt);
           }}
           onClose={() => setShowSettings(false)}
         />

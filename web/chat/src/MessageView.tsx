@@ -8,8 +8,8 @@ import { TextArea } from "../../ui/Composer";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 
 export interface Moves {
-  /** Resolves to whether the edit was accepted. */
-  edit(message: Message, text: string): Promise<boolean>;
+  setEdited(id: string | undefined): void;
+  edit(message: Message, text: string): void;
   regenerate(message: Message): void;
   carryOn(message: Message): void;
   showVersion(message: Message, step: number): void;
@@ -19,6 +19,7 @@ interface Props {
   message: Message;
   version: number;
   versions: number;
+  isEdited: boolean;
   isLast: boolean;
   status: Status | undefined;
   /** A ref, so that the messages that have not changed are not drawn again with each delta. */
@@ -54,16 +55,17 @@ function Editor({ text, onSend, onCancel }: { text: string; onSend(text: string)
   );
 }
 
-export const MessageView = memo(({ message, version, versions, isLast, status, moves }: Props) => {
-  const [editing, setEditing] = useState<string>();
+export const MessageView = memo(({ message, version, versions, isEdited, isLast, status, moves }: Props) => {
   const article = useRef<HTMLElement>(null);
   const text = textOf(message);
   const isReply = message.role === "assistant";
-  const stopEditing = () => {
-    setEditing(undefined);
+  /** For moves that remove the control which made them. */
+  const keepingFocus = (move: (all: Moves) => void) => {
     article.current?.focus({ preventScroll: true });
+    move(moves.current);
   };
-  const sendEdit = async (edited: string) => (await moves.current.edit(message, edited)) && setEditing(undefined);
+  const stopEditing = () => keepingFocus((all) => all.setEdited(undefined));
+  const sendEdit = (edited: string) => keepingFocus((all) => all.edit(message, edited));
   // Never disabled, as that would drop the keyboard's focus: they wrap round instead.
   const arrows = versions > 1 && (
     <span class="versions">
@@ -82,7 +84,7 @@ export const MessageView = memo(({ message, version, versions, isLast, status, m
       aria-label={SPEAKERS[message.role]}
       aria-busy={message.reason === null}
     >
-      {editing === message.id ? (
+      {isEdited ? (
         <Editor text={text} onSend={sendEdit} onCancel={stopEditing} />
       ) : (
         <>
@@ -97,13 +99,21 @@ export const MessageView = memo(({ message, version, versions, isLast, status, m
             {arrows}
             {message.reason !== null && <CopyButton text={text} label="Copy message" />}
             {message.role === "user" && (
-              <IconButton icon={Pencil} label="Edit" onClick={() => setEditing(message.id)} />
+              <IconButton icon={Pencil} label="Edit" onClick={() => moves.current.setEdited(message.id)} />
             )}
             {isReply && message.reason !== null && (
-              <IconButton icon={RefreshCw} label="Regenerate" onClick={() => moves.current.regenerate(message)} />
+              <IconButton
+                icon={RefreshCw}
+                label="Regenerate"
+                onClick={() => keepingFocus((all) => all.regenerate(message))}
+              />
             )}
             {isReply && message.reason !== null && isLast && text && (
-              <IconButton icon={StepForward} label="Continue" onClick={() => moves.current.carryOn(message)} />
+              <IconButton
+                icon={StepForward}
+                label="Continue"
+                onClick={() => keepingFocus((all) => all.carryOn(message))}
+              />
             )}
             <Stats message={message} />
           </div>

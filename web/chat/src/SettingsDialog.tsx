@@ -17,30 +17,30 @@ interface Props {
   chat: Chat | undefined;
   preferences: Preferences;
   system: string;
-  onSave(preferences: Preferences, system: string): void;
+  onSave(preferences: Preferences, system: string | undefined): void;
   onClose(): void;
 }
 
 export function SettingsDialog({ chat, preferences, system, onSave, onClose }: Props) {
   // Fixed while it is open: a streaming reply draws the page again, and must not touch what is being typed.
-  const [initial] = useState({ ...preferences, own: system });
+  const [initial] = useState({ ...preferences, own: system, known: chat && !chat.fixedSystem });
   const save = (fields: FormData) => {
     const given = NUMBERS.filter(({ name }) => fields.get(name) !== "");
     const options: Options = Object.fromEntries(given.map(({ name }) => [name, Number(fields.get(name))]));
-    const prompt = String(fields.get("system") ?? system).replaceAll("\r\n", "\n");
+    const prompt = fields.get("system")?.toString().replaceAll("\r\n", "\n");
     const theme = fields.get("theme") as Preferences["theme"];
-    const wasDefault = initial.own === initial.system;
-    const forNew = fields.has("default")
-      ? prompt
-      : wasDefault && initial.system && fields.has("system")
-        ? ""
-        : initial.system;
+    const unticked = prompt !== undefined && initial.own === initial.system ? "" : initial.system;
+    const forNew = fields.has("default") ? (prompt ?? "") : unticked;
     onSave({ ...preferences, theme, options, system: forNew }, prompt);
   };
   return (
     <Dialog title="Settings" action="Save" onSubmit={save} onClose={onClose}>
-      {chat?.fixedSystem ? (
-        <small>This server sets the system prompt itself.</small>
+      {!initial.known ? (
+        <small>
+          {chat?.fixedSystem
+            ? "This server sets the system prompt itself."
+            : "The system prompt can be set once the chat has connected."}
+        </small>
       ) : (
         <>
           <label>

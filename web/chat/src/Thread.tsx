@@ -6,11 +6,12 @@ import { MessageView, type Moves } from "./MessageView";
 interface Props {
   chat: Chat;
   path: Message[];
+  edited: string | undefined;
   status: Status | undefined;
   moves: Moves;
 }
 
-export function Thread({ chat, path, status, moves }: Props) {
+export function Thread({ chat, path, edited, status, moves }: Props) {
   const latest = useRef(moves);
   latest.current = moves;
   const shown = path.filter((message) => message.role !== "system");
@@ -24,6 +25,7 @@ export function Thread({ chat, path, status, moves }: Props) {
             message={message}
             version={versions.indexOf(message.id)}
             versions={versions.length}
+            isEdited={message.id === edited}
             isLast={depth === shown.length - 1}
             status={status?.turn === message.turn && message.reason === null ? status : undefined}
             moves={latest}

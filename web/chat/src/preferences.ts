@@ -7,10 +7,17 @@ export interface Preferences {
   /** For new conversations. Each conversation stores its own. */
   system: string;
   options: Options;
+  readAhead: boolean;
 }
 
 function load(): Preferences {
-  return { theme: "system", system: "", options: {}, ...recall<Preferences>("localStorage", "preferences") };
+  return {
+    theme: "system",
+    system: "",
+    options: {},
+    readAhead: true,
+    ...recall<Preferences>("localStorage", "preferences"),
+  };
 }
 
 export function usePreferences(): [Preferences, (preferences: Preferences) => void] {

@@ -1,4 +1,5 @@
 // Browser storage can be full, or forbidden altogether. The page works without it.
+import { useEffect, useState } from "preact/hooks";
 
 const VERSION = 1;
 
@@ -26,4 +27,11 @@ export function remember(area: Area, name: string, value: unknown): void {
   } catch {
     // It holds until the page is closed.
   }
+}
+
+/** State that outlives a reload of this tab. */
+export function useKept<Value>(name: string) {
+  const [value, setValue] = useState(() => recall<[Value]>("sessionStorage", name)?.[0]);
+  useEffect(() => remember("sessionStorage", name, value !== undefined && [value]), [name, value]);
+  return [value, setValue] as const;
 }

@@ -25,24 +25,28 @@ export async function exportChat({ sessions }: Server, id: string): Promise<void
 }
 
 /** An export of this page, or a list of messages in OpenAI's shape, bare or under `messages`. */
-function parse(text: string): Saved {
+function parse(bytes: ArrayBuffer): Saved {
   let file: Partial<Saved> & { format?: unknown; version?: unknown };
   try {
-    file = JSON.parse(text) ?? {};
+    file = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(bytes)) ?? {};
   } catch (error) {
     throw new Error(`it is not JSON in UTF-8 (${(error as Error).message})`);
   }
   if (file.format === FORMAT && file.version !== VERSION) {
-    throw new Error(`it is in format ${file.version}, and this version of warmchat reads format ${VERSION}`);
+    throw new Error(
+      `it is in format ${JSON.stringify(file.version)}, and this version of warmchat reads format ${VERSION}`,
+    );
   }
   const listed: unknown = Array.isArray(file) ? file : file.messages;
   if (!Array.isArray(listed) || !listed.length) throw new Error("it holds no list of messages");
-  const isTree = listed.some((entry) => entry?.parent !== undefined);
+  const isTree = listed.some((entry) => entry?.parent !== undefined || entry?.parentId !== undefined);
   const seen = new Set([ROOT]);
   const messages = listed.map((entry, index): Entry => {
     if (typeof entry?.role !== "string") throw new Error(`message ${index + 1} has no role`);
     const { role, content, reasoning, tool_calls, tool_call_id, ephemeral } = entry;
-    const { id, parent } = isTree ? entry : { id: String(index), parent: index ? String(index - 1) : ROOT };
+    const id = isTree ? entry.id : String(index);
+    const parent = isTree ? (entry.parent ?? entry.parentId ?? ROOT) : index ? String(index - 1) : ROOT;
+    if (!id && id !== 0) throw new Error(`message ${index + 1} has no id`);
     if (!seen.has(parent)) throw new Error(`the parent of message ${index + 1} is not among those before it`);
     if (seen.has(id)) throw new Error(`message ${index + 1} has the id of an earlier one`);
     seen.add(id);
@@ -89,7 +93,7 @@ async function store(chat: Chat, run: Entry[], parent: string | undefined, first
 
 /** Makes a new session with all the file's branches, or none at all. Returns its id. */
 export async function importChat({ url, token, sessions }: Server, file: File): Promise<string> {
-  const { title, head, messages } = parse(await file.text());
+  const { title, head, messages } = parse(await file.arrayBuffer());
   const chat = await connect(url, { session: randomId(), token });
   try {
     const ids = new Map([[ROOT, ROOT]]);

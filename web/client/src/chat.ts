@@ -8,6 +8,7 @@ import type {
   Limits,
   Message,
   Options,
+  Prepare,
   Ready,
   Send,
   SentMessage,
@@ -17,6 +18,7 @@ import type {
 import { Reply } from "./reply.js";
 import { Transcript } from "./transcript.js";
 import { type Place, Turn } from "./turn.js";
+import { Typing } from "./typing.js";
 
 const RESEND_AFTER = 500;
 
@@ -34,6 +36,10 @@ export interface SendOptions {
   signal?: AbortSignal;
   /** The turn's key, by default a random one. The same key with the same `parent` and input never runs twice. */
   turn?: string;
+}
+
+function inputFields(input: string | SentMessage[] | undefined) {
+  return Array.isArray(input) ? { messages: input } : { content: input };
 }
 
 /** One conversation, kept in step with the server. `connect` makes it. */
@@ -58,6 +64,7 @@ export class Chat {
   readonly #retryFor: number;
   readonly #open = new Map<string, { turn: Turn; reply: Reply }>();
   readonly #listeners = new Set<() => void>();
+  readonly #typing = new Typing((data) => this.#link.send(data));
   #transcript = new Transcript();
   #seq = 0;
 
@@ -110,18 +117,27 @@ export class Chat {
     signal?.throwIfAborted();
     if (this.error) throw this.error;
     // The parent is always named, so that a late resend cannot land somewhere else.
-    const frame: Send = { type: "send", turn: checkedId(key ?? randomId(), "turn"), ...fields };
-    Object.assign(frame, {
-      parent: fields.parent ?? this.head,
-      [Array.isArray(input) ? "messages" : "content"]: input,
-    });
+    const parent = fields.parent ?? this.head;
+    const frame: Send = {
+      type: "send",
+      turn: checkedId(key ?? randomId(), "turn"),
+      ...fields,
+      ...inputFields(input),
+      parent,
+    };
     const data = this.#encode(frame);
-    const { turn, reply } = this.#open.get(frame.turn) ?? (await this.#begin(frame));
+    this.#typing.set(undefined);
+    const { turn, reply } = await this.#begin(frame);
     if (signal) this.#obey(signal, turn);
     if (!turn.outcome) this.#link.send(data);
     while (!turn.place.messageId && !turn.outcome) await turn.changed();
     if (!turn.place.messageId) throw turn.outcome;
     return reply;
+  }
+
+  /** Say what `send` would be given now, for the server to read ahead. It may be called at every key. */
+  prepare(input?: string | SentMessage[], { parent, options }: Pick<SendOptions, "parent" | "options"> = {}): void {
+    if (!this.error) this.#typing.set(() => this.#encode({ type: "prepare", ...inputFields(input), parent, options }));
   }
 
   /** The reply that is being generated, even if another client asked for it. */
@@ -139,7 +155,13 @@ export class Chat {
   }
 
   async #begin(frame: Send): Promise<{ turn: Turn; reply: Reply }> {
-    const place = { key: frame.turn, frame: JSON.parse(JSON.stringify(frame)), read: 0 };
+    const text = JSON.stringify(frame);
+    const open = this.#open.get(frame.turn);
+    if (open && !open.turn.outcome) {
+      if ((open.turn.frameText ?? text) === text) return open;
+      throw new ChatError("invalid", "turn: this key was already used for a different send", { field: "turn" });
+    }
+    const place = { key: frame.turn, frame: JSON.parse(text), read: 0 };
     const followed = this.#follow(place);
     this.#cursor.places.push(place);
     try {
@@ -159,7 +181,7 @@ export class Chat {
     return followed;
   }
 
-  #encode(frame: Send): Data {
+  #encode(frame: Send | Prepare): Data {
     let data: Data;
     try {
       data = this.#codec.encode(frame);
@@ -240,6 +262,7 @@ export class Chat {
       if (!ready.resumed && turn.place.messageId) this.#accept(turn, turn.place.messageId);
       this.#resend(turn);
     }
+    this.#typing.flush();
   }
 
   #onError(turn: Turn, { code, message, field, message_id }: ErrorFrame): void {
@@ -286,6 +309,7 @@ export class Chat {
     if (this.error) return;
     this.error = error;
     this.status = undefined;
+    this.#typing.set(undefined);
     this.#link.close();
     for (const { turn } of this.#open.values()) turn.settle(turn.outcome ?? error);
     this.#open.clear();

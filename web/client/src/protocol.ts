@@ -1,7 +1,7 @@
 // Generated from the server's schema by `make types`. Do not edit.
 
 export type Wire = ClientFrame | ServerFrame | HttpBody;
-export type ClientFrame = Hello | Send | Cancel | Ping;
+export type ClientFrame = Hello | Send | Prepare | Cancel | Ping;
 export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Status | Heartbeat | ErrorFrame;
 export type HttpBody = SessionPage | StoredSession;
 
@@ -12,11 +12,11 @@ export interface Hello {
 }
 export interface Send {
   type: "send";
-  turn: string;
   content?: string | TextPart[] | null;
   messages?: SentMessage[] | null;
   parent?: string | null;
   options?: Options;
+  turn: string;
   reply?: boolean;
   interrupt?: boolean;
 }
@@ -51,6 +51,14 @@ export interface Options {
   min_p?: number | null;
   seed?: number | null;
   logprobs?: number | null;
+  draft_tokens?: number | null;
+}
+export interface Prepare {
+  type: "prepare";
+  content?: string | TextPart[] | null;
+  messages?: SentMessage[] | null;
+  parent?: string | null;
+  options?: Options;
 }
 export interface Cancel {
   type: "cancel";
@@ -101,6 +109,8 @@ export interface Usage {
   prompt_tokens: number;
   cached_tokens: number;
   completion_tokens: number;
+  proposed_tokens: number;
+  accepted_tokens: number;
 }
 export interface Timing {
   first_token_ms: number | null;

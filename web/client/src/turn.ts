@@ -18,6 +18,8 @@ export class Turn {
   readonly place: Place;
   readonly sent = Date.now();
   readonly tokens: TokenScore[] = [];
+  /** As sent, if this chat sent it. */
+  readonly frameText: string | undefined;
   text = "";
   cancelled = false;
   outcome: Message | Error | undefined;
@@ -25,6 +27,7 @@ export class Turn {
 
   constructor(place: Place) {
     this.place = place;
+    this.frameText = place.frame && JSON.stringify(place.frame);
   }
 
   changed(): Promise<void> {

@@ -7,9 +7,21 @@ const BYTES_PER_TOKEN = 3.5; // in English; a page that turns out denser is cut 
 const CONTEXT_SHARE = 0.6;
 const SHORTEST = 100;
 
-function introduction({ title, text, isSelection }: Page, length: number): string {
+function introduction(chat: Chat, { title, text, isSelection }: Page, length: number): SentMessage {
   const what = isSelection ? "a passage from the web page" : "the web page";
-  return `Answer questions about ${what} "${title}". Its text follows.\n\n${text.slice(0, length)}${length < text.length ? CUT : ""}`;
+  const shown = length < text.length ? text.slice(0, length) + CUT : text;
+  const content = `Answer questions about ${what} "${title}". Its text follows.\n\n${shown}`;
+  return { role: chat.fixedSystem ? "user" : "system", content };
+}
+
+function likelyFit(chat: Chat, { text }: Page): number {
+  const density = new TextEncoder().encode(text).length / text.length;
+  return Math.min(text.length, Math.floor((chat.limits.context * CONTEXT_SHARE * BYTES_PER_TOKEN) / density));
+}
+
+/** Once only, and not with each key of the first question, as every frame would hold the whole page. */
+export function preparePage(chat: Chat, page: Page): void {
+  chat.prepare([introduction(chat, page, likelyFit(chat, page)), { role: "user", content: "?" }]);
 }
 
 export const isCut = (first: Message | undefined) => first !== undefined && textOf(first).endsWith(CUT);
@@ -20,14 +32,9 @@ export async function ask(chat: Chat, page: Page | undefined, { turn, text }: Qu
   const send = (...before: SentMessage[]) =>
     chat.send([...before, { role: "user", content: text }], { turn, interrupt: true, signal });
   if (!page || chat.messages.size) return send();
-  const density = new TextEncoder().encode(page.text).length / page.text.length;
-  let length = Math.min(
-    page.text.length,
-    Math.floor((chat.limits.context * CONTEXT_SHARE * BYTES_PER_TOKEN) / density),
-  );
-  for (; ; length = Math.floor(length * CONTEXT_SHARE)) {
+  for (let length = likelyFit(chat, page); ; length = Math.floor(length * CONTEXT_SHARE)) {
     try {
-      return await send({ role: chat.fixedSystem ? "user" : "system", content: introduction(page, length) });
+      return await send(introduction(chat, page, length));
     } catch (error) {
       if (!(error instanceof ChatError && error.code === "context_overflow") || length < SHORTEST) throw error;
     }

@@ -29,6 +29,7 @@ function Options({ saved }: { saved: Settings }) {
     const settings = {
       url: String(fields.get("url")).trim() || DEFAULTS.url,
       token: String(fields.get("token")).trim(),
+      readAhead: fields.has("readAhead"),
     };
     tryAndSave(settings).catch(explain).then(setOutcome);
   };
@@ -49,6 +50,10 @@ function Options({ saved }: { saved: Settings }) {
         Token
         <input name="token" type="password" defaultValue={saved.token} autocomplete="off" />
         <small>An API key or JWT, if the server needs one. It stays in this browser profile.</small>
+      </label>
+      <label class="check">
+        <input name="readAhead" type="checkbox" defaultChecked={saved.readAhead} />
+        Let the server read the page and my typing before I send
       </label>
       <div class="buttons">
         <p role="status">{outcome}</p>

@@ -35,6 +35,10 @@ async function read(tab: number, tries = 4): Promise<Page | undefined> {
 export async function takeUpPage(tab: number): Promise<void> {
   const page = await read(tab);
   const topic = await loadTopic(tab);
-  const same = topic && topic.page?.url === page?.url && !(page?.isSelection && page.text !== topic.page?.text);
-  if (!same) await saveTopic(tab, { session: randomId(), page });
+  const before = topic?.page;
+  const isSame =
+    before?.url === page?.url &&
+    before?.isSelection === page?.isSelection &&
+    (!page?.isSelection || page.text === before?.text);
+  await saveTopic(tab, topic && isSame ? { ...topic, latest: page } : { session: randomId(), page, latest: page });
 }

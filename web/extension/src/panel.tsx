@@ -45,7 +45,7 @@ function Panel({ tab }: { tab: string }) {
   const [draft, setDraft] = useState("");
   const [refusal, setRefusal] = useState<string>();
   const [sends, setSends] = useState(0);
-  const { view, messages, asking, ask, stop, restart } = useWorker(tab, ({ text }, problem) => {
+  const { view, messages, asking, ask, type, stop, restart } = useWorker(tab, ({ text }, problem) => {
     setRefusal(problem);
     if (problem) return;
     setDraft((current) => unsent(current, text));
@@ -98,7 +98,10 @@ function Panel({ tab }: { tab: string }) {
           placeholder="Ask a question"
           canSend={about !== undefined && state !== "closed"}
           busy={asking || (last?.reason === null && state !== "closed")}
-          onInput={setDraft}
+          onInput={(text) => {
+            setDraft(text);
+            type(text);
+          }}
           onSend={() => ask(draft)}
           onStop={stop}
         />

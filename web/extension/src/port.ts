@@ -8,10 +8,11 @@ export interface Question {
   text: string;
 }
 
-export type Request = Question | { type: "stop" } | { type: "restart" };
+export type Request = Question | { type: "type"; text: string } | { type: "stop" } | { type: "restart" };
 
 export interface View {
   type: "view";
+  session?: string;
   state: State;
   status?: Status;
   problem?: string;

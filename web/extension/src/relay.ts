@@ -1,7 +1,7 @@
 import { type Chat, type Message, randomId, type Status } from "warmchat-client";
 import { keepConnecting } from "../../ui/keepConnecting";
 import { explain, needsToken } from "../../ui/words";
-import { ask, isCut } from "./ask";
+import { ask, isCut, preparePage } from "./ask";
 import type { Question, Report, Request, View } from "./port";
 import { loadSettings, loadTopic, SETTINGS, saveTopic, type Topic, topicName } from "./stored";
 
@@ -12,6 +12,7 @@ export class Relay {
   readonly #closing = new AbortController();
   #asking = new AbortController();
   #gone = false;
+  #readAhead = false;
   #topic: Topic | undefined;
   #chat: Chat | undefined;
   #shown: Message[] = [];
@@ -49,7 +50,8 @@ export class Relay {
     this.#topic = await loadTopic(this.#tab);
     this.#show({ state: "connecting" });
     if (!this.#topic) return undefined;
-    const { url, token } = await loadSettings();
+    const { url, token, readAhead } = await loadSettings();
+    this.#readAhead = readAhead;
     const onStatus = (status: Status) => this.#chat || this.#show({ state: "connecting", status });
     const onAway = () => this.#show({ state: "reconnecting", problem: `No warmchat server answers at ${url}.` });
     const options = { session: this.#topic.session, token, signal: this.#closing.signal, onStatus };
@@ -57,16 +59,23 @@ export class Relay {
     this.#chat = chat;
     chat.subscribe(() => this.#showChat(chat));
     this.#showChat(chat);
+    if (readAhead && this.#topic.page && !chat.messages.size) preparePage(chat, this.#topic.page);
     return chat;
   }
 
   async #handle(request: Request, opening: Promise<Chat | undefined>): Promise<void> {
     if (request.type === "ask") return this.#answer(request, opening);
+    if (request.type === "type") {
+      const chat = await opening.catch(() => undefined);
+      if (this.#readAhead && chat?.messages.size) chat.prepare(request.text);
+      return;
+    }
     this.#asking.abort();
     this.#asking = new AbortController();
     this.#chat?.running()?.cancel();
-    if (request.type === "restart")
-      await saveTopic(this.#tab, { page: (await loadTopic(this.#tab))?.page, session: randomId() });
+    if (request.type !== "restart") return;
+    const page = this.#topic?.latest;
+    await saveTopic(this.#tab, { session: randomId(), page, latest: page });
   }
 
   async #answer(question: Question, opening: Promise<Chat | undefined>): Promise<void> {
@@ -91,11 +100,11 @@ export class Relay {
     this.#show({ state: chat.state, status: chat.status, problem, from, messages: messages.slice(from) });
   }
 
-  #show(view: Omit<View, "type" | "about">): void {
+  #show(view: Omit<View, "type" | "about" | "session">): void {
     const page = this.#topic?.page;
     const kind = page ? (page.isSelection ? "selection" : "page") : "nothing";
     const about = this.#topic && ({ title: page?.title ?? "", kind, isCut: isCut(this.#chat?.history()[0]) } as const);
-    this.#post({ type: "view", about, ...view });
+    this.#post({ type: "view", session: this.#topic?.session, about, ...view });
   }
 
   #post(report: Report): void {

@@ -5,6 +5,7 @@ const VERSION = 1;
 export interface Settings {
   url: string;
   token: string;
+  readAhead: boolean;
 }
 
 export interface Page {
@@ -18,10 +19,12 @@ export interface Page {
 export interface Topic {
   session: string;
   page?: Page;
+  /** The page as it was at the last click, for the next new chat. */
+  latest?: Page;
 }
 
 export const SETTINGS = "settings";
-export const DEFAULTS: Settings = { url: "ws://127.0.0.1:8000", token: "" };
+export const DEFAULTS: Settings = { url: "ws://127.0.0.1:8000", token: "", readAhead: true };
 
 export const topicName = (tab: number) => `topic.${tab}`;
 

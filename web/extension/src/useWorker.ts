@@ -20,6 +20,7 @@ export function useWorker(tab: string, onAnswer: (question: Question, problem: s
   };
 
   useEffect(() => {
+    let session: string | undefined;
     const receive = (report: Report) => {
       if (report.type === "answer") {
         if (report.turn !== unanswered.current?.turn) return;
@@ -28,6 +29,8 @@ export function useWorker(tab: string, onAnswer: (question: Question, problem: s
         return;
       }
       setView(report);
+      if (report.session !== session) setMessages([]);
+      session = report.session;
       const { from, messages: changed } = report;
       if (changed) setMessages((shown) => [...shown.slice(0, from), ...changed]);
       // A stop may have gone down with the worker.
@@ -58,6 +61,7 @@ export function useWorker(tab: string, onAnswer: (question: Question, problem: s
       setAsking(true);
       post(unanswered.current);
     },
+    type: (text: string) => post({ type: "type", text }),
     stop: () => {
       stopping.current = true;
       settle();

@@ -1,0 +1,186 @@
+"""Copies of pages in host memory and on disk.
+
+A page is written to disk as soon as it is idle, so that it survives a kill, and to host memory when it nears eviction.
+The books here count a copy from the moment it is asked for. If it then fails, so does its load, and it is computed.
+"""
+
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from warmchat.cache.copier import Copier
+from warmchat.cache.files import PageFiles
+from warmchat.cache.interface import Bytes, PageMemory
+from warmchat.cache.prefix import Node, PrefixIndex
+from warmchat.cache.recency import Recency
+
+log = logging.getLogger(__name__)
+
+LOADERS = 2
+FLUSH_SECONDS = 3.0
+
+
+@dataclass(slots=True, eq=False)
+class Resident(Node):
+    """KV on the device."""
+
+    page: int = -1
+    live: bool = True  # made False before anything else is written to the page
+    loading: Future[bool] | None = None
+    copying: Future[Any] | None = None  # the last copy that was asked for
+
+    @property
+    def ready(self) -> bool:
+        return self.loading is None or (self.loading.done() and self.loading.result())
+
+
+@dataclass(slots=True, eq=False)
+class Stored(Node):
+    """KV in host memory, on disk, or both."""
+
+    in_host: Future[Bytes | None] | None = None
+    evicted_from_disk: bool = False  # spares a write that has not been made yet
+
+
+class Tiers:
+    def __init__(
+        self,
+        memory: PageMemory,
+        attached: set[str],
+        host_pages: int = 0,
+        files: PageFiles | None = None,
+        disk_pages: int = 0,
+    ) -> None:
+        self._memory, self._files = memory, files
+        self.host_pages, self.disk_pages = host_pages, disk_pages if files else 0
+        self.index: PrefixIndex[Stored] = PrefixIndex()
+        self.host: Recency[Stored] = Recency(lambda stored: not attached.isdisjoint(stored.sessions))
+        self.disk: Recency[Stored] = Recency(self.host.spared)
+        self._copier = Copier()
+        self._loaders = ThreadPoolExecutor(LOADERS, "kv-in")
+        for node in files.scan() if files else ():
+            self.disk.touch(stored := self._stored(node))
+            stored.used = node.used
+        self._fit()
+
+    def keep(self, chain: Sequence[Resident]) -> None:
+        """A sequence has just used these pages."""
+        unwritten = []
+        for resident in reversed(chain):  # so that a page is evicted before those that lead to it
+            if not (self.disk_pages or resident.digest in self.index.by_digest):
+                continue
+            stored = self._stored(resident)
+            if stored in self.host:
+                self.host.touch(stored)
+            if self.disk_pages and stored not in self.disk:
+                unwritten.append((resident, stored))
+                stored.evicted_from_disk = False
+            if self.disk_pages:
+                self.disk.touch(stored)
+        self._fit()
+        for resident, stored in reversed(unwritten):
+            resident.copying = self._copier.submit(partial(self._write, resident, stored, tuple(stored.sessions)))
+
+    def rescue(self, doomed: Sequence[Resident]) -> None:
+        """These pages may soon be evicted from the device."""
+        for resident in doomed:
+            if self.host_pages and resident.ready and (stored := self._stored(resident)) not in self.host:
+                stored.in_host = resident.copying = self._copier.submit(partial(self._export, resident))
+                self.host.touch(stored)
+        self._fit()
+        if any(resident.copying and not resident.copying.done() for resident in doomed):
+            self._copier.hurry()
+
+    def let_go(self, resident: Resident) -> None:
+        """The page is about to be evicted. Give a copy that is under way a moment to finish."""
+        if resident.copying:
+            self._copier.wait_for(resident.copying)
+
+    def load(self, stored: Stored, page: int) -> Future[bool]:
+        return self._loaders.submit(self._load, stored, stored.in_host, tuple(stored.sessions), page)
+
+    def discard(self, digest: bytes) -> None:
+        if stored := self.index.by_digest.get(digest):
+            self._leave_host(stored)
+            self._leave_disk(stored)
+
+    def forget(self, session: str) -> Future[None]:
+        """It is done after every copy that was under way."""
+        for stored in [stored for stored in self.index.by_digest.values() if session in stored.sessions]:
+            stored.sessions.remove(session)
+            if not stored.sessions:
+                self.discard(stored.digest)
+        done = self._copier.submit(lambda: self._files.remove_session(session) if self._files else None)
+        self._copier.hurry()
+        return done
+
+    def expire(self, now: float) -> None:
+        for stored in [stored for stored in self.index.by_digest.values() if stored.has_expired(now)]:
+            self.discard(stored.digest)
+
+    def close(self) -> None:
+        self._loaders.shutdown(cancel_futures=True)
+        self._copier.close(FLUSH_SECONDS)
+
+    def _stored(self, node: Node) -> Stored:
+        """The record of this page, made if there is none. The caller puts a new one in a tier."""
+        if not (stored := self.index.by_digest.get(node.digest)):
+            if outgrown := self.index.outgrown_by(node):
+                self.discard(outgrown.digest)
+            self.index.add(stored := Stored(node.parent, node.tokens, node.digest, node.depth))
+        if self._files and stored in self.disk:
+            for session in node.sessions - stored.sessions:
+                self._copier.submit(partial(self._files.share, stored, tuple(stored.sessions), session))
+        stored.sessions |= node.sessions
+        stored.used = time.time()
+        return stored
+
+    def _fit(self) -> None:
+        while len(self.host) > self.host_pages:
+            self._leave_host(self.host.pop())
+        while len(self.disk) > self.disk_pages:
+            self._leave_disk(self.disk.pop())
+
+    def _leave_host(self, stored: Stored) -> None:
+        self.host.discard(stored)
+        stored.in_host = None
+        self._unlist_if_nowhere(stored)
+
+    def _leave_disk(self, stored: Stored) -> None:
+        self.disk.discard(stored)
+        stored.evicted_from_disk = True
+        if self._files:
+            self._copier.submit(partial(self._files.remove, stored, tuple(stored.sessions)))
+        self._unlist_if_nowhere(stored)
+
+    def _unlist_if_nowhere(self, stored: Stored) -> None:
+        if stored not in self.host and stored not in self.disk and stored.digest in self.index.by_digest:
+            self.index.remove(stored)
+
+    # The rest runs on other threads.
+
+    def _export(self, resident: Resident) -> Bytes | None:
+        data = self._memory.export(resident.page, len(resident.tokens)) if resident.live else None
+        return data if resident.live else None  # or else it was overwritten as we read it
+
+    def _write(self, resident: Resident, stored: Stored, sessions: tuple[str, ...]) -> None:
+        if self._files and not stored.evicted_from_disk and (data := self._export(resident)) is not None:
+            self._files.write(stored, sessions[0], data)
+            for session in sessions[1:]:
+                self._files.share(stored, sessions[:1], session)
+
+    def _load(self, stored: Stored, in_host: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int) -> bool:
+        try:
+            data = in_host.result() if in_host and in_host.done() else None
+            if data is None and self._files:
+                data = self._files.read(stored, sessions)
+            if data is not None:
+                self._memory.load(page, data)
+        except Exception:
+            log.exception("Could not restore a page of the KV cache")
+            return False
+        return data is not None

@@ -1,0 +1,117 @@
+"""Work that nobody is waiting for yet: prompts that are likely to come. It gets only what turns leave over."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from warmchat.cache.interface import Cache, Claim, Lease
+from warmchat.engine.sampling import Row
+from warmchat.runners.interface import Runner, Segment
+
+MOST_READINGS = 256
+MOST_ANSWERS = 64
+BUSY_SHARE = 0.04  # of the engine's time, while replies are running
+LEAST_CREDIT = 4.0  # tokens; smaller chunks would spend it all on reading their history
+HISTORY_PER_TOKEN = 1000  # attending to this much history costs about as much as one more token
+
+
+@dataclass(slots=True, eq=False)
+class Reading:
+    tokens: list[int]
+    claim: Claim
+    is_whole: bool = False  # it is a whole prompt, so its last logits are kept
+
+    # The reader's own.
+    computed: int = 0
+    restoring: list[Future[bool]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    reading: Reading
+    lease: Lease
+    segment: Segment
+
+
+class Reader:
+    """It holds no lease between steps, so a turn never has to wait for its memory."""
+
+    def __init__(
+        self, runner: Runner, cache: Cache, row_cost: float, watch: Callable[[list[Future[bool]]], None]
+    ) -> None:
+        self._runner, self._cache, self._row_cost, self._watch = runner, cache, row_cost, watch
+        self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # a turn that arrives waits for this many
+        self.readings: dict[str, Reading] = {}  # by session, oldest first
+        self._answers: dict[str, tuple[list[int], Row]] = {}
+        self._credit = 0.0
+
+    def add(self, reading: Reading) -> None:
+        """It replaces the session's last one."""
+        self.drop(session := reading.claim.session)
+        self.readings[session] = reading
+        if len(self.readings) > MOST_READINGS:
+            del self.readings[next(iter(self.readings))]
+
+    def drop(self, session: str) -> None:
+        self.readings.pop(session, None)
+        self._answers.pop(session, None)
+
+    def take_answer(self, session: str, tokens: list[int]) -> Row | None:
+        """The logits that follow `tokens`, if those were read whole. The session's reading ends either way."""
+        read, logits = self._answers.get(session, (None, None))
+        self.drop(session)
+        return logits if read == tokens else None
+
+    def plan(self, rows: int) -> list[Chunk]:
+        """Chunks for a step in which turns have `rows`. Pass each to `finish`, whatever becomes of the step."""
+        budget = float(self._idle_tokens)
+        if rows:
+            earned = BUSY_SHARE * (1 / self._row_cost + rows - 1)
+            self._credit = min(self._credit + earned, max(LEAST_CREDIT, min(budget, 2 * LEAST_CREDIT + earned)))
+            budget = min(self._credit, self._runner.step_tokens - rows) if self._credit >= LEAST_CREDIT else 0
+        chunks = []
+        for reading in sorted(
+            self.readings.values(), key=lambda each: each.computed and len(each.tokens) - each.computed
+        ):
+            if self._is_restored(reading) and budget >= 1 and (chunk := self._chunk(reading, int(budget))):
+                chunks.append(chunk)
+                cost = len(chunk.segment.tokens) + chunk.segment.start / HISTORY_PER_TOKEN
+                budget -= cost
+                self._credit -= cost if rows else 0
+        return chunks
+
+    def finish(self, chunk: Chunk, logits: Sequence[Row] | None) -> None:
+        """`logits` are None if the step failed."""
+        reading, session = chunk.reading, chunk.reading.claim.session
+        reading.computed = chunk.lease.reused if logits is None else chunk.segment.end
+        self._cache.release(chunk.lease, reading.tokens[: reading.computed])
+        if logits is None or reading.computed == len(reading.tokens):
+            del self.readings[session]
+        if logits:
+            self._answers[session] = (reading.tokens, logits[0].copy())
+            if len(self._answers) > MOST_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+
+    def _wanted(self, reading: Reading) -> tuple[list[int], Claim]:
+        """The cache never reuses a last token, so one is added where no logits are needed."""
+        salt = reading.claim.salt and reading.claim.salt + bytes([self._runner.regime(len(reading.tokens))])
+        return reading.tokens + [0] * (not reading.is_whole), replace(reading.claim, salt=salt)
+
+    def _is_restored(self, reading: Reading) -> bool:
+        if reading.restoring is None:
+            self._watch(restoring := self._cache.restore(*self._wanted(reading)))
+            reading.restoring = restoring
+        return all(load.done() for load in reading.restoring)
+
+    def _chunk(self, reading: Reading, most: int) -> Chunk | None:
+        tokens, lease = reading.tokens, self._cache.acquire(*self._wanted(reading))
+        # If what it had read is gone, memory is too short for it.
+        if lease is None or not reading.computed <= lease.reused < len(tokens):
+            if lease:
+                self._cache.release(lease, tokens[: lease.reused])
+            del self.readings[reading.claim.session]
+            return None
+        end = min(len(tokens), lease.reused + most)
+        logits = int(reading.is_whole and end == len(tokens))
+        regime = self._runner.regime(len(tokens))
+        return Chunk(reading, lease, Segment(tokens[lease.reused : end], lease.reused, lease.pages, logits, regime))

@@ -1,0 +1,88 @@
+"""Guesses a reply's next tokens, so that one step can check several.
+
+A guess is kept only if it is the very token that sampling chooses, so speculation never changes a reply.
+"""
+
+import logging
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
+from typing import Protocol
+
+from warmchat.engine.guesses import Guess
+from warmchat.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+MARGIN = 1.25  # a guess must promise this much more than it costs, as both are estimates
+
+
+@dataclass(frozen=True, slots=True)
+class Bid:
+    """What a step can afford. Costs are in units of a step of one row."""
+
+    row_cost: float
+    rate: float  # tokens for each unit, without speculation
+    most: dict[Sequence, int]  # guesses for each sequence
+
+    def is_worth(self, chance: float, extra_cost: float = 0.0) -> bool:
+        return chance >= MARGIN * self.rate * (self.row_cost + extra_cost)
+
+
+class Proposer(Protocol):
+    def propose(self, sequences: Many[Sequence], bid: Bid) -> None:
+        """Fill each sequence's `draft` with guesses that may be worth checking."""
+
+    def end(self, sequence: Sequence) -> None: ...
+
+    def forget(self, session: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Speculator:
+    def __init__(self, proposers: Many[Proposer], row_cost: float) -> None:
+        """Each proposer is asked about the sequences for which those before it had nothing."""
+        self._proposers, self._row_cost = proposers, row_cost
+
+    def fill(self, decoding: Many[Sequence], rows: int, room: int) -> None:
+        """Set each sequence's `draft` and `checked`, for a step that has `rows` already and `room` for more."""
+        cost, tokens = 1 + self._row_cost * (rows - 1), float(len(decoding))
+        most = {sequence: min(sequence.most_guesses, room) for sequence in decoding}
+        bid = Bid(self._row_cost, tokens / cost, most)
+        for sequence in decoding:
+            sequence.draft, sequence.checked = [], 0
+        for proposer in self._proposers if bid.is_worth(1) else ():
+            try:
+                proposer.propose([sequence for sequence in decoding if most[sequence] and not sequence.draft], bid)
+            except Exception:
+                log.exception("Speculating failed, and is switched off")
+                self.close()
+                self._proposers = []
+                return
+        # The likeliest guesses first, for as long as each raises the step's tokens for its cost.
+        offers = [(chance, sequence) for sequence in decoding for chance in _chances(sequence.draft)]
+        for chance, sequence in sorted(offers, key=lambda offer: -offer[0])[:room]:
+            if chance < MARGIN * self._row_cost * tokens / cost:
+                break
+            sequence.checked += 1
+            tokens, cost = tokens + chance, cost + self._row_cost
+
+    def end(self, sequence: Sequence) -> None:
+        for proposer in self._proposers:
+            proposer.end(sequence)
+
+    def forget(self, session: str) -> None:
+        for proposer in self._proposers:
+            proposer.forget(session)
+
+    def close(self) -> None:
+        for proposer in self._proposers:
+            proposer.close()
+
+
+def _chances(draft: list[Guess]) -> list[float]:
+    """Of each guess being right along with all before it."""
+    chances, chance = [], 1.0
+    for guess in draft:
+        chances.append(chance := chance * guess.chance)
+    return chances

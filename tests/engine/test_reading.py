@@ -1,0 +1,69 @@
+import pytest
+
+from tests.support.engines import Driver
+from tests.support.scripted import ScriptedRunner, cold
+
+
+@pytest.fixture
+def driver():
+    return Driver(ScriptedRunner(), row_cost=0.1)
+
+
+def test_a_prompt_that_was_read_whole_has_its_first_token_with_no_forward_pass(driver):
+    driver.read(range(30), whole=True)
+    driver.finish()
+    steps, turn = len(driver.runner.batches), driver.add(range(30), 3)
+    driver.step()
+    assert (len(turn.tokens), len(driver.runner.batches)) == (1, steps)
+    driver.finish()
+    assert (turn.tokens, turn.cached, driver.runner.batches[steps:]) == (cold(range(30), 3), 30, [[(30, 1)], [(31, 1)]])
+
+
+@pytest.mark.parametrize("sent", [range(29), range(31), [*range(10), 99]])
+def test_a_changed_prompt_reuses_what_it_shares_and_never_the_logits(driver, sent):
+    driver.read(range(30), whole=True)
+    driver.finish()
+    turn = driver.run(sent, 3)
+    assert (turn.tokens, turn.cached) == (cold(sent, 3), len(sent) - 1)
+
+
+def test_another_session_gets_nothing_from_what_is_typed(driver):
+    driver.read(range(30), whole=True)
+    driver.finish()
+    assert driver.run(range(30), 1, "other").cached == 0
+
+
+def test_reading_comes_in_small_chunks_and_yields_to_a_prompt(driver):
+    driver.read(range(100))
+    driver.step()
+    driver.add([7] * 64, 1, "turn")
+    driver.finish()
+    assert driver.runner.batches[:4] == [[(0, 4)], [(0, 32)], [(32, 32)], [(4, 4)]]
+
+
+def test_beside_a_running_reply_reading_gets_a_small_share(driver):
+    driver.read([2] * 1000)
+    talker = driver.add([1], 200, "talker")
+    while not talker.reason:
+        driver.step()
+    read = sum(count for batch in driver.runner.batches for _, count in batch[1:])
+    assert len(driver.runner.batches) == 200 and 0.02 < read * 0.1 / 200 <= 0.04
+
+
+def test_reading_never_takes_a_running_turns_memory():
+    driver = Driver(ScriptedRunner(), tokens=64, row_cost=0.01)
+    talker = driver.add([1] * 20, 44, "talker")
+    for number in range(60):
+        driver.read([number] * 30, str(number))
+        driver.step()
+    driver.finish()
+    assert (talker.tokens, talker.was_queued, driver.cache.leased) == (cold([1] * 20, 44), False, 0)
+    assert sum(batch[0][1] for batch in driver.runner.batches[:44]) == 20 + 43
+
+
+def test_more_readings_than_memory_come_to_an_end():
+    driver = Driver(ScriptedRunner(), tokens=64)
+    for number in range(20):
+        driver.read([number] * 50, str(number))
+    driver.finish()
+    assert sum(count for batch in driver.runner.batches for _, count in batch) <= 20 * 50
