@@ -13,7 +13,7 @@ FAULTS = [
     ({"type": "sned"}, "bad_frame", "type", "did you mean 'send'"),
     ({"turn": "t"}, "bad_frame", "type", "expected one of"),
     ({"type": "hello"}, "bad_frame", "type", "first frame"),
-    ({"type": "prepare", "turn": "t"}, "invalid", "turn"),
+    ({"type": "prepare", "reply": True}, "invalid", "reply", "unknown field"),
     ({"type": "cancel"}, "invalid", "turn", "required"),
     (SEND | {"turn": "a b"}, "invalid", "turn", "1 to 128"),
     (SEND | {"turn": "t\n"}, "invalid", "turn", "1 to 128"),

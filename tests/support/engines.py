@@ -3,6 +3,7 @@
 import time
 
 from warmchat.cache.interface import Claim
+from warmchat.engine.costs import RowCost
 from warmchat.engine.loop import Engine
 from warmchat.engine.reading import Reading
 from warmchat.engine.sampling import Sampling
@@ -43,7 +44,7 @@ class Driver:
     def __init__(self, runner, tokens=4096, proposers=(), row_cost=1.0):
         self.runner = runner
         self.cache = runner.open_cache(tokens * runner.token_bytes + 4 * getattr(runner, "state_bytes", 0))
-        self.engine = Engine(runner, self.cache, proposers=proposers, row_cost=row_cost)
+        self.engine = Engine(runner, self.cache, proposers=proposers, row_cost=RowCost(row_cost, row_cost))
         self.step = self.engine.step
 
     def add(self, prompt, max_tokens, session="s", owner=b"me", alone=False, shared=0, drafts=15, **sampling):

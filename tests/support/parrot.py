@@ -13,6 +13,7 @@ import time
 from tests.support.scripted import ScriptedRunner, babble
 from tests.support.tokenizers import bytes_only, for_transformers
 from warmchat.app import build_app
+from warmchat.engine.costs import RowCost
 from warmchat.generation.loading import assemble
 from warmchat.generation.template import Template
 from warmchat.serve import serve
@@ -54,7 +55,7 @@ class Parrot(ScriptedRunner):
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
         model = assemble(settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False})
-        return dataclasses.replace(model, row_cost=self.row_cost)
+        return dataclasses.replace(model, row_cost=RowCost(self.row_cost, self.row_cost))
 
 
 def serve_from_arguments(load):

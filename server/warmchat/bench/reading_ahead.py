@@ -11,13 +11,14 @@ from warmchat.bench.targets import Conversation, Native, Target, Timed
 
 TYPISTS = 8
 TURNS = 12
+SHORT_REPLY = 4
 PAUSE_CHARACTERS = 5  # a pause is as long as typing this many: a second, at the default speed
 
 
 async def _type(chat: Conversation, text: str, setup: Setup) -> None:
     for length in range(1, len(text) + 1) if chat.reads_ahead else ():
         await asyncio.sleep(1 / setup.typing_speed)
-        chat.prepare(text[:length])
+        chat.prepare(text[:length], SHORT_REPLY)
 
 
 async def _pause(setup: Setup) -> None:
@@ -34,7 +35,7 @@ async def typed(target: Target, rng: random.Random, setup: Setup) -> list[Sample
                 await _type(chat, text, setup)
             if how != "typed and sent at once":
                 await _pause(setup)
-            samples.append(first_token(f"{lead}, {how}", await chat.say(text, 4)))
+            samples.append(first_token(f"{lead}, {how}", await chat.say(text, SHORT_REPLY)))
     return samples
 
 
@@ -46,7 +47,7 @@ async def turns(target: Target, rng: random.Random, setup: Setup) -> list[Sample
             for number in range(1, TURNS + 1):
                 text = texts.follow_up(rng) if number > 1 else texts.opening(rng, 1)
                 if how == "typed":
-                    chat.prepare(text)
+                    chat.prepare(text, setup.reply)
                 await _pause(setup)
                 samples.append(first_token(f"first token of turn {number}, {how}", await chat.say(text, setup.reply)))
     return samples
@@ -65,7 +66,7 @@ async def typists(target: Target, rng: random.Random, setup: Setup) -> list[Samp
     async def type_and_send(chat: Conversation, text: str) -> Timed:
         await asyncio.sleep(rng.random() / setup.typing_speed)
         await _type(chat, text, setup)
-        return await chat.say(text, 1)
+        return await chat.say(text, SHORT_REPLY)
 
     async with AsyncExitStack() as stack:
         chats = [await stack.enter_async_context(target.conversation()) for _ in range(TYPISTS)]

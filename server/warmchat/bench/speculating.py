@@ -25,7 +25,7 @@ async def _both_ways(
 
 
 async def quote(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
-    return await _both_ways(target, rng, "decode, rewriting a text", [texts.rewrite(rng)], setup.reply, 0)
+    return await _both_ways(target, rng, "decode, rewriting a text", texts.REWRITES, setup.reply, 0)
 
 
 async def chat(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:

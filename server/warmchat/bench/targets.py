@@ -59,7 +59,7 @@ class Conversation(Protocol):
         self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
     ) -> Timed: ...
 
-    def prepare(self, text: str) -> None: ...
+    def prepare(self, text: str, max_tokens: int) -> None: ...
 
     async def leave(self) -> None:
         """Disconnect. The next `say` connects again, and its time includes that."""
@@ -90,9 +90,9 @@ class NativeConversation:
         self._chat = None
         await self._socket.aclose()
 
-    def prepare(self, text: str) -> None:
+    def prepare(self, text: str, max_tokens: int) -> None:
         if self._chat:
-            self._chat.prepare(text)
+            self._chat.prepare(text, options={"max_tokens": max_tokens})
 
     async def say(
         self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
@@ -159,7 +159,7 @@ class PeerConversation:
     async def leave(self) -> None:
         pass
 
-    def prepare(self, text: str) -> None:
+    def prepare(self, text: str, max_tokens: int) -> None:
         pass
 
     async def say(

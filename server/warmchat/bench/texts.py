@@ -44,6 +44,7 @@ DRAFTS = [
         "beforehand. With best wishes, Daniel",
     ),
 ]
+REWRITES = [f"{request}\n\n{text}" for request, text in DRAFTS]
 
 
 def passage(rng: random.Random, sentences: int) -> str:
@@ -62,11 +63,6 @@ def follow_up(rng: random.Random) -> str:
 
 def question(rng: random.Random) -> str:
     return f"Who {rng.choice(ACTIONS)} {rng.choice(THINGS)} {rng.choice(PLACES)}?"
-
-
-def rewrite(rng: random.Random) -> str:
-    request, text = rng.choice(DRAFTS)
-    return f"{request}\n\n{text}"
 
 
 def read_prompts(path: Path) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ class DraftModel:
         chances = {
             sequence: 1.0
             for sequence in sequences[: self._runner.step_tokens // 2]
-            if bid.is_worth(sequence.record.chance(ANY), cost) and self._open(sequence, bid.most[sequence])
+            if bid.is_worth(sequence.record.chance(ANY), 0, cost) and self._open(sequence, bid.most[sequence])
         }
         while chances:
             for sequence, row in self._step(list(chances)):
@@ -52,7 +52,7 @@ class DraftModel:
                 sequence: chance
                 for sequence, chance in chances.items()
                 if 0 < len(sequence.draft) < bid.most[sequence]
-                and bid.is_worth(chance * sequence.record.chance(ANY), cost)
+                and bid.is_worth(chance * sequence.record.chance(ANY), len(sequence.draft), cost)
             }
 
     def end(self, sequence: Sequence) -> None:

@@ -28,7 +28,7 @@ class Lookup:
             if not length or sequence.record.chance(KINDS[length]) < self._least_chance:
                 continue
             period, chance = text[place:], 1.0
-            while len(sequence.draft) < bid.most[sequence] and bid.is_worth(chance):
+            while len(sequence.draft) < bid.most[sequence] and bid.is_worth(chance, len(sequence.draft)):
                 count = len(sequence.draft)
                 kind = KINDS[max(known for known in KINDS if known <= length + count)]
                 sequence.draft.append(Guess(ord(period[count % len(period)]), kind, sequence.record.chance(kind)))

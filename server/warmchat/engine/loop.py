@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 
 from warmchat.cache.interface import Cache
+from warmchat.engine.costs import RowCost
 from warmchat.engine.reading import Chunk, Reader, Reading
 from warmchat.engine.sampling import Row, choose
 from warmchat.engine.scheduler import Plan, Scheduler
@@ -21,6 +22,7 @@ from warmchat.runners.interface import Runner, Segment
 log = logging.getLogger(__name__)
 
 STUCK_SECONDS = 120
+FIRST_TOKEN_SECONDS = 0.003  # that a lone reply rests on a CPU, so that its first token has a core to be sent with
 IDLE_SECONDS = 600  # the cache is tended at least this often
 
 
@@ -41,12 +43,10 @@ class Engine:
         cache: Cache,
         after_step: Callable[[bool], None] = lambda idle: None,
         proposers: Many[Proposer] = (),
-        row_cost: float = 1.0,
+        row_cost: RowCost | None = None,
     ) -> None:
-        """`after_step` is told whether the engine is about to wait for work.
-
-        `row_cost` is the time that each further row adds to a step, as a share of a step of one row.
-        """
+        """`after_step` is told whether the engine is about to wait for work."""
+        row_cost = row_cost or RowCost()
         self.runner, self.cache = runner, cache
         self._after_step = after_step
         self._scheduler = Scheduler(cache, runner.step_tokens, runner.shared_step_tokens, runner.regime, self._watch)
@@ -131,6 +131,8 @@ class Engine:
             if not self.step() and not self._closing:
                 self._step_started = None
                 self._woken.wait(IDLE_SECONDS)
+            elif self.runner.device == "cpu" and [each.generated for each in self._scheduler.sequences] == [1]:
+                time.sleep(FIRST_TOKEN_SECONDS)
         self._end_interrupted()  # their KV is then saved, for the start that carries them on
 
     def _work(self) -> bool:

@@ -5,13 +5,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import Cache, Claim, Lease
+from warmchat.engine.costs import RowCost
 from warmchat.engine.sampling import Row
 from warmchat.runners.interface import Runner, Segment
 
 MOST_READINGS = 256
 MOST_ANSWERS = 64
 BUSY_SHARE = 0.04  # of the engine's time, while replies are running
-LEAST_CREDIT = 4.0  # tokens; smaller chunks would spend it all on reading their history
+LEAST_CREDIT = 3.0  # tokens; smaller chunks would spend it all on reading their history
 HISTORY_PER_TOKEN = 1000  # attending to this much history costs about as much as one more token
 
 
@@ -37,7 +38,7 @@ class Reader:
     """It holds no lease between steps, so a turn never has to wait for its memory."""
 
     def __init__(
-        self, runner: Runner, cache: Cache, row_cost: float, watch: Callable[[list[Future[bool]]], None]
+        self, runner: Runner, cache: Cache, row_cost: RowCost, watch: Callable[[list[Future[bool]]], None]
     ) -> None:
         self._runner, self._cache, self._row_cost, self._watch = runner, cache, row_cost, watch
         self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # a turn that arrives waits for this many
@@ -66,7 +67,7 @@ class Reader:
         """Chunks for a step in which turns have `rows`. Pass each to `finish`, whatever becomes of the step."""
         budget = float(self._idle_tokens)
         if rows:
-            earned = BUSY_SHARE * (1 / self._row_cost + rows - 1)
+            earned = BUSY_SHARE * self._row_cost.of_step(rows) / self._row_cost.late
             self._credit = min(self._credit + earned, max(LEAST_CREDIT, min(budget, 2 * LEAST_CREDIT + earned)))
             budget = min(self._credit, self._runner.step_tokens - rows) if self._credit >= LEAST_CREDIT else 0
         chunks = []

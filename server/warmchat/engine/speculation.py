@@ -8,24 +8,28 @@ from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Protocol
 
+from warmchat.engine.costs import RowCost
 from warmchat.engine.guesses import Guess
 from warmchat.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
-MARGIN = 1.25  # a guess must promise this much more than it costs, as both are estimates
+MARGIN = 1.1  # a guess must promise this much more than it costs, as both are estimates
 
 
 @dataclass(frozen=True, slots=True)
 class Bid:
     """What a step can afford. Costs are in units of a step of one row."""
 
-    row_cost: float
-    rate: float  # tokens for each unit, without speculation
+    row_cost: RowCost
+    rows: int  # that the step has without guesses
+    decoding: int
     most: dict[Sequence, int]  # guesses for each sequence
 
-    def is_worth(self, chance: float, extra_cost: float = 0.0) -> bool:
-        return chance >= MARGIN * self.rate * (self.row_cost + extra_cost)
+    def is_worth(self, chance: float, earlier: int, extra_cost: float = 0.0) -> bool:
+        """Whether a guess might pay, if every sequence has had `earlier` guesses already."""
+        cost = self.row_cost.of_next(self.rows + earlier * self.decoding) + extra_cost
+        return chance >= MARGIN * cost * self.decoding / self.row_cost.of_step(self.rows)
 
 
 class Proposer(Protocol):
@@ -40,18 +44,18 @@ class Proposer(Protocol):
 
 
 class Speculator:
-    def __init__(self, proposers: Many[Proposer], row_cost: float) -> None:
+    def __init__(self, proposers: Many[Proposer], row_cost: RowCost) -> None:
         """Each proposer is asked about the sequences for which those before it had nothing."""
         self._proposers, self._row_cost = proposers, row_cost
 
     def fill(self, decoding: Many[Sequence], rows: int, room: int) -> None:
         """Set each sequence's `draft` and `checked`, for a step that has `rows` already and `room` for more."""
-        cost, tokens = 1 + self._row_cost * (rows - 1), float(len(decoding))
+        tokens = float(len(decoding))
         most = {sequence: min(sequence.most_guesses, room) for sequence in decoding}
-        bid = Bid(self._row_cost, tokens / cost, most)
+        bid = Bid(self._row_cost, rows, len(decoding), most)
         for sequence in decoding:
             sequence.draft, sequence.checked = [], 0
-        for proposer in self._proposers if bid.is_worth(1) else ():
+        for proposer in self._proposers if bid.is_worth(1, 0) else ():
             try:
                 proposer.propose([sequence for sequence in decoding if most[sequence] and not sequence.draft], bid)
             except Exception:
@@ -62,10 +66,10 @@ class Speculator:
         # The likeliest guesses first, for as long as each raises the step's tokens for its cost.
         offers = [(chance, sequence) for sequence in decoding for chance in _chances(sequence.draft)]
         for chance, sequence in sorted(offers, key=lambda offer: -offer[0])[:room]:
-            if chance < MARGIN * self._row_cost * tokens / cost:
+            if chance < MARGIN * self._row_cost.of_next(rows) * tokens / self._row_cost.of_step(rows):
                 break
             sequence.checked += 1
-            tokens, cost = tokens + chance, cost + self._row_cost
+            tokens, rows = tokens + chance, rows + 1
 
     def end(self, sequence: Sequence) -> None:
         for proposer in self._proposers:

@@ -24,6 +24,7 @@ class Memo:
         self.current: dict[Stretch, list[int]] = {}
         self.previous: dict[Stretch, list[int]] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
+        self.last: tuple[object, Any] = (None, None)  # what the last prompt was built from, and that prompt
 
     def next_prompt(self) -> None:
         self.previous, self.current = self.current, {}

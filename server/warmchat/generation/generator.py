@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import Literal
 
 from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, Claim
 from warmchat.cache.paged import PagedCache
 from warmchat.engine import sequence
+from warmchat.engine.costs import RowCost
 from warmchat.engine.draft_model import DraftModel
 from warmchat.engine.lookup import Lookup
 from warmchat.engine.loop import Engine
@@ -49,7 +50,7 @@ class LoadedModel:
     end_tokens: frozenset[int]
     defaults: Options
     draft: Draft | None = None
-    row_cost: float = 1.0  # see `Engine`; at 1, nothing is worth guessing
+    row_cost: RowCost = field(default_factory=RowCost)
 
     def proposers(self) -> list[Proposer]:
         if not isinstance(self.cache, PagedCache):  # it may be unable to take a wrong guess back

@@ -11,6 +11,7 @@ from warmchat.generation.encoder import Encoder, Memo
 from warmchat.generation.exchanges import Dialogue, read_path
 from warmchat.generation.template import Template
 from warmchat.protocol.errors import Refusal
+from warmchat.protocol.frames import SentMessage
 from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
 
@@ -18,6 +19,7 @@ REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens
 TRIM_STEPS = 3  # trimming drops about one part in this many of the context at a time
 MESSAGE_OVERHEAD = 5  # a template's tokens around one message, roughly
 SHORT_CHARACTERS = 5  # a history with at most this many characters for each token of context may well fit whole
+BODY_FIELDS = tuple(SentMessage.model_fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,12 @@ class Prompt:
     opening: str
     dropped: int  # messages left out to fit the context
     shared: int = 0  # leading tokens that are the server's own
+
+
+def _source(path: Sequence[Message], options: Options, today: date) -> object:
+    """All that a prompt depends on."""
+    bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
+    return bodies, options.max_tokens, options.overflow, today
 
 
 class PromptBuilder:
@@ -44,6 +52,11 @@ class PromptBuilder:
         """How many tokens the template puts after a user's text."""
         first, second = (tokens[::-1] for tokens in self._samples(date.today()))
         return common_prefix(first, second)
+
+    def recall(self, path: Sequence[Message], options: Options, today: date, memo: Memo) -> Prompt | None:
+        """The last prompt, if `build` would make it again. This is quick, so a `send` that was prepared is too."""
+        source, prompt = memo.last
+        return prompt if source == _source(path, options, today) else None
 
     def build(self, path: Sequence[Message], options: Options, today: date, memo: Memo) -> Prompt:
         dialogue = read_path(path, self._system_prompt)
@@ -69,7 +82,9 @@ class PromptBuilder:
         if max(tokens) >= self._vocabulary:  # it would fail the step for everyone in the batch
             raise Refusal("invalid", f"content: the model has no embedding for token {max(tokens)}", field="content")
         shared = common_prefix(self.server_tokens(today), tokens)
-        return Prompt(tokens, dialogue.opening, sum(map(len, dialogue.exchanges[:first])), shared)
+        prompt = Prompt(tokens, dialogue.opening, sum(map(len, dialogue.exchanges[:first])), shared)
+        memo.last = (_source(path, options, today), prompt)
+        return prompt
 
     def _server_tokens(self, today: date) -> list[int]:
         """What every prompt begins with, under a system prompt of the server's."""

@@ -4,24 +4,25 @@ import time
 from dataclasses import dataclass
 
 from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, Claim
+from warmchat.engine.costs import EARLY_ROWS, RowCost
 from warmchat.engine.sampling import Sampling, choose
 from warmchat.runners.interface import Runner, Segment
 
-ROWS = 8
+LATE_ROWS = 12
 TRIES = 4
 LONGEST_SECONDS = 2.0
-LEAST_ROW_COST = 0.005
+LEAST_EARLY_COST, LEAST_LATE_COST = 0.03, 0.005  # the host has work for each row too
 
 
 @dataclass(frozen=True, slots=True)
 class Costs:
     step: float  # seconds for a step of one row
-    row: float  # what each further row adds, as a share of that
+    row: RowCost
 
 
 def warm_up(runner: Runner, cache: Cache) -> Costs:
-    rows = min(ROWS, cache.capacity, runner.step_tokens)
-    best, deadline = {1: float("inf"), rows: float("inf")}, time.monotonic() + LONGEST_SECONDS
+    most = min(EARLY_ROWS + LATE_ROWS, cache.capacity, runner.step_tokens)
+    best, deadline = dict.fromkeys((1, EARLY_ROWS, most), float("inf")), time.monotonic() + LONGEST_SECONDS
     for attempt in range(TRIES):
         for count in best:
             lease = cache.acquire([0] * count, Claim(EVERYONE, NO_SESSION))
@@ -33,4 +34,6 @@ def warm_up(runner: Runner, cache: Cache) -> Costs:
         if attempt and time.monotonic() > deadline:
             break
     choose(logits[0], Sampling(temperature=1), 0)
-    return Costs(best[1], max(LEAST_ROW_COST, (best[rows] / best[1] - 1) / (rows - 1)))
+    early = (best[EARLY_ROWS] - best[1]) / best[1] / (EARLY_ROWS - 1)
+    late = max(LEAST_LATE_COST, (best[most] - best[EARLY_ROWS]) / best[1] / (most - EARLY_ROWS))
+    return Costs(best[1], RowCost(min(late, max(LEAST_EARLY_COST, early)), late))

@@ -65,5 +65,7 @@ class Services:
     async def build_prompt(
         self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo
     ) -> Prompt:
+        if prompt := self.generator.model.prompts.recall(path, options, today, memo):
+            return prompt
         async with self._builders.setdefault(owner, asyncio.Semaphore(BUILDS_PER_OWNER)):
             return await asyncio.to_thread(self.generator.model.prompts.build, path, options, today, memo)
