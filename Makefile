@@ -5,7 +5,7 @@ WEB := server/warmchat/static/chat/index.html
 WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -prune -o -type f -print)
 TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
-.PHONY: serve chat test check types
+.PHONY: serve chat test check types gpu
 
 serve: $(INSTALLED) $(WEB)
 	$(BIN)/warmchat serve $(ARGS)
@@ -14,7 +14,7 @@ chat: $(INSTALLED)
 	@$(BIN)/warmchat chat $(ARGS)
 
 test: $(INSTALLED) $(WEB)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 check: $(INSTALLED) $(WEB)
 	$(BIN)/ruff check
@@ -23,6 +23,9 @@ check: $(INSTALLED) $(WEB)
 	$(BIN)/lint-imports
 	cd web && npm run check
 	$(TYPES) | diff web/client/src/protocol.ts -
+
+gpu: $(INSTALLED)
+	PYTHON=$(BIN)/python tests/gpu/run
 
 types: $(INSTALLED)
 	$(TYPES) > web/client/src/protocol.ts

@@ -16,6 +16,7 @@ from warmchat.api.backend import Backend
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError
 from warmchat.generation.generator import LoadedModel
+from warmchat.runners.interface import fast_parts
 from warmchat.settings import Settings
 
 PROGRESS_SECONDS = 0.1
@@ -82,6 +83,10 @@ async def _show_progress(backend: Backend, console: Console) -> None:
             await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
 
 
+def _parts(parts: dict[str, bool]) -> dict[str, str]:
+    return {"fast parts": ", ".join(f"{name} {'on' if on else 'off'}" for name, on in parts.items())} if parts else {}
+
+
 def _tiers(model: LoadedModel) -> dict[str, str]:
     if not isinstance(cache := model.cache, PagedCache):
         return {}
@@ -99,6 +104,7 @@ def _banner(backend: Backend, listener: socket.socket) -> str:
         "model": model.name,
         "device": runner.device,
         "runner": runner.name,
+        **_parts(fast_parts(runner)),
         "precision": runner.precision,
         "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
         **_tiers(model),

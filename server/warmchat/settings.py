@@ -43,8 +43,8 @@ def _options(given: Any) -> Any:
 
 
 def _device(device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {device!r}")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        raise ValueError(f"expected auto, cpu, mps, cuda or cuda:N, got {device!r}")
     return device
 
 
@@ -77,7 +77,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, hide_input_in_errors=True)
 
     model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face model name, or a folder.")
-    device: Annotated[str, AfterValidator(_device)] = _flag("Model", "auto", "auto, cpu, cuda or cuda:N.")
+    device: Annotated[str, AfterValidator(_device)] = _flag("Model", "auto", "auto, cpu, mps, cuda or cuda:N.")
     precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = _flag(
         "Model", "auto", "auto, int8, float32, bfloat16 or float16."
     )
@@ -95,6 +95,9 @@ class Settings(BaseModel):
     host_cache: Budget | None = _flag("Speed", None, "Host memory for KV that leaves the device; 0 for none.")
     disk_cache: Budget | None = _flag("Speed", None, "Disk space for KV; 0 for none.")
     draft_model: str | None = _flag("Speed", None, "A smaller model with the same tokenizer, to speculate with.")
+    without: list[Literal["attention", "layers", "graphs", "sampling"]] = _flag(
+        "Speed", [], "A fast part of the CUDA path to leave off: attention, layers, graphs or sampling. Repeats."
+    )
     no_read_ahead: bool = _flag("Speed", False, "Compute nothing until a turn is sent.")
 
     data_dir: Folder = _flag("Storage", platformdirs.user_data_path("warmchat"), "Where SQLite keeps the sessions.")

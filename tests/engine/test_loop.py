@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.engines import Driver
 from tests.support.scripted import ScriptedRunner, cold
+from warmchat.runners.interface import OutOfMemory
 
 
 @pytest.fixture
@@ -129,6 +130,34 @@ def test_a_failed_step_ends_its_own_turns_only():
     driver.finish()
     assert (failing.reason, waiting.reason) == ("error", "length")
     assert driver.run([13] * 19 + [14], 1).cached == 0
+
+
+class Cramped(ScriptedRunner):
+    most = 5
+
+    def submit(self, batch):
+        if sum(len(segment.tokens) for segment in batch) > self.most:
+            raise OutOfMemory("no room")
+        return super().submit(batch)
+
+
+def test_running_out_of_memory_shrinks_the_steps_for_a_while_and_fails_no_turn():
+    driver = Driver(Cramped())
+    turns = [driver.add([number] * 30, 20, str(number)) for number in range(8)]
+    driver.finish()
+    assert [turn.tokens for turn in turns] == [cold([number] * 30, 20) for number in range(8)]
+    driver.runner.most = 32
+    driver.run([1], 900)
+    driver.run([2] * 64, 1)
+    assert driver.runner.batches[-1] == [(32, 32)]
+
+
+def test_a_step_of_one_token_that_cannot_fit_fails_only_its_turn():
+    driver = Driver(Cramped())
+    driver.runner.most = 0
+    assert driver.run(range(30), 5).reason == "error"
+    driver.runner.most = 32
+    assert driver.run(range(30), 5).tokens == cold(range(30), 5)
 
 
 def test_a_failure_of_the_cache_ends_its_turns_and_the_engine_goes_on(driver):

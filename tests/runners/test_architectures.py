@@ -24,12 +24,12 @@ def random_tokens(count, seed=0):
 
 
 class Subject:
-    def __init__(self, folder, architecture, kind, device="cpu"):
+    def __init__(self, folder, architecture, kind):
         self.model = save_tiny_model(folder, architecture)
         if kind == "stock" and architecture not in STOCK:
             self.runner = StockRunner(self.model, "cpu", "float32")
         else:
-            self.runner = open_runner(folder, "auto" if kind == "fused" else "float32", device=device)
+            self.runner = open_runner(folder, "auto" if kind == "fused" else "float32")
         assert self.runner.name == kind
         self.runner.step_tokens, self.runner.shared_step_tokens = 24, 8
         self.tolerance = 0.015 if kind == "fused" else 2e-4  # the fused runner's KV is float16
@@ -105,6 +105,21 @@ def test_a_batch_can_override_embeddings_and_rescore_without_writing(subject):
     np.testing.assert_allclose(following, expected[-1:], atol=subject.tolerance)
 
 
+def test_reading_ahead_and_a_round_trip_through_host_memory_match_cold(subject):
+    driver, prompt = Driver(subject.runner, tokens=96), random_tokens(75)
+    is_paged = subject.runner.name != "stock"
+    if is_paged:
+        driver.cache.add_tiers(16, None, 0, 96)
+    subject.turn(driver, prompt[:50])
+    subject.turn(driver, random_tokens(90, seed=5), session="other")
+    for typed in ([*prompt[:60], 9, 9], prompt[:70], prompt):
+        driver.read(typed, whole=typed == prompt)
+        driver.finish()
+    assert subject.turn(driver, prompt).cached == 75
+    subject.turn(driver, random_tokens(90, seed=6), session="other")
+    assert subject.turn(driver, prompt).cached == (74 if is_paged else 0)
+
+
 def test_long_rope_is_rebuilt_at_each_crossing_and_only_for_that_session(tmp_path):
     subject = Subject(tmp_path, "phi3", "stock")
     driver, prompt, other = Driver(subject.runner), random_tokens(29), random_tokens(10, seed=2)
@@ -127,10 +142,17 @@ def test_a_forward_pass_that_raises_halfway_leaves_later_turns_equal_to_cold(tmp
     assert driver.cache.leased == 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("gemma2", "packed"), ("lfm2", "stock")])
-def test_cuda_matches_the_cpu(tmp_path, architecture, kind):
-    test_a_follow_up_computes_only_its_suffix_and_matches_cold(Subject(tmp_path, architecture, kind, "cuda"))
+@pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("lfm2", "stock")])
+def test_torch_running_out_of_memory_halfway_fails_no_turn(tmp_path, architecture, kind):
+    subject, failures = Subject(tmp_path, architecture, kind), iter([False, False, True, False, False, False, True])
+
+    def allocate(*_):
+        if next(failures, False):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    subject.runner._model.model.layers[1].register_forward_pre_hook(allocate)
+    subject.turn(Driver(subject.runner), random_tokens(60), max_tokens=6)
+    assert next(failures, None) is None
 
 
 @pytest.mark.parametrize("length", [49, 50])

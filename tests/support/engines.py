@@ -6,15 +6,15 @@ from warmchat.cache.interface import Claim
 from warmchat.engine.costs import RowCost
 from warmchat.engine.loop import Engine
 from warmchat.engine.reading import Reading
-from warmchat.engine.sampling import Sampling
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.stopping import StoppingCriterion
+from warmchat.runners.choices import Sampling
 
 
 class Recorder:
     def __init__(self, max_tokens):
         self.criterion = StoppingCriterion(max_tokens)
-        self.choices, self.progress, self.ends = [], [], []
+        self.choices, self.progress, self.times = [], [], []
         self.room, self.was_queued = True, False
         self.reason = self.cached = None
 
@@ -33,6 +33,7 @@ class Recorder:
 
     def on_token(self, choice):
         self.choices.append(choice)
+        self.times.append(time.perf_counter())
         return False
 
     def on_end(self, reason, counts, error):

@@ -5,4 +5,6 @@ import pytest
 
 def missing(reason):
     """Skip a test that lacks a program, except in CI, which must have them all."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)

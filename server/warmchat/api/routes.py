@@ -18,6 +18,7 @@ from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import ID_RULE, is_id
 from warmchat.protocol.model import Model
+from warmchat.runners.interface import fast_parts
 from warmchat.sessions.log import transcript_of
 from warmchat.store.interface import SessionKey, StoreUnavailable
 
@@ -144,5 +145,10 @@ async def ready(request: Request) -> Response:
         return JSONResponse({"state": "store_unavailable"}, 503)
     model = backend.services.generator.model
     runner = model.runner
-    details = {"runner": runner.name, "device": runner.device, "precision": runner.precision}
+    details = {
+        "runner": runner.name,
+        "device": runner.device,
+        "precision": runner.precision,
+        "fast_parts": fast_parts(runner),
+    }
     return JSONResponse({"state": "ready", **details, "context": model.context, "cache_tokens": model.cache.capacity})

@@ -80,6 +80,9 @@ class Cache(Protocol):
     def forget(self, session: str) -> Future[None]:
         """Drop the KV that only this session used, in every tier. It must hold no lease."""
 
+    def shed(self) -> bool:
+        """Give idle KV's memory back to the device, and say whether there was any to give."""
+
     def tend(self) -> None:
         """Take in finished copies and drop what has expired. Call it before each step."""
 

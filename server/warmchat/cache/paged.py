@@ -14,6 +14,7 @@ from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
 from warmchat.cache.tiers import Resident, Stored, Tiers
 
 EXPIRY_SECONDS = 600
+MOST_RESERVE = 16384  # tokens
 LOAD_SECONDS = 1.0  # that a running sequence waits for restores to give up their pages
 
 
@@ -41,7 +42,7 @@ class PagedCache:
 
     def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
         self.tiers = Tiers(self.memory, self._attached, host_pages, files, disk_pages)
-        self._reserve = min(self._pages_for(context), -(-host_pages // 2) or disk_pages)
+        self._reserve = min(self._pages_for(min(context, MOST_RESERVE)), -(-host_pages // 2) or disk_pages)
 
     def clear(self) -> None:
         wait(self._loads())
@@ -91,6 +92,7 @@ class PagedCache:
         if partial:
             lease.pages.append(self._writable(partial, reused % self._size, claim))
         self.grow(lease, len(tokens))
+        self._rescue()
         return lease
 
     def grow(self, lease: Lease, length: int) -> bool:
@@ -103,7 +105,6 @@ class PagedCache:
         if not self._allocator.has(missing, []):
             return False
         lease.pages += [self._take() for _ in range(missing)]
-        self._rescue()
         return True
 
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
@@ -129,6 +130,9 @@ class PagedCache:
             if not resident.sessions:
                 self._free(resident.page)
         return self.tiers.forget(session)
+
+    def shed(self) -> bool:
+        return False  # the pool is one block, which is never given back
 
     def tend(self) -> None:
         for nodes in [

@@ -80,6 +80,12 @@ class SlotCache:
         done.set_result(None)
         return done
 
+    def shed(self) -> bool:
+        older_half = sorted(self._idle, key=self._attached.__contains__)[: (len(self._idle) + 1) // 2]
+        for session in older_half:
+            self._evict(session)
+        return bool(older_half)
+
     def tend(self) -> None:
         pass
 

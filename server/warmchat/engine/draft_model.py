@@ -7,10 +7,10 @@ import numpy as np
 
 from warmchat.cache.interface import Cache, Lease, common_prefix
 from warmchat.engine.guesses import Guess, Kind
-from warmchat.engine.sampling import Row, choose
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculation import Bid
 from warmchat.runners.interface import Runner, Segment
+from warmchat.runners.sampling import Row, choose
 
 ANY = Kind("draft", 0.7)  # stands for a guess that has not been made yet
 # By the draft model's own probability for its token, in fifths.

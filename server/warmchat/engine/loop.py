@@ -1,37 +1,31 @@
 """The engine: schedule, run, apply, on a thread of its own."""
 
-import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 
 from warmchat.cache.interface import Cache
 from warmchat.engine.costs import RowCost
 from warmchat.engine.reading import Chunk, Reader, Reading
-from warmchat.engine.sampling import Row, choose
 from warmchat.engine.scheduler import Plan, Scheduler
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculation import Proposer, Speculator
+from warmchat.engine.step import Pick, Step
 from warmchat.engine.stopping import Reason
-from warmchat.runners.interface import Runner, Segment
+from warmchat.runners.interface import OutOfMemory, Runner
+from warmchat.runners.sampling import choose
 
 log = logging.getLogger(__name__)
 
 STUCK_SECONDS = 120
 FIRST_TOKEN_SECONDS = 0.003  # that a lone reply rests on a CPU, so that its first token has a core to be sent with
+MOST_AHEAD = 7  # steps in a row that are submitted without a plan, and so without guesses
 IDLE_SECONDS = 600  # the cache is tended at least this often
-
-
-def _segment(sequence: Sequence, count: int) -> Segment:
-    assert sequence.lease
-    guesses = [guess.token for guess in sequence.draft[: sequence.checked]]
-    tokens = sequence.tokens[sequence.computed : sequence.computed + count] + guesses
-    logits = 1 + len(guesses) if count == sequence.pending else 0
-    return Segment(tokens, sequence.computed, sequence.lease.pages, logits, sequence.regime, sequence.prompt_length)
 
 
 class Engine:
@@ -56,6 +50,7 @@ class Engine:
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._forgotten: list[tuple[str, Future[None]]] = []
+        self._in_flight: Step | None = None
         self._answered = False
         self._closing = False
         self._step_started: float | None = None
@@ -114,6 +109,7 @@ class Engine:
             # Copying or cutting KV runs on the device too. Nothing says how far it got, so all KV goes.
             log.exception("The KV cache failed, and is emptied")
             self._reader.readings.clear()
+            self._in_flight = None
             for sequence in self._scheduler.clear():
                 self._report_end(sequence, "error", f"the KV cache raised {type(error).__name__}")
             worked = True
@@ -136,6 +132,9 @@ class Engine:
         self._end_interrupted()  # their KV is then saved, for the start that carries them on
 
     def _work(self) -> bool:
+        if self._in_flight:  # nothing may take or give up pages until it is collected
+            self._extend(self._in_flight.plan, [])
+            return True
         while not self._inbox.empty():
             self._inbox.get()()
         if self._answered:  # that token is delivered before any forward pass
@@ -167,7 +166,7 @@ class Engine:
         logits = self._reader.take_answer(sequence.session, sequence.tokens)
         if logits is not None and not sequence.criterion.interrupted:
             sequence.counts.cached, self._answered = sequence.prompt_length, True
-            self._emit(sequence, logits)
+            self._emit(sequence, partial(choose, logits, sequence.sampling, sequence.generated))
 
     def _read(self, reading: Reading) -> None:
         if all(sequence.session != reading.claim.session for sequence in self._scheduler.sequences):
@@ -195,57 +194,86 @@ class Engine:
         decoding = [sequence for sequence, _ in plan if sequence.pending == 1 and sequence.generated]
         rows = sum(count for _, count in plan)
         if decoding:
-            self._speculator.fill(decoding, rows, self.runner.step_tokens - rows)
+            self._speculator.fill(decoding, rows, self._scheduler.step_tokens - rows)
         for sequence in decoding:
             assert sequence.lease
             if self._scheduler.waiting or not self.cache.grow(sequence.lease, len(sequence.tokens) + sequence.checked):
                 sequence.checked = 0
             rows += sequence.checked
         is_calm = len(decoding) == len(plan) and not (self._scheduler.waiting or self._scheduler.restoring)
-        return self._reader.plan(rows) if is_calm and self._reader.readings else []
+        return self._reader.plan(rows, self._scheduler.step_tokens - rows) if is_calm and self._reader.readings else []
 
     def _extend(self, plan: Plan, chunks: list[Chunk]) -> None:
-        batch = [*(_segment(sequence, count) for sequence, count in plan), *(chunk.segment for chunk in chunks)]
+        step, self._in_flight = self._in_flight, None
         try:
-            rows: Iterator[Row] = iter(self.runner.submit(batch).collect())
+            step = step or Step(self.runner, plan, chunks)
+            following = Step(self.runner, plan, [], after=step) if self._can_run_ahead(step) else None
+            picks, logits = step.collect()
         except Exception as error:
-            # `computed` has not moved, so nothing half-written is ever reused.
-            log.exception("A forward pass failed")
-            for sequence, _ in plan:
-                self._end(sequence, "error", f"the model's forward pass raised {type(error).__name__}")
-            for chunk in chunks:
-                self._reader.finish(chunk, None)
+            self._give_up(plan, chunks, error)
             return
-        logits = (list(itertools.islice(rows, segment.logits)) for segment in batch)
-        for sequence, count in plan:
+        self._in_flight = following
+        self._scheduler.widen()
+        for (sequence, count), own in zip(plan, picks, strict=True):
+            if not sequence.lease:  # it ended after this step was submitted
+                continue
             sequence.computed += count
-            if own := next(logits):
+            if own:
                 self._check(sequence, own)
             else:
                 sequence.listener.on_reading(sequence.computed, len(sequence.tokens))
-        for chunk in chunks:
-            self._reader.finish(chunk, next(logits))
+        for chunk, rows in zip(chunks, logits, strict=True):
+            self._reader.finish(chunk, rows)
 
-    def _check(self, sequence: Sequence, logits: list[Row]) -> None:
+    def _can_run_ahead(self, step: Step) -> bool:
+        """Whether the next step will be the same again, so that the device can start it while we read this one."""
+        if not step.can_be_followed or step.ahead >= MOST_AHEAD or not self._inbox.empty() or self._reader.readings:
+            return False
+        return len(step.plan) == len(self._scheduler.sequences) and all(
+            sequence.lease
+            and not (sequence.criterion.interrupted or sequence.alone)
+            and sequence.generated + 2 <= sequence.criterion.max_tokens
+            and sequence.listener.has_room()
+            and self.cache.grow(sequence.lease, len(sequence.tokens) + 1)
+            for sequence, _ in step.plan
+        )
+
+    def _give_up(self, plan: Plan, chunks: list[Chunk], error: Exception) -> None:
+        """`computed` has not moved, so nothing half-written is ever reused."""
+        running = [sequence for sequence, _ in plan if sequence.lease]
+        rows = sum(count + sequence.checked for sequence, count in plan) + sum(
+            len(each.segment.tokens) for each in chunks
+        )
+        for chunk in chunks:
+            self._reader.finish(chunk, None)
+        if isinstance(error, OutOfMemory) and (self.cache.shed() or rows > 1):
+            log.warning("A step of %d tokens ran out of memory, so steps are smaller for a while", rows)
+            self._scheduler.narrow(rows, running)
+            return
+        log.error("A forward pass failed", exc_info=error)
+        for sequence in running:
+            self._end(sequence, "error", f"the model's forward pass raised {type(error).__name__}")
+
+    def _check(self, sequence: Sequence, picks: list[Pick]) -> None:
         """Emit a token from each row, until one differs from the guess that the next row rests on."""
         draft, sequence.draft = sequence.draft, []
         sequence.counts.proposed += sequence.checked
         sequence.checked = 0
         sequence.record.age()
-        for index, row in enumerate(logits):
+        for index, pick in enumerate(picks):
             guess = draft[index] if index < len(draft) else None
-            rests_on = guess.token if guess and index + 1 < len(logits) else None
-            goes_on = self._emit(sequence, row, rests_on)
+            rests_on = guess.token if guess and index + 1 < len(picks) else None
+            goes_on = self._emit(sequence, pick, rests_on)
             if guess:  # even one that was not worth a row says how good its kind is
                 sequence.record.note(guess.kind, guess.token == sequence.tokens[-1])
             if not goes_on or sequence.tokens[-1] != rests_on:
                 return
             sequence.computed += 1
 
-    def _emit(self, sequence: Sequence, logits: Row, guess: int | None = None) -> bool:
+    def _emit(self, sequence: Sequence, pick: Pick, guess: int | None = None) -> bool:
         """Say whether the sequence goes on."""
         try:
-            choice = choose(logits, sequence.sampling, sequence.generated)
+            choice = pick()
             stopped = sequence.listener.on_token(choice)
         except Exception as error:
             log.exception("Choosing a token failed")

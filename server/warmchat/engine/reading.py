@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import Cache, Claim, Lease
 from warmchat.engine.costs import RowCost
-from warmchat.engine.sampling import Row
 from warmchat.runners.interface import Runner, Segment
+from warmchat.runners.sampling import Row
 
 MOST_READINGS = 256
 MOST_ANSWERS = 64
@@ -63,13 +63,13 @@ class Reader:
         self.drop(session)
         return logits if read == tokens else None
 
-    def plan(self, rows: int) -> list[Chunk]:
-        """Chunks for a step in which turns have `rows`. Pass each to `finish`, whatever becomes of the step."""
-        budget = float(self._idle_tokens)
+    def plan(self, rows: int, room: int) -> list[Chunk]:
+        """Chunks for a step in which turns have `rows`, with `room` for more. Each must go to `finish`."""
+        budget = float(min(self._idle_tokens, room))
         if rows:
             earned = BUSY_SHARE * self._row_cost.of_step(rows) / self._row_cost.late
             self._credit = min(self._credit + earned, max(LEAST_CREDIT, min(budget, 2 * LEAST_CREDIT + earned)))
-            budget = min(self._credit, self._runner.step_tokens - rows) if self._credit >= LEAST_CREDIT else 0
+            budget = min(self._credit, room) if self._credit >= LEAST_CREDIT else 0
         chunks = []
         for reading in sorted(
             self.readings.values(), key=lambda each: each.computed and len(each.tokens) - each.computed

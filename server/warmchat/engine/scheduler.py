@@ -9,6 +9,7 @@ from warmchat.engine.sequence import Sequence
 
 MOST_RUNNING = 64
 OLDEST_EVERY = 4  # short prompts are read first, but one step in this many goes to the oldest
+WIDEN_AFTER = 200  # steps
 
 Plan = list[tuple[Sequence, int]]  # how many tokens each sequence is extended by
 
@@ -25,7 +26,8 @@ class Scheduler:
         """`watch` is given loads after which there should be another plan."""
         self._cache, self._regime, self._watch = cache, regime, watch
         self.restoring: dict[Sequence, list[Future[bool]]] = {}  # they hold up no others
-        self._step_tokens, self._shared_step_tokens = step_tokens, shared_step_tokens
+        self.step_tokens = self._widest_step = step_tokens
+        self._shared_step_tokens, self._good_steps = shared_step_tokens, 0
         self._most_running = min(MOST_RUNNING, step_tokens // 2)
         self.running: list[Sequence] = []  # in order of admission
         self._waiting: dict[bytes, deque[Sequence]] = {}  # the owner admitted longest ago first
@@ -60,6 +62,19 @@ class Scheduler:
         self._cache.clear()
         return sequences
 
+    def narrow(self, rows: int, sequences: list[Sequence]) -> None:
+        """A step of `rows` with these sequences ran out of memory. They start again from the KV that they have."""
+        self.step_tokens, self._good_steps = max(1, rows // 2), 0
+        for sequence in reversed(sequences):
+            sequence.draft, sequence.checked = [], 0
+            self._requeue(sequence)
+
+    def widen(self) -> None:
+        """A step has worked."""
+        self._good_steps += 1
+        if self._good_steps % WIDEN_AFTER == 0:
+            self.step_tokens = min(self._widest_step, 2 * self.step_tokens)
+
     def plan(self) -> Plan:
         """Decoding goes first, and prompts are read with what is left of the step."""
         for sequence in [sequence for sequence, loads in self.restoring.items() if all(map(Future.done, loads))]:
@@ -71,8 +86,8 @@ class Scheduler:
             pass
         ready = [sequence for sequence in self.running if sequence.listener.has_room()]
         ready = [sequence for sequence in ready if sequence.alone][:1] or ready
-        plan = [(sequence, 1) for sequence in ready if sequence.pending == 1]
-        budget = min(self._shared_step_tokens, self._step_tokens - len(plan)) if plan else self._step_tokens
+        plan = [(sequence, 1) for sequence in ready if sequence.pending == 1][: self.step_tokens]
+        budget = min(self._shared_step_tokens, self.step_tokens - len(plan)) if plan else self.step_tokens
         for sequence in self._reading_order([sequence for sequence in ready if sequence.pending > 1]):
             count = min(sequence.pending, budget)
             if count < sequence.pending and plan:

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from warmchat.cache.interface import Claim, Lease
 from warmchat.engine.guesses import Guess, Record
-from warmchat.engine.sampling import Choice, Sampling
 from warmchat.engine.stopping import Reason, StoppingCriterion
+from warmchat.runners.choices import Choice, Sampling
 
 
 @dataclass(slots=True)

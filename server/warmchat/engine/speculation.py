@@ -11,6 +11,7 @@ from typing import Protocol
 from warmchat.engine.costs import RowCost
 from warmchat.engine.guesses import Guess
 from warmchat.engine.sequence import Sequence
+from warmchat.runners.interface import OutOfMemory
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ class Speculator:
         for proposer in self._proposers if bid.is_worth(1, 0) else ():
             try:
                 proposer.propose([sequence for sequence in decoding if most[sequence] and not sequence.draft], bid)
+            except OutOfMemory:
+                break
             except Exception:
                 log.exception("Speculating failed, and is switched off")
                 self.close()

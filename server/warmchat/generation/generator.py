@@ -16,7 +16,6 @@ from warmchat.engine.draft_model import DraftModel
 from warmchat.engine.lookup import Lookup
 from warmchat.engine.loop import Engine
 from warmchat.engine.reading import Reading
-from warmchat.engine.sampling import Sampling
 from warmchat.engine.speculation import Proposer
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.generation.prompt import Prompt, PromptBuilder
@@ -25,6 +24,7 @@ from warmchat.generation.template import PLAIN, RAW
 from warmchat.generation.tracker import DeltaTracker
 from warmchat.generation.vocabulary import Vocabulary
 from warmchat.protocol.options import Options
+from warmchat.runners.choices import Sampling
 from warmchat.runners.interface import Runner
 
 SURE_LOOKUP = 0.7  # beside a draft model, only a lookup this likely is better than its guess

@@ -82,6 +82,7 @@ def _runner(checkpoint: Checkpoint, settings: Settings, context: int, progress: 
         threads=settings.threads,
         cache_dir=settings.cache_dir,
         progress=progress,
+        without=settings.without,
     )
 
 

@@ -11,7 +11,7 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.choose import free_memory
-from warmchat.runners.interface import Runner
+from warmchat.runners.interface import Runner, fast_parts
 from warmchat.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> 
     token_bytes = sum(runner.token_bytes for runner in runners)
     if memory is None:
         free, roomy = free_memory(device), max(CPU_KV_MEMORY, (context + 64) * token_bytes)
-        memory = min(roomy, free // 2) if device == "cpu" else free * 3 // 4
+        # The fast path's largest step has been run by now, and torch has kept its memory.
+        share = 0.9 if fast_parts(runners[0]).get("attention") else 0.75
+        memory = int(free * share) if device.startswith("cuda") else min(roomy, free // 2)
     try:
         caches = [runner.open_cache(memory * runner.token_bytes // token_bytes) for runner in runners]
     except (OSError, RuntimeError, OverflowError) as error:
@@ -43,9 +45,11 @@ def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> 
 
 
 def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings, context: int) -> None:
-    if not isinstance(cache, PagedCache):
+    if not isinstance(cache, PagedCache) or runner.device == "mps":  # which only one thread may use
         if settings.host_cache or settings.disk_cache:
-            raise StartupError(f"--host-cache and --disk-cache: the {runner.name} runner keeps KV on its device only")
+            raise StartupError(
+                f"--host-cache and --disk-cache: the {runner.name} runner on {runner.device} has no lower tiers"
+            )
         return
     host, disk, files = settings.host_cache, settings.disk_cache, None
     if host is None:
@@ -60,4 +64,5 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
             if disk:
                 raise StartupError(f"--disk-cache: cannot use {settings.cache_dir}: {first_line(error)}") from error
             log.warning("KV is not kept on disk, as --cache-dir cannot be used: %s", first_line(error))
-    cache.add_tiers(host // page_bytes, files, (disk or 0) // page_bytes, context)
+    pinned_bytes = page_bytes if runner.device == "cpu" else 1 << (page_bytes - 1).bit_length()  # torch rounds it up
+    cache.add_tiers(host // pinned_bytes, files, (disk or 0) // page_bytes, context)

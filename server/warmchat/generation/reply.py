@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmchat.engine.sampling import Choice
 from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.generation.tracker import DeltaTracker
 from warmchat.generation.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, TokenScore
+from warmchat.runners.choices import Choice
 
 MOST_LEAD = 64  # tokens that the engine may run ahead of a reply's reader
 PACE_SECONDS = 0.03  # between deliveries, unless a reply begins or ends

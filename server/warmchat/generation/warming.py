@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, Claim
 from warmchat.engine.costs import EARLY_ROWS, RowCost
-from warmchat.engine.sampling import Sampling, choose
-from warmchat.runners.interface import Runner, Segment
+from warmchat.runners.choices import Sampling
+from warmchat.runners.interface import Accelerated, Runner, Segment
+from warmchat.runners.sampling import choose
 
 LATE_ROWS = 12
 TRIES = 4
@@ -21,6 +22,8 @@ class Costs:
 
 
 def warm_up(runner: Runner, cache: Cache) -> Costs:
+    if isinstance(runner, Accelerated):
+        runner.rehearse()
     most = min(EARLY_ROWS + LATE_ROWS, cache.capacity, runner.step_tokens)
     best, deadline = dict.fromkeys((1, EARLY_ROWS, most), float("inf")), time.monotonic() + LONGEST_SECONDS
     for attempt in range(TRIES):
@@ -28,7 +31,8 @@ def warm_up(runner: Runner, cache: Cache) -> Costs:
             lease = cache.acquire([0] * count, Claim(EVERYONE, NO_SESSION))
             assert lease
             started = time.perf_counter()
-            logits = runner.submit([Segment([0] * count, 0, lease.pages, count)]).collect()
+            # Only one row is fetched, as a device that samples for itself fetches none.
+            logits = runner.submit([Segment([0] * count, 0, lease.pages, count)]).collect(count - 1)
             best[count] = min(best[count], time.perf_counter() - started)
             cache.release(lease, [])
         if attempt and time.monotonic() > deadline:

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from numpy.typing import NDArray
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.checkpoint import Checkpoint, Progress
 from warmchat.runners.fused import FusedRunner
-from warmchat.runners.interface import Runner, Unsuitable
+from warmchat.runners.interface import Accelerated, OutOfMemory, Runner, Unsuitable
 from warmchat.runners.internals import long_rope_limit
 from warmchat.runners.packed import PackedRunner, packing_obstacle
+from warmchat.runners.part_checks import switch_on_parts
 from warmchat.runners.probe import PROBE_LENGTH, probe, probe_tokens
 from warmchat.runners.quantised import load_quantised
 from warmchat.runners.stock import StockRunner
-from warmchat.runners.torch_model import cold_logits, load_model
+from warmchat.runners.torch_model import cold_logits, load_model, reporting_memory
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,9 @@ def default_threads() -> int:
 def resolve_device(device: str) -> str:
     if device == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+    if device == "mps" and not torch.backends.mps.is_available():
+        raise StartupError(f"--device mps: torch {torch.__version__} sees no Apple GPU")
+    if device.startswith("cuda") and (torch.device(device).index or 0) >= torch.cuda.device_count():
         raise StartupError(
             f"--device {device}: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices"
         )
@@ -50,7 +54,7 @@ def resolve_device(device: str) -> str:
 
 
 def free_memory(device: str) -> int:
-    return psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+    return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else psutil.virtual_memory().available
 
 
 @contextmanager
@@ -83,7 +87,21 @@ def _stock(model: Any, device: str, precision: str, expected: NDArray[np.float32
     raise StartupError(f"no runner can keep a cache for this model: {first_line(failure)}") from failure
 
 
-def _on_torch(checkpoint: Checkpoint, device: str, precision: str, progress: Progress) -> Runner:
+def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
+    """One that can take fast parts, where Triton can run."""
+    if device.startswith("cuda"):
+        try:
+            from warmchat.runners.gpu.runner import GpuRunner
+        except ImportError as error:
+            log.warning("Running the reference path, as Triton cannot be used: %s", first_line(error))
+        else:
+            return GpuRunner(model, device, precision)
+    return PackedRunner(model, device, precision)
+
+
+def _on_torch(
+    checkpoint: Checkpoint, device: str, precision: str, without: Collection[str], progress: Progress
+) -> Runner:
     progress("Loading weights", 0, 0)
     model = load_model(checkpoint, device, precision)
     length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
@@ -92,12 +110,15 @@ def _on_torch(checkpoint: Checkpoint, device: str, precision: str, progress: Pro
         log.info("Not using the packed runner: %s", obstacle)
         return _stock(model, device, precision, expected)
     try:
-        runner = PackedRunner(model, device, precision)
+        runner = packed_runner(model, device, precision)
         with _closed_on_failure(runner):
             probe(runner, expected)
     except Exception as error:  # an architecture can fail in any way under an attention that it was not written for
         log.warning("The packed runner failed its check, so the stock runner is used: %s", first_line(error))
         return _stock(model, device, precision, expected)
+    if isinstance(runner, Accelerated):
+        progress("Preparing kernels", 0, 0)
+        switch_on_parts(runner, model.config, checkpoint.context or sys.maxsize, without)
     return runner
 
 
@@ -110,6 +131,7 @@ def choose_runner(
     threads: int | None,
     cache_dir: Path,
     progress: Progress,
+    without: Collection[str] = (),
 ) -> Runner:
     device, threads = resolve_device(device), threads or default_threads()
     torch.set_num_threads(threads)
@@ -123,5 +145,10 @@ def choose_runner(
                 raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {error}") from error
             log.warning("Running in float32, as the fused int8 runner cannot be used: %s", error)
     if precision == "auto":
-        precision = "float32" if device == "cpu" else "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"
-    return _on_torch(checkpoint, device, precision, progress)
+        has_bfloat16 = device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0)
+        precision = "float32" if device == "cpu" else "bfloat16" if has_bfloat16 else "float16"
+    try:
+        with reporting_memory():
+            return _on_torch(checkpoint, device, precision, without, progress)
+    except OutOfMemory as error:
+        raise StartupError(f"{checkpoint.name} does not fit in the memory of {device}: {error}") from None

@@ -1,5 +1,6 @@
 """What the engine asks of a model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -8,10 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import Cache
+from warmchat.runners.choices import Choice, Draw
+
+FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # the middle two need the first
 
 
 class Unsuitable(Exception):
     """This runner would get the model wrong, or cannot run here. The message says why."""
+
+
+class OutOfMemory(Exception):
+    """The step did not fit in the device's memory. A smaller one may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +43,16 @@ class Segment:
 class Logits(Protocol):
     """A submitted step's result. It stays on the device, which may still be working, until it is collected."""
 
-    def collect(self) -> NDArray[np.float32]:
-        """The wanted rows in batch order, as `[rows, vocabulary]`."""
+    def collect(self, first: int = 0) -> NDArray[np.float32]:
+        """The wanted rows in batch order from `first` on, as `[rows, vocabulary]`."""
 
 
 @dataclass(frozen=True, slots=True)
 class HostLogits:
     rows: NDArray[np.float32]
 
-    def collect(self) -> NDArray[np.float32]:
-        return self.rows
+    def collect(self, first: int = 0) -> NDArray[np.float32]:
+        return self.rows[first:]
 
 
 class Runner(Protocol):
@@ -62,6 +70,37 @@ class Runner(Protocol):
     def regime(self, length: int) -> int:
         """Names the position encoding of a sequence this long. KV is only good within its own regime."""
 
-    def submit(self, batch: Sequence[Segment]) -> Logits: ...
+    def submit(self, batch: Sequence[Segment]) -> Logits:
+        """Collect the result before submitting again."""
 
     def close(self) -> None: ...
+
+
+class Choices(Protocol):
+    def collect(self) -> list[Choice | None]:
+        """None stands for a row whose logits are not finite."""
+
+
+class Accelerated(Runner, ABC):
+    """A runner with fast parts, each of which can be off."""
+
+    parts: dict[str, bool]
+
+    @abstractmethod
+    def switch(self, part: str, on: bool) -> None: ...
+
+    @abstractmethod
+    def rehearse(self) -> None:
+        """Do whatever would slow the first steps on the present cache."""
+
+    @abstractmethod
+    def submit(self, batch: Sequence[Segment], after: Choices | None = None) -> Logits:
+        """With `after`, each segment's one token is taken from there, and the host need not have seen it yet."""
+
+    @abstractmethod
+    def choose(self, logits: Logits, draws: Sequence[Draw]) -> Choices:
+        """Sample the first rows on the device."""
+
+
+def fast_parts(runner: Runner) -> dict[str, bool]:
+    return runner.parts if isinstance(runner, Accelerated) else {}

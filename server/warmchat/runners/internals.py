@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,59 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+
+
+class LlamaLayer(NamedTuple):
+    first_gain: torch.Tensor
+    qkv: list[Any]
+    head_gains: list[torch.Tensor]  # for queries and keys, if it norms them
+    output: Any
+    second_gain: torch.Tensor
+    gate_and_up: list[Any]
+    down: Any
+
+
+class LlamaParts(NamedTuple):
+    layers: list[LlamaLayer]
+    last_gain: torch.Tensor
+    head: Any
+    frequencies: torch.Tensor
+    rope_scale: float
+
+
+def llama_obstacle(config: Any) -> str | None:
+    """Why our own Llama-like forward passes would get this model wrong, if they would."""
+    if config.model_type not in LLAMA_LIKE or config.hidden_act != "silu":
+        return f"the fused kernels cover {', '.join(LLAMA_LIKE)} with SiLU, not this {config.model_type}"
+    if getattr(config, "quantization_config", None):
+        return "the checkpoint is already quantised"
+    if config.rope_parameters["rope_type"] not in STATIC_ROPES:
+        return f"{config.rope_parameters['rope_type']} RoPE depends on the sequence's length"
+    return None
+
+
+def llama_parts(model: Any) -> LlamaParts:
+    layers = []
+    for layer in model.model.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+        gains = [attention.q_norm.weight, attention.k_norm.weight] if hasattr(attention, "q_norm") else []
+        first, second = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+        layers.append(
+            LlamaLayer(first, qkv, gains, attention.o_proj, second, [mlp.gate_proj, mlp.up_proj], mlp.down_proj)
+        )
+    rotary = model.model.rotary_emb
+    return LlamaParts(layers, model.model.norm.weight, model.lm_head, rotary.inv_freq.float(), rotary.attention_scaling)
+
+
+def windows(config: Any) -> list[int | None]:
+    """Of a Llama-like model's layers."""
+    # Some Llama configs carry a window from the model that they were converted from. Llama has none.
+    window = None if config.model_type == "llama" else config.sliding_window
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def _skeleton(config: Any) -> Any:

@@ -10,8 +10,9 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.runners.interface import Logits, Segment, Unsuitable
 from warmchat.runners.internals import other_layer_kinds, rope_settings, slides, swap_attention
-from warmchat.runners.paged_attention import PAGE, Pool, Step, paged_attention
-from warmchat.runners.torch_model import DeviceLogits, model_inputs, step_sizes
+from warmchat.runners.paged_attention import ReferenceStep, Step, paged_attention
+from warmchat.runners.pool import PAGE, Pool, Survey
+from warmchat.runners.torch_model import DeviceLogits, model_inputs, reporting_memory, step_sizes
 
 ATTENTION = "warmchat"
 
@@ -35,16 +36,19 @@ class PackedRunner:
         self._model = model
         AttentionInterface.register(ATTENTION, paged_attention)
         self._stock_attention = swap_attention(model, ATTENTION)
+        self._survey, first = Survey(), [Segment([0], 0, [0])]
         try:
-            self._open_pool(1)
+            with torch.inference_mode():
+                self._run_model(step := ReferenceStep(first, self._survey, device), model_inputs(model, first))
         except Exception:
             self.close()
             raise
+        self._widest_group, self._pool = step.widest_group, Pool(self._survey, 1)
         self.token_bytes = self._pool.page_bytes // PAGE
 
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
-        self._open_pool(max(1, pages))
+        self._pool = Pool(self._survey, max(1, pages))
         return PagedCache(pages, self._pool)
 
     def regime(self, length: int) -> int:
@@ -52,17 +56,17 @@ class PackedRunner:
 
     @torch.inference_mode()
     def submit(self, batch: Sequence[Segment]) -> Logits:
-        step = Step(batch, self._pool, self.device)
-        output = self._model(**model_inputs(self._model, batch), use_cache=False, warmchat_step=step)
-        if not step.calls:
-            raise Unsuitable("the model does not use transformers' attention interface")
-        if not step.saw_window and slides(self._model.config):
-            raise Unsuitable("the model's sliding window lives only in its mask")
-        return DeviceLogits(output.logits[0])
+        with reporting_memory():
+            step = ReferenceStep(batch, self._pool, self.device)
+            return DeviceLogits(self._run_model(step, model_inputs(self._model, batch)))
 
     def close(self) -> None:
         swap_attention(self._model, self._stock_attention)
 
-    def _open_pool(self, pages: int) -> None:
-        self._pool = Pool(pages)
-        self.submit([Segment([0], 0, [0])])  # makes the layers now, so that a pool too large fails at the start
+    def _run_model(self, step: Step, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
+        if not step.calls:
+            raise Unsuitable("the model does not use transformers' attention interface")
+        if not step.saw_window and slides(self._model.config):
+            raise Unsuitable("the model's sliding window lives only in its mask")
+        return logits

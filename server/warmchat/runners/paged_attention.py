@@ -1,86 +1,82 @@
-"""The attention function that the packed runner gives to transformers, and the KV pool that it works on."""
+"""The attention function that the packed runner gives to transformers, and the reference path behind it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import transformers
 from torch import Tensor
 
-from warmchat.cache.interface import Bytes
 from warmchat.runners.interface import Segment, Unsuitable
-
-PAGE = 16
+from warmchat.runners.pool import PAGE, Pool, Survey
 
 # Keywords that reach an attention function without bearing on its result.
 HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
 
-class Pool:
-    """Keys and values as `[KV head, slot, size]`, for each attention call of a forward pass."""
+@dataclass(frozen=True, slots=True)
+class Manner:
+    """How one layer attends."""
 
-    page_size = PAGE
-    layout = f"pages of {PAGE}, torch {torch.__version__}, transformers {transformers.__version__}"
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
 
-    def __init__(self, pages: int) -> None:
-        self._slots = pages * PAGE
-        self.layers: list[tuple[Tensor, Tensor]] = []
 
-    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Layers differ in shape between models and within some, so each is made when it is first seen."""
-        if index == len(self.layers):
-            self.layers.append((self._like(keys), self._like(values)))
-        return self.layers[index]
+class Step(Protocol):
+    """Where a batch's rows and pages lie. It is worked out once, and every layer uses it."""
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(part.nbytes for part in self._parts(0))
+    calls: int
+    saw_window: bool
 
-    @torch.inference_mode()
-    def copy(self, source: int, target: int) -> None:
-        for into, part in zip(self._parts(target), self._parts(source), strict=True):
-            into.copy_(part)
-
-    @torch.inference_mode()
-    def export(self, page: int, count: int) -> Bytes:
-        parts = [torch.nn.functional.pad(part[:, :count], (0, 0, 0, PAGE - count)) for part in self._parts(page)]
-        return torch.cat([part.flatten().view(torch.uint8) for part in parts]).cpu().numpy()
-
-    @torch.inference_mode()
-    def load(self, page: int, data: Bytes) -> None:
-        parts = self._parts(page)
-        pieces = torch.from_numpy(data).to(parts[0].device).split([part.nbytes for part in parts])
-        for part, piece in zip(parts, pieces, strict=True):
-            part.copy_(piece.view(part.dtype).view(part.shape))
-
-    def _parts(self, page: int) -> list[Tensor]:
-        return [tensor[:, page * PAGE : (page + 1) * PAGE] for layer in self.layers for tensor in layer]
-
-    def _like(self, states: Tensor) -> Tensor:
-        return states.new_empty((states.shape[0], self._slots, states.shape[2]))
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, manner: Manner) -> Tensor:
+        """Write the next layer's KV and attend. All are `[row, head, size]`."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Span:
     rows: slice
-    slots: Tensor  # of the whole sequence
-    read_only: bool
+    end: int
+    pages: Tensor  # of the whole sequence
+    written: tuple[Tensor, Tensor] | None  # each row's page, and its place there
 
 
-class Step:
-    """Where a batch's rows and pages lie. It is worked out once, and every layer uses it."""
+class ReferenceStep:
+    """Plain torch, one sequence at a time, on any device."""
 
-    def __init__(self, batch: Sequence[Segment], pool: Pool, device: str) -> None:
-        self.pool = pool
-        self.calls = 0
-        self.saw_window = False
-        self.spans: list[_Span] = []
+    def __init__(self, batch: Sequence[Segment], pool: Pool | Survey, device: str) -> None:
+        self._pool = pool
+        self.calls, self.saw_window = 0, False
+        self.widest_group = 1  # query heads for one KV head
+        self._spans: list[_Span] = []
         row = 0
         for segment in batch:
-            slots = (torch.tensor(segment.pages)[:, None] * PAGE + torch.arange(PAGE)).flatten()[: segment.end]
-            self.spans.append(_Span(slice(row, row + len(segment.tokens)), slots.to(device), segment.read_only))
+            pages = torch.tensor(segment.pages[: -(-segment.end // PAGE)], device=device)
+            positions = torch.arange(segment.start, segment.end, device=device)
+            written = None if segment.read_only else (pages[positions // PAGE], positions % PAGE)
+            self._spans.append(_Span(slice(row, row + len(segment.tokens)), segment.end, pages, written))
             row += len(segment.tokens)
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, manner: Manner) -> Tensor:
+        layer = self._pool.layer(self.calls, key.transpose(0, 1), value.transpose(0, 1))
+        self.widest_group = max(self.widest_group, query.shape[1] // key.shape[1])
+        outputs = []
+        for span in self._spans:
+            count = span.rows.stop - span.rows.start
+            if span.written:
+                for pool, states in zip(layer, (key, value), strict=True):
+                    pool[span.written[0], :, span.written[1]] = states[span.rows]
+            first = max(0, span.end - count - manner.window + 1) if manner.window else 0
+            keys, values = (
+                pool.transpose(0, 1)
+                .index_select(1, span.pages[first // PAGE :])
+                .flatten(1, 2)[:, first % PAGE :][:, : span.end - first]
+                for pool in layer
+            )
+            mask = _visible(count, span.end - first, manner.window, query.device)
+            outputs.append(_attend(query[span.rows].transpose(0, 1), keys, values, mask, manner))
+        return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
@@ -89,9 +85,8 @@ def _visible(queries: int, keys: int, window: int | None, device: torch.device) 
     return (distance >= 0) & (distance < (window or keys))
 
 
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
-) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, manner: Manner) -> Tensor:
+    scale, softcap, sinks = manner.scale, manner.softcap, manner.sinks
     plain, decoding = softcap is None and sinks is None, len(mask) == 1  # a lone row sees every key that it is given
     # On CUDA, grouped heads together with a mask would select the kernel that holds every score in memory.
     if not (plain and (decoding or query.is_cpu)):
@@ -134,19 +129,8 @@ def paged_attention(
     unknown = [name for name, given in others.items() if given is not None and name not in HARMLESS]
     if attention_mask is not None or unknown:
         raise Unsuitable(f"the model's attention takes {', '.join(unknown) or 'a mask of its own'}")
-    pool_keys, pool_values = step.pool.layer(step.calls, key[0], value[0])
+    manner = Manner(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    output = step.attention(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), manner)
     step.calls += 1
     step.saw_window |= sliding_window is not None
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    outputs = []
-    for span in step.spans:
-        count, slots = span.rows.stop - span.rows.start, span.slots
-        if not span.read_only:
-            pool_keys[:, slots[-count:]] = key[0, :, span.rows]
-            pool_values[:, slots[-count:]] = value[0, :, span.rows]
-        if sliding_window:
-            slots = slots[-(sliding_window + count - 1) :]
-        keys, values = pool_keys.index_select(1, slots), pool_values.index_select(1, slots)
-        mask = _visible(count, len(slots), sliding_window, query.device)
-        outputs.append(_attend(query[0, :, span.rows], keys, values, mask, scale, softcap, s_aux))
-    return torch.cat(outputs, dim=1).transpose(0, 1)[None].contiguous(), None
+    return output[None], None

@@ -16,12 +16,10 @@ from warmchat.kernels import target
 from warmchat.kernels.layout import Floats, Shape, aligned_zeros, interleave, pack_matrix
 from warmchat.runners.checkpoint import Checkpoint, Progress
 from warmchat.runners.interface import Unsuitable
-from warmchat.runners.internals import layerwise_logits, rotary_frequencies
+from warmchat.runners.internals import layerwise_logits, llama_obstacle, rotary_frequencies, windows
 from warmchat.runners.probe import PROBE_LENGTH, probe_tokens
 
 FORMAT = 1  # part of the folder's name, so each version only ever opens its own files
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 NO_WINDOW = 1 << 40
 SLICE = 4096  # outputs packed at a time, which bounds the memory used
 
@@ -36,14 +34,8 @@ class Quantised:
 
 def _shape(checkpoint: Checkpoint) -> Shape:
     config = checkpoint.config
-    if reason := target.unsupported_reason():
+    if reason := target.unsupported_reason() or llama_obstacle(config):
         raise Unsuitable(reason)
-    if config.model_type not in FAMILIES or config.hidden_act != "silu":
-        raise Unsuitable(f"the fused kernels cover {', '.join(FAMILIES)} with SiLU, not this {config.model_type}")
-    if getattr(config, "quantization_config", None):
-        raise Unsuitable("the checkpoint is already quantised")
-    if config.rope_parameters["rope_type"] not in STATIC_ROPES:
-        raise Unsuitable(f"{config.rope_parameters['rope_type']} RoPE depends on the sequence's length")
     if any(name.endswith(("o_proj.bias", "down_proj.bias")) for name in checkpoint.tensor_files):
         raise Unsuitable("the fused kernels have no bias on the attention output or the MLP")
     heads = config.num_attention_heads
@@ -78,16 +70,13 @@ def _small_arrays(checkpoint: Checkpoint, layers: int) -> dict[str, NDArray[Any]
         return np.concatenate([checkpoint.tensor(name).numpy() for name in full])
 
     config = checkpoint.config
-    # Some Llama configs carry a window from the model that they were converted from. Llama has none.
-    window = (config.model_type != "llama" and config.sliding_window) or NO_WINDOW
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     frequencies, rope_scale = rotary_frequencies(config)
     norms = per_layer("input_layernorm.weight", "post_attention_layernorm.weight")
     return {
         "norms": np.append(norms, checkpoint.tensor("model.norm.weight").numpy()).reshape(2 * layers + 1, -1),
         "qkv_bias": per_layer(*(f"self_attn.{part}_proj.bias" for part in "qkv")).reshape(layers, -1),
         "head_norms": per_layer("self_attn.q_norm.weight", "self_attn.k_norm.weight").reshape(2 * layers, -1),
-        "windows": np.array([window if kind == "sliding_attention" else NO_WINDOW for kind in kinds], np.int64),
+        "windows": np.array([window or NO_WINDOW for window in windows(config)], np.int64),
         "frequencies": frequencies,
         "rope_scale": np.array(rope_scale),
         "epsilon": np.array(config.rms_norm_eps),

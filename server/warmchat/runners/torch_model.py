@@ -1,6 +1,9 @@
 """What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +14,32 @@ from transformers import AutoModelForCausalLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.checkpoint import Checkpoint
-from warmchat.runners.interface import Segment
+from warmchat.runners.interface import OutOfMemory, Segment
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceLogits:
     rows: torch.Tensor
 
-    def collect(self) -> NDArray[np.float32]:
-        return self.rows.float().cpu().numpy()
+    def collect(self, first: int = 0) -> NDArray[np.float32]:
+        with reporting_memory():
+            return self.rows[first:].float().cpu().numpy()
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only torch's own CUDA allocator raises a class of its own.
+        if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+            raise
+        raise OutOfMemory(first_line(error)) from None
+
+
+def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory for one transfer that nobody waits for. torch reuses it only once that is done."""
+    return torch.empty(tuple(shape), dtype=dtype, pin_memory=device.type == "cuda")
 
 
 def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
@@ -37,7 +57,22 @@ def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
 
 def step_sizes(device: str) -> tuple[int, int]:
     """A runner's `step_tokens` and `shared_step_tokens`."""
-    return (256, 32) if device == "cpu" else (2048, 512)
+    return (2048, 192) if device.startswith("cuda") else (256, 32)
+
+
+def model_input(model: Any, tokens: torch.Tensor, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
+    """The row of `tokens` as the model takes it, with any embeddings that the batch overrides."""
+    starts = itertools.accumulate((len(segment.tokens) for segment in batch), initial=0)
+    overrides = {
+        start + index: vector
+        for segment, start in zip(batch, starts, strict=False)
+        for index, vector in segment.embeddings.items()
+    }
+    if not overrides:
+        return {"input_ids": tokens}
+    embeddings = model.get_input_embeddings()(tokens)
+    embeddings[0, list(overrides)] = torch.from_numpy(np.stack(list(overrides.values()))).to(embeddings)
+    return {"inputs_embeds": embeddings}
 
 
 def model_inputs(model: Any, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
@@ -45,21 +80,14 @@ def model_inputs(model: Any, batch: Sequence[Segment]) -> dict[str, torch.Tensor
     tokens: list[int] = []
     positions: list[int] = []
     wanted: list[int] = []
-    overrides: dict[int, NDArray[np.float32]] = {}
     for segment in batch:
-        overrides.update({len(tokens) + index: vector for index, vector in segment.embeddings.items()})
         tokens += segment.tokens
         positions += range(segment.start, segment.end)
         wanted += range(len(tokens) - segment.logits, len(tokens))
-    inputs = {
-        "input_ids": torch.tensor([tokens], device=model.device),
+    return model_input(model, torch.tensor([tokens], device=model.device), batch) | {
         "position_ids": torch.tensor([positions], device=model.device),
         "logits_to_keep": torch.tensor(wanted, dtype=torch.long, device=model.device),
     }
-    if overrides:
-        embeddings = inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
-        embeddings[0, list(overrides)] = torch.from_numpy(np.stack(list(overrides.values()))).to(embeddings)
-    return inputs
 
 
 @torch.inference_mode()

@@ -1,30 +1,13 @@
 """Chooses a token from a row of logits, which it never changes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.kernels.gumbel import gumbel_argmax
+from warmchat.runners.choices import Choice, Sampling
 
 Row = NDArray[np.float32]
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
-    logprobs: int | None = None  # how many alternatives to score
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    token: int
-    logprob: float | None = None
-    alternatives: tuple[tuple[int, float], ...] = ()  # likeliest first
+NOT_FINITE = "the model's logits are not finite"
 
 
 def _nucleus_floor(logits: Row, top: float, sampling: Sampling) -> float:
@@ -64,7 +47,7 @@ def choose(logits: Row, sampling: Sampling, position: int) -> Choice:
     token = int(logits.argmax())  # a NaN wins
     top = float(logits[token])
     if not np.isfinite(top):
-        raise FloatingPointError("the model's logits are not finite")
+        raise FloatingPointError(NOT_FINITE)
     if sampling.temperature > 0:
         floor = logit_floor(logits, top, sampling)
         token = gumbel_argmax(logits, token, floor, float(sampling.temperature), sampling.seed, position)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from warmchat.engine.sampling import Sampling, choose, logit_floor
+from warmchat.runners.choices import Sampling
+from warmchat.runners.sampling import choose, logit_floor
 
 
 def random_logits(seed, size=300):

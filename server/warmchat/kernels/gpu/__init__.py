@@ -1,0 +1,1 @@
+"""Triton kernels. `runners/gpu/ops.py` launches them."""

@@ -1,0 +1,103 @@
+"""Attention over the page pool, for a ragged batch.
+
+An item is a few consecutive rows of one sequence against one range of its keys. A long history is split over several
+items, so that one sequence can keep the whole device busy, and `merge` then joins their partial results.
+"""
+
+import triton
+import triton.language as tl
+
+NOTHING = tl.constexpr(-1e30)  # the top score of no keys; finite, so that differences are never NaN
+ITEM_FIELDS = tl.constexpr(6)  # first row, rows, the first one's position, page table, first key, end of keys
+ROW_FIELDS = tl.constexpr(3)  # first item, items, place among the item's rows
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend(
+    queries: tl.tensor,  # [row, head, SIZE], with the strides given
+    keys: tl.tensor,  # [page, KV head, PAGE, SIZE], with PAGE_STRIDE between pages
+    values: tl.tensor,
+    items: tl.tensor,
+    tables: tl.tensor,
+    partials: tl.tensor,  # [item, KV head, HEIGHT, SIZE]
+    log_sums: tl.tensor,  # [item, KV head, HEIGHT]
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    softcap: tl.tensor,
+    CAPPED: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head, which share each read of a key
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,  # SIZE, rounded up to a power of two
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,  # rows times GROUP, at most
+    KEYS: tl.constexpr,
+) -> None:
+    item, kv_head = tl.program_id(0), tl.program_id(1)
+    fields = items + item * ITEM_FIELDS
+    count = tl.load(fields + 1)
+    if count > 0:
+        first_position, table = tl.load(fields + 2), tables + tl.load(fields + 3)
+        start = tl.maximum(tl.load(fields + 4), first_position - window + 1)
+        end = tl.minimum(tl.load(fields + 5), first_position + count)
+
+        lines, across = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
+        is_query = (lines < count * GROUP)[:, None] & (across < SIZE)[None, :]
+        query_at = (tl.load(fields) + lines // GROUP) * row_stride + (kv_head * GROUP + lines % GROUP) * head_stride
+        query = tl.load(queries + query_at[:, None] + across[None, :], is_query, other=0.0)
+        position = first_position + lines // GROUP
+
+        top = tl.full([HEIGHT], NOTHING, tl.float32)
+        total = tl.zeros([HEIGHT], tl.float32)
+        result = tl.zeros([HEIGHT, WIDTH], tl.float32)
+        for first in range(start, end, KEYS):
+            at = first + tl.arange(0, KEYS)
+            page = tl.load(table + at // PAGE, at < end, other=0).to(tl.int64)
+            place = (page * PAGE_STRIDE + (kv_head * PAGE + at % PAGE) * SIZE)[:, None] + across[None, :]
+            is_key = (at < end)[:, None] & (across < SIZE)[None, :]  # what lies beyond may be NaN
+            scores = tl.dot(query, tl.trans(tl.load(keys + place, is_key, other=0.0)), input_precision="ieee") * scale
+            if CAPPED:
+                scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
+            distance = position[:, None] - at[None, :]
+            scores = tl.where((distance >= 0) & (distance < window) & (at < end)[None, :], scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            value = tl.load(values + place, is_key, other=0.0)
+            result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
+            top, total = new_top, total * fade + tl.sum(weights, 1)
+
+        total = tl.maximum(total, 1e-30)
+        line_at = (item * tl.num_programs(1) + kv_head) * HEIGHT + lines
+        tl.store(partials + line_at[:, None] * SIZE + across[None, :], result / total[:, None], is_query)
+        tl.store(log_sums + line_at, top + tl.log(total), lines < count * GROUP)
+
+
+@triton.jit
+def merge(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    rows: tl.tensor,
+    sinks: tl.tensor,  # [head]: a score that takes weight and has no value
+    out: tl.tensor,  # [row, head, SIZE]
+    SINKS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPLITS: tl.constexpr,  # items for one row, at most
+) -> None:
+    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    fields, split, across = rows + row * ROW_FIELDS, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    is_split = split < tl.load(fields + 1)
+    block = (tl.load(fields) + split) * (heads // GROUP) + head // GROUP
+    line_at = block * HEIGHT + tl.load(fields + 2) * GROUP + head % GROUP
+    log_sum = tl.load(log_sums + line_at, is_split, other=float("-inf"))
+    sink = tl.load(sinks + head).to(tl.float32) if SINKS else NOTHING
+    top = tl.maximum(tl.max(log_sum, 0), sink)
+    weights = tl.exp(log_sum - top)
+    is_value = is_split[:, None] & (across < SIZE)[None, :]
+    parts = tl.load(partials + line_at[:, None] * SIZE + across[None, :], is_value, other=0.0)
+    result = tl.sum(parts * weights[:, None], 0) / (tl.sum(weights, 0) + tl.exp(sink - top))
+    tl.store(out + (row * heads + head) * SIZE + across, result.to(out.dtype.element_ty), across < SIZE)

@@ -1,0 +1,23 @@
+"""How a token is to be chosen, and what was chosen."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    logprobs: int | None = None  # how many alternatives to score
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()  # likeliest first
+
+
+Draw = tuple[Sampling, int]  # and the position in the reply

@@ -1,0 +1,85 @@
+"""The KV pool of the runners that use torch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers
+from torch import Tensor
+
+from warmchat.cache.interface import Bytes
+
+PAGE = 32
+
+Layers = list[tuple[Tensor, Tensor]]  # keys and values as `[page, KV head, PAGE, size]`, for each attention call
+
+
+class Survey:
+    """Stands in for a pool during one forward pass, to learn its layers' shapes, which differ within some models."""
+
+    def __init__(self) -> None:
+        self.layers: Layers = []
+
+    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = (states.new_zeros((1, states.shape[0], PAGE, states.shape[2])) for states in (keys, values))
+        self.layers.append((first, second))
+        return self.layers[index]
+
+
+class Pool:
+    """A page is one block of memory for all layers, so moving it is one copy."""
+
+    page_size = PAGE
+
+    def __init__(self, survey: Survey, pages: int) -> None:
+        example = survey.layers[0][0]
+        self._shapes = [tensor.shape[1:] for layer in survey.layers for tensor in layer]
+        self.memory = example.new_empty((pages, sum(map(math.prod, self._shapes))))
+        self.page_bytes = self.memory[0].nbytes
+        parts = self._parts(self.memory)
+        self.layers: Layers = list(zip(parts[0::2], parts[1::2], strict=True))
+        versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        self.layout = f"pages of {PAGE} on {example.device.type}, {versions}"
+        self._side = torch.cuda.Stream(example.device) if example.is_cuda else None
+        self._copied: torch.cuda.Event | None = None
+
+    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self.layers[index]
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int) -> None:
+        self.memory[target].copy_(self.memory[source])
+        if self._side:
+            self._copied = torch.cuda.current_stream(self.memory.device).record_event()
+
+    @torch.inference_mode()
+    def export(self, page: int, count: int) -> Bytes:
+        host = torch.empty(self.memory.shape[1], dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
+        with self._beside_the_steps():
+            host.copy_(self.memory[page], non_blocking=True)
+        for part in self._parts(host[None]) if count < PAGE else ():
+            part[:, :, count:] = 0
+        return host.view(torch.uint8).numpy()
+
+    @torch.inference_mode()
+    def load(self, page: int, data: Bytes) -> None:
+        with self._beside_the_steps():
+            self.memory[page].copy_(torch.from_numpy(data).view(self.memory.dtype), non_blocking=True)
+
+    def _parts(self, memory: Tensor) -> list[Tensor]:
+        pieces = memory.split([math.prod(shape) for shape in self._shapes], dim=1)
+        return [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    @contextmanager
+    def _beside_the_steps(self) -> Iterator[None]:
+        """Every step that used an idle page has been collected, so only a copy between pages can be outstanding."""
+        if self._side is None:
+            yield
+            return
+        with torch.cuda.stream(self._side):
+            if copied := self._copied:
+                self._side.wait_event(copied)
+            yield
+            done = self._side.record_event()
+        done.synchronize()

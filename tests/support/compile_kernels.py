@@ -1,0 +1,71 @@
+"""Compiles every kernel launch that real model shapes make, for GPUs that need not be here. Prints one line each."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from warmchat.runners.choices import Sampling
+from warmchat.runners.gpu import ops
+from warmchat.runners.gpu.layout import Planner
+from warmchat.runners.gpu.sampler import DeviceChoices
+from warmchat.runners.interface import Segment
+from warmchat.runners.paged_attention import Manner
+from warmchat.runners.pool import Pool, Survey
+
+DECODE, EXTEND, PROMPT = 1, 64, 2048
+
+
+def compile_in_place_of_running(capability):
+    """Triton's own launch path does the rest, so each kernel is specialised as it would be on that GPU."""
+    target, launch = GPUTarget("cuda", capability, 32), JITFunction.run
+    asked = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**asked))
+
+    def run(kernel, *arguments, warmup, **named):
+        built = launch(kernel, *arguments, warmup=True, **named)
+        print(json.dumps([kernel.__name__, len(built.asm["cubin"]), built.metadata.shared]))
+
+    JITFunction.run = run
+
+
+def attend(rows, heads, kv_heads, size, dtype, fused, **manner):
+    survey, example = Survey(), torch.zeros(kv_heads, 1, size, dtype=dtype)
+    survey.layer(0, example, example)
+    planner, batch = (
+        Planner(heads // kv_heads, kv_heads, 132, size * dtype.itemsize),
+        [Segment([0] * rows, 0, [0] * 64)],
+    )
+    bucket = planner.bucket_for(batch) or planner.exact(batch)
+    step = ops.KernelStep(
+        Pool(survey, 1), bucket, bucket.fields(torch.from_numpy(np.zeros(bucket.length(64), np.int32)))
+    )
+    qkv = torch.zeros(rows, heads + 2 * kv_heads, size, dtype=dtype)
+    if fused:
+        query = step.place_heads(0, qkv.flatten(1), torch.zeros(rows, size), qkv[0, :2] if rows > 1 else None, 1e-5)
+        step.attend(0, query, Manner(0.1))
+    else:
+        step.attention(*qkv.split([heads, kv_heads, kv_heads], 1), Manner(0.1, **manner))
+
+
+def main(capability):
+    compile_in_place_of_running(capability)
+    half = torch.bfloat16
+    for rows in (DECODE, EXTEND, PROMPT):
+        attend(rows, 32, 8, 128, half, fused=True)  # Llama 3.1 8B
+    attend(PROMPT, 16, 8, 256, half, fused=False, window=4096, softcap=50.0)  # Gemma 2
+    attend(DECODE, 64, 8, 64, torch.float16, fused=False, window=128, sinks=torch.zeros(64, dtype=half))  # gpt-oss
+    hidden = torch.zeros(2, 4096, dtype=half)
+    ops.add_and_norm(hidden, hidden, hidden[0], 1e-5)
+    ops.gate(torch.zeros(2, 2 * 14336, dtype=half))
+    torch.Tensor.gather = lambda self, *_: self  # no kernel has run, so its indices are garbage
+    DeviceChoices(torch.zeros(2, 128256, dtype=half), [(Sampling(), 0)] * 2)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
