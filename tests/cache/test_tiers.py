@@ -117,6 +117,22 @@ def test_deleting_a_session_catches_its_copies_in_flight(on_disk, tmp_path):
     assert pool.reused(text(0), session="new") == 0
 
 
+def test_a_last_page_that_is_taken_up_again_before_it_is_written_still_gets_to_disk(on_disk):
+    pool = on_disk()
+    pool.reused(text(0))
+    pool.end(pool.start([*text(0), 0]), text(0))
+    assert on_disk().reused(text(0, 15)) == 14
+
+
+def test_the_pages_that_go_to_host_memory_are_those_that_will_be_evicted():
+    pool = Pool(32)
+    pool.cache.add_tiers(100, None, 0, 8 * PAGE)
+    pool.cache.set_attached("0", True)
+    for number in range(5):
+        pool.reused(text(number, 32), session=str(number))
+    assert pool.reused(text(1, 32), session="1") == 31
+
+
 def test_a_stuck_disk_holds_up_no_turn(on_disk):
     pool, stuck = on_disk(), threading.Event()
     pool.files.write = lambda *_: stuck.wait()

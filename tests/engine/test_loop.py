@@ -1,10 +1,12 @@
 import random
+import threading
+import time
 
 import pytest
 
 from tests.support.engines import Driver
 from tests.support.scripted import ScriptedRunner, cold
-from warmchat.runners.interface import OutOfMemory
+from warmchat.runners.interface import DeviceLost, OutOfMemory
 
 
 @pytest.fixture
@@ -132,6 +134,47 @@ def test_a_failed_step_ends_its_own_turns_only():
     assert driver.run([13] * 19 + [14], 1).cached == 0
 
 
+def test_two_owners_whose_restores_do_not_fit_together_both_finish():
+    driver = Driver(ScriptedRunner(), tokens=64)
+    driver.cache.add_tiers(100, None, 0, 64)
+    for number in (1, 2, 3):
+        driver.run([number] * 45, 1, str(number), bytes([number]))
+    turns = [driver.add([number] * 45, 3, str(number), bytes([number])) for number in (1, 2)]
+    driver.finish()
+    assert [(turn.cached, turn.tokens) for turn in turns] == [(44, cold([number] * 45, 3)) for number in (1, 2)]
+
+
+def test_a_turn_waits_for_a_slow_restore_of_a_reading_and_is_not_evicted():
+    driver, loaded = Driver(ScriptedRunner(), tokens=64), threading.Event()
+    driver.cache.add_tiers(100, None, 0, 64)
+    driver.run([1] * 45, 1, "cold")
+    driver.run([2] * 64, 1, "other")
+    load, driver.cache.memory.load = driver.cache.memory.load, lambda *page: loaded.wait() and load(*page)
+    turn = driver.add([3] * 8, 30)
+    driver.step()
+    driver.read([1] * 45, "cold", "spare")
+    for _ in range(40):
+        driver.step()
+    loaded.set()
+    assert 0 < len(turn.tokens) < 30
+    driver.finish()
+    assert (turn.was_queued, turn.tokens) == (False, cold([3] * 8, 30))
+
+
+def test_a_lost_device_makes_the_engine_unhealthy():
+    def lose(tokens):
+        raise DeviceLost("an illegal memory access")
+
+    driver = Driver(ScriptedRunner(lose))
+    driver.engine.start()
+    assert driver.engine.healthy
+    turn = driver.add([1], 1)
+    while not turn.reason:
+        time.sleep(0.001)
+    assert (turn.reason, driver.engine.healthy) == ("error", False)
+    driver.engine.close()
+
+
 class Cramped(ScriptedRunner):
     most = 5
 
@@ -148,7 +191,7 @@ def test_running_out_of_memory_shrinks_the_steps_for_a_while_and_fails_no_turn()
     assert [turn.tokens for turn in turns] == [cold([number] * 30, 20) for number in range(8)]
     driver.runner.most = 32
     driver.run([1], 900)
-    driver.run([2] * 64, 1)
+    driver.run([99] * 64, 1)
     assert driver.runner.batches[-1] == [(32, 32)]
 
 

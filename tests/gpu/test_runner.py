@@ -153,12 +153,20 @@ def test_rehearsing_captures_every_bucket_and_writes_to_no_page(tmp_path):
     assert set(runner._replays) == set(runner._planner.buckets) and (runner._pool.memory == 3).all()
 
 
+def test_rehearsing_stays_inside_a_table_of_learned_positions(tmp_path):
+    model = save_tiny_model(tmp_path, "gpt2", max_position_embeddings=32).to(DEVICE)
+    runner, rows = GpuRunner(model, DEVICE, "float32"), []
+    model.register_forward_pre_hook(lambda _, __, given: rows.append(given["position_ids"].shape[1]), with_kwargs=True)
+    runner.rehearse()
+    assert max(rows) == runner.step_tokens
+
+
 @pytest.mark.skipif(DEVICE != "cuda", reason="there is no CUDA device")
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2", "lfm2"])
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
 def test_on_cuda_every_part_that_applies_passes_its_check(tmp_path, architecture, precision):
     save_tiny_model(tmp_path, architecture)
     runner = open_runner(tmp_path, precision, device="cuda")
     off = {part for part, on in getattr(runner, "parts", {}).items() if not on}
-    assert off == ({"layers"} if architecture == "gemma2" else set())
+    assert off == ({"layers"} if architecture in ("gemma2", "gpt2") else set())
     assert Driver(runner).run(random_tokens(300), 5).reason == "length"

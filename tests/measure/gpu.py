@@ -119,8 +119,8 @@ class Trial:
                 runner.rehearse()
             return driver
 
-        def arrivals(prompts, count):
-            turns = [driver.add(prompt, count, str(self.rng.random())) for prompt in prompts]
+        def arrivals(prompts, count, **sampling):
+            turns = [driver.add(prompt, count, str(self.rng.random()), **sampling) for prompt in prompts]
             driver.finish()
             assert all(turn.reason == "length" for turn in turns)
             return [turn.times for turn in turns]
@@ -147,6 +147,9 @@ class Trial:
         history = self.tokens(scale.history)
         results = {
             "decode, tokens/s": self.median(lambda: steady_rate(arrivals([self.tokens(scale.follow_up)], scale.reply))),
+            "decode with top_p, tokens/s": self.median(
+                lambda: steady_rate(arrivals([self.tokens(scale.follow_up)], scale.reply, temperature=0.6, top_p=0.9))
+            ),
             "many sessions, tokens/s": self.median(crowd),
             "recomputing the history, ms": self.median(lambda: first_token(self.tokens(scale.history), 0)),
         }
@@ -172,6 +175,7 @@ def steady_rate(replies):
 
 
 def measure(scale):
+    torch.backends.cuda.enable_cudnn_sdp(False)  # or the peer would plan afresh for every length
     trial, results = Trial(scale), {}
     for part in (trial.ceiling, trial.warmchat, trial.transformers):
         for name, value in part().items():

@@ -167,6 +167,17 @@ async def test_deleting_a_session_removes_its_files_for_every_model(start_warm, 
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
 
 
+async def test_a_deletion_on_another_server_empties_this_ones_cache_too(start_warm, redis_server, tmp_path):
+    here, there = [
+        await start_warm(redis_url=redis_server.url, cache_dir=tmp_path / name) for name in ("here", "there")
+    ]
+    wire = await Wire.open(here)
+    await wire.turn("x" * 100)
+    await there.http.delete("/v1/sessions/s")
+    assert (await wire.closed()).code == 4404
+    await until(lambda: not here.cache.tiers.index.by_digest and not here.cache._index.by_digest)
+
+
 async def test_a_stop_string_early_in_an_accepted_block_ends_text_scores_and_usage_there(start_warm):
     (parrot := Parrot()).row_cost = 0.02
     server = await start_warm(parrot)

@@ -68,14 +68,10 @@ class Driver:
     def finish(self):
         for _ in range(100_000):
             if not self.step():
-                if not (self.engine._scheduler.restoring or self.engine._reader.readings or self.cache_is_loading):
+                if not (self.engine._scheduler.restoring or self.engine._reader.readings or self.cache.is_restoring):
                     return
                 time.sleep(0.001)
         raise AssertionError("the engine never came to rest")
-
-    @property
-    def cache_is_loading(self):
-        return bool(getattr(self.cache, "_restores", ()))
 
     def read(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
         self.engine.read(Reading(list(tokens), Claim(owner, session, purpose=purpose), whole))

@@ -25,7 +25,7 @@ class Allocator:
 
     def doomed(self, count: int) -> list[int]:
         """The idle pages that taking `count` more would evict."""
-        return list(itertools.islice(self.idle, max(0, count - len(self._free))))
+        return self.idle.first(max(0, count - len(self._free)))
 
     def take(self) -> int:
         """Hold a free page, or else evict one."""

@@ -59,6 +59,9 @@ class Cache(Protocol):
     def leased(self) -> int:
         """Tokens of room that running sequences hold."""
 
+    @property
+    def is_restoring(self) -> bool: ...
+
     def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
         """Start to bring back what lower tiers have of `tokens`. Call `acquire` once the results are done."""
 

@@ -1,4 +1,7 @@
-"""The paged cache: sequences share whole pages by prefix, and get their own copy of a page that they will write."""
+"""The paged cache: sequences share whole pages by prefix, and get their own copy of a page that they will write.
+
+It is for runners with one position regime, as shared and unsent pages are found without the claim's salt.
+"""
 
 import itertools
 import time
@@ -15,7 +18,6 @@ from warmchat.cache.tiers import Resident, Stored, Tiers
 
 EXPIRY_SECONDS = 600
 MOST_RESERVE = 16384  # tokens
-LOAD_SECONDS = 1.0  # that a running sequence waits for restores to give up their pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,7 @@ class PagedCache:
         self._reserve = min(self._pages_for(min(context, MOST_RESERVE)), -(-host_pages // 2) or disk_pages)
 
     def clear(self) -> None:
-        wait(self._loads())
+        wait([resident.loading for nodes in self._restores for resident in nodes if resident.loading])
         for content in self._pages.values():
             if isinstance(content, Resident):
                 content.live = False
@@ -57,6 +59,10 @@ class PagedCache:
     @property
     def leased(self) -> int:
         return len(self._allocator.holders) * self._size
+
+    @property
+    def is_restoring(self) -> bool:
+        return bool(self._restores)
 
     def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
         if not self.tiers.index.by_digest:
@@ -99,9 +105,6 @@ class PagedCache:
         missing = self._pages_for(length) - len(lease.pages)
         if missing <= 0:
             return True
-        if self._restores and not self._allocator.has(missing, []):
-            wait(self._loads(), LOAD_SECONDS)
-            self.tend()
         if not self._allocator.has(missing, []):
             return False
         lease.pages += [self._take() for _ in range(missing)]
@@ -164,9 +167,6 @@ class PagedCache:
     def _is_spared(self, page: int) -> bool:
         content = self._pages[page]
         return isinstance(content, _Unsent) or not self._attached.isdisjoint(content.sessions)
-
-    def _loads(self) -> list[Future[bool]]:
-        return [resident.loading for nodes in self._restores for resident in nodes if resident.loading]
 
     def _start_loading(self, stored: Stored) -> Resident:
         resident = Resident(stored.parent, stored.tokens, stored.digest, stored.depth, set(stored.sessions))

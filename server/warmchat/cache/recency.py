@@ -23,7 +23,6 @@ class Recency(Generic[Item]):
         return item in self._queue or item in self._passed
 
     def __iter__(self) -> Iterator[Item]:
-        """Roughly in the order of `pop`."""
         return itertools.chain(self._queue, self._passed)
 
     def touch(self, item: Item) -> None:
@@ -41,6 +40,18 @@ class Recency(Generic[Item]):
                 return item
             self._passed[item] = None
         return self._passed.popitem(last=False)[0]
+
+    def first(self, count: int) -> list[Item]:
+        """Those that `pop` would give next."""
+        items: list[Item] = []
+        passed: list[Item] = []
+        for item in self._queue:
+            if len(items) == count:
+                break
+            (passed if self.spared(item) else items).append(item)
+        for item in passed:
+            self._passed[item] = self._queue.pop(item)
+        return [*items, *itertools.islice(self._passed, count - len(items))]
 
     def reconsider(self) -> None:
         """Call it when `spared` may have changed its mind."""

@@ -19,6 +19,8 @@ class _Idle:
 
 
 class SlotCache:
+    is_restoring = False
+
     def __init__(self, tokens: int, overhead: int, rewind: Callable[[int, int], int]) -> None:
         """A slot costs its tokens plus `overhead`.
 

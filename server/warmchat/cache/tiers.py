@@ -43,7 +43,7 @@ class Stored(Node):
     """KV in host memory, on disk, or both."""
 
     in_host: Future[Bytes | None] | None = None
-    evicted_from_disk: bool = False  # spares a write that has not been made yet
+    source: Resident | None = None  # the page that is yet to be written to disk
 
 
 class Tiers:
@@ -76,9 +76,9 @@ class Tiers:
             stored = self._stored(resident)
             if stored in self.host:
                 self.host.touch(stored)
-            if self.disk_pages and stored not in self.disk:
+            if self.disk_pages and (stored not in self.disk or stored.source not in (None, resident)):
                 unwritten.append((resident, stored))
-                stored.evicted_from_disk = False
+                stored.source = resident
             if self.disk_pages:
                 self.disk.touch(stored)
         self._fit()
@@ -89,7 +89,8 @@ class Tiers:
         """These pages may soon be evicted from the device."""
         for resident in doomed:
             if self.host_pages and resident.ready and (stored := self._stored(resident)) not in self.host:
-                stored.in_host = resident.copying = self._copier.submit(partial(self._export, resident))
+                stored.in_host = self._copier.submit(partial(self._export, resident))
+                resident.copying = self._copier.submit(lambda: None)  # which, unlike that result, holds no memory
                 self.host.touch(stored)
         self._fit()
         if any(resident.copying and not resident.copying.done() for resident in doomed):
@@ -152,7 +153,7 @@ class Tiers:
 
     def _leave_disk(self, stored: Stored) -> None:
         self.disk.discard(stored)
-        stored.evicted_from_disk = True
+        stored.source = None
         if self._files:
             self._copier.submit(partial(self._files.remove, stored, tuple(stored.sessions)))
         self._unlist_if_nowhere(stored)
@@ -168,7 +169,8 @@ class Tiers:
         return data if resident.live else None  # or else it was overwritten as we read it
 
     def _write(self, resident: Resident, stored: Stored, sessions: tuple[str, ...]) -> None:
-        if self._files and not stored.evicted_from_disk and (data := self._export(resident)) is not None:
+        if self._files and stored.source is resident and (data := self._export(resident)) is not None:
+            stored.source = None
             self._files.write(stored, sessions[0], data)
             for session in sessions[1:]:
                 self._files.share(stored, sessions[:1], session)

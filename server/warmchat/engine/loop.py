@@ -17,7 +17,7 @@ from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculation import Proposer, Speculator
 from warmchat.engine.step import Pick, Step
 from warmchat.engine.stopping import Reason
-from warmchat.runners.interface import OutOfMemory, Runner
+from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
 from warmchat.runners.sampling import choose
 
 log = logging.getLogger(__name__)
@@ -52,13 +52,14 @@ class Engine:
         self._forgotten: list[tuple[str, Future[None]]] = []
         self._in_flight: Step | None = None
         self._answered = False
-        self._closing = False
+        self._closing = self._device_lost = False
         self._step_started: float | None = None
 
     @property
     def healthy(self) -> bool:
         started = self._step_started
-        return self._thread.is_alive() and (started is None or time.monotonic() - started < STUCK_SECONDS)
+        is_stuck = started is not None and time.monotonic() - started >= STUCK_SECONDS
+        return self._thread.is_alive() and not (is_stuck or self._device_lost)
 
     @property
     def at_rest(self) -> bool:
@@ -246,10 +247,11 @@ class Engine:
         )
         for chunk in chunks:
             self._reader.finish(chunk, None)
-        if isinstance(error, OutOfMemory) and (self.cache.shed() or rows > 1):
+        if isinstance(error, OutOfMemory) and (self.cache.shed() or self._scheduler.step_tokens > 1):
             log.warning("A step of %d tokens ran out of memory, so steps are smaller for a while", rows)
             self._scheduler.narrow(rows, running)
             return
+        self._device_lost |= isinstance(error, DeviceLost)
         log.error("A forward pass failed", exc_info=error)
         for sequence in running:
             self._end(sequence, "error", f"the model's forward pass raised {type(error).__name__}")

@@ -80,11 +80,10 @@ class Scheduler:
         for sequence in [sequence for sequence, loads in self.restoring.items() if all(map(Future.done, loads))]:
             self._requeue(sequence)
         self._cache.tend()
-        for sequence in list(self.running):
-            self._make_room(sequence)
-        while self._waiting and self._admit_next():
+        cramped = [sequence for sequence in list(self.running) if not self._make_room(sequence)]
+        while self._waiting and not cramped and self._admit_next():
             pass
-        ready = [sequence for sequence in self.running if sequence.listener.has_room()]
+        ready = [sequence for sequence in self.running if sequence.listener.has_room() and sequence not in cramped]
         ready = [sequence for sequence in ready if sequence.alone][:1] or ready
         plan = [(sequence, 1) for sequence in ready if sequence.pending == 1][: self.step_tokens]
         budget = min(self._shared_step_tokens, self.step_tokens - len(plan)) if plan else self.step_tokens
@@ -112,15 +111,20 @@ class Scheduler:
         self._reads = owners
         return order
 
-    def _make_room(self, sequence: Sequence) -> None:
+    def _make_room(self, sequence: Sequence) -> bool:
+        """False if it must sit this step out, as pages that are loading will soon be free."""
         if sequence.lease and sequence.regime != self._regime(len(sequence.tokens)):
             self._requeue(sequence)  # it is admitted again under its new regime, and read afresh
         while sequence.lease and not self._cache.grow(sequence.lease, len(sequence.tokens)):
+            if self._cache.is_restoring:
+                return False
             self._requeue(self._greediest())
+        return True
 
     def _admit_next(self) -> bool:
         shares = Counter(sequence.owner for sequence in self.running)
-        owner = min(self._waiting, key=shares.__getitem__)
+        # One whose pages have just been loaded goes first, or the next one's loads would evict them.
+        owner = min(self._waiting, key=lambda each: (not self._waiting[each][0].restored, shares[each]))
         sequence = self._waiting[owner][0]
         sequence.regime = self._regime(len(sequence.tokens))
         lease = None

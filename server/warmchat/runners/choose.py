@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.checkpoint import Checkpoint, Progress
 from warmchat.runners.fused import FusedRunner
-from warmchat.runners.interface import Accelerated, OutOfMemory, Runner, Unsuitable
+from warmchat.runners.interface import Accelerated, DeviceLost, OutOfMemory, Runner, Unsuitable
 from warmchat.runners.internals import long_rope_limit
 from warmchat.runners.packed import PackedRunner, packing_obstacle
 from warmchat.runners.part_checks import switch_on_parts
 from warmchat.runners.probe import PROBE_LENGTH, probe, probe_tokens
 from warmchat.runners.quantised import load_quantised
 from warmchat.runners.stock import StockRunner
-from warmchat.runners.torch_model import cold_logits, load_model, reporting_memory
+from warmchat.runners.torch_model import cold_logits, device_errors, load_model
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +135,7 @@ def choose_runner(
 ) -> Runner:
     device, threads = resolve_device(device), threads or default_threads()
     torch.set_num_threads(threads)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length of history
     if precision == "int8" and device != "cpu":
         raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
     if device == "cpu" and precision in ("auto", "int8"):
@@ -148,7 +149,9 @@ def choose_runner(
         has_bfloat16 = device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0)
         precision = "float32" if device == "cpu" else "bfloat16" if has_bfloat16 else "float16"
     try:
-        with reporting_memory():
+        with device_errors(device):
             return _on_torch(checkpoint, device, precision, without, progress)
     except OutOfMemory as error:
         raise StartupError(f"{checkpoint.name} does not fit in the memory of {device}: {error}") from None
+    except DeviceLost as error:
+        raise StartupError(f"{device} failed, and --without may leave off the part at fault: {error}") from None

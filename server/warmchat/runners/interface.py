@@ -18,6 +18,10 @@ class Unsuitable(Exception):
     """This runner would get the model wrong, or cannot run here. The message says why."""
 
 
+class DeviceLost(Exception):
+    """Nothing can run on the device until the process is restarted."""
+
+
 class OutOfMemory(Exception):
     """The step did not fit in the device's memory. A smaller one may."""
 

@@ -12,7 +12,7 @@ from warmchat.runners.interface import Logits, Segment, Unsuitable
 from warmchat.runners.internals import other_layer_kinds, rope_settings, slides, swap_attention
 from warmchat.runners.paged_attention import ReferenceStep, Step, paged_attention
 from warmchat.runners.pool import PAGE, Pool, Survey
-from warmchat.runners.torch_model import DeviceLogits, model_inputs, reporting_memory, step_sizes
+from warmchat.runners.torch_model import DeviceLogits, device_errors, model_inputs, step_sizes
 
 ATTENTION = "warmchat"
 
@@ -56,7 +56,7 @@ class PackedRunner:
 
     @torch.inference_mode()
     def submit(self, batch: Sequence[Segment]) -> Logits:
-        with reporting_memory():
+        with device_errors(self.device):
             step = ReferenceStep(batch, self._pool, self.device)
             return DeviceLogits(self._run_model(step, model_inputs(self._model, batch)))
 

@@ -55,8 +55,8 @@ class Pool:
 
     @torch.inference_mode()
     def export(self, page: int, count: int) -> Bytes:
-        host = torch.empty(self.memory.shape[1], dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
         with self._beside_the_steps():
+            host = torch.empty(self.memory.shape[1], dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
             host.copy_(self.memory[page], non_blocking=True)
         for part in self._parts(host[None]) if count < PAGE else ():
             part[:, :, count:] = 0
@@ -77,6 +77,7 @@ class Pool:
         if self._side is None:
             yield
             return
+        torch.cuda.set_device(self.memory.device)  # for good: leaving the stream would wake device 0 on this thread
         with torch.cuda.stream(self._side):
             if copied := self._copied:
                 self._side.wait_event(copied)

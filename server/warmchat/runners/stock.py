@@ -12,7 +12,7 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
 from warmchat.runners.interface import Logits, Segment
 from warmchat.runners.internals import StockCache, long_rope_limit, rope_reaching, rotary_modules
-from warmchat.runners.torch_model import DeviceLogits, model_inputs, reporting_memory, step_sizes
+from warmchat.runners.torch_model import DeviceLogits, device_errors, model_inputs, step_sizes
 
 # How far before a prompt's end a recurrent state is saved. The near mark serves a regenerate, and a reply that is
 # tokenised differently next time. The far one serves templates that open a reply with text that history leaves out.
@@ -64,7 +64,7 @@ class StockRunner:
 
     @torch.inference_mode()
     def submit(self, batch: Sequence[Segment]) -> Logits:
-        with reporting_memory():
+        with device_errors(self.device):
             return DeviceLogits(torch.cat([rows for segment in batch for rows in self._run(segment)]))
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.checkpoint import Checkpoint
-from warmchat.runners.interface import OutOfMemory, Segment
+from warmchat.runners.interface import DeviceLost, OutOfMemory, Segment
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,15 +22,26 @@ class DeviceLogits:
     rows: torch.Tensor
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
-        with reporting_memory():
+        with device_errors(self.rows.device):
+            _wait_for(self.rows.device)  # copying no rows would not, and the step's pages must be finished
             return self.rows[first:].float().cpu().numpy()
 
 
+def _wait_for(device: str | torch.device) -> None:
+    if torch.device(device).type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 @contextmanager
-def reporting_memory() -> Iterator[None]:
+def device_errors(device: str | torch.device) -> Iterator[None]:
+    """Tell a lack of memory and a lost device from other errors. After any of them, nothing is still running."""
     try:
         yield
     except RuntimeError as error:
+        try:
+            _wait_for(device)
+        except RuntimeError:
+            raise DeviceLost(first_line(error)) from error
         # Only torch's own CUDA allocator raises a class of its own.
         if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
             raise

@@ -47,8 +47,9 @@ class Lookahead:
         self.resume(0)
 
     def prepare(self, frame: Prepare, report: Callable[[Frame], None]) -> None:
-        self._typed, self._typed_at, self._report = frame, time.monotonic(), report
-        self.resume(0)
+        if frame != self._typed:  # or the closing tokens that were read for it would be dropped
+            self._typed, self._typed_at, self._report = frame, time.monotonic(), report
+            self.resume(0)
 
     def stop(self, options: Options | None = None) -> None:
         """A turn has come, with these options, or the session has gone. What was typed no longer counts."""

@@ -77,7 +77,8 @@ class Session:
 
     def detach(self, subscriber: Subscriber) -> None:
         self._subscribers.discard(subscriber)
-        self._lookahead.set_attached(bool(self._subscribers))
+        if not self._subscribers:
+            self._lookahead.set_attached(False)
 
     def prepare(self, subscriber: Subscriber, frame: Prepare) -> None:
         if not subscriber.dismissed:
@@ -117,11 +118,7 @@ class Session:
                 stored = await self._services.store.load(self.key)
                 if self._turn or (stored and stored.meta.updated >= unused_since):
                     return False
-            await self._abandon_turn()
-            # First, as the store may carry out a deletion that it never confirms.
-            self._lookahead.set_attached(False)
-            self._memo.clear()
-            await self._services.forget(self.key)
+            await self._drop_cached()  # first, as the store may carry out a deletion that it never confirms
             try:
                 deleted = await self._services.store.delete(self.key)
             except StoreUnavailable:
@@ -206,6 +203,18 @@ class Session:
         self._turn[1].add_done_callback(finish)
         self._set_timer()
 
+    async def _drop_cached(self) -> None:
+        self._lookahead.set_attached(False)
+        await self._abandon_turn()
+        self._memo.clear()
+        await self._services.forget(self.key)
+
+    async def _follow_deletion(self) -> None:
+        """Another server has deleted the session, unless it has been made again since."""
+        async with self._lock:
+            if self._log.stale:
+                await self._drop_cached()
+
     async def _abandon_turn(self) -> None:
         if self._turn:
             self._turn[1].cancel()
@@ -228,6 +237,7 @@ class Session:
         else:
             self._log.stale = True
             self._close_sockets(Close.DELETED, "the session was deleted")
+            self._services.spawn(self._follow_deletion())
 
     def _publish(self, frame: Frame) -> None:
         for subscriber in self._subscribers:

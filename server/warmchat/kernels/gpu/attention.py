@@ -52,9 +52,13 @@ def attend(
         top = tl.full([HEIGHT], NOTHING, tl.float32)
         total = tl.zeros([HEIGHT], tl.float32)
         result = tl.zeros([HEIGHT, WIDTH], tl.float32)
+        # Pages are looked up one turn early, so that the compiler can fetch their keys during the products.
+        at = start + tl.arange(0, KEYS)
+        coming = tl.load(table + at // PAGE, at < end, other=0)
         for first in range(start, end, KEYS):
             at = first + tl.arange(0, KEYS)
-            page = tl.load(table + at // PAGE, at < end, other=0).to(tl.int64)
+            page = coming.to(tl.int64)
+            coming = tl.load(table + (at + KEYS) // PAGE, at + KEYS < end, other=0)
             place = (page * PAGE_STRIDE + (kv_head * PAGE + at % PAGE) * SIZE)[:, None] + across[None, :]
             is_key = (at < end)[:, None] & (across < SIZE)[None, :]  # what lies beyond may be NaN
             scores = tl.dot(query, tl.trans(tl.load(keys + place, is_key, other=0.0)), input_precision="ieee") * scale

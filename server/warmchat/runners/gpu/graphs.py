@@ -28,6 +28,6 @@ class Graphs:
                 work()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
-            work()
+            with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
+                work()
         return graph.replay

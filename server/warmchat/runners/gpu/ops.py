@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from warmchat.kernels.gpu import attention, rowwise
-from warmchat.runners.gpu.layout import Bucket, Fields
+from warmchat.runners.gpu.layout import NARROW, Bucket, Fields
 from warmchat.runners.interface import Unsuitable
 from warmchat.runners.paged_attention import Manner
 from warmchat.runners.pool import PAGE, Pool
@@ -70,7 +70,8 @@ class KernelStep:
             manner.scale, manner.window or NO_WINDOW, manner.softcap or 1.0,
             CAPPED=manner.softcap is not None, PAGE=PAGE, PAGE_STRIDE=keys.stride(0), **shape,
             KEYS=64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16,
-            num_warps=8 if bucket.height * _width(size) > 8192 else 4, num_stages=2,
+            num_warps=8 if bucket.height * _width(size) > 8192 else 4,
+            num_stages=3 if bucket.height <= NARROW and head_bytes <= 256 else 2,
         )  # fmt: skip
         attention.merge[rows, heads](
             partials, log_sums, fields.rows, out if manner.sinks is None else manner.sinks, out,

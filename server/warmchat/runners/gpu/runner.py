@@ -20,7 +20,7 @@ from warmchat.runners.gpu.sampler import DeviceChoices
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Choices, Logits, Segment
 from warmchat.runners.packed import PackedRunner
 from warmchat.runners.pool import PAGE
-from warmchat.runners.torch_model import DeviceLogits, model_input, reporting_memory, staging
+from warmchat.runners.torch_model import DeviceLogits, device_errors, model_input, staging
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,7 @@ class GpuRunner(PackedRunner, Accelerated):
     def switch(self, part: str, on: bool) -> None:
         if part == "layers" and on and not self._fused:
             self._fused = FusedLayers(self._model)
+            torch.cuda.empty_cache()  # the weights that it has joined are free now
         self.parts[part] = on
         self._forget_graphs()
 
@@ -64,8 +65,10 @@ class GpuRunner(PackedRunner, Accelerated):
             for bucket in self._planner.buckets if self.parts["graphs"] else ():
                 self._replay(bucket, [], None)
         for rows in (self.step_tokens // 8 + 1, self.step_tokens):
-            pages = [0] * -(-rows // PAGE)
-            self.submit([Segment([0] * rows, 0, pages, min(rows, self.step_tokens // 8), read_only=True)]).collect()
+            # No position may lie beyond a learned table, which on CUDA is fatal.
+            length = min(rows, getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or rows)
+            segment = Segment([0] * length, 0, [0] * -(-length // PAGE), max(1, length // 8), read_only=True)
+            self.submit([segment] * (rows // length)).collect()
 
     def submit(self, batch: Sequence[Segment], after: Choices | None = None) -> Logits:
         if not self.parts["attention"]:
@@ -87,7 +90,7 @@ class GpuRunner(PackedRunner, Accelerated):
     def _on_device(self) -> Iterator[None]:
         """Triton launches on the calling thread's device, whatever device its tensors are on."""
         current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
-        with current, torch.inference_mode(), reporting_memory():
+        with current, torch.inference_mode(), device_errors(self._device):
             yield
 
     def _forget_graphs(self) -> None:

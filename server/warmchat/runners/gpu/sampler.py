@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warmchat.kernels.gpu import sampling as kernels
 from warmchat.runners.choices import Choice, Draw
-from warmchat.runners.torch_model import staging
+from warmchat.runners.torch_model import device_errors, staging
 
 FLOOR_BLOCK, NOISE_BLOCK = 4096, 1024
 SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19}  # of the float32 that holds one
@@ -56,7 +56,8 @@ class DeviceChoices:
 
     def collect(self) -> list[Choice | None]:
         if self._arrived:
-            self._arrived.synchronize()
+            with device_errors(self.tokens.device):
+                self._arrived.synchronize()
         return [_choice(row, count) for row, count in zip(self._table.tolist(), self._counts, strict=True)]
 
 
