@@ -13,6 +13,7 @@ import httpx
 from tests.measure.bandwidth import Reader
 from tests.support.servers import ServerProcess
 from warmchat.bench import scenarios
+from warmchat.bench.samples import Setup
 from warmchat.bench.targets import Native
 from warmchat.runners.choose import default_threads
 
@@ -32,12 +33,12 @@ def timed_start(server):
 async def measure(server, weight_bytes):
     async with httpx.AsyncClient(trust_env=False) as http:
         target = Native(server.url, None, http)
-        await scenarios.long(target, random.Random(0), await scenarios.calibrate(target, scenarios.Sizes(2000, 128)))
+        await scenarios.long(target, random.Random(0), await scenarios.calibrate(target, Setup(2000, 128)))
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
         print(f"peak memory with one 2,000-token chat: {int(peak) * 1024 / 1e9:.2f} GB")
         reader, rates, ceilings = Reader(default_threads(), weight_bytes), [], []
         for number in range(ROUNDS):
-            (sample,) = await scenarios.short(target, random.Random(number), scenarios.Sizes(2000, 64))
+            (sample,) = await scenarios.short(target, random.Random(number), Setup(2000, 64))
             rates.append(sample.value)
             ceilings.append(reader.passes_a_second(64))
     print(f"read bandwidth: {spread([ceiling * weight_bytes / 1e9 for ceiling in ceilings])} GB/s")

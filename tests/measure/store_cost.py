@@ -16,6 +16,7 @@ from warmchat.generation.loading import load_model
 from warmchat.settings import Settings
 
 PAIRS, TOKENS = 120, 32
+PLAIN = {"port": 0, "device": "cpu", "disk_cache": 0, "no_read_ahead": True, "default_options": {"draft_tokens": 0}}
 
 
 async def decode_ms(url):
@@ -46,10 +47,10 @@ async def measure(name, settings):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(measure("SQLite", Settings(port=0, device="cpu", data_dir=folder)))
+        asyncio.run(measure("SQLite", Settings(**PLAIN, data_dir=folder)))
         redis = RedisServer(Path(folder))
         try:
-            asyncio.run(measure("Redis", Settings(port=0, device="cpu", redis_url=redis.url)))
+            asyncio.run(measure("Redis", Settings(**PLAIN, redis_url=redis.url)))
         finally:
             redis.kill()
 
