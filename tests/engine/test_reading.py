@@ -1,3 +1,5 @@
+from concurrent.futures import wait
+
 import pytest
 
 from tests.support.engines import Driver
@@ -59,6 +61,18 @@ def test_reading_never_takes_a_running_turns_memory():
     driver.finish()
     assert (talker.tokens, talker.was_queued, driver.cache.leased) == (cold([1] * 20, 44), False, 0)
     assert sum(batch[0][1] for batch in driver.runner.batches[:44]) == 20 + 43
+
+
+def test_a_reading_goes_on_when_its_restore_finishes_in_mid_step():
+    driver = Driver(ScriptedRunner(), tokens=16)
+    driver.cache.add_tiers(100, None, 0, 16)
+    driver.run(range(10), 1)
+    driver.run([77] * 16, 1, "other")
+    restore = driver.cache.restore
+    driver.cache.restore = lambda *wanted: list(wait(restore(*wanted)).done)
+    driver.read(range(15), whole=True)
+    driver.finish()
+    assert driver.run(range(15), 1).cached == 15
 
 
 def test_more_readings_than_memory_come_to_an_end():

@@ -102,7 +102,10 @@ class Reader:
         if reading.restoring is None:
             self._watch(restoring := self._cache.restore(*self._wanted(reading)))
             reading.restoring = restoring
-        return all(load.done() for load in reading.restoring)
+        if reading.restoring and all(load.done() for load in reading.restoring):
+            self._cache.tend()  # they may have finished since it was last tended, and would still hold their pages
+            reading.restoring = []
+        return not reading.restoring
 
     def _chunk(self, reading: Reading, most: int) -> Chunk | None:
         tokens, lease = reading.tokens, self._cache.acquire(*self._wanted(reading))
