@@ -87,6 +87,9 @@ class Settings(BaseModel):
     system_prompt: str | None = _flag(
         "Model", None, "A system prompt that clients cannot read or replace.", secret=True
     )
+    soft_prompt: list[str] = _flag(
+        "Model", [], "NAME=PATH of a PEFT prompt-tuning adapter, for turns to select. Repeats."
+    )
     default_options: Annotated[Options, BeforeValidator(_options)] = _flag(
         "Model", "{}", 'Options for turns that leave them out, such as {"temperature": 0.2}.'
     )
@@ -121,6 +124,7 @@ class Settings(BaseModel):
     no_auth: bool = _flag("Access", False, "Let anyone connect, even when not on loopback.")
 
     max_frame: Size = _flag("Limits", "8MB", "The largest frame.")
+    max_image_pixels: Count = _flag("Limits", 64_000_000, "The most pixels in an image.")
     max_nesting: Annotated[int, Field(ge=8, le=200)] = _flag("Limits", 32, "How deeply a frame may nest.")
     max_frame_values: Count = _flag("Limits", 200_000, "Values in one frame's arrays and objects.")
     max_frame_rate: Count = _flag("Limits", 200, "Frames a second on one socket.")

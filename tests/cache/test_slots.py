@@ -10,7 +10,7 @@ def make(tokens):
             freed.append(slot)
         return length
 
-    return SlotCache(tokens, 2, rewind), freed
+    return SlotCache(tokens, 2, rewind, clone=None), freed
 
 
 def use(cache, tokens, session, salt=b"a"):

@@ -124,6 +124,8 @@ class Connection:
             "limits": limits,
             "defaults": model.defaults.given(),
             "fixed_system": settings.system_prompt is not None,
+            "images": False,
+            "soft_prompts": [],
         }
 
     def _keep_for_later(self, data: str | bytes) -> None:

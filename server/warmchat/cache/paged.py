@@ -110,6 +110,17 @@ class PagedCache:
         lease.pages += [self._take() for _ in range(missing)]
         return True
 
+    def fork(self, lease: Lease, length: int) -> Lease | None:
+        if not self._allocator.has(1, []):
+            return None
+        whole = lease.pages[: length // self._size]
+        for page in whole:
+            self._allocator.hold(page)
+        own = self._take()
+        if length % self._size:
+            self.memory.copy(lease.pages[len(whole)], own)
+        return Lease(lease.claim, [*whole, own], lease.reused)
+
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
         (self._keep_unsent if lease.claim.purpose == "unsent" else self._publish)(lease, computed)
         # Last page first: a page is then always evicted before the pages that lead to it.

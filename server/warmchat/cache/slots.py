@@ -21,13 +21,16 @@ class _Idle:
 class SlotCache:
     is_restoring = False
 
-    def __init__(self, tokens: int, overhead: int, rewind: Callable[[int, int], int]) -> None:
+    def __init__(
+        self, tokens: int, overhead: int, rewind: Callable[[int, int], int], clone: Callable[[int, int], None]
+    ) -> None:
         """A slot costs its tokens plus `overhead`.
 
         `rewind(slot, length)` cuts a slot to at most `length` tokens and returns how many are left. At 0 it is freed.
+        `clone(source, target)` copies a slot.
         """
         self.capacity = max(0, tokens - overhead)
-        self._room, self._overhead, self._rewind = tokens, overhead, rewind
+        self._room, self._overhead, self._rewind, self._clone = tokens, overhead, rewind, clone
         self._idle: dict[str, _Idle] = {}  # by session, least recently used first
         self._running: dict[int, int] = {}  # each slot's cost
         self._attached: set[str] = set()
@@ -65,6 +68,13 @@ class SlotCache:
             spare += self._cost(self._idle[session])
             self._evict(session)
         return True
+
+    def fork(self, lease: Lease, length: int) -> Lease | None:
+        twin = Lease(lease.claim, [next(self._slots)], lease.reused)
+        if not self.grow(twin, length + 1):
+            return None
+        self._clone(lease.pages[0], twin.pages[0])
+        return twin
 
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
         slot = lease.pages.pop()

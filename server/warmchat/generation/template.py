@@ -65,7 +65,7 @@ def _for_template(message: Message) -> dict[str, Any]:
     for call in message.get("tool_calls", ()):
         function = dict(call["function"])
         with suppress(ValueError, RecursionError, Refusal):  # templates expect an object
-            function = cleaned(function | {"arguments": json.loads(function["arguments"])}, DEEPEST_ARGUMENTS)
+            function = cleaned(function | {"arguments": json.loads(call["function"]["arguments"])}, DEEPEST_ARGUMENTS)
         turn.setdefault("tool_calls", []).append({**call, "function": function})
     return turn
 

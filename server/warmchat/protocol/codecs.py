@@ -1,5 +1,6 @@
 """Frames as JSON text and as MessagePack bytes."""
 
+import base64
 import json
 import re
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def _parse_msgpack(data: bytes, max_values: int | None) -> Any:
     limits = {"max_array_len": max_values, "max_map_len": max_values, "max_ext_len": 0}
     hooks = {"list_hook": count, "object_hook": count, "ext_hook": refuse}
     try:
-        return msgpack.unpackb(data, unicode_errors="surrogatepass", **limits, **hooks)
+        return msgpack.unpackb(data, unicode_errors="surrogatepass", strict_map_key=False, **limits, **hooks)
     except ValueError as error:
         raise _too_wide(max_values) if re.search("max_(array|map)_len", str(error)) else error from None
 
@@ -79,10 +80,16 @@ class Codec:
         return frame
 
 
+def _base64(value: object) -> str:
+    if not isinstance(value, bytes):
+        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+    return base64.b64encode(value).decode()
+
+
 JSON = Codec(
     "warmchat.v1.json",
     False,
-    json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode,
+    json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_base64).encode,
     _parse_json,
 )
 MSGPACK = Codec("warmchat.v1.msgpack", True, msgpack.packb, _parse_msgpack)
@@ -108,9 +115,9 @@ def cleaned(frame: Frame, max_nesting: int) -> Frame:
             raise Refusal("bad_frame", f"the frame is nested more than {max_nesting} deep (--max-nesting)")
         if isinstance(value, list):
             return [clean(item, depth + 1) for item in value]
-        if not all(isinstance(key, str) for key in value):
+        if not all(type(key) in (str, int) for key in value):  # MessagePack keeps the token ids of `logit_bias` whole
             raise Refusal("bad_frame", "an object's keys must be strings")
-        return {whole_characters(key): clean(item, depth + 1) for key, item in value.items()}
+        return {whole_characters(str(key)): clean(item, depth + 1) for key, item in value.items()}
 
     result: Frame = clean(frame, 1)
     return result

@@ -5,7 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from warmchat.protocol.errors import Code
-from warmchat.protocol.messages import Message, TokenScore
+from warmchat.protocol.messages import Message, PromptScore, TokenScore
 from warmchat.protocol.options import Options
 
 
@@ -27,6 +27,8 @@ class Ready(TypedDict):
     limits: Limits
     defaults: Options
     fixed_system: bool
+    images: bool
+    soft_prompts: list[str]
     head: NotRequired[str]
     messages: NotRequired[list[Message]]
 
@@ -45,12 +47,22 @@ class TurnStarted(_Logged):
 class Delta(_Logged):
     type: Literal["delta"]
     text: str
+    reasoning: NotRequired[str]
     tokens: NotRequired[list[TokenScore]]
 
 
 class TurnDone(_Logged):
     type: Literal["turn.done"]
     message: Message
+    prompt_logprobs: NotRequired[list[PromptScore]]
+
+
+class Logits(TypedDict):
+    type: Literal["logits"]
+    turn: str
+    position: int
+    id: int
+    data: str | bytes
 
 
 class Status(TypedDict):
@@ -77,7 +89,7 @@ class ErrorFrame(TypedDict):
     context: NotRequired[int]
 
 
-ServerFrame = Ready | TurnStarted | Delta | TurnDone | Status | Heartbeat | ErrorFrame
+ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Heartbeat | ErrorFrame
 
 
 class SessionSummary(TypedDict):

@@ -3,13 +3,15 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from warmchat.protocol.codecs import Frame
+from warmchat.protocol.content import Content
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import TextPart
+from warmchat.protocol.messages import images_in
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault, suggestion
 from warmchat.protocol.options import Options
+from warmchat.protocol.tools import ToolCall
 
 ID_RULE = "1 to 128 characters of A-Z, a-z, 0-9, _ and -"
 
@@ -24,36 +26,11 @@ def _checked_id(value: str) -> str:
     return value
 
 
-def _checked_content(content: Any) -> Any:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise fault("invalid", "", f"expected a string or a list of parts, got {type(content).__name__}")
-    for index, part in enumerate(content):
-        if isinstance(part, dict) and part.get("type") in ("image_url", "input_audio", "file"):
-            raise fault("unsupported", str(index), "this server takes text parts only")
-        if not isinstance(part, dict) or part != {"type": "text", "text": str(part.get("text"))}:
-            raise fault("invalid", str(index), 'expected {"type": "text", "text": a string}')
-    return content
-
-
 Id = Annotated[str, AfterValidator(_checked_id)]
-Content = Annotated[Any, PlainValidator(_checked_content, json_schema_input_type=str | list[TextPart] | None)]
 Role = Annotated[
     Literal["system", "user", "assistant", "tool"],
     BeforeValidator(lambda role: "system" if role == "developer" else role),
 ]
-
-
-class FunctionCall(Model):
-    name: str
-    arguments: str
-
-
-class ToolCall(Model):
-    id: str
-    type: Literal["function"] = "function"
-    function: FunctionCall
 
 
 class SentMessage(Model):
@@ -64,15 +41,17 @@ class SentMessage(Model):
     tool_call_id: str | None = None
     ephemeral: bool | None = None
 
-    ignored = frozenset({"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped"})
+    ignored = frozenset({"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options"})
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
         for name, role in (("reasoning", "assistant"), ("tool_calls", "assistant"), ("tool_call_id", "tool")):
             if getattr(self, name) and self.role != role:
                 raise fault("invalid", name, f"only a message with the role {role!r} has it")
-        if self.content is None and not self.tool_calls:
+        if self.content is None and not (self.tool_calls or self.reasoning):
             raise fault("invalid", "content", "Field required")
+        if self.role in ("system", "assistant") and images_in(self.content or ""):
+            raise fault("invalid", "content", "only a message with the role 'user' or 'tool' has images")
         return self
 
     def body(self) -> dict[str, Any]:

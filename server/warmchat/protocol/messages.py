@@ -31,9 +31,36 @@ class TokenScore(Alternative):
     top: list[Alternative]
 
 
+class PromptScore(TypedDict):
+    id: int
+    text: str
+    logprob: float | None  # the first has none
+    top: list[Alternative]
+
+
 class TextPart(TypedDict):
     type: Literal["text"]
     text: str
+
+
+class ImageUrl(TypedDict):
+    url: str
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class Call(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
 
 
 class Message(TypedDict):
@@ -41,13 +68,14 @@ class Message(TypedDict):
     parent: str
     turn: str
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | list[TextPart]
+    content: str | list[TextPart | ImagePart]
     reasoning: NotRequired[str]
-    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_calls: NotRequired[list[Call]]
     tool_call_id: NotRequired[str]
     ephemeral: NotRequired[bool]
+    options: NotRequired[dict[str, Any]]  # those that hold along the path from here
     # Only on generated replies.
-    reason: NotRequired[Literal["stop", "length", "cancelled", "error"] | None]
+    reason: NotRequired[Literal["stop", "length", "cancelled", "tool_calls", "error"] | None]
     usage: NotRequired[Usage]
     timing: NotRequired[Timing]
     error: NotRequired[str]
@@ -56,7 +84,13 @@ class Message(TypedDict):
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def images_in(content: str | list[TextPart | ImagePart]) -> list[str]:
+    """Their data URLs."""
+    parts = [] if isinstance(content, str) else content
+    return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
 
 
 def is_running(message: Message) -> bool:

@@ -28,18 +28,14 @@ class Model(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     ignored: ClassVar[frozenset[str]] = frozenset()
-    unsupported: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
     def _known_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for name, value in given.items():
-            if name in cls.unsupported:
-                if value is not None:
-                    raise fault("unsupported", name, "this server does not support it")
-            elif name not in cls.model_fields and name not in cls.ignored:
+        for name in given:
+            if name not in cls.model_fields and name not in cls.ignored:
                 raise fault("invalid", name, f"unknown field{suggestion(name, cls.model_fields)}")
         return {name: value for name, value in given.items() if value is not None and name in cls.model_fields}
 

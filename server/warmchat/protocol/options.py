@@ -1,42 +1,104 @@
 """A turn's options."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from warmchat.protocol.model import Model
+from warmchat.protocol.model import LONGEST_ECHO, Model, fault
+from warmchat.protocol.tools import Tool, ToolChoice
 
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
+HELD = ("tools", "template_args", "soft_prompt")  # stored on a message, and in force along the path from there
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _token_ids(biases: dict[str, float]) -> dict[str, float]:
+    for key in biases:
+        if not (key.isascii() and key.isdigit() and len(key) < 10):
+            raise fault("invalid", key, "expected a token id as the key; word_bias takes words")
+    return biases
+
+
+def _not_blank(word: str) -> str:
+    if not word.strip(" "):
+        raise fault("invalid", "", "expected more than spaces")
+    return word
+
+
+def _only_json(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise fault("invalid", "", "expected JSON values only: no bytes, NaN or infinity") from None
+    return value
+
+
+def _distinct(tools: list[Tool]) -> list[Tool]:
+    names: set[str] = set()
+    for index, tool in enumerate(tools):
+        if tool.function.name in names:
+            text = f"two tools are named {tool.function.name[:LONGEST_ECHO]!r}"
+            raise fault("invalid", f"{index}.function.name", text)
+        names.add(tool.function.name)
+        _only_json(tool.function.parameters)
+    return tools
+
+
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[
     list[StopString], Field(max_length=16), BeforeValidator(_listed, json_schema_input_type=str | list[str])
 ]
+Word = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_not_blank)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_only_json)]
 
 
 class Options(Model):
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
+    min_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     stop: Stops | None = None
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=64)] | None = None
     overflow: Literal["trim", "error"] | None = None
+
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    bad_words: Annotated[list[Word], Field(max_length=1024)] | None = None
+    logit_bias: Annotated[dict[str, Bias], Field(max_length=4096), AfterValidator(_token_ids)] | None = None
+    word_bias: Annotated[dict[Word, Bias], Field(max_length=1024)] | None = None
+    soft_prompt: Annotated[str, Field(max_length=128)] | None = None
+
+    beams: Annotated[int, Field(ge=1, le=16)] | None = None
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
     draft_tokens: Annotated[int, Field(ge=0, le=31)] | None = None
 
-    unsupported = frozenset(
-        {
-            *("min_tokens", "stop_token_ids", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-            *("bad_words", "logit_bias", "word_bias", "soft_prompt", "beams", "length_penalty"),
-            *("prompt_logprobs", "logits", "prompt_logits", "tools", "tool_choice", "json_schema", "template_args"),
-        }
-    )
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
+    logits: bool | None = None
+    prompt_logits: bool | None = None
+
+    tools: Annotated[list[Tool], Field(max_length=256), AfterValidator(_distinct)] | None = None
+    tool_choice: ToolChoice = None
+    json_schema: JsonObject | None = None
+    template_args: JsonObject | None = None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or bool(self.prompt_logits)
 
     def over(self, defaults: "Options") -> "Options":
-        return defaults.model_copy(update=self.given())
+        return defaults.model_copy(update={name: value for name, value in self if value is not None})
+
+    def held(self) -> dict[str, Any]:
+        return self.model_dump(include=set(HELD), exclude_none=True)

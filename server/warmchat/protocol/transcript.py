@@ -33,7 +33,7 @@ class Transcript:
     def apply(self, event: Frame) -> None:
         if event["type"] == "delta":
             reply = self.messages[self.head]
-            self.messages[self.head] = {**reply, "content": text_of(reply) + event["text"]}
+            self.messages[self.head] = extended(reply, event["text"], event.get("reasoning", ""))
             return
         for message in messages_in(event):
             self._put(message)
@@ -43,6 +43,13 @@ class Transcript:
         if message["id"] not in self.messages:
             self.children.setdefault(message["parent"], []).append(message["id"])
         self.messages[message["id"]] = message
+
+
+def extended(reply: Message, text: str, reasoning: str) -> Message:
+    longer: Message = {**reply, "content": text_of(reply) + text}
+    if reasoning:
+        longer["reasoning"] = reply.get("reasoning", "") + reasoning
+    return longer
 
 
 def messages_in(event: Frame) -> list[Message]:

@@ -57,7 +57,9 @@ class StockRunner:
 
     def open_cache(self, memory: int) -> Cache:
         self._slots.clear()
-        return SlotCache(memory // self.token_bytes, -(-self.state_bytes // self.token_bytes), self._rewind)
+        return SlotCache(
+            memory // self.token_bytes, -(-self.state_bytes // self.token_bytes), self._rewind, self._clone
+        )
 
     def regime(self, length: int) -> int:
         return int(self._rope_limit is not None and length > self._rope_limit)
@@ -76,6 +78,10 @@ class StockRunner:
         if not kept:
             self._slots.pop(slot, None)
         return kept
+
+    @torch.inference_mode()
+    def _clone(self, source: int, target: int) -> None:
+        self._slots[target] = self._slots[source].copy(self._slots[source].length)
 
     def _run(self, segment: Segment) -> list[torch.Tensor]:
         slot = segment.pages[0]

@@ -2,7 +2,7 @@
 
 export type Wire = ClientFrame | ServerFrame | HttpBody;
 export type ClientFrame = Hello | Send | Prepare | Cancel | Ping;
-export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Status | Heartbeat | ErrorFrame;
+export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Heartbeat | ErrorFrame;
 export type HttpBody = SessionPage | StoredSession;
 
 export interface Hello {
@@ -12,7 +12,7 @@ export interface Hello {
 }
 export interface Send {
   type: "send";
-  content?: string | TextPart[] | null;
+  content?: string | (TextPart | ImagePart)[] | null;
   messages?: SentMessage[] | null;
   parent?: string | null;
   options?: Options;
@@ -24,9 +24,16 @@ export interface TextPart {
   type: "text";
   text: string;
 }
+export interface ImagePart {
+  type: "image_url";
+  image_url: ImageUrl;
+}
+export interface ImageUrl {
+  url: string;
+}
 export interface SentMessage {
   role: "system" | "user" | "assistant" | "tool";
-  content?: string | TextPart[] | null;
+  content?: string | (TextPart | ImagePart)[] | null;
   reasoning?: string | null;
   tool_calls?: ToolCall[] | null;
   tool_call_id?: string | null;
@@ -43,19 +50,64 @@ export interface FunctionCall {
 }
 export interface Options {
   max_tokens?: number | null;
+  min_tokens?: number | null;
   stop?: string | string[] | null;
+  stop_token_ids?: number[] | null;
   overflow?: ("trim" | "error") | null;
   temperature?: number | null;
   top_k?: number | null;
   top_p?: number | null;
   min_p?: number | null;
   seed?: number | null;
-  logprobs?: number | null;
+  repetition_penalty?: number | null;
+  presence_penalty?: number | null;
+  frequency_penalty?: number | null;
+  bad_words?: string[] | null;
+  logit_bias?: {
+    [k: string]: number;
+  } | null;
+  word_bias?: {
+    [k: string]: number;
+  } | null;
+  soft_prompt?: string | null;
+  beams?: number | null;
+  length_penalty?: number | null;
   draft_tokens?: number | null;
+  logprobs?: number | null;
+  prompt_logprobs?: number | null;
+  logits?: boolean | null;
+  prompt_logits?: boolean | null;
+  tools?: Tool[] | null;
+  tool_choice?: ("auto" | "none" | "required") | NamedTool | null;
+  json_schema?: {
+    [k: string]: unknown;
+  } | null;
+  template_args?: {
+    [k: string]: unknown;
+  } | null;
+}
+export interface Tool {
+  type?: "function";
+  function: FunctionDefinition;
+}
+export interface FunctionDefinition {
+  name: string;
+  description?: string | null;
+  parameters?: {
+    [k: string]: unknown;
+  } | null;
+  strict?: boolean | null;
+}
+export interface NamedTool {
+  type?: "function";
+  function: FunctionName;
+}
+export interface FunctionName {
+  name: string;
 }
 export interface Prepare {
   type: "prepare";
-  content?: string | TextPart[] | null;
+  content?: string | (TextPart | ImagePart)[] | null;
   messages?: SentMessage[] | null;
   parent?: string | null;
   options?: Options;
@@ -77,6 +129,8 @@ export interface Ready {
   limits: Limits;
   defaults: Options;
   fixed_system: boolean;
+  images: boolean;
+  soft_prompts: string[];
   head?: string;
   messages?: Message[];
 }
@@ -92,18 +146,28 @@ export interface Message {
   parent: string;
   turn: string;
   role: "system" | "user" | "assistant" | "tool";
-  content: string | TextPart[];
+  content: string | (TextPart | ImagePart)[];
   reasoning?: string;
-  tool_calls?: {
-    [k: string]: unknown;
-  }[];
+  tool_calls?: Call[];
   tool_call_id?: string;
   ephemeral?: boolean;
-  reason?: ("stop" | "length" | "cancelled" | "error") | null;
+  options?: {
+    [k: string]: unknown;
+  };
+  reason?: ("stop" | "length" | "cancelled" | "tool_calls" | "error") | null;
   usage?: Usage;
   timing?: Timing;
   error?: string;
   dropped?: number;
+}
+export interface Call {
+  id: string;
+  type: "function";
+  function: CalledFunction;
+}
+export interface CalledFunction {
+  name: string;
+  arguments: string;
 }
 export interface Usage {
   prompt_tokens: number;
@@ -129,6 +193,7 @@ export interface Delta {
   cursor: string;
   type: "delta";
   text: string;
+  reasoning?: string;
   tokens?: TokenScore[];
 }
 export interface TokenScore {
@@ -148,6 +213,20 @@ export interface TurnDone {
   cursor: string;
   type: "turn.done";
   message: Message;
+  prompt_logprobs?: PromptScore[];
+}
+export interface PromptScore {
+  id: number;
+  text: string;
+  logprob: number | null;
+  top: Alternative[];
+}
+export interface Logits {
+  type: "logits";
+  turn: string;
+  position: number;
+  id: number;
+  data: string;
 }
 export interface Status {
   type: "status";
