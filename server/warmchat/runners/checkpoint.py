@@ -31,12 +31,9 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         try:
-            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot read the config of {self.name}: {first_line(error)}") from error
-        if config.is_encoder_decoder:
-            raise StartupError(f"{self.name} is an encoder-decoder model; only decoder models are supported")
-        return config
 
     @property
     def context(self) -> int | None:
