@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
+from transformers import AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.checkpoint import Checkpoint, Progress
@@ -20,8 +21,10 @@ from warmchat.runners.interface import Accelerated, DeviceLost, OutOfMemory, Run
 from warmchat.runners.internals import long_rope_limit
 from warmchat.runners.packed import PackedRunner, packing_obstacle
 from warmchat.runners.part_checks import switch_on_parts
+from warmchat.runners.pretrained import load_pretrained
 from warmchat.runners.probe import PROBE_LENGTH, probe, probe_tokens
 from warmchat.runners.quantised import load_quantised
+from warmchat.runners.seq2seq import Seq2SeqRunner, cold_decoder_logits
 from warmchat.runners.stock import StockRunner
 from warmchat.runners.torch_model import cold_logits, device_errors, load_model
 
@@ -87,6 +90,18 @@ def _stock(model: Any, device: str, precision: str, expected: NDArray[np.float32
     raise StartupError(f"no runner can keep a cache for this model: {first_line(failure)}") from failure
 
 
+def _encoder_decoder(checkpoint: Checkpoint, device: str, precision: str) -> Runner:
+    model = load_pretrained(AutoModelForSeq2SeqLM, checkpoint, device, precision)
+    try:
+        runner = Seq2SeqRunner(model, device, precision)
+        target = probe_tokens(runner.vocabulary, PROBE_LENGTH)
+        source = target[::-1]
+        probe(runner, cold_decoder_logits(model, source, target), lead=[*source, runner.vocabulary])
+    except Exception as error:  # an architecture can fail in any way on inputs that it was not written for
+        raise StartupError(f"cannot run {checkpoint.name} in {precision}: {first_line(error)}") from error
+    return runner
+
+
 def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
     """One that can take fast parts, where Triton can run."""
     if device.startswith("cuda"):
@@ -103,6 +118,8 @@ def _on_torch(
     checkpoint: Checkpoint, device: str, precision: str, without: Collection[str], progress: Progress
 ) -> Runner:
     progress("Loading weights", 0, 0)
+    if checkpoint.config.is_encoder_decoder:
+        return _encoder_decoder(checkpoint, device, precision)
     model = load_model(checkpoint, device, precision)
     length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
     expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
@@ -122,6 +139,12 @@ def _on_torch(
     return runner
 
 
+def _float_precision(config: Any, device: str) -> str:
+    if device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0):
+        return "bfloat16"
+    return "float32" if device == "cpu" or config.is_encoder_decoder else "float16"  # in which T5 overflows
+
+
 def choose_runner(
     checkpoint: Checkpoint,
     *,
@@ -138,7 +161,10 @@ def choose_runner(
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length of history
     if precision == "int8" and device != "cpu":
         raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
-    if device == "cpu" and precision in ("auto", "int8"):
+    config = checkpoint.config
+    if config.is_encoder_decoder and precision == "int8":
+        raise StartupError(f"--precision int8 cannot run {checkpoint.name}: it is an encoder-decoder model")
+    if device == "cpu" and precision in ("auto", "int8") and not config.is_encoder_decoder:
         try:
             return _fused(checkpoint, context, threads, cache_dir, progress)
         except (Unsuitable, OSError) as error:
@@ -146,8 +172,7 @@ def choose_runner(
                 raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {error}") from error
             log.warning("Running in float32, as the fused int8 runner cannot be used: %s", error)
     if precision == "auto":
-        has_bfloat16 = device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0)
-        precision = "float32" if device == "cpu" else "bfloat16" if has_bfloat16 else "float16"
+        precision = _float_precision(config, device)
     try:
         with device_errors(device):
             return _on_torch(checkpoint, device, precision, without, progress)

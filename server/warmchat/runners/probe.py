@@ -1,5 +1,8 @@
 """A short check of a runner against the stock forward pass, made before it serves anyone."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,20 +25,24 @@ def relative_error(logits: NDArray[np.float32], expected: NDArray[np.float32]) -
     return float(np.median((logits - expected).std(axis=1) / expected.std(axis=1)))
 
 
-def probe(runner: Runner, expected: NDArray[np.float32], state_bytes: int = 0) -> None:
-    """Raise `Unsuitable` unless the probe's tokens, read in chunks beside another sequence, give `expected`."""
+def probe(runner: Runner, expected: NDArray[np.float32], state_bytes: int = 0, lead: Sequence[int] = ()) -> None:
+    """Raise `Unsuitable` unless the probe's tokens, read in chunks beside another sequence, give `expected`.
+
+    `lead` is read before them, and its logits are not checked.
+    """
     tokens = probe_tokens(expected.shape[1], len(expected))
     cache = runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes + 2 * state_bytes)
-    sequences = [tokens[::-1], tokens]
+    sequences = [[*lead, *tokens[::-1]], [*lead, *tokens]]
     leases = [cache.acquire(sequence, Claim(b"probe", str(index))) for index, sequence in enumerate(sequences)]
     rows = []
-    for start, end in ((0, len(tokens) // 3), (len(tokens) // 3, len(tokens) - 1), (len(tokens) - 1, len(tokens))):
+    length = len(lead) + len(tokens)
+    for start, end in itertools.pairwise((0, length // 3, length - 1, length)):
         batch = [
             Segment(sequence[start:end], start, lease.pages, logits=end - start)
             for sequence, lease in zip(sequences, leases, strict=True)
             if lease
         ]
         rows.append(runner.submit(batch).collect()[end - start :])
-    error = relative_error(np.concatenate(rows), expected)
+    error = relative_error(np.concatenate(rows)[len(lead) :], expected)
     if not error <= TOLERANCE[runner.precision]:
         raise Unsuitable(f"its logits differ from the stock forward pass by {error:.1%}")

@@ -12,6 +12,7 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
 from warmchat.runners.interface import Logits, Segment
 from warmchat.runners.internals import StockCache, long_rope_limit, rope_reaching, rotary_modules
+from warmchat.runners.shared_kv import copy_sharing_kv
 from warmchat.runners.torch_model import DeviceLogits, device_errors, model_inputs, step_sizes
 
 # How far before a prompt's end a recurrent state is saved. The near mark serves a regenerate, and a reply that is
@@ -81,7 +82,8 @@ class StockRunner:
 
     @torch.inference_mode()
     def _clone(self, source: int, target: int) -> None:
-        self._slots[target] = self._slots[source].copy(self._slots[source].length)
+        state = self._slots[source]
+        self._slots[target] = copy_sharing_kv(state, state.cache.layers)
 
     def _run(self, segment: Segment) -> list[torch.Tensor]:
         slot = segment.pages[0]
