@@ -1,5 +1,6 @@
 """Finds or downloads a model's files, and reads its tensors one at a time."""
 
+import copy
 import hashlib
 import io
 import json
@@ -21,6 +22,9 @@ from warmchat.runners.interface import Unsuitable
 Progress = Callable[[str, int, int], None]  # stage, done, total (0 when unknown)
 
 SMALL_FILES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
+# In these families an image is only embeddings for an ordinary language model, so the runners see that model alone.
+VISION_FAMILIES = ("idefics3", "smolvlm")
+TEXT_PREFIX = "model.text_model."
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,26 @@ class Checkpoint:
     folder: Path
 
     @cached_property
-    def config(self) -> Any:
+    def whole_config(self) -> Any:
         try:
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot read the config of {self.name}: {first_line(error)}") from error
+
+    @property
+    def has_vision(self) -> bool:
+        return self.whole_config.model_type in VISION_FAMILIES
+
+    @cached_property
+    def config(self) -> Any:
+        """Of the model that a runner runs."""
+        if not self.has_vision:
+            return self.whole_config
+        text = copy.deepcopy(self.whole_config.text_config)
+        text.tie_word_embeddings = self.whole_config.tie_word_embeddings
+        if quantisation := getattr(self.whole_config, "quantization_config", None):
+            text.quantization_config = quantisation
+        return text
 
     @property
     def context(self) -> int | None:
@@ -52,11 +71,13 @@ class Checkpoint:
         return digest.hexdigest()[:24]
 
     @cached_property
-    def tensor_files(self) -> dict[str, Path]:
-        files: dict[str, Path] = {}
+    def tensor_files(self) -> dict[str, tuple[Path, str]]:
+        """Each tensor's file, and its name there."""
+        files: dict[str, tuple[Path, str]] = {}
         for path in _weight_files(self.folder):
             with safe_open(path, "pt") as tensors:
-                files.update(dict.fromkeys(tensors.keys(), path))
+                names = tensors.keys()
+            files.update({name.replace(TEXT_PREFIX, "model."): (path, name) for name in names})
         return files
 
     def tensor(self, name: str) -> torch.Tensor:
@@ -65,8 +86,9 @@ class Checkpoint:
             name = "model.embed_tokens.weight"
         if name not in self.tensor_files:
             raise Unsuitable(f"the checkpoint has no tensor {name}")
-        with safe_open(self.tensor_files[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name)
+        path, stored_name = self.tensor_files[name]
+        with safe_open(path, "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(stored_name)
         return tensor.float()
 
 

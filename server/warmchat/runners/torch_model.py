@@ -1,5 +1,6 @@
 """What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
 from warmchat.errors import StartupError, first_line
-from warmchat.runners.checkpoint import Checkpoint
+from warmchat.runners.checkpoint import TEXT_PREFIX, Checkpoint
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Segment
 
 
@@ -54,9 +55,14 @@ def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> t
 
 
 def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
+    text_only = {"config": copy.deepcopy(checkpoint.config), "key_mapping": {re.escape(TEXT_PREFIX): "model."}}
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=getattr(torch, precision), trust_remote_code=False, output_loading_info=True
+            checkpoint.folder,
+            dtype=getattr(torch, precision),
+            trust_remote_code=False,
+            output_loading_info=True,
+            **(text_only if checkpoint.has_vision else {}),
         )
         model, report = loaded
         if report["missing_keys"]:  # transformers would fill them with random numbers

@@ -1,0 +1,121 @@
+"""Reads a data URL's image as a viewer shows it: upright, in RGB, and on white."""
+
+import base64
+import binascii
+import io
+import re
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import ExifTags, Image
+from PIL.GifImagePlugin import GifImageFile
+from PIL.ImageFile import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from warmchat.errors import first_line
+
+# Chosen by signature, as a file's name and MIME type often lie. A phone's MPO is a JPEG with more behind it.
+DECODERS = {
+    rb"\x89PNG\r\n\x1a\n": PngImageFile,
+    rb"\xff\xd8\xff": JpegImageFile,
+    rb"RIFF....WEBP": WebPImageFile,
+    rb"GIF8[79]a": GifImageFile,
+}
+OTHER_FORMATS = {
+    rb"....ftypavi": "AVIF",
+    rb"....ftyp(he|mif1|msf1)": "HEIC",
+    rb"II\*\0|MM\0\*": "TIFF",
+    rb"BM": "BMP",
+    rb"%PDF": "PDF",
+    rb"\s*<(\?xml|svg)": "SVG",
+}
+LONGEST_SIDE = 65535  # as in JPEG and GIF; resizing a longer PNG can take gigabytes, however thin it is
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class BadImage(ValueError):
+    """The message names the cause."""
+
+
+def file_in(url: str) -> bytes:
+    header, comma, body = url.partition(",")
+    if not comma or header[:5].lower() != "data:":
+        raise BadImage("expected a data URL, such as data:image/png;base64,iVBOR...")
+    data = unquote_to_bytes(body)
+    if not header.rstrip().lower().endswith("base64"):
+        return data
+    digits = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n\f").rstrip(b"=")
+    try:
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except binascii.Error:
+        raise BadImage("the data URL's base64 is damaged or cut short") from None
+
+
+def _decoder(file: bytes) -> type[ImageFile]:
+    for signature, decoder in DECODERS.items():
+        if re.match(signature, file, re.DOTALL):
+            return decoder
+    known = (name for signature, name in OTHER_FORMATS.items() if re.match(signature, file, re.DOTALL))
+    found = next(known, "other data" if file else "an empty file")
+    raise BadImage(f"expected a PNG, JPEG, WebP or GIF image, got {found}")
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise BadImage(f"the image has {width} x {height} pixels, and --max-image-pixels allows {max_pixels} in all")
+    if max(width, height) > LONGEST_SIDE:
+        raise BadImage(f"the image has {width} x {height} pixels, and a side may have at most {LONGEST_SIDE}")
+
+
+def _upright(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a photo whose EXIF is damaged in any way
+        return None
+
+
+def _eight_bit_grey(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips, which turns nearly everything white."""
+    levels = np.asarray(image)
+    grey = (levels >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[levels == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        image = _eight_bit_grey(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(layer, mask=layer)
+    return page
+
+
+def decode(file: bytes, max_pixels: int) -> Image.Image:
+    """Of an animation, the first frame."""
+    decoder = _decoder(file)
+    try:
+        image = decoder(io.BytesIO(file))
+        _check_size(*image.size, max_pixels)
+        image.load()
+        turn, flat = _upright(image), _on_white(image)
+    except BadImage:
+        raise
+    except Image.DecompressionBombError:  # Pillow has a limit of its own for a GIF's frames
+        raise BadImage(f"the image has too many pixels: --max-image-pixels allows {max_pixels}") from None
+    except Exception as error:  # a damaged file raises whatever its parser does
+        raise BadImage(f"the {decoder.format} image is damaged or cut short: {first_line(error)}") from error
+    return flat if turn is None else flat.transpose(turn)
