@@ -17,6 +17,7 @@ from transformers import AutoModelForSeq2SeqLM
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.checkpoint import Checkpoint, Progress
 from warmchat.runners.fused import FusedRunner
+from warmchat.runners.gptq import is_gptq, load_gptq
 from warmchat.runners.interface import Accelerated, DeviceLost, OutOfMemory, Runner, Unsuitable
 from warmchat.runners.internals import long_rope_limit
 from warmchat.runners.packed import PackedRunner, packing_obstacle
@@ -120,7 +121,7 @@ def _on_torch(
     progress("Loading weights", 0, 0)
     if checkpoint.config.is_encoder_decoder:
         return _encoder_decoder(checkpoint, device, precision)
-    model = load_model(checkpoint, device, precision)
+    model = (load_gptq if is_gptq(checkpoint) else load_model)(checkpoint, device, precision)
     length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
     expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
     if obstacle := packing_obstacle(model.config):
@@ -162,9 +163,12 @@ def choose_runner(
     if precision == "int8" and device != "cpu":
         raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
     config = checkpoint.config
-    if config.is_encoder_decoder and precision == "int8":
-        raise StartupError(f"--precision int8 cannot run {checkpoint.name}: it is an encoder-decoder model")
-    if device == "cpu" and precision in ("auto", "int8") and not config.is_encoder_decoder:
+    kind = (
+        "a GPTQ checkpoint" if is_gptq(checkpoint) else "an encoder-decoder model" if config.is_encoder_decoder else ""
+    )
+    if kind and precision == "int8":
+        raise StartupError(f"--precision int8 cannot run {checkpoint.name}: it is {kind}")
+    if device == "cpu" and precision in ("auto", "int8") and not kind:
         try:
             return _fused(checkpoint, context, threads, cache_dir, progress)
         except (Unsuitable, OSError) as error:
