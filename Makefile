@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+GPTQ := .venv/gptq
 WEB := server/warmchat/static/chat/index.html
 WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -prune -o -type f -print)
 TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
-.PHONY: serve chat test check types gpu
+.PHONY: serve chat test test-gptq check types gpu
 
 serve: $(INSTALLED) $(WEB)
 	$(BIN)/warmchat serve $(ARGS)
@@ -15,6 +16,9 @@ chat: $(INSTALLED)
 
 test: $(INSTALLED) $(WEB)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-gptq: $(GPTQ)/installed $(WEB)
+	$(GPTQ)/bin/pytest tests/runners/test_gptq.py $(ARGS)
 
 check: $(INSTALLED) $(WEB)
 	$(BIN)/ruff check
@@ -34,6 +38,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmchat needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# An environment of its own, as gptqmodel pins another NumPy.
+$(GPTQ)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(GPTQ)
+	grep -v '^numpy==' constraints.txt > $(GPTQ)/constraints.txt
+	$(GPTQ)/bin/pip install --constraint $(GPTQ)/constraints.txt --editable '.[dev,gptq]'
 	touch $@
 
 $(WEB): $(WEB_SOURCES) | $(INSTALLED)
