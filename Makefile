@@ -17,7 +17,7 @@ chat: $(INSTALLED)
 test: $(INSTALLED) $(WEB)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-gptq: $(GPTQ)/installed $(WEB)
+test-gptq: $(GPTQ)/installed
 	$(GPTQ)/bin/pytest tests/runners/test_gptq.py $(ARGS)
 
 check: $(INSTALLED) $(WEB)
