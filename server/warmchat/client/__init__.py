@@ -1,8 +1,11 @@
 """An async client that reconnects, resumes and resends by itself."""
 
-from warmchat.client.chat import Chat, connect
+from warmchat.client.chat import Chat
+from warmchat.client.connection import connect
+from warmchat.client.content import image_part, tool_result
 from warmchat.client.errors import ChatError
+from warmchat.client.logits import Logits
 from warmchat.client.reply import Reply
 from warmchat.protocol.messages import Message
 
-__all__ = ["Chat", "ChatError", "Message", "Reply", "connect"]
+__all__ = ["Chat", "ChatError", "Logits", "Message", "Reply", "connect", "image_part", "tool_result"]

@@ -3,45 +3,22 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
 from typing import Any
 
 from warmchat.client.errors import ChatError
-from warmchat.client.link import Link, TokenSource
+from warmchat.client.link import Link
+from warmchat.client.logits import LogitsReader
+from warmchat.client.outgoing import Objects, encode, input_fields
+from warmchat.client.pending import Pending, check_reader, scores_prompt
 from warmchat.client.reply import Reply
-from warmchat.protocol.codecs import JSON, MSGPACK, Codec, Frame, cleaned
-from warmchat.protocol.errors import Refusal
-from warmchat.protocol.frames import ID_RULE, is_id
+from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.messages import Message
 from warmchat.protocol.transcript import Transcript
 
 RESEND_SECONDS = 0.5
 PREPARE_SECONDS = 0.1
-DEEPEST = 200
-
-
-def _input(
-    content: str | None,
-    messages: Sequence[Mapping[str, Any]] | None,
-    parent: str | None,
-    options: Mapping[str, Any] | None,
-) -> Frame:
-    listed = messages and [dict(message) for message in messages]
-    return {"parent": parent, "content": content, "messages": listed, "options": dict(options or {})}
-
-
-@dataclass(slots=True)
-class _Pending:
-    """A turn that has been sent and has not ended."""
-
-    data: str | bytes
-    reply: Reply
-    accepted: asyncio.Event = field(default_factory=asyncio.Event)  # also set when it is refused
-    sent: float = field(default_factory=time.monotonic)
-    message_id: str | None = None
-    cancelled: bool = False
 
 
 class Chat:
@@ -53,9 +30,11 @@ class Chat:
         self.session = session
         self.model = ""
         self.limits: dict[str, int] = {}
+        self.images = False  # whether the model takes them
+        self.soft_prompts: list[str] = []
         self._link, self._codec, self._retry_for, self._on_status = link, codec, retry_for, on_status
         self._transcript = Transcript()
-        self._pending: dict[str, _Pending] = {}
+        self._pending: dict[str, Pending] = {}
         self._typed: str | bytes | None = None  # the last `prepare`, until the next `send`
         self._preparing = False
         self._ready = asyncio.Event()
@@ -77,33 +56,37 @@ class Chat:
 
     async def send(
         self,
-        content: str | None = None,
+        content: str | Objects | None = None,
         *,
-        messages: Sequence[Mapping[str, Any]] | None = None,
+        messages: Objects | None = None,
         parent: str | None = None,
         options: Mapping[str, Any] | None = None,
         reply: bool = True,
         interrupt: bool = False,
         abort: asyncio.Event | None = None,
+        on_logits: LogitsReader | None = None,
     ) -> Reply:
         """Returns once the server has accepted the turn, and raises `ChatError` if it refuses.
 
-        Setting `abort` stops the reply, which keeps its text.
+        Setting `abort` stops the reply, which keeps its text. `on_logits` gets each row of logits. The chat reads
+        nothing until it returns, which holds the server to its pace, so it must not wait for this chat.
         """
         self._raise_if_failed()
+        check_reader(options or {}, on_logits)
         turn = secrets.token_urlsafe(12)
         # The parent is always named, so that a late resend cannot land somewhere else.
-        frame = {"type": "send", "turn": turn, **_input(content, messages, parent or self.head, options)}
+        frame = {"type": "send", "turn": turn, **input_fields(content, messages, parent or self.head, options)}
         data = self._encode(frame | {"reply": reply, "interrupt": interrupt})
         self._typed = None
-        pending = self._pending[turn] = _Pending(data, Reply(turn, lambda: self._cancel(turn)))
+        pending = Pending(data, Reply(turn, lambda: self._cancel(turn)), on_logits, scores_prompt(options or {}))
+        self._pending[turn] = pending
         try:
             await self._link.send(data)
-            await pending.accepted.wait()
+            await pending.answered.wait()
         except asyncio.CancelledError:
             self._run_errand(self._cancel(turn))
             raise
-        if pending.message_id is None:
+        if not pending.accepted:
             await pending.reply.result()
         if abort:
             self._run_errand(pending.reply._cancel_on(abort))
@@ -111,15 +94,15 @@ class Chat:
 
     def prepare(
         self,
-        content: str | None = None,
+        content: str | Objects | None = None,
         *,
-        messages: Sequence[Mapping[str, Any]] | None = None,
+        messages: Objects | None = None,
         parent: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         """Say what `send` would be given now, for the server to read ahead. It may be called at every key."""
         with suppress(ChatError):  # `send` will say what is wrong with it
-            self._typed = self._encode({"type": "prepare", **_input(content, messages, parent, options)})
+            self._typed = self._encode({"type": "prepare", **input_fields(content, messages, parent, options)})
             if not self._preparing and not self._failure:
                 self._preparing = True
                 self._run_errand(self._send_typed())
@@ -130,19 +113,12 @@ class Chat:
             return None
         turn = message["turn"]
         if turn not in self._pending:
-            self._pending[turn] = _Pending("", Reply(turn, lambda: self._cancel(turn)))
+            self._pending[turn] = Pending("", Reply(turn, lambda: self._cancel(turn)))
             self._accept(turn, message["id"])
         return self._pending[turn].reply
 
     def _encode(self, frame: Frame) -> str | bytes:
-        try:
-            data = self._codec.encode(cleaned(frame, DEEPEST))
-        except (TypeError, ValueError, OverflowError, Refusal) as error:
-            raise ChatError("invalid", f"cannot send this turn: {error}") from None
-        size = len(data.encode() if isinstance(data, str) else data)
-        if size > self.limits["frame_bytes"]:  # the server would close the socket
-            raise ChatError("invalid", f"the turn is {size} bytes, and the server takes {self.limits['frame_bytes']}")
-        return data
+        return encode(frame, self._codec, self.limits["frame_bytes"])
 
     async def _send_typed(self) -> None:
         sent = None
@@ -161,9 +137,9 @@ class Chat:
         if pending := self._pending.get(turn):
             if pending.cancelled:
                 await self._cancel(turn)
-            if pending.message_id is None and pending.cancelled:  # its `send` was withdrawn
+            if pending.cancelled and not pending.accepted:  # its `send` was withdrawn
                 self._pending.pop(turn, None)
-            elif pending.message_id is None:
+            elif pending.message_id is None and not pending.watched:
                 await self._link.send(pending.data)
 
     def _run_errand(self, errand: Any) -> None:
@@ -175,7 +151,10 @@ class Chat:
         try:
             async with aclosing(self._link.frames()) as frames:
                 async for frame in frames:
-                    self._handle(frame)
+                    if frame["type"] == "logits":
+                        await self._on_logits(frame)
+                    else:
+                        self._handle(frame)
         except Exception as error:
             self._failure = error
         finally:
@@ -199,12 +178,24 @@ class Chat:
             self._on_status(frame)
         elif kind in ("turn.started", "delta", "turn.done"):
             self._transcript.apply(frame)
-            if turn in self._pending and (kind != "turn.started" or self._transcript.running):
-                self._pending[turn].reply.tokens += frame.get("tokens", ())
-                self._accept(turn, self.head)
+            if turn in self._pending:
+                self._pending[turn].note(frame)
+                if kind != "turn.started" or self._transcript.running:
+                    self._accept(turn, self.head)
+
+    async def _on_logits(self, frame: Frame) -> None:
+        if pending := self._pending.get(turn := frame["turn"]):
+            try:
+                await pending.hand_over(frame)
+            except Exception as error:  # the app's own, which ends its turn and not the chat
+                await self._cancel(turn)
+                self._fail(turn, error)
 
     def _on_ready(self, frame: Frame) -> None:
         self.model, self.limits = frame["model"], frame["limits"]
+        self.images, self.soft_prompts = frame["images"], frame["soft_prompts"]
+        for pending in self._pending.values():
+            pending.reconnected(frame["resumed"])
         if not frame["resumed"]:
             self._transcript = Transcript(frame["messages"], frame["head"])
             for turn, pending in list(self._pending.items()):
@@ -219,7 +210,8 @@ class Chat:
     def _on_error(self, turn: str, frame: Frame) -> None:
         pending = self._pending[turn]
         if frame["code"] == "duplicate_turn":
-            self._accept(turn, frame["message_id"])
+            if not pending.watched:  # or else its end is still to come
+                self._accept(turn, frame["message_id"])
         elif frame["code"] == "store_unavailable" and time.monotonic() - pending.sent < self._retry_for:
             self._run_errand(self._resend(turn, RESEND_SECONDS))
         elif pending.message_id is None:
@@ -232,45 +224,15 @@ class Chat:
             return
         pending = self._pending[turn]
         pending.message_id = message_id
-        pending.accepted.set()
+        pending.accept()
         if pending.reply._update(self.messages[message_id]):
             del self._pending[turn]
 
-    def _fail(self, turn: str, error: ChatError) -> None:
-        pending = self._pending.pop(turn)
-        pending.reply._finish(error)
-        pending.accepted.set()
+    def _fail(self, turn: str, error: Exception) -> None:
+        if pending := self._pending.pop(turn, None):
+            pending.reply._finish(error)
+            pending.answered.set()
 
     def _raise_if_failed(self) -> None:
         if self._failure:
             raise self._failure
-
-
-@asynccontextmanager
-async def connect(
-    url: str = "ws://127.0.0.1:8000",
-    session: str | None = None,
-    *,
-    token: TokenSource = None,
-    msgpack: bool = False,
-    retry_for: float = 120.0,
-    on_status: Callable[[dict[str, Any]], None] | None = None,
-) -> AsyncIterator[Chat]:
-    """Open a session, a new one by default.
-
-    `token` may be an async function, which is asked again at each reconnect. After the first connection, a server
-    that is away is waited for up to `retry_for` seconds. `on_status` gets the `status` frames.
-    """
-    session = secrets.token_hex(8) if session is None else session
-    if not is_id(session):
-        raise ChatError("invalid", f"a session id is {ID_RULE}", field="session")
-    codec = MSGPACK if msgpack else JSON
-    chat = Chat(session, Link(url, session, token, codec, retry_for), codec, retry_for, on_status)
-    reader = asyncio.create_task(chat._read())
-    try:
-        await chat._ready.wait()
-        chat._raise_if_failed()
-        yield chat
-    finally:
-        reader.cancel()
-        await asyncio.wait([reader])

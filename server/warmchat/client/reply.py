@@ -3,9 +3,11 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Literal
 
 from warmchat.client.errors import ChatError
-from warmchat.protocol.messages import Message, TokenScore, is_running, text_of
+from warmchat.protocol.codecs import Frame
+from warmchat.protocol.messages import Call, Message, PromptScore, TokenScore, is_running, text_of
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 UNSPACED = r"\u3001-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0003ffff"
@@ -19,8 +21,13 @@ class Reply:
         self.turn = turn
         self.text = ""  # so far
         self.tokens: list[TokenScore] = []  # so far, with the option `logprobs`
+        self.reasoning = ""  # so far
+        self.prompt_tokens: list[PromptScore] = []  # once it has ended, with the option `prompt_logprobs`
+        self.tool_calls: list[Call] = []  # once it has ended
+        self.missed_scores = False  # whether scores or logits may have gone by unseen; the server stores neither
+        self._ahead = False  # of a store that lost its tail, and is writing it again
         self._cancel = cancel
-        self._outcome: Message | ChatError | None = None
+        self._outcome: Message | Exception | None = None
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
 
     def __aiter__(self) -> AsyncIterator[str]:
@@ -35,10 +42,26 @@ class Reply:
 
         return self._pieces(first_word)
 
+    async def with_reasoning(self) -> AsyncIterator[tuple[Literal["reasoning", "text"], str]]:
+        """The reasoning and the text in pieces, each with its kind."""
+        reasoned = said = 0
+        while True:
+            if piece := self.reasoning[reasoned:]:
+                reasoned += len(piece)
+                yield "reasoning", piece
+            elif piece := self.text[said:]:
+                said += len(piece)
+                yield "text", piece
+            elif self._outcome is None:
+                await self._changed.wait()
+            else:
+                break
+        await self.result()
+
     async def result(self) -> Message:
         """The finished message. One that failed on the server is returned too, with the reason `error`."""
         await self._ended.wait()
-        if isinstance(self._outcome, ChatError):
+        if isinstance(self._outcome, Exception):
             raise self._outcome
         assert self._outcome
         return self._outcome
@@ -67,17 +90,23 @@ class Reply:
                 await self._changed.wait()
         await self.result()
 
+    def _add_scores(self, event: Frame) -> None:
+        if not self._ahead:
+            self.tokens += event.get("tokens", ())
+        self.prompt_tokens = event.get("prompt_logprobs", self.prompt_tokens)
+
     def _update(self, message: Message) -> bool:
         """Take in the reply as the server now has it, and say whether it has ended."""
-        text, running = text_of(message), is_running(message)
-        if text.startswith(self.text):
-            self.text = text
+        text, reasoning, running = text_of(message), message.get("reasoning", ""), is_running(message)
+        self._ahead = not (text.startswith(self.text) and reasoning.startswith(self.reasoning))
+        if not self._ahead:
+            self.text, self.reasoning, self.tool_calls = text, reasoning, message.get("tool_calls", [])
             self._finish(None if running else message)
-        elif not (running and self.text.startswith(text)):  # a store that lost its tail may write it again
+        elif not (running and self.text.startswith(text) and self.reasoning.startswith(reasoning)):
             self._finish(ChatError("lost", "the server lost the end of this reply, and now has a different one"))
         return self._outcome is not None
 
-    def _finish(self, outcome: Message | ChatError | None) -> None:
+    def _finish(self, outcome: Message | Exception | None) -> None:
         self._outcome = outcome
         self._changed.set()
         self._changed.clear()

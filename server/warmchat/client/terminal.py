@@ -15,10 +15,11 @@ from typing import Any
 from prompt_toolkit import PromptSession
 from rich.console import Console
 
-from warmchat.client.chat import Chat, connect
+from warmchat.client.chat import Chat
+from warmchat.client.connection import connect
 from warmchat.client.errors import ChatError
 from warmchat.client.reply import Reply
-from warmchat.protocol.messages import Message, is_running, text_of
+from warmchat.protocol.messages import Message, images_in, is_running, text_of
 
 # What a terminal would obey or be misled by: control characters other than tab and newline, and bidi overrides.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -41,6 +42,11 @@ def describe(message: Message) -> str:
     if ending := message.get("error") or ENDINGS.get(message["reason"] or ""):
         facts.append(ending)
     return " · ".join(facts)
+
+
+def calls_in(message: Message) -> list[str]:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    return [f"calls {function['name']}({function['arguments']})" for function in functions]
 
 
 @contextmanager
@@ -91,14 +97,31 @@ class Terminal:
         except EOFError:
             return None
 
+    def recall(self, message: Message) -> None:
+        text = "[image] " * len(images_in(message["content"])) + text_of(message)
+        if message["role"] == "user":
+            self.write(f"> {text}")
+            return
+        if reasoning := message.get("reasoning"):
+            self.write(f"{reasoning}\n", "dim")
+        if message["role"] == "tool":
+            self.write(f"result: {text}", "cyan")
+        elif text:
+            self.write(text)
+        for call in calls_in(message):
+            self.write(call, "cyan")
+        self.write("")
+
     async def stream(self, reply: Reply) -> None:
-        shown = 0
+        reasoned = shown = 0
 
         async def show() -> None:
-            nonlocal shown
-            async for _ in reply:
-                self.write(reply.text[shown:], end="")
-                shown = len(reply.text)
+            nonlocal reasoned, shown
+            async for _ in reply.with_reasoning():
+                self.write(reply.reasoning[reasoned:], "dim", end="")
+                gap = "\n\n" if reply.reasoning and reply.text and not shown else ""
+                self.write(gap + reply.text[shown:], end="")
+                reasoned, shown = len(reply.reasoning), len(reply.text)
 
         # Ctrl-C asks the server to stop. A second one stops waiting for it, as it may be away.
         for _ in range(2):
@@ -106,7 +129,12 @@ class Terminal:
                 await asyncio.wait([showing])
             if not showing.cancelled():
                 showing.result()
-                self.write(f"\n[{describe(await reply.result())}]\n", "dim")
+                message = await reply.result()
+                if reasoned or shown or not reply.tool_calls:
+                    self.write("")
+                for call in calls_in(message):
+                    self.write(call, "cyan")
+                self.write(f"[{describe(message)}]\n", "dim")
                 return
             await reply.cancel()
         self.write("")
@@ -115,7 +143,7 @@ class Terminal:
         self.write(f"{chat.model}, session {chat.session}. Ctrl-C stops a reply, Ctrl-D leaves.\n", "dim")
         for message in chat.history():
             if message["role"] != "system" and not is_running(message):
-                self.write(f"> {text_of(message)}" if message["role"] == "user" else f"{text_of(message)}\n")
+                self.recall(message)
         if running := chat.running():
             await self.stream(running)
         preamble, draft = [] if system is None else [{"role": "system", "content": system}], ""

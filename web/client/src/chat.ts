@@ -3,15 +3,17 @@ import type { Codec, Data } from "./codec.js";
 import type { Cursor } from "./cursor.js";
 import { ChatError } from "./errors.js";
 import { Link, type LinkOptions } from "./link.js";
+import { logitsIn } from "./logits.js";
+import { checkReader, encode, type Input, inputFields, type SendOptions } from "./outgoing.js";
 import type {
   ErrorFrame,
   Limits,
+  Logits,
   Message,
   Options,
   Prepare,
   Ready,
   Send,
-  SentMessage,
   ServerFrame,
   Status,
 } from "./protocol.js";
@@ -24,24 +26,6 @@ const RESEND_AFTER = 500;
 
 export type State = "connecting" | "open" | "reconnecting" | "closed";
 
-export interface SendOptions {
-  /** The message to add under. By default, the head. */
-  parent?: string;
-  options?: Options;
-  /** False stores the messages and generates nothing. */
-  reply?: boolean;
-  /** Cancel a running reply first. */
-  interrupt?: boolean;
-  /** Stops the reply, which keeps its text. Before the turn is accepted, it makes `send` reject. */
-  signal?: AbortSignal;
-  /** The turn's key, by default a random one. The same key with the same `parent` and input never runs twice. */
-  turn?: string;
-}
-
-function inputFields(input: string | SentMessage[] | undefined) {
-  return Array.isArray(input) ? { messages: input } : { content: input };
-}
-
 /** One conversation, kept in step with the server. `connect` makes it. */
 export class Chat {
   model = "";
@@ -50,6 +34,10 @@ export class Chat {
   defaults: Options = {};
   /** Whether the server sets the system prompt itself. */
   fixedSystem = false;
+  /** Whether the model takes images. */
+  images = false;
+  /** The names that the option `soft_prompt` takes. */
+  softPrompts: string[] = [];
   state: State = "connecting";
   /** Why the chat is closed. */
   error: ChatError | undefined;
@@ -113,9 +101,10 @@ export class Chat {
   }
 
   /** Resolves once the server has accepted the turn, and rejects with a `ChatError` if it refuses. */
-  async send(input?: string | SentMessage[], { signal, turn: key, ...fields }: SendOptions = {}): Promise<Reply> {
+  async send(input?: Input, { signal, turn: key, onLogits, ...fields }: SendOptions = {}): Promise<Reply> {
     signal?.throwIfAborted();
     if (this.error) throw this.error;
+    checkReader({ ...fields, onLogits });
     // The parent is always named, so that a late resend cannot land somewhere else.
     const parent = fields.parent ?? this.head;
     const frame: Send = {
@@ -128,15 +117,16 @@ export class Chat {
     const data = this.#encode(frame);
     this.#typing.set(undefined);
     const { turn, reply } = await this.#begin(frame);
+    turn.onLogits ??= onLogits;
     if (signal) this.#obey(signal, turn);
     if (!turn.outcome) this.#link.send(data);
-    while (!turn.place.messageId && !turn.outcome) await turn.changed();
-    if (!turn.place.messageId) throw turn.outcome;
+    while (!turn.accepted && !turn.outcome) await turn.changed();
+    if (!turn.accepted) throw turn.outcome;
     return reply;
   }
 
   /** Say what `send` would be given now, for the server to read ahead. It may be called at every key. */
-  prepare(input?: string | SentMessage[], { parent, options }: Pick<SendOptions, "parent" | "options"> = {}): void {
+  prepare(input?: Input, { parent, options }: Pick<SendOptions, "parent" | "options"> = {}): void {
     if (!this.error) this.#typing.set(() => this.#encode({ type: "prepare", ...inputFields(input), parent, options }));
   }
 
@@ -182,22 +172,13 @@ export class Chat {
   }
 
   #encode(frame: Send | Prepare): Data {
-    let data: Data;
-    try {
-      data = this.#codec.encode(frame);
-    } catch (cause) {
-      throw new ChatError("invalid", `cannot send this turn: ${cause}`);
-    }
-    const size = (typeof data === "string" ? new TextEncoder().encode(data) : data).length;
-    if (size <= this.limits.frame_bytes) return data;
-    // The server would close the socket.
-    throw new ChatError("invalid", `the turn is ${size} bytes, and the server takes ${this.limits.frame_bytes}`);
+    return encode(frame, this.#codec, this.limits.frame_bytes);
   }
 
   async #obey(signal: AbortSignal, turn: Turn): Promise<void> {
     const abort = () => {
       this.#cancel(turn);
-      if (turn.place.messageId) return;
+      if (turn.accepted) return;
       this.#cursor.forget(turn.place);
       this.#saveUnawaited();
       turn.settle(signal.reason instanceof Error ? signal.reason : new Error(String(signal.reason)));
@@ -217,8 +198,8 @@ export class Chat {
   #resend(turn: Turn): void {
     const { key, frame } = turn.place;
     if (turn.cancelled) this.#cancel(turn);
-    if (!frame || !this.#open.has(key)) return;
-    if (turn.cancelled) this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
+    if (!frame || turn.watched || !this.#open.has(key)) return;
+    if (turn.cancelled && !turn.accepted) this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
     else this.#link.send(this.#codec.encode(frame));
   }
 
@@ -234,6 +215,9 @@ export class Chat {
       case "error":
         if (turn) this.#onError(turn, frame);
         return;
+      case "logits":
+        if (turn) this.#onLogits(turn, frame);
+        return;
       case "turn.started":
       case "delta":
       case "turn.done":
@@ -241,7 +225,7 @@ export class Chat {
         this.#seq = frame.seq;
         this.status = undefined;
         this.#transcript.apply(frame);
-        if (frame.type === "delta") turn?.tokens.push(...(frame.tokens ?? []));
+        turn?.note(frame);
         if (turn && (frame.type !== "turn.started" || this.#transcript.running)) this.#accept(turn, this.head);
         break;
       default:
@@ -255,19 +239,32 @@ export class Chat {
     this.limits = ready.limits;
     this.defaults = ready.defaults;
     this.fixedSystem = ready.fixed_system;
+    this.images = ready.images;
+    this.softPrompts = ready.soft_prompts;
     this.status = undefined;
     this.#seq = ready.seq;
     if (!ready.resumed) this.#transcript = new Transcript(ready.messages, ready.head);
     for (const { turn } of [...this.#open.values()]) {
+      turn.reconnected(ready.resumed);
       if (!ready.resumed && turn.place.messageId) this.#accept(turn, turn.place.messageId);
       this.#resend(turn);
     }
     this.#typing.flush();
   }
 
+  #onLogits(turn: Turn, frame: Logits): void {
+    try {
+      turn.onLogits?.(logitsIn(frame));
+    } catch (error) {
+      // The app's own, which ends its turn and not the chat.
+      this.#cancel(turn);
+      this.#fail(turn, error instanceof Error ? error : new Error(String(error)));
+    }
+  }
+
   #onError(turn: Turn, { code, message, field, message_id }: ErrorFrame): void {
     if (code === "duplicate_turn" && message_id) {
-      this.#accept(turn, message_id);
+      if (!turn.watched) this.#accept(turn, message_id); // or else its end is still to come
     } else if (code === "store_unavailable" && Date.now() - turn.sent < this.#retryFor) {
       setTimeout(() => this.#resend(turn), RESEND_AFTER);
     } else if (!turn.place.messageId) {
@@ -292,7 +289,7 @@ export class Chat {
     }
   }
 
-  #fail(turn: Turn, error: ChatError): void {
+  #fail(turn: Turn, error: Error): void {
     this.#open.delete(turn.place.key);
     this.#cursor.forget(turn.place);
     this.#saveUnawaited();

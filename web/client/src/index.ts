@@ -1,20 +1,26 @@
 export { randomId, type TokenSource } from "./address.js";
-export type { Chat, SendOptions, State } from "./chat.js";
+export type { Chat, State } from "./chat.js";
 export type { Codec } from "./codec.js";
 export { type ConnectOptions, connect } from "./connect.js";
+export { imagePart, imagesOf, type Part, textOf, toolResult } from "./content.js";
 export type { CursorStorage } from "./cursor.js";
 export { ChatError, type ErrorCode } from "./errors.js";
+export type { Logits } from "./logits.js";
+export type { Input, SendOptions } from "./outgoing.js";
 export type {
+  Alternative,
+  Call,
   Limits,
   Message,
   Options,
+  PromptScore,
   SentMessage,
   SessionPage,
   SessionSummary,
   Status,
   StoredSession,
   TokenScore,
+  Tool,
 } from "./protocol.js";
-export type { Reply } from "./reply.js";
+export type { Piece, Reply } from "./reply.js";
 export { Sessions } from "./sessions.js";
-export { textOf } from "./transcript.js";

@@ -1,17 +1,22 @@
 import type { Cursor } from "./cursor.js";
-import type { Message, TokenScore } from "./protocol.js";
+import type { Call, Message, PromptScore, TokenScore } from "./protocol.js";
 import type { Turn } from "./turn.js";
 
 // Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 const UNSPACED = "\\u3001-\\u30ff\\u3400-\\u9fff\\uff00-\\uffef\\u{20000}-\\u{3ffff}";
 const WHOLE_WORD = new RegExp(`^\\s*(?:[${UNSPACED}]|[^\\s${UNSPACED}]+(?=[\\s${UNSPACED}]))`, "u");
 
+export interface Piece {
+  kind: "reasoning" | "text";
+  text: string;
+}
+
 /** One turn's reply. Iterate over it for the text in pieces, each character once. */
 export class Reply implements AsyncIterable<string> {
   readonly #turn: Turn;
   readonly #cursor: Cursor;
   readonly #cancel: () => void;
-  readonly #start: number;
+  readonly #start: Record<Piece["kind"], number>;
   #readers = 0;
 
   /** @internal */
@@ -19,7 +24,7 @@ export class Reply implements AsyncIterable<string> {
     this.#turn = turn;
     this.#cursor = cursor;
     this.#cancel = cancel;
-    this.#start = turn.place.read;
+    this.#start = { text: turn.place.read, reasoning: turn.place.reasoned ?? 0 };
   }
 
   /** The turn's key. */
@@ -37,13 +42,39 @@ export class Reply implements AsyncIterable<string> {
     return this.#turn.tokens;
   }
 
+  /** The prompt's scores, once it has ended, with the option `prompt_logprobs`. */
+  get promptTokens(): readonly PromptScore[] {
+    return this.#turn.promptTokens;
+  }
+
+  /** Whether scores or logits may have gone by unseen. The server stores neither. */
+  get missedScores(): boolean {
+    return this.#turn.missedScores;
+  }
+
+  /** All the reasoning so far. */
+  get reasoning(): string {
+    return this.#turn.reasoning;
+  }
+
+  /** Once it has ended. */
+  get toolCalls(): readonly Call[] {
+    const { outcome } = this.#turn;
+    return outcome instanceof Error ? [] : (outcome?.tool_calls ?? []);
+  }
+
   [Symbol.asyncIterator](): AsyncGenerator<string, void> {
-    return this.#pieces((unread) => unread);
+    return this.#texts((unread) => unread);
   }
 
   /** The text one whole word at a time, each with the space before it. */
   words(): AsyncGenerator<string, void> {
-    return this.#pieces((unread) => WHOLE_WORD.exec(unread)?.[0] ?? (this.#turn.outcome ? unread : ""));
+    return this.#texts((unread) => WHOLE_WORD.exec(unread)?.[0] ?? (this.#turn.outcome ? unread : ""));
+  }
+
+  /** The reasoning and the text in pieces, each with its kind. */
+  withReasoning(): AsyncGenerator<Piece, void> {
+    return this.#pieces((unread) => unread, true);
   }
 
   /** The finished message. One that failed on the server is returned too, with the reason `error`. */
@@ -63,20 +94,26 @@ export class Reply implements AsyncIterable<string> {
     this.#cancel();
   }
 
-  async *#pieces(next: (unread: string) => string): AsyncGenerator<string, void> {
+  async *#texts(next: (unread: string) => string): AsyncGenerator<string, void> {
+    for await (const { text } of this.#pieces(next, false)) yield text;
+  }
+
+  async *#pieces(next: (unread: string) => string, withReasoning: boolean): AsyncGenerator<Piece, void> {
     const turn = this.#turn;
-    let read = this.#start;
+    const read = { ...this.#start };
     this.#readers += 1;
     try {
-      while (!turn.outcome || read < turn.text.length) {
-        const piece = next(turn.text.slice(read));
-        if (!piece) {
+      for (;;) {
+        const kind = withReasoning && read.reasoning < turn.reasoning.length ? "reasoning" : "text";
+        const text = next(turn[kind].slice(read[kind]));
+        if (!text) {
+          if (turn.outcome) break;
           await turn.changed();
           continue;
         }
-        yield piece;
+        yield { kind, text };
         // Only now has the loop's body dealt with the piece.
-        turn.place.read = read += piece.length;
+        turn.place[kind === "text" ? "read" : "reasoned"] = read[kind] += text.length;
         await this.#cursor.save();
       }
     } finally {

@@ -1,11 +1,7 @@
+import { textOf } from "./content.js";
 import type { Delta, Message, TurnDone, TurnStarted } from "./protocol.js";
 
 export const ROOT = "root";
-
-/** A message's text, whether its content is a string or a list of parts. */
-export function textOf({ content }: Pick<Message, "content">): string {
-  return typeof content === "string" ? content : content.map((part) => part.text).join("");
-}
 
 /** A conversation's tree. A message is replaced, never changed, so `===` tells whether it needs drawing again. */
 export class Transcript {
@@ -32,7 +28,9 @@ export class Transcript {
   apply(event: TurnStarted | Delta | TurnDone): void {
     if (event.type === "delta") {
       const reply = this.running;
-      if (reply) this.#put({ ...reply, content: textOf(reply) + event.text });
+      if (!reply) return;
+      const reasoning = event.reasoning ? { reasoning: (reply.reasoning ?? "") + event.reasoning } : {};
+      this.#put({ ...reply, content: textOf(reply) + event.text, ...reasoning });
       return;
     }
     for (const message of event.type === "turn.done" ? [event.message] : event.messages) {

@@ -1,6 +1,7 @@
+import { textOf } from "./content.js";
 import { ChatError } from "./errors.js";
-import type { Message, Send, TokenScore } from "./protocol.js";
-import { textOf } from "./transcript.js";
+import type { Logits } from "./logits.js";
+import type { Delta, Message, PromptScore, Send, TokenScore, TurnDone, TurnStarted } from "./protocol.js";
 
 /** What a saved cursor holds of a turn. */
 export interface Place {
@@ -11,6 +12,8 @@ export interface Place {
   messageId?: string;
   /** How much of the text the app has had. */
   read: number;
+  /** And of the reasoning. */
+  reasoned?: number;
 }
 
 /** A turn as the chat keeps it. `Reply` is the app's view of it. */
@@ -21,12 +24,22 @@ export class Turn {
   /** As sent, if this chat sent it. */
   readonly frameText: string | undefined;
   text = "";
+  reasoning = "";
+  promptTokens: PromptScore[] = [];
+  missedScores = false;
+  onLogits: ((logits: Logits) => void) | undefined;
+  accepted: boolean;
+  /** Every event since its start has arrived. */
+  watched = false;
   cancelled = false;
   outcome: Message | Error | undefined;
+  /** Of a store that lost its tail, and is writing it again. */
+  #ahead = false;
   #waiting: (() => void)[] = [];
 
   constructor(place: Place) {
     this.place = place;
+    this.accepted = place.messageId !== undefined;
     this.frameText = place.frame && JSON.stringify(place.frame);
   }
 
@@ -34,16 +47,40 @@ export class Turn {
     return new Promise((resolve) => this.#waiting.push(resolve));
   }
 
+  /** Take what a logged event has that the transcript does not keep. */
+  note(event: TurnStarted | Delta | TurnDone): void {
+    if (event.type === "delta" && !this.#ahead) this.tokens.push(...(event.tokens ?? []));
+    if (event.type === "turn.done") this.promptTokens = event.prompt_logprobs ?? [];
+    if (event.type !== "turn.started") return;
+    this.watched = true;
+    // Scoring a prompt takes time even without a reply, and the app may want to cancel it.
+    const { prompt_logprobs, prompt_logits } = this.place.frame?.options ?? {};
+    if (typeof prompt_logprobs !== "number" && !prompt_logits) return;
+    this.accepted = true;
+    this.settle(this.outcome);
+  }
+
+  reconnected(resumed: boolean): void {
+    this.watched &&= resumed;
+    // Logits are never replayed.
+    if (this.onLogits || (this.accepted && !resumed)) this.missedScores = true;
+  }
+
   /** Take in the reply as the server now has it. */
   update(message: Message): void {
     const text = textOf(message);
+    const reasoning = message.reasoning ?? "";
     const running = message.reason === null;
     this.place.messageId = message.id;
     delete this.place.frame;
-    if (text.startsWith(this.text)) {
+    this.accepted = true;
+    this.missedScores ||= !this.watched;
+    this.#ahead = !(text.startsWith(this.text) && reasoning.startsWith(this.reasoning));
+    if (!this.#ahead) {
       this.text = text;
+      this.reasoning = reasoning;
       this.settle(running ? undefined : message);
-    } else if (!(running && this.text.startsWith(text))) {
+    } else if (!(running && this.text.startsWith(text) && this.reasoning.startsWith(reasoning))) {
       // A store that lost its tail may yet write the same text again; this one has not.
       this.settle(new ChatError("lost", "the server lost the end of this reply, and now has a different one"));
     }

@@ -1,0 +1,61 @@
+"""A turn as the chat keeps it. `Reply` is the app's view of it."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmchat.client.errors import ChatError
+from warmchat.client.logits import Logits, LogitsReader
+from warmchat.client.reply import Reply
+from warmchat.protocol.codecs import Frame
+
+
+def check_reader(options: Mapping[str, Any], on_logits: LogitsReader | None) -> None:
+    for name in ("logits", "prompt_logits"):
+        if options.get(name) and not on_logits:
+            raise ChatError("invalid", f"options.{name}: give on_logits to read them", field=f"options.{name}")
+
+
+def scores_prompt(options: Mapping[str, Any]) -> bool:
+    return options.get("prompt_logprobs") is not None or bool(options.get("prompt_logits"))
+
+
+@dataclass(slots=True)
+class Pending:
+    """A turn that has been sent and has not ended."""
+
+    data: str | bytes
+    reply: Reply
+    on_logits: LogitsReader | None = None
+    scores_prompt: bool = False  # so it takes time even without a reply
+    answered: asyncio.Event = field(default_factory=asyncio.Event)  # accepted or refused
+    sent: float = field(default_factory=time.monotonic)
+    accepted: bool = False
+    watched: bool = False  # every event since its start has arrived
+    message_id: str | None = None
+    cancelled: bool = False
+
+    def accept(self) -> None:
+        self.accepted = True
+        self.reply.missed_scores |= not self.watched
+        self.answered.set()
+
+    def note(self, event: Frame) -> None:
+        """Take what a logged event has that the transcript does not keep."""
+        self.reply._add_scores(event)
+        if event["type"] == "turn.started":
+            self.watched = True
+            if self.scores_prompt:
+                self.accept()
+
+    def reconnected(self, resumed: bool) -> None:
+        self.watched &= resumed
+        if self.on_logits or (self.accepted and not resumed):  # logits are never replayed
+            self.reply.missed_scores = True
+
+    async def hand_over(self, frame: Frame) -> None:
+        if self.on_logits and inspect.isawaitable(reading := self.on_logits(Logits.from_frame(frame))):
+            await reading

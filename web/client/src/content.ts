@@ -1,0 +1,34 @@
+import type { ImagePart, Message, SentMessage, TextPart } from "./protocol.js";
+
+export type Part = TextPart | ImagePart;
+
+const SIGNATURES = { "\x89PNG": "image/png", "\xff\xd8": "image/jpeg", GIF8: "image/gif", RIFF: "image/webp" };
+const CHUNK = 8192; // a call takes only so many arguments
+
+/** A message's text, whether its content is a string or a list of parts. */
+export function textOf({ content }: Pick<Message, "content">): string {
+  return typeof content === "string" ? content : content.map((part) => ("text" in part ? part.text : "")).join("");
+}
+
+/** The data URLs of a message's images. */
+export function imagesOf({ content }: Pick<Message, "content">): string[] {
+  return typeof content === "string" ? [] : content.flatMap((part) => ("image_url" in part ? part.image_url.url : []));
+}
+
+/** A part of a message's content, from a PNG, JPEG, WebP or GIF file. */
+export async function imagePart(image: Blob | BufferSource): Promise<ImagePart> {
+  const file = new Blob([image]);
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  let binary = "";
+  for (let start = 0; start < bytes.length; start += CHUNK) {
+    binary += String.fromCharCode(...bytes.subarray(start, start + CHUNK));
+  }
+  const type = Object.entries(SIGNATURES).find(([start]) => binary.startsWith(start))?.[1];
+  return { type: "image_url", image_url: { url: `data:${type ?? "application/octet-stream"};base64,${btoa(binary)}` } };
+}
+
+/** The message that answers one of a reply's `toolCalls`. A result that is not a string goes as JSON. */
+export function toolResult(call: { id: string }, result: unknown): SentMessage {
+  const content = typeof result === "string" ? result : JSON.stringify(result ?? null);
+  return { role: "tool", tool_call_id: call.id, content };
+}
