@@ -1,6 +1,9 @@
+import type { ComponentChildren } from "preact";
 import { type Message, type Status, textOf } from "warmchat-client";
 import { Markdown } from "./Markdown";
 import { Progress } from "./Progress";
+import { Reasoning } from "./Reasoning";
+import { ToolCall } from "./ToolUse";
 
 const count = (value: number) => Math.round(value).toLocaleString("en");
 
@@ -33,13 +36,24 @@ function remarks({ reason, dropped }: Message): string {
   return `${ending} ${older}`.trim();
 }
 
+interface Props {
+  message: Message;
+  status?: Status;
+  /** Shown in place of the text. */
+  children?: ComponentChildren;
+}
+
 /** A reply's text, with its progress while it has none, and how it ended. */
-export function Answer({ message, status }: { message: Message; status?: Status }) {
+export function Answer({ message, status, children }: Props) {
   const text = textOf(message);
   const remark = remarks(message);
   return (
     <>
-      <Markdown text={text} />
+      {message.reasoning?.trim() && <Reasoning text={message.reasoning} running={message.reason === null && !text} />}
+      {children ?? <Markdown text={text} />}
+      {message.tool_calls?.map((call) => (
+        <ToolCall key={call.id} call={call} />
+      ))}
       {message.reason === null && status && <Progress status={status} />}
       {message.reason === null && !status && !text && <span class="waiting" role="img" aria-label="Replying" />}
       {message.error && <p class="remark failure">The reply failed: {message.error}.</p>}

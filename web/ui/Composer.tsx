@@ -1,5 +1,5 @@
 import { ArrowUp, Square } from "lucide-preact";
-import type { Ref, RefObject } from "preact";
+import type { ComponentChildren, Ref, RefObject } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 
 interface AreaProps {
@@ -45,6 +45,10 @@ interface Props {
   draft: string;
   placeholder: string;
   canSend: boolean;
+  /** Then the text may be empty. */
+  hasImages?: boolean;
+  /** Controls to put before the text. */
+  children?: ComponentChildren;
   /** Whether there is something to stop. */
   busy: boolean;
   onInput(value: string): void;
@@ -52,18 +56,19 @@ interface Props {
   onStop(): void;
 }
 
-export function Composer({ draft, placeholder, canSend, busy, onInput, onSend, onStop }: Props) {
+export function Composer({ draft, placeholder, canSend, hasImages, busy, children, onInput, onSend, onStop }: Props) {
   const area = useRef<HTMLTextAreaElement>(null);
   useLayoutEffect(() => {
     if (!matchMedia("(pointer: coarse)").matches) area.current?.focus();
   }, []);
-  const sendable = canSend && draft.trim() !== "";
+  const sendable = canSend && (hasImages || draft.trim() !== "");
   const submit = () => {
     if (sendable) onSend();
     area.current?.focus();
   };
   return (
     <div class="composer">
+      {children}
       <TextArea
         area={area}
         value={draft}

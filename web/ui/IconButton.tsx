@@ -6,15 +6,17 @@ interface Props {
   label: string;
   onClick(): void;
   disabled?: boolean;
+  pressed?: boolean;
   class?: string;
 }
 
-export function IconButton({ icon: Icon, label, onClick, disabled, class: extra = "" }: Props) {
+export function IconButton({ icon: Icon, label, onClick, disabled, pressed, class: extra = "" }: Props) {
   return (
     <button
       type="button"
       class={`icon ${extra}`}
       aria-label={label}
+      aria-pressed={pressed}
       title={label}
       onClick={onClick}
       disabled={disabled}

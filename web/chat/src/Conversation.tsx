@@ -1,4 +1,4 @@
-import { Download, Menu, Settings2 } from "lucide-preact";
+import { Download, Menu, Percent, Settings2 } from "lucide-preact";
 import { useEffect, useState } from "preact/hooks";
 import { ChatError } from "warmchat-client";
 import { Announcer } from "../../ui/Announcer";
@@ -9,12 +9,14 @@ import { Notice } from "../../ui/Notice";
 import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
 import { explain, needsToken, STATES } from "../../ui/words";
+import { ImageButton, Images } from "./Images";
 import type { Preferences } from "./preferences";
 import { SettingsDialog } from "./SettingsDialog";
 import type { Server } from "./server";
 import { useKept } from "./stored";
 import { Thread } from "./Thread";
 import { exportChat } from "./transfer";
+import { useAttachments } from "./useAttachments";
 import { useChat } from "./useChat";
 import { useMoves } from "./useMoves";
 
@@ -38,13 +40,14 @@ interface Props {
 export function Conversation({ server, session, title, preferences, problem, covered, ...on }: Props) {
   const [attempts, setAttempts] = useState(0);
   const { chat, state, status, error } = useChat(server, session, attempts);
-  const { path, edited, system, moves, sends, sending, setSystem, say, prepare, stop } = useMoves(
+  const { path, edited, system, moves, sends, sending, scored, setSystem, say, prepare, stop } = useMoves(
     session,
     chat,
     preferences,
     on.onProblem,
   );
   const [draft = "", setDraft] = useKept<string>(`draft.${session}`);
+  const attached = useAttachments(chat, on.onProblem);
   const [showSettings, setShowSettings] = useState(false);
   const last = chat?.messages.get(chat.head);
   const running = last?.reason === null && state !== "closed";
@@ -55,11 +58,20 @@ export function Conversation({ server, session, title, preferences, problem, cov
     if (needsToken(error)) on.onNeedsToken();
   }, [error]);
 
-  // Switching it off takes back what the server has.
-  const typed = preferences.readAhead ? draft : "";
-  useEffect(() => prepare(typed), [typed, chat, path.at(-1)?.id, system, preferences.options]);
+  // Switching it off takes back what the server has. Images are read ahead alone, or each key would send them again.
+  const images = preferences.readAhead && attached.images.length ? attached.images : undefined;
+  const typed = preferences.readAhead && !images ? draft : "";
+  useEffect(
+    () => prepare(typed, images ?? []),
+    [typed, images, chat, path.at(-1)?.id, system, preferences.options, preferences.probabilities],
+  );
 
-  const send = async () => (await say(draft)) && setDraft((current) => unsent(current ?? "", draft) || undefined);
+  const send = async () => {
+    if (!(await say(draft, attached.images))) return;
+    setDraft((current) => unsent(current ?? "", draft) || undefined);
+    attached.removeFirst(attached.images.length);
+  };
+  const { probabilities } = preferences;
   return (
     <main class="conversation" inert={covered}>
       <header>
@@ -70,6 +82,12 @@ export function Conversation({ server, session, title, preferences, problem, cov
             <span>{state === "open" ? `${STATES.open} · ${chat?.model.split("/").at(-1)}` : STATES[state]}</span>
           </p>
         </div>
+        <IconButton
+          icon={Percent}
+          label="Token probabilities"
+          pressed={probabilities}
+          onClick={() => on.onPreferences({ ...preferences, probabilities: !probabilities })}
+        />
         <IconButton
           icon={Download}
           label="Export"
@@ -84,7 +102,19 @@ export function Conversation({ server, session, title, preferences, problem, cov
             <b>System</b> <span dir="auto">{system}</span>
           </button>
         )}
-        {chat && !deleted && <Thread chat={chat} path={path} edited={edited} status={status} moves={moves} />}
+        {chat && !deleted && (
+          <Thread
+            chat={chat}
+            path={path}
+            edited={edited}
+            status={status}
+            scored={probabilities ? scored : undefined}
+            moves={moves}
+          />
+        )}
+        {probabilities && path.at(-1)?.reason && !scored.has(path.at(-1)?.turn ?? "") && (
+          <p class="remark">Token probabilities come with new replies. Regenerate this one to see them.</p>
+        )}
         {!last && (chat || status) && (
           <div class="welcome">
             <img src={logo} alt="" width={44} height={44} />
@@ -104,15 +134,19 @@ export function Conversation({ server, session, title, preferences, problem, cov
           </Notice>
         )}
         {problem !== undefined && <Notice onDismiss={() => on.onProblem(undefined)}>{explain(problem)}</Notice>}
+        <Images urls={attached.images} onRemove={attached.remove} />
         <Composer
           draft={draft}
           placeholder="Send a message"
-          canSend={chat !== undefined && state !== "closed"}
+          canSend={chat !== undefined && state !== "closed" && !attached.changing}
+          hasImages={attached.images.length > 0}
           busy={running || sending}
           onInput={(text) => setDraft(text || undefined)}
           onSend={send}
           onStop={stop}
-        />
+        >
+          {chat?.images && <ImageButton onFiles={attached.add} />}
+        </Composer>
         <label class="check hint">
           <input
             type="checkbox"
@@ -124,6 +158,7 @@ export function Conversation({ server, session, title, preferences, problem, cov
           Let the server read as I type, for faster replies. It stores nothing until I send.
         </label>
       </footer>
+      {attached.dragging && <p class="drop">{chat?.images ? "Drop images here" : "This model cannot take images"}</p>}
       <Announcer last={last} />
       {showSettings && (
         <SettingsDialog

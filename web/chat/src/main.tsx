@@ -4,5 +4,7 @@ import "../../ui/conversation.css";
 import "../../ui/markdown.css";
 import { App } from "./App";
 import "./page.css";
+import "./images.css";
+import "./tokens.css";
 
 render(<App />, document.getElementById("app") as HTMLElement);

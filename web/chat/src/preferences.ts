@@ -8,6 +8,8 @@ export interface Preferences {
   system: string;
   options: Options;
   readAhead: boolean;
+  /** Ask for token scores, and show replies by them. */
+  probabilities: boolean;
 }
 
 function load(): Preferences {
@@ -16,6 +18,7 @@ function load(): Preferences {
     system: "",
     options: {},
     readAhead: true,
+    probabilities: false,
     ...recall<Preferences>("localStorage", "preferences"),
   };
 }

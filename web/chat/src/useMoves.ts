@@ -1,9 +1,18 @@
 import { useRef, useState } from "preact/hooks";
-import { type Chat, ChatError, type Message, type SentMessage, textOf } from "warmchat-client";
+import { type Chat, ChatError, type Message, type Part, type Reply, type SentMessage, textOf } from "warmchat-client";
 import { newestLeaf, systemPromptOf, versionsOf } from "./branches";
 import type { Moves } from "./MessageView";
 import type { Preferences } from "./preferences";
 import { useKept } from "./stored";
+
+const ALTERNATIVES = 5;
+
+/** Images go first, so that what the server has read of them holds whatever the text becomes. */
+function userMessage(text: string, images: string[]): SentMessage {
+  if (!images.length) return { role: "user", content: text };
+  const parts = images.map((url): Part => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts };
+}
 
 /** The branch on show, and every way to move the conversation on from it. */
 export function useMoves(
@@ -21,6 +30,9 @@ export function useMoves(
 
   const [edited, setEdited] = useState<string>();
   const hasTyped = useRef(false);
+  // The server stores no scores, so these are all there are.
+  const [scored, setScored] = useState<ReadonlyMap<string, Reply>>(new Map());
+  const options = preferences.probabilities ? { logprobs: ALTERNATIVES, ...preferences.options } : preferences.options;
 
   const leaf = () => {
     const shown = chosen && chosen.head === chat?.head && chat.messages.has(chosen.leaf) ? chosen.leaf : chat?.head;
@@ -42,12 +54,13 @@ export function useMoves(
     onProblem(undefined);
     try {
       if (!chat) throw new ChatError("unreachable", "not connected");
-      await chat.send([...systemChange(chat, parent), ...messages], {
+      const reply = await chat.send([...systemChange(chat, parent), ...messages], {
         parent,
-        options: preferences.options,
+        options,
         interrupt: true,
         signal,
       });
+      if (typeof options.logprobs === "number") setScored((before) => new Map(before).set(reply.turn, reply));
       setNewSystem(undefined);
       setEdited(undefined);
       hasTyped.current = false;
@@ -64,9 +77,10 @@ export function useMoves(
 
   const moves: Moves = {
     setEdited,
-    edit: (message, content) => send(message.parent, [{ role: "user", content }]),
+    edit: (message, text, images) => send(message.parent, [userMessage(text, images)]),
     regenerate: (message) => send(message.parent, []),
-    carryOn: (message) => send(message.parent, [{ role: "assistant", content: textOf(message) }]),
+    carryOn: (message) =>
+      send(message.parent, [{ role: "assistant", content: textOf(message), reasoning: message.reasoning }]),
     showVersion: (message: Message, step) => {
       if (!chat) return;
       const versions = versionsOf(chat, message);
@@ -82,13 +96,15 @@ export function useMoves(
     moves,
     sends,
     sending,
+    scored,
     setSystem: (prompt: string) => setNewSystem(prompt),
-    say: (content: string) => send(leaf(), [{ role: "user", content }]),
-    prepare: (content: string) => {
-      if (!chat || !(content || hasTyped.current)) return;
-      hasTyped.current = content !== "";
-      const messages: SentMessage[] = content ? [...systemChange(chat, leaf()), { role: "user", content }] : [];
-      chat.prepare(messages, { parent: leaf(), options: preferences.options });
+    say: (text: string, images: string[]) => send(leaf(), [userMessage(text, images)]),
+    prepare: (text: string, images: string[]) => {
+      const hasInput = text !== "" || images.length > 0;
+      if (!chat || !(hasInput || hasTyped.current)) return;
+      hasTyped.current = hasInput;
+      const messages = hasInput ? [...systemChange(chat, leaf()), userMessage(text, images)] : [];
+      chat.prepare(messages, { parent: leaf(), options });
     },
     stop: () => {
       inFlight.current?.abort();

@@ -1,0 +1,124 @@
+import type { Chat, Options } from "warmchat-client";
+
+const MOST = Number.MAX_SAFE_INTEGER;
+const SAMPLING = [
+  { name: "temperature", label: "Temperature", min: 0, max: 100, step: "any", unset: "0.7" },
+  { name: "max_tokens", label: "Token limit", min: 1, max: MOST, step: 1, unset: "none" },
+  { name: "seed", label: "Seed", min: -MOST, max: MOST, step: 1, unset: "random" },
+  { name: "top_k", label: "Top-k", min: 0, max: MOST, step: 1, unset: "off" },
+  { name: "top_p", label: "Top-p", min: 0.001, max: 1, step: "any", unset: "off" },
+  { name: "min_p", label: "Min-p", min: 0, max: 1, step: "any", unset: "off" },
+] as const;
+const PENALTIES = [
+  { name: "repetition_penalty", label: "Repetition", min: 0.01, max: 100, step: "any", unset: "1" },
+  { name: "presence_penalty", label: "Presence", min: -2, max: 2, step: "any", unset: "0" },
+  { name: "frequency_penalty", label: "Frequency", min: -2, max: 2, step: "any", unset: "0" },
+] as const;
+const SEARCH = [
+  { name: "min_tokens", label: "Min tokens", min: 0, max: MOST, step: 1, unset: "0" },
+  { name: "beams", label: "Beams", min: 1, max: 16, step: 1, unset: "1" },
+  { name: "length_penalty", label: "Length penalty", min: -10, max: 10, step: "any", unset: "1" },
+] as const;
+const NUMBERS = [...SAMPLING, ...PENALTIES, ...SEARCH];
+const WITH_FIELDS: string[] = [...NUMBERS.map(({ name }) => name), "bad_words", "soft_prompt"];
+
+function parseObject(text: string): Options {
+  const parsed = JSON.parse(text.trim() || "{}");
+  if (parsed?.constructor !== Object) throw new Error("expected an object");
+  return parsed;
+}
+
+function checkObject(area: HTMLTextAreaElement): void {
+  try {
+    parseObject(area.value);
+    area.setCustomValidity("");
+  } catch (error) {
+    area.setCustomValidity(`This is not a JSON object: ${(error as Error).message}`);
+  }
+}
+
+export function optionsIn(fields: FormData): Options {
+  const text = (name: string) => fields.get(name)?.toString() ?? "";
+  const numbers = NUMBERS.filter(({ name }) => text(name) !== "").map(({ name }) => [name, Number(text(name))]);
+  const words = text("bad_words").match(/\S(.*\S)?/g);
+  return {
+    ...Object.fromEntries(numbers),
+    ...(words && { bad_words: words }),
+    ...(text("soft_prompt") && { soft_prompt: JSON.parse(text("soft_prompt")) }),
+    ...parseObject(text("other")),
+  };
+}
+
+/** The settings that become a turn's options. `optionsIn` reads them back. */
+export function OptionFields({ chat, options }: { chat: Chat | undefined; options: Options }) {
+  const numbers = (group: readonly (typeof NUMBERS)[number][]) =>
+    group.map(({ name, label, unset, ...range }) => (
+      <label key={name}>
+        {label}
+        <input
+          name={name}
+          type="number"
+          {...range}
+          defaultValue={String(options[name] ?? "")}
+          placeholder={String(chat?.defaults[name] ?? unset)}
+        />
+      </label>
+    ));
+  const others = Object.entries(options).filter(([name]) => !WITH_FIELDS.includes(name));
+  // The saved one is listed even if the server no longer has it, so that it can be seen and changed.
+  const softPrompts = [...new Set([...(chat?.softPrompts ?? []), options.soft_prompt])].filter(Boolean);
+  return (
+    <>
+      <fieldset>
+        <legend>Sampling</legend>
+        {numbers(SAMPLING)}
+        <small>An empty field keeps the server’s default.</small>
+      </fieldset>
+      {/* A browser cannot point at a wrong field that is folded away. */}
+      <details onInvalidCapture={(event) => event.currentTarget.toggleAttribute("open", true)}>
+        <summary>More options</summary>
+        <fieldset>
+          <legend>Penalties</legend>
+          {numbers(PENALTIES)}
+        </fieldset>
+        <fieldset>
+          <legend>Length and search</legend>
+          {numbers(SEARCH)}
+        </fieldset>
+        <label>
+          Banned words, one on each line
+          <textarea name="bad_words" dir="auto" defaultValue={[options.bad_words ?? []].flat().join("\n")} />
+        </label>
+        {softPrompts.length > 0 && (
+          <label>
+            Soft prompt
+            <select name="soft_prompt" defaultValue={JSON.stringify(options.soft_prompt) ?? ""}>
+              <option value="">As the chat has it</option>
+              <option value='""'>None</option>
+              {softPrompts.map((name) => (
+                <option key={name} value={JSON.stringify(name)}>
+                  {name}
+                </option>
+              ))}
+            </select>
+          </label>
+        )}
+        <label>
+          Any other options, as JSON
+          <textarea
+            name="other"
+            class="json"
+            spellcheck={false}
+            defaultValue={others.length ? JSON.stringify(Object.fromEntries(others), null, 2) : ""}
+            placeholder={'{"stop": ["\\n"], "word_bias": {"blue": 5}}'}
+            onInput={(event) => checkObject(event.currentTarget)}
+          />
+          <small>
+            A chat keeps its <code>tools</code> and <code>template_args</code> until they are set to <code>[]</code> and{" "}
+            <code>{"{}"}</code>.
+          </small>
+        </label>
+      </details>
+    </>
+  );
+}
