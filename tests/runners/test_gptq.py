@@ -10,13 +10,16 @@ import psutil
 import pytest
 import torch
 
+from tests.support.device import DEVICE
 from tests.support.engines import Driver
 from tests.support.gptq import save_tiny_gptq
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from warmchat.errors import StartupError
-from warmchat.runners.internals import llama_obstacle
+from warmchat.runners.checkpoint import Checkpoint
+from warmchat.runners.gptq import load_gptq
+from warmchat.runners.part_checks import switch_on_parts
 
 needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
 
@@ -28,6 +31,11 @@ SCHEMES = {
     "8 bits, one group": {"bits": 8, "group_size": -1},
     "2 bits": {"bits": 2, "sym": False},
 }
+
+
+def leave_little_memory(monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=500_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
 
 
 def check_two_sessions(runner, model, tolerance):
@@ -54,15 +62,26 @@ def test_a_checkpoint_runs_packed_and_equals_its_float_model(tmp_path, scheme):
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.01), ("bfloat16", 0.2)])
 def test_weights_stay_quantised_where_memory_is_short(tmp_path, monkeypatch, caplog, precision, tolerance):
     model = save_tiny_gptq(tmp_path, desc_act=True, sym=False)
-    memory = psutil.virtual_memory()._replace(available=500_000)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    leave_little_memory(monkeypatch)
     runner = open_runner(tmp_path, precision)
     assert (runner.name, runner._model.model.layers[0].mlp.up_proj.qweight.dtype) == ("packed", torch.int32)
     assert [record.message[:26] for record in caplog.records if record.levelno >= logging.WARNING] == [
         "The weights stay quantised"
     ]
-    assert llama_obstacle(runner._model.config), "CUDA's fused layers would join the quantised weights"
     check_two_sessions(runner, model, tolerance)  # the kernel rounds the weights to float16
+
+
+@needs_extra
+def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplog):
+    gpu = pytest.importorskip("warmchat.runners.gpu.runner")
+    save_tiny_gptq(tmp_path)
+    leave_little_memory(monkeypatch)
+    model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
+    runner = gpu.GpuRunner(model, DEVICE, "float32")
+    runner.step_tokens = 8
+    switch_on_parts(runner, model.config, 8, ["graphs", "sampling"])
+    assert (runner.parts["attention"], runner.parts["layers"]) == (True, False)
+    assert "failed its check" not in caplog.text
 
 
 @needs_extra

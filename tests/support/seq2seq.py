@@ -36,9 +36,12 @@ def save_tiny_seq2seq(folder, architecture):
     model = AutoModelForSeq2SeqLM.from_config(config).eval()
     if architecture == "bart":
         model.generation_config.forced_bos_token_id = 1
-    else:  # as it starts out, a T5 only repeats its last token
+    else:  # as it starts out, a T5 only repeats its last token, whatever its input
         with torch.no_grad():
-            model.shared.weight *= 0.3
+            model.shared.weight *= 0.1
+            for name, parameter in model.named_parameters():
+                if name.endswith(".q.weight"):
+                    parameter *= 3
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model, tokenizer
