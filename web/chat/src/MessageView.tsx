@@ -2,13 +2,13 @@ import { ChevronLeft, ChevronRight, Pencil, RefreshCw, StepForward } from "lucid
 import type { RefObject } from "preact";
 import { memo } from "preact/compat";
 import { useRef } from "preact/hooks";
-import { imagesOf, type Message, type Reply, type Status, textOf } from "warmchat-client";
+import { imagesOf, type Message, type Status, textOf } from "warmchat-client";
 import { Answer, Stats } from "../../ui/Answer";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import { ToolResult } from "../../ui/ToolUse";
 import { Editor } from "./Editor";
 import { Images } from "./Images";
-import { Tokens } from "./Tokens";
+import { type Scored, Tokens } from "./Tokens";
 
 export interface Moves {
   setEdited(id: string | undefined): void;
@@ -26,7 +26,7 @@ interface Props {
   isLast: boolean;
   status: Status | undefined;
   /** The reply to show token by token. */
-  scored: Reply | undefined;
+  scored: Scored | undefined;
   /** For a tool's result, the tool's name. */
   tool: string | undefined;
   /** A ref, so that the messages that have not changed are not drawn again with each delta. */
@@ -76,9 +76,7 @@ export const MessageView = memo(
             <Images urls={imagesOf(message)} />
             {isReply && (
               <Answer message={message} status={status}>
-                {scored?.tokens.length ? (
-                  <Tokens key={message.id} tokens={scored.tokens} hasGaps={scored.missedScores} />
-                ) : undefined}
+                {scored?.reply.tokens.length ? <Tokens key={message.id} {...scored} /> : undefined}
               </Answer>
             )}
             {message.role === "tool" && <ToolResult name={tool} text={text} />}

@@ -1,7 +1,8 @@
 import { useRef } from "preact/hooks";
-import type { Chat, Message, Reply, Status } from "warmchat-client";
+import type { Chat, Message, Status } from "warmchat-client";
 import { versionsOf } from "./branches";
 import { MessageView, type Moves } from "./MessageView";
+import type { Scored } from "./Tokens";
 
 interface Props {
   chat: Chat;
@@ -9,7 +10,7 @@ interface Props {
   edited: string | undefined;
   status: Status | undefined;
   /** The replies to show token by token, by turn. */
-  scored: ReadonlyMap<string, Reply> | undefined;
+  scored: ReadonlyMap<string, Scored> | undefined;
   moves: Moves;
 }
 

@@ -1,6 +1,12 @@
 import { memo } from "preact/compat";
 import { useId, useState } from "preact/hooks";
-import type { Alternative, TokenScore } from "warmchat-client";
+import type { Alternative, Reply, TokenScore } from "warmchat-client";
+
+export interface Scored {
+  reply: Reply;
+  /** The text that it continues, which was given and so has no scores. */
+  opening: string;
+}
 
 // Each has its own underline as well as its colour.
 const BANDS = [
@@ -54,7 +60,7 @@ function Alternatives({ token }: { token: TokenScore }) {
 }
 
 /** A reply as the model made it: each token marked by its probability, with the alternatives to the selected one. */
-export function Tokens({ tokens, hasGaps }: { tokens: readonly TokenScore[]; hasGaps: boolean }) {
+export function Tokens({ reply: { tokens, missedScores }, opening }: Scored) {
   const list = useId();
   const [selected, setSelected] = useState<number>();
   const token = tokens[selected ?? -1];
@@ -75,7 +81,12 @@ export function Tokens({ tokens, hasGaps }: { tokens: readonly TokenScore[]; has
     setSelected(index < 0 || index === selected ? undefined : index);
   };
   return (
-    <div class="scores">
+    <div>
+      {opening && (
+        <div class="tokens" dir="auto">
+          {opening}
+        </div>
+      )}
       <div
         class="tokens"
         role="listbox"
@@ -99,7 +110,7 @@ export function Tokens({ tokens, hasGaps }: { tokens: readonly TokenScore[]; has
         ))}
         Click a token or use the arrow keys for its alternatives.
       </p>
-      {hasGaps && <p class="remark">The connection dropped, so some tokens may be missing here.</p>}
+      {missedScores && <p class="remark">The connection dropped, so some tokens may be missing here.</p>}
     </div>
   );
 }

@@ -1,4 +1,4 @@
-import { type Chat, ChatError, connect, randomId, type SentMessage } from "warmchat-client";
+import { type Chat, ChatError, connect, type Options, randomId, type SentMessage } from "warmchat-client";
 import type { Server } from "./server";
 
 const FORMAT = "warmchat.chat";
@@ -6,7 +6,7 @@ const VERSION = 1;
 const BATCH = 200;
 const ROOT = "root";
 
-type Entry = SentMessage & { id: string; parent: string };
+type Entry = SentMessage & { id: string; parent: string; options?: Options };
 
 interface Saved {
   title?: string;
@@ -50,19 +50,23 @@ function parse(bytes: ArrayBuffer): Saved {
     if (!seen.has(parent)) throw new Error(`the parent of message ${index + 1} is not among those before it`);
     if (seen.has(id)) throw new Error(`message ${index + 1} has the id of an earlier one`);
     seen.add(id);
-    return { id, parent, role, content, reasoning, tool_calls, tool_call_id, ephemeral };
+    const { tools, template_args, soft_prompt } = entry.options ?? {};
+    const options =
+      (tools ?? template_args ?? soft_prompt) === undefined ? undefined : { tools, template_args, soft_prompt };
+    return { id, parent, role, content, reasoning, tool_calls, tool_call_id, ephemeral, options };
   });
   const head = isTree && file.head !== ROOT && seen.has(file.head ?? "") ? file.head : messages.at(-1)?.id;
   return { title: typeof file.title === "string" ? file.title : undefined, head: head ?? ROOT, messages };
 }
 
-/** Runs of messages that each follow the one before, small enough for one frame. */
+/** Runs of messages that each follow the one before, small enough for one frame. Only a run's first has options. */
 function* runs(messages: Entry[], frameBytes: number): Generator<Entry[]> {
   let run: Entry[] = [];
   let size = 0;
   for (const message of messages) {
     const own = 3 * JSON.stringify(message).length;
-    if (run.length && (message.parent !== run.at(-1)?.id || run.length === BATCH || size + own > frameBytes / 2)) {
+    const isFull = run.length === BATCH || size + own > frameBytes / 2;
+    if (run.length && (message.parent !== run.at(-1)?.id || message.options || isFull)) {
       yield run;
       [run, size] = [[], 0];
     }
@@ -72,9 +76,20 @@ function* runs(messages: Entry[], frameBytes: number): Generator<Entry[]> {
   yield run;
 }
 
+/** A run's options are stored on its first new message. Versions with the same text are one, so it may have none. */
+function optionsOf(chat: Chat, [first, ...rest]: Entry[], parent = ROOT): Options | undefined {
+  const body = (message: SentMessage | undefined) =>
+    JSON.stringify([message?.role, message?.content, message?.reasoning, message?.tool_calls, message?.tool_call_id]);
+  if (!first?.options || rest.length) return first?.options;
+  return chat.children(parent).some((id) => body(chat.messages.get(id)) === body(first)) ? undefined : first.options;
+}
+
 async function store(chat: Chat, run: Entry[], parent: string | undefined, first: number): Promise<string[]> {
   try {
-    const last = await (await chat.send(run, { parent, reply: false })).result();
+    const messages = run.map(({ options, ...message }) => message);
+    const last = await (
+      await chat.send(messages, { parent, options: optionsOf(chat, run, parent), reply: false })
+    ).result();
     return chat
       .history(last.id)
       .slice(-run.length)

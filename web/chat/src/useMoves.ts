@@ -1,9 +1,10 @@
 import { useRef, useState } from "preact/hooks";
-import { type Chat, ChatError, type Message, type Part, type Reply, type SentMessage, textOf } from "warmchat-client";
+import { type Chat, ChatError, type Message, type Part, type SentMessage, textOf } from "warmchat-client";
 import { newestLeaf, systemPromptOf, versionsOf } from "./branches";
 import type { Moves } from "./MessageView";
 import type { Preferences } from "./preferences";
 import { useKept } from "./stored";
+import type { Scored } from "./Tokens";
 
 const ALTERNATIVES = 5;
 
@@ -31,7 +32,7 @@ export function useMoves(
   const [edited, setEdited] = useState<string>();
   const hasTyped = useRef(false);
   // The server stores no scores, so these are all there are.
-  const [scored, setScored] = useState<ReadonlyMap<string, Reply>>(new Map());
+  const [scored, setScored] = useState<ReadonlyMap<string, Scored>>(new Map());
   const options = preferences.probabilities ? { logprobs: ALTERNATIVES, ...preferences.options } : preferences.options;
 
   const leaf = () => {
@@ -60,7 +61,10 @@ export function useMoves(
         interrupt: true,
         signal,
       });
-      if (typeof options.logprobs === "number") setScored((before) => new Map(before).set(reply.turn, reply));
+      if (typeof options.logprobs === "number") {
+        const opening = messages[0]?.role === "assistant" ? String(messages[0].content) : "";
+        setScored((before) => new Map(before).set(reply.turn, { reply, opening }));
+      }
       setNewSystem(undefined);
       setEdited(undefined);
       hasTyped.current = false;

@@ -24,7 +24,7 @@ export interface SendOptions {
 }
 
 const isParts = (input: Part[] | SentMessage[]): input is Part[] =>
-  input.some((item) => "type" in item && !("role" in item));
+  input.some((item) => "type" in Object(item) && !("role" in item));
 
 export function inputFields(input: Input | undefined) {
   return Array.isArray(input) && !isParts(input) ? { messages: input } : { content: input };
