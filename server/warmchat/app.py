@@ -18,7 +18,8 @@ from warmchat.api.origins import allowed_origins
 from warmchat.api.page import page_routes
 from warmchat.api.socket import session_socket
 from warmchat.bundled import PAGE
-from warmchat.generation.generator import Generator, LoadedModel
+from warmchat.generation.generator import Generator
+from warmchat.generation.model import LoadedModel
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings

@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from warmchat.api.backend import Backend
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError
-from warmchat.generation.generator import LoadedModel
+from warmchat.generation.model import LoadedModel
 from warmchat.runners.interface import fast_parts
 from warmchat.settings import Settings
 

@@ -15,10 +15,10 @@ from warmchat.generation.vocabulary import Vocabulary
 def deltas(tokenizer, tokens, stops=(), **options):
     tracker, pieces = DeltaTracker(Vocabulary(tokenizer), stops, **options), []
     for token in tokens:
-        pieces.append(tracker.push(token))
+        pieces.append(tracker.push(token).text)
         if tracker.stopped:
             break
-    return [piece for piece in [*pieces, tracker.finish()] if piece]
+    return [piece for piece in [*pieces, tracker.finish().text] if piece]
 
 
 def until_stop(text, stops):
@@ -116,4 +116,4 @@ def test_the_work_for_a_token_does_not_grow_with_the_reply():
     for _ in range(2000):
         tracker.push(tokenizer.token_to_id("▁no"))
     assert max(decoded) == 2
-    assert tracker.finish() == "no no no"
+    assert tracker.finish().text == "no no no"

@@ -10,14 +10,40 @@ import signal
 import sys
 import time
 
+import numpy as np
+
 from tests.support.scripted import ScriptedRunner, babble
-from tests.support.tokenizers import bytes_only, for_transformers
+from tests.support.tokenizers import CHATML, bytes_only, for_transformers
 from warmchat.app import build_app
 from warmchat.engine.costs import RowCost
+from warmchat.generation.inserts import Inserts
 from warmchat.generation.loading import assemble
+from warmchat.generation.pictures import Pictures
 from warmchat.generation.template import Template
 from warmchat.serve import serve
 from warmchat.settings import Settings
+
+PARTS = CHATML.replace(
+    "{{ m.content }}", "{% for part in m.content %}{{ part.text if part.type == 'text' else '<s>' }}{% endfor %}"
+)
+
+
+class Glance:
+    """A vision tower that makes two blank rows of any image. Its placeholder is `<s>`."""
+
+    token, tile_rows, closing, recipe = 1, 2, "", ""
+
+    def tile_labels(self, width, height):
+        return [""]
+
+    def size_setting(self, width, height):
+        return {}
+
+    def cut(self, image):
+        return [None]
+
+    def embed(self, tile):
+        return np.zeros((self.tile_rows, 1), np.float32)
 
 
 class Parrot(ScriptedRunner):
@@ -31,6 +57,7 @@ class Parrot(ScriptedRunner):
         self.row_cost = 1.0  # it speculates only if this is lowered
         self.pause_at = None  # the engine stands still at this length of reply, until it is changed
         self.paused = False
+        self.sees = False  # whether it takes images
 
     def _next_token(self, tokens):
         starts = [index for index, token in enumerate(tokens) if token == self._start]
@@ -51,10 +78,13 @@ class Parrot(ScriptedRunner):
         return babble(tokens, self._letters)
 
     def load(self, settings, progress):
-        tokenizer = for_transformers(bytes_only())
+        tokenizer = for_transformers(bytes_only(), PARTS if self.sees else CHATML)
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
-        model = assemble(settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False})
+        inserts = Inserts(Pictures(Glance(), "<s>", settings.max_image_pixels) if self.sees else None)
+        model = assemble(
+            settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, inserts
+        )
         return dataclasses.replace(model, row_cost=RowCost(self.row_cost, self.row_cost))
 
 

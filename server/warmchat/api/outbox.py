@@ -18,7 +18,9 @@ class Outbox:
     def __init__(self, websocket: WebSocket, codec: Codec, max_backlog: int, heartbeat: float) -> None:
         self._websocket, self._codec = websocket, codec
         self._max_backlog, self._heartbeat = max_backlog, heartbeat
-        self._frames: deque[str | bytes | Iterator[Frame]] = deque()
+        self._frames: deque[str | bytes | Iterator[Frame] | asyncio.Future[None]] = deque()
+        self._deliveries: set[asyncio.Future[None]] = set()
+        self._has_ended = False
         self._backlog = 0
         self._blocked = False  # in a send, waiting for the reader
         self._pushed = asyncio.Event()
@@ -46,6 +48,16 @@ class Outbox:
         self._backlog += len(data) + FRAME_OVERHEAD
         self._pushed.set()
 
+    def deliver(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
+        sent: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if self.closing.done() or self._has_ended:
+            sent.set_result(None)
+        else:
+            self._frames += (iter(frames), sent)
+            self._deliveries.add(sent)
+            self._pushed.set()
+        return sent
+
     def close(self, code: Close, reason: str) -> None:
         """Close once the frames already pushed are sent."""
         if not self.closing.done():
@@ -54,6 +66,15 @@ class Outbox:
 
     async def run(self) -> None:
         """Send until the socket is closed, by either side."""
+        try:
+            await self._run()
+        finally:
+            self._has_ended = True
+            self._frames.clear()
+            while self._deliveries:
+                self._deliveries.pop().set_result(None)
+
+    async def _run(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
             while True:
                 await self._drain()
@@ -73,6 +94,9 @@ class Outbox:
             if isinstance(item, str | bytes):
                 self._backlog -= len(item) + FRAME_OVERHEAD
                 await self._send(item)
+            elif isinstance(item, asyncio.Future):
+                self._deliveries.remove(item)
+                item.set_result(None)
             else:
                 for frame in item:
                     await self._send(self._codec.encode(frame))

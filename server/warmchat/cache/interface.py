@@ -75,7 +75,7 @@ class Cache(Protocol):
         """Make room for `length` tokens, if there is any."""
 
     def fork(self, lease: Lease, length: int) -> Lease | None:
-        """Another lease with the KV of all `length` tokens that this one has, and room for one more, if there is any."""
+        """Another lease with the KV of all `length` tokens of this one and room for one more, if that fits."""
 
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
         """End the lease. The KV of the `computed` tokens stays warm until its room is needed."""

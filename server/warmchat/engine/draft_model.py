@@ -1,6 +1,7 @@
 """Guesses with a smaller model, which draws the same sampling noise as the target and keeps a warm cache of its own."""
 
 from collections.abc import Sequence as Many
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,8 +10,9 @@ from warmchat.cache.interface import Cache, Lease, common_prefix
 from warmchat.engine.guesses import Guess, Kind
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculation import Bid
+from warmchat.runners.choices import Row
 from warmchat.runners.interface import Runner, Segment
-from warmchat.runners.sampling import Row, choose
+from warmchat.runners.sampling import NoChoice, choose
 
 ANY = Kind("draft", 0.7)  # stands for a guess that has not been made yet
 # By the draft model's own probability for its token, in fifths.
@@ -71,7 +73,8 @@ class DraftModel:
         """Make room for the sequence and its guesses, if there is any."""
         tokens, state = sequence.tokens, self._states.get(sequence)
         if (
-            len(tokens) + guesses > self._context
+            sequence.stand_ins  # those embeddings are the target's
+            or len(tokens) + guesses > self._context
             or max(tokens[state.sure if state else 0 :]) >= self._runner.vocabulary
         ):
             return False
@@ -100,7 +103,13 @@ class DraftModel:
 
     def _guess(self, sequence: Sequence, row: Row) -> Guess:
         row = row[: self._vocabulary]
-        sampling = replace(sequence.sampling, logprobs=None)
+        sampling = replace(sequence.sampling, logprobs=None, logits=False)
+        if sequence.steer:
+            reply = sequence.reply + [guess.token for guess in sequence.draft]
+            padded = np.pad(row, (0, self._vocabulary - len(row)), constant_values=-np.inf)
+            with suppress(NoChoice):  # as after a guess that ends the reply
+                steered = sequence.steer.apply(padded, reply)[: len(row)]
+                row = steered if np.isfinite(steered.max()) else row
         token = choose(row, sampling, sequence.generated + len(sequence.draft)).token
         probability = 1 / float(np.exp(np.minimum(row - row[token], 30)).sum())
         kind = KINDS[min(int(probability * len(KINDS)), len(KINDS) - 1)]

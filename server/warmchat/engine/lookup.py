@@ -23,7 +23,8 @@ class Lookup:
         for sequence in sequences:
             # Not in the server's own tokens: the count of guesses would tell a client what they are.
             text = self._texts.get(sequence, "")
-            text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[sequence.shared + len(text) :]))
+            new = sequence.tokens[max(sequence.shared, sequence.hidden) + len(text) :]
+            text = self._texts[sequence] = text + "".join(map(chr, _plain(sequence, new)))
             length, place = _longest_match(text)
             if not length or sequence.record.chance(KINDS[length]) < self._least_chance:
                 continue
@@ -42,6 +43,10 @@ class Lookup:
 
     def close(self) -> None:
         self._texts.clear()
+
+
+def _plain(sequence: Sequence, tokens: list[int]) -> list[int]:
+    return list(map(sequence.stand_ins.token, tokens)) if sequence.stand_ins else tokens
 
 
 def _longest_match(text: str) -> tuple[int, int]:

@@ -8,17 +8,19 @@ from collections.abc import Sequence as Many
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from warmchat.cache.interface import Cache
+from warmchat.engine.advance import advance, emit, emit_agreed
 from warmchat.engine.costs import RowCost
 from warmchat.engine.reading import Chunk, Reader, Reading
 from warmchat.engine.scheduler import Plan, Scheduler
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculation import Proposer, Speculator
-from warmchat.engine.step import Pick, Step
+from warmchat.engine.step import Step
 from warmchat.engine.stopping import Reason
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
-from warmchat.runners.sampling import choose
+from warmchat.runners.sampling import NoChoice
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ class Engine:
         self._thread.start()
 
     def add(self, sequence: Sequence) -> None:
-        longest = sequence.prompt_length + sequence.criterion.max_tokens - 1
+        longest = sequence.prompt_length + max(0, sequence.criterion.max_tokens - 1)
         if longest > self.cache.capacity:
             raise ValueError(f"a sequence of up to {longest} tokens cannot fit a cache of {self.cache.capacity}")
         self._post(lambda: self._admit(sequence))
@@ -149,12 +151,13 @@ class Engine:
             if not sequence.queued:
                 sequence.queued = True
                 sequence.listener.on_queued()
+        stranded = self._end_stranded()
         chunks = self._use_spare_rows(plan)
         if plan or chunks:
             self._extend(plan, chunks)
-        return bool(plan or chunks)
+        return bool(plan or chunks or stranded)
 
-    def _watch(self, loads: list[Future[bool]]) -> None:
+    def _watch(self, loads: list[Future[Any]]) -> None:
         def wake_after_last(_: object) -> None:
             if all(map(Future.done, loads)):
                 self.wake()
@@ -165,9 +168,10 @@ class Engine:
     def _admit(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
         logits = self._reader.take_answer(sequence.session, sequence.tokens)
-        if logits is not None and not sequence.criterion.interrupted:
+        is_plain = sequence.criterion.max_tokens and not (sequence.scoring or sequence.search)
+        if logits is not None and is_plain and not sequence.criterion.interrupted:
             sequence.counts.cached, self._answered = sequence.prompt_length, True
-            self._emit(sequence, partial(choose, logits, sequence.sampling, sequence.generated))
+            self._move(sequence, lambda: emit(sequence, sequence.choose(logits)))
 
     def _read(self, reading: Reading) -> None:
         if all(sequence.session != reading.claim.session for sequence in self._scheduler.sequences):
@@ -188,11 +192,25 @@ class Engine:
             if sequence.criterion.interrupted:
                 self._end(sequence, "cancelled")
 
+    def _end_stranded(self) -> bool:
+        """End the sequences that the plan has found unable to go on, and say whether there were any."""
+        stranded, self._scheduler.stranded = self._scheduler.stranded, []
+        for sequence in stranded:
+            if sequence.stand_ins and (failure := sequence.stand_ins.failure):
+                log.error("Encoding an image failed", exc_info=failure)
+                self._end(sequence, "error", f"encoding an image raised {type(failure).__name__}")
+            elif sequence.search:
+                sequence.search.cut_short()
+                self._move(sequence, partial(emit_agreed, sequence))
+        return bool(stranded)
+
     def _use_spare_rows(self, plan: Plan) -> list[Chunk]:
         """Guesses come first, and reading ahead only when no turn is waiting for anything."""
         if any(sequence.alone for sequence, _ in plan):
             return []
-        decoding = [sequence for sequence, _ in plan if sequence.pending == 1 and sequence.generated]
+        decoding = [
+            sequence for sequence, _ in plan if sequence.pending == 1 and sequence.generated and not sequence.search
+        ]
         rows = sum(count for _, count in plan)
         if decoding:
             self._speculator.fill(decoding, rows, self._scheduler.step_tokens - rows)
@@ -208,21 +226,16 @@ class Engine:
         step, self._in_flight = self._in_flight, None
         try:
             step = step or Step(self.runner, plan, chunks)
-            following = Step(self.runner, plan, [], after=step) if self._can_run_ahead(step) else None
-            picks, logits = step.collect()
+            following = Step(self.runner, step.plan, [], after=step) if self._can_run_ahead(step) else None
+            outcomes, logits = step.collect()
         except Exception as error:
             self._give_up(plan, chunks, error)
             return
         self._in_flight = following
         self._scheduler.widen()
-        for (sequence, count), own in zip(plan, picks, strict=True):
-            if not sequence.lease:  # it ended after this step was submitted
-                continue
-            sequence.computed += count
-            if own:
-                self._check(sequence, own)
-            else:
-                sequence.listener.on_reading(sequence.computed, len(sequence.tokens))
+        for outcome in outcomes:
+            if outcome.sequence.lease:  # or else it ended after this step was submitted
+                self._move(outcome.sequence, partial(advance, outcome))
         for chunk, rows in zip(chunks, logits, strict=True):
             self._reader.finish(chunk, rows)
 
@@ -256,37 +269,17 @@ class Engine:
         for sequence in running:
             self._end(sequence, "error", f"the model's forward pass raised {type(error).__name__}")
 
-    def _check(self, sequence: Sequence, picks: list[Pick]) -> None:
-        """Emit a token from each row, until one differs from the guess that the next row rests on."""
-        draft, sequence.draft = sequence.draft, []
-        sequence.counts.proposed += sequence.checked
-        sequence.checked = 0
-        sequence.record.age()
-        for index, pick in enumerate(picks):
-            guess = draft[index] if index < len(draft) else None
-            rests_on = guess.token if guess and index + 1 < len(picks) else None
-            goes_on = self._emit(sequence, pick, rests_on)
-            if guess:  # even one that was not worth a row says how good its kind is
-                sequence.record.note(guess.kind, guess.token == sequence.tokens[-1])
-            if not goes_on or sequence.tokens[-1] != rests_on:
-                return
-            sequence.computed += 1
-
-    def _emit(self, sequence: Sequence, pick: Pick, guess: int | None = None) -> bool:
-        """Say whether the sequence goes on."""
+    def _move(self, sequence: Sequence, move: Callable[[], Reason | None]) -> None:
         try:
-            choice = pick()
-            stopped = sequence.listener.on_token(choice)
+            reason = move()
+        except NoChoice as error:
+            self._end(sequence, "error", str(error))
         except Exception as error:
             log.exception("Choosing a token failed")
             self._end(sequence, "error", f"choosing a token raised {type(error).__name__}")
-            return False
-        sequence.tokens.append(choice.token)
-        sequence.counts.accepted += choice.token == guess
-        sequence.alone = False
-        if reason := "stop" if stopped else sequence.criterion.after(choice.token, sequence.generated):
-            self._end(sequence, reason)
-        return not reason
+        else:
+            if reason:
+                self._end(sequence, reason)
 
     def _end(self, sequence: Sequence, reason: Reason, error: str | None = None) -> None:
         self._scheduler.remove(sequence)

@@ -1,13 +1,14 @@
 """Work that nobody is waiting for yet: prompts that are likely to come. It gets only what turns leave over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import Cache, Claim, Lease
 from warmchat.engine.costs import RowCost
+from warmchat.engine.stand_ins import StandIns, Watch
+from warmchat.runners.choices import Row
 from warmchat.runners.interface import Runner, Segment
-from warmchat.runners.sampling import Row
 
 MOST_READINGS = 256
 MOST_ANSWERS = 64
@@ -21,6 +22,7 @@ class Reading:
     tokens: list[int]
     claim: Claim
     is_whole: bool = False  # it is a whole prompt, so its last logits are kept
+    stand_ins: StandIns | None = None
 
     # The reader's own.
     computed: int = 0
@@ -37,9 +39,7 @@ class Chunk:
 class Reader:
     """It holds no lease between steps, so a turn never has to wait for its memory."""
 
-    def __init__(
-        self, runner: Runner, cache: Cache, row_cost: RowCost, watch: Callable[[list[Future[bool]]], None]
-    ) -> None:
+    def __init__(self, runner: Runner, cache: Cache, row_cost: RowCost, watch: Watch) -> None:
         self._runner, self._cache, self._row_cost, self._watch = runner, cache, row_cost, watch
         self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # a turn that arrives waits for this many
         self.readings: dict[str, Reading] = {}  # by session, oldest first
@@ -74,7 +74,7 @@ class Reader:
         for reading in sorted(
             self.readings.values(), key=lambda each: each.computed and len(each.tokens) - each.computed
         ):
-            if self._is_restored(reading) and budget >= 1 and (chunk := self._chunk(reading, int(budget))):
+            if self._is_restored(reading) and budget >= 1 and (chunk := self._chunk(reading, int(budget), rows)):
                 chunks.append(chunk)
                 cost = len(chunk.segment.tokens) + chunk.segment.start / HISTORY_PER_TOKEN
                 budget -= cost
@@ -107,7 +107,7 @@ class Reader:
             reading.restoring = []
         return not reading.restoring
 
-    def _chunk(self, reading: Reading, most: int) -> Chunk | None:
+    def _chunk(self, reading: Reading, most: int, rows: int) -> Chunk | None:
         tokens, lease = reading.tokens, self._cache.acquire(*self._wanted(reading))
         # If what it had read is gone, memory is too short for it.
         if lease is None or not reading.computed <= lease.reused < len(tokens):
@@ -115,7 +115,14 @@ class Reader:
                 self._cache.release(lease, tokens[: lease.reused])
             del self.readings[reading.claim.session]
             return None
-        end = min(len(tokens), lease.reused + most)
-        logits = int(reading.is_whole and end == len(tokens))
+        own, stand_ins = tokens[lease.reused : lease.reused + most], reading.stand_ins
+        # Encoding an image is beyond any budget, so it is only begun when no turn is running.
+        if stand_ins and not (own := own[: stand_ins.ready(own, None if rows else self._watch)]):
+            self._cache.release(lease, tokens[: lease.reused])
+            if stand_ins.failure:
+                del self.readings[reading.claim.session]
+            return None
+        logits = int(reading.is_whole and lease.reused + len(own) == len(tokens))
+        own, embeddings = stand_ins.resolve(own) if stand_ins else (own, {})
         regime = self._runner.regime(len(tokens))
-        return Chunk(reading, lease, Segment(tokens[lease.reused : end], lease.reused, lease.pages, logits, regime))
+        return Chunk(reading, lease, Segment(own, lease.reused, lease.pages, logits, regime, embeddings=embeddings))

@@ -4,14 +4,16 @@ from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from warmchat.cache.interface import Cache
+from warmchat.cache.interface import Cache, Lease
 from warmchat.engine.sequence import Sequence
+from warmchat.engine.stand_ins import Watch
 
 MOST_RUNNING = 64
 OLDEST_EVERY = 4  # short prompts are read first, but one step in this many goes to the oldest
 WIDEN_AFTER = 200  # steps
+SCORED_ROWS = 128  # prompt tokens scored in one step, which bounds the memory of their logits
 
-Plan = list[tuple[Sequence, int]]  # how many tokens each sequence is extended by
+Plan = list[tuple[Sequence, int]]  # how many tokens each sequence is extended by; for a search, one for each beam
 
 
 class Scheduler:
@@ -21,15 +23,15 @@ class Scheduler:
         step_tokens: int,
         shared_step_tokens: int,
         regime: Callable[[int], int],
-        watch: Callable[[list[Future[bool]]], None],
+        watch: Watch,
     ) -> None:
-        """`watch` is given loads after which there should be another plan."""
         self._cache, self._regime, self._watch = cache, regime, watch
         self.restoring: dict[Sequence, list[Future[bool]]] = {}  # they hold up no others
         self.step_tokens = self._widest_step = step_tokens
         self._shared_step_tokens, self._good_steps = shared_step_tokens, 0
         self._most_running = min(MOST_RUNNING, step_tokens // 2)
         self.running: list[Sequence] = []  # in order of admission
+        self.stranded: list[Sequence] = []  # running, but left out of the last plan for good
         self._waiting: dict[bytes, deque[Sequence]] = {}  # the owner admitted longest ago first
         self._reads: dict[bytes, int] = {}  # steps led by each owner with a prompt to read, the next to lead first
 
@@ -46,6 +48,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.lease:
+            if sequence.search:
+                sequence.search.give_up_memory(self._cache, but=sequence.lease)
             self._cache.release(sequence.lease, sequence.tokens[: sequence.computed])
             sequence.lease = None
             self.running.remove(sequence)
@@ -59,6 +63,7 @@ class Scheduler:
     def clear(self) -> list[Sequence]:
         """Drop all KV and all sequences, and return those."""
         sequences, self.running, self.restoring, self._waiting = self.sequences, [], {}, {}
+        self.stranded = []
         self._cache.clear()
         return sequences
 
@@ -85,18 +90,39 @@ class Scheduler:
             pass
         ready = [sequence for sequence in self.running if sequence.listener.has_room() and sequence not in cramped]
         ready = [sequence for sequence in ready if sequence.alone][:1] or ready
-        plan = [(sequence, 1) for sequence in ready if sequence.pending == 1][: self.step_tokens]
-        budget = min(self._shared_step_tokens, self.step_tokens - len(plan)) if plan else self.step_tokens
+        plan = self._decoding([sequence for sequence in ready if sequence.pending == 1])
+        rows, scored = sum(count for _, count in plan), SCORED_ROWS
+        budget = max(0, min(self._shared_step_tokens, self.step_tokens - rows)) if plan else self.step_tokens
         for sequence in self._reading_order([sequence for sequence in ready if sequence.pending > 1]):
             count = min(sequence.pending, budget)
             if count < sequence.pending and plan:
                 # Others get a token from this step, so it is kept short.
                 count = min(count, self._shared_step_tokens)
                 budget = count
-            if count:
+            if count := self._readable(sequence, min(count, scored) if sequence.scoring else count):
                 plan.append((sequence, count))
                 budget -= count
+                scored -= count if sequence.scoring else 0
         return plan
+
+    def _decoding(self, sequences: list[Sequence]) -> Plan:
+        plan: Plan = []
+        room = self.step_tokens
+        for sequence in sorted(sequences, key=lambda each: each.beams):
+            count = self._readable(sequence, 1) * max(1, sequence.beams)
+            if count and (count <= room or not plan):
+                plan.append((sequence, count))
+                room -= count
+        return plan
+
+    def _readable(self, sequence: Sequence, count: int) -> int:
+        """How many of its next tokens need no embedding that is still to be computed."""
+        if sequence.stand_ins:
+            count = sequence.stand_ins.ready(sequence.tokens[sequence.computed :][:count], self._watch)
+            if sequence.stand_ins.failure:
+                self.stranded.append(sequence)
+                return 0
+        return count
 
     def _reading_order(self, sequences: list[Sequence]) -> list[Sequence]:
         present = {sequence.owner for sequence in sequences}
@@ -115,11 +141,26 @@ class Scheduler:
         """False if it must sit this step out, as pages that are loading will soon be free."""
         if sequence.lease and sequence.regime != self._regime(len(sequence.tokens)):
             self._requeue(sequence)  # it is admitted again under its new regime, and read afresh
-        while sequence.lease and not self._cache.grow(sequence.lease, len(sequence.tokens)):
+        while sequence.lease and not self._grow(sequence, sequence.lease):
             if self._cache.is_restoring:
+                return False
+            if sequence.beams and self.running == [sequence]:
+                self.stranded.append(sequence)
                 return False
             self._requeue(self._greediest())
         return True
+
+    def _grow(self, sequence: Sequence, lease: Lease) -> bool:
+        if sequence.search and sequence.beams:
+            return sequence.search.place(self._cache, sequence.prompt_length)
+        return self._cache.grow(lease, len(sequence.tokens))
+
+    def _acquire(self, sequence: Sequence, reusable: list[int]) -> Lease | None:
+        lease = self._cache.acquire(reusable, sequence.claim)
+        if lease and not self._cache.grow(lease, len(sequence.tokens)):
+            self._cache.release(lease, reusable[: lease.reused])
+            return None
+        return lease
 
     def _admit_next(self) -> bool:
         shares = Counter(sequence.owner for sequence in self.running)
@@ -129,12 +170,13 @@ class Scheduler:
         sequence.regime = self._regime(len(sequence.tokens))
         lease = None
         if len(self.running) < self._most_running:
-            if not sequence.restored and (loads := self._cache.restore(sequence.tokens, sequence.claim)):
+            reusable = sequence.tokens[: sequence.scoring.position] if sequence.scoring else sequence.tokens
+            if not sequence.restored and (loads := self._cache.restore(reusable, sequence.claim)):
                 self.remove(sequence)
                 sequence.restored, self.restoring[sequence] = True, loads
                 self._watch(loads)
                 return True
-            lease = self._cache.acquire(sequence.tokens, sequence.claim)
+            lease = self._acquire(sequence, reusable)
             sequence.restored = False
         if lease is None:
             if max(shares.values(), default=0) < shares[owner] + 2:
@@ -160,4 +202,6 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         """Put it first in line. Its KV stays cached, so it loses only what others take meanwhile."""
         self.remove(sequence)
+        if sequence.search:
+            del sequence.tokens[sequence.prompt_length :]
         self._waiting.setdefault(sequence.owner, deque()).appendleft(sequence)

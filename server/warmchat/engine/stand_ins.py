@@ -5,7 +5,7 @@ Each has a negative id made from its content, so the cache tells them apart as i
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,28 +33,34 @@ def stand_in_ids(digest: bytes, count: int) -> list[int]:
     return list(dict.fromkeys(-1 - number for number in numbers.tolist()))[:count]
 
 
+Watch = Callable[[list[Future[Any]]], None]  # is given work after which there should be another plan
+
+
 class StandIns:
     """Those of one prompt."""
 
     def __init__(self, table: Mapping[int, StandIn]) -> None:
         self._table = table
         self._blocks: dict[Block, Future[Rows]] = {}
+        self.failure: BaseException | None = None
 
     def token(self, token: int) -> int:
         return self._table[token].token if token < 0 else token
 
-    def ready(self, tokens: Sequence[int], watch: Callable[[list[Future[Any]]], None]) -> int:
-        """How many of `tokens` can be read now. The first block that is missing is started, and given to `watch`."""
+    def ready(self, tokens: Sequence[int], watch: Watch | None) -> int:
+        """How many of `tokens` can be read now. With `watch`, the first block that is missing is started."""
         for index, token in enumerate(tokens):
             if token >= 0:
                 continue
             block = self._table[token].block
-            if block not in self._blocks:
+            if block not in self._blocks and watch:
                 self._blocks[block] = block.rows()
                 watch([self._blocks[block]])
-            if not self._blocks[block].done():
+            if not (rows := self._blocks.get(block)) or not rows.done():
                 return index
-            self._blocks[block].result()
+            if failure := CancelledError() if rows.cancelled() else rows.exception():
+                self.failure = failure
+                return index
         return len(tokens)
 
     def resolve(self, tokens: Sequence[int]) -> tuple[list[int], dict[int, Rows]]:

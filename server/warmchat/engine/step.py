@@ -1,25 +1,39 @@
-"""One submitted batch, and the tokens that come of it."""
+"""One submitted batch, and what comes of it."""
 
 import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from warmchat.engine.reading import Chunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
-from warmchat.runners.choices import Choice
+from warmchat.runners.choices import Choice, Row
 from warmchat.runners.interface import Accelerated, Choices, Runner, Segment
-from warmchat.runners.sampling import NOT_FINITE, Row, choose
+from warmchat.runners.sampling import NOT_FINITE
 
 Pick = Callable[[], Choice]  # on the host, a row after a wrong guess is never sampled
 
 
-def _segment(sequence: Sequence, count: int) -> Segment:
+class Outcome(NamedTuple):
+    sequence: Sequence
+    extended: int  # tokens of the plan
+    rows: list[Row]  # its logits, unless the device has chosen from them
+    chosen: list[Pick]
+
+
+def _segments(sequence: Sequence, count: int) -> list[Segment]:
     assert sequence.lease
+    start, regime, prompt_length = sequence.computed, sequence.regime, sequence.prompt_length
+    if sequence.search and sequence.beams:
+        return [Segment(beam.tokens[-1:], start, beam.lease.pages, 1, regime) for beam in sequence.search.running]
     guesses = [guess.token for guess in sequence.draft[: sequence.checked]]
-    tokens = sequence.tokens[sequence.computed : sequence.computed + count] + guesses
+    tokens = sequence.tokens[start : start + count] + guesses
     logits = 1 + len(guesses) if count == sequence.pending else 0
-    return Segment(tokens, sequence.computed, sequence.lease.pages, logits, sequence.regime, sequence.prompt_length)
+    if sequence.scoring:
+        logits = max(logits, start + count - (sequence.scoring.position - 1))
+    tokens, embeddings = sequence.stand_ins.resolve(tokens) if sequence.stand_ins else (tokens, {})
+    return [Segment(tokens, start, sequence.lease.pages, logits, regime, prompt_length, embeddings)]
 
 
 def _chosen(choice: Choice | None) -> Choice:
@@ -31,36 +45,38 @@ def _chosen(choice: Choice | None) -> Choice:
 class Step:
     def __init__(self, runner: Runner, plan: Plan, chunks: list[Chunk], after: "Step | None" = None) -> None:
         """With `after`, which has not been collected, each sequence is extended by the token that it will get there."""
-        self.plan, self.chunks = plan, chunks
         self.ahead: int = after.ahead + 1 if after else 0  # steps since the last one that was planned
         fast = runner if isinstance(runner, Accelerated) and runner.parts["sampling"] else None
+        on_device = [entry for entry in plan if not entry[0].needs_rows] if fast else []
+        self.plan = plan = on_device + [entry for entry in plan if not fast or entry[0].needs_rows]
+        self.chunks = chunks
         if after and fast:
-            own = [Segment([0], len(each.tokens), each.lease.pages) for each, _ in plan if each.lease]
-            self._logits = fast.submit(own, after._choices)
+            own = [[Segment([0], len(each.tokens), each.lease.pages)] for each, _ in plan if each.lease]
+            self._logits = fast.submit([segment for (segment,) in own], after._choices)
         else:
-            own = [_segment(sequence, count) for sequence, count in plan]
-            self._logits = runner.submit([*own, *(chunk.segment for chunk in chunks)])
-        self._counts = [segment.logits for segment in own]
-        self._draws = [
+            own = [_segments(sequence, count) for sequence, count in plan]
+            self._logits = runner.submit([*itertools.chain(*own), *(chunk.segment for chunk in chunks)])
+        self._counts = [sum(segment.logits for segment in segments) for segments in own]
+        self._on_device = len(on_device)
+        draws = [
             (sequence.sampling, sequence.generated + bool(after) + index)
-            for (sequence, _), count in zip(plan, self._counts, strict=True)
+            for (sequence, _), count in zip(on_device, self._counts, strict=False)
             for index in range(count)
         ]
-        self._choices: Choices | None = fast.choose(self._logits, self._draws) if fast and self._draws else None
-        only_decodes = not chunks and all(len(segment.tokens) == segment.logits == 1 for segment in own)
-        self.can_be_followed = bool(fast and fast.parts["attention"] and only_decodes)
+        self._choices: Choices | None = fast.choose(self._logits, draws) if fast and draws else None
+        only_decodes = not chunks and all(len(each[0].tokens) == each[0].logits == 1 for each in own)
+        self.can_be_followed = bool(fast and fast.parts["attention"] and only_decodes and on_device == plan)
 
-    def collect(self) -> tuple[list[list[Pick]], list[list[Row]]]:
-        """For each sequence of the plan its tokens, and for each chunk its logits."""
+    def collect(self) -> tuple[list[Outcome], list[list[Row]]]:
+        """The outcome for each sequence of the plan, and the logits of each chunk."""
         wanted = [chunk.segment.logits for chunk in self.chunks]
-        picks: list[Pick]
-        if self._choices:
-            picks = [partial(_chosen, choice) for choice in self._choices.collect()]
-            rest = iter(self._logits.collect(len(picks)) if any(wanted) else ())
-        else:
-            rest = iter(self._logits.collect())
-            picks = [partial(choose, next(rest), *draw) for draw in self._draws]
-        each = iter(picks)
-        return [list(itertools.islice(each, count)) for count in self._counts], [
-            list(itertools.islice(rest, count)) for count in wanted
+        choices = self._choices.collect() if self._choices else []
+        is_all_chosen = choices and len(choices) == sum(self._counts) + sum(wanted)
+        rows, picks = iter(() if is_all_chosen else self._logits.collect(len(choices))), iter(choices)
+        outcomes = [
+            Outcome(*entry, [], [partial(_chosen, choice) for choice in itertools.islice(picks, count)])
+            if index < self._on_device
+            else Outcome(*entry, list(itertools.islice(rows, count)), [])
+            for index, (entry, count) in enumerate(zip(self.plan, self._counts, strict=True))
         ]
+        return outcomes, [list(itertools.islice(rows, count)) for count in wanted]

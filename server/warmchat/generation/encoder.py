@@ -23,11 +23,14 @@ class Memo:
     def clear(self) -> None:
         self.current: dict[Stretch, list[int]] = {}
         self.previous: dict[Stretch, list[int]] = {}
+        self.pictures: dict[str, Any] = {}  # by data URL
+        self.previous_pictures: dict[str, Any] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
         self.last: tuple[object, Any] = (None, None)  # what the last prompt was built from, and that prompt
 
     def next_prompt(self) -> None:
         self.previous, self.current = self.current, {}
+        self.previous_pictures, self.pictures = self.pictures, {}
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -79,6 +82,10 @@ class Encoder:
 
     def count(self, text: str) -> int:
         return len(self._plain(text))
+
+    def text(self, text: str) -> list[int]:
+        """The ids of a text that stands alone, and has no control tokens."""
+        return self._encode_text("", text, "") if text else []
 
     def _plain(self, text: str) -> Any:
         # Unlike `encode`, this lets go of the GIL.

@@ -1,66 +1,26 @@
-"""A loaded model: it builds prompts and starts replies."""
+"""Starts replies and readings on the engine."""
 
 import asyncio
 import hashlib
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from datetime import date
-from typing import Literal
+from typing import Any, Literal
 
-from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, Claim
+from warmchat.cache.interface import EVERYONE, NO_SESSION, Claim
 from warmchat.cache.paged import PagedCache
 from warmchat.engine import sequence
-from warmchat.engine.costs import RowCost
-from warmchat.engine.draft_model import DraftModel
-from warmchat.engine.lookup import Lookup
 from warmchat.engine.loop import Engine
 from warmchat.engine.reading import Reading
-from warmchat.engine.speculation import Proposer
+from warmchat.engine.stand_ins import StandIns
 from warmchat.engine.stopping import StoppingCriterion
-from warmchat.generation.prompt import Prompt, PromptBuilder
+from warmchat.generation.job import Job
+from warmchat.generation.model import LoadedModel
+from warmchat.generation.prompt import Prompt
 from warmchat.generation.reply import Courier, Reply
-from warmchat.generation.template import PLAIN, RAW
-from warmchat.generation.tracker import DeltaTracker
-from warmchat.generation.vocabulary import Vocabulary
+from warmchat.generation.resolving import resolve
 from warmchat.protocol.options import Options
 from warmchat.runners.choices import Sampling
-from warmchat.runners.interface import Runner
-
-SURE_LOOKUP = 0.7  # beside a draft model, only a lookup this likely is better than its guess
-
-
-@dataclass(frozen=True)
-class Draft:
-    runner: Runner
-    cache: Cache
-    context: int
-    step_cost: float = 0.1  # as a share of the target's
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    fingerprint: str
-    context: int
-    runner: Runner
-    cache: Cache
-    prompts: PromptBuilder
-    vocabulary: Vocabulary
-    end_tokens: frozenset[int]
-    defaults: Options
-    draft: Draft | None = None
-    row_cost: RowCost = field(default_factory=RowCost)
-
-    def proposers(self) -> list[Proposer]:
-        if not isinstance(self.cache, PagedCache):  # it may be unable to take a wrong guess back
-            return []
-        if not (draft := self.draft):
-            return [Lookup()]
-        return [
-            Lookup(SURE_LOOKUP),
-            DraftModel(draft.runner, draft.cache, draft.context, self.runner.vocabulary, draft.step_cost),
-        ]
 
 
 class Generator:
@@ -72,39 +32,29 @@ class Generator:
         self.engine = Engine(model.runner, model.cache, self._courier.after_step, model.proposers(), model.row_cost)
         self.engine.start()
 
-    def resolve(self, options: Options) -> Options:
+    def resolve(self, options: Options, held: dict[str, Any]) -> Options:
         """The options with their defaults and a seed, from which the same reply can be made again."""
-        resolved = options.over(self.model.defaults)
-        return resolved.over(Options(seed=secrets.randbits(63)))
+        return resolve(options, held, self.model.defaults).over(Options(seed=secrets.randbits(63)))
 
-    def start(
-        self,
-        prompt: Prompt,
-        options: Options,
-        owner: str,
-        session: str,
-        *,
-        replay: Sequence[int] = (),
-        alone: bool = False,
-    ) -> Reply:
-        """Start a reply with resolved `options`, or carry one on after the tokens in `replay`."""
-        model, template = self.model, self.model.prompts.template
-        carries_on = bool(prompt.opening) or template.source == RAW
-        tracker = DeltaTracker(
-            model.vocabulary,
-            [*(options.stop or ()), *template.stops],
-            model.end_tokens,
-            after=prompt.tokens[-1] if carries_on else None,
-            skip_space=template.source == PLAIN and not carries_on,
-        )
+    def start(self, job: Job, owner: str, session: str, *, replay: Sequence[int] = (), alone: bool = False) -> Reply:
+        """Start a reply, or carry one on after the tokens in `replay`."""
+        prompt, options, tracker, search = job.prompt, job.options, job.tracker(), job.search(replay)
         for token in replay:
             tracker.push(token)
-        room = model.context - len(prompt.tokens)
-        criterion = StoppingCriterion(min(options.max_tokens or room, room), model.end_tokens)
-        reply = Reply(tracker, model.vocabulary, criterion, self._courier, self.engine.wake)
+        criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
+        position = len(prompt.tokens) + len(replay)
+        reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position)
+        stand_ins = StandIns(prompt.stand_ins) if prompt.stand_ins else None
+        scoring = None
+        if options.prompt_logprobs is not None:
+            listed = prompt.tokens[prompt.hidden :]
+            reply.begin_prompt_scores(list(map(stand_ins.token, listed)) if stand_ins else listed)
+        if options.scores_prompt and prompt.hidden + 1 < len(prompt.tokens):
+            wanted = Sampling(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
+            scoring = sequence.Scoring(wanted, prompt.hidden + 1)
         self.engine.add(
             sequence.Sequence(
-                tokens=[*prompt.tokens, *replay],
+                tokens=[*prompt.tokens, *(() if search else replay)],
                 prompt_length=len(prompt.tokens),
                 owner=self._salt(owner),
                 session=session,
@@ -114,6 +64,11 @@ class Generator:
                 alone=alone,
                 shared=prompt.shared,
                 draft_tokens=options.draft_tokens or 0,
+                hidden=prompt.hidden,
+                steer=job.steering,
+                stand_ins=stand_ins,
+                scoring=scoring,
+                search=search,
             )
         )
         return reply
@@ -122,8 +77,9 @@ class Generator:
         """Read a prompt ahead. Unless it is `whole`, its last message's end is left out, as more will be typed."""
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
         claim = Claim(self._salt(owner), session, prompt.shared, "spare" if part == "history" else "unsent")
-        if tokens:
-            self.engine.read(Reading(tokens, claim, is_whole=part == "whole"))
+        if tokens and not self.model.prompts.template.for_encoder:  # each word changes all that an encoder has made
+            stand_ins = StandIns(prompt.stand_ins) if prompt.stand_ins else None
+            self.engine.read(Reading(tokens, claim, part == "whole", stand_ins))
 
     def read_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
@@ -132,6 +88,8 @@ class Generator:
 
     def close(self) -> None:
         self.engine.close()
+        if pictures := self.model.prompts.inserts.pictures:
+            pictures.close()
 
     def _salt(self, owner: str) -> bytes:
         return hashlib.sha256(f"{self.model.fingerprint} {owner}".encode()).digest()

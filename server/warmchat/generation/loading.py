@@ -12,9 +12,15 @@ from transformers.utils import logging as transformers_logging
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError, first_line
 from warmchat.generation.encoder import Encoder, Memo
-from warmchat.generation.generator import Draft, LoadedModel
+from warmchat.generation.grammar import Grammars
+from warmchat.generation.inserts import Inserts
+from warmchat.generation.job import Job
 from warmchat.generation.memory import add_tiers, open_caches
+from warmchat.generation.model import Draft, LoadedModel
+from warmchat.generation.pictures import load_pictures
 from warmchat.generation.prompt import PromptBuilder
+from warmchat.generation.resolving import resolve
+from warmchat.generation.soft_prompts import load_soft_prompts
 from warmchat.generation.template import Template
 from warmchat.generation.vocabulary import Vocabulary
 from warmchat.generation.warming import warm_up
@@ -29,6 +35,7 @@ from warmchat.settings import Settings
 UNSTATED_CONTEXT = 4096
 UNSTATED_TEMPERATURE = 0.7
 DRAFT_TOKENS = 15
+MODEL_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
@@ -51,7 +58,7 @@ def _generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _model_defaults(config: dict[str, Any]) -> Options:
-    given = {name: config[name] for name in ("temperature", "top_k", "top_p", "min_p") if name in config}
+    given = {name: config[name] for name in MODEL_OPTIONS if name in config}
     if config.get("do_sample") is False:
         given["temperature"] = 0
     try:
@@ -65,12 +72,19 @@ def _end_tokens(*sources: int | list[int] | None) -> frozenset[int]:
     return frozenset(token for tokens in listed for token in tokens if token is not None)
 
 
-def _check_template(model: LoadedModel) -> None:
+def _try_a_turn(model: LoadedModel, defaults: Options) -> None:
     greeting = Message(id="", parent="", turn="", role="user", content="Hi")
     try:
         model.prompts.build([greeting], Options(), date.today(), Memo())
     except Refusal as refusal:
         raise StartupError(f"cannot build even a one-word prompt: {str(refusal).removeprefix('messages: ')}") from None
+    try:
+        options = resolve(defaults, {}, model.defaults)
+        Job(model, model.prompts.build([greeting], options, date.today(), Memo()), options).tracker()
+    except Refusal as refusal:
+        raise StartupError(f"--default-options: {str(refusal).removeprefix('options.')}") from None
+    except ValueError as error:
+        raise StartupError(f"the tokenizer's response_template cannot be used: {first_line(error)}") from None
 
 
 def _runner(checkpoint: Checkpoint, settings: Settings, context: int, progress: Progress) -> Runner:
@@ -104,22 +118,29 @@ def assemble(
     fingerprint: str,
     generation_config: dict[str, Any],
     draft_runner: Runner | None = None,
+    inserts: Inserts | None = None,
 ) -> LoadedModel:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context)
     add_tiers(cache, runner, fingerprint, settings, context)
-    encoder = Encoder(backend, template.source, tokenizer.unk_token)
+    template.sees = bool(inserts and inserts.pictures)
+    encoder = Encoder(backend, template.text, tokenizer.unk_token)
+    vocabulary = Vocabulary(backend)
+    end_tokens = _end_tokens(generation_config.get("eos_token_id"), tokenizer.eos_token_id)
+    is_declared = getattr(tokenizer, "response_template", None) and settings.chat_template is None
     return LoadedModel(
         name=settings.model,
         fingerprint=fingerprint,
         context=context,
         runner=runner,
         cache=cache,
-        prompts=PromptBuilder(template, encoder, context, settings.system_prompt, runner.vocabulary),
-        vocabulary=Vocabulary(backend),
-        end_tokens=_end_tokens(generation_config.get("eos_token_id"), tokenizer.eos_token_id),
+        prompts=PromptBuilder(template, encoder, context, settings.system_prompt, runner.vocabulary, inserts),
+        vocabulary=vocabulary,
+        end_tokens=end_tokens,
+        grammars=Grammars(vocabulary, runner.vocabulary, end_tokens),
+        response_parser=tokenizer.get_response_parser if is_declared else None,
         defaults=settings.default_options.over(_model_defaults(generation_config)),
         draft=Draft(draft_runner, draft_caches[0], context) if draft_runner else None,
     )
@@ -133,14 +154,19 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     if context > (checkpoint.context or context):
         raise StartupError(f"--context {context} is more than the {checkpoint.context} tokens of {checkpoint.name}")
     tokenizer = _tokenizer(checkpoint)
-    template = Template(tokenizer, settings.chat_template)
+    template = Template(tokenizer, settings.chat_template, for_encoder=checkpoint.config.is_encoder_decoder)
+    soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
     config = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None)} | _generation_config(checkpoint)
     small = _draft_checkpoint(settings.draft_model, tokenizer, progress) if settings.draft_model else None
     runner = _runner(checkpoint, settings, context, progress)
     draft_runner = _runner(small, settings, context, progress) if small else None
+    pictures = load_pictures(checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels)
     progress("Warming up", 0, 0)
-    model = assemble(settings, tokenizer, template, runner, context, checkpoint.fingerprint, config, draft_runner)
-    _check_template(model)
+    inserts = Inserts(pictures, soft_prompts)
+    model = assemble(
+        settings, tokenizer, template, runner, context, checkpoint.fingerprint, config, draft_runner, inserts
+    )
+    _try_a_turn(model, settings.default_options)
     costs, draft = warm_up(runner, model.cache), model.draft
     if draft and small:
         if not (isinstance(model.cache, PagedCache) and isinstance(draft.cache, PagedCache)):

@@ -4,16 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.generation.tracker import DeltaTracker
 from warmchat.generation.vocabulary import Vocabulary
-from warmchat.protocol.messages import Alternative, TokenScore
+from warmchat.protocol.messages import Alternative, Call, PromptScore, TokenScore
 from warmchat.runners.choices import Choice
 
 MOST_LEAD = 64  # tokens that the engine may run ahead of a reply's reader
+ROW_WEIGHT = 3  # tokens that a row of logits counts as
 PACE_SECONDS = 0.03  # between deliveries, unless a reply begins or ends
 
 
@@ -22,17 +23,35 @@ class End:
     reason: Reason
     error: str | None = None
     counts: Counts = field(default_factory=Counts)
+    calls: list[Call] = field(default_factory=list)
+    prompt_scores: list[PromptScore] | None = None
+
+    @property
+    def told_reason(self) -> Reason | Literal["tool_calls"]:
+        return "tool_calls" if self.calls and self.reason == "stop" else self.reason
 
 
 @dataclass(slots=True)
 class Update:
-    """Replaying `tokens` through a tracker gives exactly `text`, apart from what the end releases."""
+    """Replaying `tokens` through a tracker gives exactly `text` and `reasoning`, apart from what the end releases."""
 
     text: str = ""
+    reasoning: str = ""
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
+    logits: list[dict[str, Any]] = field(default_factory=list)  # the fields of their frames
     status: dict[str, Any] | None = None
     end: End | None = None
+
+    @property
+    def weight(self) -> int:
+        return len(self.tokens) + ROW_WEIGHT * len(self.logits)
+
+
+def _logits(position: int, choice: Choice) -> list[dict[str, Any]]:
+    if choice.logits is None:
+        return []
+    return [{"position": position, "id": choice.token, "data": choice.logits.astype("<f4").tobytes()}]
 
 
 class Courier:
@@ -73,13 +92,18 @@ class Reply:
         criterion: StoppingCriterion,
         courier: Courier,
         wake_engine: Callable[[], None],
+        position: int,
     ) -> None:
+        """`position` is that of the next token."""
+        self._position = position
+        self._prompt_scores: list[PromptScore] | None = None
+        self._unscored = 0
         self._tracker, self._vocabulary, self._criterion = tracker, vocabulary, criterion
         self._courier, self._wake_engine = courier, wake_engine
         self._spoke = False
         self._unread = Update()
         self._arrived = asyncio.Event()
-        # Counts of tokens. Each has one writer.
+        # Sums of weights. Each has one writer.
         self._made = self._taken = self._settled = 0
 
     async def next(self) -> Update:
@@ -90,8 +114,14 @@ class Reply:
         await self._arrived.wait()
         self._arrived.clear()
         update, self._unread = self._unread, Update()
-        self._taken += len(update.tokens)
+        self._taken += update.weight
         return update
+
+    def begin_prompt_scores(self, tokens: list[int]) -> None:
+        """Before the engine has the reply. `tokens` are those to be listed; nothing predicts the first."""
+        label = self._vocabulary.label
+        self._prompt_scores = [PromptScore(id=token, text=label(token), logprob=None, top=[]) for token in tokens[:1]]
+        self._unscored = len(tokens[1:])
 
     def cancel(self) -> None:
         self._criterion.interrupt()
@@ -100,6 +130,8 @@ class Reply:
     def receive(self, update: Update) -> None:
         unread = self._unread
         unread.text += update.text
+        unread.reasoning += update.reasoning
+        unread.logits += update.logits
         unread.tokens += update.tokens
         unread.scores += update.scores
         unread.status, unread.end = update.status, update.end
@@ -114,21 +146,34 @@ class Reply:
     def on_reading(self, done: int, total: int) -> None:
         self._post(Update(status={"state": "reading", "done": done, "total": total}))
 
+    def on_prompt_token(self, position: int, choice: Choice) -> None:
+        if self._prompt_scores is not None:
+            self._prompt_scores += [PromptScore(**score) for score in self._scores(choice)]
+            self._unscored -= 1
+        if logits := _logits(position, choice):
+            self._post(Update(logits=logits))
+
     def on_token(self, choice: Choice) -> bool:
-        scores = []
-        if choice.logprob is not None:
-            top = [self._named(*alternative) for alternative in choice.alternatives]
-            scores.append(TokenScore(**self._named(choice.token, choice.logprob), top=top))
-        self._post(Update(self._tracker.push(choice.token), [choice.token], scores))
-        self._made += 1
+        piece, logits = self._tracker.push(choice.token), _logits(self._position, choice)
+        self._post(Update(*piece, [choice.token], self._scores(choice), logits))
+        self._position += 1
         return self._tracker.stopped
 
     def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
-        self._post(Update(self._tracker.finish(), end=End(reason, error, counts)))
+        piece = self._tracker.finish(is_whole=reason == "stop")
+        prompt_scores = None if self._unscored else self._prompt_scores
+        self._post(Update(*piece, end=End(reason, error, counts, self._tracker.calls, prompt_scores)))
+
+    def _scores(self, choice: Choice) -> list[TokenScore]:
+        if choice.logprob is None:
+            return []
+        top = [self._named(*alternative) for alternative in choice.alternatives]
+        return [TokenScore(**self._named(choice.token, choice.logprob), top=top)]
 
     def _named(self, token: int, logprob: float) -> Alternative:
         return Alternative(id=token, text=self._vocabulary.label(token), logprob=logprob)
 
     def _post(self, update: Update) -> None:
         self._courier.post(self, update, urgent=not self._spoke or update.end is not None)
-        self._spoke |= bool(update.text)
+        self._spoke |= bool(update.text or update.reasoning)
+        self._made += update.weight

@@ -11,16 +11,16 @@ class StopFilter:
         self._held = ""
         self.stopped = False
 
-    def push(self, text: str) -> str:
-        """The text that is now known to come before any stop string."""
+    def push(self, text: str, *, armed: bool = True) -> str:
+        """The text that is now known to come before any stop string. Unless `armed`, a whole one is only text."""
         if not self._stops:
             return text
         text, self._held = self._held + text, ""
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+        if found and armed:
             self.stopped = True
             return text[: min(found)[1]]
-        cut = min(_first_overhang(text, stop) for stop in self._stops)
+        cut = min(first_overhang(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -29,7 +29,7 @@ class StopFilter:
         return held
 
 
-def _first_overhang(text: str, stop: str) -> int:
+def first_overhang(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,125 +1,144 @@
 """Writes messages out as the text that the model reads."""
 
-import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import inspect
+import re
+from collections.abc import Sequence
 from datetime import date
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import jinja2
 
-from warmchat.errors import StartupError, first_line
-from warmchat.protocol.codecs import cleaned
+from warmchat.errors import first_line
+from warmchat.generation.markup import CALL, END_THINK, opens_thought
+from warmchat.generation.resolving import bad_option
+from warmchat.generation.shapes import is_strict
+from warmchat.generation.template_sources import (
+    FIXED_CLOCK,
+    FOR_ENCODER,
+    PLAIN,
+    PLAIN_STOPS,
+    RAW,
+    date_codes,
+    find_source,
+)
+from warmchat.generation.tool_text import with_calls_as_text, with_tools_as_text
+from warmchat.generation.turns import IMAGE, Escape, Turns, alternating, content_of, for_template, in_parts
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.model import suggestion
+from warmchat.protocol.options import Options
 
-DEEPEST_ARGUMENTS = 32
-RAW = "raw"
-PLAIN = (
-    "{% for message in messages %}"
-    "{% if message.role == 'assistant' %}### Assistant: {% elif message.role != 'system' %}### Human: {% endif %}"
-    "{{ message.content }}{{ '\\n' }}"
-    "{% endfor %}### Assistant:"
-)
-PLAIN_STOPS = ("\n### Human:", "\n### Assistant:", "### Human:", "### Assistant:")
-
-# transformers gives templates the real clock and lets no function of ours in, so a macro takes the clock's name.
-FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
-    "{% for code, value in warmchat_date %}{% set result.text = result.text.replace(code, value) %}{% endfor %}"
-    "{{ result.text }}{% endmacro %}\n"
-)
-
-Turns = list[dict[str, Any]]
-
-
-def _source(tokenizer: Any, given: str | None) -> str:
-    if given is None:
-        return tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN
-    if given == RAW or "{{" in given:
-        return given
-    try:
-        data = Path(given).expanduser().read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise StartupError(f"--chat-template: cannot read {given}: {first_line(error)}") from error
-    if "{{" not in text:
-        raise StartupError(f"--chat-template: {given} is not a Jinja template, as it has no {{{{ ... }}}}")
-    return text
-
-
-def _date_codes(day: date) -> list[tuple[str, str]]:
-    codes = [(f"%{letter}", day.strftime(f"%{letter}")) for letter in "aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZ"]
-    unpadded = [(f"%-{code[1]}", value.lstrip("0 ") or "0") for code, value in codes]
-    return [("%%", "\0"), *codes, *unpadded, ("\0", "%")]
-
-
-def _for_template(message: Message) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message["role"], "content": text_of(message)}
-    if "reasoning" in message:
-        turn["reasoning_content"] = message["reasoning"]
-    if "tool_call_id" in message:
-        turn["tool_call_id"] = message["tool_call_id"]
-    for call in message.get("tool_calls", ()):
-        function = dict(call["function"])
-        with suppress(ValueError, RecursionError, Refusal):  # templates expect an object
-            function = cleaned(function | {"arguments": json.loads(call["function"]["arguments"])}, DEEPEST_ARGUMENTS)
-        turn.setdefault("tool_calls", []).append({**call, "function": function})
-    return turn
-
-
-def _alternating(turns: Turns, *, keep_system: bool) -> Turns:
-    """For templates that insist on user and assistant in turn, which an empty reply would break for good."""
-    merged: Turns = []
-    for turn in turns:
-        role = "user" if turn["role"] == "system" and not keep_system else turn["role"]
-        if role == "assistant" and (not merged or merged[-1]["role"] == "system"):
-            merged.append({"role": "user", "content": ""})
-        if merged and merged[-1]["role"] == role != "tool":
-            merged[-1] = {**turn, "role": role, "content": f"{merged[-1]['content']}\n\n{turn['content']}"}
-        else:
-            merged.append({**turn, "role": role})
-    return merged
+QUESTION = {"role": "user", "content": "question"}
+OWN_NAMES = {"messages", "conversations", "warmchat_date", "strftime_now", "raise_exception", "self"}
+FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RecursionError)
 
 
 class Template:
-    def __init__(self, tokenizer: Any, given: str | None) -> None:
-        self._tokenizer = tokenizer
-        self.source = _source(tokenizer, given)
+    def __init__(self, tokenizer: Any, given: str | None, *, for_encoder: bool = False) -> None:
+        """A template `for_encoder` leaves a reply's opening to the decoder."""
+        self._tokenizer, self.for_encoder = tokenizer, for_encoder
+        self.sees = False  # whether the model takes images, which is known once it has loaded
+        self.source = find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN)
+        has_own = given is None and isinstance(tokenizer.chat_template, dict)
+        self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_own else self.source
+        self.text = self.source + self._tool_source  # in which to look for control tokens
         self.stops = PLAIN_STOPS if self.source == PLAIN else ()
-        adds_bos = tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        self._bos = tokenizer.bos_token if adds_bos and self.source in (PLAIN, RAW) else ""
+        ids = tokenizer.encode("a")
+        adds_bos = tokenizer.bos_token and ids[0] == tokenizer.bos_token_id
+        self._bos = tokenizer.bos_token if adds_bos and self.source in (PLAIN, RAW, FOR_ENCODER) else ""
+        adds_eos = tokenizer.eos_token and ids[-1] == tokenizer.eos_token_id
+        self._eos = tokenizer.eos_token if adds_eos and self.source in (RAW, FOR_ENCODER) and for_encoder else ""
 
-    def render(self, messages: Sequence[Message], opening: str, today: date, escape: Callable[..., Any]) -> str:
+    def render(self, messages: Sequence[Message], opening: str, today: date, escape: Escape, options: Options) -> str:
         """The prompt for a reply to `messages` that begins with `opening`."""
+        opening, image = "" if self.for_encoder else opening, IMAGE if self.sees else "[image]"
         if self.source == RAW:
-            return f"{self._bos}{escape(''.join(map(text_of, messages)) + opening)}"
-        turns = [escape(_for_template(message), generated=message["role"] == "assistant") for message in messages]
-        space = self._space_before_reply if opening[:1].strip() else ""
-        return f"{self._bos}{self._apply(turns, today)}{space}{escape(opening, generated=True)}"
+            joined = "".join(map(text_of, messages))
+            return f"{self._bos}{escape(joined + opening)}{self._eos}"
+        turns = []
+        for message in messages:
+            own = partial(escape, generated=message["role"] == "assistant")
+            turns.append(own(for_template(message)) | {"content": content_of(message, own, image)})
+        arguments, source = escape(options.template_args or {}), self.source
+        tools = escape([tool.given() for tool in options.tools or ()])
+        if tools and self.describes_tools(options):
+            turns = with_tools_as_text(turns, tools)
+        elif tools and (options.may_call or self.writes_tags(options)):  # or else nothing could hold a call back
+            arguments, source = arguments | {"tools": tools}, self._tool_source
+        if "tool_calls" not in source:
+            turns = with_calls_as_text(turns)
+        text = f"{self._bos}{self._apply(turns, today, source, arguments)}{self._eos}"
+        if opening and opens_thought(text):
+            return f"{text}\n{END_THINK}\n\n{escape(opening, generated=True)}"
+        return f"{text}{self.space_before_reply if opening[:1].strip() else ''}{escape(opening, generated=True)}"
+
+    def check(self, options: Options) -> None:
+        """Refuse what would have no effect on the prompt."""
+        if options.tools and self.source == RAW:
+            raise bad_option("unsupported", "tools", "the server has no chat template (--chat-template raw)")
+        for name in options.template_args or ():
+            if name not in self._variables:
+                reason = f"the chat template takes no such argument{suggestion(name, self._variables)}"
+                raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
+
+    def describes_tools(self, options: Options) -> bool:
+        """Whether we describe the tools ourselves. Only calls in our own markup can be held to a strict schema."""
+        return not self._takes_tools or (is_strict(options) and not self._has_tags)
+
+    def writes_tags(self, options: Options) -> bool:
+        """Whether the prompt asks for calls as JSON in `<tool_call>` tags."""
+        return self._has_tags or self.describes_tools(options)
 
     @cached_property
-    def _space_before_reply(self) -> str:
+    def space_before_reply(self) -> str:
         """What history has between the end of a prompt and its reply, as Llama 2 has after `[/INST]`."""
-        question, answer = {"role": "user", "content": "question"}, {"role": "assistant", "content": "ANSWER"}
-        prompt, history = (self._apply(turns, date.today()) for turns in ([question], [question, answer, question]))
+        if self.source == RAW or self.for_encoder:
+            return ""
+        answer = {"role": "assistant", "content": "ANSWER"}
+        prompt, history = (self._sample(turns) for turns in ([QUESTION], [QUESTION, answer, QUESTION]))
         between = history.removeprefix(prompt).partition("ANSWER")[0]
         return between if between.isspace() else ""
 
-    def _apply(self, turns: Turns, today: date) -> str:
-        failures, dated = [], "strftime_now" in self.source
+    @property
+    def _has_tags(self) -> bool:
+        return CALL in self._tool_source and not re.search("<function=|<arg_key>", self._tool_source)
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        function = {"name": "NAME", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": function}]
+        return self.source != RAW and "NAME" in self._sample([QUESTION], self._tool_source, tools=tools)
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        """The names that the template reads, less those that the server and transformers give it."""
+        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.text)
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
+        names = {node.name for node in environment.parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"}
+        return names - reserved - OWN_NAMES - set(self._tokenizer.special_tokens_map) - set(environment.globals)
+
+    def _sample(self, turns: Turns, source: str | None = None, **arguments: Any) -> str:
+        try:
+            return self._apply(turns, date.today(), source or self.source, arguments)
+        except Refusal:
+            return ""
+
+    def _apply(self, turns: Turns, today: date, source: str, arguments: dict[str, Any]) -> str:
+        failures, dated = [], "strftime_now" in source
         for keep_system in (None, True, False):
+            own = turns if keep_system is None else alternating(turns, keep_system=keep_system)
             try:
                 rendered: str = self._tokenizer.apply_chat_template(
-                    turns if keep_system is None else _alternating(turns, keep_system=keep_system),
-                    chat_template=FIXED_CLOCK + self.source if dated else self.source,
+                    list(map(in_parts, own)) if self.sees else own,
+                    chat_template=FIXED_CLOCK + source if dated else source,
                     add_generation_prompt=True,
                     tokenize=False,
-                    warmchat_date=_date_codes(today) if dated else [],
+                    warmchat_date=date_codes(today) if dated else [],
+                    **arguments,
                 )
-            except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
+            except FAULTS as error:
                 failures.append(first_line(error))
             else:
                 return rendered

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterable
+from functools import cached_property
 
 from tokenizers import Tokenizer
 
@@ -23,6 +25,34 @@ class Vocabulary:
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in stages else None
         self._byte_fallback = "ByteFallback" in stages
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """Each token's bytes in the middle of a text. It takes a moment, so a worker thread should ask first."""
+        size = max(self._tokenizer.get_vocab().values()) + 1
+        return [b"" if self.is_silent(token) else self.bytes_after(token, token) for token in range(size)]
+
+    @cached_property
+    def by_spelling(self) -> dict[bytes, list[int]]:
+        tokens: dict[bytes, list[int]] = {}
+        for token, spelling in enumerate(self.spellings):
+            if spelling:
+                tokens.setdefault(spelling, []).append(token)
+        return tokens
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        return {self.label(token): token for token in self._special}
+
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        spellings = self.spellings
+        return b"".join(spellings[token] for token in tokens if 0 <= token < len(spellings))
+
+    def encode(self, text: str) -> list[int]:
+        """The usual tokens for `text` in the middle of a text, where it gains no space in front."""
+        lead, ids = (each.ids for each in self._tokenizer.encode_batch(["\n", f"\n{text}"], add_special_tokens=False))
+        alone: list[int] = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].ids
+        return list(ids[len(lead) :]) if self._alphabet is None and ids[: len(lead)] == lead else alone
 
     def is_silent(self, token: int) -> bool:
         """Special tokens add no text, and neither do the unused ids that pad a model's vocabulary."""

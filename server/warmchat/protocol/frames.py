@@ -1,6 +1,7 @@
 """The frames that a client sends."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -82,6 +83,13 @@ class Input(Model):
     def is_empty(self) -> bool:
         return not (self.content or self.messages)
 
+    def images(self) -> Iterator[tuple[str, str]]:
+        """Each one's field and data URL."""
+        contents = {f"messages.{index}.content": each.content for index, each in enumerate(self.messages or ())}
+        for field, content in (contents or {"content": self.content}).items():
+            for index, part in enumerate(content if isinstance(content, list) else ()):
+                yield from ((f"{field}.{index}", url) for url in images_in([part]))
+
     def bodies(self) -> list[dict[str, Any]]:
         sent = self.messages or [] if self.content is None else [SentMessage(role="user", content=self.content)]
         return [message.body() for message in sent]
@@ -94,7 +102,7 @@ class Send(Input):
 
     @model_validator(mode="after")
     def _adds_something(self) -> Self:
-        if not self.reply and self.content is None and not self.messages:
+        if not (self.reply or self.messages or self.options.scores_prompt) and self.content is None:
             raise fault("invalid", "messages", "with reply: false there must be a message to add")
         return self
 

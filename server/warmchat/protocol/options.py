@@ -90,12 +90,21 @@ class Options(Model):
 
     tools: Annotated[list[Tool], Field(max_length=256), AfterValidator(_distinct)] | None = None
     tool_choice: ToolChoice = None
+    parallel_tool_calls: bool | None = None
     json_schema: JsonObject | None = None
     template_args: JsonObject | None = None
 
     @property
     def scores_prompt(self) -> bool:
         return self.prompt_logprobs is not None or bool(self.prompt_logits)
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
 
     def over(self, defaults: "Options") -> "Options":
         return defaults.model_copy(update={name: value for name, value in self if value is not None})

@@ -1,6 +1,11 @@
 """How a token is to be chosen, and what was chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,6 +16,7 @@ class Sampling:
     min_p: float = 0.0
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to score
+    logits: bool = False  # keep the whole row
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,7 @@ class Choice:
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()  # likeliest first
+    logits: Row | None = field(default=None, compare=False)
 
 
 Draw = tuple[Sampling, int]  # and the position in the reply

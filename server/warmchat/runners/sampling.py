@@ -1,13 +1,19 @@
 """Chooses a token from a row of logits, which it never changes."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmchat.kernels.gumbel import gumbel_argmax
-from warmchat.runners.choices import Choice, Sampling
+from warmchat.runners.choices import Choice, Row, Sampling
 
-Row = NDArray[np.float32]
 NOT_FINITE = "the model's logits are not finite"
+LOWEST = float(np.finfo(np.float32).min)  # JSON has no infinity
+
+
+class NoChoice(Exception):
+    """The message is fit for the client."""
+
+    def __init__(self, message: str = "the options rule out every token") -> None:
+        super().__init__(message)
 
 
 def _nucleus_floor(logits: Row, top: float, sampling: Sampling) -> float:
@@ -34,21 +40,33 @@ def logit_floor(logits: Row, top: float, sampling: Sampling) -> float:
     return floor
 
 
-def _scored(logits: Row, top: float, token: int, count: int) -> Choice:
-    offset = top + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
-    count = min(count, len(logits))
+def log_total(logits: Row) -> float:
+    """What is taken from each logit to give its log-probability."""
+    if not np.isfinite(top := float(logits.max())):
+        raise FloatingPointError(NOT_FINITE)
+    return top + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
+
+
+def scored(logits: Row, token: int, sampling: Sampling) -> Choice:
+    """`token`, with whatever `sampling` asks to know of the model's own opinion."""
+    row = logits.copy() if sampling.logits else None
+    if sampling.logprobs is None:
+        return Choice(token, logits=row)
+    offset, count = log_total(logits), min(sampling.logprobs, len(logits))
     best = np.argpartition(logits, -count)[-count:].tolist() if count else []
     scores = [(other, float(logits[other]) - offset) for other in best if np.isfinite(logits[other])]
-    return Choice(token, float(logits[token]) - offset, tuple(sorted(scores, key=lambda pair: (-pair[1], pair[0]))))
+    scores.sort(key=lambda pair: (-pair[1], pair[0]))
+    return Choice(token, max(LOWEST, float(logits[token]) - offset), tuple(scores), row)
 
 
-def choose(logits: Row, sampling: Sampling, position: int) -> Choice:
-    """`position` counts from the start of the reply."""
-    token = int(logits.argmax())  # a NaN wins
-    top = float(logits[token])
+def choose(logits: Row, sampling: Sampling, position: int, steered: Row | None = None) -> Choice:
+    """`position` counts from the start of the reply. The token is drawn from `steered`, if that is given."""
+    drawn = logits if steered is None else steered
+    token = int(drawn.argmax())  # a NaN wins
+    top = float(drawn[token])
     if not np.isfinite(top):
-        raise FloatingPointError(NOT_FINITE)
+        raise NoChoice() if np.isfinite(logits.max()) else FloatingPointError(NOT_FINITE)
     if sampling.temperature > 0:
-        floor = logit_floor(logits, top, sampling)
-        token = gumbel_argmax(logits, token, floor, float(sampling.temperature), sampling.seed, position)
-    return Choice(token) if sampling.logprobs is None else _scored(logits, top, token, sampling.logprobs)
+        floor = max(LOWEST, logit_floor(drawn, top, sampling))
+        token = gumbel_argmax(drawn, token, floor, float(sampling.temperature), sampling.seed, position)
+    return scored(logits, token, sampling)

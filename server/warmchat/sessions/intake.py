@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, replace
 from datetime import date
 
 from warmchat.generation.encoder import Memo
-from warmchat.generation.prompt import Prompt
+from warmchat.generation.job import Job
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Send
 from warmchat.protocol.messages import text_of
 from warmchat.sessions.log import Entry, SessionLog
-from warmchat.sessions.placement import Placement, place, title_of
+from warmchat.sessions.placement import Placement, held_along, place, title_of
 from warmchat.sessions.record import Record, prompt_digest
 from warmchat.sessions.services import Services
 from warmchat.store.interface import Meta
@@ -26,7 +26,7 @@ class Draft:
 
     placement: Placement
     meta: Meta
-    prompt: Prompt | None  # None with `reply: false`
+    job: Job | None  # None if there is nothing to compute
 
 
 class Intake:
@@ -56,11 +56,15 @@ class Intake:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
         meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)
-        if not self._send.reply:
+        owner = self._log.key.owner
+        await self._services.check_images(owner, send, memo)
+        if not (send.reply or send.options.scores_prompt):
+            generator.model.prompts.check(send.options)
             return Draft(placement, meta, None)
         # The date is the session's, so that midnight does not change the prompt's beginning.
-        options, today = generator.resolve(self._send.options), date.fromtimestamp(meta.created)
-        prompt = await self._services.build_prompt(self._log.key.owner, placement.path, options, today, memo)
+        options, today = generator.resolve(send.options, held_along(placement.path)), date.fromtimestamp(meta.created)
+        job = await self._services.build_job(owner, placement.path, options, today, memo, reply=send.reply)
+        prompt = job.prompt
         record = Record(
             options=options.given(),
             date=today.isoformat(),
@@ -70,15 +74,16 @@ class Intake:
             opening_length=len(text_of(last)),
             dropped=prompt.dropped,
             started=self._arrived,
+            reply=send.reply,
         )
-        return Draft(placement, replace(meta, running=asdict(record)), prompt)
+        return Draft(placement, replace(meta, running=asdict(record)), job)
 
     async def commit(self, draft: Draft) -> None:
         turn, added, last = self._send.turn, draft.placement.added, draft.placement.path[-1]
         entries: list[Entry] = [
-            ({"type": "turn.started", "turn": turn, "messages": [*added, last] if draft.prompt else added}, None)
+            ({"type": "turn.started", "turn": turn, "messages": [*added, last] if self._send.reply else added}, None)
         ]
-        if not draft.prompt:
+        if not draft.job:
             entries.append(({"type": "turn.done", "turn": turn, "message": last}, None))
         # The previous turn's events stay, for a client that is a little behind.
         starts = [event.seq for event in self._log.events if event.frame["type"] == "turn.started"]

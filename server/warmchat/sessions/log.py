@@ -34,9 +34,10 @@ def frame_of(event: Event) -> Frame:
 def transcript_of(stored: Stored) -> Transcript:
     transcript = Transcript(stored.messages, stored.meta.head)
     if running := transcript.running:
-        deltas = (event.frame for event in stored.events if event.frame["type"] == "delta")
-        text = "".join(delta["text"] for delta in deltas if delta["turn"] == running["turn"])
-        transcript.apply({"type": "delta", "text": text})
+        deltas = [event.frame for event in stored.events if event.frame["type"] == "delta"]
+        own = [delta for delta in deltas if delta["turn"] == running["turn"]]
+        whole = {name: "".join(delta.get(name, "") for delta in own) for name in ("text", "reasoning")}
+        transcript.apply({"type": "delta", **whole})
     return transcript
 
 
@@ -65,6 +66,11 @@ class SessionLog:
     @property
     def cursor(self) -> str:
         return cursor_of(self.events[-1]) if self.events else EMPTY_CURSOR
+
+    @property
+    def running_turn(self) -> str | None:
+        last = self.events[-1].frame if self.events else None
+        return last["turn"] if last and last["type"] != "turn.done" else None
 
     def since(self, cursor: str | None) -> list[Event] | None:
         """The events after the cursor's, or None if the log does not hold that very event."""

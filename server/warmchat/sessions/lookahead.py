@@ -11,9 +11,9 @@ from warmchat.generation.prompt import Prompt
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
-from warmchat.protocol.options import Options
+from warmchat.protocol.options import HELD, Options
 from warmchat.sessions.log import SessionLog
-from warmchat.sessions.placement import place
+from warmchat.sessions.placement import held_along, place
 from warmchat.sessions.services import Services, cache_name
 
 log = logging.getLogger(__name__)
@@ -53,19 +53,19 @@ class Lookahead:
 
     def stop(self, options: Options | None = None) -> None:
         """A turn has come, with these options, or the session has gone. What was typed no longer counts."""
-        self._typed, self._options = None, options or self._options
+        self._typed, self._options = None, options.model_copy(update=dict.fromkeys(HELD)) if options else self._options
         if self._task:
             self._task.cancel()
         self._task = None
 
     def resume(self, delay: float = AFTER_TURN_SECONDS) -> None:
-        is_wanted = self._attached and not (self._services.settings.no_read_ahead or self._log.transcript.running)
+        is_wanted = self._attached and not (self._services.settings.no_read_ahead or self._log.running_turn)
         if is_wanted and (self._task is None or self._task.done()):
             self._task = self._services.spawn(self._follow(delay))
 
     async def _follow(self, delay: float) -> None:
         await asyncio.sleep(delay)
-        while not self._log.transcript.running:
+        while not self._log.running_turn:
             typed, started = self._typed, time.monotonic()
             prompt = await self._build(typed)
             gap = max(
@@ -98,7 +98,8 @@ class Lookahead:
         try:
             placement = place(self._log.transcript, wanted, system_is_fixed=services.settings.system_prompt is not None)
             today = date.fromtimestamp(meta.created) if meta else date.today()
-            options = services.generator.resolve(wanted.options)
+            options = services.generator.resolve(wanted.options, held_along(placement.path))
+            await services.check_images(self._log.key.owner, wanted, self._memo)
             return await services.build_prompt(self._log.key.owner, placement.path, options, today, self._memo)
         except Refusal as refusal:
             if typed:

@@ -1,9 +1,11 @@
 """Works out where a `send` goes in the tree, without changing it."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
+from warmchat.generation.resolving import bad_option
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, SentMessage
 from warmchat.protocol.messages import ROOT, Message, is_running, text_of
@@ -49,13 +51,25 @@ def place(
         parent = message["id"]
     if not path:
         raise Refusal("invalid", "content: there is nothing to reply to", field="content")
+    inherited = held_along(path)
+    changed = {name: value for name, value in send.options.held().items() if repr(inherited.get(name)) != repr(value)}
+    if changed and added:
+        added[0]["options"], changed = changed, {}
     if reply:
-        opening = ""
+        body = {"role": "assistant", "content": "", "reason": None}
         if path[-1]["role"] == "assistant":
             continued = path.pop()
-            parent, opening = continued["parent"], text_of(continued)
-        path.append(_new_message(parent, turn, {"role": "assistant", "content": opening, "reason": None}))
+            parent, body["content"] = continued["parent"], text_of(continued)
+            changed = continued.get("options", {}) | changed
+        path.append(_new_message(parent, turn, body | ({"options": changed} if changed else {})))
+    elif changed:
+        raise bad_option("unsupported", min(changed), "there is no new message on which to store it")
     return Placement(added, path)
+
+
+def held_along(path: Iterable[Message]) -> dict[str, Any]:
+    """The options that are in force at the end of a path."""
+    return {name: value for message in path for name, value in message.get("options", {}).items()}
 
 
 def title_of(path: list[Message]) -> str:

@@ -22,6 +22,7 @@ class Record:
     opening_length: int  # characters that the reply began with
     dropped: int
     started: float
+    reply: bool = True  # or else the turn only scores its prompt
     # Set by each recovery, and cleared by a clean stop. If the next recovery finds no more tokens than this, the
     # server died again without this turn getting anywhere.
     recovered_at: int | None = None

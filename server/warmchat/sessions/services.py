@@ -2,15 +2,18 @@
 
 import asyncio
 import hashlib
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from datetime import date
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from warmchat.cache.files import remove_session
 from warmchat.generation.encoder import Memo
 from warmchat.generation.generator import Generator
+from warmchat.generation.job import Job, is_plain
 from warmchat.generation.prompt import Prompt
+from warmchat.protocol.frames import Input
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.sessions.quota import Quota
@@ -65,7 +68,23 @@ class Services:
     async def build_prompt(
         self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo
     ) -> Prompt:
-        if prompt := self.generator.model.prompts.recall(path, options, today, memo):
+        prompts = self.generator.model.prompts
+        if prompt := prompts.recall(path, options, today, memo):
             return prompt
+        return await self._on_worker(owner, partial(prompts.build, path, options, today, memo))
+
+    async def build_job(
+        self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo, *, reply: bool = True
+    ) -> Job:
+        prompt = await self.build_prompt(owner, path, options, today, memo)
+        make = partial(Job, self.generator.model, prompt, options, reply=reply)
+        return make() if is_plain(options) else await self._on_worker(owner, make)
+
+    async def check_images(self, owner: str, given: Input, memo: Memo) -> None:
+        """Refuse an image that cannot be read, before it is stored and spoils its path."""
+        for place, url in given.images():
+            await self._on_worker(owner, partial(self.generator.model.prompts.inserts.open, url, memo, place))
+
+    async def _on_worker(self, owner: str, work: Callable[[], Result]) -> Result:
         async with self._builders.setdefault(owner, asyncio.Semaphore(BUILDS_PER_OWNER)):
-            return await asyncio.to_thread(self.generator.model.prompts.build, path, options, today, memo)
+            return await asyncio.to_thread(work)

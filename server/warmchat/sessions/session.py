@@ -35,6 +35,9 @@ class Subscriber(Protocol):
 
     def push(self, frame: Frame) -> None: ...
 
+    def deliver(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
+        """Send large frames at the reader's pace. The result is set once they have gone, or the socket has."""
+
     def close(self, code: Close, reason: str) -> None: ...
 
 
@@ -99,7 +102,7 @@ class Session:
             try:
                 await self._refresh()
                 if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
-                    await self._accept(intake, send)
+                    await self._accept(subscriber, intake, send)
             except Superseded:
                 return StoreUnavailable(CHANGED)
             except (Refusal, StoreUnavailable) as refusal:
@@ -109,7 +112,7 @@ class Session:
     async def cancel(self, turn: str) -> None:
         if self._turn:
             self._cancel_own(turn)
-        elif (running := self._log.transcript.running) and running["turn"] == turn:
+        elif self._log.running_turn == turn:
             await self._services.store.signal(self.key, Signal("cancel", turn))
 
     async def delete(self, unused_since: float | None = None) -> bool:
@@ -139,14 +142,14 @@ class Session:
             with suppress(StoreUnavailable, Superseded):
                 await self._log.write(meta=replace(meta, running=meta.running | {"recovered_at": None}))
 
-    async def _accept(self, intake: Intake, send: Send) -> None:
+    async def _accept(self, subscriber: Subscriber, intake: Intake, send: Send) -> None:
         intake.refuse_repeat()
         if self._log.paused:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
             was_running = self._turn is not None
             draft = await intake.draft(self._memo)
-            if self._turn and self._log.transcript.running:
+            if self._turn and self._log.running_turn:
                 if not (send.interrupt or self._turn[0].cancelled):
                     raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
                 self._turn[0].cancel()
@@ -159,8 +162,8 @@ class Session:
                 draft = await intake.draft(self._memo, admitted=True)
             self._lookahead.stop(send.options)
             await intake.commit(draft)
-            if prompt := draft.prompt:
-                self._run(lambda turn: turn.generate(prompt))
+            if job := draft.job:
+                self._run(lambda turn: turn.generate(job, subscriber.deliver))
             else:
                 self._lookahead.resume()
 
@@ -176,7 +179,7 @@ class Session:
         if not self._following:
             await self._services.store.subscribe(self.key, self._log.seq, self._on_notice)
             self._following = True
-        if self._log.transcript.running and not self._log.stale:
+        if self._log.running_turn and not self._log.stale:
             self._run(lambda turn: turn.recover(Memo()))
 
     def _run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
@@ -275,7 +278,7 @@ class Session:
 
     async def _settle(self) -> None:
         async with self._lock:
-            if len(self._log.events) > 1 and not (self._log.stale or self._log.transcript.running):
+            if len(self._log.events) > 1 and not (self._log.stale or self._log.running_turn):
                 try:
                     await self._log.write(keep_from=self._log.seq)
                 except (StoreUnavailable, Superseded):

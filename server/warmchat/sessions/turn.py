@@ -1,21 +1,23 @@
 """The life of a started turn: from the engine's tokens to stored events, and back from stored events after a crash."""
 
+import asyncio
 import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from datetime import date
 from typing import Any
 
 from warmchat.generation.encoder import Memo
-from warmchat.generation.prompt import Prompt
+from warmchat.generation.job import Job
 from warmchat.generation.reply import End, Reply, Update
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
+from warmchat.protocol.transcript import extended
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.record import Record, prompt_digest
 from warmchat.sessions.services import Services, cache_name
@@ -23,31 +25,41 @@ from warmchat.store.interface import Meta
 
 log = logging.getLogger(__name__)
 
+Deliver = Callable[[Iterable[Frame]], asyncio.Future[None]]
+
 
 class Turn:
     """The running turn of `session_log`, of which it is the only writer until it returns."""
 
     def __init__(self, services: Services, session_log: SessionLog, publish: Callable[[Frame], None]) -> None:
-        assert session_log.meta and session_log.meta.running
+        assert session_log.meta and session_log.meta.running and session_log.running_turn
         self._services, self._log, self._publish = services, session_log, publish
         self._meta: Meta = session_log.meta
         self._record = Record(**session_log.meta.running)
         self._options = Options.parse(self._record.options)
-        self.key = self._message["turn"]
+        self.key = session_log.running_turn
         stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
         self._committed = len(self._tokens)
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
         self._reply: Reply | None = None
-        self.cancelled = False
+        self._deliver: Deliver | None = None
+        self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.done()
 
     def cancel(self) -> None:
-        self.cancelled = True
+        if not self.cancelled:
+            self._cancelled.set_result(None)
         if self._reply:
             self._reply.cancel()
 
-    async def generate(self, prompt: Prompt) -> None:
-        self._start(prompt, alone=False)
+    async def generate(self, job: Job, deliver: Deliver | None = None) -> None:
+        """`deliver` sends logits to the socket that asked for them."""
+        self._deliver = deliver
+        self._start(job, alone=False)
         while await self._advance():
             pass
 
@@ -59,15 +71,15 @@ class Turn:
             return
         if not suspected:
             await self._amend(recovered_at=len(self._tokens), tried_alone=False)
-        prompt = await self._same_prompt(memo)
-        if prompt is None:
+        job = await self._same_job(memo)
+        if job is None:
             await self._store(Update(end=End("cancelled")))
         elif not suspected:
-            await self.generate(prompt)
+            await self.generate(job)
         else:
             async with self._services.quarantine:
                 await self._amend(tried_alone=True)
-                self._start(prompt, alone=True)
+                self._start(job, alone=True)
                 while (running := await self._advance()) and self._committed == self._record.recovered_at:
                     pass
             while running:
@@ -77,28 +89,27 @@ class Turn:
     def _message(self) -> Message:
         return self._log.transcript.messages[self._meta.head]
 
-    async def _same_prompt(self, memo: Memo) -> Prompt | None:
-        """The prompt that the reply began from, unless the model, template, system prompt or context has changed."""
-        record, model = self._record, self._services.generator.model
-        *path, reply = self._log.transcript.path(self._meta.head)
-        path.append({**reply, "content": text_of(reply)[: record.opening_length]})
+    async def _same_job(self, memo: Memo) -> Job | None:
+        """The job that the reply began as, unless the model, template, system prompt or context has changed."""
+        record, model, path = self._record, self._services.generator.model, self._log.transcript.path(self._meta.head)
+        if record.reply:
+            path[-1] = {**path[-1], "content": text_of(path[-1])[: record.opening_length]}
+            path[-1].pop("reasoning", None)
         try:
-            today = date.fromisoformat(record.date)
-            prompt = await self._services.build_prompt(self._log.key.owner, path, self._options, today, memo)
+            today, owner = date.fromisoformat(record.date), self._log.key.owner
+            job = await self._services.build_job(owner, path, self._options, today, memo, reply=record.reply)
         except Refusal:
             return None
-        same = (model.fingerprint, prompt_digest(prompt)) == (record.model, record.prompt)
-        return prompt if same and len(prompt.tokens) + len(self._tokens) < model.context else None
+        same = (model.fingerprint, prompt_digest(job.prompt)) == (record.model, record.prompt)
+        return job if same and len(job.prompt.tokens) + len(self._tokens) < model.context else None
 
     async def _amend(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
         await self._log.write(meta=replace(self._meta, running=asdict(self._record)), patient=True)
 
-    def _start(self, prompt: Prompt, *, alone: bool) -> None:
+    def _start(self, job: Job, *, alone: bool) -> None:
         key = self._log.key
-        self._reply = self._services.generator.start(
-            prompt, self._options, key.owner, cache_name(key), replay=self._tokens, alone=alone
-        )
+        self._reply = self._services.generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
         if self.cancelled:
             self._reply.cancel()
 
@@ -107,6 +118,9 @@ class Turn:
         update = await self._reply.next()
         if update.status:
             self._publish({"type": "status", "turn": self.key, **update.status})
+        if update.logits and self._deliver:
+            sent = self._deliver({"type": "logits", "turn": self.key, **fields} for fields in update.logits)
+            await asyncio.wait([sent, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
         await self._store(update)
         return update.end is None
 
@@ -115,9 +129,11 @@ class Turn:
             self._first_token_ms = self._elapsed_ms()
         self._tokens += update.tokens
         entries: list[Entry] = []
-        if update.text or update.scores:
+        if update.text or update.reasoning or update.scores:
             delta: Frame = {"type": "delta", "turn": self.key, "text": update.text}
             private: dict[str, Any] = {"tokens": self._tokens[self._committed :]}
+            if update.reasoning:
+                delta["reasoning"] = update.reasoning
             if update.scores:
                 delta["tokens"] = update.scores
             if not self._committed:
@@ -125,17 +141,20 @@ class Turn:
             entries.append((delta, private))
             self._committed = len(self._tokens)
         if update.end:
-            message = self._finished(update.text, update.end)
-            entries.append(({"type": "turn.done", "turn": self.key, "message": message}, None))
-            await self._log.write(entries, self._meta_after(message), patient=True)
+            message = self._finished(update, update.end) if self._record.reply else self._message
+            done: Frame = {"type": "turn.done", "turn": self.key, "message": message}
+            if update.end.prompt_scores is not None:
+                done["prompt_logprobs"] = update.end.prompt_scores
+            elif update.end.error and not self._record.reply:  # there is no reply to hold the error
+                self._publish(Refusal("internal", update.end.error).frame(self.key))
+            await self._log.write([*entries, (done, None)], self._meta_after(message), patient=True)
         elif entries:
             await self._log.write(entries, patient=True)
 
-    def _finished(self, last_text: str, end: End) -> Message:
+    def _finished(self, last: Update, end: End) -> Message:
         message: Message = {
-            **self._message,
-            "content": text_of(self._message) + last_text,
-            "reason": end.reason,
+            **extended(self._message, last.text, last.reasoning),
+            "reason": end.told_reason,
             "usage": {
                 "prompt_tokens": self._record.prompt_tokens,
                 "cached_tokens": end.counts.cached or 0,
@@ -145,6 +164,8 @@ class Turn:
             },
             "timing": {"first_token_ms": self._first_token_ms, "total_ms": self._elapsed_ms()},
         }
+        if end.calls:
+            message["tool_calls"] = end.calls
         if end.error:
             message["error"] = end.error
         if self._record.dropped:
@@ -152,12 +173,16 @@ class Turn:
         return message
 
     def _meta_after(self, message: Message) -> Meta:
+        if not self._record.reply:
+            return replace(self._meta, updated=time.time(), running=None)
+        said = [text_of(message)[self._record.opening_length :], message.get("reasoning", "")]
+        said += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
         usage = Counter(self._meta.usage)
         usage.update(message["usage"])
         return replace(
             self._meta,
             updated=time.time(),
-            size=self._meta.size + len(text_of(message)[self._record.opening_length :].encode()),
+            size=self._meta.size + len("".join(said).encode()),
             usage=dict(usage),
             cache={"host": socket.gethostname(), "device": self._services.generator.model.runner.device},
             running=None,

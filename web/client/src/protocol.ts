@@ -79,6 +79,7 @@ export interface Options {
   prompt_logits?: boolean | null;
   tools?: Tool[] | null;
   tool_choice?: ("auto" | "none" | "required") | NamedTool | null;
+  parallel_tool_calls?: boolean | null;
   json_schema?: {
     [k: string]: unknown;
   } | null;

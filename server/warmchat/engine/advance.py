@@ -1,0 +1,79 @@
+"""Moves a sequence on by what a step gave it. Each function returns the reason why it has ended, if it has."""
+
+from functools import partial
+
+from warmchat.engine.sequence import Sequence
+from warmchat.engine.step import Outcome, Pick
+from warmchat.engine.stopping import Reason
+from warmchat.runners.choices import Choice, Row
+from warmchat.runners.sampling import scored
+
+
+def advance(outcome: Outcome) -> Reason | None:
+    sequence, rows = outcome.sequence, outcome.rows
+    if sequence.beams:
+        return _search(sequence, rows)
+    sequence.computed += outcome.extended
+    if sequence.scoring:
+        _score(sequence, rows)
+        rows = rows[-1:]
+    if sequence.pending:
+        sequence.listener.on_reading(sequence.computed, len(sequence.tokens))
+        return None
+    if not sequence.criterion.max_tokens:
+        return "stop"
+    if sequence.search:
+        return _search(sequence, rows)
+    return _check(sequence, outcome.chosen or [partial(sequence.choose, row) for row in rows])
+
+
+def emit(sequence: Sequence, choice: Choice) -> Reason | None:
+    stopped = sequence.listener.on_token(choice)
+    sequence.tokens.append(choice.token)
+    sequence.alone = False
+    return "stop" if stopped else sequence.criterion.after(choice.token, sequence.generated)
+
+
+def emit_agreed(sequence: Sequence) -> Reason | None:
+    assert sequence.search
+    sequence.follow_leader()
+    if (agreed := sequence.search.take_agreed()) is None:
+        return "cancelled"
+    sequence.alone &= not agreed
+    return "stop" if any(map(sequence.listener.on_token, agreed)) else sequence.search.leader.reason
+
+
+def _score(sequence: Sequence, rows: list[Row]) -> None:
+    scoring = sequence.scoring
+    assert scoring
+    for row in rows[: sequence.prompt_length - scoring.position]:
+        token = sequence.tokens[scoring.position]
+        token = sequence.stand_ins.token(token) if sequence.stand_ins else token
+        sequence.listener.on_prompt_token(scoring.position, scored(row, token, scoring.sampling))
+        scoring.position += 1
+    if scoring.position >= sequence.prompt_length:
+        sequence.scoring = None
+
+
+def _search(sequence: Sequence, rows: list[Row]) -> Reason | None:
+    assert sequence.search and sequence.lease
+    sequence.search.advance(rows, sequence.lease, sequence.sampling, sequence.criterion, sequence.steer)
+    return emit_agreed(sequence)
+
+
+def _check(sequence: Sequence, picks: list[Pick]) -> Reason | None:
+    """Emit a token from each row, until one differs from the guess that the next row rests on."""
+    draft, sequence.draft = sequence.draft, []
+    sequence.counts.proposed += sequence.checked
+    sequence.checked = 0
+    sequence.record.age()
+    for index, pick in enumerate(picks):
+        choice, guess = pick(), draft[index] if index < len(draft) else None
+        if guess:  # even one that was not worth a row says how good its kind is
+            sequence.record.note(guess.kind, guess.token == choice.token)
+        is_accepted = guess is not None and guess.token == choice.token and index + 1 < len(picks)
+        sequence.counts.accepted += is_accepted
+        if (reason := emit(sequence, choice)) or not is_accepted:
+            return reason
+        sequence.computed += 1
+    return None

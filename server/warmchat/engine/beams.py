@@ -1,0 +1,124 @@
+"""Beam search, by the rules of transformers' `generate` with its default `early_stopping`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from warmchat.cache.interface import Cache, Lease, common_prefix
+from warmchat.engine.steer import Steer
+from warmchat.engine.stopping import Reason, StoppingCriterion
+from warmchat.runners.choices import Choice, Row, Sampling
+from warmchat.runners.sampling import NoChoice, log_total, scored
+
+
+@dataclass(slots=True)
+class Beam:
+    tokens: list[int]  # of the reply
+    choices: list[Choice]
+    score: float
+    lease: Lease  # has KV for all but the last token; siblings have the same one until `place`
+    reason: Reason | None = None
+
+
+class BeamSearch:
+    def __init__(
+        self,
+        width: int,
+        length_penalty: float,
+        ends: Callable[[Sequence[int]], bool] = lambda reply: False,
+        said: Sequence[int] = (),
+    ) -> None:
+        """`ends` says whether a reply's last token completes a stop string. `said` has been given out already."""
+        self._width, self._length_penalty, self._ends = width, length_penalty, ends
+        self.said = list(said)
+        self.running: list[Beam] = []  # best first
+        self._best: Beam | None = None  # of those that have ended
+        self._scores: list[float] = []  # of the best few of those
+        self._leases: list[Lease] = []
+
+    @property
+    def leader(self) -> Beam:
+        """The winner, once the search is over."""
+        return self._best if self._best and not self.running else self.running[0]
+
+    def advance(
+        self, rows: Sequence[Row], lease: Lease, sampling: Sampling, criterion: StoppingCriterion, steer: Steer | None
+    ) -> None:
+        """Take a row for each running beam. At first there is one, which follows the prompt in `lease`."""
+        if not self.running:
+            self.running, self._leases = [Beam([], [], 0.0, lease)], [lease]
+        parents = self.running
+        running: list[Beam] = []
+        count = max(2, 1 + len(criterion.end_tokens)) * self._width
+        for rank, (score, index, token) in enumerate(self._candidates(rows, count, steer)):
+            if len(running) == self._width:
+                break
+            parent = parents[index]
+            tokens, choices = [*parent.tokens, token], [*parent.choices, scored(rows[index], token, sampling)]
+            reason = "stop" if self._ends(tokens) else criterion.after(token, len(tokens))
+            beam = Beam(tokens, choices, score, parent.lease, reason)
+            if not reason:
+                running.append(beam)
+            elif rank < self._width:
+                self._finish(beam)
+        if not (running or self._best):
+            raise NoChoice
+        is_settled = running and len(self._scores) == self._width and self._final(running[0]) <= self._scores[-1]
+        self.running = [] if is_settled else running
+
+    def cut_short(self) -> None:
+        self._finish(replace(self.running[0], reason="length"))
+        self.running = []
+
+    def take_agreed(self) -> list[Choice] | None:
+        """What has become certain. None if that contradicts what was said, as a search run again may on a GPU."""
+        tokens, start = self.leader.tokens, len(self.said)
+        rivals = [*self.running, *filter(None, [self._best])]
+        agreed = min(common_prefix(tokens, beam.tokens) for beam in rivals)
+        if common_prefix(tokens, self.said) < (min(agreed, start) if self.running else start):
+            return None
+        self.said += tokens[start:agreed]
+        return self.leader.choices[start:agreed]
+
+    def place(self, cache: Cache, prompt_length: int) -> bool:
+        """Give each beam a lease of its own, with room for its last token. False if memory is short."""
+        self._release(cache, [beam.lease for beam in (*self.running, *filter(None, [self._best]))])
+        length = prompt_length + len(self.running[0].tokens)
+        for index, beam in enumerate(self.running):
+            if any(other.lease is beam.lease for other in self.running[:index]):
+                if not (twin := cache.fork(beam.lease, length - 1)):
+                    return False
+                beam.lease = twin
+                self._leases.append(twin)
+            if not cache.grow(beam.lease, length):
+                return False
+        return True
+
+    def give_up_memory(self, cache: Cache, but: Lease) -> None:
+        """The search starts again if it is ever run again."""
+        self._release(cache, [but])
+        self.running, self._best, self._scores, self._leases = [], None, [], []
+
+    def _release(self, cache: Cache, kept: list[Lease]) -> None:
+        for lease in [lease for lease in self._leases if lease not in kept]:
+            self._leases.remove(lease)
+            cache.release(lease, [])
+
+    def _candidates(self, rows: Sequence[Row], count: int, steer: Steer | None) -> list[tuple[float, int, int]]:
+        """The best continuations: score, beam and token."""
+        found = []
+        for index, (beam, row) in enumerate(zip(self.running, rows, strict=True)):
+            scores = row - np.float32(log_total(row))
+            scores = (steer.apply(scores, beam.tokens) if steer else scores) + np.float32(beam.score)
+            best = np.argpartition(scores, -min(count, len(scores)))[-count:].tolist()
+            found += [(float(scores[token]), index, token) for token in best if np.isfinite(scores[token])]
+        return sorted(found, key=lambda each: (-each[0], *each[1:]))[:count]
+
+    def _final(self, beam: Beam) -> float:
+        return float(beam.score / len(beam.tokens) ** self._length_penalty)
+
+    def _finish(self, beam: Beam) -> None:
+        if not self._best or self._final(beam) > self._scores[0]:
+            self._best = beam
+        self._scores = sorted([*self._scores, self._final(beam)], reverse=True)[: self._width]

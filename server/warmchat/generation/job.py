@@ -1,0 +1,134 @@
+"""A turn's options, checked against the model and made into what the engine and the tracker need."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from warmchat.engine.beams import BeamSearch
+from warmchat.generation import shapes
+from warmchat.generation.declared import DeclaredParser
+from warmchat.generation.grammar import Grammar, Unenforceable
+from warmchat.generation.markup import END_CALL, THINK, Parser, opens_thought
+from warmchat.generation.model import LoadedModel
+from warmchat.generation.prompt import Prompt
+from warmchat.generation.resolving import bad_option
+from warmchat.generation.steering import Steering, steers
+from warmchat.generation.tags import Calls, TagParser
+from warmchat.generation.template_sources import PLAIN, RAW
+from warmchat.generation.tracker import DeltaTracker
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.options import Options
+
+
+def is_plain(options: Options) -> bool:
+    """Whether a job with these options is made in no time. Any other belongs on a worker thread."""
+    return not (steers(options) or options.tools or options.beams or options.json_schema is not None)
+
+
+class Job:
+    """Raises `Refusal`. A job is run once."""
+
+    def __init__(self, model: LoadedModel, prompt: Prompt, options: Options, *, reply: bool = True) -> None:
+        """`options` are resolved. Without a `reply`, the prompt is only scored."""
+        self._model, self._template, self.prompt, self.options = model, model.prompts.template, prompt, options
+        room = model.context - len(prompt.tokens)
+        self.max_tokens = min(options.max_tokens or room, room) if reply else 0
+        self.end_tokens = model.end_tokens | set(options.stop_token_ids or ())
+        self._stops = [] if shapes.fills_reply(options) else [*(options.stop or ()), *self._template.stops]
+        self._is_thinking = opens_thought(prompt.text) and not prompt.opening
+        self._check()
+        self._grammar = self._compile() if reply else None
+        self.steering: Steering | None = None
+        if reply and (self._grammar or steers(options)):
+            size = model.runner.vocabulary
+            self.steering = Steering(options, self._seen(), self.end_tokens, model.vocabulary, size, self._grammar)
+        self._endings = [stop.encode() for stop in self._stops] if (options.beams or 1) > 1 and reply else None
+        if self._endings is not None:
+            self._endings += [END_CALL.encode()] * (options.parallel_tool_calls is False)
+            model.vocabulary.spell([])  # or the engine's thread would be the first to ask
+
+    def tracker(self) -> DeltaTracker:
+        prompt, options, template = self.prompt, self.options, self._template
+        carries_on = bool(prompt.opening) or template.source == RAW
+        has_space = template.source == PLAIN or template.space_before_reply == " " or shapes.fills_reply(options)
+        return DeltaTracker(
+            self._model.vocabulary,
+            self._stops,
+            self.end_tokens,
+            after=prompt.tokens[-1] if carries_on else None,
+            skip_space=has_space and not carries_on,
+            parser=self._parser(),
+            min_tokens=options.min_tokens or 0,
+            one_call=options.parallel_tool_calls is False,
+        )
+
+    def search(self, said: Sequence[int]) -> BeamSearch | None:
+        if self._endings is None:
+            return None
+        penalty = self.options.length_penalty
+        return BeamSearch(self.options.beams or 1, 1 if penalty is None else penalty, self._ends, said)
+
+    def _ends(self, reply: Sequence[int]) -> bool:
+        """A glance at its end rules most replies out, as the tracker has to start from the beginning."""
+        if not self._endings:
+            return False
+        tail = self._model.vocabulary.spell(reply[-max(map(len, self._endings)) - 1 :])
+        if not any(ending in tail for ending in self._endings):
+            return False
+        tracker = self.tracker()
+        for token in reply:
+            tracker.push(token)
+        return tracker.stopped
+
+    def _seen(self) -> list[int]:
+        """The tokens that the reply follows, less stand-ins and whatever went to an encoder."""
+        tokens, size = self.prompt.tokens, self._model.runner.vocabulary
+        start = tokens.index(size) + 1 if self._template.for_encoder else 0
+        return [token for token in tokens[start:] if token >= 0]
+
+    def _check(self) -> None:
+        options, runner, length = self.options, self._model.runner, len(self.prompt.tokens)
+        for name in ("stop_token_ids", "logit_bias"):
+            if (highest := max(map(int, getattr(options, name) or [0]))) >= runner.vocabulary:
+                raise bad_option("invalid", name, f"there is no token {highest}: ids end at {runner.vocabulary - 1}")
+        if options.scores_prompt and self._template.for_encoder:
+            name = "prompt_logits" if options.prompt_logits else "prompt_logprobs"
+            raise bad_option("unsupported", name, "an encoder-decoder model does not predict its prompt")
+        if (options.beams or 1) > 1 and runner.regime(length) != runner.regime(length + max(0, self.max_tokens - 1)):
+            reason = "the reply could reach the length at which this model's positions change: lower max_tokens"
+            raise bad_option("unsupported", "beams", reason)
+
+    def _compile(self) -> Grammar | None:
+        options, opening, has_tags = self.options, self.prompt.opening, self._template.writes_tags
+        name = "tools" if options.json_schema is None else "json_schema"
+        if options.json_schema is not None and options.may_call and not has_tags(options):
+            raise bad_option("unsupported", name, "with this model, it can be combined only with strict tools")
+        if shapes.fills_reply(options):
+            may_think = THINK in self._template.text and not opening
+            lark = shapes.whole_reply(options, thinking=self._is_thinking, may_think=may_think)
+        elif options.tools and has_tags(options) and (shapes.is_strict(options) or not options.may_call):
+            lark, opening = shapes.text_and_calls(options), ""
+        else:
+            return None
+        if opening and options.must_call:
+            raise bad_option("unsupported", "tool_choice", "a reply that must be a call cannot begin with given text")
+        try:
+            return self._model.grammars.compile(lark, opening)
+        except Unenforceable as error:
+            raise bad_option("unsupported", name, f"the schema cannot be enforced: {error}") from None
+        except ValueError:
+            text = "messages: the reply's opening does not begin JSON of this schema, on one line"
+            raise Refusal("invalid", text, field="messages") from None
+
+    def _parser(self) -> Parser | None:
+        options, model, prompt = self.options, self._model, self.prompt
+        if self._template.source == RAW:
+            return None
+        is_own = self._grammar or prompt.opening or (options.tools and self._template.describes_tools(options))
+        if model.response_parser and not is_own:
+            parser = model.response_parser(prefix=prompt.text, tools=[tool.given() for tool in options.tools or ()])
+            return DeclaredParser(parser, model.vocabulary.specials, may_call=options.may_call)
+        calls: Calls = "first" if options.json_schema is not None else "anywhere" if self._grammar else "bare"
+        start: Literal["fresh", "thinking", "speaking"] = "thinking" if self._is_thinking else "fresh"
+        return TagParser(
+            options.tools or (), calls if options.may_call else "nowhere", "speaking" if prompt.opening else start
+        )

@@ -1,0 +1,53 @@
+"""Where a chat template's text comes from: the tokenizer, a flag, or one of our own."""
+
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from warmchat.errors import StartupError, first_line
+
+RAW = "raw"
+PLAIN = (
+    "{% for message in messages %}"
+    "{% if message.role == 'assistant' %}### Assistant: {% elif message.role != 'system' %}### Human: {% endif %}"
+    "{{ message.content }}{{ '\\n' }}"
+    "{% endfor %}### Assistant:"
+)
+PLAIN_STOPS = ("\n### Human:", "\n### Assistant:", "### Human:", "### Assistant:")
+
+# transformers gives templates the real clock and lets no function of ours in, so a macro takes the clock's name.
+FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+    "{% for code, value in warmchat_date %}{% set result.text = result.text.replace(code, value) %}{% endfor %}"
+    "{{ result.text }}{% endmacro %}\n"
+)
+
+# flan-t5 and its like were tuned on bare instructions, so a lone question goes in as it is.
+FOR_ENCODER = (
+    "{% set talk = messages | selectattr('role', 'equalto', 'assistant') | list %}"
+    "{% for message in messages %}"
+    "{% if talk and message.role != 'system' %}{{ message.role | capitalize }}: {% endif %}"
+    "{{ message.content }}{% if talk or not loop.last %}{{ '\\n' }}{% endif %}"
+    "{% endfor %}{% if talk %}Assistant:{% endif %}"
+)
+
+
+def find_source(tokenizer: Any, given: str | None, fallback: str) -> str:
+    if given is None:
+        return tokenizer.get_chat_template() if tokenizer.chat_template else fallback
+    if given == RAW or "{{" in given:
+        return given
+    try:
+        data = Path(given).expanduser().read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"--chat-template: cannot read {given}: {first_line(error)}") from error
+    if "{{" not in text:
+        raise StartupError(f"--chat-template: {given} is not a Jinja template, as it has no {{{{ ... }}}}")
+    return text
+
+
+def date_codes(day: date) -> list[tuple[str, str]]:
+    codes = [(f"%{letter}", day.strftime(f"%{letter}")) for letter in "aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZ"]
+    unpadded = [(f"%-{code[1]}", value.lstrip("0 ") or "0") for code, value in codes]
+    return [("%%", "\0"), *codes, *unpadded, ("\0", "%")]
