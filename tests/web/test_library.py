@@ -7,10 +7,12 @@ import shutil
 import subprocess
 
 import pytest
+from PIL import Image
 from playwright.async_api import expect
 
 from tests.support.browser import http_address, launch_options
 from tests.support.extension import Extension
+from tests.support.parrot import Parrot
 from tests.support.proxy import Proxy
 from tests.support.servers import PATIENCE, REPOSITORY, until
 from warmchat.bundled import EXTENSION, EXTENSION_ORIGIN
@@ -195,3 +197,62 @@ async def test_errors_name_their_cause_and_leave_the_chat_usable(run, start_serv
         ["not_found", None],
         ["closed", 4404],
     ]
+
+
+async def test_reasoning_scores_logits_tools_and_images_reach_the_app(project, start_server):
+    parrot = Parrot()
+    parrot.sees = True
+    server = await start_server(parrot)
+    Image.new("RGB", (8, 8), "red").save(project / "red.png")
+    script = """import assert from "node:assert/strict"; import {readFileSync} from "node:fs";
+        import {connect, imagePart, imagesOf, toolResult} from "warmchat-client";
+        import {msgpack} from "warmchat-client/msgpack";
+        for (const codec of [undefined, msgpack]) {
+            let saved; const storage = {load: () => saved, save: (cursor) => { saved = cursor; }};
+            const first = await connect(url, {codec, storage}), rows = [], read = {reasoning: "", text: ""};
+            await assert.rejects(first.send("hi", {options: {logits: true}}), {field: "options.logits"});
+            const options = {logits: true, logprobs: 0, tools: [{function: {name: "f"}}]};
+            const said = 'say <think>hmm</think>So<tool_call>{"name": "f", "arguments": {}}</tool_call>';
+            const reply = await first.send(said, {options, onLogits: (row) => rows.push(row)});
+            for await (const {kind, text} of reply.withReasoning()) {
+                if (kind === "text") break;
+                read[kind] += text;
+            }
+            const cursor = saved;
+            await reply.result();
+            first.close();
+            assert.ok(rows.length > 0 && rows.length === reply.tokens.length && !reply.missedScores);
+            for (const [index, {id, values}] of rows.entries()) {
+                const logprob = values[id] - Math.log(values.reduce((sum, value) => sum + Math.exp(value), 0));
+                assert.ok(values instanceof Float32Array && Math.abs(logprob - reply.tokens[index].logprob) < 1e-4);
+            }
+
+            saved = cursor;
+            const chat = await connect(url, {codec, storage}), [restored] = chat.restored;
+            for await (const {kind, text} of restored.withReasoning()) read[kind] += text;
+            assert.deepEqual([read, restored.missedScores], [{reasoning: "hmm", text: "So"}, true]);
+
+            const result = toolResult(restored.toolCalls[0], {sum: 42});
+            const {tool_call_id, content} = await (await chat.send([result], {reply: false})).result();
+            assert.deepEqual([tool_call_id, content], [reply.toolCalls[0].id, '{"sum":42}']);
+
+            const file = readFileSync("red.png");
+            const parts = [await imagePart(file), await imagePart(new Blob([file]))];
+            const shown = await (await chat.send(parts, {reply: false})).result();
+            assert.deepEqual(imagesOf(shown), Array(2).fill(`data:image/png;base64,${file.toString("base64")}`));
+            chat.close();
+        }"""
+    await node(project, f'const url = "{server.url}"; {script}')
+
+
+async def test_a_prompt_is_scored_without_a_reply(project, start_server):
+    server = await start_server()
+    server.runner.script = lambda tokens: 0  # the parrot's own expects a whole prompt
+    script = """import {connect} from "warmchat-client";
+        const chat = await connect(url);
+        const reply = await chat.send("score me", {reply: false, options: {prompt_logprobs: 0}});
+        await reply.result();
+        console.log(reply.missedScores, reply.promptTokens.map(({text}) => text).join(""));
+        chat.close();"""
+    printed = await node(project, f'const url = "{server.url}"; {script}')
+    assert printed.startswith("false <|im_start|>") and "score me" in printed
