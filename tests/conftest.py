@@ -54,3 +54,25 @@ async def start_server(tmp_path, caplog):
 async def server(start_server, each_store):
     """A server on each store, slow enough for a test to act in the middle of a reply."""
     return await start_server(delay=0.001, **each_store)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Its folder, and the model as transformers runs it."""
+    from tests.support.models import save_tiny_model  # which imports torch
+
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, save_tiny_model(folder, "llama")
+
+
+@pytest.fixture
+def start_tiny(start_server, tiny_llama):
+    from warmchat.generation.loading import load_model
+
+    async def start(**changes):
+        given = {"model": str(tiny_llama[0]), "precision": "float32", "device": "cpu", "threads": 1}
+        server = await start_server(load=load_model, **given | changes)
+        await server.backend.loading
+        return server
+
+    return start

@@ -9,6 +9,14 @@ import pytest
 from tests.support.wire import Wire
 
 SEND = {"type": "send", "turn": "t", "content": "hi"}
+TOOL, OTHER = ({"type": "function", "function": {"name": name}} for name in ("find", "fnid"))
+LENIENT = {"not": {"type": "null"}, "x-guidance": {"lenient": True}}
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 FAULTS = [
     ({"type": "sned"}, "bad_frame", "type", "did you mean 'send'"),
     ({"turn": "t"}, "bad_frame", "type", "expected one of"),
@@ -20,7 +28,10 @@ FAULTS = [
     (SEND | {"contnet": "hi"}, "invalid", "contnet", "did you mean 'content'"),
     (SEND | {"content": 5}, "invalid", "content", "got int"),
     (SEND | {"content": [{"type": "text"}]}, "invalid", "content.0", "expected"),
-    (SEND | {"content": [{"type": "image_url"}]}, "unsupported", "content.0", "text parts"),
+    (SEND | {"content": [{"type": "image_url"}]}, "invalid", "content.0", "a data URL"),
+    (SEND | {"content": [{"type": "file"}]}, "unsupported", "content.0", "text and image parts"),
+    (SEND | {"content": [image("data:,")]}, "unsupported", "content.0", "takes no images"),
+    (SEND | {"content": [image("https://a.example/b.png")]}, "unsupported", "content.0.image_url.url", "no URLs"),
     (SEND | {"messages": []}, "invalid", "messages", "not both"),
     (SEND | {"content": None, "messages": [{"role": "robot", "content": ""}]}, "invalid", "messages.0.role", "'user'"),
     (SEND | {"content": None, "messages": [{"role": "user"}]}, "invalid", "messages.0.content", "required"),
@@ -38,7 +49,25 @@ FAULTS = [
     (SEND | {"options": {"seed": 2**63}}, "invalid", "options.seed", "less"),
     (SEND | {"options": {"logprobs": 21}}, "invalid", "options.logprobs", "20"),
     (SEND | {"options": {"stop": ["ok", ""]}}, "invalid", "options.stop.1", "at least 1"),
-    (SEND | {"options": {"beams": 2}}, "unsupported", "options.beams", "does not support"),
+    (SEND | {"options": {"beams": 2, "temperature": 1}}, "unsupported", "options.temperature", "does not sample"),
+    (SEND | {"options": {"beams": 2, "logits": True}}, "unsupported", "options.logits", "with beams"),
+    (SEND | {"options": {"length_penalty": 2}}, "unsupported", "options.length_penalty", "needs beams"),
+    (SEND | {"options": {"min_tokens": 3, "max_tokens": 2}}, "invalid", "options.min_tokens", "more than"),
+    (SEND | {"options": {"stop_token_ids": [260]}}, "invalid", "options.stop_token_ids", "no token 260"),
+    (SEND | {"options": {"logit_bias": {"260": 1}}}, "invalid", "options.logit_bias", "no token 260"),
+    (SEND | {"options": {"logit_bias": {"cat": 1}}}, "invalid", "options.logit_bias.cat", "word_bias"),
+    (SEND | {"options": {"bad_words": [" "]}}, "invalid", "options.bad_words.0", "more than spaces"),
+    (SEND | {"options": {"soft_prompt": "x"}}, "invalid", "options.soft_prompt", "--soft-prompt"),
+    (SEND | {"options": {"template_args": {"x": 1}}}, "unsupported", "options.template_args.x", "no such"),
+    (SEND | {"options": {"template_args": {"messages": []}}}, "unsupported", "options.template_args.messages", "no"),
+    (SEND | {"options": {"tool_choice": "required"}}, "invalid", "options.tool_choice", "no tools"),
+    (SEND | {"options": {"tool_choice": "f"}}, "invalid", "options.tool_choice", "expected auto"),
+    (SEND | {"options": {"tools": [TOOL, TOOL]}}, "invalid", "options.tools.1.function.name", "two tools"),
+    (SEND | {"options": {"tools": [TOOL], "tool_choice": OTHER}}, "invalid", "options.tool_choice", "'find'"),
+    (SEND | {"options": {"json_schema": {}, "stop": "}"}}, "unsupported", "options.stop", "with json_schema"),
+    (SEND | {"options": {"json_schema": {"uniqueItems": True}}}, "unsupported", "options.json_schema", "uniqueItems"),
+    (SEND | {"options": {"json_schema": {"$ref": "a.json"}}}, "unsupported", "options.json_schema", "enforced"),
+    (SEND | {"options": {"json_schema": LENIENT}}, "unsupported", "options.json_schema", "enforced"),
     (SEND | {"content": "x" * 5000}, "context_overflow", None, "5019 tokens, and the context of 4096"),
 ]
 ODD = [None, True, 0, -1, 2**64 - 1, 1e308, float("inf"), "", "root", "\x00", "\ud83e", "x" * 300, [], {}, [[]], [None]]

@@ -12,8 +12,9 @@ from warmchat.runners.choices import Sampling
 
 
 class Recorder:
-    def __init__(self, max_tokens):
-        self.criterion = StoppingCriterion(max_tokens)
+    def __init__(self, max_tokens, ends=()):
+        self.criterion = StoppingCriterion(max_tokens, ends)
+        self.prompt_choices = {}
         self.choices, self.progress, self.times = [], [], []
         self.room, self.was_queued = True, False
         self.reason = self.cached = None
@@ -30,6 +31,10 @@ class Recorder:
 
     def on_reading(self, done, total):
         self.progress.append((done, total))
+
+    def on_prompt_token(self, position, choice):
+        assert position not in self.prompt_choices, "a prompt token was scored twice"
+        self.prompt_choices[position] = choice
 
     def on_token(self, choice):
         self.choices.append(choice)
@@ -48,19 +53,20 @@ class Driver:
         self.engine = Engine(runner, self.cache, proposers=proposers, row_cost=RowCost(row_cost, row_cost))
         self.step = self.engine.step
 
-    def add(self, prompt, max_tokens, session="s", owner=b"me", alone=False, shared=0, drafts=15, **sampling):
-        recorder = Recorder(max_tokens)
+    def add(self, prompt, max_tokens, session="s", owner=b"me", drafts=15, ends=(), **options):
+        """`options` are fields of `Sampling` or of `Sequence`."""
+        recorder = Recorder(max_tokens, ends)
+        sampling = Sampling(**{name: options.pop(name) for name in Sampling.__slots__ if name in options})
         sequence = Sequence(
             list(prompt),
             len(prompt),
             owner,
             session,
-            Sampling(**sampling),
+            sampling,
             recorder.criterion,
             recorder,
-            alone,
-            shared,
-            drafts,
+            draft_tokens=drafts,
+            **options,
         )
         self.engine.add(sequence)
         return recorder

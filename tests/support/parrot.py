@@ -61,7 +61,8 @@ class Parrot(ScriptedRunner):
 
     def _next_token(self, tokens):
         starts = [index for index, token in enumerate(tokens) if token == self._start]
-        said = len(tokens) - starts[-1] - 1 - len("assistant\n")
+        if len(starts) < 2 or (said := len(tokens) - starts[-1] - 1 - len("assistant\n")) < 0:
+            return 0  # a row of the prompt, which is being scored
         if not said:
             self.prompts.append(self._tokenizer.decode(tokens, skip_special_tokens=False))
         while said == self.pause_at:

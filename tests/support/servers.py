@@ -35,6 +35,10 @@ class Server:
     def cache(self):
         return self.backend.services.generator.model.cache
 
+    @property
+    def sequences(self):
+        return self.backend.services.generator.engine._scheduler.running[:]
+
     async def stored(self, session, owner="default"):
         return await self.backend.services.store.load(SessionKey(owner, session))
 
