@@ -154,6 +154,8 @@ def serve(app: Starlette, settings: Settings) -> None:
     console = Console(stderr=True)
     logging.basicConfig(level=logging.WARNING, handlers=[ConsoleHandler(console)])
     logging.getLogger("warmchat").setLevel(logging.INFO)
+    for name in ("torchao", "torch.utils._pytree"):  # the gptq extra brings warnings that nobody can act on
+        logging.getLogger(name).setLevel(logging.ERROR)
     _allow_many_sockets()
     with _listen(settings) as listener:
         asyncio.run(_run(app, settings, listener, console))

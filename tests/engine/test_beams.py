@@ -7,11 +7,11 @@ from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from warmchat.engine.beams import BeamSearch
 
-ENDS = list(range(3, 60))  # several, or a random model would hardly ever end a reply
+ENDS = list(range(3, 30))  # several, or a random model would hardly ever end a reply
 
 
 def prompt(seed, length=40):
-    return random.Random(seed).choices(range(60, VOCABULARY), k=length)
+    return random.Random(seed).choices(range(30, VOCABULARY), k=length)
 
 
 def generated(model, tokens, count, **options):

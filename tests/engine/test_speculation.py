@@ -9,6 +9,8 @@ from tests.support.engines import Driver
 from tests.support.scripted import TOKEN_BYTES, ScriptedRunner, babble
 from warmchat.engine.draft_model import DraftModel
 from warmchat.engine.lookup import Lookup
+from warmchat.generation.steering import Steering
+from warmchat.protocol.options import Options
 
 TEXT = list(range(100, 160))
 
@@ -61,6 +63,17 @@ def test_a_seed_gives_the_same_tokens_and_scores_with_speculation_on_or_off_in_a
         assert driver.cache.leased == 0
     assert [turn.choices for turn in turns[0]] == [turn.choices for turn in turns[1]]
     assert sum(turn.counts.accepted for turn in turns[1]) > 30
+
+
+def test_penalties_give_the_same_tokens_and_scores_with_speculation_on_or_off(proposer):
+    options = Options(repetition_penalty=1.5, frequency_penalty=0.05, min_tokens=40, logit_bias={"1": 0.5})
+    steer = Steering(options, [0], [3], None, 4)
+    plain, guessed, unsteered = (
+        driver.run([0], 60, ends=[3], temperature=0.5, logprobs=2, steer=own)
+        for driver, own in ((Driver(Chain()), steer), (speculating(Chain(), proposer), steer), (Driver(Chain()), None))
+    )
+    assert plain.choices == guessed.choices != unsteered.choices
+    assert guessed.counts.accepted > 5 and len(guessed.tokens) > 40
 
 
 def test_the_output_distribution_is_the_targets(proposer):

@@ -52,8 +52,12 @@ def test_a_reply_is_sorted_the_same_however_it_is_cut(reply, expected):
 
 
 def test_a_call_that_is_cut_off_is_dropped_and_never_shown():
-    for end in range(len("<tool_call>"), len(CALL)):
+    for end in range(2, len(CALL)):
         assert parsed(TagParser(TOOLS, "bare"), ["Wait. ", CALL[:end]], is_whole=False) == ("Wait.", "", [])
+    assert parsed(TagParser(TOOLS, "bare"), [CALL, "\n<"], is_whole=False) == ("", "", [OSLO])
+    assert parsed(TagParser(TOOLS, "bare"), ['{"name": "look", "par'], is_whole=False) == ("", "", [])
+    assert parsed(TagParser(TOOLS, "only"), "<", is_whole=False) == ("", "", [])
+    assert parsed(TagParser(TOOLS, "bare"), "1 <", is_whole=False) == ("1 <", "", [])
 
 
 def test_without_tools_or_inside_json_a_call_is_text():

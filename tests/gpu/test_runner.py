@@ -13,8 +13,11 @@ require_triton()
 
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from warmchat.engine.beams import BeamSearch
 from warmchat.engine.lookup import Lookup
+from warmchat.engine.sequence import Scoring
 from warmchat.runners import choose, part_checks
+from warmchat.runners.choices import Sampling
 from warmchat.runners.gpu import graphs, ops, sampler
 from warmchat.runners.gpu.runner import GpuRunner
 from warmchat.runners.interface import FAST_PARTS, Segment
@@ -77,6 +80,22 @@ def test_running_ahead_and_speculating_give_the_reference_paths_tokens(tmp_path)
         Driver(runner, proposers=own, row_cost=0.1).run(quoting, 5, **options) for own in ([], [Lookup()])
     )
     assert guessed.tokens == plain.tokens and guessed.counts.proposed
+
+
+def test_turns_that_need_their_logits_run_beside_those_sampled_on_the_device(tmp_path):
+    _, runner = fast_runner(tmp_path, "llama", ())
+    results = []
+    for parts in ((), FAST_PARTS):
+        for part in parts:
+            runner.switch(part, True)
+        driver, scoring = Driver(runner), Scoring(Sampling(logprobs=0), 1)
+        kinds = [{"search": BeamSearch(2, 1)}, {"temperature": 0.5}, {"scoring": scoring}, {"logits": True}, {}]
+        turns = [driver.add([5, 6, 7 + n], 2 + n // 4, str(n), **kind) for n, kind in enumerate(kinds)]
+        driver.finish()
+        scores = [choice.logprob for choice in turns[2].prompt_choices.values()]
+        results.append(([turn.tokens for turn in turns], [*scores, *turns[3].choices[1].logits]))
+    assert results[0][0] == results[1][0] and len(results[1][1]) == 2 + VOCABULARY
+    np.testing.assert_allclose(results[0][1], results[1][1], atol=5e-4)
 
 
 def test_a_cancel_ends_a_reply_that_is_running_ahead(tmp_path):

@@ -55,7 +55,7 @@ class Job:
             self._stops,
             self.end_tokens,
             after=prompt.tokens[-1] if carries_on else None,
-            skip_space=has_space and not carries_on,
+            skip_space=self._lost_its_space() if carries_on else has_space,
             parser=self._parser(),
             min_tokens=options.min_tokens or 0,
             one_call=options.parallel_tool_calls is False,
@@ -66,6 +66,11 @@ class Job:
             return None
         penalty = self.options.length_penalty
         return BeamSearch(self.options.beams or 1, 1 if penalty is None else penalty, self._ends, said)
+
+    def _lost_its_space(self) -> bool:
+        """Whether the opening ends in a space that the tokenizer has dropped, as T5's does."""
+        opening, last = self.prompt.opening, self.prompt.tokens[-1]
+        return opening.endswith(" ") and not self._model.vocabulary.label(last).endswith(" ")
 
     def _ends(self, reply: Sequence[int]) -> bool:
         """A glance at its end rules most replies out, as the tracker has to start from the beginning."""
@@ -104,7 +109,10 @@ class Job:
             raise bad_option("unsupported", name, "with this model, it can be combined only with strict tools")
         if shapes.fills_reply(options):
             may_think = THINK in self._template.text and not opening
-            lark = shapes.whole_reply(options, thinking=self._is_thinking, may_think=may_think)
+            # A model that was not trained on calls goes on making them for as long as it may.
+            parallel = options.parallel_tool_calls
+            parallel = not self._template.describes_tools(options) if parallel is None else parallel
+            lark = shapes.whole_reply(options, thinking=self._is_thinking, may_think=may_think, parallel=parallel)
         elif options.tools and has_tags(options) and (shapes.is_strict(options) or not options.may_call):
             lark, opening = shapes.text_and_calls(options), ""
         else:
@@ -127,8 +135,12 @@ class Job:
         if model.response_parser and not is_own:
             parser = model.response_parser(prefix=prompt.text, tools=[tool.given() for tool in options.tools or ()])
             return DeclaredParser(parser, model.vocabulary.specials, may_call=options.may_call)
-        calls: Calls = "first" if options.json_schema is not None else "anywhere" if self._grammar else "bare"
         start: Literal["fresh", "thinking", "speaking"] = "thinking" if self._is_thinking else "fresh"
-        return TagParser(
-            options.tools or (), calls if options.may_call else "nowhere", "speaking" if prompt.opening else start
-        )
+        return TagParser(options.tools or (), self._place_of_calls(), "speaking" if prompt.opening else start)
+
+    def _place_of_calls(self) -> Calls:
+        if not self.options.may_call:
+            return "nowhere"
+        if shapes.fills_reply(self.options):
+            return "only" if self.options.must_call else "first"
+        return "anywhere" if self._grammar else "bare"

@@ -150,7 +150,8 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     checkpoint = find_checkpoint(settings.model, progress)
-    context = settings.context or checkpoint.context or UNSTATED_CONTEXT
+    trained = getattr(checkpoint.config, "n_positions", None)  # T5 can read more, but all in one long step
+    context = settings.context or checkpoint.context or trained or UNSTATED_CONTEXT
     if context > (checkpoint.context or context):
         raise StartupError(f"--context {context} is more than the {checkpoint.context} tokens of {checkpoint.name}")
     tokenizer = _tokenizer(checkpoint)

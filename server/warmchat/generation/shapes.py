@@ -50,11 +50,11 @@ def fills_reply(options: Options) -> bool:
     return options.must_call or options.json_schema is not None
 
 
-def whole_reply(options: Options, *, thinking: bool, may_think: bool) -> str:
+def whole_reply(options: Options, *, thinking: bool, may_think: bool, parallel: bool) -> str:
     """For options that `fills_reply` holds of."""
     bodies, rules = [], []
     if options.may_call:
-        more = 0 if isinstance(options.tool_choice, dict) else MOST_CALLS - 1
+        more = MOST_CALLS - 1 if parallel and not isinstance(options.tool_choice, dict) else 0
         bodies.append(f'"{CALL}" call' + f' ("\\n{CALL}" call){{0,{more}}}' * bool(more))
         rules += _call_rules(options)
     if options.json_schema is not None:

@@ -12,7 +12,7 @@ from warmchat.protocol.messages import Call
 from warmchat.protocol.tools import Tool
 
 # Where calls are looked for. With "bare", a reply may also be nothing but their JSON, as Llama 3 and Mistral write it.
-Calls = Literal["nowhere", "first", "anywhere", "bare"]
+Calls = Literal["nowhere", "only", "first", "anywhere", "bare"]
 BARE_STARTS = ('{"name":', '[{"name":')
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -51,7 +51,15 @@ class TagParser:
             return Piece(self._speech.held + CALL + held) if is_whole and not self._take(held) else Piece()
         if self._state == self._hold_bare and is_whole and self._take(held, known_only=True):
             return Piece()
+        if not is_whole and self._begins_call(held.lstrip()):
+            return Piece()
         return Piece(self._speech.held + held if held or not self.calls else "")
+
+    def _begins_call(self, held: str) -> bool:
+        if self._state == self._hold_bare:
+            return any(f'"{name}"' in held for name in self._schemas)
+        is_expected = self._where in ("only", "first") or bool(self.calls)
+        return self._where != "nowhere" and CALL.startswith(held) and len(held) > (not is_expected)
 
     def _begin(self) -> bool:
         if (rest := self._held.lstrip()).startswith(THINK):
