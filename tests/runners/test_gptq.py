@@ -99,7 +99,11 @@ async def test_a_server_hides_the_librarys_chatter_and_reuses_its_cache(tmp_path
         first, second = [await wire.turn(text, options={"temperature": 0}) for text in ("hello", "more")]
         await wire.socket.close()
     assert second["usage"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
-    assert not [word for word in ("GPT-QModel", "GIL", "Kernel:", "FutureWarning") if word in server.log.read_text()]
+    assert not [
+        word
+        for word in ("GPT-QModel", "GIL", "Kernel:", "FutureWarning", "torchao", "pytree")
+        if word in server.log.read_text()
+    ]
 
 
 def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):

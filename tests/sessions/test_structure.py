@@ -57,7 +57,7 @@ async def test_a_call_comes_back_as_one_and_its_result_reuses_the_cache(start_se
     after = await wire.turn(messages=[result])
     assert after["usage"]["cached_tokens"] == reply["usage"]["prompt_tokens"] + len(CALL)
     prompt = server.runner.prompts[-1]
-    assert all(word in prompt for word in ("clock", "sunny")) and ("<tools>" in prompt) == (template is None)
+    assert all(word in prompt for word in ("clock", "sunny")) and ("You can call" in prompt) == (template is None)
 
 
 async def test_held_options_follow_the_path_until_they_are_replaced(start_server):

@@ -63,7 +63,7 @@ class Template:
         arguments, source = escape(options.template_args or {}), self.source
         tools = escape([tool.given() for tool in options.tools or ()])
         if tools and self.describes_tools(options):
-            turns = with_tools_as_text(turns, tools)
+            turns = with_tools_as_text(turns, tools, nudge=not self._takes_tools)
         elif tools and (options.may_call or self.writes_tags(options)):  # or else nothing could hold a call back
             arguments, source = arguments | {"tools": tools}, self._tool_source
         if "tool_calls" not in source:

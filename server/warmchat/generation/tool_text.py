@@ -1,5 +1,6 @@
 """Writes tools, calls and results into messages, for a chat template that cannot."""
 
+import itertools
 import json
 from typing import Any
 
@@ -7,13 +8,13 @@ from warmchat.generation.markup import CALL, END_CALL, call_parts
 from warmchat.generation.turns import Turns
 
 INSTRUCTIONS = """You can call these tools:
-<tools>
 {tools}
-</tools>
 
 To call a tool, write:
 {example}
-Its result comes back in <tool_response> tags. Answer from that result in plain words."""
+Once you have its result, answer in plain words."""
+# Without this, a small model that was never trained on tools answers a result with another call.
+NUDGE = "Now tell me the answer in plain words."
 
 
 def _dump(value: Any) -> str:
@@ -34,17 +35,17 @@ def with_calls_as_text(turns: Turns) -> Turns:
     return [rewrite(turn) if "tool_calls" in turn else turn for turn in turns]
 
 
-def with_tools_as_text(turns: Turns, tools: list[dict[str, Any]]) -> Turns:
+def with_tools_as_text(turns: Turns, tools: list[dict[str, Any]], *, nudge: bool) -> Turns:
     example = f'{CALL}\n{{"name": <the tool\'s name>, "arguments": <a JSON object>}}\n{END_CALL}'
     text = INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools), example=example)
     has_system = bool(turns) and turns[0]["role"] == "system"
     written = [{"role": "system", "content": f"{turns[0]['content']}\n\n{text}" if has_system else text}]
-    last_role = ""
-    for turn in with_calls_as_text(turns[has_system:]):
-        result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-        if turn["role"] == "tool" == last_role:
-            written[-1]["content"] += f"\n{result}"
+    for is_result, run in itertools.groupby(
+        with_calls_as_text(turns[has_system:]), lambda turn: turn["role"] == "tool"
+    ):
+        if is_result:
+            results = [f"Result: {turn['content']}" for turn in run]
+            written.append({"role": "user", "content": "\n\n".join(results + [NUDGE] * nudge)})
         else:
-            written.append({"role": "user", "content": result} if turn["role"] == "tool" else turn)
-        last_role = turn["role"]
+            written += run
     return written
