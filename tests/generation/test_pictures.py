@@ -63,7 +63,7 @@ def test_text_and_rows_are_the_processors_at_the_smallest_size_that_loses_nothin
 )
 def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, tied, precision, name):
     model, processor = save_tiny_vision_model(tmp_path, family, tie_word_embeddings=tied)
-    runner, image = open_runner(tmp_path, precision), noise(30, 30)
+    runner, image = open_runner(tmp_path, precision, threads=1), noise(30, 30)
     assert runner.name == name
     inputs = processor(images=[image], text="<image>hello", size={"longest_edge": 32}, return_tensors="pt")
     tokens = inputs.input_ids[0].tolist()
