@@ -30,8 +30,8 @@ async def test_reasoning_arrives_once_and_missed_scores_are_owned_up_to(start_se
         reply = await chat.send(f"say {said}", options={"logprobs": 0})
         await until(lambda: reply.reasoning)
         proxy.deaf, server.runner.pause_at = True, None
-        await until(lambda: not server.cache.leased)
-        await asyncio.sleep(0.2)
+        log = server.backend.sessions._open["default", "s"]._log
+        await until(lambda: not log.running_turn and (log_kept or len(log.events) == 1))
         proxy.cut()
         async for kind, piece in reply.with_reasoning():
             pieces[kind] += piece

@@ -71,6 +71,10 @@ export function Conversation({ server, session, title, preferences, problem, cov
     setDraft((current) => unsent(current ?? "", draft) || undefined);
     attached.removeFirst(attached.images.length);
   };
+  const removeImage = (index: number) => {
+    attached.remove(index);
+    document.querySelector<HTMLElement>(".composer button")?.focus(); // its own button is about to go
+  };
   const { probabilities } = preferences;
   return (
     <main class="conversation" inert={covered}>
@@ -134,7 +138,7 @@ export function Conversation({ server, session, title, preferences, problem, cov
           </Notice>
         )}
         {problem !== undefined && <Notice onDismiss={() => on.onProblem(undefined)}>{explain(problem)}</Notice>}
-        <Images urls={attached.images} onRemove={attached.remove} />
+        <Images urls={attached.images} onRemove={removeImage} />
         <Composer
           draft={draft}
           placeholder="Send a message"
