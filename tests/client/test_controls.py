@@ -70,7 +70,6 @@ async def test_logits_need_a_reader_and_its_error_ends_only_that_turn(start_serv
 async def test_a_prompt_is_scored_without_a_reply_though_the_answer_was_lost(start_server, monkeypatch):
     monkeypatch.setattr(session, "SETTLE_SECONDS", 60)
     server = await start_server()
-    server.runner.script = lambda tokens: 0  # the parrot's own expects a whole prompt
     async with Proxy(server.port) as proxy, connect(proxy.url) as chat:
         await chat.send("first", reply=False)
         proxy.deaf = True

@@ -247,7 +247,6 @@ async def test_reasoning_scores_logits_tools_and_images_reach_the_app(project, s
 
 async def test_a_prompt_is_scored_without_a_reply(project, start_server):
     server = await start_server()
-    server.runner.script = lambda tokens: 0  # the parrot's own expects a whole prompt
     script = """import {connect} from "warmchat-client";
         const chat = await connect(url);
         const reply = await chat.send("score me", {reply: false, options: {prompt_logprobs: 0}});
