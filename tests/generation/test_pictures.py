@@ -93,6 +93,13 @@ def test_a_tile_is_encoded_only_when_asked_for_and_then_remembered_for_a_while(p
         assert len(encoded) == total
 
 
+def test_a_small_image_is_one_tile_with_ids_of_its_own(pictures):
+    url = url_of(saved(noise(300, 200)))
+    whole, small = pictures.open(url), pictures.open(url, small=True)
+    assert len(whole.stand_ins) > len(rows_of(small)) == TILE_ROWS
+    assert whole.stand_ins.keys().isdisjoint(small.stand_ins)
+
+
 def test_a_tile_that_failed_is_tried_again(pictures, monkeypatch):
     picture = pictures.open(url_of(saved(noise(8, 8))))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

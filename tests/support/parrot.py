@@ -31,7 +31,7 @@ PARTS = CHATML.replace(
 class Glance:
     """A vision tower that makes two blank rows of any image. Its placeholder is `<s>`."""
 
-    token, tile_rows, closing, recipe = 1, 2, "", ""
+    token, tile_rows, side, closing, recipe = 1, 2, 512, "", ""
 
     def tile_labels(self, width, height):
         return [""]

@@ -116,10 +116,11 @@ class Reader:
             del self.readings[reading.claim.session]
             return None
         own, stand_ins = tokens[lease.reused : lease.reused + most], reading.stand_ins
-        # Encoding an image is beyond any budget, so it is only begun when no turn is running.
-        if stand_ins and not (own := own[: stand_ins.ready(own, None if rows else self._watch)]):
+        # Encoding an image is beyond any budget. It is begun only for someone who is typing, while no turn runs.
+        is_typed = reading.claim.purpose == "unsent"
+        if stand_ins and not (own := own[: stand_ins.ready(own, self._watch if is_typed and not rows else None)]):
             self._cache.release(lease, tokens[: lease.reused])
-            if stand_ins.failure:
+            if stand_ins.failure or not is_typed:
                 del self.readings[reading.claim.session]
             return None
         logits = int(reading.is_whole and lease.reused + len(own) == len(tokens))

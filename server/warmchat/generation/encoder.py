@@ -23,8 +23,8 @@ class Memo:
     def clear(self) -> None:
         self.current: dict[Stretch, list[int]] = {}
         self.previous: dict[Stretch, list[int]] = {}
-        self.pictures: dict[str, Any] = {}  # by data URL
-        self.previous_pictures: dict[str, Any] = {}
+        self.pictures: dict[tuple[str, bool], Any] = {}  # by data URL, and whether they are read small
+        self.previous_pictures: dict[tuple[str, bool], Any] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
         self.last: tuple[object, Any] = (None, None)  # what the last prompt was built from, and that prompt
 

@@ -8,7 +8,7 @@ from warmchat.generation.encoder import Memo
 from warmchat.generation.pictures import BadImage, Picture, Pictures
 from warmchat.generation.resolving import bad_option
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import Message, images_in
+from warmchat.protocol.messages import ImageUrl, Message, images_in
 from warmchat.protocol.model import suggestion
 
 
@@ -23,20 +23,22 @@ class Inserts:
             raise bad_option("invalid", "soft_prompt", reason)
         return self.soft_prompts[name] if name else {}
 
-    def open(self, url: str, memo: Memo, place: str = "messages") -> Picture:
+    def open(self, image: ImageUrl, memo: Memo, place: str = "messages") -> Picture:
         """`place` is the field that a refusal names."""
         if not self.pictures:
             raise Refusal("unsupported", f"{place}: this model takes no images", field=place)
+        url, small = key = image["url"], "detail" in image
         try:
-            picture: Picture = memo.pictures.get(url) or memo.previous_pictures.get(url) or self.pictures.open(url)
+            known = memo.pictures.get(key) or memo.previous_pictures.get(key)
+            picture: Picture = known or self.pictures.open(url, small=small)
         except BadImage as error:
             raise Refusal("invalid", f"{place}: {error}", field=place) from None
-        memo.pictures[url] = picture
+        memo.pictures[key] = picture
         return picture
 
     def of(self, messages: Sequence[Message], memo: Memo) -> list[Picture]:
-        urls = [url for message in messages for url in images_in(message["content"])] if self.pictures else []
-        return [self.open(url, memo) for url in urls]
+        images = [image for message in messages for image in images_in(message["content"])] if self.pictures else []
+        return [self.open(image, memo) for image in images]
 
     def expand(self, rendered: str, pictures: Sequence[Picture]) -> str:
         if not (self.pictures and pictures):

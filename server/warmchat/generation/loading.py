@@ -45,15 +45,17 @@ def _tokenizer(checkpoint: Checkpoint) -> Any:
         raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {first_line(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"model {checkpoint.name!r} needs a tokenizer.json")
+    if not tokenizer.chat_template:  # image models may keep theirs with the processor
+        tokenizer.chat_template = _json_file(checkpoint, "chat_template.json").get("chat_template")
     return tokenizer
 
 
-def _generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def _json_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     with suppress(FileNotFoundError):
         try:
-            return dict(json.loads((checkpoint.folder / "generation_config.json").read_bytes()))
+            return dict(json.loads((checkpoint.folder / name).read_bytes()))
         except (ValueError, TypeError) as error:
-            raise StartupError(f"cannot read generation_config.json of {checkpoint.name}: {error}") from error
+            raise StartupError(f"cannot read {name} of {checkpoint.name}: {error}") from error
     return {}
 
 
@@ -157,7 +159,8 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     tokenizer = _tokenizer(checkpoint)
     template = Template(tokenizer, settings.chat_template, for_encoder=checkpoint.config.is_encoder_decoder)
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
-    config = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None)} | _generation_config(checkpoint)
+    config = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None)}
+    config |= _json_file(checkpoint, "generation_config.json")
     small = _draft_checkpoint(settings.draft_model, tokenizer, progress) if settings.draft_model else None
     runner = _runner(checkpoint, settings, context, progress)
     draft_runner = _runner(small, settings, context, progress) if small else None

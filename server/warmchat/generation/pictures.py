@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from PIL.Image import Image
+
 from warmchat.engine.stand_ins import Rows, StandIn, stand_in_ids
 from warmchat.errors import StartupError
 from warmchat.generation.image_files import BadImage, decode, file_in
@@ -48,14 +50,17 @@ class Pictures:
         self._recent: OrderedDict[tuple[int, int], Future[Rows]] = OrderedDict()  # the engine thread's own
         self._cuts: dict[int, list[Pixels]] = {}  # the worker's own
 
-    def open(self, url: str) -> Picture:
-        """Check the whole image, and keep none of its pixels: its KV may well be cached. Safe on any thread."""
+    def open(self, url: str, *, small: bool = False) -> Picture:
+        """Check the whole image, and keep none of its pixels: its KV may well be cached. Safe on any thread.
+
+        A `small` image is shrunk to one tile.
+        """
         with self._checks:
             file = file_in(url)
-            width, height = decode(file, self._max_pixels).size
+            width, height = self._decode(file, small).size
         vision, serial = self._vision, next(self._serials)
         labels = vision.tile_labels(width, height)
-        tiles = [Tile(partial(self._rows, serial, url, index)) for index in range(len(labels))]
+        tiles = [Tile(partial(self._rows, serial, url, small, index)) for index in range(len(labels))]
         stand_ins = [StandIn(tile, row, self.token) for tile in tiles for row in range(vision.tile_rows)]
         digest = hashlib.sha256(f"{vision.recipe} {vision.size_setting(width, height)}".encode() + file).digest()
         text = "".join(label + self.marker * vision.tile_rows for label in labels) + vision.closing
@@ -64,17 +69,23 @@ class Pictures:
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def _rows(self, serial: int, url: str, index: int) -> Future[Rows]:
+    def _decode(self, file: bytes, small: bool) -> Image:
+        image = decode(file, self._max_pixels)
+        if small:
+            image.thumbnail((self._vision.side, self._vision.side))
+        return image
+
+    def _rows(self, serial: int, url: str, small: bool, index: int) -> Future[Rows]:
         rows = self._recent.pop((serial, index), None)
         if rows is None or (rows.done() and (rows.cancelled() or rows.exception())):
-            rows = self._worker.submit(self._embed, serial, url, index)
+            rows = self._worker.submit(self._embed, serial, url, small, index)
         self._recent[serial, index] = rows
         if len(self._recent) > KEPT_TILES:
             self._recent.popitem(last=False)
         return rows
 
-    def _embed(self, serial: int, url: str, index: int) -> Rows:
-        tiles = self._cuts.pop(serial, None) or self._vision.cut(decode(file_in(url), self._max_pixels))
+    def _embed(self, serial: int, url: str, small: bool, index: int) -> Rows:
+        tiles = self._cuts.pop(serial, None) or self._vision.cut(self._decode(file_in(url), small))
         if index + 1 < len(tiles):
             self._cuts[serial] = tiles
         if len(self._cuts) > KEPT_CUTS:

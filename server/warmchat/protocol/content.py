@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from warmchat.protocol.messages import ImagePart, TextPart
+from warmchat.protocol.messages import ImagePart, ImageUrl, TextPart
 from warmchat.protocol.model import fault
 
 SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
@@ -22,11 +22,14 @@ def _image(part: dict[str, Any], place: str) -> ImagePart:
     url = fields.get("url")
     if len(part) != 2 or not isinstance(url, str | bytes) or not fields.keys() <= {"url", "detail"}:
         raise fault("invalid", place, 'expected {"type": "image_url", "image_url": {"url": a data URL or bytes}}')
-    if fields.get("detail") not in (None, "auto", "high"):
-        raise fault("unsupported", f"{place}.image_url.detail", "an image is always read in full: send a smaller one")
+    if fields.get("detail") not in (None, "auto", "low", "high", "original"):
+        raise fault("invalid", f"{place}.image_url.detail", "expected auto, low, high or original")
     if isinstance(url, str) and url[:5].lower() != "data:":
         raise fault("unsupported", f"{place}.image_url.url", "the server fetches no URLs: send a data URL")
-    return {"type": "image_url", "image_url": {"url": data_url(url) if isinstance(url, bytes) else url}}
+    kept = ImageUrl(url=data_url(url) if isinstance(url, bytes) else url)
+    if fields.get("detail") == "low":
+        kept["detail"] = "low"
+    return {"type": "image_url", "image_url": kept}
 
 
 def _part(part: Any, place: str) -> TextPart | ImagePart:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.content import Content
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import images_in
+from warmchat.protocol.messages import ImageUrl, images_in
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault, suggestion
 from warmchat.protocol.options import Options
 from warmchat.protocol.tools import ToolCall
@@ -83,12 +83,12 @@ class Input(Model):
     def is_empty(self) -> bool:
         return not (self.content or self.messages)
 
-    def images(self) -> Iterator[tuple[str, str]]:
-        """Each one's field and data URL."""
+    def images(self) -> Iterator[tuple[str, ImageUrl]]:
+        """Each with its field."""
         contents = {f"messages.{index}.content": each.content for index, each in enumerate(self.messages or ())}
         for field, content in (contents or {"content": self.content}).items():
             for index, part in enumerate(content if isinstance(content, list) else ()):
-                yield from ((f"{field}.{index}", url) for url in images_in([part]))
+                yield from ((f"{field}.{index}", image) for image in images_in([part]))
 
     def bodies(self) -> list[dict[str, Any]]:
         sent = self.messages or [] if self.content is None else [SentMessage(role="user", content=self.content)]

@@ -45,6 +45,7 @@ class TextPart(TypedDict):
 
 class ImageUrl(TypedDict):
     url: str
+    detail: NotRequired[Literal["low"]]
 
 
 class ImagePart(TypedDict):
@@ -87,10 +88,9 @@ def text_of(message: Mapping[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def images_in(content: str | list[TextPart | ImagePart]) -> list[str]:
-    """Their data URLs."""
+def images_in(content: str | list[TextPart | ImagePart]) -> list[ImageUrl]:
     parts = [] if isinstance(content, str) else content
-    return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+    return [part["image_url"] for part in parts if part["type"] == "image_url"]
 
 
 def is_running(message: Message) -> bool:

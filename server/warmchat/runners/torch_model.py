@@ -13,9 +13,10 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
-from warmchat.errors import StartupError, first_line
+from warmchat.errors import first_line
 from warmchat.runners.checkpoint import TEXT_PREFIX, Checkpoint
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Segment
+from warmchat.runners.pretrained import load_pretrained
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,20 +57,8 @@ def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> t
 
 def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
     text_only = {"config": copy.deepcopy(checkpoint.config), "key_mapping": {re.escape(TEXT_PREFIX): "model."}}
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            dtype=getattr(torch, precision),
-            trust_remote_code=False,
-            output_loading_info=True,
-            **(text_only if checkpoint.has_vision else {}),
-        )
-        model, report = loaded
-        if report["missing_keys"]:  # transformers would fill them with random numbers
-            raise ValueError(f"its weights lack {min(report['missing_keys'])}")
-        return model.to(device).eval()
-    except (OSError, ValueError, ImportError, RuntimeError) as error:
-        raise StartupError(f"cannot load {checkpoint.name}: {first_line(error)}") from error
+    options = text_only if checkpoint.has_vision else {}
+    return load_pretrained(AutoModelForCausalLM, checkpoint, device, precision, **options)
 
 
 def step_sizes(device: str) -> tuple[int, int]:

@@ -49,15 +49,15 @@ class Vision:
             self._tower, self._connector = _load_parts(checkpoint, device, self._dtype)
         except (OSError, ValueError, RuntimeError, Unsuitable) as error:
             raise StartupError(f"cannot load the vision tower of {checkpoint.name}: {first_line(error)}") from error
-        self._side: int = self._processor.max_image_size["longest_edge"]
+        self.side: int = self._processor.max_image_size["longest_edge"]
         self.token: int = config.image_token_id
-        self.tile_rows: int = (self._side // config.vision_config.patch_size // config.scale_factor) ** 2
+        self.tile_rows: int = (self.side // config.vision_config.patch_size // config.scale_factor) ** 2
         self.recipe = f"{self._dtype} {self._processor.to_json_string()}"  # with the weights, what decides the rows
 
     def size_setting(self, width: int, height: int) -> dict[str, int]:
         """The processor would enlarge any image to its full size, which adds tiles and no detail."""
         edge = min(max(width, height), self._processor.size["longest_edge"])
-        return {"longest_edge": edge + -edge % self._side}
+        return {"longest_edge": edge + -edge % self.side}
 
     def tile_labels(self, width: int, height: int) -> list[str]:
         """The text before each tile's placeholders. The last tile is the whole image."""

@@ -82,8 +82,8 @@ class Services:
 
     async def check_images(self, owner: str, given: Input, memo: Memo) -> None:
         """Refuse an image that cannot be read, before it is stored and spoils its path."""
-        for place, url in given.images():
-            await self._on_worker(owner, partial(self.generator.model.prompts.inserts.open, url, memo, place))
+        for place, image in given.images():
+            await self._on_worker(owner, partial(self.generator.model.prompts.inserts.open, image, memo, place))
 
     async def _on_worker(self, owner: str, work: Callable[[], Result]) -> Result:
         async with self._builders.setdefault(owner, asyncio.Semaphore(BUILDS_PER_OWNER)):

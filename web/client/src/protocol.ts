@@ -30,6 +30,7 @@ export interface ImagePart {
 }
 export interface ImageUrl {
   url: string;
+  detail?: "low";
 }
 export interface SentMessage {
   role: "system" | "user" | "assistant" | "tool";
