@@ -67,6 +67,7 @@ FAULTS = [
     (SEND | {"options": {"json_schema": {}, "stop": "}"}}, "unsupported", "options.stop", "with json_schema"),
     (SEND | {"options": {"json_schema": {"uniqueItems": True}}}, "unsupported", "options.json_schema", "uniqueItems"),
     (SEND | {"options": {"json_schema": {"$ref": "a.json"}}}, "unsupported", "options.json_schema", "enforced"),
+    (SEND | {"options": {"json_schema": {"enum": [2**60]}}}, "unsupported", "options.json_schema", "2^53"),
     (SEND | {"options": {"json_schema": LENIENT}}, "unsupported", "options.json_schema", "enforced"),
     (SEND | {"content": "x" * 5000}, "context_overflow", None, "5019 tokens, and the context of 4096"),
 ]

@@ -5,7 +5,9 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.scripted import ScriptedRunner
 from warmchat.engine.beams import BeamSearch
+from warmchat.runners.interface import OutOfMemory
 
 ENDS = list(range(3, 30))  # several, or a random model would hardly ever end a reply
 
@@ -93,3 +95,13 @@ def test_a_search_that_cannot_fit_even_alone_ends_at_its_length(llama):
     search = driver.run(prompt(4), 40, search=BeamSearch(16, 1))
     assert search.reason == "length" and 0 < len(search.tokens) < 40
     assert driver.cache.leased == 0
+
+
+def test_a_search_whose_step_never_fits_ends_with_an_error():
+    class Small(ScriptedRunner):
+        def submit(self, batch):
+            if len(batch) > 3:
+                raise OutOfMemory("scripted")
+            return super().submit(batch)
+
+    assert Driver(Small()).run(range(10), 40, search=BeamSearch(4, 1)).reason == "error"

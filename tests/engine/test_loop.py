@@ -210,3 +210,15 @@ def test_a_failure_of_the_cache_ends_its_turns_and_the_engine_goes_on(driver):
     driver.cache.memory.copy = copy_page
     following = driver.run(range(10), 3)
     assert (following.cached, following.tokens, driver.cache.leased) == (0, cold(range(10), 3), 0)
+
+
+def test_a_turn_that_waits_for_its_reader_gives_up_its_memory_to_another():
+    driver = Driver(ScriptedRunner(), tokens=64)
+    stalled = driver.add(range(40), 10, "a", b"one")
+    while not stalled.tokens:
+        driver.step()
+    stalled.room = False
+    assert driver.run(range(1, 41), 10, "b", b"other").tokens == cold(range(1, 41), 10)
+    stalled.room = True
+    driver.finish()
+    assert stalled.tokens == cold(range(40), 10)

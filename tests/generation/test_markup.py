@@ -38,6 +38,8 @@ def parsed(parser, pieces, is_whole=True):
         (CALL.replace("Oslo", "\\ud83e"), ("", "", [("look", {"city": "\ufffd"})])),
         ("a <tool_call>{oops}</tool_call> b", ("a <tool_call>{oops}</tool_call> b", "", [])),
         (CALL.replace('"Oslo"', "NaN"), (CALL.replace('"Oslo"', "NaN"), "", [])),
+        (f"<tool_call>{{oops}}</tool_call> {CALL}", ("<tool_call>{oops}</tool_call>", "", [OSLO])),
+        (f"Use <tool_call> so: {CALL}", ("Use <tool_call> so:", "", [OSLO])),
         ("1 <tool", ("1 <tool", "", [])),
         ('{"name": "look", "parameters": {"city": "Oslo"}}', ("", "", [OSLO])),
         (' [{"name": "look", "arguments": "{\\"city\\": \\"Oslo\\"}"}]', ("", "", [OSLO])),
@@ -58,6 +60,14 @@ def test_a_call_that_is_cut_off_is_dropped_and_never_shown():
     assert parsed(TagParser(TOOLS, "bare"), ['{"name": "look", "par'], is_whole=False) == ("", "", [])
     assert parsed(TagParser(TOOLS, "only"), "<", is_whole=False) == ("", "", [])
     assert parsed(TagParser(TOOLS, "bare"), "1 <", is_whole=False) == ("1 <", "", [])
+
+
+@pytest.mark.parametrize(
+    "text", ["A <tool_call>{oops}</tool_call> and", "A <tool_call> is", '{"name": "Bob", "a": "look']
+)
+def test_what_is_plainly_no_call_is_released_at_once(text):
+    parser = TagParser(TOOLS, "bare")
+    assert "".join(parser.push(character).text for character in text) == text
 
 
 def test_without_tools_or_inside_json_a_call_is_text():

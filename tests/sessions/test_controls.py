@@ -47,6 +47,7 @@ async def test_turns_with_different_options_in_one_batch_each_equal_generate(sta
         ({"stop_token_ids": [COMMA]}, "one"),
         ({"stop": ",", "min_tokens": 5}, "one, two"),
         ({"stop": "wo", "beams": 3}, "one, t"),
+        ({"stop": ",", "min_tokens": 5, "beams": 2}, "one, two"),
         ({"bad_words": ["two"]}, "one, tw!, three"),
         ({"word_bias": {"two": -100}}, "one, tw!, three"),
         ({"word_bias": {"z": 100}, "max_tokens": 3}, "zzz"),
@@ -56,6 +57,12 @@ async def test_steering_shapes_the_text(start_server, options, expected):
     wire = await Wire.open(await start_server(), binary=True)
     options = {"logit_bias": {bytes_only().token_to_id("!"): 1}} | options  # MessagePack allows a number as a key
     assert (await wire.turn("say one, two, three", options=options))["content"] == expected
+
+
+async def test_a_bad_word_cannot_test_a_guess_at_the_servers_system_prompt(start_server):
+    wire = await Wire.open(await start_server(system_prompt="ZQ42"))
+    reply = await wire.turn("say #", options={"bad_words": ["j" * 100, "ZQ42\nuser\nsay #\nassistant\n#"]})
+    assert reply["content"] == "#"
 
 
 async def test_options_that_leave_no_token_end_that_turn_alone(start_server):

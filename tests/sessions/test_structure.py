@@ -12,6 +12,7 @@ from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.tokenizers import CHATML, byte_fallback, bytes_only, for_transformers
 from tests.support.wire import Wire
+from warmchat.generation import validation
 from warmchat.generation.loading import assemble
 from warmchat.generation.template import Template
 
@@ -139,6 +140,29 @@ async def test_a_schema_holds_on_a_sentencepiece_tokenizer_and_for_a_reply_that_
     jsonschema.validate(json.loads(reply["content"]), WEATHER)
     error = await wire.refused(messages=opening, parent=whole["parent"], options={"json_schema": SCHEMAS[1]})
     assert (error["code"], error["field"]) == ("invalid", "messages")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [({"type": "object", "minProperties": 2}, '{"a": 1, "a": 2}'), ({"type": "string", "pattern": '^[^"]*$'}, r'"\""')],
+)
+async def test_json_that_slips_through_the_grammar_ends_with_an_error(start_server, schema, text):
+    wire = await Wire.open(await start_server())
+    reply = await wire.turn(f"say {text}", options={"json_schema": schema})
+    assert (reply["content"], reply["reason"]) == (text, "error") and "breaks its schema" in reply["error"]
+
+
+def test_a_schema_that_would_take_for_ever_to_check_is_given_up(monkeypatch):
+    monkeypatch.setattr(validation, "LONGEST_SECONDS", 0.05)
+    doubling = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": False}
+    slow = {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a|aa)+$"}
+    for schema in ({"$defs": doubling, "$ref": "#/$defs/0"}, {"allOf": [slow]}):
+        assert "TimeoutError" in validation.violation(json.dumps("a" * 80 + "b"), schema)
+
+
+async def test_an_integer_that_messagepack_could_not_send_is_never_stored(start_server):
+    wire = await Wire.open(await start_server(chat_template=WITH_TOOLS))
+    assert "64 bits" in (await wire.refused("hi", options={"template_args": {"mood": 2**64}}))["message"]
 
 
 async def test_what_a_schema_forces_is_checked_in_one_step(start_server):

@@ -26,10 +26,13 @@ class BeamSearch:
         self,
         width: int,
         length_penalty: float,
-        ends: Callable[[Sequence[int]], bool] = lambda reply: False,
+        ends: Callable[[Sequence[int], int], bool] = lambda reply, agreed: False,
         said: Sequence[int] = (),
     ) -> None:
-        """`ends` says whether a reply's last token completes a stop string. `said` has been given out already."""
+        """`ends` says whether a reply's last token completes a stop string, and is told how much of it is agreed on.
+
+        `said` has been given out already.
+        """
         self._width, self._length_penalty, self._ends = width, length_penalty, ends
         self.said = list(said)
         self.running: list[Beam] = []  # best first
@@ -56,7 +59,7 @@ class BeamSearch:
                 break
             parent = parents[index]
             tokens, choices = [*parent.tokens, token], [*parent.choices, scored(rows[index], token, sampling)]
-            reason = "stop" if self._ends(tokens) else criterion.after(token, len(tokens))
+            reason = "stop" if self._ends(tokens, len(self.said)) else criterion.after(token, len(tokens))
             beam = Beam(tokens, choices, score, parent.lease, reason)
             if not reason:
                 running.append(beam)

@@ -260,7 +260,8 @@ class Engine:
         )
         for chunk in chunks:
             self._reader.finish(chunk, None)
-        if isinstance(error, OutOfMemory) and (self.cache.shed() or self._scheduler.step_tokens > 1):
+        is_least = self._scheduler.step_tokens == 1 or (len(running) == 1 and running[0].beams == rows)
+        if isinstance(error, OutOfMemory) and (self.cache.shed() or not is_least):
             log.warning("A step of %d tokens ran out of memory, so steps are smaller for a while", rows)
             self._scheduler.narrow(rows, running)
             return

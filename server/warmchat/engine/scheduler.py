@@ -164,9 +164,12 @@ class Scheduler:
 
     def _admit_next(self) -> bool:
         shares = Counter(sequence.owner for sequence in self.running)
+        firsts = (next((each for each in queue if each.listener.has_room()), None) for queue in self._waiting.values())
         # One whose pages have just been loaded goes first, or the next one's loads would evict them.
-        owner = min(self._waiting, key=lambda each: (not self._waiting[each][0].restored, shares[each]))
-        sequence = self._waiting[owner][0]
+        sequence = min(filter(None, firsts), key=lambda each: (not each.restored, shares[each.owner]), default=None)
+        if sequence is None:
+            return False
+        owner = sequence.owner
         sequence.regime = self._regime(len(sequence.tokens))
         lease = None
         if len(self.running) < self._most_running:
@@ -179,9 +182,11 @@ class Scheduler:
             lease = self._acquire(sequence, reusable)
             sequence.restored = False
         if lease is None:
-            if max(shares.values(), default=0) < shares[owner] + 2:
+            # One that is waiting for its reader may wait for long, and only a search would lose its work.
+            paused = [each for each in self.running if not (each.listener.has_room() or each.beams)]
+            if not paused and max(shares.values(), default=0) < shares[owner] + 2:
                 return False
-            self._requeue(self._greediest())
+            self._requeue(paused[-1] if paused else self._greediest())
             return True
         self.remove(sequence)
         if owner in self._waiting:

@@ -39,11 +39,12 @@ class Generator:
     def start(self, job: Job, owner: str, session: str, *, replay: Sequence[int] = (), alone: bool = False) -> Reply:
         """Start a reply, or carry one on after the tokens in `replay`."""
         prompt, options, tracker, search = job.prompt, job.options, job.tracker(), job.search(replay)
-        for token in replay:
-            tracker.push(token)
+        said = "".join(tracker.push(token).text for token in replay)
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
         position = len(prompt.tokens) + len(replay)
         reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position)
+        if job.has_grammar:
+            reply.check_with(job.fault_in, said)
         stand_ins = StandIns(prompt.stand_ins) if prompt.stand_ins else None
         scoring = None
         if options.prompt_logprobs is not None:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from warmchat.engine.beams import BeamSearch
 from warmchat.generation import shapes
+from warmchat.generation.beam_stops import BeamStops
 from warmchat.generation.declared import DeclaredParser
 from warmchat.generation.grammar import Grammar, Unenforceable
 from warmchat.generation.markup import END_CALL, THINK, Parser, opens_thought
@@ -15,7 +16,9 @@ from warmchat.generation.steering import Steering, steers
 from warmchat.generation.tags import Calls, TagParser
 from warmchat.generation.template_sources import PLAIN, RAW
 from warmchat.generation.tracker import DeltaTracker
+from warmchat.generation.validation import violation
 from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import Call
 from warmchat.protocol.options import Options
 
 
@@ -41,10 +44,14 @@ class Job:
         if reply and (self._grammar or steers(options)):
             size = model.runner.vocabulary
             self.steering = Steering(options, self._seen(), self.end_tokens, model.vocabulary, size, self._grammar)
-        self._endings = [stop.encode() for stop in self._stops] if (options.beams or 1) > 1 and reply else None
-        if self._endings is not None:
-            self._endings += [END_CALL.encode()] * (options.parallel_tool_calls is False)
-            model.vocabulary.spell([])  # or the engine's thread would be the first to ask
+        self._beam_stops: BeamStops | None = None
+        if reply and (options.beams or 1) > 1:
+            endings = self._stops + [END_CALL] * (options.parallel_tool_calls is False)
+            self._beam_stops = BeamStops(endings, model.vocabulary, self.tracker)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self._grammar is not None
 
     def tracker(self) -> DeltaTracker:
         prompt, options, template = self.prompt, self.options, self._template
@@ -62,32 +69,36 @@ class Job:
         )
 
     def search(self, said: Sequence[int]) -> BeamSearch | None:
-        if self._endings is None:
+        if self._beam_stops is None:
             return None
         penalty = self.options.length_penalty
-        return BeamSearch(self.options.beams or 1, 1 if penalty is None else penalty, self._ends, said)
+        return BeamSearch(self.options.beams or 1, 1 if penalty is None else penalty, self._beam_stops, said)
+
+    def fault_in(self, text: str, calls: Sequence[Call]) -> str | None:
+        """Why a reply that has ended by itself is not what was asked for. Call it on a worker thread."""
+        options = self.options
+        held = {each.function.name: each.function for each in options.tools or ()}
+        for function in (call["function"] for call in calls):
+            tool = held.get(function["name"])
+            is_held = tool and tool.parameters and (options.must_call or tool.strict)
+            if tool and is_held and (fault := violation(function["arguments"], tool.parameters or {})):
+                return f"the call of {tool.name} was made, but {fault}"
+        if options.must_call and not calls:
+            return "the call could not be read"
+        if options.json_schema is not None and not calls:
+            fault = violation(self.prompt.opening + text, options.json_schema)
+            return fault and f"the reply was finished, but {fault}"
+        return None
 
     def _lost_its_space(self) -> bool:
         """Whether the opening ends in a space that the tokenizer has dropped, as T5's does."""
         opening, last = self.prompt.opening, self.prompt.tokens[-1]
         return opening.endswith(" ") and not self._model.vocabulary.label(last).endswith(" ")
 
-    def _ends(self, reply: Sequence[int]) -> bool:
-        """A glance at its end rules most replies out, as the tracker has to start from the beginning."""
-        if not self._endings:
-            return False
-        tail = self._model.vocabulary.spell(reply[-max(map(len, self._endings)) - 1 :])
-        if not any(ending in tail for ending in self._endings):
-            return False
-        tracker = self.tracker()
-        for token in reply:
-            tracker.push(token)
-        return tracker.stopped
-
     def _seen(self) -> list[int]:
-        """The tokens that the reply follows, less stand-ins and whatever went to an encoder."""
+        """The tokens that the reply follows, less stand-ins, an encoder's input, and what steering could reveal."""
         tokens, size = self.prompt.tokens, self._model.runner.vocabulary
-        start = tokens.index(size) + 1 if self._template.for_encoder else 0
+        start = tokens.index(size) + 1 if self._template.for_encoder else self.prompt.hidden
         return [token for token in tokens[start:] if token >= 0]
 
     def _check(self) -> None:
@@ -107,6 +118,8 @@ class Job:
         name = "tools" if options.json_schema is None else "json_schema"
         if options.json_schema is not None and options.may_call and not has_tags(options):
             raise bad_option("unsupported", name, "with this model, it can be combined only with strict tools")
+        if shapes.has_inexact_number(options):
+            raise bad_option("unsupported", name, "the schema cannot be enforced: it has an integer beyond 2^53")
         if shapes.fills_reply(options):
             may_think = THINK in self._template.text and not opening
             # A model that was not trained on calls goes on making them for as long as it may.
@@ -131,7 +144,9 @@ class Job:
         options, model, prompt = self.options, self._model, self.prompt
         if self._template.source == RAW:
             return None
-        is_own = self._grammar or prompt.opening or (options.tools and self._template.describes_tools(options))
+        is_own = (
+            shapes.fills_reply(options) or prompt.opening or (options.tools and self._template.describes_tools(options))
+        )
         if model.response_parser and not is_own:
             parser = model.response_parser(prefix=prompt.text, tools=[tool.given() for tool in options.tools or ()])
             return DeclaredParser(parser, model.vocabulary.specials, may_call=options.may_call)

@@ -36,11 +36,17 @@ class Prompt:
     stand_ins: Mapping[int, StandIn] = field(default_factory=dict)
 
 
+def _may_reveal(options: Options) -> bool:
+    """Whether the options could show a client the server's system prompt, or move it from the prompt's beginning."""
+    steering = options.bad_words, options.word_bias, options.repetition_penalty
+    return options.scores_prompt or any(steering) or any(getattr(options, name) for name in HELD)
+
+
 def _source(path: Sequence[Message], options: Options, today: date) -> object:
     """All that a prompt depends on."""
     bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
     held = repr([getattr(options, name) for name in HELD])  # in which the order of keys counts, and 1 is not True
-    return bodies, options.max_tokens, options.overflow, held, options.may_call, options.scores_prompt, today
+    return bodies, options.max_tokens, options.overflow, held, options.may_call, _may_reveal(options), today
 
 
 class PromptBuilder:
@@ -99,7 +105,7 @@ class PromptBuilder:
         if len(tokens) == len(soft):
             raise Refusal("invalid", "content: the prompt is empty", field="content")
         hidden = shared = common_prefix(self.server_tokens(today), tokens)
-        if self._system_prompt is not None and (options.scores_prompt or options.held()):
+        if self._system_prompt is not None and _may_reveal(options):
             # The system prompt may lie anywhere. Only what follows the last trace of it is the client's.
             other = read_path(path, f"{self._system_prompt} 7")
             changed = self._encode(*self._write(other, first, options, today, memo), other, memo)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmchat.engine.sequence import Counts
@@ -98,6 +98,8 @@ class Reply:
         self._position = position
         self._prompt_scores: list[PromptScore] | None = None
         self._unscored = 0
+        self._check: Callable[[str, list[Call]], str | None] | None = None
+        self._text = ""
         self._tracker, self._vocabulary, self._criterion = tracker, vocabulary, criterion
         self._courier, self._wake_engine = courier, wake_engine
         self._spoke = False
@@ -115,7 +117,16 @@ class Reply:
         self._arrived.clear()
         update, self._unread = self._unread, Update()
         self._taken += update.weight
+        if self._check:
+            self._text += update.text
+            end = update.end
+            if end and end.reason == "stop" and (fault := await asyncio.to_thread(self._check, self._text, end.calls)):
+                update.end = replace(end, reason="error", error=fault, calls=[])
         return update
+
+    def check_with(self, check: Callable[[str, list[Call]], str | None], said: str) -> None:
+        """`check` is shown a reply that ends by itself, and may fail it. `said` is its text from before a recovery."""
+        self._check, self._text = check, said
 
     def begin_prompt_scores(self, tokens: list[int]) -> None:
         """Before the engine has the reply. `tokens` are those to be listed; nothing predicts the first."""

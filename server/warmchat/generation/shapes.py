@@ -45,6 +45,20 @@ def is_strict(options: Options) -> bool:
     return any(tool.function.strict for tool in options.tools or ())
 
 
+def has_inexact_number(options: Options) -> bool:
+    """Whether a schema dictates an integer that llguidance, which reads numbers as doubles, would write wrongly."""
+
+    def within(value: Any, is_dictated: bool) -> bool:
+        if isinstance(value, dict):
+            return any(within(item, is_dictated or key in ("const", "enum")) for key, item in value.items())
+        if isinstance(value, list):
+            return any(within(item, is_dictated) for item in value)
+        return is_dictated and isinstance(value, int) and abs(value) > 2**53
+
+    held = [tool.function for tool in options.tools or () if options.must_call or tool.function.strict]
+    return within([options.json_schema, *(function.parameters for function in held)], False)
+
+
 def fills_reply(options: Options) -> bool:
     """Whether the reply has no room for free text."""
     return options.must_call or options.json_schema is not None

@@ -14,6 +14,9 @@ from warmchat.protocol.tools import Tool
 # Where calls are looked for. With "bare", a reply may also be nothing but their JSON, as Llama 3 and Mistral write it.
 Calls = Literal["nowhere", "only", "first", "anywhere", "bare"]
 BARE_STARTS = ('{"name":', '[{"name":')
+BARE_NAME = re.compile(r'[\s\[{]*"name"\s*:\s*"([^"]*)"')
+STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
+ELEMENT = "<function="
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
@@ -47,7 +50,6 @@ class TagParser:
         if self._state == self._think:
             return Piece(reasoning=self._thought.push(held))
         if self._state == self._call:
-            # A call that the model itself has ended badly is no call, and its text is not lost.
             return Piece(self._speech.held + CALL + held) if is_whole and not self._take(held) else Piece()
         if self._state == self._hold_bare and is_whole and self._take(held, known_only=True):
             return Piece()
@@ -57,7 +59,7 @@ class TagParser:
 
     def _begins_call(self, held: str) -> bool:
         if self._state == self._hold_bare:
-            return any(f'"{name}"' in held for name in self._schemas)
+            return BARE_NAME.match(held) is not None
         is_expected = self._where in ("only", "first") or bool(self.calls)
         return self._where != "nowhere" and CALL.startswith(held) and len(held) > (not is_expected)
 
@@ -100,15 +102,22 @@ class TagParser:
         return found and self._enter(self._call, rest)
 
     def _call(self) -> bool:
-        # The closing tag may also stand inside a string.
-        for end in re.finditer(END_CALL, self._held):
-            if self._take(self._held[: end.start()]):
+        """A call that the model has written wrongly is no call, and its text is not lost."""
+        body = self._held.lstrip()
+        is_wrong = not (body.startswith(("{", "[", ELEMENT)) or ELEMENT.startswith(body))
+        for end in () if is_wrong else re.finditer(END_CALL, self._held):
+            if self._take(before := self._held[: end.start()]):
                 self._speech.held = ""
                 return self._enter(self._speak, self._held[end.end() :])
-        return False
+            if is_wrong := body.startswith(ELEMENT) or '"' not in STRING.sub("", before):  # or the tag is in a string
+                break
+        if is_wrong:
+            self._text += self._speech.push(CALL)
+        return is_wrong and self._enter(self._speak, self._held)
 
     def _hold_bare(self) -> bool:
-        return False
+        name = BARE_NAME.match(self._held)
+        return name is not None and name[1] not in self._schemas and self._enter(self._speak, self._held)
 
     def _enter(self, state: Callable[[], bool], held: str) -> bool:
         self._state, self._held = state, held

@@ -3,6 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
+import msgpack
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault
@@ -29,10 +30,12 @@ def _not_blank(word: str) -> str:
 
 
 def _only_json(value: Any) -> Any:
+    """It may be stored, and must then be fit to send in either encoding."""
     try:
         json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        raise fault("invalid", "", "expected JSON values only: no bytes, NaN or infinity") from None
+        msgpack.packb(value)
+    except (TypeError, ValueError, OverflowError):
+        raise fault("invalid", "", "expected no bytes, NaN, infinity or integer beyond 64 bits") from None
     return value
 
 
