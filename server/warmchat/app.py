@@ -14,6 +14,7 @@ from starlette.routing import Route, WebSocketRoute
 from warmchat.api import routes
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
+from warmchat.api.openai.routes import openai_routes
 from warmchat.api.origins import allowed_origins
 from warmchat.api.page import page_routes
 from warmchat.api.socket import session_socket
@@ -74,8 +75,8 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=allowed_origins(settings),
-        allow_methods=["GET", "PATCH", "DELETE"],
-        allow_headers=["Authorization"],
+        allow_methods=["GET", "POST", "PATCH", "DELETE"],
+        allow_headers=["*"],  # OpenAI's SDK sends many of its own
         allow_private_network=True,
     )
     return Starlette(
@@ -85,6 +86,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),
+            *openai_routes(),
             *page_routes(PAGE),
         ],
         middleware=[cors],

@@ -111,6 +111,7 @@ def _banner(backend: Backend, listener: socket.socket) -> str:
         **({"draft": settings.draft_model} if settings.draft_model else {}),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",
+        "OpenAI API": f"http://{address}/v1",
     }
     lines = "".join(f"  {name:<10} {value}\n" for name, value in facts.items())
     return f"{lines}warmchat is ready at ws://{address}"

@@ -53,6 +53,18 @@ async def test_every_scenario_runs_on_both_servers(start_server, peer, tmp_path,
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
 
 
+async def test_a_server_can_be_its_own_peer_without_reading_from_its_own_cache(start_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "REST_SECONDS", 0)
+    server = await start_server(api_key=["k"])
+    peers = [f"http://127.0.0.1:{server.port}/v1"]
+    await run.run_bench(server.url, "k", peers, None, ["long"], 2, Setup(1000, 100), tmp_path / "out.json")
+    cold, warm = (measure["servers"] for measure in json.loads((tmp_path / "out.json").read_text())["measures"][:2])
+    assert len(cold) == 2
+    for name in cold:
+        assert all(each["cached_tokens"] < 20 for each in cold[name]["rounds"])
+        assert all(850 < each["cached_tokens"] < each["prompt_tokens"] - 100 for each in warm[name]["rounds"])
+
+
 async def test_the_warm_scenarios_measure_what_they_say(start_server, peer, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "REST_SECONDS", 0)
     monkeypatch.setattr(keeping_warm, "SETTLE_SECONDS", 0.01)

@@ -74,9 +74,12 @@ class Parrot(ScriptedRunner):
             raise RuntimeError("scripted failure")
         if request == "die" and not said:
             os.kill(os.getpid(), signal.SIGKILL)
-        if request.startswith("say "):
-            return [*self._tokenizer.encode(request[4:]).ids, *[self._end] * (said + 1)][said]
+        if (reply := self.reply_to(request)) is not None:
+            return [*self._tokenizer.encode(reply).ids, *[self._end] * (said + 1)][said]
         return babble(tokens, self._letters)
+
+    def reply_to(self, request):
+        return request[4:] if request.startswith("say ") else None
 
     def load(self, settings, progress):
         tokenizer = for_transformers(bytes_only(), PARTS if self.sees else CHATML)

@@ -12,6 +12,7 @@ from playwright.async_api import expect
 
 from tests.support.browser import http_address, launch_options
 from tests.support.extension import Extension
+from tests.support.node import node
 from tests.support.parrot import Parrot
 from tests.support.proxy import Proxy
 from tests.support.servers import PATIENCE, REPOSITORY, until
@@ -31,14 +32,6 @@ def project(tmp_path_factory):
     subprocess.run(pack, cwd=WEB, check=True)
     subprocess.run(["npm", "install", "--prefer-offline", *folder.glob("*.tgz")], cwd=folder, check=True)
     return folder
-
-
-async def node(project, source):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = await asyncio.create_subprocess_exec("node", "--input-type=module", "-e", source, cwd=project, **pipes)
-    printed, errors = await asyncio.wait_for(process.communicate(), PATIENCE)
-    assert process.returncode == 0, errors.decode()
-    return printed.decode()
 
 
 @pytest.fixture

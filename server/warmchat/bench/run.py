@@ -52,7 +52,9 @@ async def _measure(targets: list[Target], names: list[str], rounds: int, setup: 
         for name in names:
             for target in targets[first:] + targets[:first]:
                 await asyncio.sleep(REST_SECONDS)
-                for sample in await SCENARIOS[name](target, random.Random(f"{run} {name} {number}"), setup):
+                # Two ways into one server share its cache, so they must not be given the same text.
+                own = isinstance(target, Peer) and target.is_ours
+                for sample in await SCENARIOS[name](target, random.Random(f"{run} {name} {number} {own}"), setup):
                     samples.setdefault(sample.measure, {}).setdefault(target.name, []).append(sample)
     return samples
 
@@ -78,7 +80,7 @@ async def run_bench(
     async with httpx.AsyncClient(timeout=TIMEOUT_SECONDS, trust_env=False) as http:
         ours = Native(url, token, http)
         server = await ours.describe()
-        targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http) for peer in peers)]
+        targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http, ours) for peer in peers)]
         names = scenarios or USUAL
         setup = await calibrate(ours, replace(setup, cache_tokens=server["cache_tokens"]))
         measures = report.summarise(await _measure(targets, names, rounds, setup, Console(stderr=True)))

@@ -119,11 +119,12 @@ class Native:
 
     def __init__(self, url: str, token: str | None, http: httpx.AsyncClient) -> None:
         self._url, self._token, self._http = socket_address(url), token, http
-        self._base = f"http{self._url.removeprefix('ws')}"
+        self.base = f"http{self._url.removeprefix('ws')}"
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def describe(self) -> dict[str, Any]:
         async with connect(self._url, token=self._token) as chat:
-            return {"model": chat.model, **(await self._http.get(f"{self._base}/ready")).json()}
+            return {"model": chat.model, **(await self._http.get(f"{self.base}/ready")).json()}
 
     @asynccontextmanager
     async def conversation(self, system: str | None = None) -> AsyncIterator[Conversation]:
@@ -133,27 +134,32 @@ class Native:
             yield chat
         finally:
             await chat.leave()
-        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        await self._http.delete(f"{self._base}/v1/sessions/{chat.session}", headers=headers)
+        await self._http.delete(f"{self.base}/v1/sessions/{chat.session}", headers=self.headers)
+
+
+def _same_place(url: str, other: str) -> bool:
+    return len({each.lower().replace("//localhost", "//127.0.0.1") for each in (url, other)}) == 1
 
 
 class Peer:
     """An OpenAI-compatible server, which is sent the whole history each turn."""
 
-    def __init__(self, url: str, model: str, http: httpx.AsyncClient) -> None:
+    def __init__(self, url: str, model: str, http: httpx.AsyncClient, ours: Native) -> None:
         self.name = url.rstrip("/").removesuffix("/v1")
-        self._model, self._http = model, http
+        self.model, self.http = model, http
+        self.is_ours = _same_place(self.name, ours.base)  # the server under test, through its other API
+        self.headers = ours.headers if self.is_ours else {}
 
     @asynccontextmanager
     async def conversation(self, system: str | None = None) -> AsyncIterator[Conversation]:
-        yield PeerConversation(self.name, self._model, self._http, system)
+        yield PeerConversation(self, system)
 
 
 class PeerConversation:
     reads_ahead = False
 
-    def __init__(self, url: str, model: str, http: httpx.AsyncClient, system: str | None) -> None:
-        self._url, self._model, self._http = url, model, http
+    def __init__(self, peer: Peer, system: str | None) -> None:
+        self._peer, self._url = peer, peer.name
         self._messages = [{"role": "system", "content": system}] if system else []
 
     async def leave(self) -> None:
@@ -166,18 +172,22 @@ class PeerConversation:
         self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
     ) -> Timed:
         self._messages.append({"role": "user", "content": text})
+        options = {"temperature": temperature, "seed": seed, "max_tokens": max_tokens}
+        if self._peer.is_ours and not speculate:
+            options["draft_tokens"] = 0
         try:
-            timed, answer = await self._complete({"temperature": temperature, "seed": seed, "max_tokens": max_tokens})
+            timed, answer = await self._complete(options)
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise BenchError(f"the peer at {self._url} failed: {error or type(error).__name__}") from error
         self._messages.append({"role": "assistant", "content": answer})
         return timed
 
     async def _complete(self, options: dict[str, Any]) -> tuple[Timed, str]:
-        request = {"model": self._model, "messages": self._messages, **options}
+        request = {"model": self._peer.model, "messages": self._messages, **options}
         request |= {"stream": True, "stream_options": {"include_usage": True}}
         timed, answer = Timed(), ""
-        async with self._http.stream("POST", f"{self._url}/v1/chat/completions", json=request) as response:
+        url = f"{self._url}/v1/chat/completions"
+        async with self._peer.http.stream("POST", url, json=request, headers=self._peer.headers) as response:
             if response.is_error:
                 raise ValueError(f"{response.status_code} {(await response.aread())[:200].decode(errors='replace')}")
             async for line in response.aiter_lines():

@@ -193,7 +193,7 @@ class PagedCache:
     def _writable(self, resident: Resident, shared: int, claim: Claim) -> int:
         """A page of the sequence's own that begins with the first `shared` tokens of `resident`."""
         is_own = resident.sessions == {claim.session} and resident.page not in self._allocator.holders
-        if is_own and shared == len(resident.tokens) and claim.purpose != "unsent":
+        if is_own and claim.session != NO_SESSION and shared == len(resident.tokens) and claim.purpose != "unsent":
             # The usual follow-up: it only appends to its own last page.
             self._allocator.hold(resident.page)
             self._empty(resident.page)

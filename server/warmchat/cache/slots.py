@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from warmchat.cache.interface import Claim, Lease, common_prefix
+from warmchat.cache.interface import NO_SESSION, Claim, Lease, common_prefix
+
+NAMELESS = "#"  # begins the name of an idle slot that has no session
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,7 @@ class SlotCache:
         kept = sum(self._cost(idle) for session, idle in self._idle.items() if session in spared)
         if self.leased + kept + len(tokens) + self._overhead > self._room:
             return None
-        if idle := self._idle.pop(claim.session, None):
+        if idle := self._idle.pop(claim.session or self._nearest(tokens, claim), None):
             shared = common_prefix(idle.tokens, tokens[:-1]) if idle.salt == claim.salt else 0
             lease = Lease(claim, [idle.slot], self._rewind(idle.slot, shared))
         else:
@@ -79,9 +81,9 @@ class SlotCache:
     def release(self, lease: Lease, computed: Sequence[int]) -> None:
         slot = lease.pages.pop()
         del self._running[slot]
-        self._evict(lease.claim.session)
+        self._evict(name := lease.claim.session or f"{NAMELESS}{slot}")
         if kept := self._rewind(slot, len(computed)):
-            self._idle[lease.claim.session] = _Idle(slot, lease.claim.salt, computed[:kept])
+            self._idle[name] = _Idle(slot, lease.claim.salt, computed[:kept])
 
     def set_attached(self, session: str, attached: bool) -> None:
         (self._attached.add if attached else self._attached.discard)(session)
@@ -108,6 +110,13 @@ class SlotCache:
 
     def close(self) -> None:
         pass
+
+    def _nearest(self, tokens: Sequence[int], claim: Claim) -> str:
+        """The idle slot without a session that `tokens` go on from. One that they would mostly undo is left alone."""
+        own = {name: idle for name, idle in self._idle.items() if name.startswith(NAMELESS) and idle.salt == claim.salt}
+        shared = {name: common_prefix(idle.tokens, tokens) for name, idle in own.items()}
+        worthwhile = (name for name, idle in own.items() if 2 * shared[name] >= len(idle.tokens))
+        return max(worthwhile, key=shared.__getitem__, default=NO_SESSION)
 
     def _cost(self, idle: _Idle) -> int:
         return len(idle.tokens) + self._overhead

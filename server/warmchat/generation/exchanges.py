@@ -1,6 +1,7 @@
 """Which messages of a path the model reads."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warmchat.protocol.messages import Message, text_of
@@ -8,13 +9,16 @@ from warmchat.protocol.messages import Message, text_of
 
 @dataclass(frozen=True, slots=True)
 class Dialogue:
-    system: Message | None
+    leading: list[Message]  # system messages that trimming keeps
     exchanges: list[list[Message]]  # never empty, though an exchange may be
     opening: str  # the text that the reply begins with
 
     def messages(self, first_exchange: int) -> list[Message]:
         kept = [message for exchange in self.exchanges[first_exchange:] for message in exchange]
-        return [self.system, *kept] if self.system else kept
+        return [*self.leading, *kept]
+
+
+Rule = Callable[[Sequence[Message], str | None], Dialogue]
 
 
 def _split(path: Sequence[Message]) -> list[list[Message]]:
@@ -39,6 +43,19 @@ def _is_spoken(message: Message) -> bool:
     return message["role"] != "system"
 
 
+def system_message(text: str) -> Message:
+    return Message(id="system", parent="", turn="", role="system", content=text)
+
+
+def read_as_sent(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
+    """OpenAI's rule: every message stays where it is, and the reply is a new one."""
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", path))
+    rest = path[len(leading) :]
+    if system_prompt is not None:
+        leading, rest = [system_message(system_prompt)], [each for each in rest if each["role"] != "system"]
+    return Dialogue(leading, _split(rest), "")
+
+
 def read_path(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
     """Apply the protocol's prompt rules, short of trimming. A path that ends in an assistant message is continued."""
     opening = ""
@@ -48,6 +65,6 @@ def read_path(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
     exchanges = [[message for message in exchange if not message.get("ephemeral")] for exchange in ended] + [newest]
     systems = [message for exchange in exchanges for message in exchange if message["role"] == "system"]
     if system_prompt is not None:
-        systems = [Message(id="system", parent="", turn="", role="system", content=system_prompt)]
+        systems = [system_message(system_prompt)]
     spoken = [list(filter(_is_spoken, exchange)) for exchange in exchanges]
-    return Dialogue(systems[-1] if systems else None, spoken, opening)
+    return Dialogue(systems[-1:], spoken, opening)

@@ -9,9 +9,10 @@ from functools import cached_property, lru_cache
 from warmchat.cache.interface import common_prefix
 from warmchat.engine.stand_ins import StandIn
 from warmchat.generation.encoder import Encoder, Memo
-from warmchat.generation.exchanges import Dialogue, read_path
+from warmchat.generation.exchanges import Dialogue, Rule, read_path
 from warmchat.generation.inserts import Inserts
 from warmchat.generation.pictures import Picture
+from warmchat.generation.shapes import is_strict
 from warmchat.generation.template import Template
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import SentMessage
@@ -22,7 +23,7 @@ REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens
 TRIM_STEPS = 3  # trimming drops about one part in this many of the context at a time
 MESSAGE_OVERHEAD = 5  # a template's tokens around one message, roughly
 SHORT_CHARACTERS = 5  # a history with at most this many characters for each token of context may well fit whole
-BODY_FIELDS = tuple(SentMessage.model_fields)
+BODY_FIELDS = (*SentMessage.model_fields, "name")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +43,21 @@ def _may_reveal(options: Options) -> bool:
     return options.scores_prompt or any(steering) or any(getattr(options, name) for name in HELD)
 
 
-def _source(path: Sequence[Message], options: Options, today: date) -> object:
+def _source(path: Sequence[Message], options: Options, today: date, rule: Rule) -> object:
     """All that a prompt depends on."""
     bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
     held = repr([getattr(options, name) for name in HELD])  # in which the order of keys counts, and 1 is not True
-    return bodies, options.max_tokens, options.overflow, held, options.may_call, _may_reveal(options), today
+    return (
+        bodies,
+        options.max_tokens,
+        options.overflow,
+        held,
+        options.may_call,
+        is_strict(options),
+        _may_reveal(options),
+        today,
+        rule,
+    )
 
 
 class PromptBuilder:
@@ -77,13 +88,15 @@ class PromptBuilder:
         self.template.check(options)
         self.inserts.soft_prompt(options.soft_prompt)
 
-    def recall(self, path: Sequence[Message], options: Options, today: date, memo: Memo) -> Prompt | None:
+    def recall(self, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule) -> Prompt | None:
         """The last prompt, if `build` would make it again. This is quick, so a `send` that was prepared is too."""
         source, prompt = memo.last
-        return prompt if source == _source(path, options, today) else None
+        return prompt if source == _source(path, options, today, rule) else None
 
-    def build(self, path: Sequence[Message], options: Options, today: date, memo: Memo) -> Prompt:
-        dialogue, soft = read_path(path, self._system_prompt), self.inserts.soft_prompt(options.soft_prompt)
+    def build(
+        self, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule = read_path
+    ) -> Prompt:
+        dialogue, soft = rule(path, self._system_prompt), self.inserts.soft_prompt(options.soft_prompt)
         self.template.check(options)
         memo.next_prompt()
         budget = self._context - min(options.max_tokens or REPLY_ROOM, self._context // 4)
@@ -107,13 +120,13 @@ class PromptBuilder:
         hidden = shared = common_prefix(self.server_tokens(today), tokens)
         if self._system_prompt is not None and _may_reveal(options):
             # The system prompt may lie anywhere. Only what follows the last trace of it is the client's.
-            other = read_path(path, f"{self._system_prompt} 7")
+            other = rule(path, f"{self._system_prompt} 7")
             changed = self._encode(*self._write(other, first, options, today, memo), other, memo)
             hidden = max(shared, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
         stand_ins = dict(item for table in (soft, *(each.stand_ins for each in pictures)) for item in table.items())
         dropped = sum(map(len, dialogue.exchanges[:first]))
         prompt = Prompt(tokens, dialogue.opening, dropped, shared, max(hidden, len(soft)), text, stand_ins)
-        memo.last = (_source(path, options, today), prompt)
+        memo.last = (_source(path, options, today, rule), prompt)
         return prompt
 
     def _write(

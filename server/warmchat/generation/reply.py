@@ -40,6 +40,7 @@ class Update:
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
     logits: list[dict[str, Any]] = field(default_factory=list)  # the fields of their frames
+    thought: int = 0  # leading tokens, up to the last that gave reasoning
     status: dict[str, Any] | None = None
     end: End | None = None
 
@@ -143,6 +144,7 @@ class Reply:
         unread.text += update.text
         unread.reasoning += update.reasoning
         unread.logits += update.logits
+        unread.thought = len(unread.tokens) + update.thought if update.thought else unread.thought
         unread.tokens += update.tokens
         unread.scores += update.scores
         unread.status, unread.end = update.status, update.end
@@ -166,7 +168,7 @@ class Reply:
 
     def on_token(self, choice: Choice) -> bool:
         piece, logits = self._tracker.push(choice.token), _logits(self._position, choice)
-        self._post(Update(*piece, [choice.token], self._scores(choice), logits))
+        self._post(Update(*piece, [choice.token], self._scores(choice), logits, int(bool(piece.reasoning))))
         self._position += 1
         return self._tracker.stopped
 

@@ -47,6 +47,10 @@ def _check_tool_choice(options: Options) -> None:
     names = [tool.function.name for tool in options.tools or ()]
     if options.must_call and not names:
         raise bad_option("invalid", "tool_choice", "there are no tools to call")
+    for name in options.allowed_tools or ():
+        if name not in names:
+            raise bad_option("invalid", "allowed_tools", f"there is no tool {name[:64]!r}{suggestion(name, names)}")
+    names = options.allowed_tools or names
     if isinstance(options.tool_choice, dict) and (name := options.tool_choice["function"]["name"]) not in names:
         raise bad_option("invalid", "tool_choice", f"there is no such tool{suggestion(name, names)}")
 

@@ -33,6 +33,7 @@ def _call_rules(options: Options) -> list[str]:
     """The rule `call`, which follows an opening tag."""
     chosen = options.tool_choice["function"]["name"] if isinstance(options.tool_choice, dict) else None
     tools = [tool for tool in options.tools or () if chosen in (None, tool.function.name)]
+    tools = [tool for tool in tools if tool.function.name in (options.allowed_tools or [tool.function.name])]
     rules = ["call: " + " | ".join(f"call_{index}" for index in range(len(tools)))]
     for index, tool in enumerate(tools):
         before, after = map(json.dumps, call_parts(tool.function.name))
@@ -42,7 +43,8 @@ def _call_rules(options: Options) -> list[str]:
 
 
 def is_strict(options: Options) -> bool:
-    return any(tool.function.strict for tool in options.tools or ())
+    """Whether even a call that the model is free not to make must follow a grammar."""
+    return bool(options.allowed_tools) or any(tool.function.strict for tool in options.tools or ())
 
 
 def has_inexact_number(options: Options) -> bool:

@@ -78,8 +78,8 @@ class Template:
         if options.tools and self.source == RAW:
             raise bad_option("unsupported", "tools", "the server has no chat template (--chat-template raw)")
         for name in options.template_args or ():
-            if name not in self._variables:
-                reason = f"the chat template takes no such argument{suggestion(name, self._variables)}"
+            if name not in self.variables:
+                reason = f"the chat template takes no such argument{suggestion(name, self.variables)}"
                 raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
 
     def describes_tools(self, options: Options) -> bool:
@@ -111,7 +111,7 @@ class Template:
         return self.source != RAW and "NAME" in self._sample([QUESTION], self._tool_source, tools=tools)
 
     @cached_property
-    def _variables(self) -> set[str]:
+    def variables(self) -> set[str]:
         """The names that the template reads, less those that the server and transformers give it."""
         environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
         source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.text)

@@ -40,6 +40,8 @@ def for_template(message: Message) -> dict[str, Any]:
     turn: dict[str, Any] = {"role": message["role"]}
     if "reasoning" in message:
         turn["reasoning_content"] = message["reasoning"]
+    if name := message.get("name"):  # only OpenAI's requests have one
+        turn["name"] = name
     if "tool_call_id" in message:
         turn["tool_call_id"] = message["tool_call_id"]
     for call in message.get("tool_calls", ()):

@@ -42,7 +42,9 @@ class SentMessage(Model):
     tool_call_id: str | None = None
     ephemeral: bool | None = None
 
-    ignored = frozenset({"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options"})
+    ignored = frozenset(
+        {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
+    )
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:

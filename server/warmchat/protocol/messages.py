@@ -75,6 +75,7 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]
     ephemeral: NotRequired[bool]
     options: NotRequired[dict[str, Any]]  # those that hold along the path from here
+    response: NotRequired[dict[str, Any]]  # on a reply made through /v1/responses: what that gave
     # Only on generated replies.
     reason: NotRequired[Literal["stop", "length", "cancelled", "tool_calls", "error"] | None]
     usage: NotRequired[Usage]

@@ -93,6 +93,7 @@ class Options(Model):
 
     tools: Annotated[list[Tool], Field(max_length=256), AfterValidator(_distinct)] | None = None
     tool_choice: ToolChoice = None
+    allowed_tools: Annotated[list[str], Field(min_length=1, max_length=256)] | None = None
     parallel_tool_calls: bool | None = None
     json_schema: JsonObject | None = None
     template_args: JsonObject | None = None

@@ -57,7 +57,7 @@ class Intake:
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
         meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)
         owner = self._log.key.owner
-        await self._services.check_images(owner, send, memo)
+        await self._services.check_images(owner, send.images(), memo)
         if not (send.reply or send.options.scores_prompt):
             generator.model.prompts.check(send.options)
             return Draft(placement, meta, None)

@@ -99,7 +99,7 @@ class Lookahead:
             placement = place(self._log.transcript, wanted, system_is_fixed=services.settings.system_prompt is not None)
             today = date.fromtimestamp(meta.created) if meta else date.today()
             options = services.generator.resolve(wanted.options, held_along(placement.path))
-            await services.check_images(self._log.key.owner, wanted, self._memo)
+            await services.check_images(self._log.key.owner, wanted.images(), self._memo)
             return await services.build_prompt(self._log.key.owner, placement.path, options, today, self._memo)
         except Refusal as refusal:
             if typed:

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from datetime import date
 from functools import partial
 from typing import Any, TypeVar
@@ -10,12 +10,13 @@ from weakref import WeakValueDictionary
 
 from warmchat.cache.files import remove_session
 from warmchat.generation.encoder import Memo
+from warmchat.generation.exchanges import Rule, read_path
 from warmchat.generation.generator import Generator
 from warmchat.generation.job import Job, is_plain
 from warmchat.generation.prompt import Prompt
-from warmchat.protocol.frames import Input
-from warmchat.protocol.messages import Message
+from warmchat.protocol.messages import ImageUrl, Message
 from warmchat.protocol.options import Options
+from warmchat.sessions.memos import Memos
 from warmchat.sessions.quota import Quota
 from warmchat.settings import Settings
 from warmchat.store.interface import SessionKey, Store
@@ -38,6 +39,7 @@ class Services:
         self.settings, self.store = settings, store
         self.journal = Journal(store)
         self.quota = Quota(settings)
+        self.memos = Memos()
         self.quarantine = asyncio.Lock()  # held by the one suspected turn that is being tried alone
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopped = False
@@ -66,23 +68,31 @@ class Services:
         await asyncio.to_thread(remove_session, self.settings.cache_dir, cache_name(key))
 
     async def build_prompt(
-        self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo
+        self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule = read_path
     ) -> Prompt:
         prompts = self.generator.model.prompts
-        if prompt := prompts.recall(path, options, today, memo):
+        if prompt := prompts.recall(path, options, today, memo, rule):
             return prompt
-        return await self._on_worker(owner, partial(prompts.build, path, options, today, memo))
+        return await self._on_worker(owner, partial(prompts.build, path, options, today, memo, rule))
 
     async def build_job(
-        self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo, *, reply: bool = True
+        self,
+        owner: str,
+        path: Sequence[Message],
+        options: Options,
+        today: date,
+        memo: Memo,
+        rule: Rule = read_path,
+        *,
+        reply: bool = True,
     ) -> Job:
-        prompt = await self.build_prompt(owner, path, options, today, memo)
+        prompt = await self.build_prompt(owner, path, options, today, memo, rule)
         make = partial(Job, self.generator.model, prompt, options, reply=reply)
         return make() if is_plain(options) else await self._on_worker(owner, make)
 
-    async def check_images(self, owner: str, given: Input, memo: Memo) -> None:
-        """Refuse an image that cannot be read, before it is stored and spoils its path."""
-        for place, image in given.images():
+    async def check_images(self, owner: str, images: Iterable[tuple[str, ImageUrl]], memo: Memo) -> None:
+        """Refuse an image that cannot be read by its field, before it is stored and spoils its path."""
+        for place, image in images:
             await self._on_worker(owner, partial(self.generator.model.prompts.inserts.open, image, memo, place))
 
     async def _on_worker(self, owner: str, work: Callable[[], Result]) -> Result:

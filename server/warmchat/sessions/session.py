@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from warmchat.generation.encoder import Memo
 from warmchat.protocol.codecs import Frame
@@ -20,8 +20,11 @@ from warmchat.store.interface import Event, SessionKey, Signal, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 SETTLE_SECONDS = 60.0  # after this long at rest the log is cut to its last event, and the session leaves memory
 INTERRUPT_SECONDS = 30.0  # the most that one step of a slow model is waited for
+AMEND_TRIES = 8
 CHANGED = "the stored session has changed"
 
 
@@ -45,8 +48,8 @@ class Session:
     def __init__(self, key: SessionKey, services: Services, on_unused: Callable[["Session"], None]) -> None:
         self.key, self._services, self._on_unused = key, services, on_unused
         self._log = SessionLog(key, services.journal, self._publish)
-        self._memo = Memo()
-        self._lookahead = Lookahead(services, self._log, self._memo)
+        self.memo = Memo()
+        self._lookahead = Lookahead(services, self._log, self.memo)
         self._subscribers: set[Subscriber] = set()
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
         self._users = 0
@@ -109,6 +112,31 @@ class Session:
                 return refusal
         return None
 
+    async def read(self, *, afresh: bool = False) -> SessionLog:
+        """Its state, which the caller must leave as it is. Only `afresh` is sure to have other servers' last writes."""
+        async with self._lock:
+            self._log.stale |= afresh and not self._turn
+            await self._refresh()
+            return self._log
+
+    async def amend(self, change: Callable[[SessionLog], Awaitable[Result]]) -> Result:
+        """Let `change` write while no turn runs. It is called again if another server has written first."""
+        self.hold()
+        amending = self._services.spawn(self._amend(change))
+        amending.add_done_callback(lambda _: self.release())
+        amending.add_done_callback(lambda _: amending.cancelled() or amending.exception())  # its caller may be gone
+        return await asyncio.shield(amending)
+
+    async def _amend(self, change: Callable[[SessionLog], Awaitable[Result]]) -> Result:
+        async with self._lock:
+            for _ in range(AMEND_TRIES):
+                await self._refresh()
+                if self._log.running_turn:
+                    raise Refusal("busy", "a reply is running in this conversation")
+                with suppress(Superseded):
+                    return await change(self._log)
+            raise StoreUnavailable(CHANGED)
+
     async def cancel(self, turn: str) -> None:
         if self._turn:
             self._cancel_own(turn)
@@ -148,7 +176,7 @@ class Session:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
             was_running = self._turn is not None
-            draft = await intake.draft(self._memo)
+            draft = await intake.draft(self.memo)
             if self._turn and self._log.running_turn:
                 if not (send.interrupt or self._turn[0].cancelled):
                     raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
@@ -159,7 +187,7 @@ class Session:
                 raise StoreUnavailable("the running reply could not be ended")
             if was_running:
                 # The reply before it has its final text now.
-                draft = await intake.draft(self._memo, admitted=True)
+                draft = await intake.draft(self.memo, admitted=True)
             self._lookahead.stop(send.options)
             await intake.commit(draft)
             if job := draft.job:
@@ -209,7 +237,7 @@ class Session:
     async def _drop_cached(self) -> None:
         self._lookahead.set_attached(False)
         await self._abandon_turn()
-        self._memo.clear()
+        self.memo.clear()
         await self._services.forget(self.key)
 
     async def _follow_deletion(self) -> None:

@@ -80,6 +80,7 @@ export interface Options {
   prompt_logits?: boolean | null;
   tools?: Tool[] | null;
   tool_choice?: ("auto" | "none" | "required") | NamedTool | null;
+  allowed_tools?: string[] | null;
   parallel_tool_calls?: boolean | null;
   json_schema?: {
     [k: string]: unknown;
@@ -154,6 +155,9 @@ export interface Message {
   tool_call_id?: string;
   ephemeral?: boolean;
   options?: {
+    [k: string]: unknown;
+  };
+  response?: {
     [k: string]: unknown;
   };
   reason?: ("stop" | "length" | "cancelled" | "tool_calls" | "error") | null;

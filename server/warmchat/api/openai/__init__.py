@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions and Responses, translated to and from our own messages and options."""

@@ -1,0 +1,56 @@
+"""Reads the fields of a request one by one, and refuses by name whatever is left over."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
+
+from warmchat.api.openai.errors import invalid, unsupported
+from warmchat.protocol.model import LONGEST_ECHO, suggestion
+
+Kind = TypeVar("Kind")
+
+KINDS = {str: "a string", bool: "a boolean", int: "an integer", list: "an array", dict: "an object"}
+
+
+class Fields:
+    """A null stands for a field left out."""
+
+    def __init__(self, given: Any, place: str = "") -> None:
+        if not isinstance(given, dict):
+            raise invalid(place, "expected an object")
+        self.place = place
+        self._left = {name: value for name, value in given.items() if value is not None}
+        self._known: set[str] = set()
+
+    def name(self, field: str) -> str:
+        return f"{self.place}.{field}" if self.place else field
+
+    def any(self, field: str) -> Any:
+        self._known.add(field)
+        return self._left.pop(field, None)
+
+    def take(self, field: str, kind: type[Kind]) -> Kind | None:
+        value = self.any(field)
+        if value is not None and type(value) is not kind:
+            raise invalid(self.name(field), f"expected {KINDS[kind]}")
+        return value
+
+    def need(self, field: str, kind: type[Kind]) -> Kind:
+        if (value := self.take(field, kind)) is None:
+            raise invalid(self.name(field), "it is required")
+        return value
+
+    def inner(self, field: str) -> "Fields":
+        return Fields(self.take(field, dict) or {}, self.name(field))
+
+    def each(self, field: str) -> Iterator["Fields"]:
+        return (Fields(item, f"{self.name(field)}.{index}") for index, item in enumerate(self.take(field, list) or ()))
+
+    def only(self, field: str, *harmless: Any) -> None:
+        """Refuse a feature that we lack, unless it is asked to do nothing."""
+        if (value := self.any(field)) is not None and value not in harmless:
+            raise unsupported(self.name(field))
+
+    def finish(self, ignored: Collection[str] = ()) -> None:
+        for field in self._left.keys() - ignored:
+            reason = f"this server does not support it{suggestion(field, self._known)}"
+            raise unsupported(self.name(field[:LONGEST_ECHO]), reason)

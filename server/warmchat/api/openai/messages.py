@@ -1,0 +1,101 @@
+"""Turns Chat Completions' messages, and Responses' input items, into ours."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+from warmchat.api.openai.errors import invalid, renamed, unsupported
+from warmchat.api.openai.fields import Fields
+from warmchat.protocol.frames import SentMessage
+from warmchat.protocol.messages import ImageUrl, Message, images_in
+
+TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text")
+
+
+def _part(part: Fields) -> dict[str, Any]:
+    kind = part.need("type", str)
+    if kind in (*TEXT_KINDS, "refusal"):
+        return {"type": "text", "text": part.need("refusal" if kind == "refusal" else "text", str)}
+    if kind == "input_image":
+        part.only("file_id")
+        return {"type": "image_url", "image_url": {"url": part.need("image_url", str), "detail": part.any("detail")}}
+    if kind == "image_url":
+        return {"type": "image_url", "image_url": part.any("image_url")}
+    raise unsupported(part.name("type"), "this server takes text and images only")
+
+
+def _content(message: Fields, field: str) -> Any:
+    given = message.any(field)
+    if not isinstance(given, list):
+        return given
+    return [_part(Fields(part, f"{message.name(field)}.{index}")) for index, part in enumerate(given)]
+
+
+def _call(name: str, arguments: str, call_id: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Gathered:
+    """Clients send back whatever they were given, so fields that we do not know are passed over here."""
+
+    def __init__(self, *, system_is_fixed: bool) -> None:
+        self._system_is_fixed = system_is_fixed
+        self.messages: list[Message] = []
+        self.images: list[tuple[str, ImageUrl]] = []
+
+    def add_chat(self, message: Fields) -> None:
+        message.only("audio")
+        message.only("function_call")
+        calls = []
+        for call in message.each("tool_calls"):
+            call.only("type", "function")
+            function = call.inner("function")
+            calls.append(
+                _call(function.need("name", str), function.take("arguments", str) or "{}", call.need("id", str))
+            )
+        role, content = message.any("role"), _content(message, "content")
+        if role == "assistant" and content is None:
+            content = message.take("refusal", str) or ""
+        reasoning = message.take("reasoning_content", str) or message.take("reasoning", str)
+        given = {"role": role, "content": content, "reasoning": reasoning, "tool_calls": calls}
+        added = self._add(given | {"tool_call_id": message.any("tool_call_id")}, {"": message.place})
+        if name := message.take("name", str):
+            added["name"] = name
+
+    def add_items(self, items: Iterable[Fields]) -> None:
+        """A reply's reasoning, text and calls are items of their own, and one message of ours."""
+        reply: dict[str, Any] | None = None
+        for item in items:
+            kind = item.take("type", str) or "message"
+            if kind == "function_call":
+                item.only("namespace")
+                call = _call(item.need("name", str), item.need("arguments", str), item.need("call_id", str))
+                reply = reply or self._add({"role": "assistant", "content": ""}, {})
+                reply.setdefault("tool_calls", []).append(call)
+            elif kind == "reasoning":
+                text = "".join(_part(part).get("text", "") for part in item.each("content"))
+                reply = self._add({"role": "assistant", "content": "", "reasoning": text}, {}) if text else reply
+            elif kind == "function_call_output":
+                given = {"role": "tool", "content": _content(item, "output"), "tool_call_id": item.need("call_id", str)}
+                self._add(given, {"": item.place, "content": item.name("output")})
+                reply = None
+            elif kind == "message":
+                added = self._add({"role": item.any("role"), "content": _content(item, "content")}, {"": item.place})
+                if added["role"] == "assistant" and reply and not reply["content"]:
+                    reply["content"] = self.messages.pop()["content"]
+                else:
+                    reply = added if added["role"] == "assistant" else None
+            else:
+                raise unsupported(item.name("type"), f"this server takes no {kind[:64]!r} items")
+
+    def _add(self, given: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+        with renamed(names):
+            body = SentMessage.parse(given).body()
+            if self._system_is_fixed and body["role"] == "system":
+                raise invalid("role", "this server sets the system prompt itself")
+        place = names.get("content", f"{names.get('')}.content")
+        for index, part in enumerate(body["content"] if isinstance(body["content"], list) else ()):
+            self.images += [(f"{place}.{index}", image) for image in images_in([part])]
+        message = {"id": secrets.token_hex(8), "parent": "", "turn": "", **body}
+        self.messages.append(cast(Message, message))
+        return message

@@ -1,0 +1,96 @@
+"""Turns the fields that both APIs have into our options."""
+
+from typing import Any
+
+from warmchat.api.openai.errors import invalid, renamed, unsupported
+from warmchat.api.openai.fields import Fields
+from warmchat.generation.model import LoadedModel
+from warmchat.protocol.options import Options
+
+# They concern billing, tracing and caching, and never the result.
+HABITS = frozenset(
+    {"model", "user", "metadata", "safety_identifier", "service_tier", "stream_options", "storage_routing"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+)
+# Ours under their own names, which for many are OpenAI's too.
+SHARED = (
+    *("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("parallel_tool_calls", "top_k", "min_p", "min_tokens", "stop_token_ids", "repetition_penalty", "bad_words"),
+    *("word_bias", "soft_prompt", "beams", "length_penalty", "draft_tokens", "template_args"),
+)
+TOOL_HABITS = ("cache_control", "output_schema", "defer_loading")
+
+
+class Translation:
+    """Our options as they are gathered, and the field of the request that each came from."""
+
+    def __init__(self, request: Fields, model: LoadedModel) -> None:
+        self._request, self._variables = request, model.prompts.template.variables
+        self._given: dict[str, Any] = {"overflow": "error"}
+        self.names = {"options": ""}
+        for name in SHARED:
+            self.put(name, request.any(name), name)
+        self.put("template_args", request.any("chat_template_kwargs"), "chat_template_kwargs")
+
+    def put(self, option: str, value: Any, field: str) -> None:
+        if value is not None:
+            self._given[option], self.names[f"options.{option}"] = value, field
+
+    def options(self) -> Options:
+        with renamed({ours.removeprefix("options").lstrip("."): theirs for ours, theirs in self.names.items()}):
+            return Options.parse(self._given)
+
+    def tools(self, *, nested: bool) -> None:
+        """Chat Completions has a function's own fields `nested` under `function`."""
+        tools = []
+        for index, tool in enumerate(self._request.each("tools")):
+            tool.only("type", "function")
+            own = tool.inner("function") if nested else tool
+            function = {name: own.any(name) for name in ("name", "description", "parameters", "strict")}
+            own.finish(TOOL_HABITS)
+            tools.append({"function": function})
+            self.names[f"options.tools.{index}.function"] = own.place
+        self.put("tools", tools or None, "tools")
+        choice = self._request.any("tool_choice")
+        self.put("tool_choice", self._choice(choice, nested) if isinstance(choice, dict) else choice, "tool_choice")
+
+    def _choice(self, given: dict[str, Any], nested: bool) -> Any:
+        def name_in(tool: Fields) -> str:
+            tool.only("type", "function")
+            return (tool.inner("function") if nested else tool).need("name", str)
+
+        choice = Fields(given, "tool_choice")
+        if given.get("type") != "allowed_tools":
+            return {"type": "function", "function": {"name": name_in(choice)}}
+        allowed = choice.inner("allowed_tools") if nested else choice
+        self.put("allowed_tools", list(map(name_in, allowed.each("tools"))), "tool_choice")
+        return allowed.take("mode", str) or "auto"
+
+    def format(self, given: Fields, *, nested: bool) -> None:
+        kind = given.take("type", str) or "text"
+        if kind == "json_schema":
+            schema = (given.inner("json_schema") if nested else given).take("schema", dict)
+            self.put("json_schema", {"type": "object"} if schema is None else schema, given.place)
+        elif kind == "json_object":
+            self.put("json_schema", {"type": "object"}, given.place)
+        elif kind != "text":
+            raise unsupported(given.name("type"), "expected text, json_object or json_schema")
+
+    def effort(self, effort: str | None, field: str) -> None:
+        """The template has levels, or a switch, or the model does not reason at all."""
+        arguments = self._given.get("template_args", {})
+        if effort is None or not isinstance(arguments, dict):
+            return
+        if "reasoning_effort" in self._variables:
+            self._given["template_args"] = {"reasoning_effort": effort} | arguments
+        elif "enable_thinking" in self._variables and effort in ("none", "medium"):
+            self._given["template_args"] = {"enable_thinking": effort != "none"} | arguments
+        elif "enable_thinking" in self._variables:
+            raise unsupported(field, "this model's reasoning is only on or off: expected medium or none")
+        elif effort != "none":
+            raise unsupported(field, "this model's template has no control of reasoning")
+
+    def logprobs(self, wanted: bool, count: int | None) -> None:
+        if count and not wanted:
+            raise invalid("top_logprobs", "it needs logprobs: true")
+        self.put("logprobs", (count or 0) if wanted else None, "top_logprobs")

@@ -1,0 +1,160 @@
+"""A response as it grows, and the events that tell of it."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from warmchat.api.openai.errors import ApiError
+from warmchat.api.openai.scores import logprobs_of
+from warmchat.generation.model import LoadedModel
+from warmchat.generation.reply import Update
+from warmchat.protocol.messages import Call, TokenScore
+from warmchat.sessions.answers import Answers
+from warmchat.sessions.chains import PREFIX, ResponseId
+
+Event = dict[str, Any]
+
+
+class ResponseEvents:
+    """Send each event before asking for the next, as it shares its parts with the response."""
+
+    def __init__(self, own_id: ResponseId, echo: dict[str, Any], answers: Answers, model: LoadedModel) -> None:
+        options = answers.options
+        self._answers, self._vocabulary = answers, model.vocabulary
+        self._numbers = itertools.count()
+        self._output: list[dict[str, Any]] = []
+        self._open: dict[str, Any] | None = None
+        self._scores: list[TokenScore] = []  # of text that is still held back
+        self.response: dict[str, Any] = {
+            "id": str(own_id),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.name,
+            "status": "in_progress",
+            "output": self._output,
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "reasoning", "max_tool_calls")),
+            "background": False,
+            "service_tier": "default",
+            "temperature": options.temperature or 0,
+            "top_p": options.top_p or 1,
+            "presence_penalty": options.presence_penalty or 0,
+            "frequency_penalty": options.frequency_penalty or 0,
+            "top_logprobs": options.logprobs or 0,
+            "max_output_tokens": options.max_tokens,
+            "parallel_tool_calls": options.parallel_tool_calls is not False,
+            **echo,
+        }
+
+    def begin(self) -> Iterator[Event]:
+        yield self._event("created", response=self.response)
+        yield self._event("in_progress", response=self.response)
+
+    def take(self, update: Update) -> Iterator[Event]:
+        self._scores += update.scores
+        if update.reasoning:
+            yield from self._write("reasoning", update.reasoning)
+        if update.text:
+            yield from self._write("message", update.text)
+        if end := update.end:
+            if not end.calls and end.reason == "stop" and all(item["type"] != "message" for item in self._output):
+                yield from self._enter("message")
+            yield from self._leave("incomplete" if end.reason == "length" and not end.calls else "completed")
+            for call in end.calls:
+                yield from self._call(call)
+
+    def finish(self) -> None:
+        answers = self._answers
+        is_cut = any(each.end and each.end.reason == "length" for each in answers.all)
+        made, thought = sum(each.tokens for each in answers.all), sum(each.reasoning_tokens for each in answers.all)
+        self.response |= {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "completed_at": None if is_cut else int(time.time()),
+            "usage": {
+                "input_tokens": answers.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": answers.cached_tokens,
+                    "cache_write_tokens": answers.prompt_tokens - answers.cached_tokens,
+                },
+                "output_tokens": made,
+                "output_tokens_details": {"reasoning_tokens": thought},
+                "total_tokens": answers.prompt_tokens + made,
+            },
+        }
+
+    def last(self) -> Event:
+        return self._event(self.response["status"], response=self.response)
+
+    def fail(self, error: ApiError) -> Iterator[Event]:
+        """The SDKs read an error's fields from the event itself, and the specification has them under `error`."""
+        fields = error.fields()
+        yield fields | {
+            "type": "error",
+            "sequence_number": next(self._numbers),
+            "status": error.status,
+            "error": fields,
+        }
+        if self._open:
+            self._open["status"] = "incomplete"
+        cause = {"code": "server_error", "message": str(error)}
+        self.response |= {"status": "failed", "error": cause, "completed_at": None, "incomplete_details": None}
+        yield self.last()
+
+    def _event(self, kind: str, **fields: Any) -> Event:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _about_item(self, kind: str, **fields: Any) -> Event:
+        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+
+    def _add(self, prefix: str, **fields: Any) -> Event:
+        """An item's id holds its response's, so that a reference to it can be followed."""
+        index = len(self._output)
+        item = {"id": f"{prefix}_{self.response['id'].removeprefix(PREFIX)}_{index}", "status": "in_progress", **fields}
+        self._output.append(item)
+        return self._event("output_item.added", output_index=index, item=item)
+
+    def _done(self, status: str) -> Event:
+        self._output[-1]["status"] = status
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _enter(self, kind: str) -> Iterator[Event]:
+        if self._open and self._open["type"] == kind:
+            return
+        yield from self._leave("completed")
+        part: dict[str, Any]
+        if kind == "message":
+            yield self._add("msg", type=kind, role="assistant", content=[])
+            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        else:
+            yield self._add("rs", type=kind, summary=[], content=[])
+            part = {"type": "reasoning_text", "text": ""}
+        self._open = self._output[-1]
+        self._open["content"].append(part)
+        yield self._about_item("content_part.added", content_index=0, part=part)
+
+    def _write(self, kind: str, text: str) -> Iterator[Event]:
+        yield from self._enter(kind)
+        part, scores = self._output[-1]["content"][0], {}
+        part["text"] += text
+        if kind == "message":
+            scores["logprobs"], self._scores = logprobs_of(self._scores, self._vocabulary), []
+            part["logprobs"] += scores["logprobs"]
+        yield self._about_item(f"{part['type']}.delta", content_index=0, delta=text, **scores)
+
+    def _leave(self, status: str) -> Iterator[Event]:
+        if not self._open:
+            return
+        part, self._open = self._open["content"][0], None
+        whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+        yield self._about_item(f"{part['type']}.done", content_index=0, **whole)
+        yield self._about_item("content_part.done", content_index=0, part=part)
+        yield self._done(status)
+
+    def _call(self, call: Call) -> Iterator[Event]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        yield self._add("fc", type="function_call", call_id=call["id"], name=name, arguments="")
+        yield self._about_item("function_call_arguments.delta", delta=arguments)
+        self._output[-1]["arguments"] = arguments
+        yield self._about_item("function_call_arguments.done", name=name, arguments=arguments)
+        yield self._done("completed")

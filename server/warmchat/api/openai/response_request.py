@@ -1,0 +1,90 @@
+"""Reads a request to create a response."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from warmchat.api.openai.errors import invalid
+from warmchat.api.openai.fields import Fields
+from warmchat.api.openai.options import HABITS, Translation
+from warmchat.protocol.options import Options
+from warmchat.sessions.services import Services
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseRequest:
+    items: list[Any]
+    instructions: str | None
+    previous: str | None
+    store: bool
+    generate: bool
+    options: Options
+    names: dict[str, str]  # see `renamed`
+    echo: dict[str, Any]  # what the response repeats of it
+
+
+def _labels(request: Fields) -> dict[str, Any]:
+    metadata = request.take("metadata", dict) or {}
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise invalid("metadata", "its values must be strings")
+    return {"metadata": metadata} | {
+        name: request.take(name, str) for name in ("user", "safety_identifier", "prompt_cache_key")
+    }
+
+
+def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]:
+    """As they were understood, so that nothing unchecked is stored or sent back."""
+    choice: Any = options.tool_choice or "auto"
+    if options.allowed_tools:
+        allowed = [{"type": "function", "name": name} for name in options.allowed_tools]
+        choice = {"type": "allowed_tools", "mode": choice, "tools": allowed}
+    elif isinstance(choice, dict):
+        choice = {"type": "function", **choice["function"]}
+    shape: dict[str, Any] = {"type": given.get("type") or "text"}
+    if shape["type"] == "json_schema":
+        shape |= {
+            "name": str(given.get("name", "")),
+            "description": None,
+            "schema": options.json_schema,
+            "strict": True,
+        }
+    tools = [{"type": "function", **tool.function.model_dump()} for tool in options.tools or ()]
+    return {"tools": tools, "tool_choice": choice, "text": {"format": shape}}
+
+
+def read_request(request: Fields, services: Services) -> ResponseRequest:
+    items = request.any("input")
+    if not isinstance(items, str | list | None):
+        raise invalid("input", "expected a string or an array of items")
+    instructions, previous = request.take("instructions", str), request.take("previous_response_id", str)
+    if instructions and services.settings.system_prompt is not None:
+        raise invalid("instructions", "this server sets the system prompt itself")
+    store = request.take("store", bool) is not False
+    generate = request.take("generate", bool) is not False
+    generate &= not request.inner("prompt_cache_options").take("prewarm", bool)
+    ours = Translation(request, services.generator.model)
+    ours.put("max_tokens", request.any("max_output_tokens"), "max_output_tokens")
+    truncation = request.take("truncation", str) or "disabled"
+    if truncation not in ("auto", "disabled"):
+        raise invalid("truncation", "expected auto or disabled")
+    ours.put("overflow", "trim" if truncation == "auto" else None, "truncation")
+    ours.tools(nested=False)
+    text, reasoning = request.inner("text"), request.inner("reasoning")
+    shape = text.take("format", dict) or {}
+    ours.format(Fields(shape, "text.format"), nested=False)
+    text.only("verbosity", "medium")
+    text.finish()
+    ours.effort(reasoning.take("effort", str), "reasoning.effort")
+    reasoning.only("context", "auto")
+    reasoning.only("mode", "standard")
+    reasoning.finish({"summary", "generate_summary"})  # the reasoning itself is given
+    count, included = request.take("top_logprobs", int), request.take("include", list) or []
+    ours.logprobs(bool(count) or "message.output_text.logprobs" in included, count)
+    request.only("background", False)
+    request.only("context_management", [])
+    echo = _labels(request)
+    request.finish(HABITS | {"max_tool_calls"})  # that limits built-in tools, of which there are none
+    options = ours.options()
+    echo |= {"instructions": instructions, "previous_response_id": previous, "store": store, "truncation": truncation}
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items or []
+    echo |= _tools_and_format(options, shape)
+    return ResponseRequest(items, instructions, previous, store, generate, options, ours.names, echo)

@@ -1,0 +1,134 @@
+"""Creates a response, for either transport, and the HTTP routes of `/v1/responses`."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+
+from warmchat.api.openai.errors import ApiError, invalid, renamed, unsupported
+from warmchat.api.openai.exchange import Exchange
+from warmchat.api.openai.fields import Fields
+from warmchat.api.openai.messages import Gathered
+from warmchat.api.openai.response_events import Event, ResponseEvents
+from warmchat.api.openai.response_request import ResponseRequest, read_request
+from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
+from warmchat.cache.interface import NO_SESSION
+from warmchat.generation.exchanges import system_message
+from warmchat.protocol.messages import Message
+from warmchat.sessions.answers import Answers, Question, answering
+from warmchat.sessions.chains import ResponseId, check_size, size_of
+from warmchat.sessions.services import Services
+
+Emit = Callable[[Iterable[Event]], Awaitable[None]]
+
+# When there is nothing to reply to yet, this lets the template write what comes before a user's text.
+UNASKED = Message(id="unasked", parent="", turn="", role="user", content="?")
+
+
+async def _inputs(request: ResponseRequest, kept: ResponseStore, services: Services) -> Gathered:
+    items = []
+    for index, item in enumerate(request.items):
+        is_reference = isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"})
+        if is_reference and not (item := await kept.item(Fields(item, f"input.{index}").need("id", str))):
+            raise ApiError(404, "item_not_found", f"input.{index}: there is no such item", f"input.{index}")
+        items.append(Fields(item, f"input.{index}"))
+    gathered = Gathered(system_is_fixed=services.settings.system_prompt is not None)
+    gathered.add_items(items)
+    return gathered
+
+
+def _path(request: ResponseRequest, history: History, inputs: list[Message]) -> list[Message]:
+    # A response that only warmed the cache has an empty reply, and so has one that was deleted.
+    said = [each for each in history.path if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
+    path = [*([system_message(request.instructions)] if request.instructions else []), *said, *inputs]
+    if request.generate and not path:
+        raise invalid("input", "there is nothing to reply to")
+    return path if request.generate or (path and path[-1]["role"] in ("user", "tool")) else [*path, UNASKED]
+
+
+def _reply(own_id: ResponseId, answers: Answers, response: dict[str, Any]) -> Message:
+    reply = Message(id=own_id.reply, parent="", turn="", role="assistant", content="", reason="stop", response=response)
+    made = proposed = accepted = 0
+    if answers.all and (end := (answer := answers.all[0]).end):
+        reply["content"], reply["reason"] = answer.text, end.told_reason
+        made, proposed, accepted = answer.tokens, end.counts.proposed, end.counts.accepted
+        if answer.reasoning:
+            reply["reasoning"] = answer.reasoning
+        if end.calls:
+            reply["tool_calls"] = end.calls
+    reply["usage"] = {
+        "prompt_tokens": answers.prompt_tokens,
+        "cached_tokens": answers.cached_tokens,
+        "completion_tokens": made,
+        "proposed_tokens": proposed,
+        "accepted_tokens": accepted,
+    }
+    return reply
+
+
+async def create(services: Services, kept: ResponseStore, owner: str, fields: Fields, emit: Emit) -> Event | ApiError:
+    """Gives the response, or an error that its events have already told of. An earlier error is raised."""
+    request = read_request(fields, services)
+    if not (history := await kept.find(request.previous) if request.previous else History()):
+        raise previous_not_found()
+    inputs = await _inputs(request, kept, services)
+    check_size(history.size + size_of(inputs.messages), services.settings)
+    own_id = ResponseId.new(history.stored.chain if history.stored else None)
+    path = _path(request, history, inputs.messages)
+    # Deleting a stored response frees the KV of all that goes on from it, stored or not.
+    cache = kept.cache_name(own_id) if request.store or history.stored else NO_SESSION
+    question = Question(
+        owner, path, request.options, inputs.images, int(request.generate), cache, history.memo, history.today
+    )
+    with renamed(request.names | {"content": "input", "messages": "input"}):
+        async with answering(services, question) as answers:
+            events = ResponseEvents(own_id, request.echo, answers, services.generator.model)
+            await emit(events.begin())
+            try:
+                async for _, update in answers.updates():
+                    await emit(events.take(update))
+                events.finish()
+                messages = [*inputs.messages, _reply(own_id, answers, events.response)]
+                if request.store:
+                    await kept.store(own_id, history, messages)
+                else:
+                    kept.remember(own_id, history, messages)
+            except ClientDisconnect:
+                raise
+            except Exception as error:
+                await emit(events.fail(failure := ApiError.of(error)))
+                return failure
+    await emit([events.last()])
+    return events.response
+
+
+async def post(exchange: Exchange) -> dict[str, Any] | None:
+    fields = Fields(exchange.body)
+    is_streamed = fields.take("stream", bool)
+
+    async def emit(events: Iterable[Event]) -> None:
+        if is_streamed:
+            await exchange.events(events)
+        else:
+            list(events)  # they build the response
+
+    kept = ResponseStore(exchange.backend, exchange.owner)
+    outcome = await create(exchange.backend.services, kept, exchange.owner, fields, emit)
+    if is_streamed:
+        return None
+    if isinstance(outcome, ApiError):
+        raise outcome
+    return outcome
+
+
+async def one_response(exchange: Exchange) -> dict[str, Any]:
+    kept, request = ResponseStore(exchange.backend, exchange.owner), exchange.request
+    wanted: str = request.path_params["id"]
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise unsupported("stream", "a response's events are not kept")
+    if request.method == "DELETE":
+        if await kept.delete(wanted):
+            return {"id": wanted, "object": "response.deleted", "deleted": True}
+    elif history := await kept.find(wanted):
+        return history.path[-1]["response"]
+    raise ApiError(404, "not_found", "there is no such response")

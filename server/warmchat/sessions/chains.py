@@ -1,0 +1,115 @@
+"""Stored responses. Those that follow from one another are one session, and each is a branch of its tree."""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import ROOT, Message
+from warmchat.protocol.transcript import Transcript
+from warmchat.sessions.log import Entry, SessionLog
+from warmchat.sessions.placement import title_of
+from warmchat.settings import Settings
+from warmchat.store.interface import Meta
+
+PREFIX = "resp_"
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseId:
+    """It is also the turn of the response's messages."""
+
+    chain: str
+    reply: str  # the id of the message that holds the response
+
+    @classmethod
+    def new(cls, chain: str | None = None) -> Self:
+        return cls(chain or secrets.token_hex(12), secrets.token_hex(8))
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = re.fullmatch(PREFIX + "([0-9a-f]{24})([0-9a-f]{16})", text)
+        return cls(match[1], match[2]) if match else None
+
+    @property
+    def session(self) -> str:
+        return f"resp-{self.chain}"
+
+    def __str__(self) -> str:
+        return f"{PREFIX}{self.chain}{self.reply}"
+
+
+def size_of(messages: Sequence[Message]) -> int:
+    return sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in messages)
+
+
+def check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_session:
+        text = f"input: the conversation would hold {size} bytes, and the limit is {settings.max_session}"
+        raise Refusal("invalid", f"{text} (--max-session)", field="input")
+
+
+def reply_of(transcript: Transcript, response: ResponseId) -> Message | None:
+    message = transcript.messages.get(response.reply)
+    return message if message and "response" in message else None
+
+
+def _turn(key: str, messages: Sequence[Message], head: Message) -> list[Entry]:
+    return [
+        ({"type": "turn.started", "turn": key, "messages": [*messages, head]}, None),
+        ({"type": "turn.done", "turn": key, "message": head}, None),
+    ]
+
+
+async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | None, model: str) -> bool:
+    """Store a response's input and then its reply. False if the one that it comes `after` is gone."""
+    *inputs, reply = messages
+    if reply["id"] in log.transcript.messages:  # by a write whose outcome was unknown
+        return True
+    if after and not reply_of(log.transcript, after):
+        return False
+    meta = log.meta or Meta(model, time.time(), time.time())
+    usage = {
+        name: meta.usage.get(name, 0) + count for name, count in dict(reply["usage"]).items() if isinstance(count, int)
+    }
+    meta = replace(
+        meta, model=model, updated=time.time(), head=reply["id"], size=meta.size + size_of(messages), usage=usage
+    )
+    await log.write(_turn(reply["turn"], inputs, reply), meta, title=title_of(inputs), keep_from=log.seq)
+    return True
+
+
+def needed_without(transcript: Transcript, response: ResponseId) -> set[str]:
+    """The messages that other responses, or turns of the native protocol, rest on."""
+    needed = {ROOT}
+    for message in transcript.messages.values():
+        is_kept = message["id"] != response.reply if "response" in message else not message["turn"].startswith(PREFIX)
+        name = message["id"] if is_kept else ROOT
+        while name not in needed:
+            needed.add(name)
+            name = transcript.messages[name]["parent"]
+    return needed - {ROOT}
+
+
+async def remove(log: SessionLog, response: ResponseId) -> None:
+    """Messages cannot leave a tree, so those that nothing needs any more are emptied."""
+    assert log.meta
+    transcript, needed = log.transcript, needed_without(log.transcript, response)
+    changed: dict[str, Message] = {}
+    for message in transcript.path(response.reply):
+        name = message["id"]
+        if name not in needed:
+            changed[name] = Message(
+                id=name, parent=message["parent"], turn=message["turn"], role=message["role"], content=""
+            )
+        elif name == response.reply:
+            changed[name] = message.copy()
+            del changed[name]["response"]
+    freed = size_of([transcript.messages[name] for name in changed]) - size_of(list(changed.values()))
+    head = changed.pop(transcript.head, transcript.messages[transcript.head])
+    entries = _turn(f"{PREFIX}{secrets.token_hex(8)}", list(changed.values()), head)
+    await log.write(entries, replace(log.meta, size=log.meta.size - freed), keep_from=log.seq + 1)
