@@ -76,7 +76,7 @@ async def test_images_are_fitted_to_a_frame_and_kept_by_edit_regenerate_export_a
 
     copy = (await server.stored(page.url.split("#")[1])).messages
     first, edited = [images_in(message["content"]) for message in copy if message["role"] == "user"]
-    untouched, scaled = [base64.b64decode(url.partition(",")[2]) for url in edited]
+    untouched, scaled = [base64.b64decode(image["url"].partition(",")[2]) for image in edited]
     upright = Image.open(io.BytesIO(scaled))
     red, green, _ = upright.getpixel((upright.width - 5, 5))
     assert first == edited and untouched == small
