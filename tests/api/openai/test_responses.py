@@ -147,6 +147,8 @@ async def test_formats_choices_and_truncation(start_server):
         await ask(client, long)
     assert (await ask(client, long, instructions="Kept", truncation="auto")).output_text == "hi"
     assert said(server)[0] == "Kept" and len(said(server)) < 9
+    await ask(client, "say hi", instructions="Mine", text={"verbosity": "low"}, reasoning={"effort": "none"})
+    assert said(server)[0] == "Mine\n\nKeep your answers short."
     for fields in ({"background": True}, {"conversation": "c"}, {"prompt": {"id": "p"}}):
         with pytest.raises(openai.BadRequestError) as refused:
             await ask(client, "hi", **fields)

@@ -7,7 +7,7 @@ from typing import Any
 from warmchat.api.openai.errors import invalid, renamed
 from warmchat.api.openai.exchange import Exchange
 from warmchat.api.openai.fields import Fields
-from warmchat.api.openai.messages import Gathered
+from warmchat.api.openai.messages import Gathered, verbosity_hint, with_hint
 from warmchat.api.openai.options import HABITS, Translation
 from warmchat.api.openai.scores import logprobs_of
 from warmchat.generation.reply import Update
@@ -20,7 +20,8 @@ IGNORED = HABITS | {"store", "prediction"}  # a prediction is only a hint for sp
 
 def _question(exchange: Exchange, request: Fields) -> tuple[Question, dict[str, str]]:
     services = exchange.backend.services
-    gathered = Gathered(system_is_fixed=services.settings.system_prompt is not None)
+    is_fixed = services.settings.system_prompt is not None
+    gathered = Gathered(system_is_fixed=is_fixed)
     for message in request.each("messages"):
         gathered.add_chat(message)
     if not gathered.messages:
@@ -33,13 +34,13 @@ def _question(exchange: Exchange, request: Fields) -> tuple[Question, dict[str, 
     ours.effort(request.take("reasoning_effort", str), "reasoning_effort")
     ours.logprobs(bool(request.take("logprobs", bool)), request.take("top_logprobs", int))
     request.only("modalities", ["text"])
-    request.only("verbosity", "medium")
+    path = with_hint(gathered.messages, verbosity_hint(request, system_is_fixed=is_fixed))
     request.only("functions", [])
     count = request.take("n", int)
     if count is not None and not 1 <= count <= MOST_CHOICES:
         raise invalid("n", f"expected 1 to {MOST_CHOICES}")
     request.finish(IGNORED)
-    return Question(exchange.owner, gathered.messages, ours.options(), gathered.images, count or 1), ours.names
+    return Question(exchange.owner, path, ours.options(), gathered.images, count or 1), ours.names
 
 
 class Completion:

@@ -6,10 +6,12 @@ from typing import Any, cast
 
 from warmchat.api.openai.errors import invalid, renamed, unsupported
 from warmchat.api.openai.fields import Fields
+from warmchat.generation.exchanges import system_message
 from warmchat.protocol.frames import SentMessage
-from warmchat.protocol.messages import ImageUrl, Message, images_in
+from warmchat.protocol.messages import ImageUrl, Message, images_in, text_of
 
 TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text")
+VERBOSITY = {"low": "Keep your answers short.", "medium": None, "high": "Answer in full detail."}
 
 
 def _part(part: Fields) -> dict[str, Any]:
@@ -99,3 +101,19 @@ class Gathered:
         message = {"id": secrets.token_hex(8), "parent": "", "turn": "", **body}
         self.messages.append(cast(Message, message))
         return message
+
+
+def verbosity_hint(request: Fields, *, system_is_fixed: bool) -> str | None:
+    """Open models have no such control, so it is put in words. The Agents SDK asks for `low` unless told otherwise."""
+    level = request.take("verbosity", str) or "medium"
+    if level not in VERBOSITY:
+        raise invalid(request.name("verbosity"), "expected low, medium or high")
+    if VERBOSITY[level] and system_is_fixed:
+        raise unsupported(request.name("verbosity"), "this server sets the system prompt itself")
+    return VERBOSITY[level]
+
+
+def with_hint(path: list[Message], hint: str | None) -> list[Message]:
+    if hint and path and path[0]["role"] == "system":
+        return [system_message(f"{text_of(path[0])}\n\n{hint}"), *path[1:]]
+    return [system_message(hint), *path] if hint else path

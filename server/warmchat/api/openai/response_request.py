@@ -5,6 +5,7 @@ from typing import Any
 
 from warmchat.api.openai.errors import invalid
 from warmchat.api.openai.fields import Fields
+from warmchat.api.openai.messages import verbosity_hint
 from warmchat.api.openai.options import HABITS, Translation
 from warmchat.protocol.options import Options
 from warmchat.sessions.services import Services
@@ -14,6 +15,7 @@ from warmchat.sessions.services import Services
 class ResponseRequest:
     items: list[Any]
     instructions: str | None
+    hint: str | None
     previous: str | None
     store: bool
     generate: bool
@@ -71,7 +73,7 @@ def read_request(request: Fields, services: Services) -> ResponseRequest:
     text, reasoning = request.inner("text"), request.inner("reasoning")
     shape = text.take("format", dict) or {}
     ours.format(Fields(shape, "text.format"), nested=False)
-    text.only("verbosity", "medium")
+    hint = verbosity_hint(text, system_is_fixed=services.settings.system_prompt is not None)
     text.finish()
     ours.effort(reasoning.take("effort", str), "reasoning.effort")
     reasoning.only("context", "auto")
@@ -87,4 +89,4 @@ def read_request(request: Fields, services: Services) -> ResponseRequest:
     echo |= {"instructions": instructions, "previous_response_id": previous, "store": store, "truncation": truncation}
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items or []
     echo |= _tools_and_format(options, shape)
-    return ResponseRequest(items, instructions, previous, store, generate, options, ours.names, echo)
+    return ResponseRequest(items, instructions, hint, previous, store, generate, options, ours.names, echo)

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from warmchat.api.openai.errors import ApiError, invalid, renamed, unsupported
 from warmchat.api.openai.exchange import Exchange
 from warmchat.api.openai.fields import Fields
-from warmchat.api.openai.messages import Gathered
+from warmchat.api.openai.messages import Gathered, with_hint
 from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_request import ResponseRequest, read_request
 from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
@@ -74,7 +74,7 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
     inputs = await _inputs(request, kept, services)
     check_size(history.size + size_of(inputs.messages), services.settings)
     own_id = ResponseId.new(history.stored.chain if history.stored else None)
-    path = _path(request, history, inputs.messages)
+    path = with_hint(_path(request, history, inputs.messages), request.hint)
     # Deleting a stored response frees the KV of all that goes on from it, stored or not.
     cache = kept.cache_name(own_id) if request.store or history.stored else NO_SESSION
     question = Question(
