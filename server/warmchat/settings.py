@@ -108,6 +108,10 @@ class Settings(BaseModel):
         "Storage", platformdirs.user_cache_path("warmchat"), "Where packed weights and KV are kept."
     )
     redis_url: str | None = _flag("Storage", None, "Keep the sessions in this Redis instead.", secret=True)
+    redis_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = _flag(
+        "Storage", "warmchat", "What the Redis keys begin with."
+    )
+    lease: Seconds = _flag("Storage", "5s", "How long a silent replica keeps a reply before another carries it on.")
     session_ttl: Seconds | None = _flag("Storage", None, "Delete a session this long after its last turn, such as 30d.")
 
     host: str = _flag("Access", "127.0.0.1", "The address to listen on.")
