@@ -140,3 +140,5 @@ class Settings(BaseModel):
     max_backlog: Size = _flag("Limits", "4MB", "Unsent frames at which a socket is too slow.")
     detach_timeout: Seconds = _flag("Limits", "120s", "How long a turn goes on with no socket attached.")
     heartbeat: Seconds = _flag("Limits", "15s", "Silence after which a heartbeat is sent.")
+
+    log_format: Literal["text", "json"] = _flag("Logs", "text", "text, or json for one object a line.")
