@@ -37,7 +37,13 @@ def _load_model(settings: Settings, progress: Callable[[str, int, int], None]) -
     return load_model(settings, progress)
 
 
-async def _start_engine(backend: Backend, load: Loader, cleanup: AsyncExitStack) -> None:
+async def _open_store(settings: Settings) -> Store:
+    if settings.redis_url:
+        return await RedisStore.open(settings.redis_url, settings.redis_prefix, settings.lease)
+    return await SqliteStore.open(settings.data_dir)
+
+
+async def _start_engine(backend: Backend, load: Loader) -> None:
     model: Future[LoadedModel] = Future()
 
     def work() -> None:
@@ -50,7 +56,7 @@ async def _start_engine(backend: Backend, load: Loader, cleanup: AsyncExitStack)
     # A daemon, so that a download does not hold up an exit.
     threading.Thread(target=work, name="load", daemon=True).start()
     generator = backend.services.generator = Generator(await asyncio.wrap_future(model))
-    cleanup.push_async_callback(asyncio.to_thread, generator.close)
+    backend.sessions.open()
     if not backend.services.settings.no_read_ahead:
         generator.read_system_prompt()
 
@@ -61,12 +67,11 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         async with AsyncExitStack() as cleanup:
-            url = settings.redis_url
-            store: Store = await RedisStore.open(url) if url else await SqliteStore.open(settings.data_dir)
+            store = await _open_store(settings)
             cleanup.push_async_callback(store.close)
             services = Services(settings, store)
             backend = app.state.backend = Backend(auth, services, Sessions(services))
-            backend.loading = services.spawn(_start_engine(backend, load, cleanup))
+            backend.loading = services.spawn(_start_engine(backend, load))
             try:
                 yield
             finally:

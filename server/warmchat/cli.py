@@ -106,6 +106,26 @@ def extension(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new 
 
 
 @app.command()
+def migrate(
+    redis_url: Annotated[str, typer.Option(envvar="WARMCHAT_REDIS_URL", help="The Redis to copy them to.")],
+    data_dir: Annotated[str | None, typer.Option(envvar="WARMCHAT_DATA_DIR", help="The server's data folder.")] = None,
+    redis_prefix: Annotated[str | None, typer.Option(envvar="WARMCHAT_REDIS_PREFIX", help="As for serve.")] = None,
+) -> None:
+    """Copy a stopped server's sessions from SQLite into Redis. The SQLite file is kept."""
+    from warmchat.store import migration
+
+    try:
+        settings = parse_settings({"data_dir": data_dir, "redis_prefix": redis_prefix})
+        tally = asyncio.run(migration.migrate(settings.data_dir, redis_url, settings.redis_prefix))
+    except StartupError as error:
+        _fail(error)
+    print(f"{tally.copied} sessions copied, and {tally.already_there} were there already")
+    if tally.different:
+        names = ", ".join(f"{key.owner}/{key.id}" for key in tally.different[:10])
+        _fail(f"{len(tally.different)} were left out, as Redis has different sessions with their names: {names}")
+
+
+@app.command()
 def bench(
     url: Url = DEFAULT_URL,
     token: Token = None,

@@ -17,7 +17,9 @@ LONG = {"max_tokens": 800, "options": {"temperature": 6, "seed": 3, "stop": "zzz
 
 
 def parrot_process(folder, store):
-    return ServerProcess(folder, *(["--redis-url", store["redis_url"]] if store else []), module="tests.support.parrot")
+    return ServerProcess(
+        folder, *(["--redis-url", store["redis_url"], "--lease", "1s"] if store else []), module="tests.support.parrot"
+    )
 
 
 async def undisturbed(server):
@@ -158,10 +160,8 @@ async def test_a_send_that_was_stored_but_not_confirmed_runs_once(server, monkey
 
     monkeypatch.setattr(store, "append", answer_lost)
     assert (await wire.refused("say once", turn="t"))["code"] == "store_unavailable"
-    assert (await wire.closed()).code == 1012
-    again = await Wire.open(server, cursor=wire.ready["cursor"])
-    assert (await again.done("t"))["content"] == "once"
-    assert (await again.refused("say once", turn="t"))["code"] == "duplicate_turn"
+    assert (await wire.done("t"))["content"] == wire.text("t") == "once"
+    assert (await wire.refused("say once", turn="t"))["code"] == "duplicate_turn"
 
 
 async def test_a_log_that_lost_its_tail_gives_a_snapshot_and_the_reply_still_ends(start_server, redis_server, tmp_path):
@@ -178,13 +178,3 @@ async def test_a_log_that_lost_its_tail_gives_a_snapshot_and_the_reply_still_end
     again = await Wire.open(server, cursor=wire.events[-1]["cursor"])
     assert not again.ready["resumed"]
     assert (await again.done(turn))["content"] == again.ready["messages"][-1]["content"] + again.text(turn) == expected
-
-
-async def test_a_second_server_on_one_redis_fences_the_first_off(start_server, redis_server):
-    first, second = [await start_server(delay=0.002, redis_url=redis_server.url) for _ in range(2)]
-    expected, wire = await undisturbed(first), await Wire.open(first)
-    turn = await some_way_in(wire)
-    reply = await (await Wire.open(second)).done(turn)
-    assert reply["content"] == expected
-    assert (await first.stored("s")).messages[-1] == reply
-    assert expected.startswith(wire.text(turn))

@@ -33,7 +33,11 @@ async def settled(server, wire):
     await wire.expect("heartbeat")
     sessions = server.backend.sessions._open.values()
     await until(
-        lambda: not any(each._turn or (each._lookahead._task and not each._lookahead._task.done()) for each in sessions)
+        lambda: (
+            not any(
+                each.is_generating or (each._lookahead._task and not each._lookahead._task.done()) for each in sessions
+            )
+        )
     )
     await until(lambda: server.backend.services.generator.engine.at_rest)
 

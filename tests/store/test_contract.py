@@ -147,8 +147,8 @@ async def test_redis_carries_events_and_signals_to_another_process_even_after_a_
     await until(redis_server.client.pubsub_channels)
     await writer.append([extend(1)])
     await writer.delete(KEY)
-    await until(lambda: len(heard) == 4)
-    assert heard == [*events(0, 1), Signal("cancel", "t"), *events(1, 1), Signal("deleted")]
+    await until(lambda: len(heard) == 5)
+    assert heard == [*events(0, 1), Signal("cancel", "t"), Signal("missed"), *events(1, 1), Signal("deleted")]
     assert redis_server.client.keys() == ["warmchat:format"]
     await writer.close()
     await follower.close()

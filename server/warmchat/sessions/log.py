@@ -8,7 +8,7 @@ from typing import Any
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.transcript import Transcript, messages_in
-from warmchat.store.interface import Append, Event, Meta, SessionKey, Stored, StoreUnavailable
+from warmchat.store.interface import Append, Event, Hold, Meta, SessionKey, Store, Stored, StoreUnavailable
 from warmchat.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ Entry = tuple[Frame, dict[str, Any] | None]  # an event's public and private par
 
 
 class Superseded(Exception):
-    """The store no longer holds what this log does: it has another writer, or has lost its tail."""
+    """The store no longer holds what this log does: it has another writer or a lost tail, or our lease ran out."""
 
 
 def cursor_of(event: Event) -> str:
@@ -42,22 +42,64 @@ def transcript_of(stored: Stored) -> Transcript:
 
 
 class SessionLog:
-    """It has one writer at a time, and after a failed write must be `reset` before the next."""
+    """It has one writer at a time, and after a failed write must be reloaded before the next."""
 
-    def __init__(self, key: SessionKey, journal: Journal, publish: Callable[[Frame], None]) -> None:
-        self.key, self._journal, self._publish = key, journal, publish
+    def __init__(
+        self,
+        key: SessionKey,
+        store: Store,
+        journal: Journal,
+        publish: Callable[[Frame], None],
+        fork: Callable[[], None],
+    ) -> None:
+        """`fork` is called when what has been published turns out not to lead to what the store holds."""
+        self.key, self._store, self._journal, self._publish, self._fork = key, store, journal, publish, fork
         self.reset(None)
         self.stale = True
         self.paused = False  # a patient write is waiting for the store
+        self._heard: list[Event] | None = None  # during a load
 
     def reset(self, stored: Stored | None) -> None:
         self.transcript = transcript_of(stored) if stored else Transcript()
         self.meta = stored.meta if stored else None
         self.turns = stored.turns if stored else {}
         self.events = stored.events if stored else []
-        self.stale = False
+        self.stale = False  # it must be reloaded before the next write
+        self.in_doubt = False  # and soon, as the store may hold events that have not been published
         # A new token fences off any write of ours that is still on its way.
-        self._writer, self._claimed = secrets.token_hex(6), False
+        self._writer, self._claimed, self._may_hold = secrets.token_hex(6), False, False
+
+    def doubt(self) -> None:
+        self.stale = self.in_doubt = True
+
+    async def reload(self) -> None:
+        if hold := self.hold:  # or we would have to wait for our own lease to run out
+            await self._store.leases.release([hold])
+        heard: list[Event] = []
+        self._heard = heard
+        was_in_doubt, self.in_doubt = self.in_doubt, False
+        try:
+            stored = await self._store.load(self.key)
+        except BaseException:
+            self.in_doubt |= was_in_doubt or bool(heard)
+            raise
+        finally:
+            self._heard = None
+        cursor, doubted_since = self.cursor, self.in_doubt
+        self.reset(stored)
+        if (missed := self.since(cursor)) is None:
+            self._fork()
+        for event in missed or ():
+            self._publish(frame_of(event))
+        for event in heard:
+            self.follow(event)
+        if doubted_since:
+            self.doubt()
+
+    @property
+    def hold(self) -> Hold | None:
+        """The lease that we have, or may have."""
+        return Hold(self.key, self._writer) if self._may_hold else None
 
     @property
     def seq(self) -> int:
@@ -80,13 +122,23 @@ class SessionLog:
         return None if index is None else self.events[index + 1 :]
 
     def follow(self, event: Event) -> bool:
-        """Take in an event from the store's feed. False if events are missing before it."""
-        if event.writer == self._writer or event.seq <= self.seq:
-            return True
-        self.stale = True  # the private state is the other writer's now
-        if event.seq > self.seq + 1:
+        """Take in an event from the store's feed, and say whether it was news.
+
+        Only the writer of our last event is sure to carry on from it: the store may have lost its tail meanwhile.
+        """
+        if self._heard is not None:
+            self._heard.append(event)
             return False
-        self._apply(event)
+        back = self.seq - event.seq
+        if event.writer == self._writer or back >= len(self.events):
+            return False
+        if back >= 0 and self.events[-1 - back].writer == event.writer:
+            return False
+        self.stale = True  # the private state is the other writer's now
+        if self.in_doubt or back != -1 or not self.events or self.events[-1].writer != event.writer:
+            self.doubt()
+        else:
+            self._apply(event)
         return True
 
     async def write(
@@ -102,18 +154,30 @@ class SessionLog:
         """Store, then send. A `patient` write waits for as long as the store is unavailable."""
         events = [Event(seq, self._writer, *entry) for seq, entry in enumerate(entries, self.seq + 1)]
         messages = [message for event in events for message in messages_in(event.frame)]
+        leased = events[-1].frame["type"] != "turn.done" if events else self.running_turn is not None
         append = Append(
-            self.key, self._writer, self.seq, events, not self._claimed, title, meta, messages, turns or {}, keep_from
+            self.key,
+            self._writer,
+            self.seq,
+            events,
+            not self._claimed,
+            title,
+            meta,
+            messages,
+            turns or {},
+            keep_from,
+            leased,
         )
+        self._may_hold |= leased
         try:
             if not await self._commit(append, patient) or self.seq != append.after:
                 raise Superseded
         except BaseException:
-            self.stale = True
+            self.doubt()
             raise
         finally:
             self.paused = False
-        self._claimed, self.meta = True, meta or self.meta
+        self._claimed, self.meta, self._may_hold = True, meta or self.meta, leased
         self.turns.update(append.turns)
         for event in events:
             self._apply(event)

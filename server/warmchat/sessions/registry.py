@@ -14,6 +14,9 @@ log = logging.getLogger(__name__)
 
 SWEEP_BATCH = 200
 STOP_SECONDS = 2.0
+FLUSH_SECONDS = 1.0  # that a hand-over waits for KV to reach the disk, where the next server may find it
+RENEWALS = 4  # in the time of one lease
+ORPHAN_SECONDS = 0.5
 
 
 class Sessions:
@@ -38,12 +41,63 @@ class Sessions:
         with self.use(key) as session:
             return await session.delete(unused_since)
 
+    def open(self) -> None:
+        """The model has loaded, so turns can run."""
+        for work in (self._renew_leases(), self._adopt_orphans(), self._hear_deletions()):
+            self._services.spawn(work)
+
     async def close(self) -> None:
+        """Stop the running turns, and hand them over to whichever server comes for them."""
+        services = self._services
+        services.stopping = True
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):
                 await asyncio.gather(*(session.suspend() for session in self._open.values()))
-                await self._services.journal.drain()
-        await self._services.stop()
+                await services.journal.drain()
+        await services.stop()
+        closing = asyncio.create_task(asyncio.to_thread(services.close_generator))
+        await asyncio.wait([closing], timeout=FLUSH_SECONDS)
+        with suppress(TimeoutError, StoreUnavailable):
+            async with asyncio.timeout(STOP_SECONDS):
+                await services.store.leases.release([hold for each in self._open.values() if (hold := each.lease)])
+        await closing
+
+    async def _renew_leases(self) -> None:
+        services = self._services
+        while True:
+            await asyncio.sleep(services.settings.lease / RENEWALS)
+            holds = [hold for each in self._open.values() if each.is_generating and (hold := each.lease)]
+            if holds and services.generator.engine.healthy:  # a stuck engine's replies are better off elsewhere
+                with suppress(StoreUnavailable):
+                    await services.store.leases.renew(holds)
+
+    async def _adopt_orphans(self) -> None:
+        """Carry on the replies of a dead server that no socket has come back for."""
+        services = self._services
+        while True:
+            keys = []
+            with suppress(StoreUnavailable):
+                keys = await services.store.leases.orphans() if services.generator.engine.healthy else []
+                await asyncio.gather(*map(self._adopt, keys))
+            await asyncio.sleep(min(ORPHAN_SECONDS, services.settings.lease / RENEWALS) / (10 if keys else 1))
+
+    async def _adopt(self, key: SessionKey) -> None:
+        leases = self._services.store.leases
+        with suppress(StoreUnavailable):
+            if not await leases.left(key):
+                with self.use(key) as session:
+                    if not (await session.read(afresh=True)).running_turn:
+                        await leases.dismiss(key)
+
+    async def _hear_deletions(self) -> None:
+        def forget(key: SessionKey) -> None:
+            if not (key in self._open and self._open[key].is_generating):  # that one hears of it for itself
+                self._services.spawn(self._services.forget(key))
+
+        while True:
+            with suppress(StoreUnavailable):
+                return await self._services.store.on_forget(forget)
+            await asyncio.sleep(ORPHAN_SECONDS)
 
     def _put_away(self, session: Session) -> None:
         if self._open.get(session.key) is session:

@@ -42,6 +42,7 @@ class Services:
         self.memos = Memos()
         self.quarantine = asyncio.Lock()  # held by the one suspected turn that is being tried alone
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.stopping = False  # no turn is taken over any more
         self._stopped = False
         self._builders: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -59,6 +60,11 @@ class Services:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def close_generator(self) -> None:
+        """Blocks while the engine finishes its step and saves its KV."""
+        if hasattr(self, "generator"):
+            self.generator.close()
 
     async def forget(self, key: SessionKey) -> None:
         """Drop a session's KV, also that of other models and from before this one has loaded."""

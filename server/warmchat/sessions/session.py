@@ -1,61 +1,47 @@
-"""A session that is open in this process: its sockets, its one running turn, and when it is put away."""
+"""A session that is open in this process: what is asked of it, what it hears of others, and when it is put away."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from warmchat.generation.encoder import Memo
-from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Prepare, Send
+from warmchat.sessions.custody import Custody
 from warmchat.sessions.intake import Intake
-from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded, frame_of
+from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
 from warmchat.sessions.lookahead import Lookahead
 from warmchat.sessions.services import Services
-from warmchat.sessions.turn import Turn
-from warmchat.store.interface import Event, SessionKey, Signal, StoreUnavailable
-
-log = logging.getLogger(__name__)
+from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
+from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnavailable
 
 Result = TypeVar("Result")
 
 SETTLE_SECONDS = 60.0  # after this long at rest the log is cut to its last event, and the session leaves memory
-INTERRUPT_SECONDS = 30.0  # the most that one step of a slow model is waited for
-AMEND_TRIES = 8
-CHANGED = "the stored session has changed"
-
-
-class Subscriber(Protocol):
-    @property
-    def dismissed(self) -> bool:
-        """Whether `close` has been called."""
-
-    def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
-        """Called once, before any `push`."""
-
-    def push(self, frame: Frame) -> None: ...
-
-    def deliver(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
-        """Send large frames at the reader's pace. The result is set once they have gone, or the socket has."""
-
-    def close(self, code: Close, reason: str) -> None: ...
+WRITE_TRIES = 8  # against other servers that write first
 
 
 class Session:
     def __init__(self, key: SessionKey, services: Services, on_unused: Callable[["Session"], None]) -> None:
         self.key, self._services, self._on_unused = key, services, on_unused
-        self._log = SessionLog(key, services.journal, self._publish)
+        self._sockets = sockets = Sockets()
+        self._log = SessionLog(key, services.store, services.journal, sockets.publish, sockets.close)
         self.memo = Memo()
         self._lookahead = Lookahead(services, self._log, self.memo)
-        self._subscribers: set[Subscriber] = set()
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
+        self._custody = Custody(services, self._log, sockets, self._lock, self._carry_on)
         self._users = 0
-        self._following = False
-        self._turn: tuple[Turn, asyncio.Task[None]] | None = None
+        self._following = self._repairing = False
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def lease(self) -> Hold | None:
+        return self._log.hold
+
+    @property
+    def is_generating(self) -> bool:
+        return self._custody.is_here
 
     def hold(self) -> None:
         """Keep the session in memory until `release`."""
@@ -63,27 +49,19 @@ class Session:
 
     def release(self) -> None:
         self._users -= 1
-        self._set_timer()
+        self._plan()
 
     async def attach(self, subscriber: Subscriber, cursor: str | None) -> None:
         async with self._lock:
-            await self._refresh()
-            session_log, missed = self._log, self._log.since(cursor)
-            ready: Frame = {"type": "ready", "session": self.key.id, "resumed": missed is not None}
-            if missed is None:
-                transcript = session_log.transcript
-                ready |= {"seq": session_log.seq, "cursor": session_log.cursor}
-                ready |= {"head": transcript.head, "messages": list(transcript.messages.values())}
-            else:
-                ready |= {"seq": session_log.seq - len(missed), "cursor": cursor}
-            subscriber.greet(ready, map(frame_of, missed or ()))
-            self._subscribers.add(subscriber)
+            # The client may have come from a server whose last events are still on their way to this one.
+            await self._refresh(afresh=cursor is not None and self._log.since(cursor) is None)
+            self._sockets.add(subscriber, self._log, cursor)
             self._lookahead.set_attached(True)
-            self._set_timer()
+            self._plan()
 
     def detach(self, subscriber: Subscriber) -> None:
-        self._subscribers.discard(subscriber)
-        if not self._subscribers:
+        self._sockets.discard(subscriber)
+        if not self._sockets:
             self._lookahead.set_attached(False)
 
     def prepare(self, subscriber: Subscriber, frame: Prepare) -> None:
@@ -92,151 +70,107 @@ class Session:
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
         """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
-        self.hold()
-        sending = self._services.spawn(self._send(subscriber, Intake(self._services, self._log, send), send))
-        sending.add_done_callback(lambda _: self.release())
-        # A socket that closes now must not leave a reply interrupted for nothing, or a turn started and not run.
-        if refusal := await asyncio.shield(sending):
-            raise refusal
+        intake = Intake(self._services, self._log, send)
 
-    async def _send(self, subscriber: Subscriber, intake: Intake, send: Send) -> Exception | None:
-        """Returns its refusal, as there may be nobody left to raise it to."""
-        async with self._lock:
-            try:
-                await self._refresh()
-                if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
-                    await self._accept(subscriber, intake, send)
-            except Superseded:
-                return StoreUnavailable(CHANGED)
-            except (Refusal, StoreUnavailable) as refusal:
-                return refusal
-        return None
+        async def accept() -> None:
+            if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
+                await self._accept(subscriber, intake, send)
+
+        await self._write(accept)
 
     async def read(self, *, afresh: bool = False) -> SessionLog:
         """Its state, which the caller must leave as it is. Only `afresh` is sure to have other servers' last writes."""
         async with self._lock:
-            self._log.stale |= afresh and not self._turn
-            await self._refresh()
+            await self._refresh(afresh=afresh)
             return self._log
 
     async def amend(self, change: Callable[[SessionLog], Awaitable[Result]]) -> Result:
         """Let `change` write while no turn runs. It is called again if another server has written first."""
-        self.hold()
-        amending = self._services.spawn(self._amend(change))
-        amending.add_done_callback(lambda _: self.release())
-        amending.add_done_callback(lambda _: amending.cancelled() or amending.exception())  # its caller may be gone
-        return await asyncio.shield(amending)
 
-    async def _amend(self, change: Callable[[SessionLog], Awaitable[Result]]) -> Result:
-        async with self._lock:
-            for _ in range(AMEND_TRIES):
-                await self._refresh()
-                if self._log.running_turn:
-                    raise Refusal("busy", "a reply is running in this conversation")
-                with suppress(Superseded):
-                    return await change(self._log)
-            raise StoreUnavailable(CHANGED)
+        async def at_rest() -> Result:
+            if self._log.running_turn:
+                raise Refusal("busy", "a reply is running in this conversation")
+            return await change(self._log)
+
+        return await self._write(at_rest)
 
     async def cancel(self, turn: str) -> None:
-        if self._turn:
-            self._cancel_own(turn)
-        elif self._log.running_turn == turn:
-            await self._services.store.signal(self.key, Signal("cancel", turn))
+        if self._log.in_doubt and not self._custody.is_here:
+            await self.read()
+        await self._custody.cancel(turn)
 
     async def delete(self, unused_since: float | None = None) -> bool:
         async with self._lock:
             if unused_since is not None:
                 stored = await self._services.store.load(self.key)
-                if self._turn or (stored and stored.meta.updated >= unused_since):
+                if self._custody.is_here or (stored and stored.meta.updated >= unused_since):
                     return False
             await self._drop_cached()  # first, as the store may carry out a deletion that it never confirms
             try:
                 deleted = await self._services.store.delete(self.key)
             except StoreUnavailable:
-                self._log.stale = True
+                self._log.doubt()
                 raise
             if deleted or self._log.seq:
-                self._close_sockets(Close.DELETED, "the session was deleted")
+                self._sockets.close(Close.DELETED, "the session was deleted")
             self._log.reset(None)
-            self._lookahead.set_attached(bool(self._subscribers))
+            self._lookahead.set_attached(bool(self._sockets))
             return deleted
 
     async def suspend(self) -> None:
-        """The server is stopping cleanly, so a running turn is under no suspicion when the next one carries it on."""
-        self._close_sockets(Close.RESTARTING, "the server is restarting")
-        meta = self._log.meta
-        await self._abandon_turn()
-        if meta and meta.running and meta.running["recovered_at"] is not None:
-            with suppress(StoreUnavailable, Superseded):
-                await self._log.write(meta=replace(meta, running=meta.running | {"recovered_at": None}))
+        self._sockets.close(Close.RESTARTING, "the server is restarting")
+        await self._custody.suspend()
+
+    async def _write(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        async def persist() -> Result:
+            async with self._lock:
+                for _ in range(WRITE_TRIES):
+                    await self._refresh()
+                    with suppress(Superseded):
+                        return await attempt()
+                raise StoreUnavailable(CHANGED)
+
+        self.hold()
+        writing = self._services.spawn(persist())
+        writing.add_done_callback(lambda _: self.release())
+        writing.add_done_callback(lambda _: writing.cancelled() or writing.exception())  # its caller may be gone
+        # A caller that leaves now must not leave a reply interrupted for nothing, or a turn started and not run.
+        return await asyncio.shield(writing)
 
     async def _accept(self, subscriber: Subscriber, intake: Intake, send: Send) -> None:
         intake.refuse_repeat()
         if self._log.paused:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
-            was_running = self._turn is not None
+            running = self._log.running_turn
             draft = await intake.draft(self.memo)
-            if self._turn and self._log.running_turn:
-                if not (send.interrupt or self._turn[0].cancelled):
-                    raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
-                self._turn[0].cancel()
-            if self._turn:
-                await asyncio.wait([self._turn[1]], timeout=INTERRUPT_SECONDS)
-            if self._turn or self._log.stale:
-                raise StoreUnavailable("the running reply could not be ended")
-            if was_running:
-                # The reply before it has its final text now.
-                draft = await intake.draft(self.memo, admitted=True)
+            if self._log.running_turn and not (send.interrupt or self._custody.is_cancelled):
+                raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
+            if running or self._custody.is_here:
+                await self._custody.interrupt()
+            if running and not self._log.stale:
+                intake.refuse_repeat()
+                draft = await intake.draft(self.memo, admitted=True)  # the reply before it has its final text now
+            if self._log.stale or self._log.running_turn or subscriber.dismissed:
+                raise Superseded
             self._lookahead.stop(send.options)
             await intake.commit(draft)
             if job := draft.job:
-                self._run(lambda turn: turn.generate(job, subscriber.deliver))
+                self._custody.run(lambda turn: turn.generate(job, subscriber.deliver))
             else:
                 self._lookahead.resume()
 
-    async def _refresh(self) -> None:
-        """Catch up with the store, and carry on a reply that nobody here is running."""
-        if self._turn:
-            return
-        if self._log.stale:
-            cursor = self._log.cursor
-            self._log.reset(await self._services.store.load(self.key))
-            if self._log.cursor != cursor:
-                self._close_sockets(Close.RESTARTING, CHANGED)
+    async def _refresh(self, *, afresh: bool = False) -> None:
+        self._log.stale |= afresh and not self._custody.is_here
         if not self._following:
+            await self._log.reload()
             await self._services.store.subscribe(self.key, self._log.seq, self._on_notice)
             self._following = True
-        if self._log.running_turn and not self._log.stale:
-            self._run(lambda turn: turn.recover(Memo()))
-
-    def _run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
-        turn, held = Turn(self._services, self._log, self._publish), ExitStack()
-        held.enter_context(self._services.quota.turn(self.key, accepted=True))
-
-        async def run() -> None:
-            try:
-                await work(turn)
-            except Exception as error:
-                if not isinstance(error, Superseded):
-                    log.exception("Turn %s broke off", turn.key)
-                self._log.stale = True
-                self._close_sockets(Close.RESTARTING, CHANGED)
-
-        def finish(_: object) -> None:
-            turn.cancel()
-            held.close()
-            self._turn = None
-            self._lookahead.resume()
-            self._set_timer()
-
-        self._turn = (turn, self._services.spawn(run()))
-        self._turn[1].add_done_callback(finish)
-        self._set_timer()
+        await self._custody.catch_up()
 
     async def _drop_cached(self) -> None:
         self._lookahead.set_attached(False)
-        await self._abandon_turn()
+        await self._custody.abandon()
         self.memo.clear()
         await self._services.forget(self.key)
 
@@ -246,63 +180,65 @@ class Session:
             if self._log.stale:
                 await self._drop_cached()
 
-    async def _abandon_turn(self) -> None:
-        if self._turn:
-            self._turn[1].cancel()
-            await asyncio.wait([self._turn[1]])
-
-    def _cancel_own(self, key: str) -> None:
-        if self._turn and self._turn[0].key == key:
-            self._turn[0].cancel()
-
     def _on_notice(self, notice: Event | Signal) -> None:
         if isinstance(notice, Event):
-            if not self._log.follow(notice):
-                self._close_sockets(Close.RESTARTING, CHANGED)
-            elif self._log.stale and not self._turn:
-                self._set_timer()
+            if self._log.follow(notice):
+                self._custody.lose()
+                if self._log.in_doubt or notice.frame["type"] != "delta":
+                    self._custody.nudge()
+                    self._carry_on()
         elif notice.kind == "cancel":
-            self._cancel_own(notice.turn)
+            self._custody.cancel_own(notice.turn)
         elif notice.kind == "present":
-            self._set_timer()
+            self._plan()
+        elif notice.kind == "released":
+            self._custody.nudge()
+        elif notice.kind == "missed":
+            if not self._custody.is_here:  # whose writes will tell
+                self._log.doubt()
+                self._plan()
         else:
-            self._log.stale = True
-            self._close_sockets(Close.DELETED, "the session was deleted")
+            self._log.doubt()
+            self._sockets.close(Close.DELETED, "the session was deleted")
             self._services.spawn(self._follow_deletion())
 
-    def _publish(self, frame: Frame) -> None:
-        for subscriber in self._subscribers:
-            subscriber.push(frame)
+    def _carry_on(self) -> None:
+        self._lookahead.resume()
+        self._plan()
 
-    def _close_sockets(self, code: Close, reason: str) -> None:
-        while self._subscribers:
-            self._subscribers.pop().close(code, reason)
-
-    async def _repair(self) -> None:
-        """A write's outcome is unknown. The sockets that stay attached must learn it once the store is back."""
-        with suppress(StoreUnavailable):
-            async with self._lock:
-                if self._subscribers:
-                    await self._refresh()
-        self._set_timer()
-
-    def _set_timer(self) -> None:
-        """There is one timer, for whatever should happen next if nothing else does."""
-        if self._turn:
+    def _plan(self) -> None:
+        """See to whatever should happen next if nothing else does."""
+        if self._services.stopping:
+            return
+        self._custody.watch()
+        if self._custody.is_here:
             self._restart_timer(self._services.settings.detach_timeout, self._cancel_if_detached)
-        elif self._log.stale and self._subscribers:
-            self._restart_timer(RETRY_SECONDS, self._repair)
-        else:
-            self._restart_timer(SETTLE_SECONDS if self._log.seq else 0, self._settle)
+            return
+        if self._log.in_doubt and self._sockets and not self._repairing:
+            self._repairing = True
+            self._services.spawn(self._repair())
+        self._restart_timer(SETTLE_SECONDS if self._log.seq else 0, self._settle)
 
     def _restart_timer(self, seconds: float, action: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._services.spawn(action()))
 
+    async def _repair(self) -> None:
+        """The sockets that stay attached must learn what the store holds, as soon as it can be asked."""
+        try:
+            while self._log.in_doubt and self._sockets and not self._custody.is_here:
+                try:
+                    await self.read()
+                except StoreUnavailable:
+                    await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self._repairing = False
+        self._carry_on()
+
     async def _cancel_if_detached(self) -> None:
-        if self._turn and not self._subscribers:
-            self._turn[0].cancel()
+        if not self._sockets:
+            self._custody.cancel_own(self._log.running_turn)
 
     async def _settle(self) -> None:
         async with self._lock:
@@ -310,7 +246,7 @@ class Session:
                 try:
                     await self._log.write(keep_from=self._log.seq)
                 except (StoreUnavailable, Superseded):
-                    self._set_timer()
-        if not self._users and not self._turn:
+                    self._plan()
+        if not (self._users or self._custody.is_here or self._custody.is_watching):
             self._on_unused(self)
             await self._services.store.unsubscribe(self.key, self._on_notice)

@@ -38,6 +38,7 @@ class Turn:
         self._record = Record(**session_log.meta.running)
         self._options = Options.parse(self._record.options)
         self.key = session_log.running_turn
+        self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key}  # for logs
         stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
         self._committed = len(self._tokens)
@@ -63,10 +64,12 @@ class Turn:
         while await self._advance():
             pass
 
-    async def recover(self, memo: Memo) -> None:
-        suspected = self._record.recovered_at == len(self._tokens)
+    async def recover(self, memo: Memo, *, blameless: bool = False) -> None:
+        """A `blameless` turn stopped for a reason that is known not to be its server's death."""
+        log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
+        suspected = not blameless and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
-            log.error("Turn %s failed: the server died three times while running it, the last time alone", self.key)
+            log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)
             await self._store(Update(end=End("error", "the server kept stopping while it ran this turn")))
             return
         if not suspected:
@@ -148,6 +151,8 @@ class Turn:
             elif update.end.error and not self._record.reply:  # there is no reply to hold the error
                 self._publish(Refusal("internal", update.end.error).frame(self.key))
             await self._log.write([*entries, (done, None)], self._meta_after(message), patient=True)
+            figures = {**message.get("usage", {}), **message.get("timing", {})} if self._record.reply else {}
+            log.info("A turn has ended", extra=self.labels | {"reason": update.end.told_reason, **figures})
         elif entries:
             await self._log.write(entries, patient=True)
 

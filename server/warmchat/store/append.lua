@@ -2,13 +2,20 @@
 local session, events, messages, order, turns = unpack(KEYS)
 local change = cjson.decode(ARGV[1])
 
-local held = redis.call('HMGET', session, 'writer', 'seq', 'title')
+local held = redis.call('HMGET', session, 'writer', 'seq', 'title', 'lease')
 local writer, last = held[1], tonumber(held[2]) or 0
 local count = #change.events
 if count > 0 and writer == change.writer and last == change.after + count then
   return 1
 end
-if last ~= change.after or not (change.claim or writer == change.writer) then
+-- The lease is the time at which it runs out, by this clock alone, or 0 while no turn is running.
+local clock = redis.call('TIME')
+local now, lease = clock[1] * 1000 + math.floor(clock[2] / 1000), tonumber(held[4]) or 0
+local may_write = change.claim and lease <= now
+if writer == change.writer then
+  may_write = lease == 0 or lease > now
+end
+if last ~= change.after or not may_write then
   return 0
 end
 if last == 0 and (count == 0 or not change.meta) then
@@ -18,7 +25,7 @@ end
 if (held[3] or '') == '' then
   redis.call('HSET', session, 'title', change.title)
 end
-redis.call('HSET', session, 'writer', change.writer, 'seq', last + count)
+redis.call('HSET', session, 'writer', change.writer, 'seq', last + count, 'lease', change.lease > 0 and now + change.lease or 0)
 if change.meta then
   redis.call('HSET', session, 'meta', change.meta)
 end

@@ -41,7 +41,7 @@ class Event:
 class Signal:
     """A message to whoever else follows the session. It is not stored."""
 
-    kind: Literal["cancel", "present", "deleted"]
+    kind: Literal["cancel", "present", "released", "deleted", "missed"]  # the last is the store's: it was cut off
     turn: str = ""
 
 
@@ -49,6 +49,7 @@ class Signal:
 class Append:
     """One atomic change to a session. It applies only if the log ends at `after` and `writer` holds the session.
 
+    A writer whose lease has run out never holds it again, and nobody can claim it while another's lease lasts.
     Creating a session takes `after` 0, `claim`, `meta` and an event.
     """
 
@@ -62,6 +63,7 @@ class Append:
     messages: Sequence[Message] = ()  # added, or replaced in place
     turns: dict[str, str] = field(default_factory=dict)  # idempotency keys, and what to remember of each
     keep_from: int = 0  # drop the events before this one, which must not be beyond the last
+    leased: bool = False  # a turn is running after it, so the writer gets a fresh lease; or else it has none
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +86,32 @@ class Summary:
 Listener = Callable[[Event | Signal], None]
 
 
+class Hold(NamedTuple):
+    key: SessionKey
+    writer: str
+
+
+class Leases(Protocol):
+    """How servers that share a store keep out of each other's way. A store for one server has nothing to do here."""
+
+    async def left(self, key: SessionKey) -> float:
+        """Seconds until the session can be claimed."""
+
+    async def renew(self, holds: Sequence[Hold]) -> None:
+        """One that has run out stays so."""
+
+    async def release(self, holds: Sequence[Hold]) -> None:
+        """End them now, and tell whoever follows those sessions."""
+
+    async def orphans(self) -> list[SessionKey]:
+        """A few sessions whose running turn may have no server. Each is given to one caller at a time."""
+
+    async def dismiss(self, key: SessionKey) -> None:
+        """It has turned out to be no orphan."""
+
+
 class Store(Protocol):
+    leases: Leases
     description: str
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
@@ -99,6 +126,11 @@ class Store(Protocol):
         """Never raises."""
 
     async def signal(self, key: SessionKey, signal: Signal) -> None: ...
+
+    async def ask_to_forget(self, key: SessionKey) -> None:
+        """Have the other servers drop their KV of a session."""
+
+    async def on_forget(self, listener: Callable[[SessionKey], None]) -> None: ...
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         """An owner's sessions in falling order of `(updated, id)`."""

@@ -1,70 +1,52 @@
-"""The Redis store. One session's keys share a hash tag; two sorted sets index the sessions by time."""
+"""The Redis store, which any number of servers may share. Two sorted sets index the sessions by time."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from importlib import resources
-from typing import Any, Self
-from urllib.parse import quote, unquote
+from collections.abc import Callable, Sequence
+from typing import Self
 
-from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError
+from redis.exceptions import NoScriptError, WatchError
 
-from warmchat.errors import StartupError, first_line
+from warmchat.errors import StartupError
 from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, load_event, load_meta
 from warmchat.store.feed import Feed
-from warmchat.store.interface import Append, Listener, SessionKey, Signal, Stored, StoreUnavailable, Summary
+from warmchat.store.interface import (
+    Append,
+    Event,
+    Leases,
+    Listener,
+    SessionKey,
+    Signal,
+    Stored,
+    StoreUnavailable,
+    Summary,
+)
+from warmchat.store.redis_leases import RedisLeases
+from warmchat.store.redis_link import Link, key_of, script, tag_of
 from warmchat.store.redis_relay import Relay
 
-PREFIX = "warmchat"
-BY_AGE = f"{PREFIX}:by-age"
 PARTS = ("session", "events", "messages", "order", "turns")
-TIMEOUT_SECONDS = 5
-
-
-def _tag(key: SessionKey) -> str:
-    return f"{quote(key.owner, safe='')}/{key.id}"
-
-
-def _name(key: SessionKey, part: str) -> str:
-    return f"{PREFIX}:{{{_tag(key)}}}:{part}"
-
-
-def _by_owner(owner: str) -> str:
-    return f"{PREFIX}:by-owner:{quote(owner, safe='')}"
+EVERY_SERVER = SessionKey("", "")  # no session has this key, so its channel is free for all
 
 
 class RedisStore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, prefix: str, lease: float) -> None:
         """Does not connect; see `open`."""
-        try:
-            # Every write is idempotent, so one quick retry can replace a connection that a restart has closed.
-            pool = BlockingConnectionPool.from_url(
-                url, decode_responses=True, protocol=2, socket_timeout=None, retry=Retry(NoBackoff(), 1)
-            )
-        except ValueError:
-            raise StartupError("--redis-url: expected a URL such as redis://127.0.0.1:6379/0") from None
-        options = pool.connection_kwargs
-        place = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
-        self.description = f"Redis, {place}"
-        self._database_number = options.get("db", 0)
-        self._redis: Any = Redis.from_pool(pool)
-        self._script = resources.files(__package__).joinpath("append.lua").read_text()
-        self._script_sha = ""
+        self._link = link = Link(url, prefix)
+        self.description, self._redis, self._reaching = link.description, link.redis, link.reaching
+        self._name, self._channel, self._by_age = link.name, link.channel, link.name("by-age")
+        self._script, self._script_sha = script("append"), ""
         self._feed = Feed()
         self._relay = Relay(self._redis, self._feed)
+        self._leases = RedisLeases(link, self._relay, lease)
+        self.leases: Leases = self._leases
 
     @classmethod
-    async def open(cls, url: str) -> Self:
-        store = cls(url)
+    async def open(cls, url: str, prefix: str = "warmchat", lease: float = 5.0) -> Self:
+        store = cls(url, prefix, lease)
         try:
             async with store._reaching():
                 await store.check()
-                check_format(await store._redis.get(f"{PREFIX}:format"), store.description)
+                check_format(await store._redis.get(store._name("format")), store.description)
                 store._script_sha = await store._redis.script_load(store._script)
         except (StoreUnavailable, StartupError) as error:
             await store.close()
@@ -87,8 +69,10 @@ class RedisStore:
     async def load(self, key: SessionKey) -> Stored | None:
         async with self._reaching():
             reads = self._redis.pipeline(transaction=True)
-            reads.hgetall(_name(key, "session")).xrange(_name(key, "events")).hgetall(_name(key, "messages"))
-            reads.lrange(_name(key, "order"), 0, -1).hgetall(_name(key, "turns"))
+            reads.hgetall(self._name("session", key)).xrange(self._name("events", key)).hgetall(
+                self._name("messages", key)
+            )
+            reads.lrange(self._name("order", key), 0, -1).hgetall(self._name("turns", key))
             session, entries, bodies, order, turns = await reads.execute()
         if not session:
             return None
@@ -100,7 +84,7 @@ class RedisStore:
         self._feed.add(key, listener)
         async with self._reaching():
             await self._relay.join(self._channel(key), key)
-            entries = await self._redis.xrange(_name(key, "events"), f"{after + 1}-0")
+            entries = await self._redis.xrange(self._name("events", key), f"{after + 1}-0")
         for _, fields in entries:
             listener(load_event(fields["e"]))
 
@@ -114,8 +98,43 @@ class RedisStore:
         async with self._reaching():
             await self._redis.publish(self._channel(key), self._relay.wrap(signal))
 
+    async def ask_to_forget(self, key: SessionKey) -> None:
+        async with self._reaching():
+            await self._redis.publish(self._channel(EVERY_SERVER), self._relay.wrap(Signal("deleted", tag_of(key))))
+
+    async def on_forget(self, listener: Callable[[SessionKey], None]) -> None:
+        def hear(notice: Event | Signal) -> None:
+            if isinstance(notice, Signal) and notice.kind == "deleted":
+                listener(key_of(notice.turn))
+
+        await self.subscribe(EVERY_SERVER, 0, hear)
+
+    async def put(self, key: SessionKey, stored: Stored) -> bool:
+        """Add a whole session at once, unless there is one with this key."""
+        session, last, meta = self._name("session", key), stored.events[-1], stored.meta
+        async with self._reaching(), self._redis.pipeline(transaction=True) as writes:
+            await writes.watch(session)
+            if await writes.exists(session):
+                return False
+            writes.multi()
+            fields = {"title": stored.title, "writer": last.writer, "seq": last.seq, "meta": dump_meta(meta)}
+            writes.hset(session, mapping=fields)
+            for event in stored.events:
+                writes.xadd(self._name("events", key), {"e": dump_event(event)}, f"{event.seq}-0")
+            for message in stored.messages:
+                writes.hset(self._name("messages", key), message["id"], dump(message))
+                writes.rpush(self._name("order", key), message["id"])
+            if stored.turns:
+                writes.hset(self._name("turns", key), mapping=stored.turns)
+            writes.zadd(self._link.by_owner(key.owner), {key.id: meta.updated})
+            try:
+                await writes.zadd(self._by_age, {tag_of(key): meta.updated}).execute()
+            except WatchError:
+                return False
+        return True
+
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
-        index, newest = _by_owner(owner), before[0] if before else "+inf"
+        index, newest = self._link.by_owner(owner), before[0] if before else "+inf"
         found: list[Summary] = []
         async with self._reaching():
             offset = 0
@@ -127,7 +146,7 @@ class RedisStore:
                 page = [(name, updated) for name, updated in page if not before or (updated, name) < before]
                 reads = self._redis.pipeline(transaction=False)
                 for name, _ in page:
-                    reads.hmget(_name(SessionKey(owner, name), "session"), "title", "meta")
+                    reads.hmget(self._name("session", SessionKey(owner, name)), "title", "meta")
                 for (name, updated), (title, meta) in zip(page, await reads.execute(), strict=True):
                     if meta:
                         found.append(Summary(name, title, load_meta(meta).created, updated))
@@ -135,54 +154,43 @@ class RedisStore:
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
         async with self._reaching():
-            tags = await self._redis.zrangebyscore(BY_AGE, "-inf", f"({time!r}", 0, limit)
-        return [SessionKey(*map(unquote, tag.split("/"))) for tag in tags]
+            tags = await self._redis.zrangebyscore(self._by_age, "-inf", f"({time!r}", 0, limit)
+        return list(map(key_of, tags))
 
     async def rename(self, key: SessionKey, title: str) -> bool:
-        script = "return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], 'title', ARGV[1]) >= 0"
+        source = "return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], 'title', ARGV[1]) >= 0"
         async with self._reaching():
-            return bool(await self._redis.eval(script, 1, _name(key, "session"), title))
+            return bool(await self._redis.eval(source, 1, self._name("session", key), title))
 
     async def delete(self, key: SessionKey) -> bool:
         async with self._reaching():
-            writes = self._redis.pipeline(transaction=False).delete(*(_name(key, part) for part in PARTS))
-            removed, *_ = await writes.zrem(_by_owner(key.owner), key.id).zrem(BY_AGE, _tag(key)).execute()
+            writes = self._redis.pipeline(transaction=False).delete(*(self._name(part, key) for part in PARTS))
+            removed, *_ = (
+                await writes.zrem(self._link.by_owner(key.owner), key.id).zrem(self._by_age, tag_of(key)).execute()
+            )
         if removed:
             await self.signal(key, Signal("deleted"))
+            await self.ask_to_forget(key)
         return bool(removed)
 
     async def check(self) -> None:
         async with self._reaching():
-            await self._redis.set(f"{PREFIX}:format", FORMAT, nx=True)
+            await self._redis.set(self._name("format"), FORMAT, nx=True)
 
     async def close(self) -> None:
         await self._relay.close()
         await self._redis.aclose()
 
-    def _channel(self, key: SessionKey) -> str:
-        return _name(key, f"feed-{self._database_number}")  # channels are common to all databases
-
-    @asynccontextmanager
-    async def _reaching(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                yield
-        except TimeoutError:
-            raise StoreUnavailable(f"{self.description}: no answer in {TIMEOUT_SECONDS} s") from None
-        except (RedisError, OSError) as error:
-            # A pipeline's error quotes its command, which holds people's text.
-            cause = first_line(error).rpartition("of pipeline caused error: ")[2]
-            raise StoreUnavailable(f"{self.description}: {cause}") from None
-
     async def _send(self, batch: Sequence[Append]) -> list[bool]:
         writes = self._redis.pipeline(transaction=False)
         # The indexes lie in other hash slots than a session. They go first: an entry without a session is skipped.
         for append in batch:
+            self._leases.note(writes, append)
             if append.meta:
-                writes.zadd(_by_owner(append.key.owner), {append.key.id: append.meta.updated}, gt=True)
-                writes.zadd(BY_AGE, {_tag(append.key): append.meta.updated}, gt=True)
+                writes.zadd(self._link.by_owner(append.key.owner), {append.key.id: append.meta.updated}, gt=True)
+                writes.zadd(self._by_age, {tag_of(append.key): append.meta.updated}, gt=True)
         for append in batch:
-            keys = [_name(append.key, part) for part in PARTS]
+            keys = [self._name(part, append.key) for part in PARTS]
             writes.evalsha(self._script_sha, len(keys), *keys, self._change(append))
         results = await writes.execute(raise_on_error=False)
         for result in results:
@@ -196,6 +204,7 @@ class RedisStore:
                 "writer": append.writer,
                 "after": append.after,
                 "claim": append.claim,
+                "lease": self._leases.milliseconds * append.leased,
                 "title": append.title,
                 "meta": dump_meta(append.meta) if append.meta else False,
                 "events": [dump_event(event) for event in append.events],

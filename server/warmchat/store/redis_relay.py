@@ -57,7 +57,7 @@ class Relay:
             try:
                 message = await self._pubsub.get_message(timeout=None)
             except (RedisError, OSError):
-                # Connecting again renews the subscriptions. Listeners see what was missed as a gap.
+                # Connecting again renews the subscriptions.
                 await asyncio.sleep(RETRY_SECONDS)
                 with suppress(RedisError, OSError):
                     async with self._commands:
@@ -68,7 +68,9 @@ class Relay:
 
     def _handle(self, message: dict[str, Any]) -> None:
         if message["type"] == "subscribe":
-            self._confirmed[message["channel"]].set()
+            if (confirmed := self._confirmed[message["channel"]]).is_set():  # so the connection is a new one
+                self._feed.publish(self._keys[message["channel"]], [Signal("missed")])
+            confirmed.set()
         elif message["type"] == "message":
             origin, kind, document = message["data"].split(" ", 2)
             if origin != self.origin:

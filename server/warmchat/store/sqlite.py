@@ -12,15 +12,46 @@ from filelock import FileLock, Timeout
 from warmchat.errors import StartupError, first_line
 from warmchat.store.database import Database
 from warmchat.store.feed import Feed
-from warmchat.store.interface import Append, Listener, SessionKey, Signal, Stored, StoreUnavailable, Summary
+from warmchat.store.interface import (
+    Append,
+    Hold,
+    Leases,
+    Listener,
+    SessionKey,
+    Signal,
+    Stored,
+    StoreUnavailable,
+    Summary,
+)
 
 Result = TypeVar("Result")
+
+FILE = "sessions.sqlite"
+
+
+class NoLeases:
+    """The file's lock keeps other servers out, so a running turn that is not ours is nobody's."""
+
+    async def left(self, key: SessionKey) -> float:
+        return 0
+
+    async def renew(self, holds: Sequence[Hold]) -> None:
+        pass
+
+    async def release(self, holds: Sequence[Hold]) -> None:
+        pass
+
+    async def orphans(self) -> list[SessionKey]:
+        return []
+
+    async def dismiss(self, key: SessionKey) -> None:
+        pass
 
 
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
         """Blocks; see `open`."""
-        path = folder / "sessions.sqlite"
+        path = folder / FILE
         self.description = f"SQLite, {path}"
         self._lock = FileLock(folder / "server.lock", thread_local=False)
         try:
@@ -37,6 +68,7 @@ class SqliteStore:
             raise StartupError(f"cannot open {path}: {first_line(error)}") from error
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._feed = Feed()
+        self.leases: Leases = NoLeases()
 
     @classmethod
     async def open(cls, folder: Path) -> Self:
@@ -62,6 +94,12 @@ class SqliteStore:
 
     async def signal(self, key: SessionKey, signal: Signal) -> None:
         self._feed.publish(key, [signal])
+
+    async def ask_to_forget(self, key: SessionKey) -> None:
+        pass
+
+    async def on_forget(self, listener: Callable[[SessionKey], None]) -> None:
+        pass
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         return await self._call(self._database.summaries, owner, before, limit)

@@ -15,8 +15,8 @@ TOOL = {"type": "function", "strict": False, **FUNCTION}
 EVENT = pydantic.TypeAdapter(ResponsesServerEvent)
 
 
-def ask(client, text, after=None, **fields):
-    return client.responses.create(model="gpt-4o", input=text, previous_response_id=after and after.id, **fields)
+def ask(client, given, after=None, **fields):
+    return client.responses.create(model="gpt-4o", input=given, previous_response_id=after and after.id, **fields)
 
 
 def said(server):

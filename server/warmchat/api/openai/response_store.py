@@ -99,6 +99,7 @@ class ResponseStore:
             if await session.amend(remove):
                 session.memo.clear()
                 await self._backend.services.forget(key)
+                await self._backend.services.store.ask_to_forget(key)
             else:
                 await session.delete()
         return True

@@ -1,0 +1,57 @@
+"""The sockets that are attached to one session."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Protocol
+
+from warmchat.protocol.codecs import Frame
+from warmchat.protocol.errors import Close
+from warmchat.sessions.log import SessionLog, frame_of
+
+CHANGED = "the stored session has changed"
+
+
+class Subscriber(Protocol):
+    @property
+    def dismissed(self) -> bool:
+        """Whether `close` has been called."""
+
+    def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
+        """Called once, before any `push`."""
+
+    def push(self, frame: Frame) -> None: ...
+
+    def deliver(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
+        """Send large frames at the reader's pace. The result is set once they have gone, or the socket has."""
+
+    def close(self, code: Close, reason: str) -> None: ...
+
+
+class Sockets:
+    def __init__(self) -> None:
+        self._subscribers: set[Subscriber] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._subscribers)
+
+    def add(self, subscriber: Subscriber, log: SessionLog, cursor: str | None) -> None:
+        missed = log.since(cursor)
+        ready: Frame = {"type": "ready", "session": log.key.id, "resumed": missed is not None}
+        if missed is None:
+            ready |= {"seq": log.seq, "cursor": log.cursor}
+            ready |= {"head": log.transcript.head, "messages": list(log.transcript.messages.values())}
+        else:
+            ready |= {"seq": log.seq - len(missed), "cursor": cursor}
+        subscriber.greet(ready, map(frame_of, missed or ()))
+        self._subscribers.add(subscriber)
+
+    def discard(self, subscriber: Subscriber) -> None:
+        self._subscribers.discard(subscriber)
+
+    def publish(self, frame: Frame) -> None:
+        for subscriber in self._subscribers:
+            subscriber.push(frame)
+
+    def close(self, code: Close = Close.RESTARTING, reason: str = CHANGED) -> None:
+        while self._subscribers:
+            self._subscribers.pop().close(code, reason)

@@ -1,0 +1,44 @@
+"""`warmchat migrate`: copies the sessions of a SQLite store into Redis."""
+
+import math
+import sys
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from warmchat.errors import StartupError
+from warmchat.store.interface import SessionKey, StoreUnavailable
+from warmchat.store.redis import RedisStore
+from warmchat.store.sqlite import FILE, SqliteStore
+
+
+@dataclass(slots=True)
+class Tally:
+    copied: int = 0
+    already_there: int = 0
+    different: list[SessionKey] = field(default_factory=list)  # Redis has another session of that name
+
+
+async def migrate(folder: Path, url: str, prefix: str) -> Tally:
+    """Nothing is removed or overwritten on either side, so it can be run again after any failure."""
+    if not (folder / FILE).is_file():
+        raise StartupError(f"there is no {FILE} in {folder}: choose the server's --data-dir")
+    tally = Tally()
+    async with AsyncExitStack() as stores:
+        source = await SqliteStore.open(folder)
+        stores.push_async_callback(source.close)
+        target = await RedisStore.open(url, prefix)
+        stores.push_async_callback(target.close)
+        try:
+            for key in await source.unused_since(math.inf, sys.maxsize):
+                stored = await source.load(key)
+                is_new = stored is not None and await target.put(key, stored)
+                if await target.load(key) != stored:
+                    tally.different.append(key)
+                elif is_new:
+                    tally.copied += 1
+                else:
+                    tally.already_there += 1
+        except StoreUnavailable as error:
+            raise StartupError(f"stopped after {tally.copied} sessions, and can be run again: {error}") from None
+    return tally
