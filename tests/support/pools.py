@@ -23,6 +23,7 @@ class Pool:
 
     def start(self, tokens, salt=b"a", session="s", **claimed):
         claim = Claim(salt, session, **claimed)
+        wait(filter(None, [self.cache.look_for(tokens, claim)]))
         wait(self.cache.restore(tokens, claim))
         self.cache.tend()
         if lease := self.cache.acquire(tokens, claim):

@@ -2,6 +2,9 @@
 
 A page that several sessions use is one file with a hard link in each one's folder. So removing a session's folder
 frees what only it held, whichever process does it and whatever model it runs.
+
+Replicas may share the folder. A file's time of change is its stamp: the replica that uses a page stamps it, and none
+evicts a page that has been stamped since it last looked.
 """
 
 import hashlib
@@ -14,6 +17,7 @@ import time
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +33,14 @@ HEADER = struct.Struct(
 )  # magic, format, key, parent, depth, token count, checksum; tokens and KV follow
 NOBODY = "_"  # the folder of NO_SESSION
 UNFINISHED = ".part"
+ABANDONED_SECONDS = 3600  # a younger unfinished file may be a live replica's
+
+
+@dataclass(slots=True, eq=False)
+class Filed(Node):
+    """A page that may have a file."""
+
+    stamp: int = 0  # the file's, when it was last seen or set here
 
 
 def remove_session(cache_dir: Path, session: str) -> None:
@@ -58,9 +70,9 @@ class PageFiles:
         _private_folder(self.folder.parent)
         _private_folder(self.folder)
 
-    def scan(self) -> list[Node]:
+    def scan(self) -> list[Filed]:
         """The pages on disk, the next to evict first. Whatever else lies in our folder is removed."""
-        nodes: dict[str, Node] = {}
+        nodes: dict[str, Filed] = {}
         for folder in self.folder.parent.glob(f"v{FORMAT}-*/*/"):
             with suppress(OSError):
                 used = folder.stat().st_mtime
@@ -100,11 +112,28 @@ class PageFiles:
                     return data
         return None
 
-    def remove(self, node: Node, holders: Iterable[str]) -> None:
+    def stamp_of(self, node: Node, holder: str) -> int:
+        """0 if there is no such file."""
+        try:
+            return self._path(node, holder).stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def stamp(self, page: Filed, holders: Iterable[str]) -> None:
+        """Make it this process's to evict."""
+        now = time.time_ns()
         for holder in holders:
             with suppress(OSError):
-                self._path(node, holder).unlink()
-                self._path(node, holder).parent.rmdir()  # if that was its last
+                os.utime(self._path(page, holder), ns=(now, now))
+            page.stamp = max(page.stamp, self.stamp_of(page, holder))  # a volume may round times, or set its own
+
+    def remove(self, page: Filed, holders: Iterable[str]) -> None:
+        """Unless another replica has stamped it since."""
+        for holder in holders:
+            if self.stamp_of(page, holder) <= page.stamp:
+                with suppress(OSError):
+                    self._path(page, holder).unlink()
+                    self._path(page, holder).parent.rmdir()  # if that was its last
 
     def remove_session(self, session: str) -> None:
         shutil.rmtree(self.folder / (session or NOBODY), ignore_errors=True)
@@ -116,24 +145,26 @@ class PageFiles:
                 level.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder / node.digest.hex()
 
-    def _scan_session(self, folder: Path, used: float, nodes: dict[str, Node]) -> None:
+    def _scan_session(self, folder: Path, used: float, nodes: dict[str, Filed]) -> None:
         for path in folder.iterdir():
-            if node := nodes.get(path.name) or self._describe(path):
-                nodes[path.name] = node
-                node.sessions.add(NO_SESSION if folder.name == NOBODY else folder.name)
-                node.used = max(node.used, used)
-            else:
-                with suppress(OSError):
+            with suppress(OSError):
+                status = path.stat()
+                if node := nodes.get(path.name) or self._describe(path):
+                    nodes[path.name] = node
+                    node.sessions.add(NO_SESSION if folder.name == NOBODY else folder.name)
+                    node.stamp = max(node.stamp, status.st_mtime_ns)
+                    node.used = max(node.used, used)
+                elif path.suffix != UNFINISHED or time.time() - status.st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
-    def _describe(self, path: Path) -> Node | None:
+    def _describe(self, path: Path) -> Filed | None:
         with suppress(OSError, struct.error, ValueError), path.open("rb", buffering=0) as file:
             magic, version, key, parent, depth, count, _ = HEADER.unpack(file.read(HEADER.size))
             size = HEADER.size + 4 * count + self._page_bytes
             if (magic, version, key, size) == (MAGIC, FORMAT, self._key, os.fstat(file.fileno()).st_size):
                 tokens = array("i", file.read(4 * count)).tolist()
                 if (digest := chain(parent, tokens)).hex() == path.name:
-                    return Node(parent, tokens, digest, depth, used=0)
+                    return Filed(parent, tokens, digest, depth, used=0)
         return None
 
 

@@ -1,4 +1,4 @@
-"""What the scheduler asks of a KV cache. One thread makes all calls, between steps."""
+"""What the scheduler asks of a KV cache. One thread makes all calls but `look_for`, between steps."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -61,6 +61,9 @@ class Cache(Protocol):
 
     @property
     def is_restoring(self) -> bool: ...
+
+    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
+        """Start to find what other replicas have left of `tokens`, if that is worth a wait. `restore` then knows it."""
 
     def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
         """Start to bring back what lower tiers have of `tokens`. Call `acquire` once the results are done."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from warmchat.cache.allocator import Allocator
 from warmchat.cache.files import PageFiles
+from warmchat.cache.finder import Finder
 from warmchat.cache.interface import NO_SESSION, Claim, Lease, PageMemory, common_prefix
 from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
 from warmchat.cache.tiers import Resident, Stored, Tiers
@@ -36,6 +37,7 @@ class PagedCache:
         self.capacity = pages * self._size
         self._attached: set[str] = set()
         self.tiers = Tiers(memory, self._attached)
+        self._finder: Finder | None = None
         self._reserve = 0  # pages, next in line for eviction, whose copies are made without delay
         self._pages: dict[int, Resident | _Unsent] = {}
         self._restores: list[list[Resident]] = []  # chains that are held while some of their pages load
@@ -45,6 +47,7 @@ class PagedCache:
     def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
         self.tiers = Tiers(self.memory, self._attached, host_pages, files, disk_pages)
         self._reserve = min(self._pages_for(min(context, MOST_RESERVE)), -(-host_pages // 2) or disk_pages)
+        self._finder = Finder(files, self._size, self._is_known) if files and disk_pages else None
 
     def clear(self) -> None:
         wait([resident.loading for nodes in self._restores for resident in nodes if resident.loading])
@@ -64,7 +67,12 @@ class PagedCache:
     def is_restoring(self) -> bool:
         return bool(self._restores)
 
+    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
+        return self._finder.look_for(tokens[:-1], claim) if self._finder else None
+
     def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
+        while self._finder and not self._finder.found.empty():
+            self.tiers.adopt(reversed(self._finder.found.get()))
         if not self.tiers.index.by_digest:
             return []
         indexes: list[PrefixIndex[Any]] = [self._index, self.tiers.index]
@@ -167,7 +175,13 @@ class PagedCache:
                 self._free(resident.page)
 
     def close(self) -> None:
+        if self._finder:
+            self._finder.close()
         self.tiers.close()
+
+    def _is_known(self, digest: bytes) -> bool:
+        """Other threads ask too. An answer that is out of date costs only time."""
+        return digest in self._index.by_digest or digest in self.tiers.index.by_digest
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._size)
@@ -223,7 +237,7 @@ class PagedCache:
                 if outgrown := self._index.outgrown_by(resident):
                     self._free(outgrown.page)
             kept.append(resident)
-        self.tiers.keep([resident for resident in kept if resident.ready])
+        self.tiers.keep([resident for resident in kept if resident.ready], claim.session)
 
     def _keep_unsent(self, lease: Lease, computed: Sequence[int]) -> None:
         session, filled = lease.claim.session, lease.pages[: self._pages_for(len(computed))]

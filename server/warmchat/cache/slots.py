@@ -42,6 +42,9 @@ class SlotCache:
     def leased(self) -> int:
         return sum(self._running.values())
 
+    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
+        return None
+
     def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
         return []
 

@@ -2,19 +2,20 @@
 
 A page is written to disk as soon as it is idle, so that it survives a kill, and to host memory when it nears eviction.
 The books here count a copy from the moment it is asked for. If it then fails, so does its load, and it is computed.
+The same holds for a file that another replica has removed, and a page in use whose file has gone is written again.
 """
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from warmchat.cache.copier import Copier
-from warmchat.cache.files import PageFiles
-from warmchat.cache.interface import Bytes, PageMemory
+from warmchat.cache.files import Filed, PageFiles
+from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory
 from warmchat.cache.prefix import Node, PrefixIndex
 from warmchat.cache.recency import Recency
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LOADERS = 2
 FLUSH_SECONDS = 3.0
+RENEW_SECONDS = 60  # a page in use has its file checked and stamped at most this often
 
 
 @dataclass(slots=True, eq=False)
@@ -39,11 +41,12 @@ class Resident(Node):
 
 
 @dataclass(slots=True, eq=False)
-class Stored(Node):
+class Stored(Filed):
     """KV in host memory, on disk, or both."""
 
     in_host: Future[Bytes | None] | None = None
     source: Resident | None = None  # the page that is yet to be written to disk
+    renewed: float = 0.0  # when its file was last due to be written or stamped
 
 
 class Tiers:
@@ -62,14 +65,19 @@ class Tiers:
         self.disk: Recency[Stored] = Recency(self.host.spared)
         self._copier = Copier()
         self._loaders = ThreadPoolExecutor(LOADERS, "kv-in")
-        for node in files.scan() if files else ():
-            self.disk.touch(stored := self._stored(node))
-            stored.used = node.used
+        self.adopt(files.scan() if files else ())
+
+    def adopt(self, pages: Iterable[Filed]) -> None:
+        """Count these files against the budget, the first of them to be evicted first."""
+        for page in pages:
+            if page.digest not in self.index.by_digest:
+                self.disk.touch(stored := self._stored(page))
+                stored.used, stored.stamp = page.used, page.stamp
         self._fit()
 
-    def keep(self, chain: Sequence[Resident]) -> None:
-        """A sequence has just used these pages."""
-        unwritten = []
+    def keep(self, chain: Sequence[Resident], session: str) -> None:
+        """A sequence of this session has just used these pages."""
+        unwritten, due, now = [], [], time.time()
         for resident in reversed(chain):  # so that a page is evicted before those that lead to it
             if not (self.disk_pages or resident.digest in self.index.by_digest):
                 continue
@@ -78,12 +86,19 @@ class Tiers:
                 self.host.touch(stored)
             if self.disk_pages and (stored not in self.disk or stored.source not in (None, resident)):
                 unwritten.append((resident, stored))
-                stored.source = resident
+                stored.source, stored.renewed = resident, now
+            elif self.disk_pages and now - stored.renewed > RENEW_SECONDS:
+                due.append((resident, stored, tuple(stored.sessions)))
+                stored.renewed = now
             if self.disk_pages:
                 self.disk.touch(stored)
         self._fit()
         for resident, stored in reversed(unwritten):
             resident.copying = self._copier.submit(partial(self._write, resident, stored, tuple(stored.sessions)))
+        for resident, stored, sessions in reversed(due):
+            if stored in self.disk:
+                user = session if session in sessions else NO_SESSION
+                self._copier.submit(partial(self._renew, resident, stored, sessions, user))
 
     def rescue(self, doomed: Sequence[Resident]) -> None:
         """These pages may soon be evicted from the device."""
@@ -124,8 +139,8 @@ class Tiers:
             self.discard(stored.digest)
 
     def close(self) -> None:
+        self._copier.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
         self._loaders.shutdown(cancel_futures=True)
-        self._copier.close(FLUSH_SECONDS)
 
     def _stored(self, node: Node) -> Stored:
         """The record of this page, made if there is none. The caller puts a new one in a tier."""
@@ -174,6 +189,17 @@ class Tiers:
             self._files.write(stored, sessions[0], data)
             for session in sessions[1:]:
                 self._files.share(stored, sessions[:1], session)
+            self._files.stamp(stored, sessions)
+
+    def _renew(self, resident: Resident, stored: Stored, sessions: tuple[str, ...], user: str) -> None:
+        """Only its user gets a lost file back: the other sessions may have been deleted through another replica."""
+        assert self._files
+        if not self._files.stamp_of(stored, user):
+            if (data := self._export(resident)) is None:
+                stored.renewed = 0.0
+                return
+            self._files.write(stored, user, data)
+        self._files.stamp(stored, sessions)
 
     def _load(self, stored: Stored, in_host: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int) -> bool:
         try:

@@ -76,7 +76,9 @@ class Engine:
         longest = sequence.prompt_length + max(0, sequence.criterion.max_tokens - 1)
         if longest > self.cache.capacity:
             raise ValueError(f"a sequence of up to {longest} tokens cannot fit a cache of {self.cache.capacity}")
-        self._post(lambda: self._admit(sequence))
+        # Begun here, the search runs while the engine finishes its step.
+        lookup = None if sequence.scoring else self.cache.look_for(sequence.tokens, sequence.claim)
+        self._post(lambda: self._admit(sequence, lookup))
 
     def read(self, reading: Reading) -> None:
         """Compute KV with time that no turn needs, unless the reading's session has a turn."""
@@ -96,6 +98,9 @@ class Engine:
         self._woken.set()
 
     def close(self, timeout: float = 3.0) -> None:
+        """Stop after this step, and write out the KV of running replies. A second call does nothing."""
+        if self._closing:
+            return
         self._closing = True
         self.wake()
         if self._thread.is_alive():
@@ -132,7 +137,8 @@ class Engine:
                 self._woken.wait(IDLE_SECONDS)
             elif self.runner.device == "cpu" and [each.generated for each in self._scheduler.sequences] == [1]:
                 time.sleep(FIRST_TOKEN_SECONDS)
-        self._end_interrupted()  # their KV is then saved, for the start that carries them on
+        for sequence in self._scheduler.running[:]:
+            self._scheduler.remove(sequence)  # its KV is then saved, for the server that carries it on
 
     def _work(self) -> bool:
         if self._in_flight:  # nothing may take or give up pages until it is collected
@@ -165,8 +171,8 @@ class Engine:
         for load in loads:
             load.add_done_callback(wake_after_last)
 
-    def _admit(self, sequence: Sequence) -> None:
-        self._scheduler.add(sequence)
+    def _admit(self, sequence: Sequence, lookup: Future[None] | None) -> None:
+        self._scheduler.add(sequence, lookup)
         logits = self._reader.take_answer(sequence.session, sequence.tokens)
         is_plain = sequence.criterion.max_tokens and not (sequence.scoring or sequence.search)
         if logits is not None and is_plain and not sequence.criterion.interrupted:

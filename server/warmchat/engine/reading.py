@@ -26,6 +26,7 @@ class Reading:
 
     # The reader's own.
     computed: int = 0
+    lookups: list[Future[None]] | None = None
     restoring: list[Future[bool]] | None = None
 
 
@@ -99,6 +100,12 @@ class Reader:
         return reading.tokens + [0] * (not reading.is_whole), replace(reading.claim, salt=salt)
 
     def _is_restored(self, reading: Reading) -> bool:
+        if reading.lookups is None:
+            lookup = self._cache.look_for(*self._wanted(reading))
+            reading.lookups = [lookup] if lookup else []
+            self._watch(reading.lookups)
+        if not all(map(Future.done, reading.lookups)):
+            return False
         if reading.restoring is None:
             self._watch(restoring := self._cache.restore(*self._wanted(reading)))
             reading.restoring = restoring

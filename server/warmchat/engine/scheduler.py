@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from warmchat.cache.interface import Cache, Lease
 from warmchat.engine.sequence import Sequence
@@ -26,7 +27,7 @@ class Scheduler:
         watch: Watch,
     ) -> None:
         self._cache, self._regime, self._watch = cache, regime, watch
-        self.restoring: dict[Sequence, list[Future[bool]]] = {}  # they hold up no others
+        self.restoring: dict[Sequence, list[Future[Any]]] = {}  # they hold up no others
         self.step_tokens = self._widest_step = step_tokens
         self._shared_step_tokens, self._good_steps = shared_step_tokens, 0
         self._most_running = min(MOST_RUNNING, step_tokens // 2)
@@ -43,8 +44,13 @@ class Scheduler:
     def sequences(self) -> list[Sequence]:
         return [*self.running, *self.restoring, *self.waiting]
 
-    def add(self, sequence: Sequence) -> None:
-        self._waiting.setdefault(sequence.owner, deque()).append(sequence)
+    def add(self, sequence: Sequence, lookup: Future[None] | None = None) -> None:
+        """It joins the line once `lookup`, the search for its pages, is done."""
+        if lookup and not lookup.done():
+            self.restoring[sequence] = [lookup]
+            self._watch([lookup])
+        else:
+            self._waiting.setdefault(sequence.owner, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.lease:
@@ -83,7 +89,11 @@ class Scheduler:
     def plan(self) -> Plan:
         """Decoding goes first, and prompts are read with what is left of the step."""
         for sequence in [sequence for sequence, loads in self.restoring.items() if all(map(Future.done, loads))]:
-            self._requeue(sequence)
+            if sequence.restored:
+                self._requeue(sequence)
+            else:
+                self.remove(sequence)
+                self.add(sequence)
         self._cache.tend()
         cramped = [sequence for sequence in list(self.running) if not self._make_room(sequence)]
         while self._waiting and not cramped and self._admit_next():
