@@ -16,26 +16,15 @@ from warmchat.api.backend import Backend
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError
 from warmchat.generation.model import LoadedModel
+from warmchat.logs import start_logging
 from warmchat.runners.interface import fast_parts
 from warmchat.settings import Settings
+
+log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 0.1
 STOP_SECONDS = 2
 STALLED_SECONDS = 60
-
-
-class ConsoleHandler(logging.Handler):
-    """Logs above the progress bar, with no markup."""
-
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # uvicorn answers a text frame that is not UTF-8 with 1007, and also logs it as a crash of its own.
-        if not (record.name == "uvicorn.error" and record.exc_info and record.exc_info[0] is UnicodeDecodeError):
-            self._console.out(self.format(record), highlight=False)
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -83,6 +72,14 @@ async def _show_progress(backend: Backend, console: Console) -> None:
             await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
 
 
+async def _log_progress(backend: Backend) -> None:
+    logged = ""
+    while not backend.loading.done():
+        if (stage := backend.progress[0]) != logged:
+            log.info("%s", logged := stage)
+        await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
+
+
 def _parts(parts: dict[str, bool]) -> dict[str, str]:
     return {"fast parts": ", ".join(f"{name} {'on' if on else 'off'}" for name, on in parts.items())} if parts else {}
 
@@ -95,12 +92,10 @@ def _tiers(model: LoadedModel) -> dict[str, str]:
     return {name: f"{pages * size:,} tokens ({pages * page_bytes >> 20:,}MB)" for name, pages in tiers.items() if pages}
 
 
-def _banner(backend: Backend, listener: socket.socket) -> str:
+def _facts(backend: Backend, address: str) -> dict[str, str]:
     model, settings = backend.services.generator.model, backend.services.settings
     runner, capacity = model.runner, model.cache.capacity
-    host, port = listener.getsockname()[:2]
-    address = f"{f'[{host}]' if ':' in host else host}:{port}"
-    facts = {
+    return {
         "model": model.name,
         "device": runner.device,
         "runner": runner.name,
@@ -113,19 +108,24 @@ def _banner(backend: Backend, listener: socket.socket) -> str:
         "chat page": f"http://{address}/",
         "OpenAI API": f"http://{address}/v1",
     }
-    lines = "".join(f"  {name:<10} {value}\n" for name, value in facts.items())
-    return f"{lines}warmchat is ready at ws://{address}"
 
 
 async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
-    await _show_progress(backend, console)
+    is_json = backend.services.settings.log_format == "json"
+    await (_log_progress(backend) if is_json else _show_progress(backend, console))
     if backend.failed:
         server.should_exit = True
         return
     # The libraries' million objects live for ever. Unfrozen, each full collection would stall every reply.
     gc.collect()
     gc.freeze()
-    print(_banner(backend, listener), flush=True)
+    host, port = listener.getsockname()[:2]
+    address = f"{f'[{host}]' if ':' in host else host}:{port}"
+    facts, ready = _facts(backend, address), f"warmchat is ready at ws://{address}"
+    if is_json:
+        log.info("%s", ready, extra={name.lower().replace(" ", "_"): value for name, value in facts.items()})
+    else:
+        print(*(f"  {name:<10} {value}" for name, value in facts.items()), ready, sep="\n", flush=True)
 
 
 async def _run(app: Starlette, settings: Settings, listener: socket.socket, console: Console) -> None:
@@ -153,10 +153,13 @@ async def _run(app: Starlette, settings: Settings, listener: socket.socket, cons
 
 def serve(app: Starlette, settings: Settings) -> None:
     console = Console(stderr=True)
-    logging.basicConfig(level=logging.WARNING, handlers=[ConsoleHandler(console)])
-    logging.getLogger("warmchat").setLevel(logging.INFO)
-    for name in ("torchao", "torch.utils._pytree"):  # the gptq extra brings warnings that nobody can act on
-        logging.getLogger(name).setLevel(logging.ERROR)
+    start_logging(settings.log_format, console)
     _allow_many_sockets()
-    with _listen(settings) as listener:
-        asyncio.run(_run(app, settings, listener, console))
+    try:
+        with _listen(settings) as listener:
+            asyncio.run(_run(app, settings, listener, console))
+    except StartupError as error:
+        if settings.log_format == "text":
+            raise
+        log.critical("%s", error)
+        raise SystemExit(1) from None

@@ -24,6 +24,7 @@ from warmchat.generation.soft_prompts import load_soft_prompts
 from warmchat.generation.template import Template
 from warmchat.generation.vocabulary import Vocabulary
 from warmchat.generation.warming import warm_up
+from warmchat.logs import gather_library_logs
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
@@ -149,6 +150,8 @@ def assemble(
 
 
 def load_model(settings: Settings, progress: Progress) -> LoadedModel:
+    if settings.log_format == "json":
+        gather_library_logs()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     checkpoint = find_checkpoint(settings.model, progress)
