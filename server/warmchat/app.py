@@ -55,7 +55,7 @@ async def _start_engine(backend: Backend, load: Loader) -> None:
 
     # A daemon, so that a download does not hold up an exit.
     threading.Thread(target=work, name="load", daemon=True).start()
-    generator = backend.services.generator = Generator(await asyncio.wrap_future(model))
+    generator = backend.services.generator = Generator(await asyncio.wrap_future(model), backend.metrics)
     backend.sessions.open()
     if not backend.services.settings.no_read_ahead:
         generator.read_system_prompt()
@@ -88,6 +88,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
         routes=[
             Route("/health", routes.health),
             Route("/ready", routes.ready),
+            Route("/metrics", routes.metrics),
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),

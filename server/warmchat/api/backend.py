@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
+from warmchat.metrics import Metrics
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 
@@ -16,6 +17,7 @@ class Backend:
     auth: Auth
     services: Services
     sessions: Sessions
+    metrics: Metrics = field(default_factory=Metrics)
     loading: "asyncio.Task[None]" = field(init=False)  # raises if the model cannot be loaded
     progress: tuple[str, int, int] = ("Starting", 0, 0)  # the load's stage, done and total
 

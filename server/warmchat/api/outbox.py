@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from warmchat.metrics import Metrics
 from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.errors import Close
 
@@ -15,8 +16,10 @@ FRAME_OVERHEAD = 64  # bytes that a waiting frame costs beyond its own
 
 
 class Outbox:
-    def __init__(self, websocket: WebSocket, codec: Codec, max_backlog: int, heartbeat: float) -> None:
-        self._websocket, self._codec = websocket, codec
+    def __init__(
+        self, websocket: WebSocket, codec: Codec, max_backlog: int, heartbeat: float, metrics: Metrics
+    ) -> None:
+        self._websocket, self._codec, self._metrics = websocket, codec, metrics
         self._max_backlog, self._heartbeat = max_backlog, heartbeat
         self._frames: deque[str | bytes | Iterator[Frame] | asyncio.Future[None]] = deque()
         self._deliveries: set[asyncio.Future[None]] = set()
@@ -43,6 +46,8 @@ class Outbox:
             self._frames.clear()
             self.close(Close.TOO_SLOW, "too slow to read (--max-backlog): reconnect and resume")
             return
+        if frame["type"] == "error":
+            self._metrics.errors.labels("socket", frame["code"]).inc()
         data = self._codec.encode(frame)
         self._frames.append(data)
         self._backlog += len(data) + FRAME_OVERHEAD
@@ -61,6 +66,7 @@ class Outbox:
     def close(self, code: Close, reason: str) -> None:
         """Close once the frames already pushed are sent."""
         if not self.closing.done():
+            self._metrics.closes.labels(code.value).inc()
             self.closing.set_result((code, reason))
             self._pushed.set()
 

@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.origins import foreign_reason
+from warmchat.api.scrape import CONTENT_TYPE, Scrape
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import ID_RULE, is_id
@@ -35,13 +36,14 @@ class Rename(Model):
     title: Annotated[str, Field(max_length=200)]
 
 
-def _error(status: int, code: str, message: str, **details: object) -> Response:
+def _error(backend: Backend, status: int, code: str, message: str, **details: object) -> Response:
+    backend.metrics.errors.labels("http", code).inc()
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     return JSONResponse({"code": code, "message": message, **details}, status, headers)
 
 
-def _not_found() -> Response:
-    return _error(404, "not_found", "there is no such session")
+def _not_found(backend: Backend) -> Response:
+    return _error(backend, 404, "not_found", "there is no such session")
 
 
 def _guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) -> Endpoint:
@@ -50,18 +52,18 @@ def _guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) ->
     async def respond(request: Request) -> Response:
         backend = backend_of(request)
         if reason := foreign_reason(request, backend.services.settings, has_auth=backend.auth.required):
-            return _error(403, "forbidden", reason)
+            return _error(backend, 403, "forbidden", reason)
         try:
             return await handler(request, backend, backend.auth.identify(bearer_token(request)).name)
         except BadToken as error:
-            return _error(401, "unauthorized", str(error))
+            return _error(backend, 401, "unauthorized", str(error))
         except Refusal as refusal:
-            return _error(400, refusal.code, str(refusal), **refusal.details)
+            return _error(backend, 400, refusal.code, str(refusal), **refusal.details)
         except ClientDisconnect:
-            return _error(400, "bad_frame", "the request was cut short")
+            return _error(backend, 400, "bad_frame", "the request was cut short")
         except StoreUnavailable as error:
             log.warning("A request was refused: %s", error)
-            return _error(503, "store_unavailable", "the session store is unavailable: try again")
+            return _error(backend, 503, "store_unavailable", "the session store is unavailable: try again")
 
     @functools.wraps(handler)
     async def endpoint(request: Request) -> Response:
@@ -113,11 +115,11 @@ async def one_session(request: Request, backend: Backend, owner: str) -> Respons
     if not is_id(key.id):
         raise Refusal("invalid", f"a session id is {ID_RULE}", field="id")
     if request.method == "DELETE":
-        return Response(status_code=204) if await backend.sessions.delete(key) else _not_found()
+        return Response(status_code=204) if await backend.sessions.delete(key) else _not_found(backend)
     if request.method == "PATCH":
         await store.rename(key, await _new_title(request, backend))
     if not (stored := await store.load(key)):
-        return _not_found()
+        return _not_found(backend)
     meta = stored.meta
     summary = {"id": key.id, "title": stored.title, "created": meta.created, "updated": meta.updated}
     if request.method == "PATCH":
@@ -152,3 +154,10 @@ async def ready(request: Request) -> Response:
         "fast_parts": fast_parts(runner),
     }
     return JSONResponse({"state": "ready", **details, "context": model.context, "cache_tokens": model.cache.capacity})
+
+
+async def metrics(request: Request) -> Response:
+    backend = backend_of(request)
+    if reason := foreign_reason(request, backend.services.settings, has_auth=backend.auth.required):
+        return _error(backend, 403, "forbidden", reason)
+    return Response(Scrape(backend).text(), headers=PRIVATE, media_type=CONTENT_TYPE)

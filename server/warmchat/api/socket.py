@@ -51,7 +51,7 @@ class Connection:
     def __init__(self, websocket: WebSocket, codec: Codec, backend: Backend) -> None:
         self._websocket, self._codec, self._backend = websocket, codec, backend
         self._settings = settings = backend.services.settings
-        self.outbox = Outbox(websocket, codec, settings.max_backlog, settings.heartbeat)
+        self.outbox = Outbox(websocket, codec, settings.max_backlog, settings.heartbeat, backend.metrics)
         self._turn: str | None = None  # of the frame being handled
         self._early: list[str | bytes] = []
 

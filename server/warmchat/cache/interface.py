@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ EVERYONE = b""  # the salt of the server's own tokens
 
 # Unsent KV is only ever seen by its own session, and stays on the device. Spare work evicts no attached session.
 Purpose = Literal["turn", "unsent", "spare"]
+Tier = Literal["device", "host", "disk"]
 Bytes = NDArray[np.uint8]
 
 
@@ -33,6 +34,15 @@ class Lease:
     claim: Claim
     pages: list[int]
     reused: int  # leading tokens that already had KV when the lease was made
+
+
+class TierUse(NamedTuple):
+    """In pages."""
+
+    tier: Tier
+    pages: int
+    capacity: int
+    hits: int  # reused by turns, since the start
 
 
 class PageMemory(Protocol):
@@ -61,6 +71,9 @@ class Cache(Protocol):
 
     @property
     def is_restoring(self) -> bool: ...
+
+    def usage(self) -> tuple[TierUse, ...]:
+        """Empty for a cache that has no pages."""
 
     def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
         """Start to find what other replicas have left of `tokens`, if that is worth a wait. `restore` then knows it."""

@@ -5,6 +5,7 @@ It is for runners with one position regime, as shared and unsent pages are found
 
 import itertools
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 from warmchat.cache.allocator import Allocator
 from warmchat.cache.files import PageFiles
 from warmchat.cache.finder import Finder
-from warmchat.cache.interface import NO_SESSION, Claim, Lease, PageMemory, common_prefix
+from warmchat.cache.interface import NO_SESSION, Claim, Lease, PageMemory, Tier, TierUse, common_prefix
 from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
 from warmchat.cache.tiers import Resident, Stored, Tiers
 
@@ -42,6 +43,7 @@ class PagedCache:
         self._pages: dict[int, Resident | _Unsent] = {}
         self._restores: list[list[Resident]] = []  # chains that are held while some of their pages load
         self._swept = 0.0
+        self._hits: Counter[Tier] = Counter()
         self.clear()
 
     def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
@@ -66,6 +68,15 @@ class PagedCache:
     @property
     def is_restoring(self) -> bool:
         return bool(self._restores)
+
+    def usage(self) -> tuple[TierUse, ...]:
+        allocator, tiers, hits = self._allocator, self.tiers, self._hits
+        filled = len(allocator.holders) + len(allocator.idle)
+        return (
+            TierUse("device", filled, self.capacity // self._size, hits["device"]),
+            TierUse("host", len(tiers.host), tiers.host_pages, hits["host"]),
+            TierUse("disk", len(tiers.disk), tiers.disk_pages, hits["disk"]),
+        )
 
     def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
         return self._finder.look_for(tokens[:-1], claim) if self._finder else None
@@ -102,6 +113,8 @@ class PagedCache:
         for page in pages:
             self._allocator.hold(page)
         self._drop_unsent(claim.session)
+        if claim.purpose == "turn":
+            self._count_hits([resident for resident, _ in found], reused)
         lease = Lease(claim, pages, reused)
         if partial:
             lease.pages.append(self._writable(partial, reused % self._size, claim))
@@ -193,9 +206,16 @@ class PagedCache:
         content = self._pages[page]
         return isinstance(content, _Unsent) or not self._attached.isdisjoint(content.sessions)
 
+    def _count_hits(self, found: list[Resident], reused: int) -> None:
+        restored = [resident for resident in found if resident.origin != "device"]
+        self._hits["device"] += self._pages_for(reused) - len(restored)
+        for resident in restored:
+            self._hits[resident.origin] += 1
+            resident.origin = "device"
+
     def _start_loading(self, stored: Stored) -> Resident:
         resident = Resident(stored.parent, stored.tokens, stored.digest, stored.depth, set(stored.sessions))
-        resident.page = self._take()
+        resident.page, resident.origin = self._take(), "host" if stored in self.tiers.host else "disk"
         resident.loading = self.tiers.load(stored, resident.page)
         self._add(resident)
         return resident

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from warmchat.cache.interface import NO_SESSION, Claim, Lease, common_prefix
+from warmchat.cache.interface import NO_SESSION, Claim, Lease, TierUse, common_prefix
 
 NAMELESS = "#"  # begins the name of an idle slot that has no session
 
@@ -41,6 +41,9 @@ class SlotCache:
     @property
     def leased(self) -> int:
         return sum(self._running.values())
+
+    def usage(self) -> tuple[TierUse, ...]:
+        return ()
 
     def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
         return None

@@ -15,7 +15,7 @@ from typing import Any
 
 from warmchat.cache.copier import Copier
 from warmchat.cache.files import Filed, PageFiles
-from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory
+from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory, Tier
 from warmchat.cache.prefix import Node, PrefixIndex
 from warmchat.cache.recency import Recency
 
@@ -31,6 +31,7 @@ class Resident(Node):
     """KV on the device."""
 
     page: int = -1
+    origin: Tier = "device"  # where it was restored from, until a turn has used it
     live: bool = True  # made False before anything else is written to the page
     loading: Future[bool] | None = None
     copying: Future[Any] | None = None  # the last copy that was asked for

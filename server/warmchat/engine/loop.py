@@ -8,9 +8,9 @@ from collections.abc import Sequence as Many
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
-from warmchat.cache.interface import Cache
+from warmchat.cache.interface import Cache, TierUse
 from warmchat.engine.advance import advance, emit, emit_agreed
 from warmchat.engine.costs import RowCost
 from warmchat.engine.reading import Chunk, Reader, Reading
@@ -28,6 +28,12 @@ STUCK_SECONDS = 120
 FIRST_TOKEN_SECONDS = 0.003  # that a lone reply rests on a CPU, so that its first token has a core to be sent with
 MOST_AHEAD = 7  # steps in a row that are submitted without a plan, and so without guesses
 IDLE_SECONDS = 600  # the cache is tended at least this often
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    tiers: tuple[TierUse, ...] = ()
 
 
 class Engine:
@@ -56,6 +62,7 @@ class Engine:
         self._answered = False
         self._closing = self._device_lost = False
         self._step_started: float | None = None
+        self.load = self._measure_load()  # replaced whole, so other threads may read it
 
     @property
     def healthy(self) -> bool:
@@ -121,8 +128,12 @@ class Engine:
             for sequence in self._scheduler.clear():
                 self._report_end(sequence, "error", f"the KV cache raised {type(error).__name__}")
             worked = True
+        self.load = self._measure_load()
         self._after_step(not worked)
         return worked
+
+    def _measure_load(self) -> Load:
+        return Load(len(self._scheduler.running), self._scheduler.held_up, self.cache.usage())
 
     def _post(self, order: Callable[[], object]) -> None:
         self._inbox.put(order)
@@ -160,6 +171,7 @@ class Engine:
         stranded = self._end_stranded()
         chunks = self._use_spare_rows(plan)
         if plan or chunks:
+            self.load = self._measure_load()  # a long prompt's step can take seconds
             self._extend(plan, chunks)
         return bool(plan or chunks or stranded)
 

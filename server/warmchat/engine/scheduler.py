@@ -44,6 +44,11 @@ class Scheduler:
     def sequences(self) -> list[Sequence]:
         return [*self.running, *self.restoring, *self.waiting]
 
+    @property
+    def held_up(self) -> int:
+        """How many are waiting for their turn or for their pages."""
+        return len(self.restoring) + sum(map(len, self._waiting.values()))
+
     def add(self, sequence: Sequence, lookup: Future[None] | None = None) -> None:
         """It joins the line once `lookup`, the search for its pages, is done."""
         if lookup and not lookup.done():

@@ -15,10 +15,12 @@ from warmchat.engine.reading import Reading
 from warmchat.engine.stand_ins import StandIns
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.generation.job import Job
+from warmchat.generation.meter import Meter
 from warmchat.generation.model import LoadedModel
 from warmchat.generation.prompt import Prompt
 from warmchat.generation.reply import Courier, Reply
 from warmchat.generation.resolving import resolve
+from warmchat.metrics import Metrics
 from warmchat.protocol.options import Options
 from warmchat.runners.choices import Sampling
 
@@ -26,8 +28,8 @@ from warmchat.runners.choices import Sampling
 class Generator:
     """Make and use it on the event loop. It owns the engine's thread until `close`."""
 
-    def __init__(self, model: LoadedModel) -> None:
-        self.model = model
+    def __init__(self, model: LoadedModel, metrics: Metrics) -> None:
+        self.model, self.metrics = model, metrics
         self._courier = Courier(asyncio.get_running_loop())
         self.engine = Engine(model.runner, model.cache, self._courier.after_step, model.proposers(), model.row_cost)
         self.engine.start()
@@ -42,7 +44,8 @@ class Generator:
         said = "".join(tracker.push(token).text for token in replay)
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
         position = len(prompt.tokens) + len(replay)
-        reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position)
+        meter = Meter(self.metrics, len(prompt.tokens), is_reply=job.max_tokens > 0, is_carried_on=bool(replay))
+        reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position, meter)
         if job.has_grammar:
             reply.check_with(job.fault_in, said)
         stand_ins = StandIns(prompt.stand_ins) if prompt.stand_ins else None

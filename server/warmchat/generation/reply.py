@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason, StoppingCriterion
+from warmchat.generation.meter import Meter
 from warmchat.generation.tracker import DeltaTracker
 from warmchat.generation.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, Call, PromptScore, TokenScore
@@ -43,6 +44,7 @@ class Update:
     thought: int = 0  # leading tokens, up to the last that gave reasoning
     status: dict[str, Any] | None = None
     end: End | None = None
+    posted_at: float = 0.0
 
     @property
     def weight(self) -> int:
@@ -94,9 +96,10 @@ class Reply:
         courier: Courier,
         wake_engine: Callable[[], None],
         position: int,
+        meter: Meter,
     ) -> None:
         """`position` is that of the next token."""
-        self._position = position
+        self._position, self._meter = position, meter
         self._prompt_scores: list[PromptScore] | None = None
         self._unscored = 0
         self._check: Callable[[str, list[Call]], str | None] | None = None
@@ -120,9 +123,10 @@ class Reply:
         self._taken += update.weight
         if self._check:
             self._text += update.text
-            end = update.end
-            if end and end.reason == "stop" and (fault := await asyncio.to_thread(self._check, self._text, end.calls)):
-                update.end = replace(end, reason="error", error=fault, calls=[])
+            if (end := update.end) and end.reason == "stop":
+                if fault := await asyncio.to_thread(self._check, self._text, end.calls):
+                    end = update.end = replace(end, reason="error", error=fault, calls=[])
+                self._meter.count_end(end.told_reason, end.counts)
         return update
 
     def check_with(self, check: Callable[[str, list[Call]], str | None], said: str) -> None:
@@ -140,6 +144,10 @@ class Reply:
         self._wake_engine()
 
     def receive(self, update: Update) -> None:
+        if update.tokens:
+            self._meter.count_token(update.posted_at)
+        if (end := update.end) and not (self._check and end.reason == "stop"):  # which `next` may yet fail
+            self._meter.count_end(end.told_reason, end.counts)
         unread = self._unread
         unread.text += update.text
         unread.reasoning += update.reasoning
@@ -187,6 +195,7 @@ class Reply:
         return Alternative(id=token, text=self._vocabulary.label(token), logprob=logprob)
 
     def _post(self, update: Update) -> None:
+        update.posted_at = time.monotonic()
         self._courier.post(self, update, urgent=not self._spoke or update.end is not None)
         self._spoke |= bool(update.text or update.reasoning)
         self._made += update.weight

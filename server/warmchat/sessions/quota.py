@@ -31,6 +31,10 @@ class Quota:
     def busy(self) -> bool:
         return bool(self._holds)
 
+    @property
+    def open_sockets(self) -> int:
+        return self._sockets.total()
+
     @contextmanager
     def socket(self, owner: str) -> Iterator[None]:
         if self._sockets[owner] >= self._settings.max_sockets:

@@ -1,0 +1,41 @@
+"""The text of `GET /metrics`: what has been counted, and how things stand now."""
+
+from collections.abc import Iterator
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from warmchat.api.backend import Backend
+from warmchat.engine.loop import Load
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Scrape(Collector):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        backend = self._backend
+        for metric in backend.metrics.registry.collect():
+            # This format has no place for a counter's time of birth, which would become a series of its own.
+            metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
+            yield metric
+        load = backend.services.generator.engine.load if backend.loaded else Load()
+        yield GaugeMetricFamily("warmchat_model_loaded", "1 once the model has loaded.", int(backend.loaded))
+        yield GaugeMetricFamily("warmchat_sockets", "Open WebSockets.", backend.services.quota.open_sockets)
+        queue = GaugeMetricFamily("warmchat_queue", "Replies in the engine.", labels=["state"])
+        queue.add_metric(["running"], load.running)
+        queue.add_metric(["waiting"], load.waiting)
+        pages = GaugeMetricFamily("warmchat_cache_pages", "Pages that hold KV.", labels=["tier"])
+        room = GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"])
+        hits = CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"])
+        for use in load.tiers:
+            pages.add_metric([use.tier], use.pages)
+            room.add_metric([use.tier], use.capacity)
+            hits.add_metric([use.tier], use.hits)
+        yield from (queue, pages, room, hits)

@@ -1,0 +1,32 @@
+"""One app's Prometheus metrics. They are counted and scraped on the event loop, and no label names a client."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+INTER_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
+REASONS = ("stop", "length", "cancelled", "tool_calls", "error")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.first_token = self._histogram("first_token", "Time to a reply's first token.", FIRST_TOKEN_BUCKETS)
+        self.inter_token = self._histogram("inter_token", "Time between a reply's tokens.", INTER_TOKEN_BUCKETS)
+        self.reused = self._counter("reused_tokens", "Prompt tokens that needed no computing.")
+        self.computed = self._counter("computed_tokens", "Prompt tokens that were computed while a turn waited.")
+        self.generated = self._counter("generated_tokens", "Tokens of replies.")
+        self.proposed = self._counter("proposed_tokens", "Guesses that were checked.")
+        self.accepted = self._counter("accepted_tokens", "Guesses that were right.")
+        self.turns = self._counter("turns", "Replies that have ended.", "reason")
+        self.takeovers = self._counter("takeovers", "Replies carried on after their server stopped or lost its lease.")
+        self.errors = self._counter("errors", "Errors sent to clients.", "api", "code")
+        self.closes = self._counter("socket_closes", "Session sockets that the server closed.", "code")
+        for reason in REASONS:  # or a rate would miss the first of each
+            self.turns.labels(reason)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"warmchat_{name}", description, labels, registry=self.registry)
+
+    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"warmchat_{name}_seconds", description, buckets=buckets, registry=self.registry)
