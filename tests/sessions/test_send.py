@@ -193,6 +193,11 @@ async def test_a_send_is_carried_out_whole_when_its_socket_closes_at_once(server
     assert (await wire.done(turn))["content"] == "last words"
 
 
+async def test_a_long_title_ends_with_a_whole_word(server, wire):
+    await wire.turn("seventeen " * 3 + "eighteen " * 5)
+    assert (await server.stored("s")).title == "seventeen " * 3 + "eighteen eighteen eighteen"
+
+
 async def test_the_title_waits_for_the_first_user_message(server, wire):
     await wire.turn(messages=[{"role": "system", "content": "rules"}], reply=False)
     await wire.turn("say a")

@@ -75,4 +75,6 @@ def held_along(path: Iterable[Message]) -> dict[str, Any]:
 def title_of(path: list[Message]) -> str:
     """The start of the first user message, on one line."""
     first = next((text_of(message) for message in path if message["role"] == "user"), "")
-    return " ".join(first[: 8 * TITLE_LENGTH].split())[:TITLE_LENGTH]
+    line = " ".join(first[: 8 * TITLE_LENGTH].split())
+    word_end = line.rfind(" ", TITLE_LENGTH // 2, TITLE_LENGTH + 1) if len(line) > TITLE_LENGTH else -1
+    return line[: word_end if word_end > 0 else TITLE_LENGTH]
