@@ -54,7 +54,7 @@ async def measure(folder, redis):
             print(f"{clients} at once, {made / (time.monotonic() - started):.0f} tokens/s in all. For each token:")
             print("  " + ", ".join(f"{(after[name] - before[name]) / made:.2f} {name}" for name in after))
         await until(lambda: not server.backend.sessions._open)
-    held = sum(redis.client.memory_usage(key, samples=0) for key in redis.client.keys())
+    held = sum(redis.client.memory_usage(key, samples=0) for key in redis.client.scan_iter())
     print(f"Redis memory at rest: {held / len(lengths):,.0f} bytes a session of {sum(lengths) // len(lengths)} tokens")
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from warmchat.protocol.messages import Message, text_of
 
+OURS = "system"  # the id of a system message that is in no conversation
+
 
 @dataclass(frozen=True, slots=True)
 class Dialogue:
@@ -44,7 +46,7 @@ def _is_spoken(message: Message) -> bool:
 
 
 def system_message(text: str) -> Message:
-    return Message(id="system", parent="", turn="", role="system", content=text)
+    return Message(id=OURS, parent="", turn="", role="system", content=text)
 
 
 def read_as_sent(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
@@ -52,7 +54,9 @@ def read_as_sent(path: Sequence[Message], system_prompt: str | None) -> Dialogue
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", path))
     rest = path[len(leading) :]
     if system_prompt is not None:
-        leading, rest = [system_message(system_prompt)], [each for each in rest if each["role"] != "system"]
+        ours = [text_of(each) for each in leading if each["id"] == OURS]
+        leading = [system_message("\n\n".join([system_prompt, *ours]))]
+        rest = [each for each in rest if each["role"] != "system"]
     return Dialogue(leading, _split(rest), "")
 
 

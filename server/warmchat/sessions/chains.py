@@ -58,6 +58,10 @@ def reply_of(transcript: Transcript, response: ResponseId) -> Message | None:
     return message if message and "response" in message else None
 
 
+def own_title(transcript: Transcript) -> str:
+    return title_of([message for message in transcript.messages.values() if message["content"]])
+
+
 def _turn(key: str, messages: Sequence[Message], head: Message) -> list[Entry]:
     return [
         ({"type": "turn.started", "turn": key, "messages": [*messages, head]}, None),

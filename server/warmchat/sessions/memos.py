@@ -20,3 +20,6 @@ class Memos:
         if len(self._memos) > MOST_MEMOS:
             del self._memos[next(iter(self._memos))]
         return memo
+
+    def forget(self, owner: str) -> None:
+        self._memos = {key: memo for key, memo in self._memos.items() if key[0] != owner}

@@ -68,6 +68,7 @@ class Services:
 
     async def forget(self, key: SessionKey) -> None:
         """Drop a session's KV, also that of other models and from before this one has loaded."""
+        self.memos.forget(key.owner)  # a chain's first response has left its text in one
         if hasattr(self, "generator"):
             forgetting = asyncio.wrap_future(self.generator.engine.forget(cache_name(key)))
             await asyncio.wait([forgetting], timeout=FORGET_SECONDS)

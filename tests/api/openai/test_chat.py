@@ -162,7 +162,15 @@ async def test_a_disconnect_stops_the_work(start_server, stream, text):
 async def test_habits_are_accepted(start_server):
     server = await start_server()
     nulls = dict.fromkeys(["stop", "n", "tools", "audio", "max_tokens", "response_format", "not_yet_invented"])
-    habits = {"user": "u", "metadata": {"a": "b"}, "store": False, "tools": [], "tool_choice": "auto", "top_k": 1}
+    habits = {
+        "user": "u",
+        "metadata": {"a": "b"},
+        "store": False,
+        "tools": [],
+        "tool_choice": "auto",
+        "top_p": 0,
+        "reasoning_effort": "low",
+    }
     messages = [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}, user("say ok") | {"name": "ann"}]
     answer = await server.http.post("/v1/chat/completions", json=nulls | habits | {"messages": messages})
     assert answer.json()["choices"][0]["message"]["content"] == "ok"
@@ -179,6 +187,8 @@ FAULTS = [
     ({"temperature": "hot"}, "invalid_value", "temperature"),
     ({"logit_bias": {"999": 1}}, "invalid_value", "logit_bias"),
     ({"top_logprobs": 2}, "invalid_value", "top_logprobs"),
+    ({"n": 129}, "invalid_value", "n"),
+    ({"response_format": {"type": "json_object", "grammar": "a"}}, "unsupported_parameter", "response_format.grammar"),
     ({"n": 0}, "invalid_value", "n"),
     ({"messages": []}, "invalid_value", "messages"),
     ({"messages": [{"role": "robot", "content": ""}]}, "invalid_value", "messages[0].role"),
@@ -213,18 +223,22 @@ async def test_a_failed_forward_pass_is_a_server_error_in_a_stream_too(start_ser
 
 
 async def test_access_and_limits_are_the_native_ones(start_server):
-    server = await start_server(api_key=["k"], max_turns=2, system_prompt="Secret", allow_origin=["http://a.example"])
+    server = await start_server(
+        delay=0.001, api_key=["k"], max_turns=2, system_prompt="Secret", allow_origin=["http://a.example"]
+    )
     with pytest.raises(openai.AuthenticationError, check=coded("invalid_api_key")):
         await ask(sdk(server), "hi")
     client = sdk(server, "k")
     with pytest.raises(openai.PermissionDeniedError):
         await ask(client, "hi", extra_headers={"Origin": "http://b.example"})
     with pytest.raises(openai.RateLimitError, match="--max-turns"):
-        await ask(client, "hi", n=3)
+        async with await ask(client, "go", stream=True):
+            await ask(client, "hi", n=2)
+    await until(lambda: not server.backend.services.quota.busy)
     with pytest.raises(openai.BadRequestError, match="sets the system prompt itself"):
         await ask(client, {"role": "developer", "content": "Mine"}, "hi")
-    await ask(client, "say hi", n=2)
-    assert server.runner.prompts[-1].startswith("<|im_start|>system\nSecret")
+    await ask(client, "say hi", n=2, verbosity="low")
+    assert server.runner.prompts[-1].startswith("<|im_start|>system\nSecret\n\nKeep your answers short.<")
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
     preflight = await server.http.options("/v1/chat/completions", headers={"Origin": "http://a.example", **asking})
     assert preflight.status_code == 200

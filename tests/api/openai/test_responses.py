@@ -8,7 +8,7 @@ from openai.types.responses import ResponsesServerEvent
 from websockets import InvalidStatus
 
 from tests.support.sdk import CALL, FUNCTION, coded, sdk
-from tests.support.servers import until
+from tests.support.servers import PATIENCE, until
 from warmchat.api.openai import response_socket
 
 TOOL = {"type": "function", "strict": False, **FUNCTION}
@@ -65,17 +65,43 @@ async def test_deleting_a_response_removes_the_text_that_nothing_else_needs(serv
     assert (await ask(client, "say one")).usage.input_tokens_details.cached_tokens == 0
 
 
-async def test_a_response_whose_predecessor_is_deleted_meanwhile_fails_and_leaves_nothing(start_server):
+@pytest.mark.parametrize("ending", ["stored", "unstored", "hung up"])
+async def test_a_response_that_outlives_its_chain_leaves_no_kv(start_server, ending):
     server = await start_server(delay=0.005)
     client = sdk(server)
     first = await ask(client, "say one")
-    following = asyncio.create_task(ask(client, "go", first, max_output_tokens=100))
+    previous = None if ending == "hung up" else first
+    following = asyncio.create_task(ask(client, "go", previous, max_output_tokens=100, store=ending != "unstored"))
     await until(lambda: len(server.runner.prompts) == 2)
     await client.responses.delete(first.id)
-    with pytest.raises(openai.BadRequestError, check=coded("previous_response_not_found")):
+    if ending == "stored":
+        with pytest.raises(openai.BadRequestError, check=coded("previous_response_not_found")):
+            await following
+    elif ending == "unstored":
         await following
+    following.cancel()
+    await until(lambda: not (server.cache._pages or server.cache.leased))
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
-    assert (await ask(client, "say one")).usage.input_tokens_details.cached_tokens == 0
+
+
+async def test_a_deletion_is_finished_though_its_client_hangs_up_and_takes_the_title_too(start_server):
+    server = await start_server()
+    client = sdk(server)
+    warm = await ask(client, [{"role": "system", "content": "Hi"}], extra_body={"generate": False})
+    secret = await ask(client, "say secret", warm)
+    await client.responses.delete(secret.id)
+    (session,) = (await server.http.get("/v1/sessions")).json()["sessions"]
+    assert "secret" not in repr(await server.stored(session["id"]))
+    server.runner.pause_at = 1
+    slow = asyncio.create_task(ask(client, "say hello", store=False))
+    await until(lambda: server.runner.paused)
+    with pytest.raises(openai.APITimeoutError):
+        await client.responses.delete(warm.id, timeout=0.2)
+    server.runner.pause_at = None
+    await slow
+    async with asyncio.timeout(PATIENCE):
+        while await server.stored(session["id"]):
+            await asyncio.sleep(0.01)
 
 
 async def test_unstored_and_other_peoples_responses_are_not_found(start_server):
@@ -196,7 +222,11 @@ async def test_a_socket_warms_the_cache_and_chains_without_storing(start_server)
     await ask(sdk(server), "say four", kept)
     assert said(server) == ["say one", "one", "say two", "two", "say three", "three", "say four"]
     async with connect(sdk(server)) as connection:
-        assert (await Line(connection).ask("more", second)).code == "previous_response_not_found"
+        line = Line(connection)
+        assert (await line.ask("more", second)).code == "previous_response_not_found"
+        unstored = await line.ask("say five", kept, store=False)
+        await sdk(server).responses.delete(kept.id)
+        assert (await line.ask("more", unstored)).code == "previous_response_not_found"
 
 
 async def test_a_socket_takes_requests_in_order_and_outlives_their_errors(start_server):
@@ -208,7 +238,9 @@ async def test_a_socket_takes_requests_in_order_and_outlives_their_errors(start_
         assert [each.output_text for each in (one, two, three)] == ["one", "two", "three"]
         assert ((await line.ask("more", one, temperature=-1)).param, line.last.status) == ("temperature", 400)
         assert (await line.ask("raise", two)).error.code == "server_error"
-        for evicted in (one, two):
+        four = await line.ask("say four", store=False)
+        assert (await line.ask([{"type": "function_call_output", "call_id": "x", "output": ""}], four)).param == "input"
+        for evicted in (one, two, four):
             assert (await line.ask("more", evicted)).code == "previous_response_not_found"
         await connection.send_raw("not JSON")
         assert (await line.outcome()).code == "invalid_json"

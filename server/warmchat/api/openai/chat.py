@@ -14,7 +14,6 @@ from warmchat.generation.reply import Update
 from warmchat.protocol.messages import TokenScore
 from warmchat.sessions.answers import Answer, Answers, Question, answering
 
-MOST_CHOICES = 128
 IGNORED = HABITS | {"store", "prediction"}  # a prediction is only a hint for speed
 
 
@@ -34,11 +33,11 @@ def _question(exchange: Exchange, request: Fields) -> tuple[Question, dict[str, 
     ours.effort(request.take("reasoning_effort", str), "reasoning_effort")
     ours.logprobs(bool(request.take("logprobs", bool)), request.take("top_logprobs", int))
     request.only("modalities", ["text"])
-    path = with_hint(gathered.messages, verbosity_hint(request, system_is_fixed=is_fixed))
+    path = with_hint(gathered.messages, verbosity_hint(request))
     request.only("functions", [])
     count = request.take("n", int)
-    if count is not None and not 1 <= count <= MOST_CHOICES:
-        raise invalid("n", f"expected 1 to {MOST_CHOICES}")
+    if count is not None and not 1 <= count <= services.settings.max_turns:
+        raise invalid("n", f"expected 1 to {services.settings.max_turns} (--max-turns)")
     request.finish(IGNORED)
     return Question(exchange.owner, path, ours.options(), gathered.images, count or 1), ours.names
 

@@ -103,17 +103,15 @@ class Gathered:
         return message
 
 
-def verbosity_hint(request: Fields, *, system_is_fixed: bool) -> str | None:
+def verbosity_hint(request: Fields) -> str | None:
     """Open models have no such control, so it is put in words. The Agents SDK asks for `low` unless told otherwise."""
     level = request.take("verbosity", str) or "medium"
     if level not in VERBOSITY:
         raise invalid(request.name("verbosity"), "expected low, medium or high")
-    if VERBOSITY[level] and system_is_fixed:
-        raise unsupported(request.name("verbosity"), "this server sets the system prompt itself")
     return VERBOSITY[level]
 
 
 def with_hint(path: list[Message], hint: str | None) -> list[Message]:
     if hint and path and path[0]["role"] == "system":
-        return [system_message(f"{text_of(path[0])}\n\n{hint}"), *path[1:]]
+        return [{**path[0], "content": f"{text_of(path[0])}\n\n{hint}"}, *path[1:]]
     return [system_message(hint), *path] if hint else path

@@ -37,6 +37,10 @@ class Translation:
             self._given[option], self.names[f"options.{option}"] = value, field
 
     def options(self) -> Options:
+        if self._given.get("top_p") == 0:  # which leaves only the likeliest token
+            self._given |= {"top_p": 1, "top_k": 1}
+        if self._given.get("tool_choice") not in (None, "auto", "none"):  # there will be no content to shape
+            self._given.pop("json_schema", None)
         with renamed({ours.removeprefix("options").lstrip("."): theirs for ours, theirs in self.names.items()}):
             return Options.parse(self._given)
 
@@ -47,6 +51,7 @@ class Translation:
             tool.only("type", "function")
             own = tool.inner("function") if nested else tool
             function = {name: own.any(name) for name in ("name", "description", "parameters", "strict")}
+            own.only("allowed_callers", ["direct"])
             own.finish(TOOL_HABITS)
             tools.append({"function": function})
             self.names[f"options.tools.{index}.function"] = own.place
@@ -68,13 +73,16 @@ class Translation:
 
     def format(self, given: Fields, *, nested: bool) -> None:
         kind = given.take("type", str) or "text"
-        if kind == "json_schema":
-            schema = (given.inner("json_schema") if nested else given).take("schema", dict)
-            self.put("json_schema", {"type": "object"} if schema is None else schema, given.place)
-        elif kind == "json_object":
-            self.put("json_schema", {"type": "object"}, given.place)
-        elif kind != "text":
+        if kind not in ("text", "json_object", "json_schema"):
             raise unsupported(given.name("type"), "expected text, json_object or json_schema")
+        own = given.inner("json_schema") if nested else given
+        schema = next(
+            (each for each in (own.take("schema", dict), given.take("schema", dict)) if each is not None), None
+        )
+        if kind != "text":
+            self.put("json_schema", {"type": "object"} if schema is None else schema, given.place)
+        for fields in (own, given):
+            fields.finish({"name", "description", "strict"})
 
     def effort(self, effort: str | None, field: str) -> None:
         """The template has levels, or a switch, or the model does not reason at all."""
@@ -83,12 +91,10 @@ class Translation:
             return
         if "reasoning_effort" in self._variables:
             self._given["template_args"] = {"reasoning_effort": effort} | arguments
-        elif "enable_thinking" in self._variables and effort in ("none", "medium"):
-            self._given["template_args"] = {"enable_thinking": effort != "none"} | arguments
         elif "enable_thinking" in self._variables:
-            raise unsupported(field, "this model's reasoning is only on or off: expected medium or none")
-        elif effort != "none":
-            raise unsupported(field, "this model's template has no control of reasoning")
+            self._given["template_args"] = {"enable_thinking": effort not in ("none", "minimal")} | arguments
+        elif effort not in ("none", "minimal", "low"):
+            raise unsupported(field, "this model's template has no way to ask for reasoning")
 
     def logprobs(self, wanted: bool, count: int | None) -> None:
         if count and not wanted:

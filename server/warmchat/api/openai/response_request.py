@@ -1,5 +1,6 @@
 """Reads a request to create a response."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +26,8 @@ class ResponseRequest:
 
 
 def _labels(request: Fields) -> dict[str, Any]:
-    metadata = request.take("metadata", dict) or {}
-    if not all(isinstance(value, str) for value in metadata.values()):
-        raise invalid("metadata", "its values must be strings")
+    given = request.take("metadata", dict) or {}
+    metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()}
     return {"metadata": metadata} | {
         name: request.take(name, str) for name in ("user", "safety_identifier", "prompt_cache_key")
     }
@@ -36,7 +36,7 @@ def _labels(request: Fields) -> dict[str, Any]:
 def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]:
     """As they were understood, so that nothing unchecked is stored or sent back."""
     choice: Any = options.tool_choice or "auto"
-    if options.allowed_tools:
+    if options.allowed_tools and choice != "none":
         allowed = [{"type": "function", "name": name} for name in options.allowed_tools]
         choice = {"type": "allowed_tools", "mode": choice, "tools": allowed}
     elif isinstance(choice, dict):
@@ -73,7 +73,7 @@ def read_request(request: Fields, services: Services) -> ResponseRequest:
     text, reasoning = request.inner("text"), request.inner("reasoning")
     shape = text.take("format", dict) or {}
     ours.format(Fields(shape, "text.format"), nested=False)
-    hint = verbosity_hint(text, system_is_fixed=services.settings.system_prompt is not None)
+    hint = verbosity_hint(text)
     text.finish()
     ours.effort(reasoning.take("effort", str), "reasoning.effort")
     reasoning.only("context", "auto")

@@ -1,7 +1,9 @@
 """Where one caller's responses are kept: in sessions, and on a WebSocket also in its own memory."""
 
+import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 from typing import Any
@@ -14,7 +16,7 @@ from warmchat.sessions import chains
 from warmchat.sessions.chains import ResponseId
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.services import cache_name
-from warmchat.store.interface import SessionKey
+from warmchat.store.interface import SessionKey, StoreUnavailable
 
 MOST_UNSTORED = 16
 
@@ -26,8 +28,10 @@ class History:
     path: list[Message] = field(default_factory=list)
     size: int = 0
     stored: ResponseId | None = None  # the response at its end, if that is in a session
+    anchor: ResponseId | None = None  # the last one on its path that is
     memo: Memo | None = None
     today: date = field(default_factory=date.today)
+    is_busy: bool = False  # a turn of the native protocol is running in its session
 
 
 def previous_not_found() -> ApiError:
@@ -44,8 +48,10 @@ class ResponseStore:
         return cache_name(self._key(response))
 
     async def find(self, text: str) -> History | None:
-        if text in self._unstored or not (response := ResponseId.parse(text)):
-            return self._unstored.get(text)
+        if unstored := self._unstored.get(text):
+            return unstored if not unstored.anchor or await self.find(str(unstored.anchor)) else None
+        if not (response := ResponseId.parse(text)):
+            return None
         with self._backend.sessions.use(self._key(response)) as session:
             log = await session.read()
             if not chains.reply_of(log.transcript, response):
@@ -53,7 +59,8 @@ class ResponseStore:
             if not (log.meta and chains.reply_of(log.transcript, response)):
                 return None
             today = date.fromtimestamp(log.meta.created)
-            return History(log.transcript.path(response.reply), log.meta.size, response, session.memo, today)
+            path, is_busy = log.transcript.path(response.reply), bool(log.running_turn)
+            return History(path, log.meta.size, response, response, session.memo, today, is_busy)
 
     async def item(self, item_id: str) -> dict[str, Any] | None:
         history = await self.find(chains.PREFIX + [*item_id.split("_"), ""][1])
@@ -62,7 +69,9 @@ class ResponseStore:
 
     def remember(self, response: ResponseId, history: History, messages: Sequence[Message]) -> None:
         size = history.size + chains.size_of(messages)
-        self._unstored[str(response)] = History([*history.path, *messages], size, None, history.memo, history.today)
+        self._unstored[str(response)] = replace(
+            history, path=[*history.path, *messages], size=size, stored=None, is_busy=False
+        )
         if len(self._unstored) > MOST_UNSTORED:
             del self._unstored[next(iter(self._unstored))]
 
@@ -80,29 +89,43 @@ class ResponseStore:
                 own.pop("response", None)
         model = self._backend.services.generator.model.name
         with self._backend.sessions.use(self._key(response)) as session:
-            if await session.amend(partial(chains.add, messages=linked, after=history.stored, model=model)):
-                return
-        await self._backend.services.forget(self._key(response))  # this response has put the deleted one's KV back
-        raise previous_not_found()
+            if not await session.amend(partial(chains.add, messages=linked, after=history.stored, model=model)):
+                raise previous_not_found()
+
+    async def tidy(self, response: ResponseId) -> None:
+        """KV was made under this response's session. Drop it if the response was never stored, or is gone."""
+        with suppress(StoreUnavailable):
+            if not await self.find(str(response)):
+                await self._backend.services.forget(self._key(response))
 
     async def delete(self, text: str) -> bool:
+        """Once begun, it is finished even if the client hangs up."""
         if not (response := ResponseId.parse(text)) or not await self.find(text):
             return False
+        deleting = self._backend.services.spawn(self._delete(response))
+        deleting.add_done_callback(lambda _: deleting.cancelled() or deleting.exception())
+        await asyncio.shield(deleting)
+        return True
+
+    async def _delete(self, response: ResponseId) -> None:
+        services, key = self._backend.services, self._key(response)
 
         async def remove(log: SessionLog) -> bool:
             """Say whether anything is left."""
+            title = chains.own_title(log.transcript)
             if chains.reply_of(log.transcript, response):
                 await chains.remove(log, response)
+            if chains.own_title(log.transcript) != title:
+                await services.store.rename(key, chains.own_title(log.transcript))
             return bool(chains.needed_without(log.transcript, response))
 
-        with self._backend.sessions.use(key := self._key(response)) as session:
+        with self._backend.sessions.use(key) as session:
             if await session.amend(remove):
                 session.memo.clear()
-                await self._backend.services.forget(key)
-                await self._backend.services.store.ask_to_forget(key)
+                await services.forget(key)
+                await services.store.ask_to_forget(key)
             else:
                 await session.delete()
-        return True
 
     def _key(self, response: ResponseId) -> SessionKey:
         return SessionKey(self._owner, response.session)

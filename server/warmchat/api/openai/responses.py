@@ -1,6 +1,7 @@
 """Creates a response, for either transport, and the HTTP routes of `/v1/responses`."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -14,6 +15,7 @@ from warmchat.api.openai.response_request import ResponseRequest, read_request
 from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
 from warmchat.cache.interface import NO_SESSION
 from warmchat.generation.exchanges import system_message
+from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.sessions.answers import Answers, Question, answering
 from warmchat.sessions.chains import ResponseId, check_size, size_of
@@ -25,10 +27,21 @@ Emit = Callable[[Iterable[Event]], Awaitable[None]]
 UNASKED = Message(id="unasked", parent="", turn="", role="user", content="?")
 
 
+def _named(item: dict[str, Any]) -> set[str]:
+    return {name for name, value in item.items() if value is not None}
+
+
+def _check_results(history: History, inputs: list[Message]) -> None:
+    calls = {call["id"] for message in (*history.path, *inputs) for call in message.get("tool_calls", ())}
+    for message in inputs:
+        if message["role"] == "tool" and (call := message.get("tool_call_id", "")) not in calls:
+            raise invalid("input", f"no function call has the call_id {call[:64]!r}")
+
+
 async def _inputs(request: ResponseRequest, kept: ResponseStore, services: Services) -> Gathered:
     items = []
     for index, item in enumerate(request.items):
-        is_reference = isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"})
+        is_reference = isinstance(item, dict) and (item.get("type") == "item_reference" or _named(item) == {"id"})
         if is_reference and not (item := await kept.item(Fields(item, f"input.{index}").need("id", str))):
             raise ApiError(404, "item_not_found", f"input.{index}: there is no such item", f"input.{index}")
         items.append(Fields(item, f"input.{index}"))
@@ -72,15 +85,21 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
     if not (history := await kept.find(request.previous) if request.previous else History()):
         raise previous_not_found()
     inputs = await _inputs(request, kept, services)
+    _check_results(history, inputs.messages)
     check_size(history.size + size_of(inputs.messages), services.settings)
+    if history.is_busy and request.store:
+        raise Refusal("busy", "a reply is running in this conversation")
     own_id = ResponseId.new(history.stored.chain if history.stored else None)
     path = with_hint(_path(request, history, inputs.messages), request.hint)
     # Deleting a stored response frees the KV of all that goes on from it, stored or not.
-    cache = kept.cache_name(own_id) if request.store or history.stored else NO_SESSION
+    holder = own_id if request.store and not history.stored else history.anchor
+    cache = kept.cache_name(holder) if holder else NO_SESSION
     question = Question(
         owner, path, request.options, inputs.images, int(request.generate), cache, history.memo, history.today
     )
-    with renamed(request.names | {"content": "input", "messages": "input"}):
+    with renamed(request.names | {"content": "input", "messages": "input"}), ExitStack() as afterwards:
+        if holder:
+            afterwards.callback(lambda: services.spawn(kept.tidy(holder)))
         async with answering(services, question) as answers:
             events = ResponseEvents(own_id, request.echo, answers, services.generator.model)
             await emit(events.begin())

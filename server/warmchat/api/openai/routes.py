@@ -9,7 +9,18 @@ from warmchat.api.openai.errors import ApiError
 from warmchat.api.openai.exchange import Endpoint, Exchange
 from warmchat.api.openai.response_socket import response_socket
 
-OTHERS = ("chat", "responses", "completions", "embeddings", "conversations", "moderations", "files", "audio", "images")
+OTHERS = (
+    "models",
+    "chat",
+    "responses",
+    "completions",
+    "embeddings",
+    "conversations",
+    "moderations",
+    "files",
+    "audio",
+    "images",
+)
 
 
 async def _models(exchange: Exchange) -> dict[str, Any]:
