@@ -163,3 +163,5 @@ def serve(app: Starlette, settings: Settings) -> None:
             raise
         log.critical("%s", error)
         raise SystemExit(1) from None
+    finally:
+        gc.unfreeze()  # or Triton's bindings list their frozen objects as leaks at exit
