@@ -75,10 +75,15 @@ async def test_errors_count_by_code(start_server):
     await (await Wire.open(server)).refused("hi", parent="nothing")
     await (await Wire.connect(server, origin="https://elsewhere.example")).closed()
     await server.http.get("/v1/sessions/none")
+    await server.http.post("/v1/chat/completions", content="[")
+    await server.http.post("/v1/responses", json={"input": "raise", "stream": True})
+    await server.http.post("/v1/responses", json={"input": "raise"})
     found = await scrape(server)
     assert {name: count for name, count in found.items() if name.startswith(("errors", "socket_closes"))} == {
         "errors_total socket unknown_parent": 1,
         "errors_total http not_found": 1,
+        "errors_total openai invalid_json": 1,
+        "errors_total openai server_error": 2,
         "socket_closes_total 4403": 1,
     }
 

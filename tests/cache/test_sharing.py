@@ -133,4 +133,5 @@ async def test_a_running_reply_is_carried_on_from_the_kv_that_its_server_left(st
     await here.stop()
     reply = await (await Wire.open(there)).done(turn)
     assert (reply["reason"], len(reply["content"])) == ("length", 300)
+    assert "warmchat_takeovers_total 1.0" in (await there.http.get("/metrics")).text
     assert 0 < sum(count for batch in there.runner.batches for _, count in batch) < 300

@@ -67,6 +67,7 @@ class Turn:
     async def recover(self, memo: Memo, *, blameless: bool = False) -> None:
         """A `blameless` turn stopped for a reason that is known not to be its server's death."""
         log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
+        self._services.generator.metrics.takeovers.inc()
         suspected = not blameless and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from warmchat.api.auth import BadToken
+from warmchat.metrics import Metrics
 from warmchat.protocol.errors import Code, Refusal
 from warmchat.store.interface import StoreUnavailable
 
@@ -27,6 +28,7 @@ class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message.replace(param, _indexed(param), 1) if param else message)
         self.status, self.code, self.param = status, code, param and _indexed(param)
+        self._is_counted = False
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -43,6 +45,13 @@ class ApiError(Exception):
             return cls(503, "store_unavailable", "the session store is unavailable: try again")
         log.error("Handling a request failed", exc_info=error)
         return cls(500, "server_error", "the server failed to handle this request; its log has the cause")
+
+    def counted(self, metrics: Metrics) -> "ApiError":
+        """Once, though a response that fails is also raised to its route."""
+        if not self._is_counted:
+            metrics.errors.labels("openai", self.code).inc()
+        self._is_counted = True
+        return self
 
     def fields(self) -> dict[str, Any]:
         kind = (

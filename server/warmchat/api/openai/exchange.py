@@ -111,10 +111,11 @@ class Endpoint:
             except ClientDisconnect:
                 raise
             except Exception as error:
+                failure = ApiError.of(error).counted(exchange.backend.metrics)
                 if not exchange.is_streaming:
-                    await error_response(ApiError.of(error))(scope, receive, send)
+                    await error_response(failure)(scope, receive, send)
                     return
-                await exchange.event({"error": ApiError.of(error).fields()})
+                await exchange.event({"error": failure.fields()})
             if exchange.is_streaming:
                 await exchange.write("data: [DONE]\n\n", more=False)
             else:

@@ -102,6 +102,7 @@ class ResponseSocket:
             return False
 
     async def _refuse(self, error: ApiError, **lane: str) -> None:
+        error.counted(self._backend.metrics)
         await self._send({"type": "error", "status": error.status, "error": error.fields(), **lane})
 
     async def _refuse_steering(self, request: dict[str, Any]) -> None:
@@ -125,7 +126,8 @@ async def response_socket(websocket: WebSocket) -> None:
             identity = identify(websocket)
             held.enter_context(backend_of(websocket).services.quota.socket(identity.name))
         except Exception as error:
-            await websocket.send_denial_response(error_response(ApiError.of(error)))
+            failure = ApiError.of(error).counted(backend_of(websocket).metrics)
+            await websocket.send_denial_response(error_response(failure))
             return
         await websocket.accept()
         await ResponseSocket(websocket, identity).run()

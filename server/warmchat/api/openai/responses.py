@@ -115,7 +115,7 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
             except ClientDisconnect:
                 raise
             except Exception as error:
-                await emit(events.fail(failure := ApiError.of(error)))
+                await emit(events.fail(failure := ApiError.of(error).counted(services.generator.metrics)))
                 return failure
     await emit([events.last()])
     return events.response
