@@ -7,9 +7,9 @@ import time
 from contextlib import ExitStack
 
 import psutil
-from tests.support.haproxy import HaProxy
 
 from tests.measure.talkers import Talkers
+from tests.support.haproxy import HaProxy
 from tests.support.models import SMALL_MODEL
 from tests.support.servers import ServerProcess
 
