@@ -5,6 +5,8 @@ import shutil
 import signal
 
 import pytest
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from tests.sessions.test_recovery import parrot_process, resumed
 from tests.support.parrot import Parrot
@@ -98,6 +100,56 @@ async def test_a_replica_that_stops_hands_over_at_once(replica, watched):
     await here.stop()
     await until(lambda: there.runner.batches)
     await check_whole(other if watched else await resumed(there, wire), turn)
+
+
+async def test_a_cancel_survives_a_hand_over(replica):
+    here, there = await replica(), await replica()
+    wire, other = await Wire.open(here), await Wire.open(there)
+    here.runner.pause_at = 30
+    turn = await under_way(wire)
+    await until(lambda: here.runner.paused)
+    await wire.send("cancel", turn=turn)
+    await wire.send("ping")
+    await wire.expect("heartbeat")
+    stopping = asyncio.create_task(here.stop())
+    assert (await other.done(turn))["reason"] == "cancelled"
+    here.runner.pause_at = None
+    await stopping
+
+
+async def test_a_send_that_another_replica_accepts_meanwhile_is_a_duplicate(replica, monkeypatch):
+    here, there = await replica(), await replica()
+    wire, other = await Wire.open(here), await Wire.open(there)
+    await wire.turn("say hi")
+    await other.expect("turn.done")
+    build, accepted = there.backend.services.build_job, asyncio.Event()
+
+    async def slowly(*arguments, **options):
+        await wire.start("go on", turn="t", parent="root", max_tokens=3000)
+        await accepted.wait()
+        return await build(*arguments, **options)
+
+    monkeypatch.setattr(there.backend.services, "build_job", slowly)
+    await other.start("go on", turn="t", parent="root", max_tokens=3000)
+    await wire.expect("delta")
+    await asyncio.sleep(0.05)
+    accepted.set()
+    assert (await other.expect("error"))["code"] == "duplicate_turn"
+
+
+@pytest.mark.parametrize("fault", ["the writer's is cut", "the follower's goes silent"])
+async def test_a_turn_is_not_missed_while_a_subscription_is_away(replica, redis_server, monkeypatch, fault):
+    monkeypatch.setattr("warmchat.store.redis_relay.QUIET_SECONDS", 0.2)
+    here, there = await replica(delay=0), await replica()
+    wire, other = await Wire.open(here), await Wire.open(there)
+    if fault == "the writer's is cut":
+        first = min(int(client["id"]) for client in redis_server.client.client_list("pubsub"))
+        monkeypatch.setattr(here.backend.services.store._relay._pubsub.connection, "retry", Retry(NoBackoff(), 0))
+        redis_server.client.client_kill_filter(_id=first)
+    else:
+        there.backend.services.store._relay._pubsub.connection._writer.transport.pause_reading()
+    reply = await wire.turn("say hi")
+    assert await other.done(reply["turn"]) == reply
 
 
 async def test_a_dead_replicas_reply_is_carried_on_though_no_socket_comes(replica, redis_server, tmp_path):

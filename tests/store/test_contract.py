@@ -96,6 +96,12 @@ async def test_a_late_write_cannot_revive_a_deleted_session(store):
     assert ((await store.load(KEY)).messages, (await store.load(KEY)).turns) == ([], {})
 
 
+async def test_a_conditional_deletion_spares_a_session_that_has_gone_on(store):
+    await store.append([create(count=2)])
+    assert not await store.delete(KEY, at=1) and await store.summaries("ann", None, 9)
+    assert await store.delete(KEY, at=2) and not await store.load(KEY)
+
+
 async def test_compaction_keeps_the_tail(store):
     await store.append([create(count=5)])
     await store.append([extend(5, 0, keep_from=5)])

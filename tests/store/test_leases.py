@@ -99,10 +99,12 @@ async def test_tls_and_a_password_work_and_the_password_is_never_shown(start_ser
         redis_server.client.config_set(name, value)
     url = f"rediss://:hunter2%2F%40@127.0.0.1:{port}/0?ssl_ca_certs={path}"
     wrong = [url.replace("%40", ""), url.partition("?")[0], url.replace("%2F", "/"), f"{url}&colour=hunter2"]
+    wrong.append(f"redis://:a@127.0.0.1:{port}/hunter2@127.0.0.1")
     for each in wrong:
         with pytest.raises(StartupError) as refused:
             await RedisStore.open(each)
         assert "hunter" not in str(refused.value)
+    assert "percent-encoded" in str(refused.value)
     server = await start_server(redis_url=url)
     wire = await Wire.open(server)
     assert (await wire.turn("say hi"))["content"] == "hi"

@@ -58,7 +58,7 @@ class Custody:
     def run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
         turn, held = Turn(self._services, self._log, self._sockets.publish), ExitStack()
         held.enter_context(self._services.quota.turn(self._log.key, accepted=True))
-        if turn.key == self._unwanted:
+        if turn.key == self._unwanted or turn.was_cancelled:
             turn.cancel()
 
         async def run() -> None:
@@ -89,8 +89,7 @@ class Custody:
         if self._log.stale:
             await self._log.reload()
         if self._log.running_turn and not self._services.stopping and not await self._lease_left():
-            if self._log.stale:
-                await self._log.reload()
+            await self._log.reload()  # the turn's record can change without an event
             if self._log.running_turn and not self._log.stale:
                 with suppress(Superseded):  # another server was quicker
                     await self._log.write()
@@ -144,14 +143,15 @@ class Custody:
 
     async def suspend(self) -> None:
         """The server is stopping cleanly, so its turn is under no suspicion when the next one carries it on."""
-        was_here = self.is_here
+        if not self._own:
+            return
+        changes = {"recovered_at": None, "cancelled": self.is_cancelled}
         await self.abandon()
-        if was_here and self._log.meta and (self._log.meta.running or {}).get("recovered_at") is not None:
-            with suppress(StoreUnavailable, Superseded):
-                if self._log.stale:  # it was stopped in the middle of a write
-                    await self._log.reload()
-                if (meta := self._log.meta) and meta.running:
-                    await self._log.write(meta=replace(meta, running=meta.running | {"recovered_at": None}))
+        with suppress(StoreUnavailable, Superseded):
+            if self._log.stale:  # it was stopped in the middle of a write
+                await self._log.reload()
+            if (meta := self._log.meta) and meta.running and meta.running != meta.running | changes:
+                await self._log.write(meta=replace(meta, running=meta.running | changes))
 
     def _is_awaited(self) -> bool:
         key = self._log.running_turn

@@ -27,3 +27,4 @@ class Record:
     # server died again without this turn getting anywhere.
     recovered_at: int | None = None
     tried_alone: bool = False
+    cancelled: bool = False  # and its server stopped before it could end it

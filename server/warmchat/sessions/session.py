@@ -99,18 +99,26 @@ class Session:
             await self.read()
         await self._custody.cancel(turn)
 
-    async def delete(self, unused_since: float | None = None) -> bool:
+    async def delete(self, unused_since: float | None = None, at: int | None = None) -> bool:
+        """Only if it has been `unused_since` that time, or its last event is still `at`, where those are given."""
         async with self._lock:
             if unused_since is not None:
                 stored = await self._services.store.load(self.key)
-                if self._custody.is_here or (stored and stored.meta.updated >= unused_since):
+                if stored and stored.meta.updated >= unused_since:
                     return False
+                at = stored.events[-1].seq if stored else 0
+            if at is not None and self._custody.is_here:
+                return False
             await self._drop_cached()  # first, as the store may carry out a deletion that it never confirms
             try:
-                deleted = await self._services.store.delete(self.key)
+                deleted = await self._services.store.delete(self.key, at)
             except StoreUnavailable:
                 self._log.doubt()
                 raise
+            if at is not None and not deleted:
+                self._log.doubt()
+                self._lookahead.set_attached(bool(self._sockets))
+                return False
             if deleted or self._log.seq:
                 self._sockets.close(Close.DELETED, "the session was deleted")
             self._log.reset(None)
@@ -144,6 +152,8 @@ class Session:
         with self._services.quota.turn(self.key):
             running = self._log.running_turn
             draft = await intake.draft(self.memo)
+            if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._custody.is_here):
+                raise Superseded  # another server has started a turn meanwhile, which may be this very one
             if self._log.running_turn and not (send.interrupt or self._custody.is_cancelled):
                 raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
             if running or self._custody.is_here:

@@ -36,6 +36,7 @@ class Turn:
         self._services, self._log, self._publish = services, session_log, publish
         self._meta: Meta = session_log.meta
         self._record = Record(**session_log.meta.running)
+        self.was_cancelled = self._record.cancelled
         self._options = Options.parse(self._record.options)
         self.key = session_log.running_turn
         self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key}  # for logs

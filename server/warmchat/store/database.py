@@ -86,7 +86,9 @@ class Database:
     def rename(self, key: SessionKey, title: str) -> bool:
         return self._db.execute(f"UPDATE sessions SET title = ? WHERE {THE_SESSION}", (title, *key)).rowcount > 0
 
-    def delete(self, key: SessionKey) -> bool:
+    def delete(self, key: SessionKey, at: int | None) -> bool:
+        if at is not None and self.events(key, at):
+            return False
         deleted = self._db.execute(f"DELETE FROM sessions WHERE {THE_SESSION}", key).rowcount > 0
         if deleted:
             # Or the text would linger in the write-ahead log.

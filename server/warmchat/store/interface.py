@@ -139,7 +139,8 @@ class Store(Protocol):
 
     async def rename(self, key: SessionKey, title: str) -> bool: ...
 
-    async def delete(self, key: SessionKey) -> bool: ...
+    async def delete(self, key: SessionKey, at: int | None = None) -> bool:
+        """With `at`, only if that is still its last event."""
 
     async def check(self) -> None:
         """Make a write that changes nothing, to see that one can be made."""

@@ -100,7 +100,7 @@ class RedisStore:
 
     async def ask_to_forget(self, key: SessionKey) -> None:
         async with self._reaching():
-            await self._redis.publish(self._channel(EVERY_SERVER), self._relay.wrap(Signal("deleted", tag_of(key))))
+            await self._redis.publish(*self._forgetting(key))
 
     async def on_forget(self, listener: Callable[[SessionKey], None]) -> None:
         def hear(notice: Event | Signal) -> None:
@@ -162,16 +162,17 @@ class RedisStore:
         async with self._reaching():
             return bool(await self._redis.eval(source, 1, self._name("session", key), title))
 
-    async def delete(self, key: SessionKey) -> bool:
+    async def delete(self, key: SessionKey, at: int | None = None) -> bool:
+        names, wrap = [self._name(part, key) for part in PARTS], self._relay.wrap
+        news = [self._channel(key), wrap(Signal("deleted")), *self._forgetting(key)]
         async with self._reaching():
-            writes = self._redis.pipeline(transaction=False).delete(*(self._name(part, key) for part in PARTS))
-            removed, *_ = (
-                await writes.zrem(self._link.by_owner(key.owner), key.id).zrem(self._by_age, tag_of(key)).execute()
-            )
-        if removed:
-            await self.signal(key, Signal("deleted"))
-            await self.ask_to_forget(key)
-        return bool(removed)
+            outcome = await self._redis.eval(script("delete"), len(names), *names, "" if at is None else at, *news)
+            if outcome >= 0:
+                writes = self._redis.pipeline(transaction=False).zrem(self._link.by_owner(key.owner), key.id)
+                await writes.zrem(self._by_age, tag_of(key)).execute()
+        if outcome > 0:
+            self._feed.publish(key, [Signal("deleted")])
+        return bool(outcome > 0)
 
     async def check(self) -> None:
         async with self._reaching():
@@ -180,6 +181,9 @@ class RedisStore:
     async def close(self) -> None:
         await self._relay.close()
         await self._redis.aclose()
+
+    def _forgetting(self, key: SessionKey) -> tuple[str, str]:
+        return self._channel(EVERY_SERVER), self._relay.wrap(Signal("deleted", tag_of(key)))
 
     async def _send(self, batch: Sequence[Append]) -> list[bool]:
         writes = self._redis.pipeline(transaction=False)

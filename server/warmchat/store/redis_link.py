@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import resources
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -34,6 +34,8 @@ class Link:
     def __init__(self, url: str, prefix: str) -> None:
         """Does not connect."""
         try:
+            if (parts := urlsplit(url)).scheme != "unix" and url.count("@") > parts.netloc.count("@"):
+                raise ValueError("part of the password would be taken for the host, and logged")
             # Every write is idempotent, so one quick retry can replace a connection that a restart has closed.
             pool = BlockingConnectionPool.from_url(
                 url, decode_responses=True, protocol=2, socket_timeout=None, retry=Retry(NoBackoff(), 1)

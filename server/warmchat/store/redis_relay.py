@@ -14,6 +14,7 @@ from warmchat.store.feed import Feed
 from warmchat.store.interface import SessionKey, Signal
 
 RETRY_SECONDS = 0.5
+QUIET_SECONDS = 3.0
 
 
 class Relay:
@@ -21,7 +22,7 @@ class Relay:
 
     def __init__(self, redis: Any, feed: Feed) -> None:
         self.origin = secrets.token_hex(6)
-        self._pubsub, self._feed = redis.pubsub(), feed
+        self._redis, self._pubsub, self._feed = redis, redis.pubsub(), feed
         self._keys: dict[str, SessionKey] = {}
         self._confirmed: dict[str, asyncio.Event] = {}
         self._commands = asyncio.Lock()
@@ -55,24 +56,37 @@ class Relay:
     async def _read(self) -> None:
         while True:
             try:
-                message = await self._pubsub.get_message(timeout=None)
+                message = await self._pubsub.get_message(timeout=QUIET_SECONDS) or await self._probe()
+                if message["channel"] in self._keys:
+                    await self._handle(message)
             except (RedisError, OSError):
                 # Connecting again renews the subscriptions.
                 await asyncio.sleep(RETRY_SECONDS)
                 with suppress(RedisError, OSError):
                     async with self._commands:
+                        await self._pubsub.connection.disconnect(nowait=True)
                         await self._pubsub.connect()
-                continue
-            if message and message["channel"] in self._keys:
-                self._handle(message)
 
-    def _handle(self, message: dict[str, Any]) -> None:
+    async def _probe(self) -> dict[str, Any]:
+        """A link can be dead without being closed."""
+        async with self._commands:
+            await self._pubsub.ping()
+        message: dict[str, Any] | None = await self._pubsub.get_message(timeout=QUIET_SECONDS)
+        if not message:
+            raise ConnectionError
+        return message
+
+    async def _handle(self, message: dict[str, Any]) -> None:
+        channel = message["channel"]
         if message["type"] == "subscribe":
-            if (confirmed := self._confirmed[message["channel"]]).is_set():  # so the connection is a new one
-                self._feed.publish(self._keys[message["channel"]], [Signal("missed")])
-            confirmed.set()
+            is_renewed = self._confirmed[channel].is_set()
+            self._confirmed[channel].set()
+            if is_renewed:
+                self._feed.publish(self._keys[channel], [Signal("missed")])
+                # While we were away, our appends mistook another's subscription for our own, and were not published.
+                await self._redis.publish(channel, self.wrap(Signal("missed")))
         elif message["type"] == "message":
             origin, kind, document = message["data"].split(" ", 2)
             if origin != self.origin:
                 notice = load_event(document) if kind == "event" else Signal(*json.loads(document))
-                self._feed.publish(self._keys[message["channel"]], [notice])
+                self._feed.publish(self._keys[channel], [notice])

@@ -110,8 +110,8 @@ class SqliteStore:
     async def rename(self, key: SessionKey, title: str) -> bool:
         return await self._call(self._database.rename, key, title)
 
-    async def delete(self, key: SessionKey) -> bool:
-        deleted = await self._call(self._database.delete, key)
+    async def delete(self, key: SessionKey, at: int | None = None) -> bool:
+        deleted = await self._call(self._database.delete, key, at)
         if deleted:
             await self.signal(key, Signal("deleted"))
         return deleted

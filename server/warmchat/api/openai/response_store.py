@@ -110,22 +110,21 @@ class ResponseStore:
     async def _delete(self, response: ResponseId) -> None:
         services, key = self._backend.services, self._key(response)
 
-        async def remove(log: SessionLog) -> bool:
-            """Say whether anything is left."""
+        async def remove(log: SessionLog) -> int | None:
+            """Gives the log's end, if nothing is left."""
             title = chains.own_title(log.transcript)
             if chains.reply_of(log.transcript, response):
                 await chains.remove(log, response)
             if chains.own_title(log.transcript) != title:
                 await services.store.rename(key, chains.own_title(log.transcript))
-            return bool(chains.needed_without(log.transcript, response))
+            return None if chains.needed_without(log.transcript, response) else log.seq
 
         with self._backend.sessions.use(key) as session:
-            if await session.amend(remove):
+            end = await session.amend(remove)
+            if end is None or not await session.delete(at=end):
                 session.memo.clear()
                 await services.forget(key)
                 await services.store.ask_to_forget(key)
-            else:
-                await session.delete()
 
     def _key(self, response: ResponseId) -> SessionKey:
         return SessionKey(self._owner, response.session)
