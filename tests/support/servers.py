@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import uvicorn
 
+from tests.support.forking import Fork
 from tests.support.redis_server import free_port
 from warmchat.app import build_app
 from warmchat.store.interface import SessionKey
@@ -73,14 +74,18 @@ class ServerProcess:
         self.port, self.log = free_port(), folder / "server.log"
         self.url, self.http_url = f"ws://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
         own = ["--port", str(self.port), "--data-dir", str(folder / "data"), "--cache-dir", str(folder / "cache")]
-        self._command = [sys.executable, "-m", module, "serve", *own, *map(str, flags)]
+        self._module, self._arguments = module, ["serve", *own, *map(str, flags)]
         self.process = None
 
     def start(self, patience=300):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("WARMCHAT_")}
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=REPOSITORY, env=environment)
             earlier = log.tell()
+            if self._module == "tests.support.parrot":
+                self.process = Fork(self._module, self._arguments, self.log, environment)
+            else:  # the real command starts from nothing, as it does for a user
+                command = [sys.executable, "-m", self._module, *self._arguments]
+                self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=REPOSITORY, env=environment)
         deadline = time.monotonic() + patience
         while b"is ready at" not in self.log.read_bytes()[earlier:] and self.process.poll() is None:
             assert time.monotonic() < deadline, self.log.read_text()
