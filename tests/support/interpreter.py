@@ -1,8 +1,37 @@
-"""A pytest plugin. Triton reads this variable as it is imported, and transformers imports it."""
+"""A pytest plugin that runs Triton's kernels under its interpreter where there is no GPU."""
 
+import dataclasses
+import importlib.util
 import os
 
 import torch
 
+
+def skip_idle_work():
+    """Most of the interpreter's time goes on work that has no effect."""
+    from triton.runtime import interpreter
+
+    # It works out whether each integer operation overflowed, but looks at the answer only when debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches the whole language again whenever one function calls another. Once for each module in a launch will do.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(*arguments, **named):
+        patched.clear()
+        return launch(*arguments, **named)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is imported, and transformers imports it
+    if importlib.util.find_spec("triton"):
+        skip_idle_work()
