@@ -55,6 +55,7 @@ def fused_server(tmp_path_factory):
         yield server
 
 
+@pytest.mark.long
 async def test_ten_greedy_turns_in_float32_equal_generate_on_the_full_history(start_real):
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)

@@ -15,6 +15,7 @@ SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # for one block; sm_86 and sm_89 
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.long
 def test_every_kernel_compiles_ahead_of_time_and_fits_its_shared_memory(tmp_path, capability):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]

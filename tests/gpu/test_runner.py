@@ -62,6 +62,7 @@ def test_a_batch_and_a_follow_up_match_the_cold_forward_pass(tmp_path, architect
         check(model, prompt, turn)
 
 
+@pytest.mark.long
 def test_running_ahead_and_speculating_give_the_reference_paths_tokens(tmp_path):
     _, runner = fast_runner(tmp_path, "llama", ())
     prompts, options = [[5, 6] * 14, [7]], {"temperature": 0.3, "seed": 4}

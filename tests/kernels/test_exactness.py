@@ -87,6 +87,7 @@ def test_positions_beyond_a_sequences_pages_are_refused(fused):
         fused[2].submit([Segment([1, 2], target.PAGE - 1, [0])])
 
 
+@pytest.mark.long
 def test_freshly_compiled_and_cached_kernels_agree_across_processes(tmp_path):
     save_tiny_model(tmp_path, "qwen3")
     fresh = in_another_process(tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "kernels"))
@@ -95,6 +96,7 @@ def test_freshly_compiled_and_cached_kernels_agree_across_processes(tmp_path):
 
 
 @pytest.mark.skipif(not target.AVX512, reason="the other tests already run without AVX-512")
+@pytest.mark.long
 def test_the_avx2_kernels_agree_with_the_avx512_ones(tmp_path):
     save_tiny_model(tmp_path, "qwen2")
     narrow = in_another_process(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")

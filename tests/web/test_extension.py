@@ -123,6 +123,7 @@ async def test_a_reply_carries_on_when_the_worker_is_killed(extension, start_ser
     await expect(panel.box).to_have_value("")
 
 
+@pytest.mark.long
 async def test_the_worker_keeps_its_socket_through_idle_time(extension, start_server, site):
     server = await start_server()
     async with Proxy(server.port) as proxy:

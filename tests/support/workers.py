@@ -1,0 +1,34 @@
+"""A pytest plugin that keeps several workers from wasting a few cores. It must load before torch does."""
+
+import atexit
+import gc
+import os
+
+import pytest
+
+# A thread that spins while it waits takes the core that the thread it waits for needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes 15 seconds or more, so it starts early")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each worker is dealt an equal run of tests. Long ones lead those runs, so that none is left till last."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    long = [item for item in items if item.get_closest_marker("long")]
+    rest, dealt = [item for item in items if item not in long], []
+    for worker in range(workers):
+        dealt += long[worker::workers]
+        room = max(0, len(items) * (worker + 1) // workers - len(dealt))
+        dealt, rest = dealt + rest[:room], rest[room:]
+    items[:] = dealt + rest
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection would walk the libraries' million objects
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
