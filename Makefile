@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+TOOLS := .venv/installed-tools
 GPTQ := .venv/gptq
 WEB := server/warmchat/static/chat/index.html
 WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -prune -o -type f -print)
 TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
-.PHONY: serve chat test test-gptq check types gpu
+.NOTPARALLEL:
+.PHONY: serve chat tools test test-gptq check types gpu
 
 serve: $(INSTALLED) $(WEB)
 	$(BIN)/warmchat serve $(ARGS)
@@ -14,13 +16,16 @@ serve: $(INSTALLED) $(WEB)
 chat: $(INSTALLED)
 	@$(BIN)/warmchat chat $(ARGS)
 
-test: $(INSTALLED) $(WEB)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+tools: $(TOOLS)
+
+# Three workers keep two cores busy, as many tests mostly wait.
+test: $(TOOLS) $(WEB)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-gptq: $(GPTQ)/installed
 	$(GPTQ)/bin/pytest tests/runners/test_gptq.py $(ARGS)
 
-check: $(INSTALLED) $(WEB)
+check: $(TOOLS) $(WEB)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -28,17 +33,20 @@ check: $(INSTALLED) $(WEB)
 	cd web && npm run check
 	$(TYPES) | diff web/client/src/protocol.ts -
 
-gpu: $(INSTALLED)
+gpu: $(TOOLS)
 	PYTHON=$(BIN)/python tests/gpu/run
 
 types: $(INSTALLED)
 	$(TYPES) > web/client/src/protocol.ts
 
-$(INSTALLED): pyproject.toml constraints.txt
+# Serving needs only the package, and hatchling to build the page. The tools for tests and checks include both.
+$(INSTALLED): PACKAGES := . hatchling
+$(TOOLS): PACKAGES := '.[dev,ray]'
+$(INSTALLED) $(TOOLS): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmchat needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --constraint constraints.txt --editable $(PACKAGES)
+	touch $(INSTALLED) $@
 
 # An environment of its own, as gptqmodel pins another NumPy.
 $(GPTQ)/installed: pyproject.toml constraints.txt
