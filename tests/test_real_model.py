@@ -16,6 +16,8 @@ from tests.support.servers import ServerProcess, until
 from warmchat.client import connect
 from warmchat.generation.loading import load_model
 
+pytestmark = pytest.mark.long
+
 QUESTIONS = [
     "Name a colour.",
     "And another one?",
@@ -55,7 +57,6 @@ def fused_server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.long
 async def test_ten_greedy_turns_in_float32_equal_generate_on_the_full_history(start_real):
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)

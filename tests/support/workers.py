@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import itertools
 import os
 
 import pytest
@@ -12,7 +13,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "long: takes 15 seconds or more, so it starts early")
+    config.addinivalue_line("markers", "long: starts early, as it takes many seconds")
 
 
 @pytest.hookimpl(trylast=True)
@@ -20,9 +21,12 @@ def pytest_collection_modifyitems(config, items):
     """Each worker is dealt an equal run of tests. Long ones lead those runs, so that none is left till last."""
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     long = [item for item in items if item.get_closest_marker("long")]
+    leads = [[] for _ in range(workers)]
+    for _, same_file in itertools.groupby(long, lambda item: item.path):  # which may share a fixture
+        min(leads, key=len).extend(same_file)
     rest, dealt = [item for item in items if item not in long], []
-    for worker in range(workers):
-        dealt += long[worker::workers]
+    for worker, lead in enumerate(leads):
+        dealt += lead
         room = max(0, len(items) * (worker + 1) // workers - len(dealt))
         dealt, rest = dealt + rest[:room], rest[room:]
     items[:] = dealt + rest
