@@ -18,9 +18,8 @@ COPY --from=web /source/server/warmchat/static/ server/warmchat/static/
 RUN WARMCHAT_SKIP_WEB=1 pip wheel --no-deps --wheel-dir /wheel .
 
 FROM python AS environment
-COPY constraints.txt /tested.txt
-# CUDA torch names the Triton that it needs.
-RUN python -m venv /opt/warmchat && grep -v '^triton==' /tested.txt > /constraints.txt
+COPY constraints.txt /constraints.txt
+RUN python -m venv /opt/warmchat
 
 FROM environment AS cpu-packages
 RUN pip install -c /constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch

@@ -203,6 +203,16 @@ async def test_a_redis_outage_longer_than_the_lease_costs_no_socket_and_no_chara
         await check_whole(wire, turn)
 
 
+async def test_a_replica_whose_redis_hangs_says_so_before_its_own_commands_time_out(replica, redis_server, monkeypatch):
+    monkeypatch.setattr("warmchat.store.redis_link.TIMEOUT_SECONDS", 3600)
+    monkeypatch.setattr("warmchat.api.routes.CHECK_SECONDS", 0.05)
+    server = await replica()
+    redis_server.process.send_signal(signal.SIGSTOP)
+    answer = await server.http.get("/ready")
+    redis_server.process.send_signal(signal.SIGCONT)
+    assert (answer.status_code, answer.json()) == (503, {"state": "store_unavailable"})
+
+
 async def test_a_follower_never_splices_two_histories(replica, redis_server, tmp_path):
     here, there = await replica(lease=0.5), await replica(lease=0.5)
     wire, other = await Wire.open(here), await Wire.open(there)

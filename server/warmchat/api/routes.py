@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import functools
 import logging
 import math
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 PAGE_SIZE, LARGEST_PAGE = 50, 500
 LARGEST_BODY = 16384
+CHECK_SECONDS = 1.0  # a proxy takes a replica that answers /ready late for a frozen one
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -142,8 +144,9 @@ async def ready(request: Request) -> Response:
     if (unhealthy := await health(request)).status_code != 200:
         return unhealthy
     try:
-        await backend.services.store.check()
-    except StoreUnavailable:
+        async with asyncio.timeout(CHECK_SECONDS):
+            await backend.services.store.check()
+    except (StoreUnavailable, TimeoutError):
         return JSONResponse({"state": "store_unavailable"}, 503)
     model = backend.services.generator.model
     runner = model.runner
