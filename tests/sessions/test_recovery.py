@@ -114,9 +114,11 @@ async def test_a_reply_begun_under_other_settings_is_cancelled_with_its_text(sta
     turn = await some_way_in(wire)
     await server.stop()
     successor.fingerprint += "2" * (change == "model")
-    wire = await resumed(await start_server(successor, system_prompt="new" if change != "model" else None), wire)
+    server = await start_server(successor, system_prompt="new" if change != "model" else None)
+    wire = await resumed(server, wire)
     reply = await wire.done(turn)
     assert (reply["reason"], reply["content"], successor.batches) == ("cancelled", wire.text(turn), [])
+    assert 'warmchat_turns_total{reason="cancelled"} 1.0' in (await server.http.get("/metrics")).text
 
 
 async def check_outage(server, http, break_store, mend_store):

@@ -72,13 +72,13 @@ class Turn:
         suspected = not blameless and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)
-            await self._store(Update(end=End("error", "the server kept stopping while it ran this turn")))
+            await self._give_up(End("error", "the server kept stopping while it ran this turn"))
             return
         if not suspected:
             await self._amend(recovered_at=len(self._tokens), tried_alone=False)
         job = await self._same_job(memo)
         if job is None:
-            await self._store(Update(end=End("cancelled")))
+            await self._give_up(End("cancelled"))
         elif not suspected:
             await self.generate(job)
         else:
@@ -107,6 +107,11 @@ class Turn:
             return None
         same = (model.fingerprint, prompt_digest(job.prompt)) == (record.model, record.prompt)
         return job if same and len(job.prompt.tokens) + len(self._tokens) < model.context else None
+
+    async def _give_up(self, end: End) -> None:
+        if self._record.reply:  # the engine counts only those that it runs
+            self._services.generator.metrics.turns.labels(end.told_reason).inc()
+        await self._store(Update(end=end))
 
     async def _amend(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
