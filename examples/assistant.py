@@ -16,7 +16,6 @@ from datetime import date
 from typing import Any
 
 from warmchat.client import Chat, ChatError, Reply, connect, tool_result
-from warmchat.client.terminal import inert
 
 OPERATIONS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
 MOST_ROUNDS = 4  # of calls for one question, after which the model must answer
@@ -75,6 +74,11 @@ def run(name: str, arguments: str) -> object:
         return FUNCTIONS[name](**json.loads(arguments))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         return f"error: {error!r}"
+
+
+def inert(text: str) -> str:
+    """Escapes what a terminal would obey, as the model may write anything."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
 
 
 async def show(reply: Reply) -> None:
