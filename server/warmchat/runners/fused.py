@@ -19,6 +19,7 @@ from warmchat.runners.quantised import Quantised
 ITEM_ROWS = 20  # rows in one attention task
 SPARE_PARTIALS = 512  # room for short segments to make each block a task of its own
 TABLE_SLICE = 4096  # positions worked out at a time, which bounds the memory used
+TOUCHED_BYTES = 128 << 20  # of the pool, at the start
 
 
 def _rotations(packed: Quantised, positions: int) -> Floats:
@@ -62,8 +63,11 @@ class FusedRunner:
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
         rotations = _rotations(self._packed, min(self._context, pages * PAGE))
-        self._model = self._model._replace(pool=new_pool(self._shape, pages), rotations=rotations)
-        return PagedCache(pages, FusedPages(self._model.pool, self._shape))
+        pool = new_pool(self._shape, pages)
+        # Page faults would otherwise double the wait of the first session that is restored from disk.
+        pool[:, : min(self._context, TOUCHED_BYTES // self.token_bytes) // PAGE] = 0
+        self._model = self._model._replace(pool=pool, rotations=rotations)
+        return PagedCache(pages, FusedPages(pool, self._shape))
 
     def regime(self, length: int) -> int:
         return 0
