@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import httpx
+import yaml
 
 from tests.support.haproxy import HaProxy
-from tests.support.ray_cluster import both_replicas, naming_its_process, ray_serve
+from tests.support.ray_cluster import CONFIG, both_replicas, naming_its_process, ray_serve
 from tests.support.redis_server import RedisServer
 from tests.support.servers import PATIENCE
 from tests.support.wire import Wire
@@ -83,7 +85,15 @@ async def a_stopped_replica_closes_its_sockets_and_gives_up_its_lease(proxy, red
     assert any("released" in str(message["data"]) for message in iter(signals.get_message, None))
 
 
+def the_shipped_file_names_a_builder():
+    from ray import serve
+
+    [application] = yaml.safe_load(CONFIG.read_text())["applications"]
+    assert isinstance(resolve_name(application["import_path"])(application["args"]), serve.Application)
+
+
 async def tell(proxy, redis):
+    the_shipped_file_names_a_builder()
     await both_replicas(proxy)
     await subprotocols_and_close_codes_pass(proxy)
     await a_session_stays_on_one_replica(proxy)
