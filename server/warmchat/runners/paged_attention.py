@@ -68,9 +68,10 @@ class ReferenceStep:
                 for pool, states in zip(layer, (key, value), strict=True):
                     pool[span.written[0], :, span.written[1]] = states[span.rows]
             first = max(0, span.end - count - manner.window + 1) if manner.window else 0
+            # Select along dimension 0: along dimension 1, torch would first copy the whole pool.
             keys, values = (
-                pool.transpose(0, 1)
-                .index_select(1, span.pages[first // PAGE :])
+                pool.index_select(0, span.pages[first // PAGE :])
+                .transpose(0, 1)
                 .flatten(1, 2)[:, first % PAGE :][:, : span.end - first]
                 for pool in layer
             )
