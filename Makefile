@@ -23,7 +23,7 @@ test: $(TOOLS) $(WEB)
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-gptq: $(GPTQ)/installed
-	$(GPTQ)/bin/pytest tests/runners/test_gptq.py $(ARGS)
+	$(GPTQ)/bin/pytest tests/models/test_gptq.py $(ARGS)
 
 check: $(TOOLS) $(WEB)
 	$(BIN)/ruff check

@@ -11,16 +11,17 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 
-from warmchat.api import routes
+from warmchat.api import operations
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
+from warmchat.api.native import routes
+from warmchat.api.native.socket import session_socket
 from warmchat.api.openai.routes import openai_routes
 from warmchat.api.origins import allowed_origins
 from warmchat.api.page import page_routes
-from warmchat.api.socket import session_socket
 from warmchat.bundled import PAGE
-from warmchat.generation.generator import Generator
-from warmchat.generation.model import LoadedModel
+from warmchat.serving.generator import Generator
+from warmchat.serving.model import LoadedModel
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings
@@ -32,7 +33,7 @@ Loader = Callable[[Settings, Callable[[str, int, int], None]], LoadedModel]
 
 
 def _load_model(settings: Settings, progress: Callable[[str, int, int], None]) -> LoadedModel:
-    from warmchat.generation.loading import load_model  # torch takes seconds to import, and sockets are waiting
+    from warmchat.serving.loading import load_model  # torch takes seconds to import, and sockets are waiting
 
     return load_model(settings, progress)
 
@@ -86,9 +87,9 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
     )
     return Starlette(
         routes=[
-            Route("/health", routes.health),
-            Route("/ready", routes.ready),
-            Route("/metrics", routes.metrics),
+            Route("/health", operations.health),
+            Route("/ready", operations.ready),
+            Route("/metrics", operations.metrics),
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),

@@ -1,8 +1,12 @@
-"""The error that ends a start-up."""
+"""The errors of a start-up."""
 
 
 class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause and, where there is one, the fix."""
+
+
+class Unsuitable(Exception):
+    """A runner would get the model wrong, or cannot run here. The message says why."""
 
 
 def first_line(error: BaseException) -> str:

@@ -15,9 +15,9 @@ from starlette.applications import Starlette
 from warmchat.api.backend import Backend
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError
-from warmchat.generation.model import LoadedModel
 from warmchat.logs import start_logging
 from warmchat.runners.interface import fast_parts
+from warmchat.serving.model import LoadedModel
 from warmchat.settings import Settings
 
 log = logging.getLogger(__name__)

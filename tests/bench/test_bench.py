@@ -10,7 +10,7 @@ from warmchat.bench import keeping_warm, reading_ahead, run
 from warmchat.bench.report import summarise
 from warmchat.bench.samples import Sample, Setup
 from warmchat.bench.targets import BenchError, Timed
-from warmchat.sessions import lookahead
+from warmchat.sessions import read_ahead
 
 
 class Completions(BaseHTTPRequestHandler):
@@ -70,7 +70,7 @@ async def test_the_warm_scenarios_measure_what_they_say(start_server, peer, tmp_
     monkeypatch.setattr(keeping_warm, "SETTLE_SECONDS", 0.01)
     monkeypatch.setattr(keeping_warm, "ROTATION", 8)
     monkeypatch.setattr(reading_ahead, "TURNS", 2)
-    monkeypatch.setattr(lookahead, "PAUSE_SECONDS", 0.002)
+    monkeypatch.setattr(read_ahead, "PAUSE_SECONDS", 0.002)
     server = await start_server(delay=0.001, no_read_ahead=False, disk_cache="64MB", kv_memory="2MB", context=2048)
     names, setup = [name for name in run.SCENARIOS if name not in run.USUAL], Setup(600, 80, 400, restart="true")
     (tmp_path / "prompts").write_text('\ufeff{"turns": ["from a file"]}\r\n\r\nplain\r\n')

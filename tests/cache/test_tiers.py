@@ -8,7 +8,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.pools import PAGE, Pool
-from warmchat.cache import files, paged
+from warmchat.cache import paged
+from warmchat.cache.disk import files
 from warmchat.cache.interface import EVERYONE, NO_SESSION, Claim
 from warmchat.cache.prefix import DAY
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.engines import Driver
 from tests.support.scripted import TOKEN_BYTES, ScriptedRunner, babble
-from warmchat.engine.draft_model import DraftModel
-from warmchat.engine.lookup import Lookup
-from warmchat.generation.steering import Steering
+from warmchat.constraints.logits_processor import Steering
+from warmchat.engine.speculative.draft_model import DraftModel
+from warmchat.engine.speculative.lookup import Lookup
 from warmchat.protocol.options import Options
 
 TEXT = list(range(100, 160))

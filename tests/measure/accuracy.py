@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.engines import Driver
 from warmchat.cache.interface import Claim
-from warmchat.generation.loading import load_model
 from warmchat.runners.interface import Segment
+from warmchat.serving.loading import load_model
 from warmchat.settings import Settings
 
 REPLY_TOKENS = 64

@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from warmchat.kernels.board import claim, finish_phase
-from warmchat.kernels.jit import entry_point
-from warmchat.kernels.layout import Floats, Ints, aligned_zeros
-from warmchat.kernels.target import LANES
-from warmchat.kernels.team import Team
-from warmchat.kernels.vector import add, load, prefetch, splat, sum_lanes
+from warmchat.runners.cpu.kernels.jit import entry_point
+from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
+from warmchat.runners.cpu.kernels.target import LANES
+from warmchat.runners.cpu.kernels.thread_pool import Team
+from warmchat.runners.cpu.kernels.vector import add, load, prefetch, splat, sum_lanes
+from warmchat.runners.cpu.kernels.work_queue import claim, finish_phase
 
 PIECE = 1 << 18
 AHEAD = 4096

@@ -15,7 +15,7 @@ from tests.support.servers import ServerProcess
 from warmchat.bench import scenarios
 from warmchat.bench.samples import Setup
 from warmchat.bench.targets import Native
-from warmchat.runners.choose import default_threads
+from warmchat.runners.selection import default_threads
 
 STARTS, ROUNDS = 5, 25
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Dynamic
 
 from tests.support.device import DEVICE
 from tests.support.engines import Driver
+from warmchat.runners.cuda.part_checks import switch_on_parts
 from warmchat.runners.interface import FAST_PARTS
-from warmchat.runners.part_checks import switch_on_parts
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Trial:
         }
 
     def warmchat(self):
-        from warmchat.runners.gpu.runner import GpuRunner
+        from warmchat.runners.cuda.runner import GpuRunner
 
         scale, runner = self.scale, GpuRunner(self.model, DEVICE, self.scale.precision)
         if DEVICE == "cuda":

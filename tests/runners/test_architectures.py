@@ -9,8 +9,8 @@ import torch
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from warmchat.cache.interface import Claim
+from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
-from warmchat.runners.stock import StockRunner
 
 FUSED = ["llama", "qwen2", "qwen3", "mistral"]
 PACKED = [*FUSED, "gemma2", "gemma3_text", "gpt_oss", "gpt2"]

@@ -12,8 +12,8 @@ from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.wire import LOGGED, Wire
 from warmchat.cache.interface import Claim
-from warmchat.generation import reply
-from warmchat.sessions import lookahead, session
+from warmchat.serving import reply
+from warmchat.sessions import read_ahead, session
 
 
 class Viewer:
@@ -110,7 +110,7 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
     # The pool holds one context for three sessions, so evictions and preemptions are constant.
     small = {"context": 256, "kv_memory": "256KB", "max_frame_rate": 10_000, **each_store}
     if seed:  # and it reads ahead, speculates and has lower tiers
-        monkeypatch.setattr(lookahead, "PAUSE_SECONDS", 0.005)
+        monkeypatch.setattr(read_ahead, "PAUSE_SECONDS", 0.005)
         small |= {"no_read_ahead": False, "host_cache": "128KB", "disk_cache": "512KB"}
     parrot = Parrot(0.0005)
     parrot.row_cost = 0.05 if seed else 1.0

@@ -205,7 +205,7 @@ async def test_a_redis_outage_longer_than_the_lease_costs_no_socket_and_no_chara
 
 async def test_a_replica_whose_redis_hangs_says_so_before_its_own_commands_time_out(replica, redis_server, monkeypatch):
     monkeypatch.setattr("warmchat.store.redis_link.TIMEOUT_SECONDS", 3600)
-    monkeypatch.setattr("warmchat.api.routes.CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("warmchat.api.operations.CHECK_SECONDS", 0.05)
     server = await replica()
     redis_server.process.send_signal(signal.SIGSTOP)
     answer = await server.http.get("/ready")

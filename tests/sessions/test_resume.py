@@ -2,7 +2,7 @@ import asyncio
 
 from tests.support.servers import until
 from tests.support.wire import Wire
-from warmchat.generation.reply import MOST_LEAD
+from warmchat.serving.reply import MOST_LEAD
 from warmchat.sessions import session
 
 

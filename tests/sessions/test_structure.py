@@ -7,14 +7,14 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from tests.generation.test_markup import DECLARED
+from tests.output.test_parsers import DECLARED
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.tokenizers import CHATML, byte_fallback, bytes_only, for_transformers
 from tests.support.wire import Wire
-from warmchat.generation import validation
-from warmchat.generation.loading import assemble
-from warmchat.generation.template import Template
+from warmchat.constraints import validation
+from warmchat.prompt.template import Template
+from warmchat.serving.loading import assemble
 
 WEATHER = {
     "type": "object",

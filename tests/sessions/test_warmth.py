@@ -7,7 +7,7 @@ import pytest
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.wire import Wire
-from warmchat.generation.prompt import PromptBuilder
+from warmchat.prompt.builder import PromptBuilder
 
 REWRITING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | upper if m.role == 'assistant' else m.content }}"

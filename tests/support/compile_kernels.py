@@ -10,13 +10,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from warmchat.runners.choices import Sampling
-from warmchat.runners.gpu import ops
-from warmchat.runners.gpu.layout import Planner
-from warmchat.runners.gpu.sampler import DeviceChoices
+from warmchat.runners.cuda import ops
+from warmchat.runners.cuda.layout import Planner
+from warmchat.runners.cuda.sampler import DeviceChoices
+from warmchat.runners.hf.paged_attention import Manner
+from warmchat.runners.hf.pool import Pool, Survey
 from warmchat.runners.interface import Segment
-from warmchat.runners.paged_attention import Manner
-from warmchat.runners.pool import Pool, Survey
+from warmchat.sampling.params import Sampling
 
 DECODE, EXTEND, PROMPT = 1, 64, 2048
 

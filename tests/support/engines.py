@@ -5,10 +5,10 @@ import time
 from warmchat.cache.interface import Claim
 from warmchat.engine.costs import RowCost
 from warmchat.engine.loop import Engine
-from warmchat.engine.reading import Reading
+from warmchat.engine.prefetch import Reading
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.stopping import StoppingCriterion
-from warmchat.runners.choices import Sampling
+from warmchat.sampling.params import Sampling
 
 
 class Recorder:

@@ -4,8 +4,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tokenizers import byte_level, for_transformers
-from warmchat.runners.checkpoint import Checkpoint
-from warmchat.runners.choose import choose_runner
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.runners.selection import choose_runner
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 340

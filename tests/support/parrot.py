@@ -16,11 +16,11 @@ from tests.support.scripted import ScriptedRunner, babble
 from tests.support.tokenizers import CHATML, bytes_only, for_transformers
 from warmchat.app import build_app
 from warmchat.engine.costs import RowCost
-from warmchat.generation.inserts import Inserts
-from warmchat.generation.loading import assemble
-from warmchat.generation.pictures import Pictures
-from warmchat.generation.template import Template
+from warmchat.prompt.multimodal.images import Pictures
+from warmchat.prompt.multimodal.inputs import Inserts
+from warmchat.prompt.template import Template
 from warmchat.serve import serve
+from warmchat.serving.loading import assemble
 from warmchat.settings import Settings
 
 PARTS = CHATML.replace(

@@ -4,7 +4,7 @@ import zlib
 from concurrent.futures import wait
 
 from tests.support.scripted import PAGE, TokenPages
-from warmchat.cache.files import PageFiles
+from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.interface import Claim
 from warmchat.cache.paged import PagedCache
 

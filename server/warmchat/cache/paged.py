@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmchat.cache.allocator import Allocator
-from warmchat.cache.files import PageFiles
-from warmchat.cache.finder import Finder
+from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.disk.finder import Finder
 from warmchat.cache.interface import NO_SESSION, Claim, Lease, PageMemory, Tier, TierUse, common_prefix
 from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
 from warmchat.cache.tiers import Resident, Stored, Tiers

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from warmchat.cache.copier import Copier
-from warmchat.cache.files import Filed, PageFiles
+from warmchat.cache.disk.files import Filed, PageFiles
 from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory, Tier
 from warmchat.cache.prefix import Node, PrefixIndex
 from warmchat.cache.recency import Recency

@@ -5,8 +5,8 @@ from functools import partial
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.step import Outcome, Pick
 from warmchat.engine.stopping import Reason
-from warmchat.runners.choices import Choice, Row
-from warmchat.runners.sampling import scored
+from warmchat.sampling.params import Choice, Row
+from warmchat.sampling.sampler import scored
 
 
 def advance(outcome: Outcome) -> Reason | None:

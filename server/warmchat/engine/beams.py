@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from warmchat.cache.interface import Cache, Lease, common_prefix
-from warmchat.engine.steer import Steer
+from warmchat.engine.logits_processor import Steer
 from warmchat.engine.stopping import Reason, StoppingCriterion
-from warmchat.runners.choices import Choice, Row, Sampling
-from warmchat.runners.sampling import NoChoice, log_total, scored
+from warmchat.sampling.params import Choice, Row, Sampling
+from warmchat.sampling.sampler import NoChoice, log_total, scored
 
 
 @dataclass(slots=True)

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from warmchat.cache.interface import Cache, TierUse
 from warmchat.engine.advance import advance, emit, emit_agreed
 from warmchat.engine.costs import RowCost
-from warmchat.engine.reading import Chunk, Reader, Reading
+from warmchat.engine.prefetch import Chunk, Reader, Reading
 from warmchat.engine.scheduler import Plan, Scheduler
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.speculation import Proposer, Speculator
+from warmchat.engine.speculative.speculator import Proposer, Speculator
 from warmchat.engine.step import Step
 from warmchat.engine.stopping import Reason
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
-from warmchat.runners.sampling import NoChoice
+from warmchat.sampling.sampler import NoChoice
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from warmchat.cache.interface import Cache, Lease
+from warmchat.engine.placeholders import Watch
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.stand_ins import Watch
 
 MOST_RUNNING = 64
 OLDEST_EVERY = 4  # short prompts are read first, but one step in this many goes to the oldest

@@ -5,12 +5,12 @@ from typing import Protocol
 
 from warmchat.cache.interface import Claim, Lease
 from warmchat.engine.beams import BeamSearch
-from warmchat.engine.guesses import Guess, Record
-from warmchat.engine.stand_ins import StandIns
-from warmchat.engine.steer import Steer
+from warmchat.engine.logits_processor import Steer
+from warmchat.engine.placeholders import StandIns
+from warmchat.engine.speculative.draft_tokens import Guess, Record
 from warmchat.engine.stopping import Reason, StoppingCriterion
-from warmchat.runners.choices import Choice, Row, Sampling
-from warmchat.runners.sampling import choose
+from warmchat.sampling.params import Choice, Row, Sampling
+from warmchat.sampling.sampler import choose
 
 
 @dataclass(slots=True)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from warmchat.engine.reading import Chunk
+from warmchat.engine.prefetch import Chunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
-from warmchat.runners.choices import Choice, Row
 from warmchat.runners.interface import Accelerated, Choices, Runner, Segment
-from warmchat.runners.sampling import NOT_FINITE
+from warmchat.sampling.params import Choice, Row
+from warmchat.sampling.sampler import NOT_FINITE
 
 Pick = Callable[[], Choice]  # on the host, a row after a wrong guess is never sampled
 

@@ -43,3 +43,7 @@ class Refusal(Exception):
     def frame(self, turn: str | None = None) -> dict[str, Any]:
         optional = {name: value for name, value in {"turn": turn, **self.details}.items() if value is not None}
         return {"type": "error", "code": self.code, "message": str(self), **optional}
+
+
+def bad_option(code: Code, name: str, reason: str) -> Refusal:
+    return Refusal(code, f"options.{name}: {reason}", field=f"options.{name}")

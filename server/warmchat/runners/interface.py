@@ -9,13 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import Cache
-from warmchat.runners.choices import Choice, Draw
+from warmchat.sampling.params import Choice, Draw
 
 FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # the middle two need the first
-
-
-class Unsuitable(Exception):
-    """This runner would get the model wrong, or cannot run here. The message says why."""
 
 
 class DeviceLost(Exception):

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import Claim
-from warmchat.runners.interface import Runner, Segment, Unsuitable
+from warmchat.errors import Unsuitable
+from warmchat.runners.interface import Runner, Segment
 
 PROBE_LENGTH = 24
 PROBE_MEMORY_TOKENS = 1024

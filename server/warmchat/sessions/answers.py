@@ -9,13 +9,13 @@ from datetime import date
 
 from warmchat.cache.interface import NO_SESSION
 from warmchat.cache.paged import PagedCache
-from warmchat.generation.encoder import Memo
-from warmchat.generation.exchanges import read_as_sent
-from warmchat.generation.job import Job
-from warmchat.generation.reply import End, Reply, Update
+from warmchat.prompt.history import read_as_sent
+from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ImageUrl, Message, TokenScore
 from warmchat.protocol.options import Options
+from warmchat.serving.job import Job
+from warmchat.serving.reply import End, Reply, Update
 from warmchat.sessions.services import Services
 from warmchat.store.interface import SessionKey
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from warmchat.generation.encoder import Memo
+from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.messages import Message, text_of
 
 MOST_MEMOS = 64

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from warmchat.generation.resolving import bad_option
-from warmchat.protocol.errors import Refusal
+from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import Input, SentMessage
 from warmchat.protocol.messages import ROOT, Message, is_running, text_of
 from warmchat.protocol.transcript import Transcript

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from warmchat.generation.prompt import Prompt
+from warmchat.prompt.builder import Prompt
 
 
 def prompt_digest(prompt: Prompt) -> str:

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from warmchat.cache.files import remove_session
-from warmchat.generation.encoder import Memo
-from warmchat.generation.exchanges import Rule, read_path
-from warmchat.generation.generator import Generator
-from warmchat.generation.job import Job, is_plain
-from warmchat.generation.prompt import Prompt
+from warmchat.cache.disk.files import remove_session
+from warmchat.prompt.builder import Prompt
+from warmchat.prompt.history import Rule, read_path
+from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.messages import ImageUrl, Message
 from warmchat.protocol.options import Options
+from warmchat.serving.generator import Generator
+from warmchat.serving.job import Job, is_plain
 from warmchat.sessions.memos import Memos
 from warmchat.sessions.quota import Quota
 from warmchat.settings import Settings

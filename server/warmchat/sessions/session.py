@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from warmchat.generation.encoder import Memo
+from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Prepare, Send
-from warmchat.sessions.custody import Custody
-from warmchat.sessions.intake import Intake
+from warmchat.sessions.admission import Intake
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
-from warmchat.sessions.lookahead import Lookahead
+from warmchat.sessions.ownership import Custody
+from warmchat.sessions.read_ahead import Lookahead
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
 from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnavailable

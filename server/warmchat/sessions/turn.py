@@ -10,14 +10,14 @@ from dataclasses import asdict, replace
 from datetime import date
 from typing import Any
 
-from warmchat.generation.encoder import Memo
-from warmchat.generation.job import Job
-from warmchat.generation.reply import End, Reply, Update
+from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
 from warmchat.protocol.transcript import extended
+from warmchat.serving.job import Job
+from warmchat.serving.reply import End, Reply, Update
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.record import Record, prompt_digest
 from warmchat.sessions.services import Services, cache_name

@@ -4,14 +4,14 @@ import secrets
 import time
 from typing import Any
 
+from warmchat.api.openai.endpoint import Exchange
 from warmchat.api.openai.errors import invalid, renamed
-from warmchat.api.openai.exchange import Exchange
 from warmchat.api.openai.fields import Fields
 from warmchat.api.openai.messages import Gathered, verbosity_hint, with_hint
 from warmchat.api.openai.options import HABITS, Translation
 from warmchat.api.openai.scores import logprobs_of
-from warmchat.generation.reply import Update
 from warmchat.protocol.messages import TokenScore
+from warmchat.serving.reply import Update
 from warmchat.sessions.answers import Answer, Answers, Question, answering
 
 IGNORED = HABITS | {"store", "prediction"}  # a prediction is only a hint for speed

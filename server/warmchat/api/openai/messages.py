@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from warmchat.api.openai.errors import invalid, renamed, unsupported
 from warmchat.api.openai.fields import Fields
-from warmchat.generation.exchanges import system_message
+from warmchat.prompt.history import system_message
 from warmchat.protocol.frames import SentMessage
 from warmchat.protocol.messages import ImageUrl, Message, images_in, text_of
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from warmchat.api.openai.errors import invalid, renamed, unsupported
 from warmchat.api.openai.fields import Fields
-from warmchat.generation.model import LoadedModel
 from warmchat.protocol.options import Options
+from warmchat.serving.model import LoadedModel
 
 # They concern billing, tracing and caching, and never the result.
 HABITS = frozenset(

@@ -7,9 +7,9 @@ from typing import Any
 
 from warmchat.api.openai.errors import ApiError
 from warmchat.api.openai.scores import logprobs_of
-from warmchat.generation.model import LoadedModel
-from warmchat.generation.reply import Update
 from warmchat.protocol.messages import Call, TokenScore
+from warmchat.serving.model import LoadedModel
+from warmchat.serving.reply import Update
 from warmchat.sessions.answers import Answers
 from warmchat.sessions.chains import PREFIX, ResponseId
 

@@ -11,13 +11,13 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from warmchat.api.auth import Identity
 from warmchat.api.backend import backend_of
+from warmchat.api.frame_rate import RateLimit
+from warmchat.api.openai.endpoint import STALLED_SECONDS, decoded, error_response, identify, wait_for_model
 from warmchat.api.openai.errors import ApiError, invalid
-from warmchat.api.openai.exchange import STALLED_SECONDS, decoded, error_response, identify, wait_for_model
 from warmchat.api.openai.fields import Fields
 from warmchat.api.openai.response_events import Event
 from warmchat.api.openai.response_store import ResponseStore
 from warmchat.api.openai.responses import create
-from warmchat.api.socket import RateLimit
 from warmchat.protocol.codecs import JSON
 
 LONGEST_SECONDS = 3600.0  # the specification's limit on a connection

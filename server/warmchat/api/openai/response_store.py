@@ -10,7 +10,7 @@ from typing import Any
 
 from warmchat.api.backend import Backend
 from warmchat.api.openai.errors import ApiError
-from warmchat.generation.encoder import Memo
+from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.messages import ROOT, Message
 from warmchat.sessions import chains
 from warmchat.sessions.chains import ResponseId

@@ -6,15 +6,15 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
+from warmchat.api.openai.endpoint import Exchange
 from warmchat.api.openai.errors import ApiError, invalid, renamed, unsupported
-from warmchat.api.openai.exchange import Exchange
 from warmchat.api.openai.fields import Fields
 from warmchat.api.openai.messages import Gathered, with_hint
 from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_request import ResponseRequest, read_request
 from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
 from warmchat.cache.interface import NO_SESSION
-from warmchat.generation.exchanges import system_message
+from warmchat.prompt.history import system_message
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.sessions.answers import Answers, Question, answering

@@ -5,8 +5,8 @@ from typing import Any
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from warmchat.api.openai import chat, responses
+from warmchat.api.openai.endpoint import Endpoint, Exchange
 from warmchat.api.openai.errors import ApiError
-from warmchat.api.openai.exchange import Endpoint, Exchange
 from warmchat.api.openai.response_socket import response_socket
 
 OTHERS = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from warmchat.generation.vocabulary import Vocabulary
+from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, TokenScore
 
 

@@ -1,0 +1,1 @@
+"""warmchat's own protocol: the session socket and the session routes."""

@@ -1,0 +1,120 @@
+"""The HTTP routes that list, read, rename and delete sessions."""
+
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Annotated
+
+from pydantic import Field
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+
+from warmchat.api.auth import BadToken, bearer_token
+from warmchat.api.backend import Backend, backend_of
+from warmchat.api.http import PRIVATE, error_response
+from warmchat.api.origins import foreign_reason
+from warmchat.protocol.codecs import JSON, cleaned
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.frames import ID_RULE, is_id
+from warmchat.protocol.model import Model
+from warmchat.sessions.log import transcript_of
+from warmchat.store.interface import SessionKey, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+PAGE_SIZE, LARGEST_PAGE = 50, 500
+LARGEST_BODY = 16384
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Rename(Model):
+    title: Annotated[str, Field(max_length=200)]
+
+
+def _not_found(backend: Backend) -> Response:
+    return error_response(backend, 404, "not_found", "there is no such session")
+
+
+def _guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) -> Endpoint:
+    """Check where a request comes from and who makes it, and give errors their shape."""
+
+    async def respond(request: Request) -> Response:
+        backend = backend_of(request)
+        if reason := foreign_reason(request, backend.services.settings, has_auth=backend.auth.required):
+            return error_response(backend, 403, "forbidden", reason)
+        try:
+            return await handler(request, backend, backend.auth.identify(bearer_token(request)).name)
+        except BadToken as error:
+            return error_response(backend, 401, "unauthorized", str(error))
+        except Refusal as refusal:
+            return error_response(backend, 400, refusal.code, str(refusal), **refusal.details)
+        except ClientDisconnect:
+            return error_response(backend, 400, "bad_frame", "the request was cut short")
+        except StoreUnavailable as error:
+            log.warning("A request was refused: %s", error)
+            return error_response(backend, 503, "store_unavailable", "the session store is unavailable: try again")
+
+    @functools.wraps(handler)
+    async def endpoint(request: Request) -> Response:
+        response = await respond(request)
+        response.headers.update(PRIVATE)
+        return response
+
+    return endpoint
+
+
+def _page_size(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and 1 <= int(text) <= LARGEST_PAGE):
+        raise Refusal("invalid", f"limit: expected a number from 1 to {LARGEST_PAGE}", field="limit")
+    return int(text)
+
+
+def _page_start(text: str) -> tuple[float, str]:
+    updated, _, session_id = text.partition("~")
+    try:
+        if math.isfinite(float(updated)) and is_id(session_id):
+            return float(updated), session_id
+    except ValueError:
+        pass
+    raise Refusal("invalid", "after: expected the `next` of an earlier page", field="after")
+
+
+@_guarded
+async def list_sessions(request: Request, backend: Backend, owner: str) -> Response:
+    query = request.query_params
+    limit = _page_size(query.get("limit", str(PAGE_SIZE)))
+    before = _page_start(query["after"]) if query.get("after") else None
+    found = await backend.services.store.summaries(owner, before, limit + 1)
+    following = f"{found[limit - 1].updated!r}~{found[limit - 1].id}" if len(found) > limit else None
+    return JSONResponse({"sessions": [asdict(summary) for summary in found[:limit]], "next": following})
+
+
+async def _new_title(request: Request, backend: Backend) -> str:
+    body = b""
+    async for piece in request.stream():
+        if len(body := body + piece) > LARGEST_BODY:
+            raise Refusal("invalid", f"the body is over {LARGEST_BODY} bytes")
+    fields = JSON.decode(body.decode("utf-8-sig", "replace"))
+    return Rename.parse(cleaned(fields, backend.services.settings.max_nesting)).title
+
+
+@_guarded
+async def one_session(request: Request, backend: Backend, owner: str) -> Response:
+    key, store = SessionKey(owner, request.path_params["id"]), backend.services.store
+    if not is_id(key.id):
+        raise Refusal("invalid", f"a session id is {ID_RULE}", field="id")
+    if request.method == "DELETE":
+        return Response(status_code=204) if await backend.sessions.delete(key) else _not_found(backend)
+    if request.method == "PATCH":
+        await store.rename(key, await _new_title(request, backend))
+    if not (stored := await store.load(key)):
+        return _not_found(backend)
+    meta = stored.meta
+    summary = {"id": key.id, "title": stored.title, "created": meta.created, "updated": meta.updated}
+    if request.method == "PATCH":
+        return JSONResponse(summary)
+    messages = list(transcript_of(stored).messages.values())
+    return JSONResponse(summary | {"model": meta.model, "usage": meta.usage, "head": meta.head, "messages": messages})

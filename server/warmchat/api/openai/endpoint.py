@@ -1,0 +1,137 @@
+"""One HTTP request: who makes it, its body, an answer as JSON or as events, and an end to the work if it hangs up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmchat.api.auth import Identity, bearer_token
+from warmchat.api.backend import Backend, backend_of
+from warmchat.api.http import PRIVATE
+from warmchat.api.openai.errors import ApiError
+from warmchat.api.origins import foreign_reason
+from warmchat.protocol.codecs import JSON, cleaned
+from warmchat.protocol.errors import Refusal
+from warmchat.settings import Settings
+
+STALLED_SECONDS = 60.0  # that a reader may leave an event unread
+STREAM_HEADERS = PRIVATE | {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
+
+
+def identify(connection: HTTPConnection) -> Identity:
+    backend = backend_of(connection)
+    if reason := foreign_reason(connection, backend.services.settings, has_auth=backend.auth.required):
+        raise ApiError(403, "forbidden", reason)
+    return backend.auth.identify(bearer_token(connection))
+
+
+def decoded(data: bytes | str, settings: Settings) -> dict[str, Any]:
+    if len(data) > settings.max_frame:
+        raise ApiError(413, "request_too_large", f"the request is over {settings.max_frame} bytes (--max-frame)")
+    try:
+        text = data if isinstance(data, str) else data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Refusal("bad_frame", "the request is not UTF-8") from None
+    if not text.lstrip().startswith("{"):
+        raise Refusal("bad_frame", "the request is not a JSON object")
+    return cleaned(JSON.decode(text, settings.max_frame_values), settings.max_nesting)
+
+
+def error_response(error: ApiError) -> Response:
+    headers = PRIVATE | ({"WWW-Authenticate": "Bearer"} if error.status == 401 else {})
+    return Response(JSON.encode({"error": error.fields()}), error.status, headers, "application/json")
+
+
+async def wait_for_model(backend: Backend) -> None:
+    if not backend.loading.done():
+        await asyncio.wait([backend.loading])
+    if backend.failed:
+        raise ApiError(503, "server_error", "the model could not be loaded")
+
+
+class Exchange:
+    def __init__(self, request: Request, send: Send) -> None:
+        self.request, self._send = request, send
+        self.backend = backend_of(request)
+        self.owner = ""
+        self.body: dict[str, Any] = {}
+        self.is_streaming = False
+
+    async def event(self, data: dict[str, Any]) -> None:
+        await self.write(f"data: {JSON.encode(data)!s}\n\n")
+
+    async def events(self, events: Iterable[dict[str, Any]]) -> None:
+        """Each is named after its type. With none, a comment keeps a proxy from giving up on a long prompt."""
+        text = "".join(f"event: {event['type']}\ndata: {JSON.encode(event)!s}\n\n" for event in events)
+        await self.write(text or ": working\n\n")
+
+    async def write(self, text: str, *, more: bool = True) -> None:
+        if not self.is_streaming:
+            self.is_streaming = True
+            headers = [(name.lower().encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        # Some readers split lines at these too.
+        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+        try:
+            async with asyncio.timeout(STALLED_SECONDS):
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        except OSError:
+            raise ClientDisconnect from None
+
+    async def read(self) -> None:
+        self.owner = identify(self.request).name
+        settings, data = self.backend.services.settings, bytearray()
+        async for piece in self.request.stream():
+            data += piece
+            if len(data) > settings.max_frame:
+                break
+        if self.request.method == "POST":
+            self.body = decoded(bytes(data), settings)
+
+
+Handler = Callable[[Exchange], Awaitable[dict[str, Any] | None]]  # gives the body, unless it has streamed
+
+
+class Endpoint:
+    """An ASGI app, as Starlette's own streaming notices a hang-up only when it next has something to send."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(Request(scope, receive), send)
+        with suppress(ClientDisconnect):
+            try:
+                await exchange.read()
+                body = await self._until_hang_up(exchange, receive)
+            except ClientDisconnect:
+                raise
+            except Exception as error:
+                failure = ApiError.of(error).counted(exchange.backend.metrics)
+                if not exchange.is_streaming:
+                    await error_response(failure)(scope, receive, send)
+                    return
+                await exchange.event({"error": failure.fields()})
+            if exchange.is_streaming:
+                await exchange.write("data: [DONE]\n\n", more=False)
+            else:
+                await Response(JSON.encode(body or {}), 200, PRIVATE, "application/json")(scope, receive, send)
+
+    async def _until_hang_up(self, exchange: Exchange, receive: Receive) -> dict[str, Any] | None:
+        async def work() -> dict[str, Any] | None:
+            await wait_for_model(exchange.backend)
+            return await self._handler(exchange)
+
+        working, hang_up = asyncio.create_task(work()), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([working, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise ClientDisconnect
+            return working.result()
+        finally:
+            working.cancel()
+            hang_up.cancel()

@@ -1,0 +1,51 @@
+"""The routes for proxies and monitoring: `/health`, `/ready` and `/metrics`."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from warmchat.api.backend import backend_of
+from warmchat.api.http import PRIVATE, error_response
+from warmchat.api.origins import foreign_reason
+from warmchat.api.scrape import CONTENT_TYPE, Scrape
+from warmchat.runners.interface import fast_parts
+from warmchat.store.interface import StoreUnavailable
+
+CHECK_SECONDS = 1.0  # a proxy takes a replica that answers /ready late for a frozen one
+
+
+async def health(request: Request) -> Response:
+    backend = backend_of(request)
+    if backend.failed or (backend.loaded and not backend.services.generator.engine.healthy):
+        return JSONResponse({"state": "failed" if backend.failed else "stuck"}, 503)
+    return JSONResponse({"state": "ok"})
+
+
+async def ready(request: Request) -> Response:
+    backend = backend_of(request)
+    if not backend.loading.done():
+        return JSONResponse(backend.loading_status(), 503)
+    if (unhealthy := await health(request)).status_code != 200:
+        return unhealthy
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            await backend.services.store.check()
+    except (StoreUnavailable, TimeoutError):
+        return JSONResponse({"state": "store_unavailable"}, 503)
+    model = backend.services.generator.model
+    runner = model.runner
+    details = {
+        "runner": runner.name,
+        "device": runner.device,
+        "precision": runner.precision,
+        "fast_parts": fast_parts(runner),
+    }
+    return JSONResponse({"state": "ready", **details, "context": model.context, "cache_tokens": model.cache.capacity})
+
+
+async def metrics(request: Request) -> Response:
+    backend = backend_of(request)
+    if reason := foreign_reason(request, backend.services.settings, has_auth=backend.auth.required):
+        return error_response(backend, 403, "forbidden", reason)
+    return Response(Scrape(backend).text(), headers=PRIVATE, media_type=CONTENT_TYPE)

@@ -1,0 +1,1 @@
+"""Limits what the model may write: logits processors, grammars and schema validation."""

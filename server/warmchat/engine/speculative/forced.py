@@ -1,0 +1,26 @@
+"""Guesses the tokens that a grammar leaves no choice about, such as a schema's keys."""
+
+from collections.abc import Sequence as Many
+
+from warmchat.engine.sequence import Sequence
+from warmchat.engine.speculative.draft_tokens import Guess, Kind
+from warmchat.engine.speculative.speculator import Bid
+
+FORCED = Kind("forced", 1.0)
+
+
+class Forced:
+    def propose(self, sequences: Many[Sequence], bid: Bid) -> None:
+        for sequence in sequences:
+            if sequence.steer:
+                tokens = sequence.steer.forced(sequence.reply)[: bid.most[sequence]]
+                sequence.draft = [Guess(token, FORCED, 1.0) for token in tokens]
+
+    def end(self, sequence: Sequence) -> None:
+        pass
+
+    def forget(self, session: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,1 +1,0 @@
-"""Messages in, deltas out, with no session."""

@@ -1,0 +1,1 @@
+"""Turns token ids into text, reasoning and tool calls."""

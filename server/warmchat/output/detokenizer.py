@@ -1,0 +1,64 @@
+"""Turns a reply's tokens into deltas, each character once, at a cost that does not grow with the reply."""
+
+import codecs
+from collections.abc import Collection, Sequence
+
+from warmchat.output.parsers.markup import Parser, Piece
+from warmchat.output.stops import StopFilter
+from warmchat.output.vocabulary import Vocabulary
+from warmchat.protocol.messages import Call
+
+
+class DeltaTracker:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        end_tokens: Collection[int] = (),
+        *,
+        after: int | None = None,
+        skip_space: bool = False,
+        parser: Parser | None = None,
+        min_tokens: int = 0,
+        one_call: bool = False,
+    ) -> None:
+        """`after` is the token that the reply carries on from. `skip_space` drops one space at the very start."""
+        self._vocabulary, self._end_tokens, self._parser = vocabulary, end_tokens, parser
+        self._previous = None if after is None or vocabulary.is_silent(after) else after
+        self._skip_space, self._one_call = skip_space, one_call
+        self._unarmed = min_tokens  # tokens to go before a stop string counts
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = StopFilter(stops)
+
+    @property
+    def calls(self) -> list[Call]:
+        return self._parser.calls[: 1 if self._one_call else None] if self._parser else []
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped or (self._one_call and bool(self.calls))
+
+    def push(self, token: int) -> Piece:
+        """What this token releases, which may be nothing. Stop strings are looked for in the content only."""
+        self._unarmed -= 1
+        if token in self._end_tokens or not (text := self._text(token)):
+            return Piece()
+        text, reasoning = self._parser.push(text) if self._parser else (text, "")
+        return Piece(self._stops.push(text, armed=self._unarmed <= 0), reasoning)
+
+    def finish(self, *, is_whole: bool = True) -> Piece:
+        """What was held back for a stop string or a tag that never came. An unfinished character is dropped."""
+        if self.stopped:
+            return Piece(self._stops.flush())
+        text, reasoning = self._parser.finish(is_whole=is_whole) if self._parser else Piece()
+        return Piece(self._stops.push(text, armed=self._unarmed <= 0) + self._stops.flush(), reasoning)
+
+    def _text(self, token: int) -> str:
+        if self._vocabulary.is_silent(token):
+            name = self._vocabulary.label(token)
+            return name if self._parser and name in self._parser.hears else ""
+        text = self._characters.decode(self._vocabulary.bytes_after(self._previous, token))
+        self._previous = token
+        if self._skip_space and text:
+            text, self._skip_space = text.removeprefix(" "), False
+        return text

@@ -1,0 +1,1 @@
+"""Parsers that split a reply into content, reasoning and tool calls."""

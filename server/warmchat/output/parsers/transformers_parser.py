@@ -1,0 +1,58 @@
+"""Parses a reply with transformers' response parser, for a tokenizer that declares its model's markup."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from warmchat.output.parsers.markup import Piece, Trimmer, new_call
+from warmchat.protocol.messages import Call
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+class DeclaredParser:
+    def __init__(self, parser: Any, specials: Collection[str], *, may_call: bool) -> None:
+        self.calls: list[Call] = []
+        self.hears = specials
+        self._parser, self._may_call = parser, may_call
+        self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        self._thought, self._speech = Trimmer(), Trimmer()
+        self._body = ""  # of the call being written
+
+    def push(self, text: str) -> Piece:
+        if self._parser is None:
+            return Piece(self._speech.push(self._specials.sub("", text)))
+        try:
+            return self._sort(self._parser.feed(text))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            # A malformed call leaves the parser stuck. Its text is not lost, and the rest is plain.
+            body, self._parser, self._body = self._body, None, ""
+            return self.push(body)
+
+    def finish(self, *, is_whole: bool) -> Piece:
+        if self._parser is None or (self._body and not is_whole):
+            return Piece()
+        try:
+            return self._sort(self._parser.finalize()[1])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return Piece(self._speech.push(self._specials.sub("", self._body)))
+
+    def _sort(self, events: list[dict[str, Any]]) -> Piece:
+        text = reasoning = ""
+        for event in events:
+            chunk = self._specials.sub("", event.get("text", ""))
+            if event["field"] in REASONING_FIELDS:
+                reasoning += self._thought.push(chunk)
+            elif event["field"] != "tool_calls" or not self._may_call:
+                text += self._speech.push(chunk)
+            elif event["type"] == "region_close":
+                values = event["value"] if isinstance(event["value"], list) else [event["value"]]
+                self.calls += [new_call(_function(value)) for value in values]
+                self._body = ""
+            else:
+                self._body += chunk
+        return Piece(text, reasoning)
+
+
+def _function(call: Any) -> Any:
+    return call.get("function", call) if isinstance(call, dict) else call

@@ -1,0 +1,1 @@
+"""Prompt content that is not text: images and soft prompts."""

@@ -1,0 +1,144 @@
+"""Writes messages out as the text that the model reads."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property, partial
+from typing import Any
+
+import jinja2
+
+from warmchat.constraints.tool_grammar import is_strict
+from warmchat.errors import first_line
+from warmchat.output.parsers.markup import CALL, END_THINK, opens_thought
+from warmchat.prompt.template_messages import IMAGE, Escape, Turns, alternating, content_of, for_template, in_parts
+from warmchat.prompt.template_sources import (
+    FIXED_CLOCK,
+    FOR_ENCODER,
+    PLAIN,
+    PLAIN_STOPS,
+    RAW,
+    date_codes,
+    find_source,
+)
+from warmchat.prompt.tool_text import with_calls_as_text, with_tools_as_text
+from warmchat.protocol.errors import Refusal, bad_option
+from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.model import suggestion
+from warmchat.protocol.options import Options
+
+QUESTION = {"role": "user", "content": "question"}
+OWN_NAMES = {"messages", "conversations", "warmchat_date", "strftime_now", "raise_exception", "self"}
+FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RecursionError)
+
+
+class Template:
+    def __init__(self, tokenizer: Any, given: str | None, *, for_encoder: bool = False) -> None:
+        """A template `for_encoder` leaves a reply's opening to the decoder."""
+        self._tokenizer, self.for_encoder = tokenizer, for_encoder
+        self.sees = False  # whether the model takes images, which is known once it has loaded
+        self.source = find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN)
+        has_own = given is None and isinstance(tokenizer.chat_template, dict)
+        self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_own else self.source
+        self.text = self.source + self._tool_source  # in which to look for control tokens
+        self.stops = PLAIN_STOPS if self.source == PLAIN else ()
+        ids = tokenizer.encode("a")
+        adds_bos = tokenizer.bos_token and ids[0] == tokenizer.bos_token_id
+        self._bos = tokenizer.bos_token if adds_bos and self.source in (PLAIN, RAW, FOR_ENCODER) else ""
+        adds_eos = tokenizer.eos_token and ids[-1] == tokenizer.eos_token_id
+        self._eos = tokenizer.eos_token if adds_eos and self.source in (RAW, FOR_ENCODER) and for_encoder else ""
+
+    def render(self, messages: Sequence[Message], opening: str, today: date, escape: Escape, options: Options) -> str:
+        """The prompt for a reply to `messages` that begins with `opening`."""
+        opening, image = "" if self.for_encoder else opening, IMAGE if self.sees else "[image]"
+        if self.source == RAW:
+            joined = "".join(map(text_of, messages))
+            return f"{self._bos}{escape(joined + opening)}{self._eos}"
+        turns = []
+        for message in messages:
+            own = partial(escape, generated=message["role"] == "assistant")
+            turns.append(own(for_template(message)) | {"content": content_of(message, own, image)})
+        arguments, source = escape(options.template_args or {}), self.source
+        tools = escape([tool.given() for tool in options.tools or ()])
+        if tools and self.describes_tools(options):
+            turns = with_tools_as_text(turns, tools, nudge=not self._takes_tools)
+        elif tools and (options.may_call or self.writes_tags(options)):  # or else nothing could hold a call back
+            arguments, source = arguments | {"tools": tools}, self._tool_source
+        if "tool_calls" not in source:
+            turns = with_calls_as_text(turns)
+        text = f"{self._bos}{self._apply(turns, today, source, arguments)}{self._eos}"
+        if opening and opens_thought(text):
+            return f"{text}\n{END_THINK}\n\n{escape(opening, generated=True)}"
+        return f"{text}{self.space_before_reply if opening[:1].strip() else ''}{escape(opening, generated=True)}"
+
+    def check(self, options: Options) -> None:
+        """Refuse what would have no effect on the prompt."""
+        if options.tools and self.source == RAW:
+            raise bad_option("unsupported", "tools", "the server has no chat template (--chat-template raw)")
+        for name in options.template_args or ():
+            if name not in self.variables:
+                reason = f"the chat template takes no such argument{suggestion(name, self.variables)}"
+                raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
+
+    def describes_tools(self, options: Options) -> bool:
+        """Whether we describe the tools ourselves. Only calls in our own markup can be held to a strict schema."""
+        return not self._takes_tools or (is_strict(options) and not self._has_tags)
+
+    def writes_tags(self, options: Options) -> bool:
+        """Whether the prompt asks for calls as JSON in `<tool_call>` tags."""
+        return self._has_tags or self.describes_tools(options)
+
+    @cached_property
+    def space_before_reply(self) -> str:
+        """What history has between the end of a prompt and its reply, as Llama 2 has after `[/INST]`."""
+        if self.source == RAW or self.for_encoder:
+            return ""
+        answer = {"role": "assistant", "content": "ANSWER"}
+        prompt, history = (self._sample(turns) for turns in ([QUESTION], [QUESTION, answer, QUESTION]))
+        between = history.removeprefix(prompt).partition("ANSWER")[0]
+        return between if between.isspace() else ""
+
+    @property
+    def _has_tags(self) -> bool:
+        return CALL in self._tool_source and not re.search("<function=|<arg_key>", self._tool_source)
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        function = {"name": "NAME", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": function}]
+        return self.source != RAW and "NAME" in self._sample([QUESTION], self._tool_source, tools=tools)
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names that the template reads, less those that the server and transformers give it."""
+        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.text)
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
+        names = {node.name for node in environment.parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"}
+        return names - reserved - OWN_NAMES - set(self._tokenizer.special_tokens_map) - set(environment.globals)
+
+    def _sample(self, turns: Turns, source: str | None = None, **arguments: Any) -> str:
+        try:
+            return self._apply(turns, date.today(), source or self.source, arguments)
+        except Refusal:
+            return ""
+
+    def _apply(self, turns: Turns, today: date, source: str, arguments: dict[str, Any]) -> str:
+        failures, dated = [], "strftime_now" in source
+        for keep_system in (None, True, False):
+            own = turns if keep_system is None else alternating(turns, keep_system=keep_system)
+            try:
+                rendered: str = self._tokenizer.apply_chat_template(
+                    list(map(in_parts, own)) if self.sees else own,
+                    chat_template=FIXED_CLOCK + source if dated else source,
+                    add_generation_prompt=True,
+                    tokenize=False,
+                    warmchat_date=date_codes(today) if dated else [],
+                    **arguments,
+                )
+            except FAULTS as error:
+                failures.append(first_line(error))
+            else:
+                return rendered
+        raise Refusal("invalid", f"messages: the chat template refused them: {failures[0]}", field="messages")

@@ -1,0 +1,1 @@
+"""The fused CPU runner, and its Numba kernels."""

@@ -1,0 +1,89 @@
+"""Switches each fast part on only if it agrees with the reference path, on the device that will run it."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmchat.errors import Unsuitable, first_line
+from warmchat.runners.hf.internals import llama_obstacle
+from warmchat.runners.hf.pool import PAGE
+from warmchat.runners.hf.torch_model import DeviceLogits
+from warmchat.runners.interface import FAST_PARTS, Accelerated, Segment
+from warmchat.runners.probe import TOLERANCE, probe_tokens
+from warmchat.sampling.params import Sampling
+from warmchat.sampling.sampler import choose
+
+log = logging.getLogger(__name__)
+
+LONGEST = 300  # beyond every graph's rows, and long enough for split keys
+SAMPLINGS = [
+    Sampling(logprobs=2),
+    Sampling(1.0, seed=-1),
+    Sampling(0.8, top_k=5, seed=2),
+    Sampling(1.5, top_p=0.7, seed=3),
+    Sampling(2.0, min_p=0.2, seed=4, logprobs=0),
+]
+
+
+def _exercise(runner: Accelerated, context: int) -> list[NDArray[np.float32]]:
+    """A prompt, a short extend, a check of guesses and decoding, for two sequences on interleaved pages."""
+    length = min(LONGEST, context)
+    pages = -(-length // PAGE)
+    runner.open_cache(2 * pages * PAGE * runner.token_bytes)
+    tokens = probe_tokens(runner.vocabulary, length)
+    sequences = [(tokens, range(2 * pages - 1, 0, -2)), (tokens[::-1], range(0, 2 * pages, 2))]
+    ends = sorted({max(1, length - back) for back in (25, 5, 2, 1, 0)})
+    return [
+        runner.submit([Segment(own[start:end], start, table, min(8, end - start)) for own, table in sequences])
+        .collect()
+        .copy()
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+
+
+def _check_logits(runner: Accelerated, context: int, expected: list[NDArray[np.float32]]) -> None:
+    """Each step by itself, as each takes another path through the kernels."""
+    for rows, right in zip(_exercise(runner, context), expected, strict=True):
+        error = float(np.mean((rows - right).std(axis=1) / right.std(axis=1)))
+        if not error <= TOLERANCE[runner.precision]:
+            raise Unsuitable(f"its logits differ from the reference path's by {error:.1%}")
+
+
+def _check_sampling(runner: Accelerated, rows: NDArray[np.float32]) -> None:
+    draws = [(SAMPLINGS[index % len(SAMPLINGS)], index) for index in range(len(rows))]
+    logits = DeviceLogits(torch.from_numpy(rows).to(runner.device, getattr(torch, runner.precision)))
+    for row, draw, choice in zip(logits.collect(), draws, runner.choose(logits, draws).collect(), strict=True):
+        right = choose(row, *draw)
+        if not choice or choice.token != right.token or abs((choice.logprob or 0) - (right.logprob or 0)) > 1e-3:
+            raise Unsuitable("it chose other tokens than the host does")
+
+
+def switch_on_parts(runner: Accelerated, config: Any, context: int, unwanted: Collection[str]) -> None:
+    expected = _exercise(runner, context)
+    for part in FAST_PARTS:
+        if part in unwanted or (part in ("layers", "graphs") and not runner.parts["attention"]):
+            continue
+        if part == "layers" and (obstacle := llama_obstacle(config)):
+            log.info("Running the model's own layers: %s", obstacle)
+            continue
+        try:
+            runner.switch(part, True)
+            if part == "sampling":
+                _check_sampling(runner, expected[0])
+            else:
+                _check_logits(runner, context, expected)
+        except Exception as error:  # a driver, compiler or kernel can fail in any way
+            log.warning("The fast part %r failed its check, and is switched off: %s", part, first_line(error))
+            runner.switch(part, False)
+    try:
+        runner.rehearse()
+    except Exception as error:
+        if not runner.parts["attention"]:
+            raise
+        log.warning("The fast kernels failed on the largest step, and are switched off: %s", first_line(error))
+        for part in ("attention", "layers", "graphs"):
+            runner.switch(part, False)

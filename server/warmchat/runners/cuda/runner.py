@@ -1,0 +1,151 @@
+"""The packed runner, with whichever of its fast parts are switched on."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warmchat.cache.interface import Cache
+from warmchat.errors import first_line
+from warmchat.runners.cuda.graphs import Graphs, Work
+from warmchat.runners.cuda.layers import FusedLayers
+from warmchat.runners.cuda.layout import Bucket, Planner
+from warmchat.runners.cuda.ops import KernelStep
+from warmchat.runners.cuda.sampler import DeviceChoices
+from warmchat.runners.hf.packed import PackedRunner
+from warmchat.runners.hf.pool import PAGE
+from warmchat.runners.hf.torch_model import DeviceLogits, device_errors, model_input, staging
+from warmchat.runners.interface import FAST_PARTS, Accelerated, Choices, Logits, Segment
+from warmchat.sampling.params import Draw
+
+log = logging.getLogger(__name__)
+
+TABLE_PAGES = 1 << 20  # in a graph's page tables; a batch with more runs without a graph
+PROCESSORS_WITHOUT_CUDA = 2  # under Triton's interpreter
+
+
+class GpuRunner(PackedRunner, Accelerated):
+    def __init__(self, model: Any, device: str, precision: str) -> None:
+        super().__init__(model, device, precision)
+        self.parts = dict.fromkeys(FAST_PARTS, False)
+        self._device = place = self._pool.memory.device
+        self._fused: FusedLayers | None = None
+        keys = [keys for keys, _ in self._pool.layers]
+        kv_heads = min(each.shape[1] for each in keys)
+        is_cuda = place.type == "cuda"
+        processors = (
+            torch.cuda.get_device_properties(place).multi_processor_count if is_cuda else PROCESSORS_WITHOUT_CUDA
+        )
+        head_bytes = max(each.shape[3] * each.element_size() for each in keys)
+        self._planner = Planner(self._widest_group, kv_heads, processors, head_bytes)
+        # What the graphs read and write.
+        length = max(bucket.length(TABLE_PAGES) for bucket in self._planner.buckets)
+        self._input = torch.zeros(length, dtype=torch.int32, device=place)
+        self._output: Tensor | None = None
+        self._forget_graphs()
+
+    def switch(self, part: str, on: bool) -> None:
+        if part == "layers" and on and not self._fused:
+            self._fused = FusedLayers(self._model)
+            torch.cuda.empty_cache()  # the weights that it has joined are free now
+        self.parts[part] = on
+        self._forget_graphs()
+
+    def open_cache(self, memory: int) -> Cache:
+        self._forget_graphs()  # they hold the old pool's address
+        return super().open_cache(memory)
+
+    def rehearse(self) -> None:
+        """Capture every graph and take the memory of the largest step. No page is touched."""
+        with self._on_device():
+            for bucket in self._planner.buckets if self.parts["graphs"] else ():
+                self._replay(bucket, [], None)
+        for rows in (self.step_tokens // 8 + 1, self.step_tokens):
+            # No position may lie beyond a learned table, which on CUDA is fatal.
+            length = min(rows, getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or rows)
+            segment = Segment([0] * length, 0, [0] * -(-length // PAGE), max(1, length // 8), read_only=True)
+            self.submit([segment] * (rows // length)).collect()
+
+    def submit(self, batch: Sequence[Segment], after: Choices | None = None) -> Logits:
+        if not self.parts["attention"]:
+            assert after is None
+            return super().submit(batch)
+        tokens = after.tokens if isinstance(after, DeviceChoices) else None
+        with self._on_device():
+            is_plain = not any(segment.embeddings for segment in batch) and _pages(batch) <= TABLE_PAGES
+            bucket = self._planner.bucket_for(batch) if self.parts["graphs"] and is_plain else None
+            logits = self._replay(bucket, batch, tokens) if bucket else None
+            return DeviceLogits(self._run_once(batch, tokens) if logits is None else logits)
+
+    def choose(self, logits: Logits, draws: Sequence[Draw]) -> Choices:
+        assert isinstance(logits, DeviceLogits)
+        with self._on_device():
+            return DeviceChoices(logits.rows[: len(draws)], draws)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Triton launches on the calling thread's device, whatever device its tensors are on."""
+        current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with current, torch.inference_mode(), device_errors(self._device):
+            yield
+
+    def _forget_graphs(self) -> None:
+        self._graphs = Graphs(self._device)
+        self._replays: dict[Bucket, Work] = {}
+
+    def _upload(self, bucket: Bucket, batch: Sequence[Segment], tokens: Tensor | None, into: Tensor) -> None:
+        host = staging((bucket.length(_pages(batch)),), torch.int32, self._device)
+        self._planner.fill(bucket, batch, host.numpy())
+        into[: len(host)].copy_(host, non_blocking=True)
+        if tokens is not None:
+            bucket.fields(into).tokens[: len(tokens)].copy_(tokens)
+
+    def _run_once(self, batch: Sequence[Segment], tokens: Tensor | None) -> Tensor:
+        bucket = self._planner.exact(batch)
+        inputs = self._input.new_empty(bucket.length(_pages(batch)))
+        self._upload(bucket, batch, tokens, inputs)
+        return self._forward(bucket, inputs, batch)
+
+    def _replay(self, bucket: Bucket, batch: Sequence[Segment], tokens: Tensor | None) -> Tensor | None:
+        """None if it cannot be captured. The result is good until the next replay."""
+        if bucket not in self._replays and self.parts["graphs"]:
+            self._upload(bucket, [], None, self._input)  # capturing runs it, so it must be all padding
+            try:
+                self._replays[bucket] = self._graphs.capture(partial(self._forward_in_place, bucket))
+            except Exception as error:
+                log.warning("Running without CUDA graphs, as one could not be captured: %s", first_line(error))
+                self.switch("graphs", False)
+        if bucket not in self._replays:
+            return None
+        self._upload(bucket, batch, tokens, self._input)
+        self._replays[bucket]()
+        assert self._output is not None
+        return self._output[: sum(segment.logits for segment in batch)]
+
+    def _forward_in_place(self, bucket: Bucket) -> None:
+        logits = self._forward(bucket, self._input, [])
+        if self._output is None:  # the first run is never a captured one
+            self._output = logits.new_empty((max(each.wanted for each in self._planner.buckets), logits.shape[1]))
+        self._output[: len(logits)].copy_(logits)
+
+    def _forward(self, bucket: Bucket, inputs: Tensor, overriding: Sequence[Segment]) -> Tensor:
+        step = KernelStep(self._pool, bucket, fields := bucket.fields(inputs))
+        given = model_input(self._model, fields.tokens.long()[None], overriding)
+        if self.parts["layers"] and self._fused:
+            embeddings = (
+                given["inputs_embeds"]
+                if "inputs_embeds" in given
+                else self._model.get_input_embeddings()(given["input_ids"])
+            )
+            return self._fused(step, embeddings[0])
+        return self._run_model(
+            step, given | {"position_ids": fields.positions.long()[None], "logits_to_keep": fields.wanted.long()}
+        )
+
+
+def _pages(batch: Sequence[Segment]) -> int:
+    return sum(len(segment.pages) for segment in batch)

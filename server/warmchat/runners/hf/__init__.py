@@ -1,0 +1,1 @@
+"""The runners that use transformers' own model code: packed, stock and encoder-decoder."""

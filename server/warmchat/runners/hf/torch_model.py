@@ -1,0 +1,101 @@
+"""What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
+
+import copy
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForCausalLM
+
+from warmchat.errors import first_line
+from warmchat.models.checkpoint import TEXT_PREFIX, Checkpoint
+from warmchat.models.pretrained import load_pretrained
+from warmchat.runners.interface import DeviceLost, OutOfMemory, Segment
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceLogits:
+    rows: torch.Tensor
+
+    def collect(self, first: int = 0) -> NDArray[np.float32]:
+        with device_errors(self.rows.device):
+            _wait_for(self.rows.device)  # copying no rows would not, and the step's pages must be finished
+            return self.rows[first:].float().cpu().numpy()
+
+
+def _wait_for(device: str | torch.device) -> None:
+    if torch.device(device).type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+@contextmanager
+def device_errors(device: str | torch.device) -> Iterator[None]:
+    """Tell a lack of memory and a lost device from other errors. After any of them, nothing is still running."""
+    try:
+        yield
+    except RuntimeError as error:
+        try:
+            _wait_for(device)
+        except RuntimeError:
+            raise DeviceLost(first_line(error)) from error
+        # Only torch's own CUDA allocator raises a class of its own.
+        if not re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+            raise
+        raise OutOfMemory(first_line(error)) from None
+
+
+def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory for one transfer that nobody waits for. torch reuses it only once that is done."""
+    return torch.empty(tuple(shape), dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
+    text_only = {"config": copy.deepcopy(checkpoint.config), "key_mapping": {re.escape(TEXT_PREFIX): "model."}}
+    options = text_only if checkpoint.has_vision else {}
+    return load_pretrained(AutoModelForCausalLM, checkpoint, device, precision, **options)
+
+
+def step_sizes(device: str) -> tuple[int, int]:
+    """A runner's `step_tokens` and `shared_step_tokens`."""
+    return (2048, 192) if device.startswith("cuda") else (256, 32)
+
+
+def model_input(model: Any, tokens: torch.Tensor, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
+    """The row of `tokens` as the model takes it, with any embeddings that the batch overrides."""
+    starts = itertools.accumulate((len(segment.tokens) for segment in batch), initial=0)
+    overrides = {
+        start + index: vector
+        for segment, start in zip(batch, starts, strict=False)
+        for index, vector in segment.embeddings.items()
+    }
+    if not overrides:
+        return {"input_ids": tokens}
+    embeddings = model.get_input_embeddings()(tokens)
+    embeddings[0, list(overrides)] = torch.from_numpy(np.stack(list(overrides.values()))).to(embeddings)
+    return {"inputs_embeds": embeddings}
+
+
+def model_inputs(model: Any, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
+    """The batch as one row."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    wanted: list[int] = []
+    for segment in batch:
+        tokens += segment.tokens
+        positions += range(segment.start, segment.end)
+        wanted += range(len(tokens) - segment.logits, len(tokens))
+    return model_input(model, torch.tensor([tokens], device=model.device), batch) | {
+        "position_ids": torch.tensor([positions], device=model.device),
+        "logits_to_keep": torch.tensor(wanted, dtype=torch.long, device=model.device),
+    }
+
+
+@torch.inference_mode()
+def cold_logits(model: Any, tokens: Sequence[int]) -> NDArray[np.float32]:
+    return DeviceLogits(model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]).collect()

@@ -1,0 +1,1 @@
+"""Chooses a token from logits, on the host."""

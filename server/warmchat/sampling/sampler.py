@@ -1,0 +1,72 @@
+"""Chooses a token from a row of logits, which it never changes."""
+
+import numpy as np
+
+from warmchat.sampling.gumbel import gumbel_argmax
+from warmchat.sampling.params import Choice, Row, Sampling
+
+NOT_FINITE = "the model's logits are not finite"
+LOWEST = float(np.finfo(np.float32).min)  # JSON has no infinity
+
+
+class NoChoice(Exception):
+    """The message is fit for the client."""
+
+    def __init__(self, message: str = "the options rule out every token") -> None:
+        super().__init__(message)
+
+
+def _nucleus_floor(logits: Row, top: float, sampling: Sampling) -> float:
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - top) / max(sampling.temperature, 1e-30))
+    total = weights.sum(dtype=np.float64)
+    # Tokens under this weight cannot add up to the part that is cut, so they need no sorting.
+    likely = np.flatnonzero(weights >= min(1.0, (1 - sampling.top_p) * total / len(logits)))
+    order = likely[np.argsort(-logits[likely])]
+    last = np.searchsorted(np.cumsum(weights[order], dtype=np.float64), sampling.top_p * total)
+    return float(logits[order[min(int(last), len(order) - 1)]])
+
+
+def logit_floor(logits: Row, top: float, sampling: Sampling) -> float:
+    """The lowest logit left by `top_k`, then `top_p`, then `min_p`: transformers' order."""
+    floor = -np.inf
+    if 0 < sampling.top_k < len(logits):
+        logits = np.partition(logits, -sampling.top_k)[-sampling.top_k :]
+        floor = float(logits[0])
+    if sampling.top_p < 1:
+        floor = _nucleus_floor(logits, top, sampling)
+    if sampling.min_p > 0:
+        floor = max(floor, top + sampling.temperature * float(np.log(sampling.min_p)))
+    return floor
+
+
+def log_total(logits: Row) -> float:
+    """What is taken from each logit to give its log-probability."""
+    if not np.isfinite(top := float(logits.max())):
+        raise FloatingPointError(NOT_FINITE)
+    return top + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
+
+
+def scored(logits: Row, token: int, sampling: Sampling) -> Choice:
+    """`token`, with whatever `sampling` asks to know of the model's own opinion."""
+    row = logits.copy() if sampling.logits else None
+    if sampling.logprobs is None:
+        return Choice(token, logits=row)
+    offset, count = log_total(logits), min(sampling.logprobs, len(logits))
+    best = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    scores = [(other, float(logits[other]) - offset) for other in best if np.isfinite(logits[other])]
+    scores.sort(key=lambda pair: (-pair[1], pair[0]))
+    return Choice(token, max(LOWEST, float(logits[token]) - offset), tuple(scores), row)
+
+
+def choose(logits: Row, sampling: Sampling, position: int, steered: Row | None = None) -> Choice:
+    """`position` counts from the start of the reply. The token is drawn from `steered`, if that is given."""
+    drawn = logits if steered is None else steered
+    token = int(drawn.argmax())  # a NaN wins
+    top = float(drawn[token])
+    if not np.isfinite(top):
+        raise NoChoice() if np.isfinite(logits.max()) else FloatingPointError(NOT_FINITE)
+    if sampling.temperature > 0:
+        floor = max(LOWEST, logit_floor(drawn, top, sampling))
+        token = gumbel_argmax(drawn, token, floor, float(sampling.temperature), sampling.seed, position)
+    return scored(logits, token, sampling)

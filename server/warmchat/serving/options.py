@@ -1,0 +1,65 @@
+"""Fills in a turn's options, and refuses those that cannot work together."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from warmchat.protocol.errors import bad_option
+from warmchat.protocol.model import suggestion
+from warmchat.protocol.options import Options
+
+CUTS = ("stop", "stop_token_ids", "min_tokens")
+# Where both are defaults, the second gives way.
+CONFLICTS = (
+    *(("beams", name, "beam search does not sample") for name in ("temperature", "top_k", "top_p", "min_p")),
+    ("beams", "draft_tokens", "beam search does not speculate"),
+    ("beams", "logits", "every beam's logits would have to be kept; ask for logprobs"),
+    *(("json_schema", name, "the schema decides where the reply ends") for name in CUTS),
+    *(("tool_choice", name, "the tool's schema decides where the reply ends") for name in CUTS),
+    ("tool_choice", "json_schema", "a reply that must be a tool call has no content"),
+)
+
+
+def _is_on(options: Options, name: str) -> bool:
+    value = getattr(options, name)
+    if name == "tool_choice":
+        return options.must_call
+    if name in ("beams", "top_p", "length_penalty"):
+        return value not in (None, 1)
+    return value is not None if name == "json_schema" else bool(value)
+
+
+def _giving_way(given: Options, merged: Options) -> Iterator[str]:
+    """The defaults that clash with other options."""
+    gone: set[str] = set()
+    for first, second, reason in CONFLICTS:
+        if _is_on(merged, first) and _is_on(merged, second) and not gone & {first, second}:
+            if _is_on(given, first) and _is_on(given, second):
+                raise bad_option("unsupported", second, f"it cannot be combined with {first}: {reason}")
+            gone.add(name := first if _is_on(given, second) else second)
+            yield name
+
+
+def _check_tool_choice(options: Options) -> None:
+    names = [tool.function.name for tool in options.tools or ()]
+    if options.must_call and not names:
+        raise bad_option("invalid", "tool_choice", "there are no tools to call")
+    for name in options.allowed_tools or ():
+        if name not in names:
+            raise bad_option("invalid", "allowed_tools", f"there is no tool {name[:64]!r}{suggestion(name, names)}")
+    names = options.allowed_tools or names
+    if isinstance(options.tool_choice, dict) and (name := options.tool_choice["function"]["name"]) not in names:
+        raise bad_option("invalid", "tool_choice", f"there is no such tool{suggestion(name, names)}")
+
+
+def resolve(given: Options, held: dict[str, Any], defaults: Options) -> Options:
+    """`held` are the options stored along the path."""
+    merged = given.over(Options.parse(held).over(defaults) if held else defaults)
+    merged = merged.model_copy(update=dict.fromkeys(_giving_way(given, merged)))
+    if _is_on(given, "length_penalty") and not _is_on(merged, "beams"):
+        raise bad_option("unsupported", "length_penalty", "it ranks beams, so it needs beams of 2 or more")
+    if merged.max_tokens and (merged.min_tokens or 0) > merged.max_tokens:
+        if given.min_tokens:
+            raise bad_option("invalid", "min_tokens", f"it is more than max_tokens, which is {merged.max_tokens}")
+        merged = merged.model_copy(update={"min_tokens": merged.max_tokens})
+    _check_tool_choice(merged)
+    return merged

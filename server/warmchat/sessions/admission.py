@@ -1,0 +1,96 @@
+"""Checks a `send`, and writes the start of its turn."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+
+from warmchat.prompt.tokenizer import Memo
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.frames import Send
+from warmchat.protocol.messages import text_of
+from warmchat.serving.job import Job
+from warmchat.sessions.log import Entry, SessionLog
+from warmchat.sessions.placement import Placement, held_along, place, title_of
+from warmchat.sessions.record import Record, prompt_digest
+from warmchat.sessions.services import Services
+from warmchat.store.interface import Meta
+
+TURN_BYTES = 64  # what is remembered of a turn, beside its key
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A valid turn that has changed nothing yet."""
+
+    placement: Placement
+    meta: Meta
+    job: Job | None  # None if there is nothing to compute
+
+
+class Intake:
+    def __init__(self, services: Services, log: SessionLog, send: Send) -> None:
+        self._services, self._log, self._send = services, log, send
+        self._arrived = time.time()
+        self._digest = hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
+
+    def refuse_repeat(self) -> None:
+        if remembered := self._log.turns.get(self._send.turn):
+            digest, message_id = remembered.split()
+            if digest != self._digest:
+                raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
+            raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
+
+    async def draft(self, memo: Memo, *, admitted: bool = False) -> Draft:
+        """A send that was `admitted` by an earlier draft is not held to the size limit again."""
+        settings, generator = self._services.settings, self._services.generator
+        send, is_fixed = self._send, settings.system_prompt is not None
+        placement = place(self._log.transcript, send, send.turn, reply=send.reply, system_is_fixed=is_fixed)
+        last = placement.path[-1]
+        meta = self._log.meta or Meta(generator.model.name, self._arrived, self._arrived)
+        added = [*placement.added, last] if self._send.reply else placement.added
+        size = meta.size + len(self._send.turn) + TURN_BYTES
+        size += sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
+        if size > settings.max_session and not admitted:
+            text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
+            raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
+        meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)
+        owner = self._log.key.owner
+        await self._services.check_images(owner, send.images(), memo)
+        if not (send.reply or send.options.scores_prompt):
+            generator.model.prompts.check(send.options)
+            return Draft(placement, meta, None)
+        # The date is the session's, so that midnight does not change the prompt's beginning.
+        options, today = generator.resolve(send.options, held_along(placement.path)), date.fromtimestamp(meta.created)
+        job = await self._services.build_job(owner, placement.path, options, today, memo, reply=send.reply)
+        prompt = job.prompt
+        record = Record(
+            options=options.given(),
+            date=today.isoformat(),
+            model=generator.model.fingerprint,
+            prompt=prompt_digest(prompt),
+            prompt_tokens=len(prompt.tokens),
+            opening_length=len(text_of(last)),
+            dropped=prompt.dropped,
+            started=self._arrived,
+            reply=send.reply,
+        )
+        return Draft(placement, replace(meta, running=asdict(record)), job)
+
+    async def commit(self, draft: Draft) -> None:
+        turn, added, last = self._send.turn, draft.placement.added, draft.placement.path[-1]
+        entries: list[Entry] = [
+            ({"type": "turn.started", "turn": turn, "messages": [*added, last] if self._send.reply else added}, None)
+        ]
+        if not draft.job:
+            entries.append(({"type": "turn.done", "turn": turn, "message": last}, None))
+        # The previous turn's events stay, for a client that is a little behind.
+        starts = [event.seq for event in self._log.events if event.frame["type"] == "turn.started"]
+        await self._log.write(
+            entries,
+            draft.meta,
+            title=title_of(draft.placement.path),
+            turns={turn: f"{self._digest} {last['id']}"},
+            keep_from=starts[-1] - 1 if starts else 0,
+        )

@@ -1,0 +1,123 @@
+"""GPTQ checkpoints, against the float model with the weights that they stand for."""
+
+import json
+import logging
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from tests.support.device import DEVICE
+from tests.support.engines import Driver
+from tests.support.gptq import save_tiny_gptq
+from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.servers import ServerProcess
+from tests.support.wire import Wire
+from warmchat.errors import StartupError
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.gptq import load_gptq
+from warmchat.runners.cuda.part_checks import switch_on_parts
+
+needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
+
+SCHEMES = {
+    "symmetric": {},
+    "act-order": {"desc_act": True, "group_size": 64},
+    "asymmetric": {"sym": False, "group_size": 16},
+    "second format": {"sym": False, "desc_act": True, "checkpoint_format": "gptq_v2"},
+    "8 bits, one group": {"bits": 8, "group_size": -1},
+    "2 bits": {"bits": 2, "sym": False},
+}
+
+
+def leave_little_memory(monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=500_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+
+
+def check_two_sessions(runner, model, tolerance):
+    driver, prompt = Driver(runner), list(range(10, 60))
+    for session, cached in (("first", 0), ("second", 49)):
+        turn = driver.run(prompt, 4, session, logprobs=VOCABULARY)
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + turn.tokens[:-1]])).logits[0, -4:].log_softmax(-1)
+        for choice, row in zip(turn.choices, expected, strict=True):
+            tokens, scores = zip(*choice.alternatives, strict=True)
+            np.testing.assert_allclose(scores, row[list(tokens)], atol=tolerance)
+        assert turn.cached == cached
+
+
+@needs_extra
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_checkpoint_runs_packed_and_equals_its_float_model(tmp_path, scheme):
+    model, runner = save_tiny_gptq(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path)
+    assert (runner.name, runner.precision) == ("packed", "float32")
+    check_two_sessions(runner, model, 2e-4)
+
+
+@needs_extra
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.01), ("bfloat16", 0.2)])
+def test_weights_stay_quantised_where_memory_is_short(tmp_path, monkeypatch, caplog, precision, tolerance):
+    model = save_tiny_gptq(tmp_path, desc_act=True, sym=False)
+    leave_little_memory(monkeypatch)
+    runner = open_runner(tmp_path, precision)
+    assert (runner.name, runner._model.model.layers[0].mlp.up_proj.qweight.dtype) == ("packed", torch.int32)
+    assert [record.message[:26] for record in caplog.records if record.levelno >= logging.WARNING] == [
+        "The weights stay quantised"
+    ]
+    check_two_sessions(runner, model, tolerance)  # the kernel rounds the weights to float16
+
+
+@needs_extra
+def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplog):
+    gpu = pytest.importorskip("warmchat.runners.cuda.runner")
+    save_tiny_gptq(tmp_path)
+    leave_little_memory(monkeypatch)
+    model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
+    runner = gpu.GpuRunner(model, DEVICE, "float32")
+    runner.step_tokens = 8
+    switch_on_parts(runner, model.config, 8, ["graphs", "sampling"])
+    assert (runner.parts["attention"], runner.parts["layers"]) == (True, False)
+    assert "failed its check" not in caplog.text
+
+
+@needs_extra
+def test_a_scheme_that_the_library_lacks_is_a_start_up_error(tmp_path):
+    save_tiny_gptq(tmp_path, group_size=8)
+    with pytest.raises(StartupError, match=r"cannot load .*group.size"):
+        open_runner(tmp_path)
+
+
+@needs_extra
+async def test_a_server_hides_the_librarys_chatter_and_reuses_its_cache(tmp_path):
+    save_tiny_gptq(tmp_path / "model", desc_act=True)
+    with ServerProcess(tmp_path, "--model", tmp_path / "model", "--kv-memory", "16MB") as server:
+        wire = await Wire.open(server)
+        first, second = [await wire.turn(text, options={"temperature": 0}) for text in ("hello", "more")]
+        await wire.socket.close()
+    assert second["usage"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
+    assert not [
+        word
+        for word in ("GPT-QModel", "GIL", "Kernel:", "FutureWarning", "torchao", "pytree")
+        if word in server.log.read_text()
+    ]
+
+
+def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
+    save_tiny_gptq(tmp_path)
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
+    with pytest.raises(StartupError, match=r"pip install 'warmchat\[gptq\]'"):
+        open_runner(tmp_path)
+    with pytest.raises(StartupError, match=r"--precision int8 .* GPTQ"):
+        open_runner(tmp_path, "int8")
+
+
+def test_another_method_is_refused_by_name(tmp_path):
+    save_tiny_model(tmp_path, "llama")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    with pytest.raises(StartupError, match="quantised with awq: use a GPTQ"):
+        open_runner(tmp_path)

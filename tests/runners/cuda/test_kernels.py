@@ -1,0 +1,208 @@
+"""The Triton kernels against float64."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.device import DEVICE, DTYPES, ERROR, require_triton
+
+require_triton()
+
+from warmchat.runners.cuda import ops
+from warmchat.runners.cuda.layout import Planner
+from warmchat.runners.cuda.sampler import DeviceChoices
+from warmchat.runners.hf.paged_attention import Manner
+from warmchat.runners.hf.pool import PAGE, Pool, Survey
+from warmchat.runners.interface import Segment
+from warmchat.sampling.params import Sampling
+from warmchat.sampling.sampler import choose
+
+# Each sequence's cached tokens and new ones.
+BATCHES = {
+    "decode": [(0, 1), (31, 1), (32, 1), (63, 1), (400, 1)],
+    "guesses": [(254, 4), (30, 3), (7, 1)],
+    "extend": [(290, 37), (64, 1)],
+    "prompts": [(0, 200), (33, 63), (5, 1)],
+}
+# Query heads, KV heads, head size, and how they attend.
+LAYERS = {
+    "grouped": (8, 2, 32, {}),
+    "odd sizes": (3, 1, 24, {"scale": 0.3}),
+    "window and cap": (2, 2, 16, {"window": 40, "softcap": 2.0}),
+    "sinks and a short window": (4, 1, 16, {"window": 3, "sinks": True}),
+}
+
+
+def normal(*shape, dtype):
+    return torch.randn(*shape).to(DEVICE, getattr(torch, dtype))
+
+
+def close(actual, expected, dtype):
+    torch.testing.assert_close(actual.double().cpu(), expected.double().cpu(), atol=ERROR[dtype], rtol=ERROR[dtype])
+
+
+def poisoned_pool(pages, kv_heads, size, dtype):
+    """Of two layers, so that pages have a stride. A read of any slot that was not written gives NaN."""
+    survey, example = Survey(), normal(kv_heads, 1, size, dtype=dtype)
+    for index in range(2):
+        survey.layer(index, example, example)
+    pool = Pool(survey, pages)
+    pool.memory.fill_(torch.nan)
+    return pool
+
+
+def kernel_step(pool, batch, group, processors=4):
+    planner = Planner(group, pool.layers[0][0].shape[1], processors, 64)
+    bucket = planner.bucket_for(batch) or planner.exact(batch)
+    array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
+    planner.fill(bucket, batch, array)
+    return ops.KernelStep(pool, bucket, bucket.fields(torch.from_numpy(array).to(DEVICE)), calls=1)
+
+
+def exact_attention(query, keys, values, manner):
+    query, keys, values = (states.double().cpu() for states in (query, keys, values))
+    keys, values = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", query, keys) * manner.scale
+    if manner.softcap:
+        scores = manner.softcap * torch.tanh(scores / manner.softcap)
+    distance = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
+    weights = scores.exp() * ((distance >= 0) & (distance < (manner.window or len(keys))))
+    sinks = 0 if manner.sinks is None else manner.sinks.double().cpu().exp()[:, None, None]
+    return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), values)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [(shape, "float32") for shape in BATCHES] + [("guesses", dtype) for dtype in DTYPES[1:]]
+)
+def test_attention_on_scattered_pages_matches_float64_and_padding_touches_none(shape, layer, dtype):
+    torch.manual_seed(0)
+    heads, kv_heads, size, given = LAYERS[layer]
+    sinks = normal(heads, dtype=dtype) if "sinks" in given else None
+    manner = Manner(**{"scale": size**-0.5, **given, "sinks": sinks})
+    pool, free = poisoned_pool(40, kv_heads, size, dtype), random.Random(0).sample(range(40), 40)
+    batch, states = [], []
+    for cached, count in BATCHES[shape]:
+        pages = [free.pop() for _ in range(-(-(cached + count) // PAGE))]
+        kv = normal(2, cached + count, kv_heads, size, dtype=dtype)
+        for half, own in zip(pool.layers[1], kv, strict=True):
+            half[[pages[at // PAGE] for at in range(cached)], :, [at % PAGE for at in range(cached)]] = own[:cached]
+        batch.append(Segment([0] * count, cached, pages))
+        states.append((normal(count, heads, size, dtype=dtype), *kv))
+    step, counts = kernel_step(pool, batch, heads // kv_heads), [count for _, count in BATCHES[shape]]
+    new = [torch.cat([own[index][-count:] for own, count in zip(states, counts, strict=True)]) for index in range(3)]
+    padded = [torch.cat([part, part.new_ones(step.bucket.rows - len(part), *part.shape[1:])]) for part in new]
+
+    out = step.attention(*padded, manner)
+    close(out[: sum(counts)], torch.cat([exact_attention(*own, manner) for own in states]), dtype)
+    assert not out[sum(counts) :].any()
+    assert (~pool.memory.isnan()).sum() == sum(map(sum, BATCHES[shape])) * 2 * kv_heads * size
+
+
+def test_one_long_history_is_split_across_the_device():
+    pool = poisoned_pool(1, 8, 16, "float32")
+    step = kernel_step(pool, [Segment([0], 7999, range(250))], group=4, processors=132)
+    assert (step.fields.items.view(-1, 6)[:, 1] > 0).sum() * 8 >= 132
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_batch_fits_the_bucket_that_is_chosen_for_it(seed):
+    rng = random.Random(seed)
+    planner = Planner(
+        rng.choice([1, 3, 4, 7, 32]), rng.choice([1, 8]), rng.choice([2, 108, 132]), rng.choice([128, 512])
+    )
+    longest, batch = rng.choice([1, 4, 16, 300]), []
+    for _ in range(rng.choice([1, 2, 9, 64])):
+        start, count = rng.choice([0, 100, rng.randrange(100_000)]), rng.randint(1, longest)
+        batch.append(Segment([0] * count, start, range(-(-(start + count) // PAGE)), count))
+    bucket = planner.bucket_for(batch) or planner.exact(batch)
+    array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
+    planner.fill(bucket, batch, array)
+    fields = bucket.fields(array)
+    rows, items = fields.rows.reshape(-1, 3), fields.items.reshape(-1, 6)
+    for row, (first, splits, place) in enumerate(rows[: sum(len(segment.tokens) for segment in batch)]):
+        own = items[first : first + splits]
+        assert splits <= bucket.splits and own[0, 4] == 0 and own[-1, 5] > fields.positions[row]
+        assert (own[1:, 4] == own[:-1, 5]).all() and (own[:, 0] + place == row).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_small_steps_match_float64(dtype):
+    stream, change, gain = normal(3, 200, dtype=dtype), normal(3, 200, dtype=dtype), normal(200, dtype=dtype)
+    total = stream.double() + change.double()
+    close(
+        ops.add_and_norm(stream, change, gain, 1e-5),
+        total * (total.square().mean(1, True) + 1e-5).rsqrt() * gain,
+        dtype,
+    )
+    close(stream, total, dtype)
+    wide = normal(2, 2 * 1100, dtype=dtype)
+    close(ops.gate(wide), torch.nn.functional.silu(wide[:, :1100].double()) * wide[:, 1100:].double(), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("normed", [False, True])
+def test_heads_are_normed_rotated_and_written_to_their_slots(dtype, normed):
+    pool, qkv = poisoned_pool(3, 1, 24, dtype), normal(4, 4 * 24, dtype=dtype)
+    gains, angles = normal(2, 24, dtype=dtype) if normed else None, normal(4, 12, dtype="float32")
+    expected = qkv.double().view(4, 4, 24).clone()
+    turned = expected[:, :3]
+    if normed:
+        turned *= (turned.square().mean(-1, True) + 1e-6).rsqrt() * gains[[0, 0, 1]]
+    spun = torch.complex(turned[..., :12], turned[..., 12:]) * torch.exp(1j * angles.double())[:, None]
+    expected[:, :3] = torch.cat([spun.real, spun.imag], -1)
+    step = kernel_step(pool, [Segment([0] * 3, 30, [2, 0])], group=2)
+
+    query = step.place_heads(1, qkv, torch.cat([angles.cos(), angles.sin()], 1), gains, 1e-6)
+    close(query, expected[:, :2], dtype)
+    for half, head in zip(pool.layers[1], (2, 3), strict=True):
+        close(half[[2, 2, 0], 0, [30, 31, 0]], expected[:3, head], dtype)
+    assert (~pool.memory.isnan()).sum() == 3 * 2 * 24
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_device_chooses_the_very_tokens_that_the_host_does(dtype):
+    torch.manual_seed(0)
+    kinds = [
+        {},
+        {"top_k": 7},
+        {"top_p": 0.6},
+        {"min_p": 0.05},
+        {"top_k": 50, "top_p": 0.9, "min_p": 0.01},
+        {"top_p": 1e-9},
+    ]
+    draws = [
+        (Sampling(heat, seed=seed, logprobs=3, **kind), seed % 5)
+        for kind in kinds
+        for heat, seed in ((0.7, -3), (2.0, 2**62))
+    ]
+    draws += [(Sampling(), 0), (Sampling(1e-40, top_p=0.5, logprobs=0), 0), (Sampling(1.0, top_k=2**62), 9)]
+    logits = normal(len(draws), 1500, dtype=dtype) * 2 - 3
+    logits[:, 5] = -torch.inf
+    for choice, row, draw in zip(
+        DeviceChoices(logits, draws).collect(), logits.float().cpu().numpy(), draws, strict=True
+    ):
+        expected = choose(row, *draw)
+        assert choice.token == expected.token and choice.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        assert [score for _, score in choice.alternatives] == pytest.approx(
+            [score for _, score in expected.alternatives], abs=1e-4
+        )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_that_is_not_finite_fails_alone_and_yields_a_token_that_exists():
+    logits = normal(3, 50, dtype="float32")
+    logits[0, 7], logits[1] = torch.nan, torch.nan
+    choices = DeviceChoices(logits, [(Sampling(1.0, top_p=0.5), 0)] * 3)
+    assert [choice is None for choice in choices.collect()] == [True, True, False] and choices.tokens.max() < 50
+
+
+def test_a_page_leaves_without_its_tail_and_comes_back_the_same():
+    pool = poisoned_pool(3, 2, 16, "float16")
+    pool.memory[1] = normal(pool.memory.shape[1], dtype="float16")
+    pool.copy(1, 2)
+    pool.load(0, pool.export(2, 5))
+    for half in (half for layer in pool.layers for half in layer):
+        assert torch.equal(half[0, :, :5], half[1, :, :5]) and not half[0, :, 5:].any()
