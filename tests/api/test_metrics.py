@@ -16,7 +16,7 @@ async def scrape(server):
 
 
 async def test_native_turns_and_chat_completions_count_what_their_usage_says(start_server):
-    (runner := Parrot()).row_cost = 0.01
+    (runner := Parrot()).token_cost = 0.01
     server = await start_server(runner)
     wire = await Wire.open(server, "private-name")
     usages = [(await wire.turn(text, max_tokens=60))["usage"] for text in ("say " + "one two " * 5, "hello")]

@@ -38,9 +38,9 @@ def test_one_sequence_can_fill_the_pool_and_be_regenerated():
 
 def test_running_sequences_are_never_evicted():
     pool = Pool(3)
-    lease = pool.start(list(range(9)))
+    allocation = pool.start(list(range(9)))
     assert pool.start([7]) is None
-    assert not pool.cache.grow(lease, 13)
+    assert not pool.cache.grow(allocation, 13)
 
 
 def test_forgetting_a_session_keeps_only_what_others_used():
@@ -70,11 +70,11 @@ def test_any_use_gives_the_right_kv_and_leaks_no_page(actions):
             pool.cache.forget(session)
         elif action == "start":
             history[session] = [*history[session][:keep], *tokens]
-            if lease := pool.start(history[session], b"x" if session == "c" else b"y", session):
-                running[session] = lease
-    for session, lease in running.items():
-        pool.end(lease, history[session])
-    assert pool.cache.leased == 0
+            if allocation := pool.start(history[session], b"x" if session == "c" else b"y", session):
+                running[session] = allocation
+    for session, allocation in running.items():
+        pool.end(allocation, history[session])
+    assert pool.cache.allocated == 0
     assert sorted(pool.start([5] * 9 * PAGE).pages) == list(range(9))
 
 

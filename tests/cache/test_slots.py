@@ -1,4 +1,4 @@
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.cache.slots import SlotCache
 
 
@@ -14,9 +14,9 @@ def make(tokens):
 
 
 def use(cache, tokens, session, salt=b"a"):
-    lease = cache.acquire(tokens, Claim(salt, session))
-    cache.release(lease, tokens)
-    return lease.reused
+    allocation = cache.acquire(tokens, CacheKey(salt, session))
+    cache.release(allocation, tokens)
+    return allocation.reused
 
 
 def test_a_slot_is_reused_up_to_the_first_difference_and_under_the_same_salt():
@@ -30,9 +30,9 @@ def test_the_oldest_idle_slot_makes_room_and_running_ones_never_do():
     cache, freed = make(20)
     use(cache, [1] * 6, "old")
     use(cache, [1] * 6, "new")
-    lease = cache.acquire([2] * 6, Claim(b"a", "running"))
+    allocation = cache.acquire([2] * 6, CacheKey(b"a", "running"))
     assert freed == [0]
-    assert cache.acquire([3] * 11, Claim(b"a", "late")) is None
-    assert cache.grow(lease, 18)
+    assert cache.acquire([3] * 11, CacheKey(b"a", "late")) is None
+    assert cache.grow(allocation, 18)
     assert freed == [0, 1]
-    assert not cache.grow(lease, 19)
+    assert not cache.grow(allocation, 19)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.pools import PAGE, Pool
 from warmchat.cache import paged
 from warmchat.cache.disk import files
-from warmchat.cache.interface import EVERYONE, NO_SESSION, Claim
+from warmchat.cache.interface import EVERYONE, NO_SESSION, CacheKey
 from warmchat.cache.prefix import DAY
 
 
@@ -179,7 +179,7 @@ def test_pages_with_no_session_expire_first(on_disk, tmp_path, monkeypatch):
     later = time.time() + 2 * DAY
     with monkeypatch.context() as patched:
         patched.setattr(paged.time, "time", lambda: later)
-        pool.cache.tend()
+        pool.cache.poll()
     pool.flush()
     assert {path.parent.name for path in page_files(tmp_path)} == {"s"}
     assert pool.start(text(0)).reused == 0
@@ -192,7 +192,7 @@ def test_unsent_pages_reach_no_tier_and_no_other_session(on_disk, tmp_path):
     pool = on_disk(pages=32, host=64)
     pool.reused(text(0, 6))
     pool.reused(text(0, 19), purpose="unsent")
-    assert pool.cache.acquire(text(0, 20), Claim(b"a", "other")).reused == 6
+    assert pool.cache.acquire(text(0, 20), CacheKey(b"a", "other")).reused == 6
     assert pool.reused([*text(0, 9), 7], purpose="unsent") == 9
     assert pool.reused(text(0, 7)) == 6  # sent, from a page that still holds what was typed after it
     pool.flush()
@@ -227,12 +227,12 @@ def test_any_use_of_the_tiers_gives_the_right_kv_and_leaks_nothing(tmp_path_fact
         elif action in ("turn", "unsent", "spare"):
             history[session] = [*[9] * shared, *history[session][shared:keep], *tokens]
             salt = b"x" if session == "c" else b"y"
-            if lease := pool.start(history[session], salt, session, shared=shared, purpose=action):
-                running[session] = lease
-    for session, lease in running.items():
-        pool.end(lease, history[session])
+            if allocation := pool.start(history[session], salt, session, shared=shared, purpose=action):
+                running[session] = allocation
+    for session, allocation in running.items():
+        pool.end(allocation, history[session])
     for session in ("a", "b", "c", NO_SESSION):
         pool.cache.forget(session).result()
-    assert (pool.cache.leased, page_files(folder), pool.cache.tiers.index.by_digest) == (0, [], {})
+    assert (pool.cache.allocated, page_files(folder), pool.cache.tiers.index.by_digest) == (0, [], {})
     assert sorted(pool.start([5] * 10 * PAGE).pages) == list(range(10))
     pool.cache.close()

@@ -91,7 +91,7 @@ async def test_a_send_whose_answer_was_lost_runs_once(server, monkeypatch, log_k
     async with Proxy(server.port) as proxy, connect(proxy.url, "s") as chat:
         proxy.deaf = True
         sending = asyncio.create_task(chat.send("say once"))
-        await until(lambda: server.runner.prompts and not server.cache.leased)
+        await until(lambda: server.runner.prompts and not server.cache.allocated)
         await asyncio.sleep(0.2)
         proxy.cut()
         assert await whole(await sending) == "once"

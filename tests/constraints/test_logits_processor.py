@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.tokenizers import byte_fallback, byte_level
-from warmchat.constraints.logits_processor import Steering
+from warmchat.constraints.logits_processor import OptionsProcessor
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.options import Options
 
@@ -22,7 +22,7 @@ class Steered:
         self.logits.flags.writeable = False
 
     def ours(self, prompt, reply, **options):
-        return Steering(Options(**options), prompt, [END], self.vocabulary, self.size).apply(self.logits, reply)
+        return OptionsProcessor(Options(**options), prompt, [END], self.vocabulary, self.size).apply(self.logits, reply)
 
     def theirs(self, tokens, *processors):
         scores = oracle.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(self.logits)[None])

@@ -39,7 +39,7 @@ def test_searches_in_one_batch_equal_generate(architecture, tmp_path):
         assert search.tokens == generated(model, prompt(seed), 14, num_beams=beams, length_penalty=penalty)
     assert {search.reason for search in searches} == {"stop", "length"}
     assert plain.tokens == generated(model, prompt(9), 14)
-    assert driver.cache.leased == 0
+    assert driver.cache.allocated == 0
 
 
 def test_beams_share_pages_stream_what_they_agree_on_and_leave_the_winner_warm(llama):
@@ -47,7 +47,7 @@ def test_beams_share_pages_stream_what_they_agree_on_and_leave_the_winner_warm(l
     driver, tokens = Driver(runner), prompt(1, 300)
     search, held, said = driver.add(tokens, 30, search=BeamSearch(4, 1), logprobs=0), [], []
     while driver.step():
-        held.append(driver.cache.leased)
+        held.append(driver.cache.allocated)
         said.append(len(search.tokens))
     assert max(held) < 2 * len(tokens)
     assert 0 < said[-2] < said[-1] == 30
@@ -69,7 +69,7 @@ def test_a_cancelled_search_keeps_what_was_agreed_and_frees_its_pages(llama):
         driver.step()
     search.criterion.interrupt()
     driver.step()
-    assert (search.reason, driver.cache.leased) == ("cancelled", 0)
+    assert (search.reason, driver.cache.allocated) == ("cancelled", 0)
     assert search.tokens == whole.tokens[: len(search.tokens)] != whole.tokens
 
 
@@ -87,14 +87,14 @@ def test_searches_that_evict_each_other_still_equal_generate(llama):
     searches = [driver.add(prompt(seed), 12, str(seed), ends=ENDS, search=BeamSearch(4, 1)) for seed in range(3)]
     driver.finish()
     assert [each.tokens for each in searches] == [generated(model, prompt(seed), 12, num_beams=4) for seed in range(3)]
-    assert driver.cache.leased == 0
+    assert driver.cache.allocated == 0
 
 
 def test_a_search_that_cannot_fit_even_alone_ends_at_its_length(llama):
     driver = Driver(llama[1], tokens=128)
     search = driver.run(prompt(4), 40, search=BeamSearch(16, 1))
     assert search.reason == "length" and 0 < len(search.tokens) < 40
-    assert driver.cache.leased == 0
+    assert driver.cache.allocated == 0
 
 
 def test_a_search_whose_step_never_fits_ends_with_an_error():

@@ -90,7 +90,7 @@ def test_when_the_pool_is_full_turns_wait_or_are_preempted_and_none_fails(seed):
     driver.finish()
     assert any(turn.was_queued and turn.tokens for *_, turn in turns)
     assert [turn.tokens for *_, turn in turns] == [cold(prompt, count) for prompt, count, _ in turns]
-    assert driver.cache.leased == 0
+    assert driver.cache.allocated == 0
 
 
 def test_a_sequence_that_could_never_fit_is_refused():
@@ -209,7 +209,7 @@ def test_a_failure_of_the_cache_ends_its_turns_and_the_engine_goes_on(driver):
     assert driver.run([0, 1, 2, 3, 4, 5, 77], 1).reason == "error"
     driver.cache.memory.copy = copy_page
     following = driver.run(range(10), 3)
-    assert (following.cached, following.tokens, driver.cache.leased) == (0, cold(range(10), 3), 0)
+    assert (following.cached, following.tokens, driver.cache.allocated) == (0, cold(range(10), 3), 0)
 
 
 def test_a_turn_that_waits_for_its_reader_gives_up_its_memory_to_another():

@@ -8,7 +8,7 @@ from tests.support.scripted import ScriptedRunner, cold
 
 @pytest.fixture
 def driver():
-    return Driver(ScriptedRunner(), row_cost=0.1)
+    return Driver(ScriptedRunner(), token_cost=0.1)
 
 
 def test_a_prompt_that_was_read_whole_has_its_first_token_with_no_forward_pass(driver):
@@ -53,13 +53,13 @@ def test_beside_a_running_reply_reading_gets_a_small_share(driver):
 
 
 def test_reading_never_takes_a_running_turns_memory():
-    driver = Driver(ScriptedRunner(), tokens=64, row_cost=0.01)
+    driver = Driver(ScriptedRunner(), tokens=64, token_cost=0.01)
     talker = driver.add([1] * 20, 44, "talker")
     for number in range(60):
         driver.read([number] * 30, str(number))
         driver.step()
     driver.finish()
-    assert (talker.tokens, talker.was_queued, driver.cache.leased) == (cold([1] * 20, 44), False, 0)
+    assert (talker.tokens, talker.was_queued, driver.cache.allocated) == (cold([1] * 20, 44), False, 0)
     assert sum(batch[0][1] for batch in driver.runner.batches[:44]) == 20 + 43
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engines import Driver
 from tests.support.scripted import TOKEN_BYTES, ScriptedRunner, babble
-from warmchat.constraints.logits_processor import Steering
+from warmchat.constraints.logits_processor import OptionsProcessor
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.lookup import Lookup
 from warmchat.protocol.options import Options
@@ -38,8 +38,8 @@ def drafting(runner, tokens=4096):
     return DraftModel(runner, runner.open_cache(tokens * TOKEN_BYTES), 4096, runner.vocabulary, 0.05)
 
 
-def speculating(runner, proposer, row_cost=0.05, **others):
-    return Driver(runner, proposers=[proposer], row_cost=row_cost, **others)
+def speculating(runner, proposer, token_cost=0.05, **others):
+    return Driver(runner, proposers=[proposer], token_cost=token_cost, **others)
 
 
 @pytest.fixture(params=["lookup", "draft"])
@@ -60,17 +60,21 @@ def test_a_seed_gives_the_same_tokens_and_scores_with_speculation_on_or_off_in_a
     for driver in (Driver(Chain()), speculating(Chain(), proposer, tokens=200)):
         turns.append([driver.add([n % 4] * n, 60, str(n), seed=n, logprobs=2, **sampling) for n in range(1, 6)])
         driver.finish()
-        assert driver.cache.leased == 0
+        assert driver.cache.allocated == 0
     assert [turn.choices for turn in turns[0]] == [turn.choices for turn in turns[1]]
     assert sum(turn.counts.accepted for turn in turns[1]) > 30
 
 
 def test_penalties_give_the_same_tokens_and_scores_with_speculation_on_or_off(proposer):
     options = Options(repetition_penalty=1.5, frequency_penalty=0.05, min_tokens=40, logit_bias={"1": 0.5})
-    steer = Steering(options, [0], [3], None, 4)
+    logits_processor = OptionsProcessor(options, [0], [3], None, 4)
     plain, guessed, unsteered = (
-        driver.run([0], 60, ends=[3], temperature=0.5, logprobs=2, steer=own)
-        for driver, own in ((Driver(Chain()), steer), (speculating(Chain(), proposer), steer), (Driver(Chain()), None))
+        driver.run([0], 60, ends=[3], temperature=0.5, logprobs=2, logits_processor=own)
+        for driver, own in (
+            (Driver(Chain()), logits_processor),
+            (speculating(Chain(), proposer), logits_processor),
+            (Driver(Chain()), None),
+        )
     )
     assert plain.choices == guessed.choices != unsteered.choices
     assert guessed.counts.accepted > 5 and len(guessed.tokens) > 40
@@ -105,12 +109,12 @@ def test_an_end_token_inside_an_accepted_block_ends_tokens_counts_and_cache_ther
 @pytest.mark.parametrize("kind", ["lookup", "draft"])
 def test_guessing_dies_down_when_it_is_wrong(kind):
     proposer = Lookup() if kind == "lookup" else drafting(ScriptedRunner(lambda tokens: 0))
-    turn = speculating(ScriptedRunner(babble), proposer, row_cost=0.2).run([70, 71], 500)
+    turn = speculating(ScriptedRunner(babble), proposer, token_cost=0.2).run([70, 71], 500)
     assert 0 < turn.counts.proposed < 125
 
 
 def test_guessing_stops_under_load_and_when_it_is_switched_off():
-    driver = speculating(ScriptedRunner(quote), Lookup(), row_cost=0.3)
+    driver = speculating(ScriptedRunner(quote), Lookup(), token_cost=0.3)
     crowd = [driver.add([*TEXT[:4], 100], 150, str(number)) for number in range(16)]
     while not all(turn.tokens for turn in crowd):
         driver.step()

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.engines import Driver
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.runners.interface import Segment
 from warmchat.serving.loading import load_model
 from warmchat.settings import Settings
@@ -31,10 +31,12 @@ def converse(driver, tokenizer, turns):
 
 
 def all_logits(driver, tokens):
-    lease = driver.cache.acquire(tokens, Claim(b"cold", ""))
+    allocation = driver.cache.acquire(tokens, CacheKey(b"cold", ""))
     chunks = [(tokens[start : start + 256], start) for start in range(0, len(tokens), 256)]
-    rows = [driver.runner.submit([Segment(chunk, start, lease.pages, len(chunk))]).collect() for chunk, start in chunks]
-    driver.cache.release(lease, [])
+    rows = [
+        driver.runner.submit([Segment(chunk, start, allocation.pages, len(chunk))]).collect() for chunk, start in chunks
+    ]
+    driver.cache.release(allocation, [])
     return torch.cat([torch.from_numpy(row) for row in rows])
 
 

@@ -7,19 +7,19 @@ import numpy as np
 from warmchat.runners.cpu.kernels.jit import entry_point
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
 from warmchat.runners.cpu.kernels.target import LANES
-from warmchat.runners.cpu.kernels.thread_pool import Team
+from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.vector import add, load, prefetch, splat, sum_lanes
-from warmchat.runners.cpu.kernels.work_queue import claim, finish_phase
+from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
 
 PIECE = 1 << 18
 AHEAD = 4096
 
 
 @entry_point
-def _sum_pieces(values: Floats, sums: Floats, board: Ints, thread: int) -> None:
+def _sum_pieces(values: Floats, sums: Floats, queue: Ints, thread: int) -> None:
     finished = 0
     while True:
-        piece = claim(board, thread, 0, len(sums))
+        piece = take_task(queue, thread, 0, len(sums))
         if piece < 0:
             break
         total = splat(0.0)
@@ -28,14 +28,14 @@ def _sum_pieces(values: Floats, sums: Floats, board: Ints, thread: int) -> None:
             total = add(total, load(values, i))
         sums[piece] = sum_lanes(total)
         finished += 1
-    finish_phase(board, finished, len(sums))
+    finish_phase(queue, finished, len(sums))
 
 
 class Reader:
     """Reads `size` bytes the way that the kernels read weights, with nothing else to do."""
 
     def __init__(self, threads, size):
-        self._team, self._sums = Team(threads), np.zeros(size // 4 // PIECE, np.float32)
+        self._threads, self._sums = ThreadPool(threads), np.zeros(size // 4 // PIECE, np.float32)
         self._values = aligned_zeros((len(self._sums) * PIECE,), np.float32)
         self._values.fill(1)
         self.passes_a_second(1)
@@ -43,5 +43,5 @@ class Reader:
     def passes_a_second(self, passes):
         started = time.perf_counter()
         for _ in range(passes):
-            self._team.run(_sum_pieces, self._values, self._sums)
+            self._threads.run(_sum_pieces, self._values, self._sums)
         return passes / (time.perf_counter() - started)

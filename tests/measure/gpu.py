@@ -104,9 +104,9 @@ class Trial:
         }
 
     def warmchat(self):
-        from warmchat.runners.cuda.runner import GpuRunner
+        from warmchat.runners.cuda.runner import CudaRunner
 
-        scale, runner = self.scale, GpuRunner(self.model, DEVICE, self.scale.precision)
+        scale, runner = self.scale, CudaRunner(self.model, DEVICE, self.scale.precision)
         if DEVICE == "cuda":
             switch_on_parts(runner, self.model.config, scale.history, ())
         for part in FAST_PARTS if DEVICE == "cpu" else ():

@@ -77,7 +77,7 @@ def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplo
     save_tiny_gptq(tmp_path)
     leave_little_memory(monkeypatch)
     model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
-    runner = gpu.GpuRunner(model, DEVICE, "float32")
+    runner = gpu.CudaRunner(model, DEVICE, "float32")
     runner.step_tokens = 8
     switch_on_parts(runner, model.config, 8, ["graphs", "sampling"])
     assert (runner.parts["attention"], runner.parts["layers"]) == (True, False)

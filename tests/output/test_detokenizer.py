@@ -7,13 +7,13 @@ from transformers import AutoTokenizer
 
 from tests.support.models import SMALL_MODEL
 from tests.support.tokenizers import KINDS, byte_fallback, byte_level
-from warmchat.output.detokenizer import DeltaTracker
+from warmchat.output.detokenizer import Detokenizer
 from warmchat.output.stops import StopFilter
 from warmchat.output.vocabulary import Vocabulary
 
 
 def deltas(tokenizer, tokens, stops=(), **options):
-    tracker, pieces = DeltaTracker(Vocabulary(tokenizer), stops, **options), []
+    tracker, pieces = Detokenizer(Vocabulary(tokenizer), stops, **options), []
     for token in tokens:
         pieces.append(tracker.push(token).text)
         if tracker.stopped:
@@ -112,7 +112,7 @@ def test_the_work_for_a_token_does_not_grow_with_the_reply():
     tokenizer, decoded = byte_fallback(), []
     vocabulary = Vocabulary(tokenizer)
     vocabulary._decode = lambda tokens: decoded.append(len(tokens)) or tokenizer.decode(tokens)
-    tracker = DeltaTracker(vocabulary, ["no no no yes"])
+    tracker = Detokenizer(vocabulary, ["no no no yes"])
     for _ in range(2000):
         tracker.push(tokenizer.token_to_id("▁no"))
     assert max(decoded) == 2

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.tokenizers import bytes_only, for_transformers
 from warmchat.output.parsers.tags import TagParser
-from warmchat.output.parsers.transformers_parser import DeclaredParser
+from warmchat.output.parsers.transformers_parser import TransformersParser
 from warmchat.protocol.tools import Tool
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}}
@@ -98,7 +98,7 @@ def tokenizer():
 
 
 def declared(tokenizer, prefix):
-    return DeclaredParser(tokenizer.get_response_parser(DECLARED, prefix=prefix), ["<s>", "<unk>"], may_call=True)
+    return TransformersParser(tokenizer.get_response_parser(DECLARED, prefix=prefix), ["<s>", "<unk>"], may_call=True)
 
 
 @settings(max_examples=50)

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
 
@@ -88,7 +88,7 @@ def test_sessions_in_one_batch_do_not_affect_each_other(subject):
 
 def test_a_batch_can_override_embeddings_and_rescore_without_writing(subject):
     runner, tokens = subject.runner, random_tokens(20)
-    pages = Driver(runner).cache.acquire([*tokens, 5], Claim(b"", "s")).pages
+    pages = Driver(runner).cache.acquire([*tokens, 5], CacheKey(b"", "s")).pages
     table = subject.model.get_input_embeddings()
     with torch.no_grad():
         embeddings = table(torch.tensor([tokens]))
@@ -139,7 +139,7 @@ def test_a_forward_pass_that_raises_halfway_leaves_later_turns_equal_to_cold(tmp
     assert driver.run(prompt, 4).reason == "error"
     hook.remove()
     subject.turn(driver, prompt)
-    assert driver.cache.leased == 0
+    assert driver.cache.allocated == 0
 
 
 @pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("lfm2", "stock")])

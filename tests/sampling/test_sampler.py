@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose, logit_floor
 
 
@@ -31,7 +31,7 @@ def probabilities(logits, sampling):
     st.sampled_from([0.0, 0.05, 1.0]),
 )
 def test_the_tokens_left_are_those_that_transformers_leaves(seed, temperature, top_k, top_p, min_p):
-    logits, sampling = random_logits(seed), Sampling(temperature, top_k, top_p, min_p)
+    logits, sampling = random_logits(seed), SamplingParams(temperature, top_k, top_p, min_p)
     kept = logits >= np.float64(logit_floor(logits, float(logits.max()), sampling))
     assert (kept == (probabilities(logits, sampling) > 0)).all()
 
@@ -41,8 +41,8 @@ def test_the_tokens_left_are_those_that_transformers_leaves(seed, temperature, t
 def test_samples_follow_the_distribution(vary, options):
     logits, draws = random_logits(1), 20_000
     keys = [(draw, 0) if vary == "seed" else (5, draw) for draw in range(draws)]
-    tokens = [choose(logits, Sampling(seed=seed, **options), position).token for seed, position in keys]
-    counts, expected = np.bincount(tokens, minlength=300), probabilities(logits, Sampling(**options)) * draws
+    tokens = [choose(logits, SamplingParams(seed=seed, **options), position).token for seed, position in keys]
+    counts, expected = np.bincount(tokens, minlength=300), probabilities(logits, SamplingParams(**options)) * draws
     assert not counts[expected == 0].any()
     common = expected >= 5
     counts = np.append(counts[common], counts[~common].sum())
@@ -53,13 +53,16 @@ def test_samples_follow_the_distribution(vary, options):
 def test_very_unlikely_tokens_keep_their_share():
     logits = np.full(5000, -12, np.float32)
     logits[0] = 0
-    rare = sum(choose(logits, Sampling(1.0, seed=seed), 0).token != 0 for seed in range(10_000))
-    assert rare == pytest.approx(10_000 * (1 - probabilities(logits, Sampling(1.0))[0]), rel=0.2)
+    rare = sum(choose(logits, SamplingParams(1.0, seed=seed), 0).token != 0 for seed in range(10_000))
+    assert rare == pytest.approx(10_000 * (1 - probabilities(logits, SamplingParams(1.0))[0]), rel=0.2)
 
 
 def test_scores_are_the_models_own_whatever_the_options():
     logits = random_logits(2)
-    narrow, plain = choose(logits, Sampling(0.3, top_k=1, logprobs=5), 0), choose(logits, Sampling(1, logprobs=5), 0)
+    narrow, plain = (
+        choose(logits, SamplingParams(0.3, top_k=1, logprobs=5), 0),
+        choose(logits, SamplingParams(1, logprobs=5), 0),
+    )
     expected = torch.tensor(logits).log_softmax(-1)
     assert narrow.alternatives == plain.alternatives
     assert [token for token, _ in plain.alternatives] == expected.topk(5).indices.tolist()
@@ -71,9 +74,9 @@ def test_scores_are_the_models_own_whatever_the_options():
 @pytest.mark.parametrize("temperature", [5e-324, 1e-38, 1e-6])
 def test_a_vanishing_temperature_is_greedy(temperature):
     logits = random_logits(3)
-    assert choose(logits, Sampling(temperature, top_p=0.9, min_p=0.1, seed=-(2**63)), 0).token == logits.argmax()
+    assert choose(logits, SamplingParams(temperature, top_p=0.9, min_p=0.1, seed=-(2**63)), 0).token == logits.argmax()
 
 
 def test_logits_that_are_not_finite_are_an_error_and_never_a_token():
     with pytest.raises(FloatingPointError):
-        choose(np.array([1, np.nan, 2], np.float32), Sampling(), 0)
+        choose(np.array([1, np.nan, 2], np.float32), SamplingParams(), 0)

@@ -11,7 +11,7 @@ from websockets import ConnectionClosed
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.wire import LOGGED, Wire
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.serving import reply
 from warmchat.sessions import read_ahead, session
 
@@ -113,7 +113,7 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
         monkeypatch.setattr(read_ahead, "PAUSE_SECONDS", 0.005)
         small |= {"no_read_ahead": False, "host_cache": "128KB", "disk_cache": "512KB"}
     parrot = Parrot(0.0005)
-    parrot.row_cost = 0.05 if seed else 1.0
+    parrot.token_cost = 0.05 if seed else 1.0
     server = await start_server(parrot, **small)
     viewers = [Viewer(server, name, binary) for name in "xyz" for binary in (False, True)]
     sent = {name: [] for name in "xyz"}
@@ -145,5 +145,5 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
     assert {"busy", "duplicate_turn"} <= codes <= {None, "busy", "duplicate_turn", "invalid", "context_overflow"}
     assert {resumed for viewer in viewers for resumed in viewer.readies} == {True, False}
     await until(lambda: server.backend.services.generator.engine.at_rest and not server.cache.is_restoring)
-    assert server.cache.leased == 0
-    assert len(set(server.cache.acquire([1] * 256, Claim(b"", "all")).pages)) == 64
+    assert server.cache.allocated == 0
+    assert len(set(server.cache.acquire([1] * 256, CacheKey(b"", "all")).pages)) == 64

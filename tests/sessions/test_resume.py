@@ -69,9 +69,9 @@ async def test_a_turn_with_no_socket_is_cancelled_after_a_while(start_server):
     await wire.start("talk", max_tokens=4000)
     await wire.expect("delta")
     await asyncio.sleep(0.3)
-    assert server.cache.leased, "it goes on for as long as a socket is attached"
+    assert server.cache.allocated, "it goes on for as long as a socket is attached"
     wire.drop()
-    await until(lambda: not server.cache.leased)
+    await until(lambda: not server.cache.allocated)
     again = await Wire.open(server, cursor=wire.events[-1]["cursor"])
     assert (await again.expect("turn.done"))["message"]["reason"] == "cancelled"
 

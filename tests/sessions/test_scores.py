@@ -64,7 +64,7 @@ async def test_a_tokens_score_is_the_same_when_it_is_later_part_of_a_prompt(star
 
 async def test_speculation_changes_no_token_and_no_score_under_penalties(start_server):
     parrot = Parrot()
-    parrot.row_cost = 0.01
+    parrot.token_cost = 0.01
     wire, said = await Wire.open(await start_server(parrot)), []
     for drafts in (0, 15):
         options = {"draft_tokens": drafts, "logprobs": 1, "frequency_penalty": 2, "presence_penalty": 2}

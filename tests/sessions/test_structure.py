@@ -124,7 +124,7 @@ async def test_a_random_model_keeps_to_any_schema_or_call_in_one_batch(start_tin
 
 async def test_a_schema_holds_on_a_sentencepiece_tokenizer_and_for_a_reply_that_is_continued(start_server):
     tokenizer, runner = for_transformers(byte_fallback()), Parrot()
-    runner.vocabulary, runner.script, runner.row_cost = len(tokenizer), lambda tokens: 0, 0.01
+    runner.vocabulary, runner.script, runner.token_cost = len(tokenizer), lambda tokens: 0, 0.01
 
     def load(settings, progress):
         return assemble(settings, tokenizer, Template(tokenizer, None), runner, 512, "", {})
@@ -167,7 +167,7 @@ async def test_an_integer_that_messagepack_could_not_send_is_never_stored(start_
 
 async def test_what_a_schema_forces_is_checked_in_one_step(start_server):
     parrot = Parrot()
-    parrot.row_cost = 0.1
+    parrot.token_cost = 0.1
     wire = await Wire.open(await start_server(parrot))
     reply = await wire.turn("go", max_tokens=99, options={"json_schema": {"const": "qwertyuiopzxcvbnm"}})
     assert reply["content"] == '"qwertyuiopzxcvbnm"' and reply["usage"]["accepted_tokens"] >= 15

@@ -35,7 +35,8 @@ async def settled(server, wire):
     await until(
         lambda: (
             not any(
-                each.is_generating or (each._lookahead._task and not each._lookahead._task.done()) for each in sessions
+                each.is_generating or (each._read_ahead._task and not each._read_ahead._task.done())
+                for each in sessions
             )
         )
     )
@@ -183,7 +184,7 @@ async def test_a_deletion_on_another_server_empties_this_ones_cache_too(start_wa
 
 
 async def test_a_stop_string_early_in_an_accepted_block_ends_text_scores_and_usage_there(start_warm):
-    (parrot := Parrot()).row_cost = 0.02
+    (parrot := Parrot()).token_cost = 0.02
     server = await start_warm(parrot)
     wire, replies = await Wire.open(server), []
     for drafts in (15, 0):

@@ -13,10 +13,10 @@ from triton.runtime.jit import JITFunction
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.layout import Planner
 from warmchat.runners.cuda.sampler import DeviceChoices
-from warmchat.runners.hf.paged_attention import Manner
-from warmchat.runners.hf.pool import Pool, Survey
+from warmchat.runners.hf.paged_attention import AttentionParams
+from warmchat.runners.hf.pool import KVLayout, Pool
 from warmchat.runners.interface import Segment
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 
 DECODE, EXTEND, PROMPT = 1, 64, 2048
 
@@ -34,23 +34,23 @@ def compile_in_place_of_running(capability):
     JITFunction.run = run
 
 
-def attend(rows, heads, kv_heads, size, dtype, fused, **manner):
-    survey, example = Survey(), torch.zeros(kv_heads, 1, size, dtype=dtype)
-    survey.layer(0, example, example)
+def attend(rows, heads, kv_heads, size, dtype, fused, **params):
+    kv_layout, example = KVLayout(), torch.zeros(kv_heads, 1, size, dtype=dtype)
+    kv_layout.layer(0, example, example)
     planner, batch = (
         Planner(heads // kv_heads, kv_heads, 132, size * dtype.itemsize),
         [Segment([0] * rows, 0, [0] * 64)],
     )
     bucket = planner.bucket_for(batch) or planner.exact(batch)
-    step = ops.KernelStep(
-        Pool(survey, 1), bucket, bucket.fields(torch.from_numpy(np.zeros(bucket.length(64), np.int32)))
+    step = ops.KernelAttention(
+        Pool(kv_layout, 1), bucket, bucket.fields(torch.from_numpy(np.zeros(bucket.length(64), np.int32)))
     )
     qkv = torch.zeros(rows, heads + 2 * kv_heads, size, dtype=dtype)
     if fused:
         query = step.place_heads(0, qkv.flatten(1), torch.zeros(rows, size), qkv[0, :2] if rows > 1 else None, 1e-5)
-        step.attend(0, query, Manner(0.1))
+        step.attend(0, query, AttentionParams(0.1))
     else:
-        step.attention(*qkv.split([heads, kv_heads, kv_heads], 1), Manner(0.1, **manner))
+        step.attention(*qkv.split([heads, kv_heads, kv_heads], 1), AttentionParams(0.1, **params))
 
 
 def main(capability):
@@ -64,7 +64,7 @@ def main(capability):
     ops.add_and_norm(hidden, hidden, hidden[0], 1e-5)
     ops.gate(torch.zeros(2, 2 * 14336, dtype=half))
     torch.Tensor.gather = lambda self, *_: self  # no kernel has run, so its indices are garbage
-    DeviceChoices(torch.zeros(2, 128256, dtype=half), [(Sampling(), 0)] * 2)
+    DeviceChoices(torch.zeros(2, 128256, dtype=half), [(SamplingParams(), 0)] * 2)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,13 @@
 
 import time
 
-from warmchat.cache.interface import Claim
-from warmchat.engine.costs import RowCost
+from warmchat.cache.interface import CacheKey
+from warmchat.engine.costs import TokenCost
 from warmchat.engine.loop import Engine
-from warmchat.engine.prefetch import Reading
+from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.stopping import StoppingCriterion
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 
 
 class Recorder:
@@ -29,7 +29,7 @@ class Recorder:
     def on_queued(self):
         self.was_queued = True
 
-    def on_reading(self, done, total):
+    def on_prefill(self, done, total):
         self.progress.append((done, total))
 
     def on_prompt_token(self, position, choice):
@@ -47,16 +47,16 @@ class Recorder:
 
 
 class Driver:
-    def __init__(self, runner, tokens=4096, proposers=(), row_cost=1.0):
+    def __init__(self, runner, tokens=4096, proposers=(), token_cost=1.0):
         self.runner = runner
         self.cache = runner.open_cache(tokens * runner.token_bytes + 4 * getattr(runner, "state_bytes", 0))
-        self.engine = Engine(runner, self.cache, proposers=proposers, row_cost=RowCost(row_cost, row_cost))
+        self.engine = Engine(runner, self.cache, proposers=proposers, token_cost=TokenCost(token_cost, token_cost))
         self.step = self.engine.step
 
     def add(self, prompt, max_tokens, session="s", owner=b"me", drafts=15, ends=(), **options):
-        """`options` are fields of `Sampling` or of `Sequence`."""
+        """`options` are fields of `SamplingParams` or of `Sequence`."""
         recorder = Recorder(max_tokens, ends)
-        sampling = Sampling(**{name: options.pop(name) for name in Sampling.__slots__ if name in options})
+        sampling = SamplingParams(**{name: options.pop(name) for name in SamplingParams.__slots__ if name in options})
         sequence = Sequence(
             list(prompt),
             len(prompt),
@@ -74,13 +74,15 @@ class Driver:
     def finish(self):
         for _ in range(100_000):
             if not self.step():
-                if not (self.engine._scheduler.restoring or self.engine._reader.readings or self.cache.is_restoring):
+                if not (
+                    self.engine._scheduler.restoring or self.engine._prefetcher.prefetches or self.cache.is_restoring
+                ):
                     return
                 time.sleep(0.001)
         raise AssertionError("the engine never came to rest")
 
     def read(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
-        self.engine.read(Reading(list(tokens), Claim(owner, session, purpose=purpose), whole))
+        self.engine.read(Prefetch(list(tokens), CacheKey(owner, session, purpose=purpose), whole))
 
     def run(self, *arguments, **options):
         recorder = self.add(*arguments, **options)

@@ -15,9 +15,9 @@ import numpy as np
 from tests.support.scripted import ScriptedRunner, babble
 from tests.support.tokenizers import CHATML, bytes_only, for_transformers
 from warmchat.app import build_app
-from warmchat.engine.costs import RowCost
+from warmchat.engine.costs import TokenCost
 from warmchat.prompt.multimodal.images import Pictures
-from warmchat.prompt.multimodal.inputs import Inserts
+from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
 from warmchat.serve import serve
 from warmchat.serving.loading import assemble
@@ -54,7 +54,7 @@ class Parrot(ScriptedRunner):
         self._letters = self._tokenizer.encode("abcdefghijklmnopqrstuvwxyz ").ids
         self.prompts = []  # as text, one for each reply begun
         self.fingerprint = "parrot"
-        self.row_cost = 1.0  # it speculates only if this is lowered
+        self.token_cost = 1.0  # it speculates only if this is lowered
         self.pause_at = None  # the engine stands still at this length of reply, until it is changed
         self.paused = False
         self.sees = False  # whether it takes images
@@ -85,11 +85,11 @@ class Parrot(ScriptedRunner):
         tokenizer = for_transformers(bytes_only(), PARTS if self.sees else CHATML)
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
-        inserts = Inserts(Pictures(Glance(), "<s>", settings.max_image_pixels) if self.sees else None)
+        multimodal = MultimodalInputs(Pictures(Glance(), "<s>", settings.max_image_pixels) if self.sees else None)
         model = assemble(
-            settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, inserts
+            settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, multimodal
         )
-        return dataclasses.replace(model, row_cost=RowCost(self.row_cost, self.row_cost))
+        return dataclasses.replace(model, token_cost=TokenCost(self.token_cost, self.token_cost))
 
 
 def serve_from_arguments(load):

@@ -5,12 +5,12 @@ from concurrent.futures import wait
 
 from tests.support.scripted import PAGE, TokenPages
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.cache.paged import PagedCache
 
 
-def kv_of(tokens, position, claim):
-    salt = b"" if position < claim.shared else claim.salt
+def kv_of(tokens, position, cache_key):
+    salt = b"" if position < cache_key.shared else cache_key.salt
     return zlib.crc32(salt + repr(tokens[: position + 1]).encode())
 
 
@@ -22,26 +22,28 @@ class Pool:
         self.cache.add_tiers(host, self.files, disk, pages * PAGE)
 
     def start(self, tokens, salt=b"a", session="s", **claimed):
-        claim = Claim(salt, session, **claimed)
-        wait(filter(None, [self.cache.look_for(tokens, claim)]))
-        wait(self.cache.restore(tokens, claim))
-        self.cache.tend()
-        if lease := self.cache.acquire(tokens, claim):
-            for position in range(lease.reused, len(tokens)):
-                self.memory.pool[lease.pages[position // PAGE], position % PAGE] = kv_of(tokens, position, claim)
-        return lease
+        cache_key = CacheKey(salt, session, **claimed)
+        wait(filter(None, [self.cache.look_for(tokens, cache_key)]))
+        wait(self.cache.restore(tokens, cache_key))
+        self.cache.poll()
+        if allocation := self.cache.acquire(tokens, cache_key):
+            for position in range(allocation.reused, len(tokens)):
+                self.memory.pool[allocation.pages[position // PAGE], position % PAGE] = kv_of(
+                    tokens, position, cache_key
+                )
+        return allocation
 
-    def end(self, lease, tokens):
+    def end(self, allocation, tokens):
         for position in range(len(tokens)):
-            assert self.memory.pool[lease.pages[position // PAGE], position % PAGE] == kv_of(
-                tokens, position, lease.claim
+            assert self.memory.pool[allocation.pages[position // PAGE], position % PAGE] == kv_of(
+                tokens, position, allocation.cache_key
             )
-        self.cache.release(lease, tokens)
+        self.cache.release(allocation, tokens)
 
     def reused(self, tokens, **names):
-        lease = self.start(list(tokens), **names)
-        self.end(lease, list(tokens))
-        return lease.reused
+        allocation = self.start(list(tokens), **names)
+        self.end(allocation, list(tokens))
+        return allocation.reused
 
     def flush(self):
         self.cache.forget("nobody").result()

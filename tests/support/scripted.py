@@ -61,7 +61,7 @@ class ScriptedRunner:
         self._pool = pages.pool
         return PagedCache(len(self._pool), pages)
 
-    def regime(self, length):
+    def rope_variant(self, length):
         return 0
 
     def submit(self, batch):

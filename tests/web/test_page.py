@@ -56,7 +56,7 @@ async def test_stop_keeps_the_text_and_continue_finishes_it(context, start_serve
     await expect(screen.texts).to_contain_text("word5")
     await until(lambda: server.runner.paused)
     await screen.button("Stop").click()
-    await until(lambda: server.backend.sessions._open["default", "s"]._custody.is_cancelled)
+    await until(lambda: server.backend.sessions._open["default", "s"]._ownership.is_cancelled)
     server.runner.pause_at = None
     await expect(screen.replies).to_contain_text("Stopped.")
     await expect(screen.texts).to_have_text(LONG[:151])

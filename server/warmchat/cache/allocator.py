@@ -23,7 +23,7 @@ class Allocator:
         others = (page for page in self.idle if page not in kept and not self.idle.spared(page))
         return len(list(itertools.islice(others, missing))) == missing
 
-    def doomed(self, count: int) -> list[int]:
+    def next_to_evict(self, count: int) -> list[int]:
         """The idle pages that taking `count` more would evict."""
         return self.idle.first(max(0, count - len(self._free)))
 

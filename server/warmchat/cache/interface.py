@@ -18,7 +18,7 @@ Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class CacheKey:
     """Whose tokens these are."""
 
     salt: bytes  # only claims with the same one share KV
@@ -28,10 +28,10 @@ class Claim:
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
+class Allocation:
     """A running sequence's hold on KV memory."""
 
-    claim: Claim
+    cache_key: CacheKey
     pages: list[int]
     reused: int  # leading tokens that already had KV when the lease was made
 
@@ -66,7 +66,7 @@ class Cache(Protocol):
     capacity: int  # the longest sequence that fits, in tokens
 
     @property
-    def leased(self) -> int:
+    def allocated(self) -> int:
         """Tokens of room that running sequences hold."""
 
     @property
@@ -75,25 +75,25 @@ class Cache(Protocol):
     def usage(self) -> tuple[TierUse, ...]:
         """Empty for a cache that has no pages."""
 
-    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
+    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         """Start to find what other replicas have left of `tokens`, if that is worth a wait. `restore` then knows it."""
 
-    def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
+    def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
         """Start to bring back what lower tiers have of `tokens`. Call `acquire` once the results are done."""
 
-    def acquire(self, tokens: Sequence[int], claim: Claim) -> Lease | None:
+    def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
         """Make room for all of `tokens`, evicting idle KV, or return None if running sequences hold too much.
 
         The longest prefix on the device is reused, short of the last token, whose logits are needed.
         """
 
-    def grow(self, lease: Lease, length: int) -> bool:
+    def grow(self, allocation: Allocation, length: int) -> bool:
         """Make room for `length` tokens, if there is any."""
 
-    def fork(self, lease: Lease, length: int) -> Lease | None:
+    def fork(self, allocation: Allocation, length: int) -> Allocation | None:
         """Another lease with the KV of all `length` tokens of this one and room for one more, if that fits."""
 
-    def release(self, lease: Lease, computed: Sequence[int]) -> None:
+    def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         """End the lease. The KV of the `computed` tokens stays warm until its room is needed."""
 
     def set_attached(self, session: str, attached: bool) -> None:
@@ -102,10 +102,10 @@ class Cache(Protocol):
     def forget(self, session: str) -> Future[None]:
         """Drop the KV that only this session used, in every tier. It must hold no lease."""
 
-    def shed(self) -> bool:
+    def free_idle(self) -> bool:
         """Give idle KV's memory back to the device, and say whether there was any to give."""
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Take in finished copies and drop what has expired. Call it before each step."""
 
     def clear(self) -> None:

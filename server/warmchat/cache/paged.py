@@ -14,9 +14,9 @@ from typing import Any
 from warmchat.cache.allocator import Allocator
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.disk.finder import Finder
-from warmchat.cache.interface import NO_SESSION, Claim, Lease, PageMemory, Tier, TierUse, common_prefix
+from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, PageMemory, Tier, TierUse, common_prefix
 from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
-from warmchat.cache.tiers import Resident, Stored, Tiers
+from warmchat.cache.tiers import Offloaded, Resident, Tiers
 
 EXPIRY_SECONDS = 600
 MOST_RESERVE = 16384  # tokens
@@ -62,7 +62,7 @@ class PagedCache:
         self._pages, self._restores = {}, []
 
     @property
-    def leased(self) -> int:
+    def allocated(self) -> int:
         return len(self._allocator.holders) * self._size
 
     @property
@@ -78,76 +78,76 @@ class PagedCache:
             TierUse("disk", len(tiers.disk), tiers.disk_pages, hits["disk"]),
         )
 
-    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
-        return self._finder.look_for(tokens[:-1], claim) if self._finder else None
+    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+        return self._finder.look_for(tokens[:-1], cache_key) if self._finder else None
 
-    def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
+    def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
         while self._finder and not self._finder.found.empty():
             self.tiers.adopt(reversed(self._finder.found.get()))
         if not self.tiers.index.by_digest:
             return []
         indexes: list[PrefixIndex[Any]] = [self._index, self.tiers.index]
-        found = follow(indexes, tokens[:-1], claim, self._size)
+        found = follow(indexes, tokens[:-1], cache_key, self._size)
         nodes = [node for node, count in found if count > self._size // 4]  # fewer tokens are not worth a wait
         held = [node.page for node in nodes if isinstance(node, Resident)]
-        if len(held) < len(nodes) and self._has_room(tokens, held, claim):
+        if len(held) < len(nodes) and self._has_room(tokens, held, cache_key):
             for page in held:
                 self._allocator.hold(page)
-            nodes = [self._start_loading(node) if isinstance(node, Stored) else node for node in nodes]
+            nodes = [self._start_loading(node) if isinstance(node, Offloaded) else node for node in nodes]
             self._restores.append(nodes)
         return [node.loading for node in nodes if isinstance(node, Resident) and node.loading]
 
-    def acquire(self, tokens: Sequence[int], claim: Claim) -> Lease | None:
+    def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
         found = list(
-            itertools.takewhile(lambda match: match[0].ready, follow([self._index], tokens[:-1], claim, self._size))
+            itertools.takewhile(lambda match: match[0].ready, follow([self._index], tokens[:-1], cache_key, self._size))
         )
         reused = sum(count for _, count in found)
         pages = [resident.page for resident, count in found if count == self._size]
         partial = found[-1][0] if reused % self._size else None
-        unsent = self._unsent.get(claim.session)
+        unsent = self._unsent.get(cache_key.session)
         if unsent and unsent.depth <= len(pages) and (typed := common_prefix(unsent.tokens, tokens[:-1])) > reused:
             pages += unsent.pages[len(pages) - unsent.depth : self._pages_for(typed) - unsent.depth]
             reused, partial = typed, None
-        if not self._has_room(tokens, pages, claim):
+        if not self._has_room(tokens, pages, cache_key):
             return None
         for page in pages:
             self._allocator.hold(page)
-        self._drop_unsent(claim.session)
-        if claim.purpose == "turn":
+        self._drop_unsent(cache_key.session)
+        if cache_key.purpose == "turn":
             self._count_hits([resident for resident, _ in found], reused)
-        lease = Lease(claim, pages, reused)
+        allocation = Allocation(cache_key, pages, reused)
         if partial:
-            lease.pages.append(self._writable(partial, reused % self._size, claim))
-        self.grow(lease, len(tokens))
-        self._rescue()
-        return lease
+            allocation.pages.append(self._writable(partial, reused % self._size, cache_key))
+        self.grow(allocation, len(tokens))
+        self._offload()
+        return allocation
 
-    def grow(self, lease: Lease, length: int) -> bool:
-        missing = self._pages_for(length) - len(lease.pages)
+    def grow(self, allocation: Allocation, length: int) -> bool:
+        missing = self._pages_for(length) - len(allocation.pages)
         if missing <= 0:
             return True
         if not self._allocator.has(missing, []):
             return False
-        lease.pages += [self._take() for _ in range(missing)]
+        allocation.pages += [self._take() for _ in range(missing)]
         return True
 
-    def fork(self, lease: Lease, length: int) -> Lease | None:
+    def fork(self, allocation: Allocation, length: int) -> Allocation | None:
         if not self._allocator.has(1, []):
             return None
-        whole = lease.pages[: length // self._size]
+        whole = allocation.pages[: length // self._size]
         for page in whole:
             self._allocator.hold(page)
         own = self._take()
         if length % self._size:
-            self.memory.copy(lease.pages[len(whole)], own)
-        return Lease(lease.claim, [*whole, own], lease.reused)
+            self.memory.copy(allocation.pages[len(whole)], own)
+        return Allocation(allocation.cache_key, [*whole, own], allocation.reused)
 
-    def release(self, lease: Lease, computed: Sequence[int]) -> None:
-        (self._keep_unsent if lease.claim.purpose == "unsent" else self._publish)(lease, computed)
+    def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
+        (self._keep_unsent if allocation.cache_key.purpose == "unsent" else self._publish)(allocation, computed)
         # Last page first: a page is then always evicted before the pages that lead to it.
-        while lease.pages:
-            self._drop(lease.pages.pop())
-        self._rescue()
+        while allocation.pages:
+            self._drop(allocation.pages.pop())
+        self._offload()
 
     def set_attached(self, session: str, attached: bool) -> None:
         if attached:
@@ -166,10 +166,10 @@ class PagedCache:
                 self._free(resident.page)
         return self.tiers.forget(session)
 
-    def shed(self) -> bool:
+    def free_idle(self) -> bool:
         return False  # the pool is one block, which is never given back
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         for nodes in [
             nodes for nodes in self._restores if all(not node.loading or node.loading.done() for node in nodes)
         ]:
@@ -199,8 +199,10 @@ class PagedCache:
     def _pages_for(self, length: int) -> int:
         return -(-length // self._size)
 
-    def _has_room(self, tokens: Sequence[int], pages: list[int], claim: Claim) -> bool:
-        return self._allocator.has(self._pages_for(len(tokens)) - len(pages), pages, gently=claim.purpose == "spare")
+    def _has_room(self, tokens: Sequence[int], pages: list[int], cache_key: CacheKey) -> bool:
+        return self._allocator.has(
+            self._pages_for(len(tokens)) - len(pages), pages, gently=cache_key.purpose == "spare"
+        )
 
     def _is_spared(self, page: int) -> bool:
         content = self._pages[page]
@@ -213,21 +215,28 @@ class PagedCache:
             self._hits[resident.origin] += 1
             resident.origin = "device"
 
-    def _start_loading(self, stored: Stored) -> Resident:
-        resident = Resident(stored.parent, stored.tokens, stored.digest, stored.depth, set(stored.sessions))
-        resident.page, resident.origin = self._take(), "host" if stored in self.tiers.host else "disk"
-        resident.loading = self.tiers.load(stored, resident.page)
+    def _start_loading(self, offloaded: Offloaded) -> Resident:
+        resident = Resident(
+            offloaded.parent, offloaded.tokens, offloaded.digest, offloaded.depth, set(offloaded.sessions)
+        )
+        resident.page, resident.origin = self._take(), "host" if offloaded in self.tiers.host else "disk"
+        resident.loading = self.tiers.load(offloaded, resident.page)
         self._add(resident)
         return resident
 
-    def _rescue(self) -> None:
-        doomed = (self._pages[page] for page in self._allocator.doomed(self._reserve))
-        self.tiers.rescue([content for content in doomed if isinstance(content, Resident)])
+    def _offload(self) -> None:
+        next_to_evict = (self._pages[page] for page in self._allocator.next_to_evict(self._reserve))
+        self.tiers.offload([content for content in next_to_evict if isinstance(content, Resident)])
 
-    def _writable(self, resident: Resident, shared: int, claim: Claim) -> int:
+    def _writable(self, resident: Resident, shared: int, cache_key: CacheKey) -> int:
         """A page of the sequence's own that begins with the first `shared` tokens of `resident`."""
-        is_own = resident.sessions == {claim.session} and resident.page not in self._allocator.holders
-        if is_own and claim.session != NO_SESSION and shared == len(resident.tokens) and claim.purpose != "unsent":
+        is_own = resident.sessions == {cache_key.session} and resident.page not in self._allocator.holders
+        if (
+            is_own
+            and cache_key.session != NO_SESSION
+            and shared == len(resident.tokens)
+            and cache_key.purpose != "unsent"
+        ):
             # The usual follow-up: it only appends to its own last page.
             self._allocator.hold(resident.page)
             self._empty(resident.page)
@@ -237,30 +246,32 @@ class PagedCache:
             self.memory.copy(resident.page, page)
         return page
 
-    def _publish(self, lease: Lease, computed: Sequence[int]) -> None:
-        claim, previous, kept = lease.claim, ROOT, []
+    def _publish(self, allocation: Allocation, computed: Sequence[int]) -> None:
+        cache_key, previous, kept = allocation.cache_key, ROOT, []
         for depth in range(self._pages_for(len(computed))):
             tokens = list(computed[depth * self._size : (depth + 1) * self._size])
-            parent = parent_for(claim, previous, depth, self._size)
+            parent = parent_for(cache_key, previous, depth, self._size)
             resident = self._index.by_digest.get(previous := chain(parent, tokens))
-            session = NO_SESSION if depth < claim.shared // self._size else claim.session
+            session = NO_SESSION if depth < cache_key.shared // self._size else cache_key.session
             if resident:
                 # Keep the page that is already known, in place of ours if they differ.
                 self._allocator.hold(resident.page)
-                self._drop(lease.pages[depth])
-                lease.pages[depth], resident.used = resident.page, time.time()
+                self._drop(allocation.pages[depth])
+                allocation.pages[depth], resident.used = resident.page, time.time()
                 resident.sessions.add(session)
-            elif lease.pages[depth] in self._pages:  # the tokens end inside a page that was only borrowed
+            elif allocation.pages[depth] in self._pages:  # the tokens end inside a page that was only borrowed
                 break
             else:
-                self._add(resident := Resident(parent, tokens, previous, depth, {session}, page=lease.pages[depth]))
+                self._add(
+                    resident := Resident(parent, tokens, previous, depth, {session}, page=allocation.pages[depth])
+                )
                 if outgrown := self._index.outgrown_by(resident):
                     self._free(outgrown.page)
             kept.append(resident)
-        self.tiers.keep([resident for resident in kept if resident.ready], claim.session)
+        self.tiers.keep([resident for resident in kept if resident.ready], cache_key.session)
 
-    def _keep_unsent(self, lease: Lease, computed: Sequence[int]) -> None:
-        session, filled = lease.claim.session, lease.pages[: self._pages_for(len(computed))]
+    def _keep_unsent(self, allocation: Allocation, computed: Sequence[int]) -> None:
+        session, filled = allocation.cache_key.session, allocation.pages[: self._pages_for(len(computed))]
         borrowed = (
             depth + 1 for depth, page in enumerate(filled) if page in self._pages or self._allocator.holders[page] > 1
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from warmchat.cache.interface import NO_SESSION, Claim, common_prefix
+from warmchat.cache.interface import NO_SESSION, CacheKey, common_prefix
 
 ROOT = bytes(16)
 DAY = 86400
@@ -21,10 +21,10 @@ def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
-def parent_for(claim: Claim, previous: bytes, depth: int, page_size: int) -> bytes:
+def parent_for(cache_key: CacheKey, previous: bytes, depth: int, page_size: int) -> bytes:
     """The salt comes in at the first page that is not wholly the server's own."""
-    if claim.salt and depth == claim.shared // page_size:
-        return hashlib.blake2b(previous + claim.salt, digest_size=16, person=b"salt").digest()
+    if cache_key.salt and depth == cache_key.shared // page_size:
+        return hashlib.blake2b(previous + cache_key.salt, digest_size=16, person=b"salt").digest()
     return previous
 
 
@@ -83,12 +83,12 @@ class PrefixIndex(Generic[Kind]):
 
 
 def follow(
-    indexes: Sequence[PrefixIndex[Kind]], tokens: Sequence[int], claim: Claim, page_size: int
+    indexes: Sequence[PrefixIndex[Kind]], tokens: Sequence[int], cache_key: CacheKey, page_size: int
 ) -> Iterator[tuple[Kind, int]]:
     """The pages that begin `tokens`, with how many of them each holds. Where they tie, the earlier index wins."""
     previous = ROOT
     for depth, start in enumerate(range(0, len(tokens), page_size)):
-        own, parent = list(tokens[start : start + page_size]), parent_for(claim, previous, depth, page_size)
+        own, parent = list(tokens[start : start + page_size]), parent_for(cache_key, previous, depth, page_size)
         digest = chain(parent, own)
         whole = next((index.by_digest[digest] for index in indexes if digest in index.by_digest), None)
         if whole and len(own) == page_size:
@@ -97,7 +97,7 @@ def follow(
             continue
         found = [index.nearest(parent, own) for index in indexes]
         if parent != previous:  # the end of the server's own tokens, and never more
-            found += [index.nearest(previous, own[: claim.shared % page_size]) for index in indexes]
+            found += [index.nearest(previous, own[: cache_key.shared % page_size]) for index in indexes]
         node, count = max(found, key=lambda match: match[1])
         if node:
             yield node, count

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from warmchat.cache.interface import NO_SESSION, Claim, Lease, TierUse, common_prefix
+from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, TierUse, common_prefix
 
 NAMELESS = "#"  # begins the name of an idle slot that has no session
 
@@ -39,34 +39,34 @@ class SlotCache:
         self._slots = itertools.count()
 
     @property
-    def leased(self) -> int:
+    def allocated(self) -> int:
         return sum(self._running.values())
 
     def usage(self) -> tuple[TierUse, ...]:
         return ()
 
-    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
+    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         return None
 
-    def restore(self, tokens: Sequence[int], claim: Claim) -> list[Future[bool]]:
+    def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
         return []
 
-    def acquire(self, tokens: Sequence[int], claim: Claim) -> Lease | None:
-        spared = self._attached - {claim.session} if claim.purpose == "spare" else set()
+    def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
+        spared = self._attached - {cache_key.session} if cache_key.purpose == "spare" else set()
         kept = sum(self._cost(idle) for session, idle in self._idle.items() if session in spared)
-        if self.leased + kept + len(tokens) + self._overhead > self._room:
+        if self.allocated + kept + len(tokens) + self._overhead > self._room:
             return None
-        if idle := self._idle.pop(claim.session or self._nearest(tokens, claim), None):
-            shared = common_prefix(idle.tokens, tokens[:-1]) if idle.salt == claim.salt else 0
-            lease = Lease(claim, [idle.slot], self._rewind(idle.slot, shared))
+        if idle := self._idle.pop(cache_key.session or self._nearest(tokens, cache_key), None):
+            shared = common_prefix(idle.tokens, tokens[:-1]) if idle.salt == cache_key.salt else 0
+            allocation = Allocation(cache_key, [idle.slot], self._rewind(idle.slot, shared))
         else:
-            lease = Lease(claim, [next(self._slots)], 0)
-        self.grow(lease, len(tokens))
-        return lease
+            allocation = Allocation(cache_key, [next(self._slots)], 0)
+        self.grow(allocation, len(tokens))
+        return allocation
 
-    def grow(self, lease: Lease, length: int) -> bool:
-        slot, cost = lease.pages[0], length + self._overhead
-        spare = self._room - self.leased + self._running.get(slot, 0) - cost
+    def grow(self, allocation: Allocation, length: int) -> bool:
+        slot, cost = allocation.pages[0], length + self._overhead
+        spare = self._room - self.allocated + self._running.get(slot, 0) - cost
         if spare < 0:
             return False
         self._running[slot] = cost
@@ -77,19 +77,19 @@ class SlotCache:
             self._evict(session)
         return True
 
-    def fork(self, lease: Lease, length: int) -> Lease | None:
-        twin = Lease(lease.claim, [next(self._slots)], lease.reused)
+    def fork(self, allocation: Allocation, length: int) -> Allocation | None:
+        twin = Allocation(allocation.cache_key, [next(self._slots)], allocation.reused)
         if not self.grow(twin, length + 1):
             return None
-        self._clone(lease.pages[0], twin.pages[0])
+        self._clone(allocation.pages[0], twin.pages[0])
         return twin
 
-    def release(self, lease: Lease, computed: Sequence[int]) -> None:
-        slot = lease.pages.pop()
+    def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
+        slot = allocation.pages.pop()
         del self._running[slot]
-        self._evict(name := lease.claim.session or f"{NAMELESS}{slot}")
+        self._evict(name := allocation.cache_key.session or f"{NAMELESS}{slot}")
         if kept := self._rewind(slot, len(computed)):
-            self._idle[name] = _Idle(slot, lease.claim.salt, computed[:kept])
+            self._idle[name] = _Idle(slot, allocation.cache_key.salt, computed[:kept])
 
     def set_attached(self, session: str, attached: bool) -> None:
         (self._attached.add if attached else self._attached.discard)(session)
@@ -100,13 +100,13 @@ class SlotCache:
         done.set_result(None)
         return done
 
-    def shed(self) -> bool:
+    def free_idle(self) -> bool:
         older_half = sorted(self._idle, key=self._attached.__contains__)[: (len(self._idle) + 1) // 2]
         for session in older_half:
             self._evict(session)
         return bool(older_half)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         pass
 
     def clear(self) -> None:
@@ -117,9 +117,11 @@ class SlotCache:
     def close(self) -> None:
         pass
 
-    def _nearest(self, tokens: Sequence[int], claim: Claim) -> str:
+    def _nearest(self, tokens: Sequence[int], cache_key: CacheKey) -> str:
         """The idle slot without a session that `tokens` go on from. One that they would mostly undo is left alone."""
-        own = {name: idle for name, idle in self._idle.items() if name.startswith(NAMELESS) and idle.salt == claim.salt}
+        own = {
+            name: idle for name, idle in self._idle.items() if name.startswith(NAMELESS) and idle.salt == cache_key.salt
+        }
         shared = {name: common_prefix(idle.tokens, tokens) for name, idle in own.items()}
         worthwhile = (name for name, idle in own.items() if 2 * shared[name] >= len(idle.tokens))
         return max(worthwhile, key=shared.__getitem__, default=NO_SESSION)

@@ -42,7 +42,7 @@ class Resident(Node):
 
 
 @dataclass(slots=True, eq=False)
-class Stored(Filed):
+class Offloaded(Filed):
     """KV in host memory, on disk, or both."""
 
     in_host: Future[Bytes | None] | None = None
@@ -61,9 +61,9 @@ class Tiers:
     ) -> None:
         self._memory, self._files = memory, files
         self.host_pages, self.disk_pages = host_pages, disk_pages if files else 0
-        self.index: PrefixIndex[Stored] = PrefixIndex()
-        self.host: Recency[Stored] = Recency(lambda stored: not attached.isdisjoint(stored.sessions))
-        self.disk: Recency[Stored] = Recency(self.host.spared)
+        self.index: PrefixIndex[Offloaded] = PrefixIndex()
+        self.host: Recency[Offloaded] = Recency(lambda offloaded: not attached.isdisjoint(offloaded.sessions))
+        self.disk: Recency[Offloaded] = Recency(self.host.spared)
         self._copier = Copier()
         self._loaders = ThreadPoolExecutor(LOADERS, "kv-in")
         self.adopt(files.scan() if files else ())
@@ -72,8 +72,8 @@ class Tiers:
         """Count these files against the budget, the first of them to be evicted first."""
         for page in pages:
             if page.digest not in self.index.by_digest:
-                self.disk.touch(stored := self._stored(page))
-                stored.used, stored.stamp = page.used, page.stamp
+                self.disk.touch(offloaded := self._offloaded(page))
+                offloaded.used, offloaded.stamp = page.used, page.stamp
         self._fit()
 
     def keep(self, chain: Sequence[Resident], session: str) -> None:
@@ -82,34 +82,34 @@ class Tiers:
         for resident in reversed(chain):  # so that a page is evicted before those that lead to it
             if not (self.disk_pages or resident.digest in self.index.by_digest):
                 continue
-            stored = self._stored(resident)
-            if stored in self.host:
-                self.host.touch(stored)
-            if self.disk_pages and (stored not in self.disk or stored.source not in (None, resident)):
-                unwritten.append((resident, stored))
-                stored.source, stored.renewed = resident, now
-            elif self.disk_pages and now - stored.renewed > RENEW_SECONDS:
-                due.append((resident, stored, tuple(stored.sessions)))
-                stored.renewed = now
+            offloaded = self._offloaded(resident)
+            if offloaded in self.host:
+                self.host.touch(offloaded)
+            if self.disk_pages and (offloaded not in self.disk or offloaded.source not in (None, resident)):
+                unwritten.append((resident, offloaded))
+                offloaded.source, offloaded.renewed = resident, now
+            elif self.disk_pages and now - offloaded.renewed > RENEW_SECONDS:
+                due.append((resident, offloaded, tuple(offloaded.sessions)))
+                offloaded.renewed = now
             if self.disk_pages:
-                self.disk.touch(stored)
+                self.disk.touch(offloaded)
         self._fit()
-        for resident, stored in reversed(unwritten):
-            resident.copying = self._copier.submit(partial(self._write, resident, stored, tuple(stored.sessions)))
-        for resident, stored, sessions in reversed(due):
-            if stored in self.disk:
+        for resident, offloaded in reversed(unwritten):
+            resident.copying = self._copier.submit(partial(self._write, resident, offloaded, tuple(offloaded.sessions)))
+        for resident, offloaded, sessions in reversed(due):
+            if offloaded in self.disk:
                 user = session if session in sessions else NO_SESSION
-                self._copier.submit(partial(self._renew, resident, stored, sessions, user))
+                self._copier.submit(partial(self._renew, resident, offloaded, sessions, user))
 
-    def rescue(self, doomed: Sequence[Resident]) -> None:
+    def offload(self, next_to_evict: Sequence[Resident]) -> None:
         """These pages may soon be evicted from the device."""
-        for resident in doomed:
-            if self.host_pages and resident.ready and (stored := self._stored(resident)) not in self.host:
-                stored.in_host = self._copier.submit(partial(self._export, resident))
+        for resident in next_to_evict:
+            if self.host_pages and resident.ready and (offloaded := self._offloaded(resident)) not in self.host:
+                offloaded.in_host = self._copier.submit(partial(self._export, resident))
                 resident.copying = self._copier.submit(lambda: None)  # which, unlike that result, holds no memory
-                self.host.touch(stored)
+                self.host.touch(offloaded)
         self._fit()
-        if any(resident.copying and not resident.copying.done() for resident in doomed):
+        if any(resident.copying and not resident.copying.done() for resident in next_to_evict):
             self._copier.hurry()
 
     def let_go(self, resident: Resident) -> None:
@@ -117,44 +117,44 @@ class Tiers:
         if resident.copying:
             self._copier.wait_for(resident.copying)
 
-    def load(self, stored: Stored, page: int) -> Future[bool]:
-        return self._loaders.submit(self._load, stored, stored.in_host, tuple(stored.sessions), page)
+    def load(self, offloaded: Offloaded, page: int) -> Future[bool]:
+        return self._loaders.submit(self._load, offloaded, offloaded.in_host, tuple(offloaded.sessions), page)
 
     def discard(self, digest: bytes) -> None:
-        if stored := self.index.by_digest.get(digest):
-            self._leave_host(stored)
-            self._leave_disk(stored)
+        if offloaded := self.index.by_digest.get(digest):
+            self._leave_host(offloaded)
+            self._leave_disk(offloaded)
 
     def forget(self, session: str) -> Future[None]:
         """It is done after every copy that was under way."""
-        for stored in [stored for stored in self.index.by_digest.values() if session in stored.sessions]:
-            stored.sessions.remove(session)
-            if not stored.sessions:
-                self.discard(stored.digest)
+        for offloaded in [offloaded for offloaded in self.index.by_digest.values() if session in offloaded.sessions]:
+            offloaded.sessions.remove(session)
+            if not offloaded.sessions:
+                self.discard(offloaded.digest)
         done = self._copier.submit(lambda: self._files.remove_session(session) if self._files else None)
         self._copier.hurry()
         return done
 
     def expire(self, now: float) -> None:
-        for stored in [stored for stored in self.index.by_digest.values() if stored.has_expired(now)]:
-            self.discard(stored.digest)
+        for offloaded in [offloaded for offloaded in self.index.by_digest.values() if offloaded.has_expired(now)]:
+            self.discard(offloaded.digest)
 
     def close(self) -> None:
         self._copier.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
         self._loaders.shutdown(cancel_futures=True)
 
-    def _stored(self, node: Node) -> Stored:
+    def _offloaded(self, node: Node) -> Offloaded:
         """The record of this page, made if there is none. The caller puts a new one in a tier."""
-        if not (stored := self.index.by_digest.get(node.digest)):
+        if not (offloaded := self.index.by_digest.get(node.digest)):
             if outgrown := self.index.outgrown_by(node):
                 self.discard(outgrown.digest)
-            self.index.add(stored := Stored(node.parent, node.tokens, node.digest, node.depth))
-        if self._files and stored in self.disk:
-            for session in node.sessions - stored.sessions:
-                self._copier.submit(partial(self._files.share, stored, tuple(stored.sessions), session))
-        stored.sessions |= node.sessions
-        stored.used = time.time()
-        return stored
+            self.index.add(offloaded := Offloaded(node.parent, node.tokens, node.digest, node.depth))
+        if self._files and offloaded in self.disk:
+            for session in node.sessions - offloaded.sessions:
+                self._copier.submit(partial(self._files.share, offloaded, tuple(offloaded.sessions), session))
+        offloaded.sessions |= node.sessions
+        offloaded.used = time.time()
+        return offloaded
 
     def _fit(self) -> None:
         while len(self.host) > self.host_pages:
@@ -162,21 +162,21 @@ class Tiers:
         while len(self.disk) > self.disk_pages:
             self._leave_disk(self.disk.pop())
 
-    def _leave_host(self, stored: Stored) -> None:
-        self.host.discard(stored)
-        stored.in_host = None
-        self._unlist_if_nowhere(stored)
+    def _leave_host(self, offloaded: Offloaded) -> None:
+        self.host.discard(offloaded)
+        offloaded.in_host = None
+        self._unlist_if_nowhere(offloaded)
 
-    def _leave_disk(self, stored: Stored) -> None:
-        self.disk.discard(stored)
-        stored.source = None
+    def _leave_disk(self, offloaded: Offloaded) -> None:
+        self.disk.discard(offloaded)
+        offloaded.source = None
         if self._files:
-            self._copier.submit(partial(self._files.remove, stored, tuple(stored.sessions)))
-        self._unlist_if_nowhere(stored)
+            self._copier.submit(partial(self._files.remove, offloaded, tuple(offloaded.sessions)))
+        self._unlist_if_nowhere(offloaded)
 
-    def _unlist_if_nowhere(self, stored: Stored) -> None:
-        if stored not in self.host and stored not in self.disk and stored.digest in self.index.by_digest:
-            self.index.remove(stored)
+    def _unlist_if_nowhere(self, offloaded: Offloaded) -> None:
+        if offloaded not in self.host and offloaded not in self.disk and offloaded.digest in self.index.by_digest:
+            self.index.remove(offloaded)
 
     # The rest runs on other threads.
 
@@ -184,29 +184,31 @@ class Tiers:
         data = self._memory.export(resident.page, len(resident.tokens)) if resident.live else None
         return data if resident.live else None  # or else it was overwritten as we read it
 
-    def _write(self, resident: Resident, stored: Stored, sessions: tuple[str, ...]) -> None:
-        if self._files and stored.source is resident and (data := self._export(resident)) is not None:
-            stored.source = None
-            self._files.write(stored, sessions[0], data)
+    def _write(self, resident: Resident, offloaded: Offloaded, sessions: tuple[str, ...]) -> None:
+        if self._files and offloaded.source is resident and (data := self._export(resident)) is not None:
+            offloaded.source = None
+            self._files.write(offloaded, sessions[0], data)
             for session in sessions[1:]:
-                self._files.share(stored, sessions[:1], session)
-            self._files.stamp(stored, sessions)
+                self._files.share(offloaded, sessions[:1], session)
+            self._files.stamp(offloaded, sessions)
 
-    def _renew(self, resident: Resident, stored: Stored, sessions: tuple[str, ...], user: str) -> None:
+    def _renew(self, resident: Resident, offloaded: Offloaded, sessions: tuple[str, ...], user: str) -> None:
         """Only its user gets a lost file back: the other sessions may have been deleted through another replica."""
         assert self._files
-        if not self._files.stamp_of(stored, user):
+        if not self._files.stamp_of(offloaded, user):
             if (data := self._export(resident)) is None:
-                stored.renewed = 0.0
+                offloaded.renewed = 0.0
                 return
-            self._files.write(stored, user, data)
-        self._files.stamp(stored, sessions)
+            self._files.write(offloaded, user, data)
+        self._files.stamp(offloaded, sessions)
 
-    def _load(self, stored: Stored, in_host: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int) -> bool:
+    def _load(
+        self, offloaded: Offloaded, in_host: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int
+    ) -> bool:
         try:
             data = in_host.result() if in_host and in_host.done() else None
             if data is None and self._files:
-                data = self._files.read(stored, sessions)
+                data = self._files.read(offloaded, sessions)
             if data is not None:
                 self._memory.load(page, data)
         except Exception:

@@ -9,15 +9,15 @@ from warmchat.constraints.grammar import Grammar
 from warmchat.constraints.words import WordBiases, WordEnds
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.options import Options
-from warmchat.sampling.params import Row
+from warmchat.sampling.params import LogitsRow
 
 
-def steers(options: Options) -> bool:
+def needs_logits_processor(options: Options) -> bool:
     penalties = options.presence_penalty, options.frequency_penalty, options.repetition_penalty not in (None, 1)
     return any((*penalties, options.min_tokens, options.bad_words, options.logit_bias, options.word_bias))
 
 
-class Steering:
+class OptionsProcessor:
     def __init__(
         self,
         options: Options,
@@ -38,7 +38,7 @@ class Steering:
         self._reach = 1 + max((each.longest for each in (self._word_biases, self._banned) if each), default=0)
         self._before = list(before[-self._reach :])
 
-    def apply(self, logits: Row, reply: Sequence[int]) -> Row:
+    def apply(self, logits: LogitsRow, reply: Sequence[int]) -> LogitsRow:
         row, recent = logits.copy(), [*self._before, *reply[-self._reach :]]
         row[self._biased] += self._biases
         for token, bias in self._word_biases.after(recent) if self._word_biases else ():
@@ -55,7 +55,7 @@ class Steering:
     def forced(self, reply: Sequence[int]) -> list[int]:
         return self._grammar.forced(reply) if self._grammar else []
 
-    def _penalise(self, row: Row, reply: NDArray[np.int64]) -> None:
+    def _penalise(self, row: LogitsRow, reply: NDArray[np.int64]) -> None:
         options = self._options
         if (penalty := options.repetition_penalty or 1) != 1:
             seen = np.concatenate([self._seen, reply])  # a token that is there twice is assigned the same twice

@@ -5,7 +5,7 @@ from functools import partial
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.step import Outcome, Pick
 from warmchat.engine.stopping import Reason
-from warmchat.sampling.params import Choice, Row
+from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.sampling.sampler import scored
 
 
@@ -18,7 +18,7 @@ def advance(outcome: Outcome) -> Reason | None:
         _score(sequence, rows)
         rows = rows[-1:]
     if sequence.pending:
-        sequence.listener.on_reading(sequence.computed, len(sequence.tokens))
+        sequence.listener.on_prefill(sequence.computed, len(sequence.tokens))
         return None
     if not sequence.criterion.max_tokens:
         return "stop"
@@ -43,21 +43,21 @@ def emit_agreed(sequence: Sequence) -> Reason | None:
     return "stop" if any(map(sequence.listener.on_token, agreed)) else sequence.search.leader.reason
 
 
-def _score(sequence: Sequence, rows: list[Row]) -> None:
+def _score(sequence: Sequence, rows: list[LogitsRow]) -> None:
     scoring = sequence.scoring
     assert scoring
     for row in rows[: sequence.prompt_length - scoring.position]:
         token = sequence.tokens[scoring.position]
-        token = sequence.stand_ins.token(token) if sequence.stand_ins else token
+        token = sequence.placeholders.token(token) if sequence.placeholders else token
         sequence.listener.on_prompt_token(scoring.position, scored(row, token, scoring.sampling))
         scoring.position += 1
     if scoring.position >= sequence.prompt_length:
         sequence.scoring = None
 
 
-def _search(sequence: Sequence, rows: list[Row]) -> Reason | None:
-    assert sequence.search and sequence.lease
-    sequence.search.advance(rows, sequence.lease, sequence.sampling, sequence.criterion, sequence.steer)
+def _search(sequence: Sequence, rows: list[LogitsRow]) -> Reason | None:
+    assert sequence.search and sequence.allocation
+    sequence.search.advance(rows, sequence.allocation, sequence.sampling, sequence.criterion, sequence.logits_processor)
     return emit_agreed(sequence)
 
 

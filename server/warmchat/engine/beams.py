@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from warmchat.cache.interface import Cache, Lease, common_prefix
-from warmchat.engine.logits_processor import Steer
+from warmchat.cache.interface import Allocation, Cache, common_prefix
+from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.stopping import Reason, StoppingCriterion
-from warmchat.sampling.params import Choice, Row, Sampling
+from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 from warmchat.sampling.sampler import NoChoice, log_total, scored
 
 
@@ -17,7 +17,7 @@ class Beam:
     tokens: list[int]  # of the reply
     choices: list[Choice]
     score: float
-    lease: Lease  # has KV for all but the last token; siblings have the same one until `place`
+    allocation: Allocation  # has KV for all but the last token; siblings have the same one until `place`
     reason: Reason | None = None
 
 
@@ -38,7 +38,7 @@ class BeamSearch:
         self.running: list[Beam] = []  # best first
         self._best: Beam | None = None  # of those that have ended
         self._scores: list[float] = []  # of the best few of those
-        self._leases: list[Lease] = []
+        self._allocations: list[Allocation] = []
 
     @property
     def leader(self) -> Beam:
@@ -46,21 +46,26 @@ class BeamSearch:
         return self._best if self._best and not self.running else self.running[0]
 
     def advance(
-        self, rows: Sequence[Row], lease: Lease, sampling: Sampling, criterion: StoppingCriterion, steer: Steer | None
+        self,
+        rows: Sequence[LogitsRow],
+        allocation: Allocation,
+        sampling: SamplingParams,
+        criterion: StoppingCriterion,
+        logits_processor: LogitsProcessor | None,
     ) -> None:
-        """Take a row for each running beam. At first there is one, which follows the prompt in `lease`."""
+        """Take a row for each running beam. At first there is one, which follows the prompt in `allocation`."""
         if not self.running:
-            self.running, self._leases = [Beam([], [], 0.0, lease)], [lease]
+            self.running, self._allocations = [Beam([], [], 0.0, allocation)], [allocation]
         parents = self.running
         running: list[Beam] = []
         count = max(2, 1 + len(criterion.end_tokens)) * self._width
-        for rank, (score, index, token) in enumerate(self._candidates(rows, count, steer)):
+        for rank, (score, index, token) in enumerate(self._candidates(rows, count, logits_processor)):
             if len(running) == self._width:
                 break
             parent = parents[index]
             tokens, choices = [*parent.tokens, token], [*parent.choices, scored(rows[index], token, sampling)]
             reason = "stop" if self._ends(tokens, len(self.said)) else criterion.after(token, len(tokens))
-            beam = Beam(tokens, choices, score, parent.lease, reason)
+            beam = Beam(tokens, choices, score, parent.allocation, reason)
             if not reason:
                 running.append(beam)
             elif rank < self._width:
@@ -86,34 +91,38 @@ class BeamSearch:
 
     def place(self, cache: Cache, prompt_length: int) -> bool:
         """Give each beam a lease of its own, with room for its last token. False if memory is short."""
-        self._release(cache, [beam.lease for beam in (*self.running, *filter(None, [self._best]))])
+        self._release(cache, [beam.allocation for beam in (*self.running, *filter(None, [self._best]))])
         length = prompt_length + len(self.running[0].tokens)
         for index, beam in enumerate(self.running):
-            if any(other.lease is beam.lease for other in self.running[:index]):
-                if not (twin := cache.fork(beam.lease, length - 1)):
+            if any(other.allocation is beam.allocation for other in self.running[:index]):
+                if not (twin := cache.fork(beam.allocation, length - 1)):
                     return False
-                beam.lease = twin
-                self._leases.append(twin)
-            if not cache.grow(beam.lease, length):
+                beam.allocation = twin
+                self._allocations.append(twin)
+            if not cache.grow(beam.allocation, length):
                 return False
         return True
 
-    def give_up_memory(self, cache: Cache, but: Lease) -> None:
+    def give_up_memory(self, cache: Cache, but: Allocation) -> None:
         """The search starts again if it is ever run again."""
         self._release(cache, [but])
-        self.running, self._best, self._scores, self._leases = [], None, [], []
+        self.running, self._best, self._scores, self._allocations = [], None, [], []
 
-    def _release(self, cache: Cache, kept: list[Lease]) -> None:
-        for lease in [lease for lease in self._leases if lease not in kept]:
-            self._leases.remove(lease)
-            cache.release(lease, [])
+    def _release(self, cache: Cache, kept: list[Allocation]) -> None:
+        for allocation in [allocation for allocation in self._allocations if allocation not in kept]:
+            self._allocations.remove(allocation)
+            cache.release(allocation, [])
 
-    def _candidates(self, rows: Sequence[Row], count: int, steer: Steer | None) -> list[tuple[float, int, int]]:
+    def _candidates(
+        self, rows: Sequence[LogitsRow], count: int, logits_processor: LogitsProcessor | None
+    ) -> list[tuple[float, int, int]]:
         """The best continuations: score, beam and token."""
         found = []
         for index, (beam, row) in enumerate(zip(self.running, rows, strict=True)):
             scores = row - np.float32(log_total(row))
-            scores = (steer.apply(scores, beam.tokens) if steer else scores) + np.float32(beam.score)
+            scores = (logits_processor.apply(scores, beam.tokens) if logits_processor else scores) + np.float32(
+                beam.score
+            )
             best = np.argpartition(scores, -min(count, len(scores)))[-count:].tolist()
             found += [(float(scores[token]), index, token) for token in best if np.isfinite(scores[token])]
         return sorted(found, key=lambda each: (-each[0], *each[1:]))[:count]

@@ -6,7 +6,7 @@ EARLY_ROWS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class RowCost:
+class TokenCost:
     """The first few rows hide behind the wait for the weights. Later ones are bound by arithmetic."""
 
     early: float = 1.0  # at 1, nothing is worth guessing

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from warmchat.cache.interface import Cache, TierUse
 from warmchat.engine.advance import advance, emit, emit_agreed
-from warmchat.engine.costs import RowCost
-from warmchat.engine.prefetch import Chunk, Reader, Reading
+from warmchat.engine.costs import TokenCost
+from warmchat.engine.prefetch import Chunk, Prefetch, Prefetcher
 from warmchat.engine.scheduler import Plan, Scheduler
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculative.speculator import Proposer, Speculator
@@ -45,15 +45,17 @@ class Engine:
         cache: Cache,
         after_step: Callable[[bool], None] = lambda idle: None,
         proposers: Many[Proposer] = (),
-        row_cost: RowCost | None = None,
+        token_cost: TokenCost | None = None,
     ) -> None:
         """`after_step` is told whether the engine is about to wait for work."""
-        row_cost = row_cost or RowCost()
+        token_cost = token_cost or TokenCost()
         self.runner, self.cache = runner, cache
         self._after_step = after_step
-        self._scheduler = Scheduler(cache, runner.step_tokens, runner.shared_step_tokens, runner.regime, self._watch)
-        self._reader = Reader(runner, cache, row_cost, self._watch)
-        self._speculator = Speculator(proposers, row_cost)
+        self._scheduler = Scheduler(
+            cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, self._watch
+        )
+        self._prefetcher = Prefetcher(runner, cache, token_cost, self._watch)
+        self._speculator = Speculator(proposers, token_cost)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -74,7 +76,7 @@ class Engine:
     def at_rest(self) -> bool:
         """Whether all that was asked of it is done, reading ahead included."""
         scheduler = self._scheduler
-        return self._inbox.empty() and not (self._step_started or scheduler.sequences or self._reader.readings)
+        return self._inbox.empty() and not (self._step_started or scheduler.sequences or self._prefetcher.prefetches)
 
     def start(self) -> None:
         self._thread.start()
@@ -84,12 +86,12 @@ class Engine:
         if longest > self.cache.capacity:
             raise ValueError(f"a sequence of up to {longest} tokens cannot fit a cache of {self.cache.capacity}")
         # Begun here, the search runs while the engine finishes its step.
-        lookup = None if sequence.scoring else self.cache.look_for(sequence.tokens, sequence.claim)
+        lookup = None if sequence.scoring else self.cache.look_for(sequence.tokens, sequence.cache_key)
         self._post(lambda: self._admit(sequence, lookup))
 
-    def read(self, reading: Reading) -> None:
+    def read(self, prefetch: Prefetch) -> None:
         """Compute KV with time that no turn needs, unless the reading's session has a turn."""
-        self._post(lambda: self._read(reading))
+        self._post(lambda: self._read(prefetch))
 
     def set_attached(self, session: str, attached: bool) -> None:
         self._post(lambda: self._set_attached(session, attached))
@@ -123,7 +125,7 @@ class Engine:
         except Exception as error:
             # Copying or cutting KV runs on the device too. Nothing says how far it got, so all KV goes.
             log.exception("The KV cache failed, and is emptied")
-            self._reader.readings.clear()
+            self._prefetcher.prefetches.clear()
             self._in_flight = None
             for sequence in self._scheduler.clear():
                 self._report_end(sequence, "error", f"the KV cache raised {type(error).__name__}")
@@ -185,23 +187,23 @@ class Engine:
 
     def _admit(self, sequence: Sequence, lookup: Future[None] | None) -> None:
         self._scheduler.add(sequence, lookup)
-        logits = self._reader.take_answer(sequence.session, sequence.tokens)
+        logits = self._prefetcher.take_answer(sequence.session, sequence.tokens)
         is_plain = sequence.criterion.max_tokens and not (sequence.scoring or sequence.search)
         if logits is not None and is_plain and not sequence.criterion.interrupted:
             sequence.counts.cached, self._answered = sequence.prompt_length, True
             self._move(sequence, lambda: emit(sequence, sequence.choose(logits)))
 
-    def _read(self, reading: Reading) -> None:
-        if all(sequence.session != reading.claim.session for sequence in self._scheduler.sequences):
-            self._reader.add(reading)
+    def _read(self, prefetch: Prefetch) -> None:
+        if all(sequence.session != prefetch.cache_key.session for sequence in self._scheduler.sequences):
+            self._prefetcher.add(prefetch)
 
     def _set_attached(self, session: str, attached: bool) -> None:
         if not attached:
-            self._reader.drop(session)
+            self._prefetcher.drop(session)
         self.cache.set_attached(session, attached)
 
     def _forget(self, session: str, done: Future[None]) -> None:
-        self._reader.drop(session)
+        self._prefetcher.drop(session)
         self._speculator.forget(session)
         self.cache.forget(session).add_done_callback(lambda _: done.set_result(None))
 
@@ -214,7 +216,7 @@ class Engine:
         """End the sequences that the plan has found unable to go on, and say whether there were any."""
         stranded, self._scheduler.stranded = self._scheduler.stranded, []
         for sequence in stranded:
-            if sequence.stand_ins and (failure := sequence.stand_ins.failure):
+            if sequence.placeholders and (failure := sequence.placeholders.failure):
                 log.error("Encoding an image failed", exc_info=failure)
                 self._end(sequence, "error", f"encoding an image raised {type(failure).__name__}")
             elif sequence.search:
@@ -233,12 +235,18 @@ class Engine:
         if decoding:
             self._speculator.fill(decoding, rows, self._scheduler.step_tokens - rows)
         for sequence in decoding:
-            assert sequence.lease
-            if self._scheduler.waiting or not self.cache.grow(sequence.lease, len(sequence.tokens) + sequence.checked):
+            assert sequence.allocation
+            if self._scheduler.waiting or not self.cache.grow(
+                sequence.allocation, len(sequence.tokens) + sequence.checked
+            ):
                 sequence.checked = 0
             rows += sequence.checked
         is_calm = len(decoding) == len(plan) and not (self._scheduler.waiting or self._scheduler.restoring)
-        return self._reader.plan(rows, self._scheduler.step_tokens - rows) if is_calm and self._reader.readings else []
+        return (
+            self._prefetcher.plan(rows, self._scheduler.step_tokens - rows)
+            if is_calm and self._prefetcher.prefetches
+            else []
+        )
 
     def _extend(self, plan: Plan, chunks: list[Chunk]) -> None:
         step, self._in_flight = self._in_flight, None
@@ -252,34 +260,39 @@ class Engine:
         self._in_flight = following
         self._scheduler.widen()
         for outcome in outcomes:
-            if outcome.sequence.lease:  # or else it ended after this step was submitted
+            if outcome.sequence.allocation:  # or else it ended after this step was submitted
                 self._move(outcome.sequence, partial(advance, outcome))
         for chunk, rows in zip(chunks, logits, strict=True):
-            self._reader.finish(chunk, rows)
+            self._prefetcher.finish(chunk, rows)
 
     def _can_run_ahead(self, step: Step) -> bool:
         """Whether the next step will be the same again, so that the device can start it while we read this one."""
-        if not step.can_be_followed or step.ahead >= MOST_AHEAD or not self._inbox.empty() or self._reader.readings:
+        if (
+            not step.can_be_followed
+            or step.ahead >= MOST_AHEAD
+            or not self._inbox.empty()
+            or self._prefetcher.prefetches
+        ):
             return False
         return len(step.plan) == len(self._scheduler.sequences) and all(
-            sequence.lease
+            sequence.allocation
             and not (sequence.criterion.interrupted or sequence.alone)
             and sequence.generated + 2 <= sequence.criterion.max_tokens
             and sequence.listener.has_room()
-            and self.cache.grow(sequence.lease, len(sequence.tokens) + 1)
+            and self.cache.grow(sequence.allocation, len(sequence.tokens) + 1)
             for sequence, _ in step.plan
         )
 
     def _give_up(self, plan: Plan, chunks: list[Chunk], error: Exception) -> None:
         """`computed` has not moved, so nothing half-written is ever reused."""
-        running = [sequence for sequence, _ in plan if sequence.lease]
+        running = [sequence for sequence, _ in plan if sequence.allocation]
         rows = sum(count + sequence.checked for sequence, count in plan) + sum(
             len(each.segment.tokens) for each in chunks
         )
         for chunk in chunks:
-            self._reader.finish(chunk, None)
+            self._prefetcher.finish(chunk, None)
         is_least = self._scheduler.step_tokens == 1 or (len(running) == 1 and running[0].beams == rows)
-        if isinstance(error, OutOfMemory) and (self.cache.shed() or not is_least):
+        if isinstance(error, OutOfMemory) and (self.cache.free_idle() or not is_least):
             log.warning("A step of %d tokens ran out of memory, so steps are smaller for a while", rows)
             self._scheduler.narrow(rows, running)
             return

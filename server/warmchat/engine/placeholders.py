@@ -21,13 +21,13 @@ class Block(Protocol):
         """Called on the engine's thread, and only when their KV is missing. It must not block."""
 
 
-class StandIn(NamedTuple):
+class Placeholder(NamedTuple):
     block: Block
     row: int
     token: int  # the placeholder that the model's own input would have here
 
 
-def stand_in_ids(digest: bytes, count: int) -> list[int]:
+def placeholder_ids(digest: bytes, count: int) -> list[int]:
     """Distinct ids for the content that has this digest."""
     numbers = np.frombuffer(hashlib.shake_128(digest).digest(4 * (count + 64)), "<u4") >> 1
     return list(dict.fromkeys(-1 - number for number in numbers.tolist()))[:count]
@@ -36,10 +36,10 @@ def stand_in_ids(digest: bytes, count: int) -> list[int]:
 Watch = Callable[[list[Future[Any]]], None]  # is given work after which there should be another plan
 
 
-class StandIns:
+class PlaceholderEmbeddings:
     """Those of one prompt."""
 
-    def __init__(self, table: Mapping[int, StandIn]) -> None:
+    def __init__(self, table: Mapping[int, Placeholder]) -> None:
         self._table = table
         self._blocks: dict[Block, Future[Rows]] = {}
         self.failure: BaseException | None = None

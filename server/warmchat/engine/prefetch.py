@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from warmchat.cache.interface import Cache, Claim, Lease
-from warmchat.engine.costs import RowCost
-from warmchat.engine.placeholders import StandIns, Watch
+from warmchat.cache.interface import Allocation, Cache, CacheKey
+from warmchat.engine.costs import TokenCost
+from warmchat.engine.placeholders import PlaceholderEmbeddings, Watch
 from warmchat.runners.interface import Runner, Segment
-from warmchat.sampling.params import Row
+from warmchat.sampling.params import LogitsRow
 
 MOST_READINGS = 256
 MOST_ANSWERS = 64
@@ -18,11 +18,11 @@ HISTORY_PER_TOKEN = 1000  # attending to this much history costs about as much a
 
 
 @dataclass(slots=True, eq=False)
-class Reading:
+class Prefetch:
     tokens: list[int]
-    claim: Claim
+    cache_key: CacheKey
     is_whole: bool = False  # it is a whole prompt, so its last logits are kept
-    stand_ins: StandIns | None = None
+    placeholders: PlaceholderEmbeddings | None = None
 
     # The reader's own.
     computed: int = 0
@@ -32,33 +32,33 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    reading: Reading
-    lease: Lease
+    prefetch: Prefetch
+    allocation: Allocation
     segment: Segment
 
 
-class Reader:
+class Prefetcher:
     """It holds no lease between steps, so a turn never has to wait for its memory."""
 
-    def __init__(self, runner: Runner, cache: Cache, row_cost: RowCost, watch: Watch) -> None:
-        self._runner, self._cache, self._row_cost, self._watch = runner, cache, row_cost, watch
+    def __init__(self, runner: Runner, cache: Cache, token_cost: TokenCost, watch: Watch) -> None:
+        self._runner, self._cache, self._token_cost, self._watch = runner, cache, token_cost, watch
         self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # a turn that arrives waits for this many
-        self.readings: dict[str, Reading] = {}  # by session, oldest first
-        self._answers: dict[str, tuple[list[int], Row]] = {}
+        self.prefetches: dict[str, Prefetch] = {}  # by session, oldest first
+        self._answers: dict[str, tuple[list[int], LogitsRow]] = {}
         self._credit = 0.0
 
-    def add(self, reading: Reading) -> None:
+    def add(self, prefetch: Prefetch) -> None:
         """It replaces the session's last one."""
-        self.drop(session := reading.claim.session)
-        self.readings[session] = reading
-        if len(self.readings) > MOST_READINGS:
-            del self.readings[next(iter(self.readings))]
+        self.drop(session := prefetch.cache_key.session)
+        self.prefetches[session] = prefetch
+        if len(self.prefetches) > MOST_READINGS:
+            del self.prefetches[next(iter(self.prefetches))]
 
     def drop(self, session: str) -> None:
-        self.readings.pop(session, None)
+        self.prefetches.pop(session, None)
         self._answers.pop(session, None)
 
-    def take_answer(self, session: str, tokens: list[int]) -> Row | None:
+    def take_answer(self, session: str, tokens: list[int]) -> LogitsRow | None:
         """The logits that follow `tokens`, if those were read whole. The session's reading ends either way."""
         read, logits = self._answers.get(session, (None, None))
         self.drop(session)
@@ -68,69 +68,75 @@ class Reader:
         """Chunks for a step in which turns have `rows`, with `room` for more. Each must go to `finish`."""
         budget = float(min(self._idle_tokens, room))
         if rows:
-            earned = BUSY_SHARE * self._row_cost.of_step(rows) / self._row_cost.late
+            earned = BUSY_SHARE * self._token_cost.of_step(rows) / self._token_cost.late
             self._credit = min(self._credit + earned, max(LEAST_CREDIT, min(budget, 2 * LEAST_CREDIT + earned)))
             budget = min(self._credit, room) if self._credit >= LEAST_CREDIT else 0
         chunks = []
-        for reading in sorted(
-            self.readings.values(), key=lambda each: each.computed and len(each.tokens) - each.computed
+        for prefetch in sorted(
+            self.prefetches.values(), key=lambda each: each.computed and len(each.tokens) - each.computed
         ):
-            if self._is_restored(reading) and budget >= 1 and (chunk := self._chunk(reading, int(budget), rows)):
+            if self._is_restored(prefetch) and budget >= 1 and (chunk := self._chunk(prefetch, int(budget), rows)):
                 chunks.append(chunk)
                 cost = len(chunk.segment.tokens) + chunk.segment.start / HISTORY_PER_TOKEN
                 budget -= cost
                 self._credit -= cost if rows else 0
         return chunks
 
-    def finish(self, chunk: Chunk, logits: Sequence[Row] | None) -> None:
+    def finish(self, chunk: Chunk, logits: Sequence[LogitsRow] | None) -> None:
         """`logits` are None if the step failed."""
-        reading, session = chunk.reading, chunk.reading.claim.session
-        reading.computed = chunk.lease.reused if logits is None else chunk.segment.end
-        self._cache.release(chunk.lease, reading.tokens[: reading.computed])
-        if logits is None or reading.computed == len(reading.tokens):
-            del self.readings[session]
+        prefetch, session = chunk.prefetch, chunk.prefetch.cache_key.session
+        prefetch.computed = chunk.allocation.reused if logits is None else chunk.segment.end
+        self._cache.release(chunk.allocation, prefetch.tokens[: prefetch.computed])
+        if logits is None or prefetch.computed == len(prefetch.tokens):
+            del self.prefetches[session]
         if logits:
-            self._answers[session] = (reading.tokens, logits[0].copy())
+            self._answers[session] = (prefetch.tokens, logits[0].copy())
             if len(self._answers) > MOST_ANSWERS:
                 del self._answers[next(iter(self._answers))]
 
-    def _wanted(self, reading: Reading) -> tuple[list[int], Claim]:
+    def _wanted(self, prefetch: Prefetch) -> tuple[list[int], CacheKey]:
         """The cache never reuses a last token, so one is added where no logits are needed."""
-        salt = reading.claim.salt and reading.claim.salt + bytes([self._runner.regime(len(reading.tokens))])
-        return reading.tokens + [0] * (not reading.is_whole), replace(reading.claim, salt=salt)
+        salt = prefetch.cache_key.salt and prefetch.cache_key.salt + bytes(
+            [self._runner.rope_variant(len(prefetch.tokens))]
+        )
+        return prefetch.tokens + [0] * (not prefetch.is_whole), replace(prefetch.cache_key, salt=salt)
 
-    def _is_restored(self, reading: Reading) -> bool:
-        if reading.lookups is None:
-            lookup = self._cache.look_for(*self._wanted(reading))
-            reading.lookups = [lookup] if lookup else []
-            self._watch(reading.lookups)
-        if not all(map(Future.done, reading.lookups)):
+    def _is_restored(self, prefetch: Prefetch) -> bool:
+        if prefetch.lookups is None:
+            lookup = self._cache.look_for(*self._wanted(prefetch))
+            prefetch.lookups = [lookup] if lookup else []
+            self._watch(prefetch.lookups)
+        if not all(map(Future.done, prefetch.lookups)):
             return False
-        if reading.restoring is None:
-            self._watch(restoring := self._cache.restore(*self._wanted(reading)))
-            reading.restoring = restoring
-        if reading.restoring and all(load.done() for load in reading.restoring):
-            self._cache.tend()  # they may have finished since it was last tended, and would still hold their pages
-            reading.restoring = []
-        return not reading.restoring
+        if prefetch.restoring is None:
+            self._watch(restoring := self._cache.restore(*self._wanted(prefetch)))
+            prefetch.restoring = restoring
+        if prefetch.restoring and all(load.done() for load in prefetch.restoring):
+            self._cache.poll()  # they may have finished since it was last tended, and would still hold their pages
+            prefetch.restoring = []
+        return not prefetch.restoring
 
-    def _chunk(self, reading: Reading, most: int, rows: int) -> Chunk | None:
-        tokens, lease = reading.tokens, self._cache.acquire(*self._wanted(reading))
+    def _chunk(self, prefetch: Prefetch, most: int, rows: int) -> Chunk | None:
+        tokens, allocation = prefetch.tokens, self._cache.acquire(*self._wanted(prefetch))
         # If what it had read is gone, memory is too short for it.
-        if lease is None or not reading.computed <= lease.reused < len(tokens):
-            if lease:
-                self._cache.release(lease, tokens[: lease.reused])
-            del self.readings[reading.claim.session]
+        if allocation is None or not prefetch.computed <= allocation.reused < len(tokens):
+            if allocation:
+                self._cache.release(allocation, tokens[: allocation.reused])
+            del self.prefetches[prefetch.cache_key.session]
             return None
-        own, stand_ins = tokens[lease.reused : lease.reused + most], reading.stand_ins
+        own, placeholders = tokens[allocation.reused : allocation.reused + most], prefetch.placeholders
         # Encoding an image is beyond any budget. It is begun only for someone who is typing, while no turn runs.
-        is_typed = reading.claim.purpose == "unsent"
-        if stand_ins and not (own := own[: stand_ins.ready(own, self._watch if is_typed and not rows else None)]):
-            self._cache.release(lease, tokens[: lease.reused])
-            if stand_ins.failure or not is_typed:
-                del self.readings[reading.claim.session]
+        is_typed = prefetch.cache_key.purpose == "unsent"
+        if placeholders and not (own := own[: placeholders.ready(own, self._watch if is_typed and not rows else None)]):
+            self._cache.release(allocation, tokens[: allocation.reused])
+            if placeholders.failure or not is_typed:
+                del self.prefetches[prefetch.cache_key.session]
             return None
-        logits = int(reading.is_whole and lease.reused + len(own) == len(tokens))
-        own, embeddings = stand_ins.resolve(own) if stand_ins else (own, {})
-        regime = self._runner.regime(len(tokens))
-        return Chunk(reading, lease, Segment(own, lease.reused, lease.pages, logits, regime, embeddings=embeddings))
+        logits = int(prefetch.is_whole and allocation.reused + len(own) == len(tokens))
+        own, embeddings = placeholders.resolve(own) if placeholders else (own, {})
+        rope_variant = self._runner.rope_variant(len(tokens))
+        return Chunk(
+            prefetch,
+            allocation,
+            Segment(own, allocation.reused, allocation.pages, logits, rope_variant, embeddings=embeddings),
+        )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from warmchat.cache.interface import Cache, Lease
+from warmchat.cache.interface import Allocation, Cache
 from warmchat.engine.placeholders import Watch
 from warmchat.engine.sequence import Sequence
 
@@ -23,10 +23,10 @@ class Scheduler:
         cache: Cache,
         step_tokens: int,
         shared_step_tokens: int,
-        regime: Callable[[int], int],
+        rope_variant: Callable[[int], int],
         watch: Watch,
     ) -> None:
-        self._cache, self._regime, self._watch = cache, regime, watch
+        self._cache, self._rope_variant, self._watch = cache, rope_variant, watch
         self.restoring: dict[Sequence, list[Future[Any]]] = {}  # they hold up no others
         self.step_tokens = self._widest_step = step_tokens
         self._shared_step_tokens, self._good_steps = shared_step_tokens, 0
@@ -58,11 +58,11 @@ class Scheduler:
             self._waiting.setdefault(sequence.owner, deque()).append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.lease:
+        if sequence.allocation:
             if sequence.search:
-                sequence.search.give_up_memory(self._cache, but=sequence.lease)
-            self._cache.release(sequence.lease, sequence.tokens[: sequence.computed])
-            sequence.lease = None
+                sequence.search.give_up_memory(self._cache, but=sequence.allocation)
+            self._cache.release(sequence.allocation, sequence.tokens[: sequence.computed])
+            sequence.allocation = None
             self.running.remove(sequence)
             return
         if self.restoring.pop(sequence, None):
@@ -99,7 +99,7 @@ class Scheduler:
             else:
                 self.remove(sequence)
                 self.add(sequence)
-        self._cache.tend()
+        self._cache.poll()
         cramped = [sequence for sequence in list(self.running) if not self._make_room(sequence)]
         while self._waiting and not cramped and self._admit_next():
             pass
@@ -132,9 +132,9 @@ class Scheduler:
 
     def _readable(self, sequence: Sequence, count: int) -> int:
         """How many of its next tokens need no embedding that is still to be computed."""
-        if sequence.stand_ins:
-            count = sequence.stand_ins.ready(sequence.tokens[sequence.computed :][:count], self._watch)
-            if sequence.stand_ins.failure:
+        if sequence.placeholders:
+            count = sequence.placeholders.ready(sequence.tokens[sequence.computed :][:count], self._watch)
+            if sequence.placeholders.failure:
                 self.stranded.append(sequence)
                 return 0
         return count
@@ -154,9 +154,9 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> bool:
         """False if it must sit this step out, as pages that are loading will soon be free."""
-        if sequence.lease and sequence.regime != self._regime(len(sequence.tokens)):
+        if sequence.allocation and sequence.rope_variant != self._rope_variant(len(sequence.tokens)):
             self._requeue(sequence)  # it is admitted again under its new regime, and read afresh
-        while sequence.lease and not self._grow(sequence, sequence.lease):
+        while sequence.allocation and not self._grow(sequence, sequence.allocation):
             if self._cache.is_restoring:
                 return False
             if sequence.beams and self.running == [sequence]:
@@ -165,17 +165,17 @@ class Scheduler:
             self._requeue(self._greediest())
         return True
 
-    def _grow(self, sequence: Sequence, lease: Lease) -> bool:
+    def _grow(self, sequence: Sequence, allocation: Allocation) -> bool:
         if sequence.search and sequence.beams:
             return sequence.search.place(self._cache, sequence.prompt_length)
-        return self._cache.grow(lease, len(sequence.tokens))
+        return self._cache.grow(allocation, len(sequence.tokens))
 
-    def _acquire(self, sequence: Sequence, reusable: list[int]) -> Lease | None:
-        lease = self._cache.acquire(reusable, sequence.claim)
-        if lease and not self._cache.grow(lease, len(sequence.tokens)):
-            self._cache.release(lease, reusable[: lease.reused])
+    def _acquire(self, sequence: Sequence, reusable: list[int]) -> Allocation | None:
+        allocation = self._cache.acquire(reusable, sequence.cache_key)
+        if allocation and not self._cache.grow(allocation, len(sequence.tokens)):
+            self._cache.release(allocation, reusable[: allocation.reused])
             return None
-        return lease
+        return allocation
 
     def _admit_next(self) -> bool:
         shares = Counter(sequence.owner for sequence in self.running)
@@ -185,18 +185,18 @@ class Scheduler:
         if sequence is None:
             return False
         owner = sequence.owner
-        sequence.regime = self._regime(len(sequence.tokens))
-        lease = None
+        sequence.rope_variant = self._rope_variant(len(sequence.tokens))
+        allocation = None
         if len(self.running) < self._most_running:
             reusable = sequence.tokens[: sequence.scoring.position] if sequence.scoring else sequence.tokens
-            if not sequence.restored and (loads := self._cache.restore(reusable, sequence.claim)):
+            if not sequence.restored and (loads := self._cache.restore(reusable, sequence.cache_key)):
                 self.remove(sequence)
                 sequence.restored, self.restoring[sequence] = True, loads
                 self._watch(loads)
                 return True
-            lease = self._acquire(sequence, reusable)
+            allocation = self._acquire(sequence, reusable)
             sequence.restored = False
-        if lease is None:
+        if allocation is None:
             # One that is waiting for its reader may wait for long, and only a search would lose its work.
             paused = [each for each in self.running if not (each.listener.has_room() or each.beams)]
             if not paused and max(shares.values(), default=0) < shares[owner] + 2:
@@ -206,11 +206,11 @@ class Scheduler:
         self.remove(sequence)
         if owner in self._waiting:
             self._waiting[owner] = self._waiting.pop(owner)
-        sequence.lease, sequence.computed, sequence.queued = lease, lease.reused, False
+        sequence.allocation, sequence.computed, sequence.queued = allocation, allocation.reused, False
         if (cached := sequence.counts.cached) is None:
-            sequence.counts.cached = min(sequence.prompt_length, lease.reused)
+            sequence.counts.cached = min(sequence.prompt_length, allocation.reused)
         elif not sequence.generated:
-            sequence.counts.cached = min(cached, lease.reused)
+            sequence.counts.cached = min(cached, allocation.reused)
         self.running.append(sequence)
         return True
 

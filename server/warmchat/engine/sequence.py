@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from warmchat.cache.interface import Claim, Lease
+from warmchat.cache.interface import Allocation, CacheKey
 from warmchat.engine.beams import BeamSearch
-from warmchat.engine.logits_processor import Steer
-from warmchat.engine.placeholders import StandIns
-from warmchat.engine.speculative.draft_tokens import Guess, Record
+from warmchat.engine.logits_processor import LogitsProcessor
+from warmchat.engine.placeholders import PlaceholderEmbeddings
+from warmchat.engine.speculative.draft_tokens import AcceptanceRates, DraftToken
 from warmchat.engine.stopping import Reason, StoppingCriterion
-from warmchat.sampling.params import Choice, Row, Sampling
+from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 from warmchat.sampling.sampler import choose
 
 
@@ -24,7 +24,7 @@ class Counts:
 class Scoring:
     """The prompt's tokens are to be scored. A cached position has no logits, so those are computed afresh."""
 
-    sampling: Sampling  # says what is wanted of each
+    sampling: SamplingParams  # says what is wanted of each
     position: int  # of the next to score, and never 0
 
 
@@ -36,7 +36,7 @@ class Listener(Protocol):
 
     def on_queued(self) -> None: ...
 
-    def on_reading(self, done: int, total: int) -> None: ...
+    def on_prefill(self, done: int, total: int) -> None: ...
 
     def on_prompt_token(self, position: int, choice: Choice) -> None: ...
 
@@ -53,32 +53,32 @@ class Sequence:
     prompt_length: int
     owner: bytes  # only sequences of one owner share KV, and owners share the engine fairly
     session: str
-    sampling: Sampling
+    sampling: SamplingParams
     criterion: StoppingCriterion
     listener: Listener
     alone: bool = False  # run beside no other sequence until the next token is chosen
     shared: int = 0  # leading tokens that are the server's own
     draft_tokens: int = 0  # the most to guess at a step
     hidden: int = 0  # leading tokens that the client must learn nothing of
-    steer: Steer | None = None
-    stand_ins: StandIns | None = None
+    logits_processor: LogitsProcessor | None = None
+    placeholders: PlaceholderEmbeddings | None = None
     scoring: Scoring | None = None  # until it is done
     search: BeamSearch | None = None  # the reply so far is then the leading beam's
 
     # The engine's own.
-    lease: Lease | None = None
-    regime: int = 0
+    allocation: Allocation | None = None
+    rope_variant: int = 0
     computed: int = 0  # leading tokens that have KV
     queued: bool = False
     restored: bool = False  # lower tiers have been asked since it last ran
     counts: Counts = field(default_factory=Counts)
-    draft: list[Guess] = field(default_factory=list)
+    draft: list[DraftToken] = field(default_factory=list)
     checked: int = 0  # how many of those get a row in this step
-    record: Record = field(default_factory=Record)
+    record: AcceptanceRates = field(default_factory=AcceptanceRates)
 
     @property
-    def claim(self) -> Claim:
-        return Claim(self.owner + bytes([self.regime]), self.session, self.shared)
+    def cache_key(self) -> CacheKey:
+        return CacheKey(self.owner + bytes([self.rope_variant]), self.session, self.shared)
 
     @property
     def most_guesses(self) -> int:
@@ -104,14 +104,14 @@ class Sequence:
     @property
     def needs_rows(self) -> bool:
         """Whether its logits must come to the host."""
-        return bool(self.steer or self.scoring or self.search or self.sampling.logits)
+        return bool(self.logits_processor or self.scoring or self.search or self.sampling.logits)
 
-    def choose(self, logits: Row) -> Choice:
-        steered = self.steer.apply(logits, self.reply) if self.steer else None
+    def choose(self, logits: LogitsRow) -> Choice:
+        steered = self.logits_processor.apply(logits, self.reply) if self.logits_processor else None
         return choose(logits, self.sampling, self.generated, steered)
 
     def follow_leader(self) -> None:
         assert self.search
         leader = self.search.leader
         self.tokens[self.prompt_length :] = leader.tokens
-        self.lease, self.computed = leader.lease, len(self.tokens) - 1
+        self.allocation, self.computed = leader.allocation, len(self.tokens) - 1

@@ -9,7 +9,7 @@ from warmchat.engine.prefetch import Chunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
 from warmchat.runners.interface import Accelerated, Choices, Runner, Segment
-from warmchat.sampling.params import Choice, Row
+from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.sampling.sampler import NOT_FINITE
 
 Pick = Callable[[], Choice]  # on the host, a row after a wrong guess is never sampled
@@ -18,22 +18,24 @@ Pick = Callable[[], Choice]  # on the host, a row after a wrong guess is never s
 class Outcome(NamedTuple):
     sequence: Sequence
     extended: int  # tokens of the plan
-    rows: list[Row]  # its logits, unless the device has chosen from them
+    rows: list[LogitsRow]  # its logits, unless the device has chosen from them
     chosen: list[Pick]
 
 
 def _segments(sequence: Sequence, count: int) -> list[Segment]:
-    assert sequence.lease
-    start, regime, prompt_length = sequence.computed, sequence.regime, sequence.prompt_length
+    assert sequence.allocation
+    start, rope_variant, prompt_length = sequence.computed, sequence.rope_variant, sequence.prompt_length
     if sequence.search and sequence.beams:
-        return [Segment(beam.tokens[-1:], start, beam.lease.pages, 1, regime) for beam in sequence.search.running]
+        return [
+            Segment(beam.tokens[-1:], start, beam.allocation.pages, 1, rope_variant) for beam in sequence.search.running
+        ]
     guesses = [guess.token for guess in sequence.draft[: sequence.checked]]
     tokens = sequence.tokens[start : start + count] + guesses
     logits = 1 + len(guesses) if count == sequence.pending else 0
     if sequence.scoring:
         logits = max(logits, start + count - (sequence.scoring.position - 1))
-    tokens, embeddings = sequence.stand_ins.resolve(tokens) if sequence.stand_ins else (tokens, {})
-    return [Segment(tokens, start, sequence.lease.pages, logits, regime, prompt_length, embeddings)]
+    tokens, embeddings = sequence.placeholders.resolve(tokens) if sequence.placeholders else (tokens, {})
+    return [Segment(tokens, start, sequence.allocation.pages, logits, rope_variant, prompt_length, embeddings)]
 
 
 def _chosen(choice: Choice | None) -> Choice:
@@ -51,7 +53,7 @@ class Step:
         self.plan = plan = on_device + [entry for entry in plan if not fast or entry[0].needs_rows]
         self.chunks = chunks
         if after and fast:
-            own = [[Segment([0], len(each.tokens), each.lease.pages)] for each, _ in plan if each.lease]
+            own = [[Segment([0], len(each.tokens), each.allocation.pages)] for each, _ in plan if each.allocation]
             self._logits = fast.submit([segment for (segment,) in own], after._choices)
         else:
             own = [_segments(sequence, count) for sequence, count in plan]
@@ -67,7 +69,7 @@ class Step:
         only_decodes = not chunks and all(len(each[0].tokens) == each[0].logits == 1 for each in own)
         self.can_be_followed = bool(fast and fast.parts["attention"] and only_decodes and on_device == plan)
 
-    def collect(self) -> tuple[list[Outcome], list[list[Row]]]:
+    def collect(self) -> tuple[list[Outcome], list[list[LogitsRow]]]:
         """The outcome for each sequence of the plan, and the logits of each chunk."""
         wanted = [chunk.segment.logits for chunk in self.chunks]
         choices = self._choices.collect() if self._choices else []

@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Callable, Sequence
 
-from warmchat.output.detokenizer import DeltaTracker
+from warmchat.output.detokenizer import Detokenizer
 from warmchat.output.vocabulary import Vocabulary
 
 
 class BeamStops:
     """Only a tracker knows whether one counts. One follows what all beams agree on, and a copy of it reads the rest."""
 
-    def __init__(self, endings: Sequence[str], vocabulary: Vocabulary, new_tracker: Callable[[], DeltaTracker]) -> None:
+    def __init__(self, endings: Sequence[str], vocabulary: Vocabulary, new_tracker: Callable[[], Detokenizer]) -> None:
         self._endings = [ending.encode() for ending in endings]
         self._vocabulary, self._new_tracker = vocabulary, new_tracker
         self._tracker = new_tracker()

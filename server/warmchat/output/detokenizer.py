@@ -9,7 +9,7 @@ from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Call
 
 
-class DeltaTracker:
+class Detokenizer:
     def __init__(
         self,
         vocabulary: Vocabulary,

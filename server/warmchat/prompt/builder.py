@@ -8,10 +8,10 @@ from functools import cached_property, lru_cache
 
 from warmchat.cache.interface import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
-from warmchat.engine.placeholders import StandIn
+from warmchat.engine.placeholders import Placeholder
 from warmchat.prompt.history import Dialogue, Rule, read_path
 from warmchat.prompt.multimodal.images import Picture
-from warmchat.prompt.multimodal.inputs import Inserts
+from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
 from warmchat.prompt.tokenizer import Encoder, Memo
 from warmchat.protocol.errors import Refusal
@@ -34,7 +34,7 @@ class Prompt:
     shared: int = 0  # leading tokens that are the server's own
     hidden: int = 0  # leading tokens that the client must learn nothing of
     text: str = ""  # as the template wrote it
-    stand_ins: Mapping[int, StandIn] = field(default_factory=dict)
+    placeholders: Mapping[int, Placeholder] = field(default_factory=dict)
 
 
 def _may_reveal(options: Options) -> bool:
@@ -70,9 +70,9 @@ class PromptBuilder:
         context: int,
         system_prompt: str | None,
         vocabulary: int,
-        inserts: Inserts | None = None,
+        multimodal: MultimodalInputs | None = None,
     ) -> None:
-        self.template, self._encoder, self.inserts = template, encoder, inserts or Inserts()
+        self.template, self._encoder, self.multimodal = template, encoder, multimodal or MultimodalInputs()
         self._context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
         self._hopeless = context * encoder.longest_token  # a text longer than this is not worth tokenising
         self.server_tokens = lru_cache(32)(self._server_tokens)
@@ -86,7 +86,7 @@ class PromptBuilder:
     def check(self, options: Options) -> None:
         """Refuse options that no prompt could be built with."""
         self.template.check(options)
-        self.inserts.soft_prompt(options.soft_prompt)
+        self.multimodal.soft_prompt(options.soft_prompt)
 
     def recall(self, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule) -> Prompt | None:
         """The last prompt, if `build` would make it again. This is quick, so a `send` that was prepared is too."""
@@ -96,7 +96,7 @@ class PromptBuilder:
     def build(
         self, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule = read_path
     ) -> Prompt:
-        dialogue, soft = rule(path, self._system_prompt), self.inserts.soft_prompt(options.soft_prompt)
+        dialogue, soft = rule(path, self._system_prompt), self.multimodal.soft_prompt(options.soft_prompt)
         self.template.check(options)
         memo.next_prompt()
         budget = self._context - min(options.max_tokens or REPLY_ROOM, self._context // 4)
@@ -123,9 +123,11 @@ class PromptBuilder:
             other = rule(path, f"{self._system_prompt} 7")
             changed = self._encode(*self._write(other, first, options, today, memo), other, memo)
             hidden = max(shared, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
-        stand_ins = dict(item for table in (soft, *(each.stand_ins for each in pictures)) for item in table.items())
+        placeholders = dict(
+            item for table in (soft, *(each.placeholders for each in pictures)) for item in table.items()
+        )
         dropped = sum(map(len, dialogue.exchanges[:first]))
-        prompt = Prompt(tokens, dialogue.opening, dropped, shared, max(hidden, len(soft)), text, stand_ins)
+        prompt = Prompt(tokens, dialogue.opening, dropped, shared, max(hidden, len(soft)), text, placeholders)
         memo.last = (_source(path, options, today, rule), prompt)
         return prompt
 
@@ -134,15 +136,15 @@ class PromptBuilder:
     ) -> tuple[str, list[Picture]]:
         messages = dialogue.messages(first)
         text = self.template.render(messages, dialogue.opening, today, self._encoder.escape, options)
-        pictures = self.inserts.of(messages, memo)
-        return self.inserts.expand(text, pictures), pictures
+        pictures = self.multimodal.of(messages, memo)
+        return self.multimodal.expand(text, pictures), pictures
 
     def _encode(self, text: str, pictures: list[Picture], dialogue: Dialogue, memo: Memo) -> list[int]:
         tokens = self._encoder.encode(text, memo)
         opening = self._encoder.text(dialogue.opening[: self._hopeless]) if self.template.for_encoder else []
         if (highest := max(tokens + opening, default=0)) >= self._vocabulary:  # it would fail everyone's step
             raise Refusal("invalid", f"content: the model has no embedding for token {highest}", field="content")
-        tokens = self.inserts.stand_in(tokens, pictures)
+        tokens = self.multimodal.stand_in(tokens, pictures)
         # The id after the vocabulary's last tells the runner where the decoder starts.
         return [*tokens, self._vocabulary, *opening] if self.template.for_encoder and tokens else tokens
 
@@ -185,7 +187,7 @@ class PromptBuilder:
         key = (message["id"], len(text))  # a running reply grows under the same id
         if (size := known.get(key)) is None:
             size = self._context if len(text) > self._hopeless else self._encoder.count(text)
-            size += sum(len(picture.stand_ins) for picture in self.inserts.of([message], memo))
+            size += sum(len(picture.placeholders) for picture in self.multimodal.of([message], memo))
             size += sum(
                 self._encoder.count(str(call["function"])[: self._hopeless]) for call in message.get("tool_calls", ())
             )

@@ -30,7 +30,7 @@ class Segment:
     start: int
     pages: Sequence[int]  # from the sequence's lease
     logits: int = 1  # how many of the last rows' logits are wanted
-    regime: int = 0  # see `Runner.regime`
+    rope_variant: int = 0  # see `Runner.regime`
     prompt_length: int = 0  # a runner that cannot go back to just any length saves its state near here
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
     read_only: bool = False  # score tokens that are already cached, and write nothing
@@ -67,7 +67,7 @@ class Runner(Protocol):
     def open_cache(self, memory: int) -> Cache:
         """Drop any KV, and set aside at most `memory` bytes for it."""
 
-    def regime(self, length: int) -> int:
+    def rope_variant(self, length: int) -> int:
         """Names the position encoding of a sequence this long. KV is only good within its own regime."""
 
     def submit(self, batch: Sequence[Segment]) -> Logits:

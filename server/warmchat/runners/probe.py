@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.errors import Unsuitable
 from warmchat.runners.interface import Runner, Segment
 
@@ -34,14 +34,14 @@ def probe(runner: Runner, expected: NDArray[np.float32], state_bytes: int = 0, l
     tokens = probe_tokens(expected.shape[1], len(expected))
     cache = runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes + 2 * state_bytes)
     sequences = [[*lead, *tokens[::-1]], [*lead, *tokens]]
-    leases = [cache.acquire(sequence, Claim(b"probe", str(index))) for index, sequence in enumerate(sequences)]
+    allocations = [cache.acquire(sequence, CacheKey(b"probe", str(index))) for index, sequence in enumerate(sequences)]
     rows = []
     length = len(lead) + len(tokens)
     for start, end in itertools.pairwise((0, length // 3, length - 1, length)):
         batch = [
-            Segment(sequence[start:end], start, lease.pages, logits=end - start)
-            for sequence, lease in zip(sequences, leases, strict=True)
-            if lease
+            Segment(sequence[start:end], start, allocation.pages, logits=end - start)
+            for sequence, allocation in zip(sequences, allocations, strict=True)
+            if allocation
         ]
         rows.append(runner.submit(batch).collect()[end - start :])
     error = relative_error(np.concatenate(rows)[len(lead) :], expected)

@@ -18,7 +18,7 @@ from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint, Progress
 from warmchat.models.gptq import is_gptq, load_gptq
 from warmchat.models.pretrained import load_pretrained
-from warmchat.runners.cpu.packed_weights import load_quantised
+from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.cuda.part_checks import switch_on_parts
 from warmchat.runners.hf.internals import long_rope_limit
@@ -71,7 +71,7 @@ def _closed_on_failure(runner: Runner) -> Iterator[None]:
 
 
 def _fused(checkpoint: Checkpoint, context: int, threads: int, cache_dir: Path, progress: Progress) -> Runner:
-    packed = load_quantised(checkpoint, cache_dir, progress)
+    packed = load_packed(checkpoint, cache_dir, progress)
     progress("Preparing kernels", 0, 0)
     runner = FusedRunner(packed, max(context, PROBE_LENGTH), threads)
     with _closed_on_failure(runner):
@@ -107,11 +107,11 @@ def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
     """One that can take fast parts, where Triton can run."""
     if device.startswith("cuda"):
         try:
-            from warmchat.runners.cuda.runner import GpuRunner
+            from warmchat.runners.cuda.runner import CudaRunner
         except ImportError as error:
             log.warning("Running the reference path, as Triton cannot be used: %s", first_line(error))
         else:
-            return GpuRunner(model, device, precision)
+            return CudaRunner(model, device, precision)
     return PackedRunner(model, device, precision)
 
 

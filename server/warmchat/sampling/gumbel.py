@@ -5,7 +5,7 @@ import math
 import numba
 import numpy as np
 
-from warmchat.sampling.params import Row
+from warmchat.sampling.params import LogitsRow
 
 # Noise above RARE_NOISE needs a uniform draw above RARE_DRAW, so most tokens are ruled out without a logarithm.
 RARE_NOISE = 6.0
@@ -32,7 +32,7 @@ def _uniform(key: np.uint64, token: int) -> float:
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
-def gumbel_argmax(logits: Row, likeliest: int, floor: float, temperature: float, seed: int, position: int) -> int:
+def gumbel_argmax(logits: LogitsRow, likeliest: int, floor: float, temperature: float, seed: int, position: int) -> int:
     """Sample among the tokens whose logit is at least `floor`."""
     key = _draw(_mix(np.uint64(seed)), position)
     top = np.float64(logits[likeliest])

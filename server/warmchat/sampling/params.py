@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-Row = NDArray[np.float32]
+LogitsRow = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
@@ -24,7 +24,7 @@ class Choice:
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()  # likeliest first
-    logits: Row | None = field(default=None, compare=False)
+    logits: LogitsRow | None = field(default=None, compare=False)
 
 
-Draw = tuple[Sampling, int]  # and the position in the reply
+Draw = tuple[SamplingParams, int]  # and the position in the reply

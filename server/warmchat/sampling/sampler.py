@@ -3,7 +3,7 @@
 import numpy as np
 
 from warmchat.sampling.gumbel import gumbel_argmax
-from warmchat.sampling.params import Choice, Row, Sampling
+from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 
 NOT_FINITE = "the model's logits are not finite"
 LOWEST = float(np.finfo(np.float32).min)  # JSON has no infinity
@@ -16,7 +16,7 @@ class NoChoice(Exception):
         super().__init__(message)
 
 
-def _nucleus_floor(logits: Row, top: float, sampling: Sampling) -> float:
+def _nucleus_floor(logits: LogitsRow, top: float, sampling: SamplingParams) -> float:
     with np.errstate(over="ignore"):
         weights = np.exp((logits - top) / max(sampling.temperature, 1e-30))
     total = weights.sum(dtype=np.float64)
@@ -27,7 +27,7 @@ def _nucleus_floor(logits: Row, top: float, sampling: Sampling) -> float:
     return float(logits[order[min(int(last), len(order) - 1)]])
 
 
-def logit_floor(logits: Row, top: float, sampling: Sampling) -> float:
+def logit_floor(logits: LogitsRow, top: float, sampling: SamplingParams) -> float:
     """The lowest logit left by `top_k`, then `top_p`, then `min_p`: transformers' order."""
     floor = -np.inf
     if 0 < sampling.top_k < len(logits):
@@ -40,14 +40,14 @@ def logit_floor(logits: Row, top: float, sampling: Sampling) -> float:
     return floor
 
 
-def log_total(logits: Row) -> float:
+def log_total(logits: LogitsRow) -> float:
     """What is taken from each logit to give its log-probability."""
     if not np.isfinite(top := float(logits.max())):
         raise FloatingPointError(NOT_FINITE)
     return top + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
 
 
-def scored(logits: Row, token: int, sampling: Sampling) -> Choice:
+def scored(logits: LogitsRow, token: int, sampling: SamplingParams) -> Choice:
     """`token`, with whatever `sampling` asks to know of the model's own opinion."""
     row = logits.copy() if sampling.logits else None
     if sampling.logprobs is None:
@@ -59,7 +59,7 @@ def scored(logits: Row, token: int, sampling: Sampling) -> Choice:
     return Choice(token, max(LOWEST, float(logits[token]) - offset), tuple(scores), row)
 
 
-def choose(logits: Row, sampling: Sampling, position: int, steered: Row | None = None) -> Choice:
+def choose(logits: LogitsRow, sampling: SamplingParams, position: int, steered: LogitsRow | None = None) -> Choice:
     """`position` counts from the start of the reply. The token is drawn from `steered`, if that is given."""
     drawn = logits if steered is None else steered
     token = int(drawn.argmax())  # a NaN wins

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, Literal
 
-from warmchat.cache.interface import EVERYONE, NO_SESSION, Claim
+from warmchat.cache.interface import EVERYONE, NO_SESSION, CacheKey
 from warmchat.cache.paged import PagedCache
 from warmchat.engine import sequence
 from warmchat.engine.loop import Engine
-from warmchat.engine.placeholders import StandIns
-from warmchat.engine.prefetch import Reading
+from warmchat.engine.placeholders import PlaceholderEmbeddings
+from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.metrics import Metrics
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 from warmchat.serving.job import Job
 from warmchat.serving.meter import Meter
 from warmchat.serving.model import LoadedModel
@@ -31,7 +31,7 @@ class Generator:
     def __init__(self, model: LoadedModel, metrics: Metrics) -> None:
         self.model, self.metrics = model, metrics
         self._courier = Courier(asyncio.get_running_loop())
-        self.engine = Engine(model.runner, model.cache, self._courier.after_step, model.proposers(), model.row_cost)
+        self.engine = Engine(model.runner, model.cache, self._courier.after_step, model.proposers(), model.token_cost)
         self.engine.start()
 
     def resolve(self, options: Options, held: dict[str, Any]) -> Options:
@@ -48,13 +48,13 @@ class Generator:
         reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position, meter)
         if job.has_grammar:
             reply.check_with(job.fault_in, said)
-        stand_ins = StandIns(prompt.stand_ins) if prompt.stand_ins else None
+        placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         scoring = None
         if options.prompt_logprobs is not None:
             listed = prompt.tokens[prompt.hidden :]
-            reply.begin_prompt_scores(list(map(stand_ins.token, listed)) if stand_ins else listed)
+            reply.begin_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
         if options.scores_prompt and prompt.hidden + 1 < len(prompt.tokens):
-            wanted = Sampling(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
+            wanted = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
             scoring = sequence.Scoring(wanted, prompt.hidden + 1)
         self.engine.add(
             sequence.Sequence(
@@ -62,15 +62,15 @@ class Generator:
                 prompt_length=len(prompt.tokens),
                 owner=self._salt(owner),
                 session=session,
-                sampling=Sampling(**options.model_dump(include=set(Sampling.__slots__), exclude_none=True)),
+                sampling=SamplingParams(**options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)),
                 criterion=criterion,
                 listener=reply,
                 alone=alone,
                 shared=prompt.shared,
                 draft_tokens=options.draft_tokens or 0,
                 hidden=prompt.hidden,
-                steer=job.steering,
-                stand_ins=stand_ins,
+                logits_processor=job.steering,
+                placeholders=placeholders,
                 scoring=scoring,
                 search=search,
             )
@@ -80,19 +80,19 @@ class Generator:
     def read(self, prompt: Prompt, owner: str, session: str, part: Literal["history", "typing", "whole"]) -> None:
         """Read a prompt ahead. Unless it is `whole`, its last message's end is left out, as more will be typed."""
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
-        claim = Claim(self._salt(owner), session, prompt.shared, "spare" if part == "history" else "unsent")
+        cache_key = CacheKey(self._salt(owner), session, prompt.shared, "spare" if part == "history" else "unsent")
         if tokens and not self.model.prompts.template.for_encoder:  # each word changes all that an encoder has made
-            stand_ins = StandIns(prompt.stand_ins) if prompt.stand_ins else None
-            self.engine.read(Reading(tokens, claim, part == "whole", stand_ins))
+            placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
+            self.engine.read(Prefetch(tokens, cache_key, part == "whole", placeholders))
 
     def read_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
         if tokens and isinstance(self.model.cache, PagedCache):
-            self.engine.read(Reading(tokens, Claim(EVERYONE, NO_SESSION, len(tokens), "spare")))
+            self.engine.read(Prefetch(tokens, CacheKey(EVERYONE, NO_SESSION, len(tokens), "spare")))
 
     def close(self) -> None:
         self.engine.close()
-        if pictures := self.model.prompts.inserts.pictures:
+        if pictures := self.model.prompts.multimodal.pictures:
             pictures.close()
 
     def _salt(self, owner: str) -> bytes:

@@ -5,14 +5,14 @@ from typing import Literal
 
 from warmchat.constraints import tool_grammar
 from warmchat.constraints.grammar import Grammar, Unenforceable
-from warmchat.constraints.logits_processor import Steering, steers
+from warmchat.constraints.logits_processor import OptionsProcessor, needs_logits_processor
 from warmchat.constraints.validation import violation
 from warmchat.engine.beams import BeamSearch
 from warmchat.output.beam_stops import BeamStops
-from warmchat.output.detokenizer import DeltaTracker
+from warmchat.output.detokenizer import Detokenizer
 from warmchat.output.parsers.markup import END_CALL, THINK, Parser, opens_thought
 from warmchat.output.parsers.tags import Calls, TagParser
-from warmchat.output.parsers.transformers_parser import DeclaredParser
+from warmchat.output.parsers.transformers_parser import TransformersParser
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.template_sources import PLAIN, RAW
 from warmchat.protocol.errors import Refusal, bad_option
@@ -23,7 +23,7 @@ from warmchat.serving.model import LoadedModel
 
 def is_plain(options: Options) -> bool:
     """Whether a job with these options is made in no time. Any other belongs on a worker thread."""
-    return not (steers(options) or options.tools or options.beams or options.json_schema is not None)
+    return not (needs_logits_processor(options) or options.tools or options.beams or options.json_schema is not None)
 
 
 class Job:
@@ -39,10 +39,12 @@ class Job:
         self._is_thinking = opens_thought(prompt.text) and not prompt.opening
         self._check()
         self._grammar = self._compile() if reply else None
-        self.steering: Steering | None = None
-        if reply and (self._grammar or steers(options)):
+        self.steering: OptionsProcessor | None = None
+        if reply and (self._grammar or needs_logits_processor(options)):
             size = model.runner.vocabulary
-            self.steering = Steering(options, self._seen(), self.end_tokens, model.vocabulary, size, self._grammar)
+            self.steering = OptionsProcessor(
+                options, self._seen(), self.end_tokens, model.vocabulary, size, self._grammar
+            )
         self._beam_stops: BeamStops | None = None
         if reply and (options.beams or 1) > 1:
             endings = self._stops + [END_CALL] * (options.parallel_tool_calls is False)
@@ -52,11 +54,11 @@ class Job:
     def has_grammar(self) -> bool:
         return self._grammar is not None
 
-    def tracker(self) -> DeltaTracker:
+    def tracker(self) -> Detokenizer:
         prompt, options, template = self.prompt, self.options, self._template
         carries_on = bool(prompt.opening) or template.source == RAW
         has_space = template.source == PLAIN or template.space_before_reply == " " or tool_grammar.fills_reply(options)
-        return DeltaTracker(
+        return Detokenizer(
             self._model.vocabulary,
             self._stops,
             self.end_tokens,
@@ -108,7 +110,9 @@ class Job:
         if options.scores_prompt and self._template.for_encoder:
             name = "prompt_logits" if options.prompt_logits else "prompt_logprobs"
             raise bad_option("unsupported", name, "an encoder-decoder model does not predict its prompt")
-        if (options.beams or 1) > 1 and runner.regime(length) != runner.regime(length + max(0, self.max_tokens - 1)):
+        if (options.beams or 1) > 1 and runner.rope_variant(length) != runner.rope_variant(
+            length + max(0, self.max_tokens - 1)
+        ):
             reason = "the reply could reach the length at which this model's positions change: lower max_tokens"
             raise bad_option("unsupported", "beams", reason)
 
@@ -150,7 +154,7 @@ class Job:
         )
         if model.response_parser and not is_own:
             parser = model.response_parser(prefix=prompt.text, tools=[tool.given() for tool in options.tools or ()])
-            return DeclaredParser(parser, model.vocabulary.specials, may_call=options.may_call)
+            return TransformersParser(parser, model.vocabulary.specials, may_call=options.may_call)
         start: Literal["fresh", "thinking", "speaking"] = "thinking" if self._is_thinking else "fresh"
         return TagParser(options.tools or (), self._place_of_calls(), "speaking" if prompt.opening else start)
 

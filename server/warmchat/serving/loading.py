@@ -17,7 +17,7 @@ from warmchat.models.checkpoint import Checkpoint, Progress, find_checkpoint
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.prompt.multimodal.images import load_pictures
-from warmchat.prompt.multimodal.inputs import Inserts
+from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.multimodal.soft_prompts import load_soft_prompts
 from warmchat.prompt.template import Template
 from warmchat.prompt.tokenizer import Encoder, Memo
@@ -28,9 +28,9 @@ from warmchat.runners.interface import Runner
 from warmchat.runners.selection import choose_runner
 from warmchat.serving.job import Job
 from warmchat.serving.kv_memory import add_tiers, open_caches
-from warmchat.serving.model import Draft, LoadedModel
+from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
-from warmchat.serving.profiling import warm_up
+from warmchat.serving.profiling import profile_steps
 from warmchat.settings import Settings
 
 UNSTATED_CONTEXT = 4096
@@ -121,14 +121,14 @@ def assemble(
     fingerprint: str,
     generation_config: dict[str, Any],
     draft_runner: Runner | None = None,
-    inserts: Inserts | None = None,
+    multimodal: MultimodalInputs | None = None,
 ) -> LoadedModel:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context)
     add_tiers(cache, runner, fingerprint, settings, context)
-    template.sees = bool(inserts and inserts.pictures)
+    template.sees = bool(multimodal and multimodal.pictures)
     encoder = Encoder(backend, template.text, tokenizer.unk_token)
     vocabulary = Vocabulary(backend)
     end_tokens = _end_tokens(generation_config.get("eos_token_id"), tokenizer.eos_token_id)
@@ -139,13 +139,13 @@ def assemble(
         context=context,
         runner=runner,
         cache=cache,
-        prompts=PromptBuilder(template, encoder, context, settings.system_prompt, runner.vocabulary, inserts),
+        prompts=PromptBuilder(template, encoder, context, settings.system_prompt, runner.vocabulary, multimodal),
         vocabulary=vocabulary,
         end_tokens=end_tokens,
         grammars=Grammars(vocabulary, runner.vocabulary, end_tokens),
         response_parser=tokenizer.get_response_parser if is_declared else None,
         defaults=settings.default_options.over(_model_defaults(generation_config)),
-        draft=Draft(draft_runner, draft_caches[0], context) if draft_runner else None,
+        draft=LoadedDraft(draft_runner, draft_caches[0], context) if draft_runner else None,
     )
 
 
@@ -169,15 +169,15 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     draft_runner = _runner(small, settings, context, progress) if small else None
     pictures = load_pictures(checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels)
     progress("Warming up", 0, 0)
-    inserts = Inserts(pictures, soft_prompts)
+    multimodal = MultimodalInputs(pictures, soft_prompts)
     model = assemble(
-        settings, tokenizer, template, runner, context, checkpoint.fingerprint, config, draft_runner, inserts
+        settings, tokenizer, template, runner, context, checkpoint.fingerprint, config, draft_runner, multimodal
     )
     _try_a_turn(model, settings.default_options)
-    costs, draft = warm_up(runner, model.cache), model.draft
+    costs, draft = profile_steps(runner, model.cache), model.draft
     if draft and small:
         if not (isinstance(model.cache, PagedCache) and isinstance(draft.cache, PagedCache)):
             raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
-        step_cost = warm_up(draft.runner, draft.cache).step / costs.step
+        step_cost = profile_steps(draft.runner, draft.cache).step / costs.step
         draft = replace(draft, context=min(draft.context, small.context or context), step_cost=step_cost)
-    return replace(model, row_cost=costs.row, draft=draft)
+    return replace(model, token_cost=costs.row, draft=draft)

@@ -7,7 +7,7 @@ from typing import Any
 from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.constraints.grammar import Grammars
-from warmchat.engine.costs import RowCost
+from warmchat.engine.costs import TokenCost
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.forced import Forced
 from warmchat.engine.speculative.lookup import Lookup
@@ -21,7 +21,7 @@ SURE_LOOKUP = 0.7  # beside a draft model, only a lookup this likely is better t
 
 
 @dataclass(frozen=True)
-class Draft:
+class LoadedDraft:
     runner: Runner
     cache: Cache
     context: int
@@ -41,8 +41,8 @@ class LoadedModel:
     defaults: Options
     grammars: Grammars
     response_parser: Callable[..., Any] | None = None  # makes transformers' own, if the tokenizer declares one
-    draft: Draft | None = None
-    row_cost: RowCost = field(default_factory=RowCost)
+    draft: LoadedDraft | None = None
+    token_cost: TokenCost = field(default_factory=TokenCost)
 
     def proposers(self) -> list[Proposer]:
         if not isinstance(self.cache, PagedCache):  # it may be unable to take a wrong guess back

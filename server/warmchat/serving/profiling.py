@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
-from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, Claim
-from warmchat.engine.costs import EARLY_ROWS, RowCost
+from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, CacheKey
+from warmchat.engine.costs import EARLY_ROWS, TokenCost
 from warmchat.runners.interface import Accelerated, Runner, Segment
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 
 LATE_ROWS = 12
@@ -16,28 +16,28 @@ LEAST_EARLY_COST, LEAST_LATE_COST = 0.03, 0.005  # the host has work for each ro
 
 
 @dataclass(frozen=True, slots=True)
-class Costs:
+class StepCosts:
     step: float  # seconds for a step of one row
-    row: RowCost
+    row: TokenCost
 
 
-def warm_up(runner: Runner, cache: Cache) -> Costs:
+def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
     if isinstance(runner, Accelerated):
         runner.rehearse()
     most = min(EARLY_ROWS + LATE_ROWS, cache.capacity, runner.step_tokens)
     best, deadline = dict.fromkeys((1, EARLY_ROWS, most), float("inf")), time.monotonic() + LONGEST_SECONDS
     for attempt in range(TRIES):
         for count in best:
-            lease = cache.acquire([0] * count, Claim(EVERYONE, NO_SESSION))
-            assert lease
+            allocation = cache.acquire([0] * count, CacheKey(EVERYONE, NO_SESSION))
+            assert allocation
             started = time.perf_counter()
             # Only one row is fetched, as a device that samples for itself fetches none.
-            logits = runner.submit([Segment([0] * count, 0, lease.pages, count)]).collect(count - 1)
+            logits = runner.submit([Segment([0] * count, 0, allocation.pages, count)]).collect(count - 1)
             best[count] = min(best[count], time.perf_counter() - started)
-            cache.release(lease, [])
+            cache.release(allocation, [])
         if attempt and time.monotonic() > deadline:
             break
-    choose(logits[0], Sampling(temperature=1), 0)
+    choose(logits[0], SamplingParams(temperature=1), 0)
     early = (best[EARLY_ROWS] - best[1]) / best[1] / (EARLY_ROWS - 1)
     late = max(LEAST_LATE_COST, (best[most] - best[EARLY_ROWS]) / best[1] / (most - EARLY_ROWS))
-    return Costs(best[1], RowCost(min(late, max(LEAST_EARLY_COST, early)), late))
+    return StepCosts(best[1], TokenCost(min(late, max(LEAST_EARLY_COST, early)), late))

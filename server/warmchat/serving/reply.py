@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason, StoppingCriterion
-from warmchat.output.detokenizer import DeltaTracker
+from warmchat.output.detokenizer import Detokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, Call, PromptScore, TokenScore
 from warmchat.sampling.params import Choice
@@ -90,7 +90,7 @@ class Reply:
 
     def __init__(
         self,
-        tracker: DeltaTracker,
+        tracker: Detokenizer,
         vocabulary: Vocabulary,
         criterion: StoppingCriterion,
         courier: Courier,
@@ -164,7 +164,7 @@ class Reply:
     def on_queued(self) -> None:
         self._post(Update(status={"state": "queued"}))
 
-    def on_reading(self, done: int, total: int) -> None:
+    def on_prefill(self, done: int, total: int) -> None:
         self._post(Update(status={"state": "reading", "done": done, "total": total}))
 
     def on_prompt_token(self, position: int, choice: Choice) -> None:

@@ -13,7 +13,7 @@ from warmchat.protocol.messages import text_of
 from warmchat.serving.job import Job
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, held_along, place, title_of
-from warmchat.sessions.record import Record, prompt_digest
+from warmchat.sessions.record import TurnRecord, prompt_digest
 from warmchat.sessions.services import Services
 from warmchat.store.interface import Meta
 
@@ -21,7 +21,7 @@ TURN_BYTES = 64  # what is remembered of a turn, beside its key
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class AdmittedTurn:
     """A valid turn that has changed nothing yet."""
 
     placement: Placement
@@ -29,7 +29,7 @@ class Draft:
     job: Job | None  # None if there is nothing to compute
 
 
-class Intake:
+class Admission:
     def __init__(self, services: Services, log: SessionLog, send: Send) -> None:
         self._services, self._log, self._send = services, log, send
         self._arrived = time.time()
@@ -42,7 +42,7 @@ class Intake:
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
-    async def draft(self, memo: Memo, *, admitted: bool = False) -> Draft:
+    async def draft(self, memo: Memo, *, admitted: bool = False) -> AdmittedTurn:
         """A send that was `admitted` by an earlier draft is not held to the size limit again."""
         settings, generator = self._services.settings, self._services.generator
         send, is_fixed = self._send, settings.system_prompt is not None
@@ -60,12 +60,12 @@ class Intake:
         await self._services.check_images(owner, send.images(), memo)
         if not (send.reply or send.options.scores_prompt):
             generator.model.prompts.check(send.options)
-            return Draft(placement, meta, None)
+            return AdmittedTurn(placement, meta, None)
         # The date is the session's, so that midnight does not change the prompt's beginning.
         options, today = generator.resolve(send.options, held_along(placement.path)), date.fromtimestamp(meta.created)
         job = await self._services.build_job(owner, placement.path, options, today, memo, reply=send.reply)
         prompt = job.prompt
-        record = Record(
+        record = TurnRecord(
             options=options.given(),
             date=today.isoformat(),
             model=generator.model.fingerprint,
@@ -76,9 +76,9 @@ class Intake:
             started=self._arrived,
             reply=send.reply,
         )
-        return Draft(placement, replace(meta, running=asdict(record)), job)
+        return AdmittedTurn(placement, replace(meta, running=asdict(record)), job)
 
-    async def commit(self, draft: Draft) -> None:
+    async def commit(self, draft: AdmittedTurn) -> None:
         turn, added, last = self._send.turn, draft.placement.added, draft.placement.path[-1]
         entries: list[Entry] = [
             ({"type": "turn.started", "turn": turn, "messages": [*added, last] if self._send.reply else added}, None)

@@ -20,7 +20,7 @@ WATCH_SECONDS = 1.0  # between looks at another server's lease
 INTERRUPT_SECONDS = 30.0  # the most that one step of a slow model is waited for
 
 
-class Custody:
+class Ownership:
     def __init__(
         self,
         services: Services,

@@ -25,7 +25,7 @@ AFTER_TURN_SECONDS = 0.05  # a program that sends its next turn at once gains no
 PLACEHOLDER = "?"
 
 
-class Lookahead:
+class ReadAhead:
     """Frames only replace what is wanted. One task builds prompts from it, so those that queue up cost nothing."""
 
     def __init__(self, services: Services, session_log: SessionLog, memo: Memo) -> None:

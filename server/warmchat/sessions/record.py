@@ -13,7 +13,7 @@ def prompt_digest(prompt: Prompt) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class TurnRecord:
     options: dict[str, Any]  # resolved, seed included
     date: str  # the day that the template was told it is
     model: str  # the model's fingerprint

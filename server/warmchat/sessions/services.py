@@ -100,7 +100,7 @@ class Services:
     async def check_images(self, owner: str, images: Iterable[tuple[str, ImageUrl]], memo: Memo) -> None:
         """Refuse an image that cannot be read by its field, before it is stored and spoils its path."""
         for place, image in images:
-            await self._on_worker(owner, partial(self.generator.model.prompts.inserts.open, image, memo, place))
+            await self._on_worker(owner, partial(self.generator.model.prompts.multimodal.open, image, memo, place))
 
     async def _on_worker(self, owner: str, work: Callable[[], Result]) -> Result:
         async with self._builders.setdefault(owner, asyncio.Semaphore(BUILDS_PER_OWNER)):

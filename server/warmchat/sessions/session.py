@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Prepare, Send
-from warmchat.sessions.admission import Intake
+from warmchat.sessions.admission import Admission
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
-from warmchat.sessions.ownership import Custody
-from warmchat.sessions.read_ahead import Lookahead
+from warmchat.sessions.ownership import Ownership
+from warmchat.sessions.read_ahead import ReadAhead
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
 from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnavailable
@@ -28,9 +28,9 @@ class Session:
         self._sockets = sockets = Sockets()
         self._log = SessionLog(key, services.store, services.journal, sockets.publish, sockets.close)
         self.memo = Memo()
-        self._lookahead = Lookahead(services, self._log, self.memo)
+        self._read_ahead = ReadAhead(services, self._log, self.memo)
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
-        self._custody = Custody(services, self._log, sockets, self._lock, self._carry_on)
+        self._ownership = Ownership(services, self._log, sockets, self._lock, self._carry_on)
         self._users = 0
         self._following = self._repairing = False
         self._timer: asyncio.TimerHandle | None = None
@@ -41,7 +41,7 @@ class Session:
 
     @property
     def is_generating(self) -> bool:
-        return self._custody.is_here
+        return self._ownership.is_here
 
     def hold(self) -> None:
         """Keep the session in memory until `release`."""
@@ -56,25 +56,25 @@ class Session:
             # The client may have come from a server whose last events are still on their way to this one.
             await self._refresh(afresh=cursor is not None and self._log.since(cursor) is None)
             self._sockets.add(subscriber, self._log, cursor)
-            self._lookahead.set_attached(True)
+            self._read_ahead.set_attached(True)
             self._plan()
 
     def detach(self, subscriber: Subscriber) -> None:
         self._sockets.discard(subscriber)
         if not self._sockets:
-            self._lookahead.set_attached(False)
+            self._read_ahead.set_attached(False)
 
     def prepare(self, subscriber: Subscriber, frame: Prepare) -> None:
         if not subscriber.dismissed:
-            self._lookahead.prepare(frame, subscriber.push)
+            self._read_ahead.prepare(frame, subscriber.push)
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
         """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
-        intake = Intake(self._services, self._log, send)
+        admission = Admission(self._services, self._log, send)
 
         async def accept() -> None:
             if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
-                await self._accept(subscriber, intake, send)
+                await self._accept(subscriber, admission, send)
 
         await self._write(accept)
 
@@ -95,9 +95,9 @@ class Session:
         return await self._write(at_rest)
 
     async def cancel(self, turn: str) -> None:
-        if self._log.in_doubt and not self._custody.is_here:
+        if self._log.in_doubt and not self._ownership.is_here:
             await self.read()
-        await self._custody.cancel(turn)
+        await self._ownership.cancel(turn)
 
     async def delete(self, unused_since: float | None = None, at: int | None = None) -> bool:
         """Only if it has been `unused_since` that time, or its last event is still `at`, where those are given."""
@@ -107,7 +107,7 @@ class Session:
                 if stored and stored.meta.updated >= unused_since:
                     return False
                 at = stored.events[-1].seq if stored else 0
-            if at is not None and self._custody.is_here:
+            if at is not None and self._ownership.is_here:
                 return False
             await self._drop_cached()  # first, as the store may carry out a deletion that it never confirms
             try:
@@ -117,17 +117,17 @@ class Session:
                 raise
             if at is not None and not deleted:
                 self._log.doubt()
-                self._lookahead.set_attached(bool(self._sockets))
+                self._read_ahead.set_attached(bool(self._sockets))
                 return False
             if deleted or self._log.seq:
                 self._sockets.close(Close.DELETED, "the session was deleted")
             self._log.reset(None)
-            self._lookahead.set_attached(bool(self._sockets))
+            self._read_ahead.set_attached(bool(self._sockets))
             return deleted
 
     async def suspend(self) -> None:
         self._sockets.close(Close.RESTARTING, "the server is restarting")
-        await self._custody.suspend()
+        await self._ownership.suspend()
 
     async def _write(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         async def persist() -> Result:
@@ -145,42 +145,42 @@ class Session:
         # A caller that leaves now must not leave a reply interrupted for nothing, or a turn started and not run.
         return await asyncio.shield(writing)
 
-    async def _accept(self, subscriber: Subscriber, intake: Intake, send: Send) -> None:
-        intake.refuse_repeat()
+    async def _accept(self, subscriber: Subscriber, admission: Admission, send: Send) -> None:
+        admission.refuse_repeat()
         if self._log.paused:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
             running = self._log.running_turn
-            draft = await intake.draft(self.memo)
-            if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._custody.is_here):
+            draft = await admission.draft(self.memo)
+            if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._ownership.is_here):
                 raise Superseded  # another server has started a turn meanwhile, which may be this very one
-            if self._log.running_turn and not (send.interrupt or self._custody.is_cancelled):
+            if self._log.running_turn and not (send.interrupt or self._ownership.is_cancelled):
                 raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
-            if running or self._custody.is_here:
-                await self._custody.interrupt()
+            if running or self._ownership.is_here:
+                await self._ownership.interrupt()
             if running and not self._log.stale:
-                intake.refuse_repeat()
-                draft = await intake.draft(self.memo, admitted=True)  # the reply before it has its final text now
+                admission.refuse_repeat()
+                draft = await admission.draft(self.memo, admitted=True)  # the reply before it has its final text now
             if self._log.stale or self._log.running_turn or subscriber.dismissed:
                 raise Superseded
-            self._lookahead.stop(send.options)
-            await intake.commit(draft)
+            self._read_ahead.stop(send.options)
+            await admission.commit(draft)
             if job := draft.job:
-                self._custody.run(lambda turn: turn.generate(job, subscriber.deliver))
+                self._ownership.run(lambda turn: turn.generate(job, subscriber.deliver))
             else:
-                self._lookahead.resume()
+                self._read_ahead.resume()
 
     async def _refresh(self, *, afresh: bool = False) -> None:
-        self._log.stale |= afresh and not self._custody.is_here
+        self._log.stale |= afresh and not self._ownership.is_here
         if not self._following:
             await self._log.reload()
             await self._services.store.subscribe(self.key, self._log.seq, self._on_notice)
             self._following = True
-        await self._custody.catch_up()
+        await self._ownership.catch_up()
 
     async def _drop_cached(self) -> None:
-        self._lookahead.set_attached(False)
-        await self._custody.abandon()
+        self._read_ahead.set_attached(False)
+        await self._ownership.abandon()
         self.memo.clear()
         await self._services.forget(self.key)
 
@@ -193,18 +193,18 @@ class Session:
     def _on_notice(self, notice: Event | Signal) -> None:
         if isinstance(notice, Event):
             if self._log.follow(notice):
-                self._custody.lose()
+                self._ownership.lose()
                 if self._log.in_doubt or notice.frame["type"] != "delta":
-                    self._custody.nudge()
+                    self._ownership.nudge()
                     self._carry_on()
         elif notice.kind == "cancel":
-            self._custody.cancel_own(notice.turn)
+            self._ownership.cancel_own(notice.turn)
         elif notice.kind == "present":
             self._plan()
         elif notice.kind == "released":
-            self._custody.nudge()
+            self._ownership.nudge()
         elif notice.kind == "missed":
-            if not self._custody.is_here:  # whose writes will tell
+            if not self._ownership.is_here:  # whose writes will tell
                 self._log.doubt()
                 self._plan()
         else:
@@ -213,15 +213,15 @@ class Session:
             self._services.spawn(self._follow_deletion())
 
     def _carry_on(self) -> None:
-        self._lookahead.resume()
+        self._read_ahead.resume()
         self._plan()
 
     def _plan(self) -> None:
         """See to whatever should happen next if nothing else does."""
         if self._services.stopping:
             return
-        self._custody.watch()
-        if self._custody.is_here:
+        self._ownership.watch()
+        if self._ownership.is_here:
             self._restart_timer(self._services.settings.detach_timeout, self._cancel_if_detached)
             return
         if self._log.in_doubt and self._sockets and not self._repairing:
@@ -237,7 +237,7 @@ class Session:
     async def _repair(self) -> None:
         """The sockets that stay attached must learn what the store holds, as soon as it can be asked."""
         try:
-            while self._log.in_doubt and self._sockets and not self._custody.is_here:
+            while self._log.in_doubt and self._sockets and not self._ownership.is_here:
                 try:
                     await self.read()
                 except StoreUnavailable:
@@ -248,7 +248,7 @@ class Session:
 
     async def _cancel_if_detached(self) -> None:
         if not self._sockets:
-            self._custody.cancel_own(self._log.running_turn)
+            self._ownership.cancel_own(self._log.running_turn)
 
     async def _settle(self) -> None:
         async with self._lock:
@@ -257,6 +257,6 @@ class Session:
                     await self._log.write(keep_from=self._log.seq)
                 except (StoreUnavailable, Superseded):
                     self._plan()
-        if not (self._users or self._custody.is_here or self._custody.is_watching):
+        if not (self._users or self._ownership.is_here or self._ownership.is_watching):
             self._on_unused(self)
             await self._services.store.unsubscribe(self.key, self._on_notice)

@@ -19,7 +19,7 @@ from warmchat.protocol.transcript import extended
 from warmchat.serving.job import Job
 from warmchat.serving.reply import End, Reply, Update
 from warmchat.sessions.log import Entry, SessionLog
-from warmchat.sessions.record import Record, prompt_digest
+from warmchat.sessions.record import TurnRecord, prompt_digest
 from warmchat.sessions.services import Services, cache_name
 from warmchat.store.interface import Meta
 
@@ -35,7 +35,7 @@ class Turn:
         assert session_log.meta and session_log.meta.running and session_log.running_turn
         self._services, self._log, self._publish = services, session_log, publish
         self._meta: Meta = session_log.meta
-        self._record = Record(**session_log.meta.running)
+        self._record = TurnRecord(**session_log.meta.running)
         self.was_cancelled = self._record.cancelled
         self._options = Options.parse(self._record.options)
         self.key = session_log.running_turn

@@ -62,7 +62,7 @@ async def test_deleting_removes_the_messages_the_log_and_the_cache(server, tmp_p
     assert (again.ready["resumed"], again.ready["messages"]) == (False, [])
     assert (await again.refused("late", parent=first["id"]))["code"] == "unknown_parent"
     assert (await again.turn(secret))["usage"]["cached_tokens"] == 0
-    await until(lambda: server.cache.leased == 0)
+    await until(lambda: server.cache.allocated == 0)
 
 
 async def test_with_a_ttl_idle_sessions_expire_and_running_ones_do_not(start_server, each_store):

@@ -155,7 +155,7 @@ async def test_a_disconnect_stops_the_work(start_server, stream, text):
     calling = asyncio.create_task(call())
     await until(lambda: len(server.runner.batches) > 3)
     calling.cancel()
-    await until(lambda: not server.cache.leased and not server.backend.services.quota.busy)
+    await until(lambda: not server.cache.allocated and not server.backend.services.quota.busy)
     assert len(server.runner.batches) < 60
 
 

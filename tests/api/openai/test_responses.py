@@ -80,7 +80,7 @@ async def test_a_response_that_outlives_its_chain_leaves_no_kv(start_server, end
     elif ending == "unstored":
         await following
     following.cancel()
-    await until(lambda: not (server.cache._pages or server.cache.leased))
+    await until(lambda: not (server.cache._pages or server.cache.allocated))
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
 
 
@@ -256,7 +256,7 @@ async def test_a_socket_needs_a_key_stops_its_work_when_closed_and_has_a_time_li
     async with connect(sdk(server, "k")) as connection:
         await connection.response.create(input="go")
         await until(lambda: len(server.runner.batches) > 3)
-    await until(lambda: not server.cache.leased)
+    await until(lambda: not server.cache.allocated)
     assert len(server.runner.batches) < 60
     monkeypatch.setattr(response_socket, "LONGEST_SECONDS", 0.01)
     async with connect(sdk(server, "k")) as connection:

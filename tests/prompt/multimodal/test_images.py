@@ -21,7 +21,7 @@ def open_pictures(folder, processor, precision="float32"):
 
 
 def rows_of(picture):
-    return np.stack([each.block.rows().result()[each.row] for each in picture.stand_ins.values()])
+    return np.stack([each.block.rows().result()[each.row] for each in picture.placeholders.values()])
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +84,9 @@ def test_a_tile_is_encoded_only_when_asked_for_and_then_remembered_for_a_while(p
     monkeypatch.setattr(pictures_module, "KEPT_TILES", 5)
     url = url_of(saved(noise(64, 64)))
     first, second = pictures.open(url), pictures.open(url)
-    assert list(first.stand_ins) == list(second.stand_ins)
-    assert len(first.stand_ins) == 5 * TILE_ROWS
-    next(iter(first.stand_ins.values())).block.rows().result()
+    assert list(first.placeholders) == list(second.placeholders)
+    assert len(first.placeholders) == 5 * TILE_ROWS
+    next(iter(first.placeholders.values())).block.rows().result()
     assert len(encoded) == 1
     for picture, total in ((first, 5), (first, 5), (second, 10), (first, 15)):
         rows_of(picture)
@@ -96,8 +96,8 @@ def test_a_tile_is_encoded_only_when_asked_for_and_then_remembered_for_a_while(p
 def test_a_small_image_is_one_tile_with_ids_of_its_own(pictures):
     url = url_of(saved(noise(300, 200)))
     whole, small = pictures.open(url), pictures.open(url, small=True)
-    assert len(whole.stand_ins) > len(rows_of(small)) == TILE_ROWS
-    assert whole.stand_ins.keys().isdisjoint(small.stand_ins)
+    assert len(whole.placeholders) > len(rows_of(small)) == TILE_ROWS
+    assert whole.placeholders.keys().isdisjoint(small.placeholders)
 
 
 def test_a_tile_that_failed_is_tried_again(pictures, monkeypatch):
@@ -115,7 +115,7 @@ def test_ids_change_with_the_image_and_with_its_preprocessing(tmp_path, pictures
     (tmp_path / "processor_config.json").write_text(json.dumps(config))
     one, other = (url_of(saved(noise(8, 8, seed))) for seed in (1, 2))
     opened = [pictures.open(one), pictures.open(other), open_pictures(tmp_path, processor).open(one)]
-    assert len({number for picture in opened for number in picture.stand_ins}) == 3 * TILE_ROWS
+    assert len({number for picture in opened for number in picture.placeholders}) == 3 * TILE_ROWS
 
 
 def test_a_checkpoint_that_lacks_part_of_its_tower_does_not_start(tmp_path):

@@ -18,8 +18,8 @@ def checkpoint(tmp_path):
     return Checkpoint("tiny", tmp_path)
 
 
-def rows_of(stand_ins):
-    return np.stack([each.block.rows().result()[each.row] for each in stand_ins.values()])
+def rows_of(placeholders):
+    return np.stack([each.block.rows().result()[each.row] for each in placeholders.values()])
 
 
 def test_a_folder_or_its_file_gives_the_table_under_ids_of_its_own(tmp_path, checkpoint):

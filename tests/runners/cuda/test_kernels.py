@@ -13,10 +13,10 @@ require_triton()
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.layout import Planner
 from warmchat.runners.cuda.sampler import DeviceChoices
-from warmchat.runners.hf.paged_attention import Manner
-from warmchat.runners.hf.pool import PAGE, Pool, Survey
+from warmchat.runners.hf.paged_attention import AttentionParams
+from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.interface import Segment
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 
 # Each sequence's cached tokens and new ones.
@@ -45,10 +45,10 @@ def close(actual, expected, dtype):
 
 def poisoned_pool(pages, kv_heads, size, dtype):
     """Of two layers, so that pages have a stride. A read of any slot that was not written gives NaN."""
-    survey, example = Survey(), normal(kv_heads, 1, size, dtype=dtype)
+    kv_layout, example = KVLayout(), normal(kv_heads, 1, size, dtype=dtype)
     for index in range(2):
-        survey.layer(index, example, example)
-    pool = Pool(survey, pages)
+        kv_layout.layer(index, example, example)
+    pool = Pool(kv_layout, pages)
     pool.memory.fill_(torch.nan)
     return pool
 
@@ -58,18 +58,18 @@ def kernel_step(pool, batch, group, processors=4):
     bucket = planner.bucket_for(batch) or planner.exact(batch)
     array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
     planner.fill(bucket, batch, array)
-    return ops.KernelStep(pool, bucket, bucket.fields(torch.from_numpy(array).to(DEVICE)), calls=1)
+    return ops.KernelAttention(pool, bucket, bucket.fields(torch.from_numpy(array).to(DEVICE)), calls=1)
 
 
-def exact_attention(query, keys, values, manner):
+def exact_attention(query, keys, values, params):
     query, keys, values = (states.double().cpu() for states in (query, keys, values))
     keys, values = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (keys, values))
-    scores = torch.einsum("qhd,khd->hqk", query, keys) * manner.scale
-    if manner.softcap:
-        scores = manner.softcap * torch.tanh(scores / manner.softcap)
+    scores = torch.einsum("qhd,khd->hqk", query, keys) * params.scale
+    if params.softcap:
+        scores = params.softcap * torch.tanh(scores / params.softcap)
     distance = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
-    weights = scores.exp() * ((distance >= 0) & (distance < (manner.window or len(keys))))
-    sinks = 0 if manner.sinks is None else manner.sinks.double().cpu().exp()[:, None, None]
+    weights = scores.exp() * ((distance >= 0) & (distance < (params.window or len(keys))))
+    sinks = 0 if params.sinks is None else params.sinks.double().cpu().exp()[:, None, None]
     return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), values)
 
 
@@ -81,7 +81,7 @@ def test_attention_on_scattered_pages_matches_float64_and_padding_touches_none(s
     torch.manual_seed(0)
     heads, kv_heads, size, given = LAYERS[layer]
     sinks = normal(heads, dtype=dtype) if "sinks" in given else None
-    manner = Manner(**{"scale": size**-0.5, **given, "sinks": sinks})
+    params = AttentionParams(**{"scale": size**-0.5, **given, "sinks": sinks})
     pool, free = poisoned_pool(40, kv_heads, size, dtype), random.Random(0).sample(range(40), 40)
     batch, states = [], []
     for cached, count in BATCHES[shape]:
@@ -95,8 +95,8 @@ def test_attention_on_scattered_pages_matches_float64_and_padding_touches_none(s
     new = [torch.cat([own[index][-count:] for own, count in zip(states, counts, strict=True)]) for index in range(3)]
     padded = [torch.cat([part, part.new_ones(step.bucket.rows - len(part), *part.shape[1:])]) for part in new]
 
-    out = step.attention(*padded, manner)
-    close(out[: sum(counts)], torch.cat([exact_attention(*own, manner) for own in states]), dtype)
+    out = step.attention(*padded, params)
+    close(out[: sum(counts)], torch.cat([exact_attention(*own, params) for own in states]), dtype)
     assert not out[sum(counts) :].any()
     assert (~pool.memory.isnan()).sum() == sum(map(sum, BATCHES[shape])) * 2 * kv_heads * size
 
@@ -174,11 +174,15 @@ def test_the_device_chooses_the_very_tokens_that_the_host_does(dtype):
         {"top_p": 1e-9},
     ]
     draws = [
-        (Sampling(heat, seed=seed, logprobs=3, **kind), seed % 5)
+        (SamplingParams(heat, seed=seed, logprobs=3, **kind), seed % 5)
         for kind in kinds
         for heat, seed in ((0.7, -3), (2.0, 2**62))
     ]
-    draws += [(Sampling(), 0), (Sampling(1e-40, top_p=0.5, logprobs=0), 0), (Sampling(1.0, top_k=2**62), 9)]
+    draws += [
+        (SamplingParams(), 0),
+        (SamplingParams(1e-40, top_p=0.5, logprobs=0), 0),
+        (SamplingParams(1.0, top_k=2**62), 9),
+    ]
     logits = normal(len(draws), 1500, dtype=dtype) * 2 - 3
     logits[:, 5] = -torch.inf
     for choice, row, draw in zip(
@@ -195,7 +199,7 @@ def test_the_device_chooses_the_very_tokens_that_the_host_does(dtype):
 def test_a_row_that_is_not_finite_fails_alone_and_yields_a_token_that_exists():
     logits = normal(3, 50, dtype="float32")
     logits[0, 7], logits[1] = torch.nan, torch.nan
-    choices = DeviceChoices(logits, [(Sampling(1.0, top_p=0.5), 0)] * 3)
+    choices = DeviceChoices(logits, [(SamplingParams(1.0, top_p=0.5), 0)] * 3)
     assert [choice is None for choice in choices.collect()] == [True, True, False] and choices.tokens.max() < 50
 
 

@@ -18,9 +18,9 @@ from warmchat.engine.sequence import Scoring
 from warmchat.engine.speculative.lookup import Lookup
 from warmchat.runners import selection
 from warmchat.runners.cuda import graphs, ops, part_checks, sampler
-from warmchat.runners.cuda.runner import GpuRunner
+from warmchat.runners.cuda.runner import CudaRunner
 from warmchat.runners.interface import FAST_PARTS, Segment
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter's time goes by heads times rows
 
@@ -31,7 +31,7 @@ def random_tokens(count, seed=0):
 
 def fast_runner(folder, architecture, parts=FAST_PARTS):
     model = save_tiny_model(folder, architecture, **SMALL)
-    runner = GpuRunner(copy.deepcopy(model).to(DEVICE), DEVICE, "float32")
+    runner = CudaRunner(copy.deepcopy(model).to(DEVICE), DEVICE, "float32")
     for part in parts:
         runner.switch(part, True)
     return model, runner
@@ -75,10 +75,10 @@ def test_running_ahead_and_speculating_give_the_reference_paths_tokens(tmp_path)
     turns[1].criterion.end_tokens = {expected[1][4]}  # it ends while its next step is under way
     driver.finish()
     assert [turn.tokens for turn in turns] == [expected[0], expected[1][: expected[1].index(expected[1][4]) + 1]]
-    assert sum(ahead) >= 5 and driver.cache.leased == 0
+    assert sum(ahead) >= 5 and driver.cache.allocated == 0
     quoting = [*prompts[0], *expected[0], *prompts[0]]
     plain, guessed = (
-        Driver(runner, proposers=own, row_cost=0.1).run(quoting, 5, **options) for own in ([], [Lookup()])
+        Driver(runner, proposers=own, token_cost=0.1).run(quoting, 5, **options) for own in ([], [Lookup()])
     )
     assert guessed.tokens == plain.tokens and guessed.counts.proposed
 
@@ -89,7 +89,7 @@ def test_turns_that_need_their_logits_run_beside_those_sampled_on_the_device(tmp
     for parts in ((), FAST_PARTS):
         for part in parts:
             runner.switch(part, True)
-        driver, scoring = Driver(runner), Scoring(Sampling(logprobs=0), 1)
+        driver, scoring = Driver(runner), Scoring(SamplingParams(logprobs=0), 1)
         kinds = [{"search": BeamSearch(2, 1)}, {"temperature": 0.5}, {"scoring": scoring}, {"logits": True}, {}]
         turns = [driver.add([5, 6, 7 + n], 2 + n // 4, str(n), **kind) for n, kind in enumerate(kinds)]
         driver.finish()
@@ -106,7 +106,7 @@ def test_a_cancel_ends_a_reply_that_is_running_ahead(tmp_path):
         driver.step()
     turn.criterion.interrupt()
     driver.finish()
-    assert (turn.reason, len(turn.tokens), driver.cache.leased) == ("cancelled", 4, 0)
+    assert (turn.reason, len(turn.tokens), driver.cache.allocated) == ("cancelled", 4, 0)
 
 
 def test_a_replay_with_fewer_rows_leaves_the_earlier_rows_pages_alone(tmp_path):
@@ -138,7 +138,7 @@ def fail(*_, **__):
 
 FAULTS = {
     "none": (None, set()),
-    "a kernel does not compile": ((ops.KernelStep, "attend", fail), {"attention", "layers", "graphs"}),
+    "a kernel does not compile": ((ops.KernelAttention, "attend", fail), {"attention", "layers", "graphs"}),
     "a kernel is wrong": ((ops, "gate", lambda wide: wide[:, : wide.shape[1] // 2].contiguous()), {"layers"}),
     "a capture fails": ((graphs.Graphs, "capture", fail), {"graphs"}),
     "a replay does nothing": ((graphs.Graphs, "capture", lambda self, work: work() or (lambda: None)), {"graphs"}),
@@ -152,9 +152,9 @@ def test_a_part_that_fails_or_disagrees_is_switched_off_with_a_warning(tmp_path,
     if patch:
         monkeypatch.setattr(*patch)
     if DEVICE == "cpu":  # or the interpreter would take minutes
-        monkeypatch.setattr(selection, "packed_runner", GpuRunner)
+        monkeypatch.setattr(selection, "packed_runner", CudaRunner)
         monkeypatch.setattr(part_checks, "LONGEST", 4)
-        monkeypatch.setattr(GpuRunner, "rehearse", lambda self: None)
+        monkeypatch.setattr(CudaRunner, "rehearse", lambda self: None)
     model = save_tiny_model(tmp_path, "llama", **SMALL)
     runner = open_runner(tmp_path, "float32", device=DEVICE)
     assert {part for part, on in runner.parts.items() if not on} == broken
@@ -175,7 +175,7 @@ def test_rehearsing_captures_every_bucket_and_writes_to_no_page(tmp_path):
 
 def test_rehearsing_stays_inside_a_table_of_learned_positions(tmp_path):
     model = save_tiny_model(tmp_path, "gpt2", max_position_embeddings=32).to(DEVICE)
-    runner, rows = GpuRunner(model, DEVICE, "float32"), []
+    runner, rows = CudaRunner(model, DEVICE, "float32"), []
     model.register_forward_pre_hook(lambda _, __, given: rows.append(given["position_ids"].shape[1]), with_kwargs=True)
     runner.rehearse()
     assert max(rows) == runner.step_tokens

@@ -11,9 +11,9 @@ import torch
 from tests.support.engines import Driver
 from tests.support.models import open_runner
 from tests.support.seq2seq import ARCHITECTURES, save_tiny_seq2seq
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.errors import StartupError
-from warmchat.runners import seq2seq
+from warmchat.runners.hf import seq2seq
 from warmchat.runners.interface import Segment
 
 
@@ -80,7 +80,7 @@ def test_a_session_reuses_nothing_even_for_the_same_prompt(subject):
 
 def test_embeddings_replace_the_encoders_own_in_any_chunk(subject):
     source, table = subject.tokens(12), subject.model.get_encoder().get_input_embeddings()
-    pages = Driver(subject.runner).cache.acquire([*source, subject.boundary], Claim(b"", "s")).pages
+    pages = Driver(subject.runner).cache.acquire([*source, subject.boundary], CacheKey(b"", "s")).pages
     with torch.no_grad():
         embeddings = table(torch.tensor([source]))
     embeddings[0, [1, 7]] = vectors = torch.randn(2, 32)
@@ -93,11 +93,11 @@ def test_embeddings_replace_the_encoders_own_in_any_chunk(subject):
 def test_a_fork_goes_its_own_way_and_outlives_its_source(subject):
     runner, source = subject.runner, subject.tokens(10)
     cache, prompt = Driver(runner).cache, [*source, subject.boundary, 7]
-    lease = cache.acquire(prompt, Claim(b"", "s"))
-    runner.submit([Segment(prompt, 0, lease.pages)])
-    twin = cache.fork(lease, 12)
-    rows = runner.submit([Segment([8], 12, lease.pages), Segment([9], 12, twin.pages)]).collect()
-    cache.release(lease, [*prompt, 8])
+    allocation = cache.acquire(prompt, CacheKey(b"", "s"))
+    runner.submit([Segment(prompt, 0, allocation.pages)])
+    twin = cache.fork(allocation, 12)
+    rows = runner.submit([Segment([8], 12, allocation.pages), Segment([9], 12, twin.pages)]).collect()
+    cache.release(allocation, [*prompt, 8])
     rows = [*rows, *runner.submit([Segment([5], 13, twin.pages)]).collect()]
     expected = [subject.cold(source, target)[-1] for target in ([7, 8], [7, 9], [7, 9, 5])]
     np.testing.assert_allclose(rows, expected, atol=2e-4)
@@ -107,11 +107,11 @@ def test_memory_is_as_accounted_and_is_shared_by_forks_and_freed_at_the_end(tmp_
     subject = Subject(tmp_path, "t5")
     runner, prompt = subject.runner, [*subject.tokens(150), subject.boundary, *subject.tokens(20)]
     cache, before = Driver(runner).cache, tensor_bytes()
-    lease = cache.acquire(prompt, Claim(b"", "s"))
-    runner.submit([Segment(prompt, 0, lease.pages)])
-    accounted, twin = cache.leased * runner.token_bytes, cache.fork(lease, len(prompt))
+    allocation = cache.acquire(prompt, CacheKey(b"", "s"))
+    runner.submit([Segment(prompt, 0, allocation.pages)])
+    accounted, twin = cache.allocated * runner.token_bytes, cache.fork(allocation, len(prompt))
     assert 0.9 * accounted < tensor_bytes() - before <= accounted
-    cache.release(lease, prompt)
+    cache.release(allocation, prompt)
     cache.release(twin, prompt)
     assert tensor_bytes() == before
 
@@ -131,7 +131,7 @@ def test_a_forward_pass_that_raises_halfway_leaves_nothing_half_written(tmp_path
     first, second = (driver.run([*source, subject.boundary], 5, logprobs=20) for _ in range(2))
     subject.check(second, source)
     assert (first.reason, first.tokens) == (reason, second.tokens[: len(first.tokens)])
-    assert driver.cache.leased == 0
+    assert driver.cache.allocated == 0
 
 
 def test_auto_is_float32_on_a_cpu_without_a_warning_and_int8_is_refused(tmp_path, caplog):

@@ -4,7 +4,7 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import open_runner, save_tiny_model
-from warmchat.cache.interface import Claim
+from warmchat.cache.interface import CacheKey
 from warmchat.runners.interface import Segment
 
 
@@ -12,12 +12,14 @@ from warmchat.runners.interface import Segment
 def test_a_fork_shares_attention_kv_and_still_goes_its_own_way(tmp_path, architecture):
     model, runner = save_tiny_model(tmp_path, architecture), open_runner(tmp_path, "float32")
     cache, prompt = Driver(runner).cache, list(range(10, 30))
-    lease = cache.acquire(prompt, Claim(b"", "s"))
-    runner.submit([Segment(prompt, 0, lease.pages, prompt_length=20)])
-    leases = {8: lease, 9: cache.fork(lease, 20)}
-    assert len({runner._slots[each.pages[0]].cache.layers[1].keys.data_ptr() for each in leases.values()}) == 1
+    allocation = cache.acquire(prompt, CacheKey(b"", "s"))
+    runner.submit([Segment(prompt, 0, allocation.pages, prompt_length=20)])
+    allocations = {8: allocation, 9: cache.fork(allocation, 20)}
+    assert len({runner._slots[each.pages[0]].cache.layers[1].keys.data_ptr() for each in allocations.values()}) == 1
     for count in (1, 2):
-        rows = runner.submit([Segment([token], 19 + count, each.pages) for token, each in leases.items()]).collect()
+        rows = runner.submit(
+            [Segment([token], 19 + count, each.pages) for token, each in allocations.items()]
+        ).collect()
         with torch.no_grad():
-            cold = model(torch.tensor([prompt + [token] * count for token in leases]), use_cache=False).logits
+            cold = model(torch.tensor([prompt + [token] * count for token in allocations]), use_cache=False).logits
         np.testing.assert_allclose(rows, cold[:, -1], atol=2e-4)

@@ -108,8 +108,8 @@ class Connection:
             "limits": limits,
             "defaults": model.defaults.given(),
             "fixed_system": settings.system_prompt is not None,
-            "images": model.prompts.inserts.pictures is not None,
-            "soft_prompts": list(model.prompts.inserts.soft_prompts),
+            "images": model.prompts.multimodal.pictures is not None,
+            "soft_prompts": list(model.prompts.multimodal.soft_prompts),
         }
 
     def _keep_for_later(self, data: str | bytes) -> None:

@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from warmchat.api.openai.endpoint import Exchange
+from warmchat.api.openai.endpoint import ApiCall
 from warmchat.api.openai.errors import invalid, renamed
 from warmchat.api.openai.fields import Fields
 from warmchat.api.openai.messages import Gathered, verbosity_hint, with_hint
@@ -17,8 +17,8 @@ from warmchat.sessions.answers import Answer, Answers, Question, answering
 IGNORED = HABITS | {"store", "prediction"}  # a prediction is only a hint for speed
 
 
-def _question(exchange: Exchange, request: Fields) -> tuple[Question, dict[str, str]]:
-    services = exchange.backend.services
+def _question(api_call: ApiCall, request: Fields) -> tuple[Question, dict[str, str]]:
+    services = api_call.backend.services
     is_fixed = services.settings.system_prompt is not None
     gathered = Gathered(system_is_fixed=is_fixed)
     for message in request.each("messages"):
@@ -39,13 +39,13 @@ def _question(exchange: Exchange, request: Fields) -> tuple[Question, dict[str, 
     if count is not None and not 1 <= count <= services.settings.max_turns:
         raise invalid("n", f"expected 1 to {services.settings.max_turns} (--max-turns)")
     request.finish(IGNORED)
-    return Question(exchange.owner, path, ours.options(), gathered.images, count or 1), ours.names
+    return Question(api_call.owner, path, ours.options(), gathered.images, count or 1), ours.names
 
 
 class Completion:
-    def __init__(self, exchange: Exchange, answers: Answers) -> None:
-        self._exchange, self._answers = exchange, answers
-        self._model = exchange.backend.services.generator.model
+    def __init__(self, api_call: ApiCall, answers: Answers) -> None:
+        self._api_call, self._answers = api_call, answers
+        self._model = api_call.backend.services.generator.model
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self._model.name}
 
     async def whole(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Completion:
 
         async def send(index: int, delta: dict[str, Any], logprobs: object = None, reason: str | None = None) -> None:
             choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-            await self._exchange.event(head | {"choices": [choice]})
+            await self._api_call.event(head | {"choices": [choice]})
 
         for index in range(count):  # the SDKs' helpers need to meet the choices in order
             await send(index, {"role": "assistant", "content": ""})
@@ -67,11 +67,11 @@ class Completion:
             if delta := _delta(update):
                 await send(index, delta, self._logprobs(update.scores))
             elif update.status:
-                await self._exchange.events([])
+                await self._api_call.events([])
             if update.end:
                 await send(index, {}, reason=update.end.told_reason)
         if with_usage:
-            await self._exchange.event(head | {"choices": [], "usage": self._usage()})
+            await self._api_call.event(head | {"choices": [], "usage": self._usage()})
 
     def _choice(self, answer: Answer) -> dict[str, Any]:
         assert answer.end
@@ -108,13 +108,13 @@ def _delta(update: Update) -> dict[str, Any]:
     return delta
 
 
-async def complete(exchange: Exchange) -> dict[str, Any] | None:
-    request = Fields(exchange.body)
+async def complete(api_call: ApiCall) -> dict[str, Any] | None:
+    request = Fields(api_call.body)
     is_streamed, with_usage = request.take("stream", bool), request.inner("stream_options").take("include_usage", bool)
-    question, names = _question(exchange, request)
+    question, names = _question(api_call, request)
     with renamed(names | {"content": "messages"}):
-        async with answering(exchange.backend.services, question) as answers:
-            completion = Completion(exchange, answers)
+        async with answering(api_call.backend.services, question) as answers:
+            completion = Completion(api_call, answers)
             if not is_streamed:
                 return await completion.whole()
             await completion.stream(question.count, with_usage=bool(with_usage))

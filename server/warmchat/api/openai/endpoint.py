@@ -53,7 +53,7 @@ async def wait_for_model(backend: Backend) -> None:
         raise ApiError(503, "server_error", "the model could not be loaded")
 
 
-class Exchange:
+class ApiCall:
     def __init__(self, request: Request, send: Send) -> None:
         self.request, self._send = request, send
         self.backend = backend_of(request)
@@ -93,7 +93,7 @@ class Exchange:
             self.body = decoded(bytes(data), settings)
 
 
-Handler = Callable[[Exchange], Awaitable[dict[str, Any] | None]]  # gives the body, unless it has streamed
+Handler = Callable[[ApiCall], Awaitable[dict[str, Any] | None]]  # gives the body, unless it has streamed
 
 
 class Endpoint:
@@ -103,28 +103,28 @@ class Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), send)
+        api_call = ApiCall(Request(scope, receive), send)
         with suppress(ClientDisconnect):
             try:
-                await exchange.read()
-                body = await self._until_hang_up(exchange, receive)
+                await api_call.read()
+                body = await self._until_hang_up(api_call, receive)
             except ClientDisconnect:
                 raise
             except Exception as error:
-                failure = ApiError.of(error).counted(exchange.backend.metrics)
-                if not exchange.is_streaming:
+                failure = ApiError.of(error).counted(api_call.backend.metrics)
+                if not api_call.is_streaming:
                     await error_response(failure)(scope, receive, send)
                     return
-                await exchange.event({"error": failure.fields()})
-            if exchange.is_streaming:
-                await exchange.write("data: [DONE]\n\n", more=False)
+                await api_call.event({"error": failure.fields()})
+            if api_call.is_streaming:
+                await api_call.write("data: [DONE]\n\n", more=False)
             else:
                 await Response(JSON.encode(body or {}), 200, PRIVATE, "application/json")(scope, receive, send)
 
-    async def _until_hang_up(self, exchange: Exchange, receive: Receive) -> dict[str, Any] | None:
+    async def _until_hang_up(self, api_call: ApiCall, receive: Receive) -> dict[str, Any] | None:
         async def work() -> dict[str, Any] | None:
-            await wait_for_model(exchange.backend)
-            return await self._handler(exchange)
+            await wait_for_model(api_call.backend)
+            return await self._handler(api_call)
 
         working, hang_up = asyncio.create_task(work()), asyncio.ensure_future(receive())
         try:

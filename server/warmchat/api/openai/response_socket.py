@@ -107,9 +107,11 @@ class ResponseSocket:
 
     async def _refuse_steering(self, request: dict[str, Any]) -> None:
         error = ApiError(400, "steering_not_supported", "this server cannot steer a response").fields()
-        steer = {name: request.get(name) for name in ("previous_response_id", "input")}
+        logits_processor = {name: request.get(name) for name in ("previous_response_id", "input")}
         with suppress(ValueError):  # it holds a NaN, and cannot be sent back
-            await self._send({"type": "response.steer.failed", "sequence_number": 0, "steer": steer, "error": error})
+            await self._send(
+                {"type": "response.steer.failed", "sequence_number": 0, "steer": logits_processor, "error": error}
+            )
 
     async def _send(self, event: Event) -> None:
         text = str(JSON.encode(event))

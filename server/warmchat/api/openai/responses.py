@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from warmchat.api.openai.endpoint import Exchange
+from warmchat.api.openai.endpoint import ApiCall
 from warmchat.api.openai.errors import ApiError, invalid, renamed, unsupported
 from warmchat.api.openai.fields import Fields
 from warmchat.api.openai.messages import Gathered, with_hint
@@ -121,18 +121,18 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
     return events.response
 
 
-async def post(exchange: Exchange) -> dict[str, Any] | None:
-    fields = Fields(exchange.body)
+async def post(api_call: ApiCall) -> dict[str, Any] | None:
+    fields = Fields(api_call.body)
     is_streamed = fields.take("stream", bool)
 
     async def emit(events: Iterable[Event]) -> None:
         if is_streamed:
-            await exchange.events(events)
+            await api_call.events(events)
         else:
             list(events)  # they build the response
 
-    kept = ResponseStore(exchange.backend, exchange.owner)
-    outcome = await create(exchange.backend.services, kept, exchange.owner, fields, emit)
+    kept = ResponseStore(api_call.backend, api_call.owner)
+    outcome = await create(api_call.backend.services, kept, api_call.owner, fields, emit)
     if is_streamed:
         return None
     if isinstance(outcome, ApiError):
@@ -140,8 +140,8 @@ async def post(exchange: Exchange) -> dict[str, Any] | None:
     return outcome
 
 
-async def one_response(exchange: Exchange) -> dict[str, Any]:
-    kept, request = ResponseStore(exchange.backend, exchange.owner), exchange.request
+async def one_response(api_call: ApiCall) -> dict[str, Any]:
+    kept, request = ResponseStore(api_call.backend, api_call.owner), api_call.request
     wanted: str = request.path_params["id"]
     if request.query_params.get("stream", "false").lower() != "false":
         raise unsupported("stream", "a response's events are not kept")

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from warmchat.api.openai import chat, responses
-from warmchat.api.openai.endpoint import Endpoint, Exchange
+from warmchat.api.openai.endpoint import ApiCall, Endpoint
 from warmchat.api.openai.errors import ApiError
 from warmchat.api.openai.response_socket import response_socket
 
@@ -23,15 +23,15 @@ OTHERS = (
 )
 
 
-async def _models(exchange: Exchange) -> dict[str, Any]:
-    name, wanted = exchange.backend.services.generator.model.name, exchange.request.path_params.get("name")
+async def _models(api_call: ApiCall) -> dict[str, Any]:
+    name, wanted = api_call.backend.services.generator.model.name, api_call.request.path_params.get("name")
     model = {"id": name, "object": "model", "created": 0, "owned_by": "warmchat"}
     if wanted and wanted != name:
         raise ApiError(404, "model_not_found", f"this server's one model is {name}", "model")
     return model if wanted else {"object": "list", "data": [model]}
 
 
-async def _unknown(exchange: Exchange) -> None:
+async def _unknown(api_call: ApiCall) -> None:
     raise ApiError(404, "unknown_url", "this server has /v1/models, /v1/chat/completions and /v1/responses")
 
 

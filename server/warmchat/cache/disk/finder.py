@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 
 from warmchat.cache.disk.files import Filed, PageFiles
-from warmchat.cache.interface import NO_SESSION, Claim
+from warmchat.cache.interface import NO_SESSION, CacheKey
 from warmchat.cache.prefix import ROOT, chain, parent_for
 
 THREADS = 4
@@ -35,13 +35,13 @@ class Finder:
         """After a wait runs out there is none until that search is done, so a slow disk cannot slow replies."""
         return self._overdue is not None and not self._overdue.done()
 
-    def look_for(self, tokens: Sequence[int], claim: Claim) -> Future[None] | None:
-        unknown = (link for link in self._links(tokens, claim) if not self._is_known(link[2]))
+    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+        unknown = (link for link in self._links(tokens, cache_key) if not self._is_known(link[2]))
         first = list(itertools.islice(unknown, LEAST_PAGES))
         if len(first) < LEAST_PAGES or self._is_stuck:
             return None
         try:
-            return self._watchers.submit(self._watch, self._search(tokens, claim, itertools.chain(first, unknown)))
+            return self._watchers.submit(self._watch, self._search(tokens, cache_key, itertools.chain(first, unknown)))
         except RuntimeError:  # it has been closed
             return None
 
@@ -49,10 +49,10 @@ class Finder:
         self._watchers.shutdown(wait=False)
         self._searchers.shutdown(wait=False)
 
-    def _links(self, tokens: Sequence[int], claim: Claim) -> Iterator[Link]:
+    def _links(self, tokens: Sequence[int], cache_key: CacheKey) -> Iterator[Link]:
         digest = ROOT
         for depth in range(len(tokens) // self._size):
-            parent = parent_for(claim, digest, depth, self._size)
+            parent = parent_for(cache_key, digest, depth, self._size)
             digest = chain(parent, tokens[depth * self._size : (depth + 1) * self._size])
             yield depth, parent, digest
 
@@ -69,21 +69,25 @@ class Finder:
         if pages:
             self.found.put(pages[:])
 
-    def _search(self, tokens: Sequence[int], claim: Claim, unknown: Iterator[Link]) -> Iterator[Filed]:
+    def _search(self, tokens: Sequence[int], cache_key: CacheKey, unknown: Iterator[Link]) -> Iterator[Filed]:
         last = None
         for depth, parent, _ in unknown:
-            if not (page := self._find(tokens[depth * self._size : (depth + 1) * self._size], claim, depth, parent)):
+            if not (
+                page := self._find(tokens[depth * self._size : (depth + 1) * self._size], cache_key, depth, parent)
+            ):
                 break
             yield (last := page)
         if last:  # the turn that wrote these most likely ended inside the next page
             depth = last.depth + 1
-            parent = parent_for(claim, last.digest, depth, self._size)
+            parent = parent_for(cache_key, last.digest, depth, self._size)
             rest = tokens[depth * self._size : (depth + 1) * self._size - 1]
-            ends = (self._find(rest[:count], claim, depth, parent) for count in range(len(rest), self._size // 4, -1))
+            ends = (
+                self._find(rest[:count], cache_key, depth, parent) for count in range(len(rest), self._size // 4, -1)
+            )
             yield from itertools.islice(filter(None, ends), 1)
 
-    def _find(self, tokens: Sequence[int], claim: Claim, depth: int, parent: bytes) -> Filed | None:
-        session = NO_SESSION if depth < claim.shared // self._size else claim.session
+    def _find(self, tokens: Sequence[int], cache_key: CacheKey, depth: int, parent: bytes) -> Filed | None:
+        session = NO_SESSION if depth < cache_key.shared // self._size else cache_key.session
         page = Filed(parent, list(tokens), chain(parent, tokens), depth, {session})
         page.stamp = self._files.stamp_of(page, session)
         return page if page.stamp else None

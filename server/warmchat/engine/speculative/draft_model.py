@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from warmchat.cache.interface import Cache, Lease, common_prefix
+from warmchat.cache.interface import Allocation, Cache, common_prefix
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.speculative.draft_tokens import Guess, Kind
-from warmchat.engine.speculative.speculator import Bid
+from warmchat.engine.speculative.draft_tokens import DraftToken, Kind
+from warmchat.engine.speculative.speculator import DraftBudget
 from warmchat.runners.interface import Runner, Segment
-from warmchat.sampling.params import Row
+from warmchat.sampling.params import LogitsRow
 from warmchat.sampling.sampler import NoChoice, choose
 
 ANY = Kind("draft", 0.7)  # stands for a guess that has not been made yet
@@ -21,7 +21,7 @@ KINDS = [Kind(f"draft {index}", prior, ANY) for index, prior in enumerate((0.35,
 
 @dataclass(slots=True)
 class _State:
-    lease: Lease
+    allocation: Allocation
     computed: list[int]  # may end in guesses that turned out wrong
     sure: int  # how many of those are known to be right
 
@@ -38,13 +38,13 @@ class DraftModel:
         self._context = min(context, cache.capacity)
         self._states: dict[Sequence, _State] = {}
 
-    def propose(self, sequences: Many[Sequence], bid: Bid) -> None:
-        self._cache.tend()
+    def propose(self, sequences: Many[Sequence], budget: DraftBudget) -> None:
+        self._cache.poll()
         cost = self._step_cost / max(1, len(sequences))
         chances = {
             sequence: 1.0
             for sequence in sequences[: self._runner.step_tokens // 2]
-            if bid.is_worth(sequence.record.chance(ANY), 0, cost) and self._open(sequence, bid.most[sequence])
+            if budget.is_worth(sequence.record.chance(ANY), 0, cost) and self._open(sequence, budget.most[sequence])
         }
         while chances:
             for sequence, row in self._step(list(chances)):
@@ -53,14 +53,14 @@ class DraftModel:
             chances = {
                 sequence: chance
                 for sequence, chance in chances.items()
-                if 0 < len(sequence.draft) < bid.most[sequence]
-                and bid.is_worth(chance * sequence.record.chance(ANY), len(sequence.draft), cost)
+                if 0 < len(sequence.draft) < budget.most[sequence]
+                and budget.is_worth(chance * sequence.record.chance(ANY), len(sequence.draft), cost)
             }
 
     def end(self, sequence: Sequence) -> None:
         if state := self._states.pop(sequence, None):
             state.rewind(sequence.tokens)
-            self._cache.release(state.lease, state.computed)
+            self._cache.release(state.allocation, state.computed)
 
     def forget(self, session: str) -> None:
         self._cache.forget(session)
@@ -73,18 +73,18 @@ class DraftModel:
         """Make room for the sequence and its guesses, if there is any."""
         tokens, state = sequence.tokens, self._states.get(sequence)
         if (
-            sequence.stand_ins  # those embeddings are the target's
+            sequence.placeholders  # those embeddings are the target's
             or len(tokens) + guesses > self._context
             or max(tokens[state.sure if state else 0 :]) >= self._runner.vocabulary
         ):
             return False
-        if not state and (lease := self._cache.acquire(tokens, sequence.claim)):
-            state = self._states[sequence] = _State(lease, tokens[: lease.reused], lease.reused)
+        if not state and (allocation := self._cache.acquire(tokens, sequence.cache_key)):
+            state = self._states[sequence] = _State(allocation, tokens[: allocation.reused], allocation.reused)
         if state:
             state.rewind(tokens)
-        return state is not None and self._cache.grow(state.lease, len(tokens) + guesses)
+        return state is not None and self._cache.grow(state.allocation, len(tokens) + guesses)
 
-    def _step(self, sequences: list[Sequence]) -> list[tuple[Sequence, Row]]:
+    def _step(self, sequences: list[Sequence]) -> list[tuple[Sequence, LogitsRow]]:
         """A sequence that is far behind catches up over several of the target's steps, and has no guess till then."""
         batch, answered = [], []
         spare = min(self._runner.shared_step_tokens, self._runner.step_tokens - len(sequences))
@@ -94,23 +94,23 @@ class DraftModel:
             pending = [sequence.draft[-1].token] if sequence.draft else sequence.tokens[start:]
             taken = pending[: 1 + spare]
             spare -= len(taken) - 1
-            batch.append(Segment(taken, start, state.lease.pages, logits=int(taken == pending)))
+            batch.append(Segment(taken, start, state.allocation.pages, logits=int(taken == pending)))
             answered += [sequence] * (taken == pending)
         rows = self._runner.submit(batch).collect()
         for sequence, segment in zip(sequences, batch, strict=True):
             self._states[sequence].computed += segment.tokens
         return list(zip(answered, rows, strict=True))
 
-    def _guess(self, sequence: Sequence, row: Row) -> Guess:
+    def _guess(self, sequence: Sequence, row: LogitsRow) -> DraftToken:
         row = row[: self._vocabulary]
         sampling = replace(sequence.sampling, logprobs=None, logits=False)
-        if sequence.steer:
+        if sequence.logits_processor:
             reply = sequence.reply + [guess.token for guess in sequence.draft]
             padded = np.pad(row, (0, self._vocabulary - len(row)), constant_values=-np.inf)
             with suppress(NoChoice):  # as after a guess that ends the reply
-                steered = sequence.steer.apply(padded, reply)[: len(row)]
+                steered = sequence.logits_processor.apply(padded, reply)[: len(row)]
                 row = steered if np.isfinite(steered.max()) else row
         token = choose(row, sampling, sequence.generated + len(sequence.draft)).token
         probability = 1 / float(np.exp(np.minimum(row - row[token], 30)).sum())
         kind = KINDS[min(int(probability * len(KINDS)), len(KINDS) - 1)]
-        return Guess(token, kind, sequence.record.chance(kind))
+        return DraftToken(token, kind, sequence.record.chance(kind))

@@ -15,14 +15,14 @@ class Kind(NamedTuple):
     wider: "Kind | None" = None  # a kind that counts these too
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     kind: Kind
     chance: float  # if those before it are right
 
 
 @dataclass(slots=True)
-class Record:
+class AcceptanceRates:
     _counts: dict[Kind, tuple[float, float]] = field(default_factory=dict)  # right, and tried
 
     def chance(self, kind: Kind) -> float:

@@ -3,18 +3,18 @@
 from collections.abc import Sequence as Many
 
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.speculative.draft_tokens import Guess, Kind
-from warmchat.engine.speculative.speculator import Bid
+from warmchat.engine.speculative.draft_tokens import DraftToken, Kind
+from warmchat.engine.speculative.speculator import DraftBudget
 
 FORCED = Kind("forced", 1.0)
 
 
 class Forced:
-    def propose(self, sequences: Many[Sequence], bid: Bid) -> None:
+    def propose(self, sequences: Many[Sequence], budget: DraftBudget) -> None:
         for sequence in sequences:
-            if sequence.steer:
-                tokens = sequence.steer.forced(sequence.reply)[: bid.most[sequence]]
-                sequence.draft = [Guess(token, FORCED, 1.0) for token in tokens]
+            if sequence.logits_processor:
+                tokens = sequence.logits_processor.forced(sequence.reply)[: budget.most[sequence]]
+                sequence.draft = [DraftToken(token, FORCED, 1.0) for token in tokens]
 
     def end(self, sequence: Sequence) -> None:
         pass

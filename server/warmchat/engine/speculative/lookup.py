@@ -3,8 +3,8 @@
 from collections.abc import Sequence as Many
 
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.speculative.draft_tokens import Guess, Kind
-from warmchat.engine.speculative.speculator import Bid
+from warmchat.engine.speculative.draft_tokens import DraftToken, Kind
+from warmchat.engine.speculative.speculator import DraftBudget
 
 # How many tokens match, and how often the next one does too.
 KINDS = {
@@ -19,7 +19,7 @@ class Lookup:
         self._least_chance = least_chance
         self._texts: dict[Sequence, str] = {}  # one character for each token, as strings are searched in C
 
-    def propose(self, sequences: Many[Sequence], bid: Bid) -> None:
+    def propose(self, sequences: Many[Sequence], budget: DraftBudget) -> None:
         for sequence in sequences:
             # Not in the server's own tokens: the count of guesses would tell a client what they are.
             text = self._texts.get(sequence, "")
@@ -29,10 +29,10 @@ class Lookup:
             if not length or sequence.record.chance(KINDS[length]) < self._least_chance:
                 continue
             period, chance = text[place:], 1.0
-            while len(sequence.draft) < bid.most[sequence] and bid.is_worth(chance, len(sequence.draft)):
+            while len(sequence.draft) < budget.most[sequence] and budget.is_worth(chance, len(sequence.draft)):
                 count = len(sequence.draft)
                 kind = KINDS[max(known for known in KINDS if known <= length + count)]
-                sequence.draft.append(Guess(ord(period[count % len(period)]), kind, sequence.record.chance(kind)))
+                sequence.draft.append(DraftToken(ord(period[count % len(period)]), kind, sequence.record.chance(kind)))
                 chance *= sequence.draft[-1].chance
 
     def end(self, sequence: Sequence) -> None:
@@ -46,7 +46,7 @@ class Lookup:
 
 
 def _plain(sequence: Sequence, tokens: list[int]) -> list[int]:
-    return list(map(sequence.stand_ins.token, tokens)) if sequence.stand_ins else tokens
+    return list(map(sequence.placeholders.token, tokens)) if sequence.placeholders else tokens
 
 
 def _longest_match(text: str) -> tuple[int, int]:

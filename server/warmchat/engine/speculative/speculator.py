@@ -8,9 +8,9 @@ from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Protocol
 
-from warmchat.engine.costs import RowCost
+from warmchat.engine.costs import TokenCost
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.speculative.draft_tokens import Guess
+from warmchat.engine.speculative.draft_tokens import DraftToken
 from warmchat.runners.interface import OutOfMemory
 
 log = logging.getLogger(__name__)
@@ -19,22 +19,22 @@ MARGIN = 1.1  # a guess must promise this much more than it costs, as both are e
 
 
 @dataclass(frozen=True, slots=True)
-class Bid:
+class DraftBudget:
     """What a step can afford. Costs are in units of a step of one row."""
 
-    row_cost: RowCost
+    token_cost: TokenCost
     rows: int  # that the step has without guesses
     decoding: int
     most: dict[Sequence, int]  # guesses for each sequence
 
     def is_worth(self, chance: float, earlier: int, extra_cost: float = 0.0) -> bool:
         """Whether a guess might pay, if every sequence has had `earlier` guesses already."""
-        cost = self.row_cost.of_next(self.rows + earlier * self.decoding) + extra_cost
-        return chance >= MARGIN * cost * self.decoding / self.row_cost.of_step(self.rows)
+        cost = self.token_cost.of_next(self.rows + earlier * self.decoding) + extra_cost
+        return chance >= MARGIN * cost * self.decoding / self.token_cost.of_step(self.rows)
 
 
 class Proposer(Protocol):
-    def propose(self, sequences: Many[Sequence], bid: Bid) -> None:
+    def propose(self, sequences: Many[Sequence], budget: DraftBudget) -> None:
         """Fill each sequence's `draft` with guesses that may be worth checking."""
 
     def end(self, sequence: Sequence) -> None: ...
@@ -45,20 +45,20 @@ class Proposer(Protocol):
 
 
 class Speculator:
-    def __init__(self, proposers: Many[Proposer], row_cost: RowCost) -> None:
+    def __init__(self, proposers: Many[Proposer], token_cost: TokenCost) -> None:
         """Each proposer is asked about the sequences for which those before it had nothing."""
-        self._proposers, self._row_cost = proposers, row_cost
+        self._proposers, self._token_cost = proposers, token_cost
 
     def fill(self, decoding: Many[Sequence], rows: int, room: int) -> None:
         """Set each sequence's `draft` and `checked`, for a step that has `rows` already and `room` for more."""
         tokens = float(len(decoding))
         most = {sequence: min(sequence.most_guesses, room) for sequence in decoding}
-        bid = Bid(self._row_cost, rows, len(decoding), most)
+        budget = DraftBudget(self._token_cost, rows, len(decoding), most)
         for sequence in decoding:
             sequence.draft, sequence.checked = [], 0
-        for proposer in self._proposers if bid.is_worth(1, 0) else ():
+        for proposer in self._proposers if budget.is_worth(1, 0) else ():
             try:
-                proposer.propose([sequence for sequence in decoding if most[sequence] and not sequence.draft], bid)
+                proposer.propose([sequence for sequence in decoding if most[sequence] and not sequence.draft], budget)
             except OutOfMemory:
                 break
             except Exception:
@@ -69,7 +69,7 @@ class Speculator:
         # The likeliest guesses first, for as long as each raises the step's tokens for its cost.
         offers = [(chance, sequence) for sequence in decoding for chance in _chances(sequence.draft)]
         for chance, sequence in sorted(offers, key=lambda offer: -offer[0])[:room]:
-            if chance < MARGIN * self._row_cost.of_next(rows) * tokens / self._row_cost.of_step(rows):
+            if chance < MARGIN * self._token_cost.of_next(rows) * tokens / self._token_cost.of_step(rows):
                 break
             sequence.checked += 1
             tokens, rows = tokens + chance, rows + 1
@@ -87,7 +87,7 @@ class Speculator:
             proposer.close()
 
 
-def _chances(draft: list[Guess]) -> list[float]:
+def _chances(draft: list[DraftToken]) -> list[float]:
     """Of each guess being right along with all before it."""
     chances, chance = [], 1.0
     for guess in draft:

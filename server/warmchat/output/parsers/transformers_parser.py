@@ -10,7 +10,7 @@ from warmchat.protocol.messages import Call
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
-class DeclaredParser:
+class TransformersParser:
     def __init__(self, parser: Any, specials: Collection[str], *, may_call: bool) -> None:
         self.calls: list[Call] = []
         self.hears = specials

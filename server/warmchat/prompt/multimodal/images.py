@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
-from warmchat.engine.placeholders import Rows, StandIn, stand_in_ids
+from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError
 from warmchat.prompt.multimodal.image_files import BadImage, decode, file_in
 
@@ -30,7 +30,7 @@ CHECKS_AT_ONCE = 2  # a decoded image can take hundreds of megabytes
 @dataclass(frozen=True, slots=True)
 class Picture:
     text: str  # takes the place of the template's marker
-    stand_ins: dict[int, StandIn]  # one for each placeholder in `text`, in order
+    placeholders: dict[int, Placeholder]  # one for each placeholder in `text`, in order
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,10 +61,10 @@ class Pictures:
         vision, serial = self._vision, next(self._serials)
         labels = vision.tile_labels(width, height)
         tiles = [Tile(partial(self._rows, serial, url, small, index)) for index in range(len(labels))]
-        stand_ins = [StandIn(tile, row, self.token) for tile in tiles for row in range(vision.tile_rows)]
+        placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tile_rows)]
         digest = hashlib.sha256(f"{vision.recipe} {vision.size_setting(width, height)}".encode() + file).digest()
         text = "".join(label + self.marker * vision.tile_rows for label in labels) + vision.closing
-        return Picture(text, dict(zip(stand_in_ids(digest, len(stand_ins)), stand_ins, strict=True)))
+        return Picture(text, dict(zip(placeholder_ids(digest, len(placeholders)), placeholders, strict=True)))
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from warmchat.engine.placeholders import StandIn
+from warmchat.engine.placeholders import Placeholder
 from warmchat.prompt.multimodal.images import BadImage, Picture, Pictures
 from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.errors import Refusal, bad_option
@@ -12,11 +12,11 @@ from warmchat.protocol.model import suggestion
 
 
 @dataclass(frozen=True)
-class Inserts:
+class MultimodalInputs:
     pictures: Pictures | None = None
-    soft_prompts: Mapping[str, Mapping[int, StandIn]] = field(default_factory=dict)
+    soft_prompts: Mapping[str, Mapping[int, Placeholder]] = field(default_factory=dict)
 
-    def soft_prompt(self, name: str | None) -> Mapping[int, StandIn]:
+    def soft_prompt(self, name: str | None) -> Mapping[int, Placeholder]:
         if name and name not in self.soft_prompts:
             reason = f"the server has no soft prompt {name!r} (--soft-prompt){suggestion(name, self.soft_prompts)}"
             raise bad_option("invalid", "soft_prompt", reason)
@@ -50,5 +50,5 @@ class Inserts:
     def stand_in(self, tokens: list[int], pictures: Sequence[Picture]) -> list[int]:
         if not (self.pictures and pictures):
             return tokens
-        ids = (own for picture in pictures for own in picture.stand_ins)
+        ids = (own for picture in pictures for own in picture.placeholders)
         return [next(ids) if token == self.pictures.token else token for token in tokens]

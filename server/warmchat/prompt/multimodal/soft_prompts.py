@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from warmchat.engine.placeholders import Rows, StandIn, stand_in_ids
+from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError, first_line
 
 if TYPE_CHECKING:
@@ -91,14 +91,16 @@ def _read(path: Path, checkpoint: "Checkpoint") -> Rows:
     return rows[:count]
 
 
-def _stand_ins(rows: Rows) -> dict[int, StandIn]:
+def _placeholders(rows: Rows) -> dict[int, Placeholder]:
     table, digest = Table(rows), hashlib.sha256(b"soft prompt" + rows.tobytes()).digest()
-    return {number: StandIn(table, row, PLACEHOLDER) for row, number in enumerate(stand_in_ids(digest, len(rows)))}
+    return {
+        number: Placeholder(table, row, PLACEHOLDER) for row, number in enumerate(placeholder_ids(digest, len(rows)))
+    }
 
 
-def load_soft_prompts(entries: list[str], checkpoint: "Checkpoint") -> dict[str, dict[int, StandIn]]:
+def load_soft_prompts(entries: list[str], checkpoint: "Checkpoint") -> dict[str, dict[int, Placeholder]]:
     """Each `NAME=PATH`'s stand-ins, in order."""
-    prompts: dict[str, dict[int, StandIn]] = {}
+    prompts: dict[str, dict[int, Placeholder]] = {}
     for entry in entries:
         name, _, path = entry.partition("=")
         if not path or not NAME.fullmatch(name):
@@ -106,7 +108,7 @@ def load_soft_prompts(entries: list[str], checkpoint: "Checkpoint") -> dict[str,
         if name in prompts:
             raise StartupError(f"--soft-prompt: the name {name} is given twice")
         try:
-            prompts[name] = _stand_ins(_read(Path(path).expanduser(), checkpoint))
+            prompts[name] = _placeholders(_read(Path(path).expanduser(), checkpoint))
         except (OSError, ValueError) as error:
             raise StartupError(f"--soft-prompt {name}: {first_line(error)}") from error
     return prompts

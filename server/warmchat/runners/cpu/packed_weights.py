@@ -25,7 +25,7 @@ SLICE = 4096  # outputs packed at a time, which bounds the memory used
 
 
 @dataclass(frozen=True)
-class Quantised:
+class PackedModel:
     shape: Shape
     weights: NDArray[np.int8]
     embeddings: NDArray[np.float16]  # mapped from disk: a chat touches few rows
@@ -119,7 +119,7 @@ def _write(checkpoint: Checkpoint, shape: Shape, folder: Path, progress: Progres
             draft.rename(folder)
 
 
-def load_quantised(checkpoint: Checkpoint, cache_dir: Path, progress: Progress) -> Quantised:
+def load_packed(checkpoint: Checkpoint, cache_dir: Path, progress: Progress) -> PackedModel:
     """Read the packed model, packing it first if its copy is missing or damaged."""
     shape = _shape(checkpoint)
     folder = cache_dir / "packed" / f"v{FORMAT}-{checkpoint.fingerprint}-{target.PANEL}"
@@ -131,4 +131,4 @@ def load_quantised(checkpoint: Checkpoint, cache_dir: Path, progress: Progress) 
     with (folder / "weights.bin").open("rb") as file:
         file.readinto(weights.data)
     with np.load(folder / "small.npz") as small:
-        return Quantised(shape, weights, np.asarray(np.load(folder / "embeddings.npy", mmap_mode="r")), dict(small))
+        return PackedModel(shape, weights, np.asarray(np.load(folder / "embeddings.npy", mmap_mode="r")), dict(small))

@@ -10,9 +10,9 @@ from warmchat.cache.paged import PagedCache
 from warmchat.runners.cpu.kernels.layout import Floats, Model, Rows, new_pool, new_scratch
 from warmchat.runners.cpu.kernels.step import run_step
 from warmchat.runners.cpu.kernels.target import BLOCK, PAGE
-from warmchat.runners.cpu.kernels.thread_pool import Team
-from warmchat.runners.cpu.kernels.work_queue import new_board
-from warmchat.runners.cpu.packed_weights import Quantised
+from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
+from warmchat.runners.cpu.kernels.work_queue import new_work_queue
+from warmchat.runners.cpu.packed_weights import PackedModel
 from warmchat.runners.cpu.pages import FusedPages
 from warmchat.runners.interface import HostLogits, Logits, Segment
 
@@ -22,7 +22,7 @@ TABLE_SLICE = 4096  # positions worked out at a time, which bounds the memory us
 TOUCHED_BYTES = 128 << 20  # of the pool, at the start
 
 
-def _rotations(packed: Quantised, positions: int) -> Floats:
+def _rotations(packed: PackedModel, positions: int) -> Floats:
     frequencies, scale = packed.small["frequencies"], packed.small["rope_scale"]
     table = np.empty((positions, 2 * len(frequencies)), np.float32)
     for first in range(0, positions, TABLE_SLICE):
@@ -39,7 +39,7 @@ class FusedRunner:
     step_tokens = 256
     shared_step_tokens = 64
 
-    def __init__(self, packed: Quantised, context: int, threads: int) -> None:
+    def __init__(self, packed: PackedModel, context: int, threads: int) -> None:
         shape, small = packed.shape, packed.small
         self.token_bytes = shape.layers * shape.kv_heads * shape.head_size * 2 * 2
         self.vocabulary = len(packed.embeddings)
@@ -56,9 +56,9 @@ class FusedRunner:
         )
         self._scratch = new_scratch(shape, self.step_tokens, self.step_tokens + SPARE_PARTIALS, threads)
         # Calling the compiled function itself spares Numba working out the types of these tuples at every step.
-        example = (shape, self._model, self._rows([Segment([0], 0, [0])]), self._scratch, new_board(threads), 0)
+        example = (shape, self._model, self._rows([Segment([0], 0, [0])]), self._scratch, new_work_queue(threads), 0)
         self._run_step = run_step.compile(tuple(map(numba.typeof, example)))  # type: ignore[attr-defined]
-        self._team = Team(threads)
+        self._threads = ThreadPool(threads)
 
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
@@ -69,16 +69,16 @@ class FusedRunner:
         self._model = self._model._replace(pool=pool, rotations=rotations)
         return PagedCache(pages, FusedPages(pool, self._shape))
 
-    def regime(self, length: int) -> int:
+    def rope_variant(self, length: int) -> int:
         return 0
 
     def submit(self, batch: Sequence[Segment]) -> Logits:
         rows = self._rows(batch)
-        self._team.run(self._run_step, self._shape, self._model, rows, self._scratch)
+        self._threads.run(self._run_step, self._shape, self._model, rows, self._scratch)
         return HostLogits(rows.logits.reshape(-1, self._shape.vocab)[:, : self.vocabulary])
 
     def close(self) -> None:
-        self._team.close()
+        self._threads.close()
 
     def _rows(self, batch: Sequence[Segment]) -> Rows:
         tokens = [token for segment in batch for token in segment.tokens]

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from warmchat.errors import Unsuitable
 from warmchat.runners.cuda import ops
 from warmchat.runners.hf.internals import LlamaLayer, llama_obstacle, llama_parts, windows
-from warmchat.runners.hf.paged_attention import Manner
+from warmchat.runners.hf.paged_attention import AttentionParams
 
 
 def _joined(*modules: Any) -> tuple[Tensor, Tensor | None]:
@@ -47,7 +47,7 @@ class FusedLayers:
             for layer, window in zip(self._parts.layers, windows(model.config), strict=True)
         ]
 
-    def __call__(self, step: ops.KernelStep, embeddings: Tensor) -> Tensor:
+    def __call__(self, step: ops.KernelAttention, embeddings: Tensor) -> Tensor:
         parts, epsilon = self._parts, self._epsilon
         angles = step.fields.positions[:, None].float() * parts.frequencies
         rotations = torch.cat([angles.cos(), angles.sin()], dim=1) * parts.rope_scale
@@ -55,7 +55,7 @@ class FusedLayers:
         for index, layer in enumerate(self._layers):
             qkv = linear(ops.add_and_norm(stream, change, layer.stock.first_gain, epsilon), *layer.qkv)
             query = step.place_heads(index, qkv, rotations, layer.head_gains, epsilon)
-            attended = step.attend(index, query, Manner(query.shape[2] ** -0.5, layer.window)).flatten(1)
+            attended = step.attend(index, query, AttentionParams(query.shape[2] ** -0.5, layer.window)).flatten(1)
             normed = ops.add_and_norm(stream, layer.stock.output(attended), layer.stock.second_gain, epsilon)
             change = layer.stock.down(ops.gate(linear(normed, *layer.gate_and_up)))
         logits: Tensor = parts.head(ops.add_and_norm(stream, change, parts.last_gain, epsilon)[step.fields.wanted])

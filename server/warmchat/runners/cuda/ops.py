@@ -9,7 +9,7 @@ from torch import Tensor
 from warmchat.errors import Unsuitable
 from warmchat.runners.cuda.kernels import attention, rowwise
 from warmchat.runners.cuda.layout import NARROW, Bucket, Fields
-from warmchat.runners.hf.paged_attention import Manner
+from warmchat.runners.hf.paged_attention import AttentionParams
 from warmchat.runners.hf.pool import PAGE, Pool
 
 NO_WINDOW = 1 << 30
@@ -25,7 +25,7 @@ def _packed_heads(states: Tensor) -> Tensor:
 
 
 @dataclass(slots=True)
-class KernelStep:
+class KernelAttention:
     """One step's attention. States are `[row, head, size]`."""
 
     pool: Pool
@@ -34,7 +34,7 @@ class KernelStep:
     calls: int = 0
     saw_window: bool = False
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, manner: Manner) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """As a stock model's layer calls it."""
         if key.shape != value.shape:
             raise Unsuitable("its keys and values differ in size")
@@ -44,7 +44,7 @@ class KernelStep:
             *(key, value, keys, values, self.fields.slots, *key.stride()[:2], *value.stride()[:2]),
             SIZE=size, WIDTH=_width(size), PAGE=PAGE, PAGE_STRIDE=keys.stride(0), num_warps=1,
         )  # fmt: skip
-        return self.attend(self.calls, _packed_heads(query), manner)
+        return self.attend(self.calls, _packed_heads(query), params)
 
     def place_heads(self, layer: int, qkv: Tensor, rotations: Tensor, gains: Tensor | None, epsilon: float) -> Tensor:
         """Write the keys and values in `qkv` to their pages, and return its queries."""
@@ -58,7 +58,7 @@ class KernelStep:
         )  # fmt: skip
         return qkv.view(len(qkv), -1, size)[:, :heads]
 
-    def attend(self, layer: int, query: Tensor, manner: Manner) -> Tensor:
+    def attend(self, layer: int, query: Tensor, params: AttentionParams) -> Tensor:
         (keys, values), bucket, fields = self.pool.layers[layer], self.bucket, self.fields
         (rows, heads, size), kv_heads = query.shape, keys.shape[1]
         partials = query.new_empty((bucket.items, kv_heads, bucket.height, size), dtype=torch.float32)
@@ -67,15 +67,15 @@ class KernelStep:
         head_bytes = _width(size) * keys.element_size()
         attention.attend[bucket.items, kv_heads](
             query, keys, values, fields.items, fields.tables, partials, log_sums, *query.stride()[:2],
-            manner.scale, manner.window or NO_WINDOW, manner.softcap or 1.0,
-            CAPPED=manner.softcap is not None, PAGE=PAGE, PAGE_STRIDE=keys.stride(0), **shape,
+            params.scale, params.window or NO_WINDOW, params.softcap or 1.0,
+            CAPPED=params.softcap is not None, PAGE=PAGE, PAGE_STRIDE=keys.stride(0), **shape,
             KEYS=64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16,
             num_warps=8 if bucket.height * _width(size) > 8192 else 4,
             num_stages=3 if bucket.height <= NARROW and head_bytes <= 256 else 2,
         )  # fmt: skip
         attention.merge[rows, heads](
-            partials, log_sums, fields.rows, out if manner.sinks is None else manner.sinks, out,
-            SINKS=manner.sinks is not None, SPLITS=bucket.splits, **shape, num_warps=4 if bucket.splits > 1 else 1,
+            partials, log_sums, fields.rows, out if params.sinks is None else params.sinks, out,
+            SINKS=params.sinks is not None, SPLITS=bucket.splits, **shape, num_warps=4 if bucket.splits > 1 else 1,
         )  # fmt: skip
         return out
 

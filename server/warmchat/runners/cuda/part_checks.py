@@ -14,18 +14,18 @@ from warmchat.runners.hf.pool import PAGE
 from warmchat.runners.hf.torch_model import DeviceLogits
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Segment
 from warmchat.runners.probe import TOLERANCE, probe_tokens
-from warmchat.sampling.params import Sampling
+from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 
 log = logging.getLogger(__name__)
 
 LONGEST = 300  # beyond every graph's rows, and long enough for split keys
 SAMPLINGS = [
-    Sampling(logprobs=2),
-    Sampling(1.0, seed=-1),
-    Sampling(0.8, top_k=5, seed=2),
-    Sampling(1.5, top_p=0.7, seed=3),
-    Sampling(2.0, min_p=0.2, seed=4, logprobs=0),
+    SamplingParams(logprobs=2),
+    SamplingParams(1.0, seed=-1),
+    SamplingParams(0.8, top_k=5, seed=2),
+    SamplingParams(1.5, top_p=0.7, seed=3),
+    SamplingParams(2.0, min_p=0.2, seed=4, logprobs=0),
 ]
 
 

@@ -14,7 +14,7 @@ from warmchat.errors import first_line
 from warmchat.runners.cuda.graphs import Graphs, Work
 from warmchat.runners.cuda.layers import FusedLayers
 from warmchat.runners.cuda.layout import Bucket, Planner
-from warmchat.runners.cuda.ops import KernelStep
+from warmchat.runners.cuda.ops import KernelAttention
 from warmchat.runners.cuda.sampler import DeviceChoices
 from warmchat.runners.hf.packed import PackedRunner
 from warmchat.runners.hf.pool import PAGE
@@ -28,7 +28,7 @@ TABLE_PAGES = 1 << 20  # in a graph's page tables; a batch with more runs withou
 PROCESSORS_WITHOUT_CUDA = 2  # under Triton's interpreter
 
 
-class GpuRunner(PackedRunner, Accelerated):
+class CudaRunner(PackedRunner, Accelerated):
     def __init__(self, model: Any, device: str, precision: str) -> None:
         super().__init__(model, device, precision)
         self.parts = dict.fromkeys(FAST_PARTS, False)
@@ -133,7 +133,7 @@ class GpuRunner(PackedRunner, Accelerated):
         self._output[: len(logits)].copy_(logits)
 
     def _forward(self, bucket: Bucket, inputs: Tensor, overriding: Sequence[Segment]) -> Tensor:
-        step = KernelStep(self._pool, bucket, fields := bucket.fields(inputs))
+        step = KernelAttention(self._pool, bucket, fields := bucket.fields(inputs))
         given = model_input(self._model, fields.tokens.long()[None], overriding)
         if self.parts["layers"] and self._fused:
             embeddings = (

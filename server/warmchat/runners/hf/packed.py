@@ -10,8 +10,8 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import Unsuitable
 from warmchat.runners.hf.internals import other_layer_kinds, rope_settings, slides, swap_attention
-from warmchat.runners.hf.paged_attention import ReferenceStep, Step, paged_attention
-from warmchat.runners.hf.pool import PAGE, Pool, Survey
+from warmchat.runners.hf.paged_attention import AttentionBatch, ReferenceAttention, paged_attention
+from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.hf.torch_model import DeviceLogits, device_errors, model_inputs, step_sizes
 from warmchat.runners.interface import Logits, Segment
 
@@ -37,34 +37,34 @@ class PackedRunner:
         self._model = model
         AttentionInterface.register(ATTENTION, paged_attention)
         self._stock_attention = swap_attention(model, ATTENTION)
-        self._survey, first = Survey(), [Segment([0], 0, [0])]
+        self._kv_layout, first = KVLayout(), [Segment([0], 0, [0])]
         try:
             with torch.inference_mode():
-                self._run_model(step := ReferenceStep(first, self._survey, device), model_inputs(model, first))
+                self._run_model(step := ReferenceAttention(first, self._kv_layout, device), model_inputs(model, first))
         except Exception:
             self.close()
             raise
-        self._widest_group, self._pool = step.widest_group, Pool(self._survey, 1)
+        self._widest_group, self._pool = step.widest_group, Pool(self._kv_layout, 1)
         self.token_bytes = self._pool.page_bytes // PAGE
 
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
-        self._pool = Pool(self._survey, max(1, pages))
+        self._pool = Pool(self._kv_layout, max(1, pages))
         return PagedCache(pages, self._pool)
 
-    def regime(self, length: int) -> int:
+    def rope_variant(self, length: int) -> int:
         return 0
 
     @torch.inference_mode()
     def submit(self, batch: Sequence[Segment]) -> Logits:
         with device_errors(self.device):
-            step = ReferenceStep(batch, self._pool, self.device)
+            step = ReferenceAttention(batch, self._pool, self.device)
             return DeviceLogits(self._run_model(step, model_inputs(self._model, batch)))
 
     def close(self) -> None:
         swap_attention(self._model, self._stock_attention)
 
-    def _run_model(self, step: Step, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    def _run_model(self, step: AttentionBatch, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
         if not step.calls:
             raise Unsuitable("the model does not use transformers' attention interface")

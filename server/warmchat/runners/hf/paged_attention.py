@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warmchat.errors import Unsuitable
-from warmchat.runners.hf.pool import PAGE, Pool, Survey
+from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.interface import Segment
 
 # Keywords that reach an attention function without bearing on its result.
@@ -16,7 +16,7 @@ HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_at
 
 
 @dataclass(frozen=True, slots=True)
-class Manner:
+class AttentionParams:
     """How one layer attends."""
 
     scale: float
@@ -25,13 +25,13 @@ class Manner:
     sinks: Tensor | None = None
 
 
-class Step(Protocol):
+class AttentionBatch(Protocol):
     """Where a batch's rows and pages lie. It is worked out once, and every layer uses it."""
 
     calls: int
     saw_window: bool
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, manner: Manner) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Write the next layer's KV and attend. All are `[row, head, size]`."""
 
 
@@ -43,10 +43,10 @@ class _Span:
     written: tuple[Tensor, Tensor] | None  # each row's page, and its place there
 
 
-class ReferenceStep:
+class ReferenceAttention:
     """Plain torch, one sequence at a time, on any device."""
 
-    def __init__(self, batch: Sequence[Segment], pool: Pool | Survey, device: str) -> None:
+    def __init__(self, batch: Sequence[Segment], pool: Pool | KVLayout, device: str) -> None:
         self._pool = pool
         self.calls, self.saw_window = 0, False
         self.widest_group = 1  # query heads for one KV head
@@ -59,7 +59,7 @@ class ReferenceStep:
             self._spans.append(_Span(slice(row, row + len(segment.tokens)), segment.end, pages, written))
             row += len(segment.tokens)
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, manner: Manner) -> Tensor:
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         layer = self._pool.layer(self.calls, key.transpose(0, 1), value.transpose(0, 1))
         self.widest_group = max(self.widest_group, query.shape[1] // key.shape[1])
         outputs = []
@@ -68,7 +68,7 @@ class ReferenceStep:
             if span.written:
                 for pool, states in zip(layer, (key, value), strict=True):
                     pool[span.written[0], :, span.written[1]] = states[span.rows]
-            first = max(0, span.end - count - manner.window + 1) if manner.window else 0
+            first = max(0, span.end - count - params.window + 1) if params.window else 0
             # Select along dimension 0: along dimension 1, torch would first copy the whole pool.
             keys, values = (
                 pool.index_select(0, span.pages[first // PAGE :])
@@ -76,8 +76,8 @@ class ReferenceStep:
                 .flatten(1, 2)[:, first % PAGE :][:, : span.end - first]
                 for pool in layer
             )
-            mask = _visible(count, span.end - first, manner.window, query.device)
-            outputs.append(_attend(query[span.rows].transpose(0, 1), keys, values, mask, manner))
+            mask = _visible(count, span.end - first, params.window, query.device)
+            outputs.append(_attend(query[span.rows].transpose(0, 1), keys, values, mask, params))
         return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()
 
 
@@ -87,8 +87,8 @@ def _visible(queries: int, keys: int, window: int | None, device: torch.device) 
     return (distance >= 0) & (distance < (window or keys))
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, manner: Manner) -> Tensor:
-    scale, softcap, sinks = manner.scale, manner.softcap, manner.sinks
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    scale, softcap, sinks = params.scale, params.softcap, params.sinks
     plain, decoding = softcap is None and sinks is None, len(mask) == 1  # a lone row sees every key that it is given
     # On CUDA, grouped heads together with a mask would select the kernel that holds every score in memory.
     if not (plain and (decoding or query.is_cpu)):
@@ -118,7 +118,7 @@ def paged_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    warmchat_step: Step | None = None,
+    warmchat_step: AttentionBatch | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -131,8 +131,8 @@ def paged_attention(
     unknown = [name for name, given in others.items() if given is not None and name not in HARMLESS]
     if attention_mask is not None or unknown:
         raise Unsuitable(f"the model's attention takes {', '.join(unknown) or 'a mask of its own'}")
-    manner = Manner(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
-    output = step.attention(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), manner)
+    params = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    output = step.attention(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), params)
     step.calls += 1
     step.saw_window |= sliding_window is not None
     return output[None], None

@@ -15,7 +15,7 @@ PAGE = 32
 Layers = list[tuple[Tensor, Tensor]]  # keys and values as `[page, KV head, PAGE, size]`, for each attention call
 
 
-class Survey:
+class KVLayout:
     """Stands in for a pool during one forward pass, to learn its layers' shapes, which differ within some models."""
 
     def __init__(self) -> None:
@@ -32,9 +32,9 @@ class Pool:
 
     page_size = PAGE
 
-    def __init__(self, survey: Survey, pages: int) -> None:
-        example = survey.layers[0][0]
-        self._shapes = [tensor.shape[1:] for layer in survey.layers for tensor in layer]
+    def __init__(self, kv_layout: KVLayout, pages: int) -> None:
+        example = kv_layout.layers[0][0]
+        self._shapes = [tensor.shape[1:] for layer in kv_layout.layers for tensor in layer]
         self.memory = example.new_empty((pages, sum(map(math.prod, self._shapes))))
         self.page_bytes = self.memory[0].nbytes
         parts = self._parts(self.memory)

@@ -75,7 +75,7 @@ class Seq2SeqRunner:
         self._slots.clear()
         return SlotCache(memory // self.token_bytes, len(self._opening) - 1, self._drop, self._clone)
 
-    def regime(self, length: int) -> int:
+    def rope_variant(self, length: int) -> int:
         return 0
 
     @torch.inference_mode()

@@ -62,7 +62,7 @@ class StockRunner:
             memory // self.token_bytes, -(-self.state_bytes // self.token_bytes), self._rewind, self._clone
         )
 
-    def regime(self, length: int) -> int:
+    def rope_variant(self, length: int) -> int:
         return int(self._rope_limit is not None and length > self._rope_limit)
 
     @torch.inference_mode()
@@ -110,7 +110,11 @@ class StockRunner:
 
     def _forward(self, state: StockCache, segment: Segment) -> torch.Tensor:
         inputs = {key: value for key, value in model_inputs(self._model, [segment]).items() if key in self._parameters}
-        with rope_reaching(self._rotaries, self._rope_limit) if segment.regime and self._rope_limit else nullcontext():
+        with (
+            rope_reaching(self._rotaries, self._rope_limit)
+            if segment.rope_variant and self._rope_limit
+            else nullcontext()
+        ):
             logits: torch.Tensor = self._model(**inputs, **{self._cache_argument: state.cache}, use_cache=True).logits
         state.length = segment.end
         return logits[0, logits.shape[1] - segment.logits :]

@@ -6,7 +6,7 @@ from warmchat.runners.cpu.kernels.layout import Floats, Ints, Model, Rows, Scrat
 from warmchat.runners.cpu.kernels.matmul import ADD, GATE, STORE, multiply_panel, panel_bytes
 from warmchat.runners.cpu.kernels.rowwise import place_heads, quantise, rms_norm
 from warmchat.runners.cpu.kernels.target import PANEL
-from warmchat.runners.cpu.kernels.work_queue import claim, finish_phase
+from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
 
 # The phases of a layer in order, then the two that follow the last layer.
 NORM_IN, QKV, PLACE, ATTEND, GATHER, OUTPUT, NORM_MID, GATE_UP, QUANTISE, DOWN, NORM_OUT, HEAD = range(12)
@@ -49,7 +49,7 @@ def _run_row(
 
 
 @entry_point
-def run_step(shape: Shape, model: Model, rows: Rows, scratch: Scratch, board: Ints, thread: int) -> None:
+def run_step(shape: Shape, model: Model, rows: Rows, scratch: Scratch, queue: Ints, thread: int) -> None:
     """Work on the step until it is done. Only the board is touched once it is, so a thread may arrive late."""
     private, before, matrix = scratch.private[thread], 0, 0
     for index in range(shape.layers * LAYER_PHASES + 2):
@@ -75,7 +75,7 @@ def run_step(shape: Shape, model: Model, rows: Rows, scratch: Scratch, board: In
 
         finished = 0
         while True:
-            task = claim(board, thread, before, tasks)
+            task = take_task(queue, thread, before, tasks)
             if task < 0:
                 break
             if panels:
@@ -92,4 +92,4 @@ def run_step(shape: Shape, model: Model, rows: Rows, scratch: Scratch, board: In
             finished += 1
         before += tasks
         matrix += panels * panel_bytes(width)
-        finish_phase(board, finished, before)
+        finish_phase(queue, finished, before)

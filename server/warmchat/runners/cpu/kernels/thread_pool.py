@@ -5,10 +5,10 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from warmchat.runners.cpu.kernels.work_queue import new_board
+from warmchat.runners.cpu.kernels.work_queue import new_work_queue
 
 
-class Team:
+class ThreadPool:
     """The calling thread and `size - 1` helpers, which sleep between calls."""
 
     def __init__(self, size: int) -> None:
@@ -19,10 +19,10 @@ class Team:
 
     def run(self, function: Callable[..., None], *arguments: Any) -> None:
         """Call `function(*arguments, board, thread)` on every thread, and return when the caller's own call does."""
-        board = new_board(self.size)
+        queue = new_work_queue(self.size)
         for jobs in self._jobs:
-            jobs.put((function, *arguments, board))
-        function(*arguments, board, 0)
+            jobs.put((function, *arguments, queue))
+        function(*arguments, queue, 0)
 
     def close(self) -> None:
         for jobs in self._jobs:

@@ -20,7 +20,7 @@ SPINS = 4000  # about 70 microseconds; a longer wait means that a thread has los
 NAP_MICROSECONDS = 20
 
 
-def new_board(threads: int) -> Ints:
+def new_work_queue(threads: int) -> Ints:
     """Row 0 counts finished tasks; row `1 + i` is thread `i`'s place in its run."""
     return np.zeros((threads + 1, SPACING), np.int64)
 
@@ -52,29 +52,29 @@ def _nap(builder: Any, microseconds: Any) -> None:
 
 
 @kernel
-def claim(board: Ints, thread: int, before: int, tasks: int) -> int:
+def take_task(queue: Ints, thread: int, before: int, tasks: int) -> int:
     """Take one of a phase's `tasks`, or return -1. `before` counts the tasks of all earlier phases."""
-    threads = len(board) - 1
+    threads = len(queue) - 1
     for turn in range(threads):
         owner = (thread + turn) % threads
         first, end = before + tasks * owner // threads, before + tasks * (owner + 1) // threads
         while first < end:
-            place: int = _read(board[1 + owner])
+            place: int = _read(queue[1 + owner])
             task = max(place, first)
             if task >= end:
                 break
-            if _replace(board[1 + owner], place, task + 1):
+            if _replace(queue[1 + owner], place, task + 1):
                 return task - before
     return -1
 
 
 @kernel
-def finish_phase(board: Ints, finished: int, total: int) -> None:
+def finish_phase(queue: Ints, finished: int, total: int) -> None:
     """Report this thread's `finished` tasks, and wait until `total` are done."""
     if finished:
-        _increase(board[0], finished)
+        _increase(queue[0], finished)
     spins = 0
-    while _read(board[0]) < total:
+    while _read(queue[0]) < total:
         spins += 1
         if spins < SPINS:
             _pause(spins)
