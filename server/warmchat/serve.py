@@ -13,7 +13,6 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from starlette.applications import Starlette
 
 from warmchat.api.backend import Backend
-from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError
 from warmchat.logs import start_logging
 from warmchat.runners.interface import fast_parts
@@ -85,10 +84,10 @@ def _parts(parts: dict[str, bool]) -> dict[str, str]:
 
 
 def _tiers(model: LoadedModel) -> dict[str, str]:
-    if not isinstance(cache := model.cache, PagedCache):
+    if not (memory := model.cache.memory):
         return {}
-    size, page_bytes = cache.memory.page_size, cache.memory.page_bytes
-    tiers = {"host cache": cache.tiers.host_pages, "disk cache": cache.tiers.disk_pages}
+    size, page_bytes = memory.page_size, memory.page_bytes
+    tiers = {f"{use.tier} cache": use.capacity for use in model.cache.usage() if use.tier != "device"}
     return {name: f"{pages * size:,} tokens ({pages * page_bytes >> 20:,}MB)" for name, pages in tiers.items() if pages}
 
 

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.layout import Planner
-from warmchat.runners.cuda.sampler import DeviceChoices
+from warmchat.runners.cuda.sampler import DeviceSamples
 from warmchat.runners.hf.paged_attention import AttentionParams
 from warmchat.runners.hf.pool import KVLayout, Pool
 from warmchat.runners.interface import Segment
@@ -64,7 +64,7 @@ def main(capability):
     ops.add_and_norm(hidden, hidden, hidden[0], 1e-5)
     ops.gate(torch.zeros(2, 2 * 14336, dtype=half))
     torch.Tensor.gather = lambda self, *_: self  # no kernel has run, so its indices are garbage
-    DeviceChoices(torch.zeros(2, 128256, dtype=half), [(SamplingParams(), 0)] * 2)
+    DeviceSamples(torch.zeros(2, 128256, dtype=half), [(SamplingParams(), 0)] * 2)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from warmchat.cache.paged import PagedCache
-from warmchat.runners.interface import HostLogits
+from warmchat.runners.interface import HostOutput
 
 PAGE = 4
 TOKEN_BYTES = 1024
@@ -75,7 +75,7 @@ class ScriptedRunner:
         rows = np.zeros((len(wanted), self.vocabulary), np.float32)
         for row, (segment, end) in zip(rows, wanted, strict=True):
             self.score(row, self._pool[list(segment.pages)].ravel()[:end].tolist())
-        return HostLogits(rows)
+        return HostOutput(rows)
 
     def score(self, row, tokens):
         row[self.script(tokens)] = 40

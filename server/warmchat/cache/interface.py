@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from warmchat.cache.disk.files import PageFiles
 
 NO_SESSION = ""  # KV that no session's deletion frees. It expires instead.
 EVERYONE = b""  # the salt of the server's own tokens
@@ -34,6 +37,13 @@ class Allocation:
     cache_key: CacheKey
     pages: list[int]
     reused: int  # leading tokens that already had KV when the lease was made
+
+
+class Capabilities(NamedTuple):
+    """What a cache can do beyond keeping each session's own KV."""
+
+    can_rewind: bool  # drop any number of a sequence's last tokens, which speculative decoding needs
+    can_share: bool  # reuse one session's KV for another that has the same prefix
 
 
 class TierUse(NamedTuple):
@@ -64,6 +74,14 @@ class PageMemory(Protocol):
 
 class Cache(Protocol):
     capacity: int  # the longest sequence that fits, in tokens
+    capabilities: Capabilities
+
+    @property
+    def memory(self) -> PageMemory | None:
+        """The pages behind the cache. Without any, it cannot offload to host memory or disk."""
+
+    def add_tiers(self, host_pages: int, files: "PageFiles | None", disk_pages: int, context: int) -> None:
+        """Give a cache that has `memory` its host and disk tiers."""
 
     @property
     def allocated(self) -> int:

@@ -14,7 +14,16 @@ from typing import Any
 from warmchat.cache.allocator import Allocator
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.disk.finder import Finder
-from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, PageMemory, Tier, TierUse, common_prefix
+from warmchat.cache.interface import (
+    NO_SESSION,
+    Allocation,
+    CacheKey,
+    Capabilities,
+    PageMemory,
+    Tier,
+    TierUse,
+    common_prefix,
+)
 from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
 from warmchat.cache.tiers import Offloaded, Resident, Tiers
 
@@ -33,6 +42,8 @@ class _Unsent:
 
 
 class PagedCache:
+    capabilities = Capabilities(can_rewind=True, can_share=True)
+
     def __init__(self, pages: int, memory: PageMemory) -> None:
         self.memory, self._size = memory, memory.page_size
         self.capacity = pages * self._size

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, TierUse, common_prefix
+from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, Capabilities, TierUse, common_prefix
 
 NAMELESS = "#"  # begins the name of an idle slot that has no session
 
@@ -21,6 +22,8 @@ class _Idle:
 
 
 class SlotCache:
+    capabilities = Capabilities(can_rewind=False, can_share=False)
+    memory = None
     is_restoring = False
 
     def __init__(
@@ -41,6 +44,9 @@ class SlotCache:
     @property
     def allocated(self) -> int:
         return sum(self._running.values())
+
+    def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
+        raise TypeError("a slot cache has no pages to offload")
 
     def usage(self) -> tuple[TierUse, ...]:
         return ()

@@ -3,8 +3,9 @@
 from functools import partial
 
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.step import Outcome, Pick
+from warmchat.engine.step import Outcome
 from warmchat.engine.stopping import Reason
+from warmchat.runners.interface import Pick
 from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.sampling.sampler import scored
 

@@ -1,18 +1,13 @@
 """One submitted batch, and what comes of it."""
 
 import itertools
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from warmchat.engine.prefetch import Chunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
-from warmchat.runners.interface import Accelerated, Choices, Runner, Segment
-from warmchat.sampling.params import Choice, LogitsRow
-from warmchat.sampling.sampler import NOT_FINITE
-
-Pick = Callable[[], Choice]  # on the host, a row after a wrong guess is never sampled
+from warmchat.runners.interface import Accelerated, Pick, Runner, Samples, Segment
+from warmchat.sampling.params import LogitsRow
 
 
 class Outcome(NamedTuple):
@@ -38,46 +33,41 @@ def _segments(sequence: Sequence, count: int) -> list[Segment]:
     return [Segment(tokens, start, sequence.allocation.pages, logits, rope_variant, prompt_length, embeddings)]
 
 
-def _chosen(choice: Choice | None) -> Choice:
-    if choice is None:
-        raise FloatingPointError(NOT_FINITE)
-    return choice
-
-
 class Step:
     def __init__(self, runner: Runner, plan: Plan, chunks: list[Chunk], after: "Step | None" = None) -> None:
         """With `after`, which has not been collected, each sequence is extended by the token that it will get there."""
         self.ahead: int = after.ahead + 1 if after else 0  # steps since the last one that was planned
-        fast = runner if isinstance(runner, Accelerated) and runner.parts["sampling"] else None
-        on_device = [entry for entry in plan if not entry[0].needs_rows] if fast else []
-        self.plan = plan = on_device + [entry for entry in plan if not fast or entry[0].needs_rows]
+        # The runner samples the first rows, so sequences that need no logits on the host go first.
+        sampled = [entry for entry in plan if not entry[0].needs_rows]
+        self.plan = plan = sampled + [entry for entry in plan if entry[0].needs_rows]
+        fast = runner if isinstance(runner, Accelerated) and runner.can_overlap else None
         self.chunks = chunks
         if after and fast:
             own = [[Segment([0], len(each.tokens), each.allocation.pages)] for each, _ in plan if each.allocation]
-            self._logits = fast.submit([segment for (segment,) in own], after._choices)
+            self._output = fast.submit([segment for (segment,) in own], after._samples)
         else:
             own = [_segments(sequence, count) for sequence, count in plan]
-            self._logits = runner.submit([*itertools.chain(*own), *(chunk.segment for chunk in chunks)])
+            self._output = runner.submit([*itertools.chain(*own), *(chunk.segment for chunk in chunks)])
         self._counts = [sum(segment.logits for segment in segments) for segments in own]
-        self._on_device = len(on_device)
+        self._sampled = len(sampled)
         draws = [
             (sequence.sampling, sequence.generated + bool(after) + index)
-            for (sequence, _), count in zip(on_device, self._counts, strict=False)
+            for (sequence, _), count in zip(sampled, self._counts, strict=False)
             for index in range(count)
         ]
-        self._choices: Choices | None = fast.choose(self._logits, draws) if fast and draws else None
+        self._samples: Samples | None = self._output.sample(draws) if draws else None
         only_decodes = not chunks and all(len(each[0].tokens) == each[0].logits == 1 for each in own)
-        self.can_be_followed = bool(fast and fast.parts["attention"] and only_decodes and on_device == plan)
+        self.can_be_followed = bool(fast and only_decodes and sampled == plan)
 
     def collect(self) -> tuple[list[Outcome], list[list[LogitsRow]]]:
         """The outcome for each sequence of the plan, and the logits of each chunk."""
         wanted = [chunk.segment.logits for chunk in self.chunks]
-        choices = self._choices.collect() if self._choices else []
+        choices = self._samples.collect() if self._samples else []
         is_all_chosen = choices and len(choices) == sum(self._counts) + sum(wanted)
-        rows, picks = iter(() if is_all_chosen else self._logits.collect(len(choices))), iter(choices)
+        rows, picks = iter(() if is_all_chosen else self._output.collect(len(choices))), iter(choices)
         outcomes = [
-            Outcome(*entry, [], [partial(_chosen, choice) for choice in itertools.islice(picks, count)])
-            if index < self._on_device
+            Outcome(*entry, [], list(itertools.islice(picks, count)))
+            if index < self._sampled
             else Outcome(*entry, list(itertools.islice(rows, count)), [])
             for index, (entry, count) in enumerate(zip(self.plan, self._counts, strict=True))
         ]

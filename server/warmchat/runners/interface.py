@@ -1,8 +1,9 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from warmchat.cache.interface import Cache
 from warmchat.sampling.params import Choice, Draw
+from warmchat.sampling.sampler import choose
 
 FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # the middle two need the first
 
@@ -40,19 +42,44 @@ class Segment:
         return self.start + len(self.tokens)
 
 
-class Logits(Protocol):
-    """A submitted step's result. It stays on the device, which may still be working, until it is collected."""
+Pick = Callable[[], Choice]  # gives one row's token, or raises if its logits are not finite
+
+
+class Samples(Protocol):
+    """The tokens chosen from a step's logits. The device may still be choosing them."""
+
+    def collect(self) -> list[Pick]:
+        """One for each row. The host samples a row only when its pick is called, so a rejected draft costs nothing."""
+
+
+class StepOutput(Protocol):
+    """A submitted step's logits. They stay on the device, which may still be working, until they are collected."""
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         """The wanted rows in batch order from `first` on, as `[rows, vocabulary]`."""
 
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        """Choose a token from each of the first `len(draws)` rows, wherever the runner does that fastest."""
+
 
 @dataclass(frozen=True, slots=True)
-class HostLogits:
+class HostSamples:
+    output: StepOutput
+    draws: Sequence[Draw]
+
+    def collect(self) -> list[Pick]:
+        return [partial(choose, row, *draw) for row, draw in zip(self.output.collect(), self.draws, strict=False)]
+
+
+@dataclass(frozen=True, slots=True)
+class HostOutput:
     rows: NDArray[np.float32]
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return self.rows[first:]
+
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        return HostSamples(self, draws)
 
 
 class Runner(Protocol):
@@ -70,15 +97,10 @@ class Runner(Protocol):
     def rope_variant(self, length: int) -> int:
         """Names the position encoding of a sequence this long. KV is only good within its own regime."""
 
-    def submit(self, batch: Sequence[Segment]) -> Logits:
+    def submit(self, batch: Sequence[Segment]) -> StepOutput:
         """Collect the result before submitting again."""
 
     def close(self) -> None: ...
-
-
-class Choices(Protocol):
-    def collect(self) -> list[Choice | None]:
-        """None stands for a row whose logits are not finite."""
 
 
 class Accelerated(Runner, ABC):
@@ -94,12 +116,17 @@ class Accelerated(Runner, ABC):
         """Do whatever would slow the first steps on the present cache."""
 
     @abstractmethod
-    def submit(self, batch: Sequence[Segment], after: Choices | None = None) -> Logits:
-        """With `after`, each segment's one token is taken from there, and the host need not have seen it yet."""
+    def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:
+        """These rows as if a step had produced them, so that the device's sampler can be checked."""
+
+    @property
+    @abstractmethod
+    def can_overlap(self) -> bool:
+        """Whether `submit` takes `after`."""
 
     @abstractmethod
-    def choose(self, logits: Logits, draws: Sequence[Draw]) -> Choices:
-        """Sample the first rows on the device."""
+    def submit(self, batch: Sequence[Segment], after: Samples | None = None) -> StepOutput:
+        """With `after`, each segment's one token is taken from there, and the host need not have seen it yet."""
 
 
 def fast_parts(runner: Runner) -> dict[str, bool]:

@@ -1,7 +1,8 @@
 """A short check of a runner against the stock forward pass, made before it serves anyone."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,15 @@ PROBE_LENGTH = 24
 PROBE_MEMORY_TOKENS = 1024
 # The largest error, as a share of the logits' spread. A wrong position or mask gives far more.
 TOLERANCE = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.15, "int8": 0.15}
+
+
+@contextmanager
+def closed_on_failure(runner: Runner) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        runner.close()
+        raise
 
 
 def probe_tokens(vocabulary: int, length: int) -> list[int]:

@@ -8,7 +8,6 @@ from datetime import date
 from typing import Any, Literal
 
 from warmchat.cache.interface import EVERYONE, NO_SESSION, CacheKey
-from warmchat.cache.paged import PagedCache
 from warmchat.engine import sequence
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
@@ -87,7 +86,7 @@ class Generator:
 
     def read_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
-        if tokens and isinstance(self.model.cache, PagedCache):
+        if tokens and self.model.cache.capabilities.can_share:
             self.engine.read(Prefetch(tokens, CacheKey(EVERYONE, NO_SESSION, len(tokens), "spare")))
 
     def close(self) -> None:

@@ -8,7 +8,6 @@ import psutil
 
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.interface import Cache
-from warmchat.cache.paged import PagedCache
 from warmchat.errors import StartupError, first_line
 from warmchat.runners.interface import Runner, fast_parts
 from warmchat.runners.selection import free_memory
@@ -45,7 +44,7 @@ def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> 
 
 
 def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings, context: int) -> None:
-    if not isinstance(cache, PagedCache) or runner.device == "mps":  # which only one thread may use
+    if not (memory := cache.memory) or runner.device == "mps":  # which only one thread may use
         if settings.host_cache or settings.disk_cache:
             raise StartupError(
                 f"--host-cache and --disk-cache: the {runner.name} runner on {runner.device} has no lower tiers"
@@ -54,9 +53,9 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
     host, disk, files = settings.host_cache, settings.disk_cache, None
     if host is None:
         host = 0 if runner.device == "cpu" else psutil.virtual_memory().available // 4
-    page_bytes = cache.memory.page_bytes
+    page_bytes = memory.page_bytes
     if disk != 0:
-        identity = f"{fingerprint} {runner.name} {runner.precision} {cache.memory.layout}"
+        identity = f"{fingerprint} {runner.name} {runner.precision} {memory.layout}"
         try:
             files = PageFiles(settings.cache_dir, identity, page_bytes)
             disk = disk or min(DISK_CACHE, shutil.disk_usage(files.folder).total // 20)

@@ -9,7 +9,6 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from warmchat.cache.paged import PagedCache
 from warmchat.constraints.grammar import Grammars
 from warmchat.errors import StartupError, first_line
 from warmchat.logs import gather_library_logs
@@ -176,7 +175,7 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     _try_a_turn(model, settings.default_options)
     costs, draft = profile_steps(runner, model.cache), model.draft
     if draft and small:
-        if not (isinstance(model.cache, PagedCache) and isinstance(draft.cache, PagedCache)):
+        if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
             raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
         step_cost = profile_steps(draft.runner, draft.cache).step / costs.step
         draft = replace(draft, context=min(draft.context, small.context or context), step_cost=step_cost)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmchat.cache.interface import Cache
-from warmchat.cache.paged import PagedCache
 from warmchat.constraints.grammar import Grammars
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.speculative.draft_model import DraftModel
@@ -45,7 +44,7 @@ class LoadedModel:
     token_cost: TokenCost = field(default_factory=TokenCost)
 
     def proposers(self) -> list[Proposer]:
-        if not isinstance(self.cache, PagedCache):  # it may be unable to take a wrong guess back
+        if not self.cache.capabilities.can_rewind:
             return []
         if not (draft := self.draft):
             return [Forced(), Lookup()]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from warmchat.cache.interface import NO_SESSION
-from warmchat.cache.paged import PagedCache
 from warmchat.prompt.history import read_as_sent
 from warmchat.prompt.tokenizer import Memo
 from warmchat.protocol.errors import Refusal
@@ -82,7 +81,7 @@ class Answers:
             own = Options(seed=seed + index if seed < 2**62 else seed - index).over(self.options)
             self._jobs.append(await self._job(own, reply=True))
         # Pages are shared only once they are finished, so several answers would each read the whole prompt.
-        is_shared = question.count > 1 and isinstance(self._services.generator.model.cache, PagedCache)
+        is_shared = question.count > 1 and self._services.generator.model.cache.capabilities.can_share
         if is_shared or not question.count:
             self._reading = await self._job(self.options, reply=False)
 

@@ -12,7 +12,7 @@ require_triton()
 
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.layout import Planner
-from warmchat.runners.cuda.sampler import DeviceChoices
+from warmchat.runners.cuda.sampler import DeviceSamples
 from warmchat.runners.hf.paged_attention import AttentionParams
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.interface import Segment
@@ -185,10 +185,10 @@ def test_the_device_chooses_the_very_tokens_that_the_host_does(dtype):
     ]
     logits = normal(len(draws), 1500, dtype=dtype) * 2 - 3
     logits[:, 5] = -torch.inf
-    for choice, row, draw in zip(
-        DeviceChoices(logits, draws).collect(), logits.float().cpu().numpy(), draws, strict=True
+    for pick, row, draw in zip(
+        DeviceSamples(logits, draws).collect(), logits.float().cpu().numpy(), draws, strict=True
     ):
-        expected = choose(row, *draw)
+        choice, expected = pick(), choose(row, *draw)
         assert choice.token == expected.token and choice.logprob == pytest.approx(expected.logprob, abs=1e-4)
         assert [score for _, score in choice.alternatives] == pytest.approx(
             [score for _, score in expected.alternatives], abs=1e-4
@@ -199,8 +199,12 @@ def test_the_device_chooses_the_very_tokens_that_the_host_does(dtype):
 def test_a_row_that_is_not_finite_fails_alone_and_yields_a_token_that_exists():
     logits = normal(3, 50, dtype="float32")
     logits[0, 7], logits[1] = torch.nan, torch.nan
-    choices = DeviceChoices(logits, [(SamplingParams(1.0, top_p=0.5), 0)] * 3)
-    assert [choice is None for choice in choices.collect()] == [True, True, False] and choices.tokens.max() < 50
+    choices = DeviceSamples(logits, [(SamplingParams(1.0, top_p=0.5), 0)] * 3)
+    *broken, sound = choices.collect()
+    for pick in broken:
+        with pytest.raises(FloatingPointError):
+            pick()
+    assert sound().token < 50 and choices.tokens.max() < 50
 
 
 def test_a_page_leaves_without_its_tail_and_comes_back_the_same():

@@ -16,9 +16,9 @@ from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.sequence import Scoring
 from warmchat.engine.speculative.lookup import Lookup
-from warmchat.runners import selection
 from warmchat.runners.cuda import graphs, ops, part_checks, sampler
 from warmchat.runners.cuda.runner import CudaRunner
+from warmchat.runners.hf import loading
 from warmchat.runners.interface import FAST_PARTS, Segment
 from warmchat.sampling.params import SamplingParams
 
@@ -152,7 +152,7 @@ def test_a_part_that_fails_or_disagrees_is_switched_off_with_a_warning(tmp_path,
     if patch:
         monkeypatch.setattr(*patch)
     if DEVICE == "cpu":  # or the interpreter would take minutes
-        monkeypatch.setattr(selection, "packed_runner", CudaRunner)
+        monkeypatch.setattr(loading, "packed_runner", CudaRunner)
         monkeypatch.setattr(part_checks, "LONGEST", 4)
         monkeypatch.setattr(CudaRunner, "rehearse", lambda self: None)
     model = save_tiny_model(tmp_path, "llama", **SMALL)

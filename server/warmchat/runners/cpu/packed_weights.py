@@ -16,7 +16,8 @@ from warmchat.errors import Unsuitable
 from warmchat.models.checkpoint import Checkpoint, Progress
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.cpu.kernels.layout import Floats, Shape, aligned_zeros, interleave, pack_matrix
-from warmchat.runners.hf.internals import layerwise_logits, llama_obstacle, rotary_frequencies, windows
+from warmchat.runners.cpu.support import fused_obstacle
+from warmchat.runners.hf.internals import layerwise_logits, rotary_frequencies, windows
 from warmchat.runners.probe import PROBE_LENGTH, probe_tokens
 
 FORMAT = 1  # part of the folder's name, so each version only ever opens its own files
@@ -34,7 +35,7 @@ class PackedModel:
 
 def _shape(checkpoint: Checkpoint) -> Shape:
     config = checkpoint.config
-    if reason := target.unsupported_reason() or llama_obstacle(config):
+    if reason := fused_obstacle(config):
         raise Unsuitable(reason)
     if any(name.endswith(("o_proj.bias", "down_proj.bias")) for name in checkpoint.tensor_files):
         raise Unsuitable("the fused kernels have no bias on the attention output or the MLP")

@@ -14,7 +14,7 @@ from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
 from warmchat.runners.cpu.packed_weights import PackedModel
 from warmchat.runners.cpu.pages import FusedPages
-from warmchat.runners.interface import HostLogits, Logits, Segment
+from warmchat.runners.interface import HostOutput, Segment, StepOutput
 
 ITEM_ROWS = 20  # rows in one attention task
 SPARE_PARTIALS = 512  # room for short segments to make each block a task of its own
@@ -72,10 +72,10 @@ class FusedRunner:
     def rope_variant(self, length: int) -> int:
         return 0
 
-    def submit(self, batch: Sequence[Segment]) -> Logits:
+    def submit(self, batch: Sequence[Segment]) -> StepOutput:
         rows = self._rows(batch)
         self._threads.run(self._run_step, self._shape, self._model, rows, self._scratch)
-        return HostLogits(rows.logits.reshape(-1, self._shape.vocab)[:, : self.vocabulary])
+        return HostOutput(rows.logits.reshape(-1, self._shape.vocab)[:, : self.vocabulary])
 
     def close(self) -> None:
         self._threads.close()

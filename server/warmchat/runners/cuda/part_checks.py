@@ -5,13 +5,11 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from warmchat.errors import Unsuitable, first_line
 from warmchat.runners.hf.internals import llama_obstacle
 from warmchat.runners.hf.pool import PAGE
-from warmchat.runners.hf.torch_model import DeviceLogits
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Segment
 from warmchat.runners.probe import TOLERANCE, probe_tokens
 from warmchat.sampling.params import SamplingParams
@@ -55,10 +53,10 @@ def _check_logits(runner: Accelerated, context: int, expected: list[NDArray[np.f
 
 def _check_sampling(runner: Accelerated, rows: NDArray[np.float32]) -> None:
     draws = [(SAMPLINGS[index % len(SAMPLINGS)], index) for index in range(len(rows))]
-    logits = DeviceLogits(torch.from_numpy(rows).to(runner.device, getattr(torch, runner.precision)))
-    for row, draw, choice in zip(logits.collect(), draws, runner.choose(logits, draws).collect(), strict=True):
-        right = choose(row, *draw)
-        if not choice or choice.token != right.token or abs((choice.logprob or 0) - (right.logprob or 0)) > 1e-3:
+    output = runner.upload_logits(rows)
+    for row, draw, pick in zip(output.collect(), draws, output.sample(draws).collect(), strict=True):
+        choice, right = pick(), choose(row, *draw)
+        if choice.token != right.token or abs((choice.logprob or 0) - (right.logprob or 0)) > 1e-3:
             raise Unsuitable("it chose other tokens than the host does")
 
 

@@ -6,7 +6,9 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmchat.cache.interface import Cache
@@ -15,12 +17,11 @@ from warmchat.runners.cuda.graphs import Graphs, Work
 from warmchat.runners.cuda.layers import FusedLayers
 from warmchat.runners.cuda.layout import Bucket, Planner
 from warmchat.runners.cuda.ops import KernelAttention
-from warmchat.runners.cuda.sampler import DeviceChoices
+from warmchat.runners.cuda.sampler import DeviceOutput, DeviceSamples
 from warmchat.runners.hf.packed import PackedRunner
 from warmchat.runners.hf.pool import PAGE
-from warmchat.runners.hf.torch_model import DeviceLogits, device_errors, model_input, staging
-from warmchat.runners.interface import FAST_PARTS, Accelerated, Choices, Logits, Segment
-from warmchat.sampling.params import Draw
+from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_input, staging
+from warmchat.runners.interface import FAST_PARTS, Accelerated, Samples, Segment, StepOutput
 
 log = logging.getLogger(__name__)
 
@@ -70,21 +71,27 @@ class CudaRunner(PackedRunner, Accelerated):
             segment = Segment([0] * length, 0, [0] * -(-length // PAGE), max(1, length // 8), read_only=True)
             self.submit([segment] * (rows // length)).collect()
 
-    def submit(self, batch: Sequence[Segment], after: Choices | None = None) -> Logits:
-        if not self.parts["attention"]:
-            assert after is None
-            return super().submit(batch)
-        tokens = after.tokens if isinstance(after, DeviceChoices) else None
-        with self._on_device():
-            is_plain = not any(segment.embeddings for segment in batch) and _pages(batch) <= TABLE_PAGES
-            bucket = self._planner.bucket_for(batch) if self.parts["graphs"] and is_plain else None
-            logits = self._replay(bucket, batch, tokens) if bucket else None
-            return DeviceLogits(self._run_once(batch, tokens) if logits is None else logits)
+    @property
+    def can_overlap(self) -> bool:
+        return self.parts["attention"] and self.parts["sampling"]
 
-    def choose(self, logits: Logits, draws: Sequence[Draw]) -> Choices:
-        assert isinstance(logits, DeviceLogits)
+    def submit(self, batch: Sequence[Segment], after: Samples | None = None) -> StepOutput:
+        tokens = after.tokens if isinstance(after, DeviceSamples) else None
         with self._on_device():
-            return DeviceChoices(logits.rows[: len(draws)], draws)
+            logits = self._run_kernels(batch, tokens) if self.parts["attention"] else self._run_reference(batch)
+        return self._output_of(logits)
+
+    def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:
+        return self._output_of(torch.from_numpy(rows).to(self._device, getattr(torch, self.precision)))
+
+    def _output_of(self, logits: Tensor) -> StepOutput:
+        return DeviceOutput(logits, self._on_device) if self.parts["sampling"] else TorchOutput(logits)
+
+    def _run_kernels(self, batch: Sequence[Segment], tokens: Tensor | None) -> Tensor:
+        is_plain = not any(segment.embeddings for segment in batch) and _pages(batch) <= TABLE_PAGES
+        bucket = self._planner.bucket_for(batch) if self.parts["graphs"] and is_plain else None
+        logits = self._replay(bucket, batch, tokens) if bucket else None
+        return self._run_once(batch, tokens) if logits is None else logits
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

@@ -1,16 +1,22 @@
 """Chooses a step's tokens on the device, and brings them to the host in one transfer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmchat.runners.cuda.kernels import sampling as kernels
-from warmchat.runners.hf.torch_model import device_errors, staging
+from warmchat.runners.hf.torch_model import device_errors, rows_to_host, staging
+from warmchat.runners.interface import Pick
 from warmchat.sampling.params import Choice, Draw
+from warmchat.sampling.sampler import NOT_FINITE
 
 FLOOR_BLOCK, NOISE_BLOCK = 4096, 1024
 SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19}  # of the float32 that holds one
@@ -41,7 +47,7 @@ def _tokens(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0], tops
 
 
-class DeviceChoices:
+class DeviceSamples:
     def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
         logits = logits.contiguous()
         self._counts = [each.logprobs for each, _ in draws]
@@ -54,17 +60,32 @@ class DeviceChoices:
         self._table = staging(table.shape, table.dtype, logits.device).copy_(table, non_blocking=True)
         self._arrived = torch.cuda.current_stream().record_event() if logits.is_cuda else None
 
-    def collect(self) -> list[Choice | None]:
+    def collect(self) -> list[Pick]:
         if self._arrived:
             with device_errors(self.tokens.device):
                 self._arrived.synchronize()
-        return [_choice(row, count) for row, count in zip(self._table.tolist(), self._counts, strict=True)]
+        return [partial(_choice, row, count) for row, count in zip(self._table.tolist(), self._counts, strict=True)]
 
 
-def _choice(row: list[float], count: int | None) -> Choice | None:
+@dataclass(frozen=True, slots=True)
+class DeviceOutput:
+    """Logits that are sampled where they are. Only the rows that are collected go to the host."""
+
+    rows: Tensor
+    on_device: Callable[[], AbstractContextManager[None]]
+
+    def collect(self, first: int = 0) -> NDArray[np.float32]:
+        return rows_to_host(self.rows[first:])
+
+    def sample(self, draws: Sequence[Draw]) -> DeviceSamples:
+        with self.on_device():
+            return DeviceSamples(self.rows[: len(draws)], draws)
+
+
+def _choice(row: list[float], count: int | None) -> Choice:
     token, top, *scores = row
     if not math.isfinite(top):
-        return None
+        raise FloatingPointError(NOT_FINITE)
     if count is None:
         return Choice(int(token))
     half = len(scores) // 2

@@ -12,8 +12,8 @@ from warmchat.errors import Unsuitable
 from warmchat.runners.hf.internals import other_layer_kinds, rope_settings, slides, swap_attention
 from warmchat.runners.hf.paged_attention import AttentionBatch, ReferenceAttention, paged_attention
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
-from warmchat.runners.hf.torch_model import DeviceLogits, device_errors, model_inputs, step_sizes
-from warmchat.runners.interface import Logits, Segment
+from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
+from warmchat.runners.interface import Segment, StepOutput
 
 ATTENTION = "warmchat"
 
@@ -56,13 +56,15 @@ class PackedRunner:
         return 0
 
     @torch.inference_mode()
-    def submit(self, batch: Sequence[Segment]) -> Logits:
+    def submit(self, batch: Sequence[Segment]) -> StepOutput:
         with device_errors(self.device):
-            step = ReferenceAttention(batch, self._pool, self.device)
-            return DeviceLogits(self._run_model(step, model_inputs(self._model, batch)))
+            return TorchOutput(self._run_reference(batch))
 
     def close(self) -> None:
         swap_attention(self._model, self._stock_attention)
+
+    def _run_reference(self, batch: Sequence[Segment]) -> torch.Tensor:
+        return self._run_model(ReferenceAttention(batch, self._pool, self.device), model_inputs(self._model, batch))
 
     def _run_model(self, step: AttentionBatch, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]

@@ -18,8 +18,8 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
 from warmchat.errors import Unsuitable
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
-from warmchat.runners.hf.torch_model import DeviceLogits, device_errors, model_input, step_sizes
-from warmchat.runners.interface import Logits, Segment
+from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_input, step_sizes
+from warmchat.runners.interface import Segment, StepOutput
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ def cold_decoder_logits(model: Any, source: Sequence[int], target: Sequence[int]
     """The plain forward pass's row for each token of `target`."""
     rows = [torch.tensor([tokens], device=model.device) for tokens in (source, [*decoder_opening(model), *target])]
     logits = model(input_ids=rows[0], decoder_input_ids=rows[1], use_cache=False).logits
-    return DeviceLogits(logits[0, -len(target) :]).collect()
+    return TorchOutput(logits[0, -len(target) :]).collect()
 
 
 class Seq2SeqRunner:
@@ -79,10 +79,10 @@ class Seq2SeqRunner:
         return 0
 
     @torch.inference_mode()
-    def submit(self, batch: Sequence[Segment]) -> Logits:
+    def submit(self, batch: Sequence[Segment]) -> StepOutput:
         """The encoder's positions predict nothing: any rows that are wanted of them are zeros."""
         with device_errors(self.device):
-            return DeviceLogits(torch.cat([self._run(segment) for segment in batch]))
+            return TorchOutput(torch.cat([self._run(segment) for segment in batch]))
 
     def close(self) -> None:
         self._slots.clear()

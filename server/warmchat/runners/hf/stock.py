@@ -12,8 +12,8 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
 from warmchat.runners.hf.internals import StockCache, long_rope_limit, rope_reaching, rotary_modules
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
-from warmchat.runners.hf.torch_model import DeviceLogits, device_errors, model_inputs, step_sizes
-from warmchat.runners.interface import Logits, Segment
+from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
+from warmchat.runners.interface import Segment, StepOutput
 
 # How far before a prompt's end a recurrent state is saved. The near mark serves a regenerate, and a reply that is
 # tokenised differently next time. The far one serves templates that open a reply with text that history leaves out.
@@ -66,9 +66,9 @@ class StockRunner:
         return int(self._rope_limit is not None and length > self._rope_limit)
 
     @torch.inference_mode()
-    def submit(self, batch: Sequence[Segment]) -> Logits:
+    def submit(self, batch: Sequence[Segment]) -> StepOutput:
         with device_errors(self.device):
-            return DeviceLogits(torch.cat([rows for segment in batch for rows in self._run(segment)]))
+            return TorchOutput(torch.cat([rows for segment in batch for rows in self._run(segment)]))
 
     def close(self) -> None:
         self._slots.clear()

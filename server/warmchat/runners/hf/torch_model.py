@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,29 @@ from transformers import AutoModelForCausalLM
 from warmchat.errors import first_line
 from warmchat.models.checkpoint import TEXT_PREFIX, Checkpoint
 from warmchat.models.pretrained import load_pretrained
-from warmchat.runners.interface import DeviceLost, OutOfMemory, Segment
+from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples, Segment
+from warmchat.sampling.params import Draw
 
 
-@dataclass(frozen=True, slots=True)
-class DeviceLogits:
+@dataclass(frozen=True)
+class TorchOutput:
     rows: torch.Tensor
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
-        with device_errors(self.rows.device):
-            _wait_for(self.rows.device)  # copying no rows would not, and the step's pages must be finished
-            return self.rows[first:].float().cpu().numpy()
+        return self._on_host[first:]
+
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        return HostSamples(self, draws)
+
+    @cached_property
+    def _on_host(self) -> NDArray[np.float32]:
+        return rows_to_host(self.rows)
+
+
+def rows_to_host(rows: torch.Tensor) -> NDArray[np.float32]:
+    with device_errors(rows.device):
+        _wait_for(rows.device)  # copying zero rows would not wait, and the step must have finished writing its pages
+        return rows.float().cpu().numpy()
 
 
 def _wait_for(device: str | torch.device) -> None:
@@ -98,4 +111,4 @@ def model_inputs(model: Any, batch: Sequence[Segment]) -> dict[str, torch.Tensor
 
 @torch.inference_mode()
 def cold_logits(model: Any, tokens: Sequence[int]) -> NDArray[np.float32]:
-    return DeviceLogits(model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]).collect()
+    return TorchOutput(model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]).collect()

@@ -1,0 +1,86 @@
+"""Builds the best runner on transformers' model code that passes its check."""
+
+import logging
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import AutoModelForSeq2SeqLM
+
+from warmchat.errors import StartupError, first_line
+from warmchat.models.checkpoint import Checkpoint, Progress
+from warmchat.models.gptq import is_gptq, load_gptq
+from warmchat.models.pretrained import load_pretrained
+from warmchat.runners.cuda.part_checks import switch_on_parts
+from warmchat.runners.hf.internals import long_rope_limit
+from warmchat.runners.hf.packed import PackedRunner, packing_obstacle
+from warmchat.runners.hf.seq2seq import Seq2SeqRunner, cold_decoder_logits
+from warmchat.runners.hf.stock import StockRunner
+from warmchat.runners.hf.torch_model import cold_logits, load_model
+from warmchat.runners.interface import Accelerated, Runner
+from warmchat.runners.probe import PROBE_LENGTH, closed_on_failure, probe, probe_tokens
+
+log = logging.getLogger(__name__)
+
+
+def _stock(model: Any, device: str, precision: str, expected: NDArray[np.float32]) -> Runner:
+    for token_by_token in (False, True):
+        try:
+            runner = StockRunner(model, device, precision, token_by_token=token_by_token)
+            probe(runner, expected, runner.state_bytes)
+        except Exception as error:
+            failure = error
+        else:
+            return runner
+    raise StartupError(f"no runner can keep a cache for this model: {first_line(failure)}") from failure
+
+
+def _encoder_decoder(checkpoint: Checkpoint, device: str, precision: str) -> Runner:
+    model = load_pretrained(AutoModelForSeq2SeqLM, checkpoint, device, precision)
+    try:
+        runner = Seq2SeqRunner(model, device, precision)
+        target = probe_tokens(runner.vocabulary, PROBE_LENGTH)
+        source = target[::-1]
+        probe(runner, cold_decoder_logits(model, source, target), lead=[*source, runner.vocabulary])
+    except Exception as error:  # an architecture can fail in any way on inputs that it was not written for
+        raise StartupError(f"cannot run {checkpoint.name} in {precision}: {first_line(error)}") from error
+    return runner
+
+
+def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
+    """One that can take fast parts, where Triton can run."""
+    if device.startswith("cuda"):
+        try:
+            from warmchat.runners.cuda.runner import CudaRunner
+        except ImportError as error:
+            log.warning("Running the reference path, as Triton cannot be used: %s", first_line(error))
+        else:
+            return CudaRunner(model, device, precision)
+    return PackedRunner(model, device, precision)
+
+
+def load_torch_runner(
+    checkpoint: Checkpoint, device: str, precision: str, without: Collection[str], progress: Progress
+) -> Runner:
+    progress("Loading weights", 0, 0)
+    if checkpoint.config.is_encoder_decoder:
+        return _encoder_decoder(checkpoint, device, precision)
+    model = (load_gptq if is_gptq(checkpoint) else load_model)(checkpoint, device, precision)
+    length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
+    expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
+    if obstacle := packing_obstacle(model.config):
+        log.info("Not using the packed runner: %s", obstacle)
+        return _stock(model, device, precision, expected)
+    try:
+        runner = packed_runner(model, device, precision)
+        with closed_on_failure(runner):
+            probe(runner, expected)
+    except Exception as error:  # an architecture can fail in any way under an attention that it was not written for
+        log.warning("The packed runner failed its check, so the stock runner is used: %s", first_line(error))
+        return _stock(model, device, precision, expected)
+    if isinstance(runner, Accelerated):
+        progress("Preparing kernels", 0, 0)
+        switch_on_parts(runner, model.config, checkpoint.context or sys.maxsize, without)
+    return runner
