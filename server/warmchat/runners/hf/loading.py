@@ -12,13 +12,13 @@ from transformers import AutoModelForSeq2SeqLM
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint, Progress
 from warmchat.models.gptq import is_gptq, load_gptq
-from warmchat.models.pretrained import load_pretrained
+from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.runners.cuda.part_checks import switch_on_parts
 from warmchat.runners.hf.internals import long_rope_limit
 from warmchat.runners.hf.packed import PackedRunner, packing_obstacle
 from warmchat.runners.hf.seq2seq import Seq2SeqRunner, cold_decoder_logits
 from warmchat.runners.hf.stock import StockRunner
-from warmchat.runners.hf.torch_model import cold_logits, load_model
+from warmchat.runners.hf.torch_model import cold_logits
 from warmchat.runners.interface import Accelerated, Runner
 from warmchat.runners.probe import PROBE_LENGTH, closed_on_failure, probe, probe_tokens
 
@@ -67,7 +67,7 @@ def load_torch_runner(
     progress("Loading weights", 0, 0)
     if checkpoint.config.is_encoder_decoder:
         return _encoder_decoder(checkpoint, device, precision)
-    model = (load_gptq if is_gptq(checkpoint) else load_model)(checkpoint, device, precision)
+    model = (load_gptq if is_gptq(checkpoint) else load_causal_lm)(checkpoint, device, precision)
     length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
     expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
     if obstacle := packing_obstacle(model.config):

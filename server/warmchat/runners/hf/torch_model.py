@@ -1,6 +1,5 @@
 """What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
 
-import copy
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -12,11 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM
 
 from warmchat.errors import first_line
-from warmchat.models.checkpoint import TEXT_PREFIX, Checkpoint
-from warmchat.models.pretrained import load_pretrained
 from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples, Segment
 from warmchat.sampling.params import Draw
 
@@ -66,12 +62,6 @@ def device_errors(device: str | torch.device) -> Iterator[None]:
 def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Host memory for one transfer that nobody waits for. torch reuses it only once that is done."""
     return torch.empty(tuple(shape), dtype=dtype, pin_memory=device.type == "cuda")
-
-
-def load_model(checkpoint: Checkpoint, device: str, precision: str) -> Any:
-    text_only = {"config": copy.deepcopy(checkpoint.config), "key_mapping": {re.escape(TEXT_PREFIX): "model."}}
-    options = text_only if checkpoint.has_vision else {}
-    return load_pretrained(AutoModelForCausalLM, checkpoint, device, precision, **options)
 
 
 def step_sizes(device: str) -> tuple[int, int]:
