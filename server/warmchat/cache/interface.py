@@ -28,6 +28,9 @@ class CacheKey:
     session: str  # fit to be a folder's name
     shared: int = 0  # leading tokens that are the server's own, whose KV everyone shares
     purpose: Purpose = "turn"
+    # The same tokens have different KV in different namespaces, so nothing is reused across them: not even the pages
+    # that the salt leaves out. The engine puts the RoPE variant here.
+    namespace: int = 0
 
 
 @dataclass(slots=True, eq=False)

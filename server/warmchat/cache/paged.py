@@ -1,7 +1,4 @@
-"""The paged cache: sequences share whole pages by prefix, and get their own copy of a page that they will write.
-
-It is for runners with one position regime, as shared and unsent pages are found without the claim's salt.
-"""
+"""The paged cache: sequences share whole pages by prefix, and get their own copy of a page that they will write."""
 
 import itertools
 import time
@@ -24,7 +21,7 @@ from warmchat.cache.interface import (
     TierUse,
     common_prefix,
 )
-from warmchat.cache.prefix import ROOT, PrefixIndex, chain, follow, parent_for
+from warmchat.cache.prefix import PrefixIndex, chain, follow, parent_for, root_digest
 from warmchat.cache.tiers import Offloaded, Resident, Tiers
 
 EXPIRY_SECONDS = 600
@@ -36,6 +33,7 @@ class _Unsent:
     """The KV of what a session has typed. It is in no index, so nothing else can find or copy it."""
 
     session: str
+    namespace: int
     tokens: list[int]  # from the start of the prompt
     depth: int  # of its first page
     pages: list[int]
@@ -116,6 +114,8 @@ class PagedCache:
         pages = [resident.page for resident, count in found if count == self._size]
         partial = found[-1][0] if reused % self._size else None
         unsent = self._unsent.get(cache_key.session)
+        if unsent and unsent.namespace != cache_key.namespace:
+            unsent = None
         if unsent and unsent.depth <= len(pages) and (typed := common_prefix(unsent.tokens, tokens[:-1])) > reused:
             pages += unsent.pages[len(pages) - unsent.depth : self._pages_for(typed) - unsent.depth]
             reused, partial = typed, None
@@ -258,7 +258,7 @@ class PagedCache:
         return page
 
     def _publish(self, allocation: Allocation, computed: Sequence[int]) -> None:
-        cache_key, previous, kept = allocation.cache_key, ROOT, []
+        cache_key, previous, kept = allocation.cache_key, root_digest(allocation.cache_key), []
         for depth in range(self._pages_for(len(computed))):
             tokens = list(computed[depth * self._size : (depth + 1) * self._size])
             parent = parent_for(cache_key, previous, depth, self._size)
@@ -287,7 +287,7 @@ class PagedCache:
             depth + 1 for depth, page in enumerate(filled) if page in self._pages or self._allocator.holders[page] > 1
         )
         pages = filled[(depth := max(borrowed, default=0)) :]
-        unsent = self._unsent[session] = _Unsent(session, list(computed), depth, pages)
+        unsent = self._unsent[session] = _Unsent(session, allocation.cache_key.namespace, list(computed), depth, pages)
         self._pages |= dict.fromkeys(pages, unsent)
 
     def _drop_unsent(self, session: str) -> None:

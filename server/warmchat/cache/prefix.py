@@ -11,9 +11,13 @@ from typing import Generic, TypeVar
 
 from warmchat.cache.interface import NO_SESSION, CacheKey, common_prefix
 
-ROOT = bytes(16)
 DAY = 86400
 LIFETIME, LIFETIME_WITHOUT_SESSION = 14 * DAY, DAY  # since last use
+
+
+def root_digest(cache_key: CacheKey) -> bytes:
+    """Where the hash chain starts, so that every digest depends on the namespace."""
+    return cache_key.namespace.to_bytes(16, "little")
 
 
 def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -86,7 +90,7 @@ def follow(
     indexes: Sequence[PrefixIndex[Kind]], tokens: Sequence[int], cache_key: CacheKey, page_size: int
 ) -> Iterator[tuple[Kind, int]]:
     """The pages that begin `tokens`, with how many of them each holds. Where they tie, the earlier index wins."""
-    previous = ROOT
+    previous = root_digest(cache_key)
     for depth, start in enumerate(range(0, len(tokens), page_size)):
         own, parent = list(tokens[start : start + page_size]), parent_for(cache_key, previous, depth, page_size)
         digest = chain(parent, own)

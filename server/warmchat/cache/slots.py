@@ -17,8 +17,11 @@ NAMELESS = "#"  # begins the name of an idle slot that has no session
 @dataclass(frozen=True, slots=True)
 class _Idle:
     slot: int
-    salt: bytes
+    cache_key: CacheKey
     tokens: Sequence[int]
+
+    def is_usable_by(self, cache_key: CacheKey) -> bool:
+        return self.cache_key.salt == cache_key.salt and self.cache_key.namespace == cache_key.namespace
 
 
 class SlotCache:
@@ -63,7 +66,7 @@ class SlotCache:
         if self.allocated + kept + len(tokens) + self._overhead > self._room:
             return None
         if idle := self._idle.pop(cache_key.session or self._nearest(tokens, cache_key), None):
-            shared = common_prefix(idle.tokens, tokens[:-1]) if idle.salt == cache_key.salt else 0
+            shared = common_prefix(idle.tokens, tokens[:-1]) if idle.is_usable_by(cache_key) else 0
             allocation = Allocation(cache_key, [idle.slot], self._rewind(idle.slot, shared))
         else:
             allocation = Allocation(cache_key, [next(self._slots)], 0)
@@ -95,7 +98,7 @@ class SlotCache:
         del self._running[slot]
         self._evict(name := allocation.cache_key.session or f"{NAMELESS}{slot}")
         if kept := self._rewind(slot, len(computed)):
-            self._idle[name] = _Idle(slot, allocation.cache_key.salt, computed[:kept])
+            self._idle[name] = _Idle(slot, allocation.cache_key, computed[:kept])
 
     def set_attached(self, session: str, attached: bool) -> None:
         (self._attached.add if attached else self._attached.discard)(session)
@@ -126,7 +129,9 @@ class SlotCache:
     def _nearest(self, tokens: Sequence[int], cache_key: CacheKey) -> str:
         """The idle slot without a session that `tokens` go on from. One that they would mostly undo is left alone."""
         own = {
-            name: idle for name, idle in self._idle.items() if name.startswith(NAMELESS) and idle.salt == cache_key.salt
+            name: idle
+            for name, idle in self._idle.items()
+            if name.startswith(NAMELESS) and idle.is_usable_by(cache_key)
         }
         shared = {name: common_prefix(idle.tokens, tokens) for name, idle in own.items()}
         worthwhile = (name for name, idle in own.items() if 2 * shared[name] >= len(idle.tokens))

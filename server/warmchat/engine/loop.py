@@ -55,7 +55,7 @@ class Engine:
             cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, self._watch
         )
         self._prefetcher = Prefetcher(runner, cache, token_cost, self._watch)
-        self._speculator = Speculator(proposers, token_cost)
+        self._speculator = Speculator(proposers, token_cost, runner.rope_variant)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -85,6 +85,7 @@ class Engine:
         longest = sequence.prompt_length + max(0, sequence.criterion.max_tokens - 1)
         if longest > self.cache.capacity:
             raise ValueError(f"a sequence of up to {longest} tokens cannot fit a cache of {self.cache.capacity}")
+        sequence.rope_variant = self.runner.rope_variant(len(sequence.tokens))
         # Begun here, the search runs while the engine finishes its step.
         lookup = None if sequence.scoring else self.cache.look_for(sequence.tokens, sequence.cache_key)
         self._post(lambda: self._admit(sequence, lookup))
@@ -279,6 +280,7 @@ class Engine:
             and not (sequence.criterion.interrupted or sequence.alone)
             and sequence.generated + 2 <= sequence.criterion.max_tokens
             and sequence.listener.has_room()
+            and self.runner.rope_variant(len(sequence.tokens) + 1) == sequence.rope_variant
             and self.cache.grow(sequence.allocation, len(sequence.tokens) + 1)
             for sequence, _ in step.plan
         )

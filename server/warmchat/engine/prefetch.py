@@ -96,10 +96,8 @@ class Prefetcher:
 
     def _wanted(self, prefetch: Prefetch) -> tuple[list[int], CacheKey]:
         """The cache never reuses a last token, so one is added where no logits are needed."""
-        salt = prefetch.cache_key.salt and prefetch.cache_key.salt + bytes(
-            [self._runner.rope_variant(len(prefetch.tokens))]
-        )
-        return prefetch.tokens + [0] * (not prefetch.is_whole), replace(prefetch.cache_key, salt=salt)
+        tokens = prefetch.tokens if prefetch.is_whole else [*prefetch.tokens, 0]
+        return tokens, replace(prefetch.cache_key, namespace=self._runner.rope_variant(len(tokens)))
 
     def _is_restored(self, prefetch: Prefetch) -> bool:
         if prefetch.lookups is None:
@@ -134,7 +132,7 @@ class Prefetcher:
             return None
         logits = int(prefetch.is_whole and allocation.reused + len(own) == len(tokens))
         own, embeddings = placeholders.resolve(own) if placeholders else (own, {})
-        rope_variant = self._runner.rope_variant(len(tokens))
+        rope_variant = allocation.cache_key.namespace
         return Chunk(
             prefetch,
             allocation,

@@ -78,7 +78,7 @@ class Sequence:
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.owner + bytes([self.rope_variant]), self.session, self.shared)
+        return CacheKey(self.owner, self.session, self.shared, namespace=self.rope_variant)
 
     @property
     def most_guesses(self) -> int:

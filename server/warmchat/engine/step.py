@@ -43,7 +43,11 @@ class Step:
         fast = runner if isinstance(runner, Accelerated) and runner.can_overlap else None
         self.chunks = chunks
         if after and fast:
-            own = [[Segment([0], len(each.tokens), each.allocation.pages)] for each, _ in plan if each.allocation]
+            own = [
+                [Segment([0], len(each.tokens), each.allocation.pages, 1, each.rope_variant)]
+                for each, _ in plan
+                if each.allocation
+            ]
             self._output = fast.submit([segment for (segment,) in own], after._samples)
         else:
             own = [_segments(sequence, count) for sequence, count in plan]

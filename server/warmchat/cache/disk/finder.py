@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from warmchat.cache.disk.files import Filed, PageFiles
 from warmchat.cache.interface import NO_SESSION, CacheKey
-from warmchat.cache.prefix import ROOT, chain, parent_for
+from warmchat.cache.prefix import chain, parent_for, root_digest
 
 THREADS = 4
 LEAST_PAGES = 2  # fewer are not worth a wait, so the usual follow-up never touches the disk
@@ -50,7 +50,7 @@ class Finder:
         self._searchers.shutdown(wait=False)
 
     def _links(self, tokens: Sequence[int], cache_key: CacheKey) -> Iterator[Link]:
-        digest = ROOT
+        digest = root_digest(cache_key)
         for depth in range(len(tokens) // self._size):
             parent = parent_for(cache_key, digest, depth, self._size)
             digest = chain(parent, tokens[depth * self._size : (depth + 1) * self._size])

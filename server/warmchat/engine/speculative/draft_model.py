@@ -25,6 +25,10 @@ class _State:
     computed: list[int]  # may end in guesses that turned out wrong
     sure: int  # how many of those are known to be right
 
+    @property
+    def rope_variant(self) -> int:
+        return self.allocation.cache_key.namespace
+
     def rewind(self, tokens: list[int]) -> None:
         self.sure += common_prefix(self.computed[self.sure :], tokens[self.sure : -1])
         del self.computed[self.sure :]
@@ -54,6 +58,8 @@ class DraftModel:
                 sequence: chance
                 for sequence, chance in chances.items()
                 if 0 < len(sequence.draft) < budget.most[sequence]
+                and self._runner.rope_variant(len(sequence.tokens) + len(sequence.draft))
+                == self._states[sequence].rope_variant
                 and budget.is_worth(chance * sequence.record.chance(ANY), len(sequence.draft), cost)
             }
 
@@ -78,7 +84,13 @@ class DraftModel:
             or max(tokens[state.sure if state else 0 :]) >= self._runner.vocabulary
         ):
             return False
-        if not state and (allocation := self._cache.acquire(tokens, sequence.cache_key)):
+        rope_variant = self._runner.rope_variant(len(tokens))  # the draft model's own, which need not be the target's
+        if state and state.rope_variant != rope_variant:
+            self.end(sequence)
+            state = None
+        if not state and (
+            allocation := self._cache.acquire(tokens, replace(sequence.cache_key, namespace=rope_variant))
+        ):
             state = self._states[sequence] = _State(allocation, tokens[: allocation.reused], allocation.reused)
         if state:
             state.rewind(tokens)
@@ -94,7 +106,7 @@ class DraftModel:
             pending = [sequence.draft[-1].token] if sequence.draft else sequence.tokens[start:]
             taken = pending[: 1 + spare]
             spare -= len(taken) - 1
-            batch.append(Segment(taken, start, state.allocation.pages, logits=int(taken == pending)))
+            batch.append(Segment(taken, start, state.allocation.pages, int(taken == pending), state.rope_variant))
             answered += [sequence] * (taken == pending)
         rows = self._runner.submit(batch).collect()
         for sequence, segment in zip(sequences, batch, strict=True):

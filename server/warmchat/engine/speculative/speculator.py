@@ -4,6 +4,7 @@ A guess is kept only if it is the very token that sampling chooses, so speculati
 """
 
 import logging
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Protocol
@@ -45,14 +46,15 @@ class Proposer(Protocol):
 
 
 class Speculator:
-    def __init__(self, proposers: Many[Proposer], token_cost: TokenCost) -> None:
+    def __init__(self, proposers: Many[Proposer], token_cost: TokenCost, rope_variant: Callable[[int], int]) -> None:
         """Each proposer is asked about the sequences for which those before it had nothing."""
         self._proposers, self._token_cost = proposers, token_cost
+        self._rope_variant = rope_variant
 
     def fill(self, decoding: Many[Sequence], rows: int, room: int) -> None:
         """Set each sequence's `draft` and `checked`, for a step that has `rows` already and `room` for more."""
         tokens = float(len(decoding))
-        most = {sequence: min(sequence.most_guesses, room) for sequence in decoding}
+        most = {sequence: self._max_draft_tokens(sequence, room) for sequence in decoding}
         budget = DraftBudget(self._token_cost, rows, len(decoding), most)
         for sequence in decoding:
             sequence.draft, sequence.checked = [], 0
@@ -85,6 +87,13 @@ class Speculator:
     def close(self) -> None:
         for proposer in self._proposers:
             proposer.close()
+
+    def _max_draft_tokens(self, sequence: Sequence, room: int) -> int:
+        """A draft stops short of the length at which the RoPE variant changes, as the cached KV is no good there."""
+        count = min(sequence.most_guesses, room)
+        while count > 0 and self._rope_variant(len(sequence.tokens) + count) != sequence.rope_variant:
+            count -= 1
+        return count
 
 
 def _chances(draft: list[DraftToken]) -> list[float]:
