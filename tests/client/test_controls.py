@@ -85,7 +85,7 @@ async def test_a_prompt_is_scored_without_a_reply_though_the_answer_was_lost(sta
 async def test_an_image_goes_from_a_path_or_from_bytes(start_server, tmp_path):
     Image.new("RGB", (8, 8), "red").save(path := tmp_path / "red.png")
     parrot = Parrot()
-    parrot.sees = True
+    parrot.takes_images = True
     content = [image_part(path), image_part(path.read_bytes()), {"type": "text", "text": "Look."}]
     async with connect((await start_server(parrot)).url) as chat:
         await (await chat.send(content, options={"max_tokens": 1})).result()

@@ -10,7 +10,7 @@ from tests.support.tokenizers import CHATML, CONTROLS, KINDS, byte_fallback, byt
 from warmchat.errors import StartupError
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.prompt.template import Template
-from warmchat.prompt.tokenizer import Encoder, Memo
+from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options
 
@@ -32,13 +32,13 @@ def path_of(*entries):
 
 class Prompter:
     def __init__(self, tokenizer=None, template=None, context=100_000, system_prompt=None, vocabulary=100_000):
-        self.tokenizer, self.memo = tokenizer or for_transformers(bytes_only(), BRIEF), Memo()
+        self.tokenizer, self.tokenizer_cache = tokenizer or for_transformers(bytes_only(), BRIEF), TokenizerCache()
         template = Template(self.tokenizer, template)
-        self.encoder = Encoder(self.tokenizer.backend_tokenizer, template.source, self.tokenizer.unk_token)
+        self.encoder = PromptTokenizer(self.tokenizer.backend_tokenizer, template.source, self.tokenizer.unk_token)
         self.builder = PromptBuilder(template, self.encoder, context, system_prompt, vocabulary)
 
     def build(self, *entries, **options):
-        return self.builder.build(path_of(*entries), Options(**options), date(2020, 2, 29), self.memo)
+        return self.builder.build(path_of(*entries), Options(**options), date(2020, 2, 29), self.tokenizer_cache)
 
     def text(self, *entries, **options):
         return self.tokenizer.backend_tokenizer.decode(self.build(*entries, **options).tokens, False)
@@ -211,4 +211,7 @@ def test_tool_arguments_reach_the_template_as_an_object_of_whole_characters():
     prompter = Prompter(template="{{ messages[0].tool_calls[0].function.arguments.q }}")
     path = path_of("a:", "u:x")
     path[0]["tool_calls"] = [{"function": {"name": "f", "arguments": '{"q": "a\\ud83e"}'}}]
-    assert prompter.tokenizer.decode(prompter.builder.build(path, Options(), date.today(), Memo()).tokens) == "a\ufffd"
+    assert (
+        prompter.tokenizer.decode(prompter.builder.build(path, Options(), date.today(), TokenizerCache()).tokens)
+        == "a\ufffd"
+    )

@@ -16,7 +16,7 @@ from tests.support.scripted import ScriptedRunner, babble
 from tests.support.tokenizers import CHATML, bytes_only, for_transformers
 from warmchat.app import build_app
 from warmchat.engine.costs import TokenCost
-from warmchat.prompt.multimodal.images import Pictures
+from warmchat.prompt.multimodal.images import ImageEncoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
 from warmchat.serve import serve
@@ -57,7 +57,7 @@ class Parrot(ScriptedRunner):
         self.token_cost = 1.0  # it speculates only if this is lowered
         self.pause_at = None  # the engine stands still at this length of reply, until it is changed
         self.paused = False
-        self.sees = False  # whether it takes images
+        self.takes_images = False  # whether it takes images
 
     def _next_token(self, tokens):
         starts = [index for index, token in enumerate(tokens) if token == self._start]
@@ -82,10 +82,12 @@ class Parrot(ScriptedRunner):
         return request[4:] if request.startswith("say ") else None
 
     def load(self, settings, progress):
-        tokenizer = for_transformers(bytes_only(), PARTS if self.sees else CHATML)
+        tokenizer = for_transformers(bytes_only(), PARTS if self.takes_images else CHATML)
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
-        multimodal = MultimodalInputs(Pictures(Glance(), "<s>", settings.max_image_pixels) if self.sees else None)
+        multimodal = MultimodalInputs(
+            ImageEncoder(Glance(), "<s>", settings.max_image_pixels) if self.takes_images else None
+        )
         model = assemble(
             settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, multimodal
         )

@@ -37,7 +37,7 @@ def sideways_photo():
 
 async def test_images_are_fitted_to_a_frame_and_kept_by_edit_regenerate_export_and_import(context, start_server):
     parrot, sent = Parrot(), []
-    parrot.sees = True
+    parrot.takes_images = True
     server = await start_server(parrot, max_frame="64KB")
     context.on(
         "page",

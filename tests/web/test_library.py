@@ -194,7 +194,7 @@ async def test_errors_name_their_cause_and_leave_the_chat_usable(run, start_serv
 
 async def test_reasoning_scores_logits_tools_and_images_reach_the_app(project, start_server):
     parrot = Parrot()
-    parrot.sees = True
+    parrot.takes_images = True
     server = await start_server(parrot)
     Image.new("RGB", (8, 8), "red").save(project / "red.png")
     script = """import assert from "node:assert/strict"; import {readFileSync} from "node:fs";

@@ -81,7 +81,7 @@ class _Spelling:
         return [token for byte in text.encode() for token in self._vocabulary.by_spelling.get(bytes([byte]), ())[:1]]
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one model. Call it on a worker thread."""
 
     def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int]) -> None:

@@ -61,13 +61,13 @@ def has_inexact_number(options: Options) -> bool:
     return within([options.json_schema, *(function.parameters for function in held)], False)
 
 
-def fills_reply(options: Options) -> bool:
+def is_fully_structured(options: Options) -> bool:
     """Whether the reply has no room for free text."""
     return options.must_call or options.json_schema is not None
 
 
-def whole_reply(options: Options, *, thinking: bool, may_think: bool, parallel: bool) -> str:
-    """For options that `fills_reply` holds of."""
+def structured_reply(options: Options, *, thinking: bool, may_think: bool, parallel: bool) -> str:
+    """For options that `is_fully_structured` holds of."""
     bodies, rules = [], []
     if options.may_call:
         more = MOST_CALLS - 1 if parallel and not isinstance(options.tool_choice, dict) else 0

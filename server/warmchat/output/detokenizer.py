@@ -56,7 +56,7 @@ class Detokenizer:
     def _text(self, token: int) -> str:
         if self._vocabulary.is_silent(token):
             name = self._vocabulary.label(token)
-            return name if self._parser and name in self._parser.hears else ""
+            return name if self._parser and name in self._parser.special_tokens else ""
         text = self._characters.decode(self._vocabulary.bytes_after(self._previous, token))
         self._previous = token
         if self._skip_space and text:

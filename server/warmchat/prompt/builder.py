@@ -9,11 +9,12 @@ from functools import cached_property, lru_cache
 from warmchat.cache.interface import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.engine.placeholders import Placeholder
+from warmchat.output.parsers.markup import opens_reasoning
 from warmchat.prompt.history import Dialogue, Rule, read_path
-from warmchat.prompt.multimodal.images import Picture
+from warmchat.prompt.multimodal.images import PromptImage
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
-from warmchat.prompt.tokenizer import Encoder, Memo
+from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import SentMessage
 from warmchat.protocol.messages import Message, text_of
@@ -35,6 +36,11 @@ class Prompt:
     hidden: int = 0  # leading tokens that the client must learn nothing of
     text: str = ""  # as the template wrote it
     placeholders: Mapping[int, Placeholder] = field(default_factory=dict)
+
+    @property
+    def ends_in_reasoning(self) -> bool:
+        """Whether the template has opened a reasoning block, so that the reply starts inside it."""
+        return opens_reasoning(self.text) and not self.opening
 
 
 def _may_reveal(options: Options) -> bool:
@@ -66,7 +72,7 @@ class PromptBuilder:
     def __init__(
         self,
         template: Template,
-        encoder: Encoder,
+        encoder: PromptTokenizer,
         context: int,
         system_prompt: str | None,
         vocabulary: int,
@@ -88,21 +94,32 @@ class PromptBuilder:
         self.template.check(options)
         self.multimodal.soft_prompt(options.soft_prompt)
 
-    def recall(self, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule) -> Prompt | None:
+    def recall(
+        self, path: Sequence[Message], options: Options, today: date, tokenizer_cache: TokenizerCache, rule: Rule
+    ) -> Prompt | None:
         """The last prompt, if `build` would make it again. This is quick, so a `send` that was prepared is too."""
-        source, prompt = memo.last
+        source, prompt = tokenizer_cache.last
         return prompt if source == _source(path, options, today, rule) else None
 
     def build(
-        self, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule = read_path
+        self,
+        path: Sequence[Message],
+        options: Options,
+        today: date,
+        tokenizer_cache: TokenizerCache,
+        rule: Rule = read_path,
     ) -> Prompt:
         dialogue, soft = rule(path, self._system_prompt), self.multimodal.soft_prompt(options.soft_prompt)
         self.template.check(options)
-        memo.next_prompt()
+        tokenizer_cache.next_prompt()
         budget = self._context - min(options.max_tokens or REPLY_ROOM, self._context // 4)
-        for first in [0] if options.overflow == "error" else self._trim_points(dialogue, budget, memo):
-            text, pictures = self._write(dialogue, first, options, today, memo)
-            tokens = None if len(text) > self._hopeless else [*soft, *self._encode(text, pictures, dialogue, memo)]
+        for first in [0] if options.overflow == "error" else self._trim_points(dialogue, budget, tokenizer_cache):
+            text, pictures = self._write(dialogue, first, options, today, tokenizer_cache)
+            tokens = (
+                None
+                if len(text) > self._hopeless
+                else [*soft, *self._encode(text, pictures, dialogue, tokenizer_cache)]
+            )
             if tokens is not None and len(tokens) <= budget:
                 break
         if tokens is None or len(tokens) >= self._context:
@@ -121,30 +138,32 @@ class PromptBuilder:
         if self._system_prompt is not None and _may_reveal(options):
             # The system prompt may lie anywhere. Only what follows the last trace of it is the client's.
             other = rule(path, f"{self._system_prompt} 7")
-            changed = self._encode(*self._write(other, first, options, today, memo), other, memo)
+            changed = self._encode(*self._write(other, first, options, today, tokenizer_cache), other, tokenizer_cache)
             hidden = max(shared, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
         placeholders = dict(
             item for table in (soft, *(each.placeholders for each in pictures)) for item in table.items()
         )
         dropped = sum(map(len, dialogue.exchanges[:first]))
         prompt = Prompt(tokens, dialogue.opening, dropped, shared, max(hidden, len(soft)), text, placeholders)
-        memo.last = (_source(path, options, today, rule), prompt)
+        tokenizer_cache.last = (_source(path, options, today, rule), prompt)
         return prompt
 
     def _write(
-        self, dialogue: Dialogue, first: int, options: Options, today: date, memo: Memo
-    ) -> tuple[str, list[Picture]]:
+        self, dialogue: Dialogue, first: int, options: Options, today: date, tokenizer_cache: TokenizerCache
+    ) -> tuple[str, list[PromptImage]]:
         messages = dialogue.messages(first)
         text = self.template.render(messages, dialogue.opening, today, self._encoder.escape, options)
-        pictures = self.multimodal.of(messages, memo)
+        pictures = self.multimodal.of(messages, tokenizer_cache)
         return self.multimodal.expand(text, pictures), pictures
 
-    def _encode(self, text: str, pictures: list[Picture], dialogue: Dialogue, memo: Memo) -> list[int]:
-        tokens = self._encoder.encode(text, memo)
+    def _encode(
+        self, text: str, pictures: list[PromptImage], dialogue: Dialogue, tokenizer_cache: TokenizerCache
+    ) -> list[int]:
+        tokens = self._encoder.encode(text, tokenizer_cache)
         opening = self._encoder.text(dialogue.opening[: self._hopeless]) if self.template.for_encoder else []
         if (highest := max(tokens + opening, default=0)) >= self._vocabulary:  # it would fail everyone's step
             raise Refusal("invalid", f"content: the model has no embedding for token {highest}", field="content")
-        tokens = self.multimodal.stand_in(tokens, pictures)
+        tokens = self.multimodal.with_placeholder_ids(tokens, pictures)
         # The id after the vocabulary's last tells the runner where the decoder starts.
         return [*tokens, self._vocabulary, *opening] if self.template.for_encoder and tokens else tokens
 
@@ -159,9 +178,9 @@ class PromptBuilder:
         for text in "a7":
             dialogue = read_path([Message(id="", parent="", turn="", role="user", content=text)], self._system_prompt)
             rendered = self.template.render(dialogue.messages(0), "", today, self._encoder.escape, Options())
-            yield self._encoder.encode(rendered, Memo())
+            yield self._encoder.encode(rendered, TokenizerCache())
 
-    def _trim_points(self, dialogue: Dialogue, budget: int, memo: Memo) -> Iterator[int]:
+    def _trim_points(self, dialogue: Dialogue, budget: int, tokenizer_cache: TokenizerCache) -> Iterator[int]:
         """The exchanges at which the prompt might start, in order.
 
         They are counted from the conversation's start, so they stay put as it grows, and the cache stays good.
@@ -172,8 +191,10 @@ class PromptBuilder:
             yield 0
         if not newest:
             return
-        known, memo.message_tokens = memo.message_tokens, {}
-        sizes = [sum(self._size(message, known, memo) for message in exchange) for exchange in dialogue.exchanges]
+        known, tokenizer_cache.message_tokens = tokenizer_cache.message_tokens, {}
+        sizes = [
+            sum(self._size(message, known, tokenizer_cache) for message in exchange) for exchange in dialogue.exchanges
+        ]
         starts = [0, *itertools.accumulate(sizes)]
         step = self._context // TRIM_STEPS
         for index in range(int(short), newest):
@@ -182,14 +203,14 @@ class PromptBuilder:
                 yield index
         yield newest
 
-    def _size(self, message: Message, known: dict[tuple[str, int], int], memo: Memo) -> int:
+    def _size(self, message: Message, known: dict[tuple[str, int], int], tokenizer_cache: TokenizerCache) -> int:
         text = text_of(message)
         key = (message["id"], len(text))  # a running reply grows under the same id
         if (size := known.get(key)) is None:
             size = self._context if len(text) > self._hopeless else self._encoder.count(text)
-            size += sum(len(picture.placeholders) for picture in self.multimodal.of([message], memo))
+            size += sum(len(picture.placeholders) for picture in self.multimodal.of([message], tokenizer_cache))
             size += sum(
                 self._encoder.count(str(call["function"])[: self._hopeless]) for call in message.get("tool_calls", ())
             )
-        memo.message_tokens[key] = size
+        tokenizer_cache.message_tokens[key] = size
         return size + MESSAGE_OVERHEAD

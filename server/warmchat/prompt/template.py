@@ -11,7 +11,7 @@ import jinja2
 
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.errors import first_line
-from warmchat.output.parsers.markup import CALL, END_THINK, opens_thought
+from warmchat.output.parsers.markup import CALL, END_THINK, opens_reasoning
 from warmchat.prompt.template_messages import IMAGE, Escape, Turns, alternating, content_of, for_template, in_parts
 from warmchat.prompt.template_sources import (
     FIXED_CLOCK,
@@ -37,7 +37,7 @@ class Template:
     def __init__(self, tokenizer: Any, given: str | None, *, for_encoder: bool = False) -> None:
         """A template `for_encoder` leaves a reply's opening to the decoder."""
         self._tokenizer, self.for_encoder = tokenizer, for_encoder
-        self.sees = False  # whether the model takes images, which is known once it has loaded
+        self.takes_images = False  # whether the model takes images, which is known once it has loaded
         self.source = find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN)
         has_own = given is None and isinstance(tokenizer.chat_template, dict)
         self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_own else self.source
@@ -51,7 +51,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], opening: str, today: date, escape: Escape, options: Options) -> str:
         """The prompt for a reply to `messages` that begins with `opening`."""
-        opening, image = "" if self.for_encoder else opening, IMAGE if self.sees else "[image]"
+        opening, image = "" if self.for_encoder else opening, IMAGE if self.takes_images else "[image]"
         if self.source == RAW:
             joined = "".join(map(text_of, messages))
             return f"{self._bos}{escape(joined + opening)}{self._eos}"
@@ -61,14 +61,14 @@ class Template:
             turns.append(own(for_template(message)) | {"content": content_of(message, own, image)})
         arguments, source = escape(options.template_args or {}), self.source
         tools = escape([tool.given() for tool in options.tools or ()])
-        if tools and self.describes_tools(options):
+        if tools and self.needs_tool_instructions(options):
             turns = with_tools_as_text(turns, tools, nudge=not self._takes_tools)
-        elif tools and (options.may_call or self.writes_tags(options)):  # or else nothing could hold a call back
+        elif tools and (options.may_call or self.uses_call_tags(options)):  # or else nothing could hold a call back
             arguments, source = arguments | {"tools": tools}, self._tool_source
         if "tool_calls" not in source:
             turns = with_calls_as_text(turns)
         text = f"{self._bos}{self._apply(turns, today, source, arguments)}{self._eos}"
-        if opening and opens_thought(text):
+        if opening and opens_reasoning(text):
             return f"{text}\n{END_THINK}\n\n{escape(opening, generated=True)}"
         return f"{text}{self.space_before_reply if opening[:1].strip() else ''}{escape(opening, generated=True)}"
 
@@ -81,13 +81,13 @@ class Template:
                 reason = f"the chat template takes no such argument{suggestion(name, self.variables)}"
                 raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
 
-    def describes_tools(self, options: Options) -> bool:
+    def needs_tool_instructions(self, options: Options) -> bool:
         """Whether we describe the tools ourselves. Only calls in our own markup can be held to a strict schema."""
         return not self._takes_tools or (is_strict(options) and not self._has_tags)
 
-    def writes_tags(self, options: Options) -> bool:
+    def uses_call_tags(self, options: Options) -> bool:
         """Whether the prompt asks for calls as JSON in `<tool_call>` tags."""
-        return self._has_tags or self.describes_tools(options)
+        return self._has_tags or self.needs_tool_instructions(options)
 
     @cached_property
     def space_before_reply(self) -> str:
@@ -130,7 +130,7 @@ class Template:
             own = turns if keep_system is None else alternating(turns, keep_system=keep_system)
             try:
                 rendered: str = self._tokenizer.apply_chat_template(
-                    list(map(in_parts, own)) if self.sees else own,
+                    list(map(in_parts, own)) if self.takes_images else own,
                     chat_template=FIXED_CLOCK + source if dated else source,
                     add_generation_prompt=True,
                     tokenize=False,

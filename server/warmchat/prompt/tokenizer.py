@@ -14,7 +14,7 @@ ESCAPED = re.compile(f"{OPEN}([0-9]+){CLOSE}")
 Stretch = tuple[str, str, str]  # the control token before, the text, and the control token after
 
 
-class Memo:
+class TokenizerCache:
     """One session's tokenised text. It keeps what the last prompt used, so it never outgrows one prompt or two."""
 
     def __init__(self) -> None:
@@ -24,20 +24,20 @@ class Memo:
         self.current: dict[Stretch, list[int]] = {}
         self.previous: dict[Stretch, list[int]] = {}
         self.pictures: dict[tuple[str, bool], Any] = {}  # by data URL, and whether they are read small
-        self.previous_pictures: dict[tuple[str, bool], Any] = {}
+        self.previous_images: dict[tuple[str, bool], Any] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
         self.last: tuple[object, Any] = (None, None)  # what the last prompt was built from, and that prompt
 
     def next_prompt(self) -> None:
         self.previous, self.current = self.current, {}
-        self.previous_pictures, self.pictures = self.pictures, {}
+        self.previous_images, self.pictures = self.pictures, {}
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)") + ")")
 
 
-class Encoder:
+class PromptTokenizer:
     def __init__(self, tokenizer: Tokenizer, template: str, unknown: str | None) -> None:
         """Control tokens are the special tokens, and the added ones that `template` writes, such as `<think>`."""
         self._tokenizer, self._unknown = tokenizer, unknown or ""
@@ -68,13 +68,13 @@ class Encoder:
             return {self.escape(key): self.escape(item, generated=generated) for key, item in value.items()}
         return value
 
-    def encode(self, rendered: str, memo: Memo) -> list[int]:
+    def encode(self, rendered: str, tokenizer_cache: TokenizerCache) -> list[int]:
         """The ids of a template's output, which wrote its own BOS if it wants one."""
         parts = ["", *self._controls.split(rendered), ""]
         ids: list[int] = []
         for stretch in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
-            known = memo.current.get(stretch) or memo.previous.get(stretch)
-            known = memo.current[stretch] = known or self._encode_stretch(*stretch)
+            known = tokenizer_cache.current.get(stretch) or tokenizer_cache.previous.get(stretch)
+            known = tokenizer_cache.current[stretch] = known or self._encode_stretch(*stretch)
             ids += known
             if stretch[2]:
                 ids.append(self._ids[stretch[2]])

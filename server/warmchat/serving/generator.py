@@ -39,14 +39,14 @@ class Generator:
 
     def start(self, job: Job, owner: str, session: str, *, replay: Sequence[int] = (), alone: bool = False) -> Reply:
         """Start a reply, or carry one on after the tokens in `replay`."""
-        prompt, options, tracker, search = job.prompt, job.options, job.tracker(), job.search(replay)
+        prompt, options, tracker, search = job.prompt, job.options, job.new_detokenizer(), job.beam_search(replay)
         said = "".join(tracker.push(token).text for token in replay)
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
         position = len(prompt.tokens) + len(replay)
         meter = Meter(self.metrics, len(prompt.tokens), is_reply=job.max_tokens > 0, is_carried_on=bool(replay))
         reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position, meter)
-        if job.has_grammar:
-            reply.check_with(job.fault_in, said)
+        if job.validator:
+            reply.check_with(job.validator.find_error, said)
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         scoring = None
         if options.prompt_logprobs is not None:
@@ -68,7 +68,7 @@ class Generator:
                 shared=prompt.shared,
                 draft_tokens=options.draft_tokens or 0,
                 hidden=prompt.hidden,
-                logits_processor=job.steering,
+                logits_processor=job.logits_processor,
                 placeholders=placeholders,
                 scoring=scoring,
                 search=search,
@@ -91,8 +91,8 @@ class Generator:
 
     def close(self) -> None:
         self.engine.close()
-        if pictures := self.model.prompts.multimodal.pictures:
-            pictures.close()
+        if image_encoder := self.model.prompts.multimodal.image_encoder:
+            image_encoder.close()
 
     def _salt(self, owner: str) -> bytes:
         return hashlib.sha256(f"{self.model.fingerprint} {owner}".encode()).digest()

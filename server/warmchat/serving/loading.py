@@ -9,23 +9,23 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from warmchat.constraints.grammar import Grammars
+from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.errors import StartupError, first_line
 from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint, Progress, find_checkpoint
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
-from warmchat.prompt.multimodal.images import load_pictures
+from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.multimodal.soft_prompts import load_soft_prompts
 from warmchat.prompt.template import Template
-from warmchat.prompt.tokenizer import Encoder, Memo
+from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Runner
 from warmchat.runners.selection import choose_runner
-from warmchat.serving.job import Job
+from warmchat.serving.job import build_job
 from warmchat.serving.kv_memory import add_tiers, open_caches
 from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
@@ -77,12 +77,14 @@ def _end_tokens(*sources: int | list[int] | None) -> frozenset[int]:
 def _try_a_turn(model: LoadedModel, defaults: Options) -> None:
     greeting = Message(id="", parent="", turn="", role="user", content="Hi")
     try:
-        model.prompts.build([greeting], Options(), date.today(), Memo())
+        model.prompts.build([greeting], Options(), date.today(), TokenizerCache())
     except Refusal as refusal:
         raise StartupError(f"cannot build even a one-word prompt: {str(refusal).removeprefix('messages: ')}") from None
     try:
         options = resolve(defaults, {}, model.defaults)
-        Job(model, model.prompts.build([greeting], options, date.today(), Memo()), options).tracker()
+        build_job(
+            model, model.prompts.build([greeting], options, date.today(), TokenizerCache()), options
+        ).new_detokenizer()
     except Refusal as refusal:
         raise StartupError(f"--default-options: {str(refusal).removeprefix('options.')}") from None
     except ValueError as error:
@@ -127,8 +129,8 @@ def assemble(
     backend.no_padding()
     (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context)
     add_tiers(cache, runner, fingerprint, settings, context)
-    template.sees = bool(multimodal and multimodal.pictures)
-    encoder = Encoder(backend, template.text, tokenizer.unk_token)
+    template.takes_images = bool(multimodal and multimodal.image_encoder)
+    encoder = PromptTokenizer(backend, template.text, tokenizer.unk_token)
     vocabulary = Vocabulary(backend)
     end_tokens = _end_tokens(generation_config.get("eos_token_id"), tokenizer.eos_token_id)
     is_declared = getattr(tokenizer, "response_template", None) and settings.chat_template is None
@@ -141,7 +143,7 @@ def assemble(
         prompts=PromptBuilder(template, encoder, context, settings.system_prompt, runner.vocabulary, multimodal),
         vocabulary=vocabulary,
         end_tokens=end_tokens,
-        grammars=Grammars(vocabulary, runner.vocabulary, end_tokens),
+        grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens),
         response_parser=tokenizer.get_response_parser if is_declared else None,
         defaults=settings.default_options.over(_model_defaults(generation_config)),
         draft=LoadedDraft(draft_runner, draft_caches[0], context) if draft_runner else None,
@@ -166,9 +168,11 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     small = _draft_checkpoint(settings.draft_model, tokenizer, progress) if settings.draft_model else None
     runner = _runner(checkpoint, settings, context, progress)
     draft_runner = _runner(small, settings, context, progress) if small else None
-    pictures = load_pictures(checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels)
+    image_encoder = load_image_encoder(
+        checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels
+    )
     progress("Warming up", 0, 0)
-    multimodal = MultimodalInputs(pictures, soft_prompts)
+    multimodal = MultimodalInputs(image_encoder, soft_prompts)
     model = assemble(
         settings, tokenizer, template, runner, context, checkpoint.fingerprint, config, draft_runner, multimodal
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmchat.cache.interface import Cache
-from warmchat.constraints.grammar import Grammars
+from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.forced import Forced
@@ -38,7 +38,7 @@ class LoadedModel:
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
     defaults: Options
-    grammars: Grammars
+    grammars: GrammarCompiler
     response_parser: Callable[..., Any] | None = None  # makes transformers' own, if the tokenizer declares one
     draft: LoadedDraft | None = None
     token_cost: TokenCost = field(default_factory=TokenCost)

@@ -6,6 +6,7 @@ from typing import Any
 from warmchat.protocol.errors import bad_option
 from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
+from warmchat.runners.interface import Runner
 
 CUTS = ("stop", "stop_token_ids", "min_tokens")
 # Where both are defaults, the second gives way.
@@ -63,3 +64,20 @@ def resolve(given: Options, held: dict[str, Any], defaults: Options) -> Options:
         merged = merged.model_copy(update={"min_tokens": merged.max_tokens})
     _check_tool_choice(merged)
     return merged
+
+
+def check_against_model(
+    options: Options, runner: Runner, prompt_length: int, max_tokens: int, *, is_encoder_decoder: bool
+) -> None:
+    """Refuse resolved options that this model cannot honour."""
+    for name in ("stop_token_ids", "logit_bias"):
+        highest = max(map(int, getattr(options, name) or [0]))
+        if highest >= runner.vocabulary:
+            raise bad_option("invalid", name, f"there is no token {highest}: ids end at {runner.vocabulary - 1}")
+    if options.scores_prompt and is_encoder_decoder:
+        name = "prompt_logits" if options.prompt_logits else "prompt_logprobs"
+        raise bad_option("unsupported", name, "an encoder-decoder model does not predict its prompt")
+    longest = prompt_length + max(0, max_tokens - 1)
+    if (options.beams or 1) > 1 and runner.rope_variant(prompt_length) != runner.rope_variant(longest):
+        reason = "the reply could reach the length at which this model's positions change: lower max_tokens"
+        raise bad_option("unsupported", "beams", reason)

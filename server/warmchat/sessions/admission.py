@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Send
 from warmchat.protocol.messages import text_of
@@ -42,7 +42,7 @@ class Admission:
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
-    async def draft(self, memo: Memo, *, admitted: bool = False) -> AdmittedTurn:
+    async def draft(self, tokenizer_cache: TokenizerCache, *, admitted: bool = False) -> AdmittedTurn:
         """A send that was `admitted` by an earlier draft is not held to the size limit again."""
         settings, generator = self._services.settings, self._services.generator
         send, is_fixed = self._send, settings.system_prompt is not None
@@ -57,13 +57,13 @@ class Admission:
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
         meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)
         owner = self._log.key.owner
-        await self._services.check_images(owner, send.images(), memo)
+        await self._services.check_images(owner, send.images(), tokenizer_cache)
         if not (send.reply or send.options.scores_prompt):
             generator.model.prompts.check(send.options)
             return AdmittedTurn(placement, meta, None)
         # The date is the session's, so that midnight does not change the prompt's beginning.
         options, today = generator.resolve(send.options, held_along(placement.path)), date.fromtimestamp(meta.created)
-        job = await self._services.build_job(owner, placement.path, options, today, memo, reply=send.reply)
+        job = await self._services.build_job(owner, placement.path, options, today, tokenizer_cache, reply=send.reply)
         prompt = job.prompt
         record = TurnRecord(
             options=options.given(),

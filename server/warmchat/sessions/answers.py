@@ -9,7 +9,7 @@ from datetime import date
 
 from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.history import read_as_sent
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ImageUrl, Message, TokenScore
 from warmchat.protocol.options import Options
@@ -27,7 +27,7 @@ class Question:
     images: Sequence[tuple[str, ImageUrl]] = ()  # those not checked before, each with its field
     count: int = 1  # of answers; with none, the prompt is only read
     cache: str = NO_SESSION  # the session whose deletion frees the KV
-    memo: Memo | None = None
+    tokenizer_cache: TokenizerCache | None = None
     today: date = field(default_factory=date.today)
 
 
@@ -59,7 +59,7 @@ class Answer:
 class Answers:
     def __init__(self, services: Services, question: Question, held: ExitStack) -> None:
         self._services, self._question, self._held = services, question, held
-        self._memo = question.memo or services.memos.of(question.owner, question.path)
+        self._tokenizer_cache = question.tokenizer_cache or services.tokenizer_caches.of(question.owner, question.path)
         self.options = services.generator.resolve(question.options, {})
         self.all: list[Answer] = []
         self._jobs: list[Job] = []
@@ -76,7 +76,7 @@ class Answers:
 
     async def check(self) -> None:
         question, seed = self._question, self.options.seed or 0
-        await self._services.check_images(question.owner, question.images, self._memo)
+        await self._services.check_images(question.owner, question.images, self._tokenizer_cache)
         for index in range(question.count):
             own = Options(seed=seed + index if seed < 2**62 else seed - index).over(self.options)
             self._jobs.append(await self._job(own, reply=True))
@@ -117,7 +117,7 @@ class Answers:
     async def _job(self, options: Options, *, reply: bool) -> Job:
         asked = self._question
         return await self._services.build_job(
-            asked.owner, asked.path, options, asked.today, self._memo, read_as_sent, reply=reply
+            asked.owner, asked.path, options, asked.today, self._tokenizer_cache, read_as_sent, reply=reply
         )
 
     def _start(self, job: Job) -> Answer:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import Sockets
@@ -93,7 +93,7 @@ class Ownership:
             if self._log.running_turn and not self._log.stale:
                 with suppress(Superseded):  # another server was quicker
                     await self._log.write()
-                    self.run(lambda turn: turn.recover(Memo(), blameless=turn.key == self._lost))
+                    self.run(lambda turn: turn.recover(TokenizerCache(), blameless=turn.key == self._lost))
 
     def watch(self) -> None:
         """Keep an eye on a turn that runs elsewhere, for as long as anyone here cares about it."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import date
 
 from warmchat.prompt.builder import Prompt
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
@@ -28,8 +28,8 @@ PLACEHOLDER = "?"
 class ReadAhead:
     """Frames only replace what is wanted. One task builds prompts from it, so those that queue up cost nothing."""
 
-    def __init__(self, services: Services, session_log: SessionLog, memo: Memo) -> None:
-        self._services, self._log, self._memo = services, session_log, memo
+    def __init__(self, services: Services, session_log: SessionLog, tokenizer_cache: TokenizerCache) -> None:
+        self._services, self._log, self._tokenizer_cache = services, session_log, tokenizer_cache
         self._name = cache_name(session_log.key)
         self._typed: Prepare | None = None
         self._typed_at = 0.0
@@ -99,8 +99,10 @@ class ReadAhead:
             placement = place(self._log.transcript, wanted, system_is_fixed=services.settings.system_prompt is not None)
             today = date.fromtimestamp(meta.created) if meta else date.today()
             options = services.generator.resolve(wanted.options, held_along(placement.path))
-            await services.check_images(self._log.key.owner, wanted.images(), self._memo)
-            return await services.build_prompt(self._log.key.owner, placement.path, options, today, self._memo)
+            await services.check_images(self._log.key.owner, wanted.images(), self._tokenizer_cache)
+            return await services.build_prompt(
+                self._log.key.owner, placement.path, options, today, self._tokenizer_cache
+            )
         except Refusal as refusal:
             if typed:
                 self._report(refusal.frame())

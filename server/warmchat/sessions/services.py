@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 from warmchat.cache.disk.files import remove_session
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import Rule, read_path
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.messages import ImageUrl, Message
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
-from warmchat.serving.job import Job, is_plain
-from warmchat.sessions.memos import Memos
+from warmchat.serving.job import Job, build_job, is_quick_to_build
 from warmchat.sessions.quota import Quota
+from warmchat.sessions.tokenizer_caches import TokenizerCaches
 from warmchat.settings import Settings
 from warmchat.store.interface import SessionKey, Store
 from warmchat.store.journal import Journal
@@ -39,7 +39,7 @@ class Services:
         self.settings, self.store = settings, store
         self.journal = Journal(store)
         self.quota = Quota(settings)
-        self.memos = Memos()
+        self.tokenizer_caches = TokenizerCaches()
         self.quarantine = asyncio.Lock()  # held by the one suspected turn that is being tried alone
         self._tasks: set[asyncio.Task[Any]] = set()
         self.stopping = False  # no turn is taken over any more
@@ -68,19 +68,25 @@ class Services:
 
     async def forget(self, key: SessionKey) -> None:
         """Drop a session's KV, also that of other models and from before this one has loaded."""
-        self.memos.forget(key.owner)  # a chain's first response has left its text in one
+        self.tokenizer_caches.forget(key.owner)  # a chain's first response has left its text in one
         if hasattr(self, "generator"):
             forgetting = asyncio.wrap_future(self.generator.engine.forget(cache_name(key)))
             await asyncio.wait([forgetting], timeout=FORGET_SECONDS)
         await asyncio.to_thread(remove_session, self.settings.cache_dir, cache_name(key))
 
     async def build_prompt(
-        self, owner: str, path: Sequence[Message], options: Options, today: date, memo: Memo, rule: Rule = read_path
+        self,
+        owner: str,
+        path: Sequence[Message],
+        options: Options,
+        today: date,
+        tokenizer_cache: TokenizerCache,
+        rule: Rule = read_path,
     ) -> Prompt:
         prompts = self.generator.model.prompts
-        if prompt := prompts.recall(path, options, today, memo, rule):
+        if prompt := prompts.recall(path, options, today, tokenizer_cache, rule):
             return prompt
-        return await self._on_worker(owner, partial(prompts.build, path, options, today, memo, rule))
+        return await self._on_worker(owner, partial(prompts.build, path, options, today, tokenizer_cache, rule))
 
     async def build_job(
         self,
@@ -88,19 +94,23 @@ class Services:
         path: Sequence[Message],
         options: Options,
         today: date,
-        memo: Memo,
+        tokenizer_cache: TokenizerCache,
         rule: Rule = read_path,
         *,
         reply: bool = True,
     ) -> Job:
-        prompt = await self.build_prompt(owner, path, options, today, memo, rule)
-        make = partial(Job, self.generator.model, prompt, options, reply=reply)
-        return make() if is_plain(options) else await self._on_worker(owner, make)
+        prompt = await self.build_prompt(owner, path, options, today, tokenizer_cache, rule)
+        make = partial(build_job, self.generator.model, prompt, options, reply=reply)
+        return make() if is_quick_to_build(options) else await self._on_worker(owner, make)
 
-    async def check_images(self, owner: str, images: Iterable[tuple[str, ImageUrl]], memo: Memo) -> None:
+    async def check_images(
+        self, owner: str, images: Iterable[tuple[str, ImageUrl]], tokenizer_cache: TokenizerCache
+    ) -> None:
         """Refuse an image that cannot be read by its field, before it is stored and spoils its path."""
         for place, image in images:
-            await self._on_worker(owner, partial(self.generator.model.prompts.multimodal.open, image, memo, place))
+            await self._on_worker(
+                owner, partial(self.generator.model.prompts.multimodal.open, image, tokenizer_cache, place)
+            )
 
     async def _on_worker(self, owner: str, work: Callable[[], Result]) -> Result:
         async with self._builders.setdefault(owner, asyncio.Semaphore(BUILDS_PER_OWNER)):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Prepare, Send
 from warmchat.sessions.admission import Admission
@@ -27,8 +27,8 @@ class Session:
         self.key, self._services, self._on_unused = key, services, on_unused
         self._sockets = sockets = Sockets()
         self._log = SessionLog(key, services.store, services.journal, sockets.publish, sockets.close)
-        self.memo = Memo()
-        self._read_ahead = ReadAhead(services, self._log, self.memo)
+        self.tokenizer_cache = TokenizerCache()
+        self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache)
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
         self._ownership = Ownership(services, self._log, sockets, self._lock, self._carry_on)
         self._users = 0
@@ -151,7 +151,7 @@ class Session:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
             running = self._log.running_turn
-            draft = await admission.draft(self.memo)
+            draft = await admission.draft(self.tokenizer_cache)
             if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._ownership.is_here):
                 raise Superseded  # another server has started a turn meanwhile, which may be this very one
             if self._log.running_turn and not (send.interrupt or self._ownership.is_cancelled):
@@ -160,7 +160,9 @@ class Session:
                 await self._ownership.interrupt()
             if running and not self._log.stale:
                 admission.refuse_repeat()
-                draft = await admission.draft(self.memo, admitted=True)  # the reply before it has its final text now
+                draft = await admission.draft(
+                    self.tokenizer_cache, admitted=True
+                )  # the reply before it has its final text now
             if self._log.stale or self._log.running_turn or subscriber.dismissed:
                 raise Superseded
             self._read_ahead.stop(send.options)
@@ -181,7 +183,7 @@ class Session:
     async def _drop_cached(self) -> None:
         self._read_ahead.set_attached(False)
         await self._ownership.abandon()
-        self.memo.clear()
+        self.tokenizer_cache.clear()
         await self._services.forget(self.key)
 
     async def _follow_deletion(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from datetime import date
 from typing import Any
 
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
@@ -65,7 +65,7 @@ class Turn:
         while await self._advance():
             pass
 
-    async def recover(self, memo: Memo, *, blameless: bool = False) -> None:
+    async def recover(self, tokenizer_cache: TokenizerCache, *, blameless: bool = False) -> None:
         """A `blameless` turn stopped for a reason that is known not to be its server's death."""
         log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
         self._services.generator.metrics.takeovers.inc()
@@ -76,7 +76,7 @@ class Turn:
             return
         if not suspected:
             await self._amend(recovered_at=len(self._tokens), tried_alone=False)
-        job = await self._same_job(memo)
+        job = await self._same_job(tokenizer_cache)
         if job is None:
             await self._give_up(End("cancelled"))
         elif not suspected:
@@ -94,7 +94,7 @@ class Turn:
     def _message(self) -> Message:
         return self._log.transcript.messages[self._meta.head]
 
-    async def _same_job(self, memo: Memo) -> Job | None:
+    async def _same_job(self, tokenizer_cache: TokenizerCache) -> Job | None:
         """The job that the reply began as, unless the model, template, system prompt or context has changed."""
         record, model, path = self._record, self._services.generator.model, self._log.transcript.path(self._meta.head)
         if record.reply:
@@ -102,7 +102,7 @@ class Turn:
             path[-1].pop("reasoning", None)
         try:
             today, owner = date.fromisoformat(record.date), self._log.key.owner
-            job = await self._services.build_job(owner, path, self._options, today, memo, reply=record.reply)
+            job = await self._services.build_job(owner, path, self._options, today, tokenizer_cache, reply=record.reply)
         except Refusal:
             return None
         same = (model.fingerprint, prompt_digest(job.prompt)) == (record.model, record.prompt)

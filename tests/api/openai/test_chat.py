@@ -134,7 +134,7 @@ async def test_response_formats_are_enforced(start_server):
 
 async def test_an_image_is_read_and_found_again(start_server):
     parrot, file = Parrot(), io.BytesIO()
-    parrot.sees = True
+    parrot.takes_images = True
     Image.new("RGB", (8, 8)).save(file, "PNG")
     client, part = sdk(await start_server(parrot)), image_part(file.getvalue())
     first, again = [await ask(client, user([part, {"type": "text", "text": "a"}]), max_tokens=1) for _ in range(2)]

@@ -9,15 +9,15 @@ from tests.support.models import open_runner
 from tests.support.vision import TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.prompt.multimodal import images as pictures_module
-from warmchat.prompt.multimodal.images import load_pictures
+from warmchat.prompt.multimodal import images as images_module
+from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.runners.hf.vision import Vision
 from warmchat.runners.interface import Segment
 from warmchat.runners.probe import TOLERANCE, relative_error
 
 
 def open_pictures(folder, processor, precision="float32"):
-    return load_pictures(Checkpoint("tiny", folder), processor.tokenizer, "cpu", precision, 1_000_000)
+    return load_image_encoder(Checkpoint("tiny", folder), processor.tokenizer, "cpu", precision, 1_000_000)
 
 
 def rows_of(picture):
@@ -81,7 +81,7 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
 def test_a_tile_is_encoded_only_when_asked_for_and_then_remembered_for_a_while(pictures, monkeypatch):
     encoded, embed = [], Vision.embed
     monkeypatch.setattr(Vision, "embed", lambda self, tile: encoded.append(1) or embed(self, tile))
-    monkeypatch.setattr(pictures_module, "KEPT_TILES", 5)
+    monkeypatch.setattr(images_module, "KEPT_TILES", 5)
     url = url_of(saved(noise(64, 64)))
     first, second = pictures.open(url), pictures.open(url)
     assert list(first.placeholders) == list(second.placeholders)

@@ -108,7 +108,7 @@ class Connection:
             "limits": limits,
             "defaults": model.defaults.given(),
             "fixed_system": settings.system_prompt is not None,
-            "images": model.prompts.multimodal.pictures is not None,
+            "images": model.prompts.multimodal.image_encoder is not None,
             "soft_prompts": list(model.prompts.multimodal.soft_prompts),
         }
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from warmchat.api.backend import Backend
 from warmchat.api.openai.errors import ApiError
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.messages import ROOT, Message
 from warmchat.sessions import chains
 from warmchat.sessions.chains import ResponseId
@@ -29,7 +29,7 @@ class History:
     size: int = 0
     stored: ResponseId | None = None  # the response at its end, if that is in a session
     anchor: ResponseId | None = None  # the last one on its path that is
-    memo: Memo | None = None
+    tokenizer_cache: TokenizerCache | None = None
     today: date = field(default_factory=date.today)
     is_busy: bool = False  # a turn of the native protocol is running in its session
 
@@ -60,7 +60,7 @@ class ResponseStore:
                 return None
             today = date.fromtimestamp(log.meta.created)
             path, is_busy = log.transcript.path(response.reply), bool(log.running_turn)
-            return History(path, log.meta.size, response, response, session.memo, today, is_busy)
+            return History(path, log.meta.size, response, response, session.tokenizer_cache, today, is_busy)
 
     async def item(self, item_id: str) -> dict[str, Any] | None:
         history = await self.find(chains.PREFIX + [*item_id.split("_"), ""][1])
@@ -122,7 +122,7 @@ class ResponseStore:
         with self._backend.sessions.use(key) as session:
             end = await session.amend(remove)
             if end is None or not await session.delete(at=end):
-                session.memo.clear()
+                session.tokenizer_cache.clear()
                 await services.forget(key)
                 await services.store.ask_to_forget(key)
 

@@ -95,7 +95,14 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
     holder = own_id if request.store and not history.stored else history.anchor
     cache = kept.cache_name(holder) if holder else NO_SESSION
     question = Question(
-        owner, path, request.options, inputs.images, int(request.generate), cache, history.memo, history.today
+        owner,
+        path,
+        request.options,
+        inputs.images,
+        int(request.generate),
+        cache,
+        history.tokenizer_cache,
+        history.today,
     )
     with renamed(request.names | {"content": "input", "messages": "input"}), ExitStack() as afterwards:
         if holder:

@@ -23,7 +23,7 @@ class Parser(Protocol):
     """Sorts a reply's text into content, reasoning and calls. The result does not depend on how it is cut."""
 
     calls: list[Call]
-    hears: Collection[str]  # the special tokens that it wants spelled out
+    special_tokens: Collection[str]  # the special tokens that it wants spelled out
 
     def push(self, text: str) -> Piece: ...
 
@@ -65,5 +65,5 @@ def call_parts(name: str) -> tuple[str, str]:
     return f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', f"}}\n{END_CALL}"
 
 
-def opens_thought(prompt: str) -> bool:
+def opens_reasoning(prompt: str) -> bool:
     return re.search(rf"{THINK}\s*$", prompt[-32:]) is not None

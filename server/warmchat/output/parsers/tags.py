@@ -12,7 +12,8 @@ from warmchat.protocol.messages import Call
 from warmchat.protocol.tools import Tool
 
 # Where calls are looked for. With "bare", a reply may also be nothing but their JSON, as Llama 3 and Mistral write it.
-Calls = Literal["nowhere", "only", "first", "anywhere", "bare"]
+CallPosition = Literal["nowhere", "only", "first", "anywhere", "bare"]
+StartState = Literal["undecided", "reasoning", "content"]  # what the reply's first text is
 BARE_STARTS = ('{"name":', '[{"name":')
 BARE_NAME = re.compile(r'[\s\[{]*"name"\s*:\s*"([^"]*)"')
 STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
@@ -22,13 +23,13 @@ PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTAL
 
 
 class TagParser:
-    hears: Collection[str] = TAGS
+    special_tokens: Collection[str] = TAGS
 
     def __init__(
         self,
         tools: Sequence[Tool] = (),
-        calls: Calls = "nowhere",
-        start: Literal["fresh", "thinking", "speaking"] = "fresh",
+        calls: CallPosition = "nowhere",
+        start: StartState = "undecided",
     ) -> None:
         self.calls: list[Call] = []
         self._schemas = {tool.function.name: tool.function.parameters or {} for tool in tools}
@@ -36,7 +37,7 @@ class TagParser:
         self._held = self._text = self._reasoning = ""
         self._thought, self._speech = Trimmer(), Trimmer(leading=False)
         # A state takes what it can from `_held`, and says whether another state should have a go.
-        self._state: Callable[[], bool] = {"fresh": self._begin, "thinking": self._think}.get(start, self._speak)
+        self._state: Callable[[], bool] = {"undecided": self._begin, "reasoning": self._think}.get(start, self._speak)
 
     def push(self, text: str) -> Piece:
         self._held += text

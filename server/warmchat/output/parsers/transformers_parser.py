@@ -13,7 +13,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 class TransformersParser:
     def __init__(self, parser: Any, specials: Collection[str], *, may_call: bool) -> None:
         self.calls: list[Call] = []
-        self.hears = specials
+        self.special_tokens = specials
         self._parser, self._may_call = parser, may_call
         self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._thought, self._speech = Trimmer(), Trimmer()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
     from warmchat.runners.hf.vision import Pixels, Vision
 
-__all__ = ["BadImage", "Picture", "Pictures", "load_pictures"]
+__all__ = ["BadImage", "ImageEncoder", "PromptImage", "load_image_encoder"]
 
 KEPT_TILES = 64  # whose rows are remembered, so that reading ahead and then a send encode them once
 KEPT_CUTS = 4  # images whose pixels wait for their next tile's turn
@@ -28,7 +28,7 @@ CHECKS_AT_ONCE = 2  # a decoded image can take hundreds of megabytes
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class PromptImage:
     text: str  # takes the place of the template's marker
     placeholders: dict[int, Placeholder]  # one for each placeholder in `text`, in order
 
@@ -38,7 +38,7 @@ class Tile:
     rows: Callable[[], Future[Rows]]
 
 
-class Pictures:
+class ImageEncoder:
     """Nothing is shared between two `open`s of one image, as timing would reveal that someone else had sent it."""
 
     def __init__(self, vision: "Vision", marker: str, max_pixels: int) -> None:
@@ -50,7 +50,7 @@ class Pictures:
         self._recent: OrderedDict[tuple[int, int], Future[Rows]] = OrderedDict()  # the engine thread's own
         self._cuts: dict[int, list[Pixels]] = {}  # the worker's own
 
-    def open(self, url: str, *, small: bool = False) -> Picture:
+    def open(self, url: str, *, small: bool = False) -> PromptImage:
         """Check the whole image, and keep none of its pixels: its KV may well be cached. Safe on any thread.
 
         A `small` image is shrunk to one tile.
@@ -64,7 +64,7 @@ class Pictures:
         placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tile_rows)]
         digest = hashlib.sha256(f"{vision.recipe} {vision.size_setting(width, height)}".encode() + file).digest()
         text = "".join(label + self.marker * vision.tile_rows for label in labels) + vision.closing
-        return Picture(text, dict(zip(placeholder_ids(digest, len(placeholders)), placeholders, strict=True)))
+        return PromptImage(text, dict(zip(placeholder_ids(digest, len(placeholders)), placeholders, strict=True)))
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
@@ -93,9 +93,9 @@ class Pictures:
         return self._vision.embed(tiles[index])
 
 
-def load_pictures(
+def load_image_encoder(
     checkpoint: "Checkpoint", tokenizer: Any, device: str, precision: str, max_pixels: int
-) -> Pictures | None:
+) -> ImageEncoder | None:
     """None for a model that takes no images. `device` and `precision` are the runner's."""
     if not checkpoint.has_vision:
         return None
@@ -105,4 +105,4 @@ def load_pictures(
     marker = tokenizer.added_tokens_decoder.get(vision.token)
     if marker is None:
         raise StartupError(f"the tokenizer of {checkpoint.name} lacks the image token {vision.token} of its config")
-    return Pictures(vision, marker.content, max_pixels)
+    return ImageEncoder(vision, marker.content, max_pixels)

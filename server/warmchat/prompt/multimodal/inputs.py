@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from warmchat.engine.placeholders import Placeholder
-from warmchat.prompt.multimodal.images import BadImage, Picture, Pictures
-from warmchat.prompt.tokenizer import Memo
+from warmchat.prompt.multimodal.images import BadImage, ImageEncoder, PromptImage
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.messages import ImageUrl, Message, images_in
 from warmchat.protocol.model import suggestion
@@ -13,7 +13,7 @@ from warmchat.protocol.model import suggestion
 
 @dataclass(frozen=True)
 class MultimodalInputs:
-    pictures: Pictures | None = None
+    image_encoder: ImageEncoder | None = None
     soft_prompts: Mapping[str, Mapping[int, Placeholder]] = field(default_factory=dict)
 
     def soft_prompt(self, name: str | None) -> Mapping[int, Placeholder]:
@@ -22,33 +22,35 @@ class MultimodalInputs:
             raise bad_option("invalid", "soft_prompt", reason)
         return self.soft_prompts[name] if name else {}
 
-    def open(self, image: ImageUrl, memo: Memo, place: str = "messages") -> Picture:
+    def open(self, image: ImageUrl, tokenizer_cache: TokenizerCache, place: str = "messages") -> PromptImage:
         """`place` is the field that a refusal names."""
-        if not self.pictures:
+        if not self.image_encoder:
             raise Refusal("unsupported", f"{place}: this model takes no images", field=place)
         url, small = key = image["url"], "detail" in image
         try:
-            known = memo.pictures.get(key) or memo.previous_pictures.get(key)
-            picture: Picture = known or self.pictures.open(url, small=small)
+            known = tokenizer_cache.pictures.get(key) or tokenizer_cache.previous_images.get(key)
+            picture: PromptImage = known or self.image_encoder.open(url, small=small)
         except BadImage as error:
             raise Refusal("invalid", f"{place}: {error}", field=place) from None
-        memo.pictures[key] = picture
+        tokenizer_cache.pictures[key] = picture
         return picture
 
-    def of(self, messages: Sequence[Message], memo: Memo) -> list[Picture]:
-        images = [image for message in messages for image in images_in(message["content"])] if self.pictures else []
-        return [self.open(image, memo) for image in images]
+    def of(self, messages: Sequence[Message], tokenizer_cache: TokenizerCache) -> list[PromptImage]:
+        images = (
+            [image for message in messages for image in images_in(message["content"])] if self.image_encoder else []
+        )
+        return [self.open(image, tokenizer_cache) for image in images]
 
-    def expand(self, rendered: str, pictures: Sequence[Picture]) -> str:
-        if not (self.pictures and pictures):
+    def expand(self, rendered: str, pictures: Sequence[PromptImage]) -> str:
+        if not (self.image_encoder and pictures):
             return rendered
-        first, *rest = rendered.split(self.pictures.marker)
+        first, *rest = rendered.split(self.image_encoder.marker)
         if len(rest) != len(pictures):
             raise Refusal("unsupported", "messages: the chat template leaves out an image", field="messages")
         return first + "".join(picture.text + text for picture, text in zip(pictures, rest, strict=True))
 
-    def stand_in(self, tokens: list[int], pictures: Sequence[Picture]) -> list[int]:
-        if not (self.pictures and pictures):
+    def with_placeholder_ids(self, tokens: list[int], pictures: Sequence[PromptImage]) -> list[int]:
+        if not (self.image_encoder and pictures):
             return tokens
         ids = (own for picture in pictures for own in picture.placeholders)
-        return [next(ids) if token == self.pictures.token else token for token in tokens]
+        return [next(ids) if token == self.image_encoder.token else token for token in tokens]
