@@ -41,16 +41,16 @@ def replica(tmp_path):
 def test_a_history_stays_warm_as_it_moves_to_and_fro(replica, session):
     here, there = replica(), replica()
     for pool, length, reused in [(here, 14, 0), (there, 26, 14), (here, 39, 26), (there, 42, 39)]:
-        assert pool.reused(text(0, length), session=session, shared=6) == reused
+        assert pool.reused(text(0, length), session=session, shared_length=6) == reused
         pool.flush()
     assert len(list(here.files.folder.glob("*/*"))) == 11  # no old last page is left
 
 
 def test_another_identity_finds_only_the_servers_own_tokens(replica):
     here, there = replica(), replica()
-    here.reused(text(0, 30), salt=b"ann", session=NO_SESSION, shared=8)
+    here.reused(text(0, 30), salt=b"ann", session=NO_SESSION, shared_length=8)
     here.flush()
-    assert there.reused(text(0, 30), salt=b"bob", session=NO_SESSION, shared=8) == 8
+    assert there.reused(text(0, 30), salt=b"bob", session=NO_SESSION, shared_length=8) == 8
 
 
 def test_a_short_follow_up_looks_for_nothing(replica):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.pools import PAGE, Pool
 from warmchat.cache import paged
 from warmchat.cache.disk import files
-from warmchat.cache.interface import EVERYONE, NO_SESSION, CacheKey
+from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
 from warmchat.cache.prefix import DAY
 
 
@@ -157,18 +157,18 @@ def test_attached_sessions_are_evicted_last_and_cannot_starve_a_new_one():
     for number in range(2000):
         pool.cache.set_attached(str(number), True)
         pool.reused(text(number), session=str(number))
-    assert pool.start(text(5000, 20), session="spare", purpose="spare") is None
+    assert pool.start(text(5000, 20), session="background", purpose="background") is None
     assert pool.start(text(5000, 48), session="new")
 
 
 def test_the_servers_own_tokens_are_shared_by_all_and_nothing_after_them(on_disk):
     pool, own = on_disk(pages=32), text(0, 10)
-    pool.reused(own, salt=EVERYONE, session=NO_SESSION, shared=10)
-    assert pool.reused([*own, *text(1)], salt=b"ann", session="a", shared=10) == 10
-    assert pool.reused([*own, *text(1)], salt=b"bob", session="b", shared=10) == 10
+    pool.reused(own, salt=NO_SALT, session=NO_SESSION, shared_length=10)
+    assert pool.reused([*own, *text(1)], salt=b"ann", session="a", shared_length=10) == 10
+    assert pool.reused([*own, *text(1)], salt=b"bob", session="b", shared_length=10) == 10
     pool.cache.forget("a")
     pool.cache.forget("b")
-    assert on_disk().reused([*own, *text(1)], salt=b"ann", shared=10) == 10
+    assert on_disk().reused([*own, *text(1)], salt=b"ann", shared_length=10) == 10
 
 
 def test_pages_with_no_session_expire_first(on_disk, tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_unsent_pages_reach_no_tier_and_no_other_session(on_disk, tmp_path):
 
 
 ACTIONS = st.tuples(
-    st.sampled_from(["turn", "turn", "unsent", "spare", "end", "cut", "forget", "attach", "detach"]),
+    st.sampled_from(["turn", "turn", "unsent", "background", "end", "cut", "forget", "attach", "detach"]),
     st.sampled_from("abc"),
     st.lists(st.integers(0, 1), min_size=1, max_size=9),
     st.integers(0, 18),
@@ -224,10 +224,10 @@ def test_any_use_of_the_tiers_gives_the_right_kv_and_leaks_nothing(tmp_path_fact
             pool.cache.forget(session)
         elif action in ("attach", "detach"):
             pool.cache.set_attached(session, action == "attach")
-        elif action in ("turn", "unsent", "spare"):
+        elif action in ("turn", "unsent", "background"):
             history[session] = [*[9] * shared, *history[session][shared:keep], *tokens]
             salt = b"x" if session == "c" else b"y"
-            if allocation := pool.start(history[session], salt, session, shared=shared, purpose=action):
+            if allocation := pool.start(history[session], salt, session, shared_length=shared, purpose=action):
                 running[session] = allocation
     for session, allocation in running.items():
         pool.end(allocation, history[session])

@@ -121,7 +121,7 @@ def test_a_sequence_whose_listener_has_no_room_pauses_alone(driver):
 
 def test_a_suspected_sequence_runs_alone_until_its_next_token(driver):
     driver.add([1], 9, "other")
-    driver.add([2] * 40, 9, "suspect", alone=True)
+    driver.add([2] * 40, 9, "suspect", run_alone=True)
     driver.finish()
     assert driver.runner.batches[:3] == [[(0, 32)], [(32, 8)], [(0, 1), (40, 1)]]
 
@@ -152,7 +152,7 @@ def test_a_turn_waits_for_a_slow_restore_of_a_reading_and_is_not_evicted():
     load, driver.cache.memory.load = driver.cache.memory.load, lambda *page: loaded.wait() and load(*page)
     turn = driver.add([3] * 8, 30)
     driver.step()
-    driver.read([1] * 45, "cold", "spare")
+    driver.prefetch([1] * 45, "cold", "background")
     for _ in range(40):
         driver.step()
     loaded.set()

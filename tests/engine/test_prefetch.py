@@ -12,7 +12,7 @@ def driver():
 
 
 def test_a_prompt_that_was_read_whole_has_its_first_token_with_no_forward_pass(driver):
-    driver.read(range(30), whole=True)
+    driver.prefetch(range(30), whole=True)
     driver.finish()
     steps, turn = len(driver.runner.batches), driver.add(range(30), 3)
     driver.step()
@@ -23,20 +23,20 @@ def test_a_prompt_that_was_read_whole_has_its_first_token_with_no_forward_pass(d
 
 @pytest.mark.parametrize("sent", [range(29), range(31), [*range(10), 99]])
 def test_a_changed_prompt_reuses_what_it_shares_and_never_the_logits(driver, sent):
-    driver.read(range(30), whole=True)
+    driver.prefetch(range(30), whole=True)
     driver.finish()
     turn = driver.run(sent, 3)
     assert (turn.tokens, turn.cached) == (cold(sent, 3), len(sent) - 1)
 
 
 def test_another_session_gets_nothing_from_what_is_typed(driver):
-    driver.read(range(30), whole=True)
+    driver.prefetch(range(30), whole=True)
     driver.finish()
     assert driver.run(range(30), 1, "other").cached == 0
 
 
 def test_reading_comes_in_small_chunks_and_yields_to_a_prompt(driver):
-    driver.read(range(100))
+    driver.prefetch(range(100))
     driver.step()
     driver.add([7] * 64, 1, "turn")
     driver.finish()
@@ -44,7 +44,7 @@ def test_reading_comes_in_small_chunks_and_yields_to_a_prompt(driver):
 
 
 def test_beside_a_running_reply_reading_gets_a_small_share(driver):
-    driver.read([2] * 1000)
+    driver.prefetch([2] * 1000)
     talker = driver.add([1], 200, "talker")
     while not talker.reason:
         driver.step()
@@ -56,7 +56,7 @@ def test_reading_never_takes_a_running_turns_memory():
     driver = Driver(ScriptedRunner(), tokens=64, token_cost=0.01)
     talker = driver.add([1] * 20, 44, "talker")
     for number in range(60):
-        driver.read([number] * 30, str(number))
+        driver.prefetch([number] * 30, str(number))
         driver.step()
     driver.finish()
     assert (talker.tokens, talker.was_queued, driver.cache.allocated) == (cold([1] * 20, 44), False, 0)
@@ -70,7 +70,7 @@ def test_a_reading_goes_on_when_its_restore_finishes_in_mid_step():
     driver.run([77] * 16, 1, "other")
     restore = driver.cache.restore
     driver.cache.restore = lambda *wanted: list(wait(restore(*wanted)).done)
-    driver.read(range(15), whole=True)
+    driver.prefetch(range(15), whole=True)
     driver.finish()
     assert driver.run(range(15), 1).cached == 15
 
@@ -78,6 +78,6 @@ def test_a_reading_goes_on_when_its_restore_finishes_in_mid_step():
 def test_more_readings_than_memory_come_to_an_end():
     driver = Driver(ScriptedRunner(), tokens=64)
     for number in range(20):
-        driver.read([number] * 50, str(number))
+        driver.prefetch([number] * 50, str(number))
     driver.finish()
     assert sum(count for batch in driver.runner.batches for _, count in batch) <= 20 * 50

@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import Driver
 from tests.support.scripted import PAGE, TOKEN_BYTES, ScriptedRunner
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import EVERYONE, NO_SESSION, CacheKey
+from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.runners.interface import Accelerated, Segment
@@ -82,19 +82,19 @@ def test_each_variant_reuses_its_own_pages_only(driver):
 
 
 def test_a_shared_system_prompt_is_cached_once_for_each_variant(driver):
-    driver.engine.read(Prefetch(list(range(10)), CacheKey(EVERYONE, NO_SESSION, 10, "spare")))
+    driver.engine.prefetch(Prefetch(list(range(10)), CacheKey(NO_SALT, NO_SESSION, 10, "background")))
     driver.finish()
     for owner, length, cached in [("ann", 40, 0), ("bob", 40, 8), ("cy", 20, 10)]:
-        turn = driver.run(range(length), 3, owner, owner.encode(), shared=10)
+        turn = driver.run(range(length), 3, owner, owner.encode(), shared_length=10)
         assert (turn.tokens, turn.cached) == (cold(range(length), 3), cached)
 
 
-@pytest.mark.parametrize("purpose", ["unsent", "spare"])
+@pytest.mark.parametrize("purpose", ["unsent", "background"])
 @pytest.mark.parametrize(
     ("prefetched", "sent", "cached"), [(20, 40, 0), (40, 20, 0), (20, 25, 20), (35, 40, 35), (LIMIT, LIMIT + 1, LIMIT)]
 )
 def test_a_prefetch_serves_only_a_prompt_of_its_own_variant(driver, purpose, prefetched, sent, cached):
-    driver.read(range(prefetched), purpose=purpose)
+    driver.prefetch(range(prefetched), purpose=purpose)
     driver.finish()
     turn = driver.run(range(sent), 3)
     assert (turn.tokens, turn.cached) == (cold(range(sent), 3), cached)
@@ -102,7 +102,7 @@ def test_a_prefetch_serves_only_a_prompt_of_its_own_variant(driver, purpose, pre
 
 @pytest.mark.parametrize("length", [LIMIT - 1, LIMIT, LIMIT + 1])
 def test_a_whole_prompt_prefetched_at_the_limit_gives_the_cold_reply(driver, length):
-    driver.read(range(length), whole=True)
+    driver.prefetch(range(length), whole=True)
     driver.finish()
     assert driver.run(range(length), 5).tokens == cold(range(length), 5)
 
@@ -116,10 +116,10 @@ def test_pages_on_disk_are_found_by_their_own_variant_only(tmp_path, restart):
 
     for written, sent, cached in [(24, 40, 0), (40, 44, 40)]:
         writer, reader = replica(), None if restart else replica()
-        writer.run(range(written), 1, shared=10)
+        writer.run(range(written), 1, shared_length=10)
         writer.engine.close()
         reader = reader or replica()
-        turn = reader.run(range(sent), 1, shared=10)
+        turn = reader.run(range(sent), 1, shared_length=10)
         assert (turn.tokens, turn.cached) == (cold(range(sent), 1), cached)
         reader.cache.forget("s").result()
         reader.engine.close()

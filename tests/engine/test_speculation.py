@@ -126,7 +126,7 @@ def test_guessing_stops_under_load_and_when_it_is_switched_off():
 
 
 def test_the_servers_own_tokens_are_never_looked_up():
-    assert speculating(ScriptedRunner(quote), Lookup()).run([*TEXT, 100], 50, shared=60).counts.proposed == 0
+    assert speculating(ScriptedRunner(quote), Lookup()).run([*TEXT, 100], 50, shared_length=60).counts.proposed == 0
 
 
 def test_the_draft_model_keeps_a_warm_cache_which_a_deletion_empties():

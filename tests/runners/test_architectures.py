@@ -113,7 +113,7 @@ def test_reading_ahead_and_a_round_trip_through_host_memory_match_cold(subject):
     subject.turn(driver, prompt[:50])
     subject.turn(driver, random_tokens(90, seed=5), session="other")
     for typed in ([*prompt[:60], 9, 9], prompt[:70], prompt):
-        driver.read(typed, whole=typed == prompt)
+        driver.prefetch(typed, whole=typed == prompt)
         driver.finish()
     assert subject.turn(driver, prompt).cached == 75
     subject.turn(driver, random_tokens(90, seed=6), session="other")

@@ -8,7 +8,7 @@ import torch
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.wire import Wire
-from warmchat.engine.scheduler import SCORED_ROWS
+from warmchat.engine.scheduler import MAX_SCORED_TOKENS
 
 QUESTION = "Rain falls on the old roof and runs into the street. " * 12
 STEERED = {"temperature": 0.3, "top_k": 2, "seed": 1, "repetition_penalty": 2, "logit_bias": {"50": 3}, "min_tokens": 8}
@@ -35,7 +35,7 @@ async def test_all_scores_are_the_models_own_warm_or_cold_whatever_the_options(s
         turn = await wire.start(QUESTION, parent="root", max_tokens=8, options=options)
         frames, done = await logits_until_done(wire), wire.events[-1]
         scores = done["prompt_logprobs"] + scores_of(wire, turn)
-        assert len(done["prompt_logprobs"]) == done["message"]["usage"]["prompt_tokens"] > SCORED_ROWS
+        assert len(done["prompt_logprobs"]) == done["message"]["usage"]["prompt_tokens"] > MAX_SCORED_TOKENS
         ids = [score["id"] for score in scores]
         with torch.no_grad():
             expected = tiny_llama[1](torch.tensor([ids])).logits[0, :-1]
@@ -112,7 +112,7 @@ async def test_logits_wait_for_their_reader_and_hold_up_nobody_else(start_server
     slow, watcher = await Wire.open(server, binary=True), await Wire.open(server)
     slow.socket.transport.pause_reading()
     turn = await slow.start("go on", max_tokens=500, options={"logits": True})
-    await until(lambda: any(not each.listener.has_room() for each in server.sequences))
+    await until(lambda: any(not each.request.listener.has_room() for each in server.sequences))
     assert (await (await Wire.open(server, "other")).turn("say hi"))["content"] == "hi"
     await asyncio.sleep(0.1)
     await watcher.send("cancel", turn=turn)

@@ -40,7 +40,7 @@ async def settled(server, wire):
             )
         )
     )
-    await until(lambda: server.backend.services.generator.engine.at_rest)
+    await until(lambda: server.backend.services.generator.engine.is_idle)
 
 
 async def test_an_unchanged_send_after_a_pause_needs_no_forward_pass(start_warm):

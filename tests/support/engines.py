@@ -6,7 +6,7 @@ from warmchat.cache.interface import CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.loop import Engine
 from warmchat.engine.prefetch import Prefetch
-from warmchat.engine.sequence import Sequence
+from warmchat.engine.sequence import EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.sampling.params import SamplingParams
 
@@ -54,21 +54,20 @@ class Driver:
         self.step = self.engine.step
 
     def add(self, prompt, max_tokens, session="s", owner=b"me", drafts=15, ends=(), **options):
-        """`options` are fields of `SamplingParams` or of `Sequence`."""
+        """`options` are fields of `SamplingParams` or of `EngineRequest`."""
         recorder = Recorder(max_tokens, ends)
         sampling = SamplingParams(**{name: options.pop(name) for name in SamplingParams.__slots__ if name in options})
-        sequence = Sequence(
+        request = EngineRequest(
             list(prompt),
-            len(prompt),
             owner,
             session,
             sampling,
             recorder.criterion,
             recorder,
-            draft_tokens=drafts,
+            max_draft_tokens=drafts,
             **options,
         )
-        self.engine.add(sequence)
+        self.engine.add(request)
         return recorder
 
     def finish(self):
@@ -81,8 +80,8 @@ class Driver:
                 time.sleep(0.001)
         raise AssertionError("the engine never came to rest")
 
-    def read(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
-        self.engine.read(Prefetch(list(tokens), CacheKey(owner, session, purpose=purpose), whole))
+    def prefetch(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
+        self.engine.prefetch(Prefetch(list(tokens), CacheKey(owner, session, purpose=purpose), whole))
 
     def run(self, *arguments, **options):
         recorder = self.add(*arguments, **options)

@@ -10,7 +10,7 @@ from warmchat.cache.paged import PagedCache
 
 
 def kv_of(tokens, position, cache_key):
-    salt = b"" if position < cache_key.shared else cache_key.salt
+    salt = b"" if position < cache_key.shared_length else cache_key.salt
     return zlib.crc32(salt + repr(tokens[: position + 1]).encode())
 
 

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from warmchat.cache.disk.files import PageFiles
 
 NO_SESSION = ""  # KV that no session's deletion frees. It expires instead.
-EVERYONE = b""  # the salt of the server's own tokens
+NO_SALT = b""  # the salt of the server's own tokens
 
 # Unsent KV is only ever seen by its own session, and stays on the device. Spare work evicts no attached session.
-Purpose = Literal["turn", "unsent", "spare"]
+Purpose = Literal["turn", "unsent", "background"]
 Tier = Literal["device", "host", "disk"]
 Bytes = NDArray[np.uint8]
 
@@ -26,7 +26,7 @@ class CacheKey:
 
     salt: bytes  # only claims with the same one share KV
     session: str  # fit to be a folder's name
-    shared: int = 0  # leading tokens that are the server's own, whose KV everyone shares
+    shared_length: int = 0  # leading tokens that are the server's own, whose KV everyone shares
     purpose: Purpose = "turn"
     # The same tokens have different KV in different namespaces, so nothing is reused across them: not even the pages
     # that the salt leaves out. The engine puts the RoPE variant here.

@@ -212,7 +212,7 @@ class PagedCache:
 
     def _has_room(self, tokens: Sequence[int], pages: list[int], cache_key: CacheKey) -> bool:
         return self._allocator.has(
-            self._pages_for(len(tokens)) - len(pages), pages, gently=cache_key.purpose == "spare"
+            self._pages_for(len(tokens)) - len(pages), pages, gently=cache_key.purpose == "background"
         )
 
     def _is_spared(self, page: int) -> bool:
@@ -263,7 +263,7 @@ class PagedCache:
             tokens = list(computed[depth * self._size : (depth + 1) * self._size])
             parent = parent_for(cache_key, previous, depth, self._size)
             resident = self._index.by_digest.get(previous := chain(parent, tokens))
-            session = NO_SESSION if depth < cache_key.shared // self._size else cache_key.session
+            session = NO_SESSION if depth < cache_key.shared_length // self._size else cache_key.session
             if resident:
                 # Keep the page that is already known, in place of ours if they differ.
                 self._allocator.hold(resident.page)

@@ -27,7 +27,7 @@ def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 def parent_for(cache_key: CacheKey, previous: bytes, depth: int, page_size: int) -> bytes:
     """The salt comes in at the first page that is not wholly the server's own."""
-    if cache_key.salt and depth == cache_key.shared // page_size:
+    if cache_key.salt and depth == cache_key.shared_length // page_size:
         return hashlib.blake2b(previous + cache_key.salt, digest_size=16, person=b"salt").digest()
     return previous
 
@@ -101,7 +101,7 @@ def follow(
             continue
         found = [index.nearest(parent, own) for index in indexes]
         if parent != previous:  # the end of the server's own tokens, and never more
-            found += [index.nearest(previous, own[: cache_key.shared % page_size]) for index in indexes]
+            found += [index.nearest(previous, own[: cache_key.shared_length % page_size]) for index in indexes]
         node, count = max(found, key=lambda match: match[1])
         if node:
             yield node, count

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-EARLY_ROWS = 4
+EARLY_TOKENS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +13,7 @@ class TokenCost:
     late: float = 1.0
 
     def of_step(self, rows: int) -> float:
-        return 1 + self.early * (min(rows, EARLY_ROWS) - 1) + self.late * max(0, rows - EARLY_ROWS)
+        return 1 + self.early * (min(rows, EARLY_TOKENS) - 1) + self.late * max(0, rows - EARLY_TOKENS)
 
     def of_next(self, rows: int) -> float:
-        return self.early if rows < EARLY_ROWS else self.late
+        return self.early if rows < EARLY_TOKENS else self.late

@@ -15,7 +15,7 @@ from warmchat.engine.advance import advance, emit, emit_agreed
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.prefetch import Chunk, Prefetch, Prefetcher
 from warmchat.engine.scheduler import Plan, Scheduler
-from warmchat.engine.sequence import Sequence
+from warmchat.engine.sequence import EngineRequest, Sequence, Status
 from warmchat.engine.speculative.speculator import Proposer, Speculator
 from warmchat.engine.step import Step
 from warmchat.engine.stopping import Reason
@@ -73,7 +73,7 @@ class Engine:
         return self._thread.is_alive() and not (is_stuck or self._device_lost)
 
     @property
-    def at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether all that was asked of it is done, reading ahead included."""
         scheduler = self._scheduler
         return self._inbox.empty() and not (self._step_started or scheduler.sequences or self._prefetcher.prefetches)
@@ -81,16 +81,16 @@ class Engine:
     def start(self) -> None:
         self._thread.start()
 
-    def add(self, sequence: Sequence) -> None:
-        longest = sequence.prompt_length + max(0, sequence.criterion.max_tokens - 1)
+    def add(self, request: EngineRequest) -> None:
+        sequence = Sequence.from_request(request, self.runner.rope_variant(len(request.prompt) + len(request.replay)))
+        longest = sequence.prompt_length + max(0, sequence.request.criterion.max_tokens - 1)
         if longest > self.cache.capacity:
             raise ValueError(f"a sequence of up to {longest} tokens cannot fit a cache of {self.cache.capacity}")
-        sequence.rope_variant = self.runner.rope_variant(len(sequence.tokens))
         # Begun here, the search runs while the engine finishes its step.
         lookup = None if sequence.scoring else self.cache.look_for(sequence.tokens, sequence.cache_key)
         self._post(lambda: self._admit(sequence, lookup))
 
-    def read(self, prefetch: Prefetch) -> None:
+    def prefetch(self, prefetch: Prefetch) -> None:
         """Compute KV with time that no turn needs, unless the reading's session has a turn."""
         self._post(lambda: self._read(prefetch))
 
@@ -152,7 +152,7 @@ class Engine:
             elif self.runner.device == "cpu" and [each.generated for each in self._scheduler.sequences] == [1]:
                 time.sleep(FIRST_TOKEN_SECONDS)
         for sequence in self._scheduler.running[:]:
-            self._scheduler.remove(sequence)  # its KV is then saved, for the server that carries it on
+            self._scheduler.finish(sequence)  # its KV is then saved, for the server that carries it on
 
     def _work(self) -> bool:
         if self._in_flight:  # nothing may take or give up pages until it is collected
@@ -168,9 +168,9 @@ class Engine:
             self._forget(*self._forgotten.pop())
         plan = self._scheduler.plan()
         for sequence in self._scheduler.waiting:
-            if not sequence.queued:
-                sequence.queued = True
-                sequence.listener.on_queued()
+            if not sequence.reported_queued:
+                sequence.reported_queued = True
+                sequence.request.listener.on_queued()
         stranded = self._end_stranded()
         chunks = self._use_spare_rows(plan)
         if plan or chunks:
@@ -188,14 +188,14 @@ class Engine:
 
     def _admit(self, sequence: Sequence, lookup: Future[None] | None) -> None:
         self._scheduler.add(sequence, lookup)
-        logits = self._prefetcher.take_answer(sequence.session, sequence.tokens)
-        is_plain = sequence.criterion.max_tokens and not (sequence.scoring or sequence.search)
-        if logits is not None and is_plain and not sequence.criterion.interrupted:
+        logits = self._prefetcher.take_answer(sequence.request.session, sequence.tokens)
+        is_plain = sequence.request.criterion.max_tokens and not (sequence.scoring or sequence.search)
+        if logits is not None and is_plain and not sequence.request.criterion.interrupted:
             sequence.counts.cached, self._answered = sequence.prompt_length, True
-            self._move(sequence, lambda: emit(sequence, sequence.choose(logits)))
+            self._move(sequence, lambda: emit(sequence, sequence.sample(logits)))
 
     def _read(self, prefetch: Prefetch) -> None:
-        if all(sequence.session != prefetch.cache_key.session for sequence in self._scheduler.sequences):
+        if all(sequence.request.session != prefetch.cache_key.session for sequence in self._scheduler.sequences):
             self._prefetcher.add(prefetch)
 
     def _set_attached(self, session: str, attached: bool) -> None:
@@ -210,14 +210,14 @@ class Engine:
 
     def _end_interrupted(self) -> None:
         for sequence in self._scheduler.sequences:
-            if sequence.criterion.interrupted:
+            if sequence.request.criterion.interrupted:
                 self._end(sequence, "cancelled")
 
     def _end_stranded(self) -> bool:
         """End the sequences that the plan has found unable to go on, and say whether there were any."""
         stranded, self._scheduler.stranded = self._scheduler.stranded, []
         for sequence in stranded:
-            if sequence.placeholders and (failure := sequence.placeholders.failure):
+            if sequence.request.placeholders and (failure := sequence.request.placeholders.failure):
                 log.error("Encoding an image failed", exc_info=failure)
                 self._end(sequence, "error", f"encoding an image raised {type(failure).__name__}")
             elif sequence.search:
@@ -227,7 +227,7 @@ class Engine:
 
     def _use_spare_rows(self, plan: Plan) -> list[Chunk]:
         """Guesses come first, and reading ahead only when no turn is waiting for anything."""
-        if any(sequence.alone for sequence, _ in plan):
+        if any(sequence.run_alone for sequence, _ in plan):
             return []
         decoding = [
             sequence for sequence, _ in plan if sequence.pending == 1 and sequence.generated and not sequence.search
@@ -238,10 +238,10 @@ class Engine:
         for sequence in decoding:
             assert sequence.allocation
             if self._scheduler.waiting or not self.cache.grow(
-                sequence.allocation, len(sequence.tokens) + sequence.checked
+                sequence.allocation, len(sequence.tokens) + sequence.draft.scheduled
             ):
-                sequence.checked = 0
-            rows += sequence.checked
+                sequence.draft.scheduled = 0
+            rows += sequence.draft.scheduled
         is_calm = len(decoding) == len(plan) and not (self._scheduler.waiting or self._scheduler.restoring)
         return (
             self._prefetcher.plan(rows, self._scheduler.step_tokens - rows)
@@ -261,7 +261,7 @@ class Engine:
         self._in_flight = following
         self._scheduler.widen()
         for outcome in outcomes:
-            if outcome.sequence.allocation:  # or else it ended after this step was submitted
+            if outcome.sequence.status is Status.RUNNING:  # or else it ended after this step was submitted
                 self._move(outcome.sequence, partial(advance, outcome))
         for chunk, rows in zip(chunks, logits, strict=True):
             self._prefetcher.finish(chunk, rows)
@@ -276,10 +276,11 @@ class Engine:
         ):
             return False
         return len(step.plan) == len(self._scheduler.sequences) and all(
-            sequence.allocation
-            and not (sequence.criterion.interrupted or sequence.alone)
-            and sequence.generated + 2 <= sequence.criterion.max_tokens
-            and sequence.listener.has_room()
+            sequence.status is Status.RUNNING
+            and sequence.allocation
+            and not (sequence.request.criterion.interrupted or sequence.run_alone)
+            and sequence.generated + 2 <= sequence.request.criterion.max_tokens
+            and sequence.request.listener.has_room()
             and self.runner.rope_variant(len(sequence.tokens) + 1) == sequence.rope_variant
             and self.cache.grow(sequence.allocation, len(sequence.tokens) + 1)
             for sequence, _ in step.plan
@@ -287,13 +288,13 @@ class Engine:
 
     def _give_up(self, plan: Plan, chunks: list[Chunk], error: Exception) -> None:
         """`computed` has not moved, so nothing half-written is ever reused."""
-        running = [sequence for sequence, _ in plan if sequence.allocation]
-        rows = sum(count + sequence.checked for sequence, count in plan) + sum(
+        running = [sequence for sequence, _ in plan if sequence.status is Status.RUNNING]
+        rows = sum(count + sequence.draft.scheduled for sequence, count in plan) + sum(
             len(each.segment.tokens) for each in chunks
         )
         for chunk in chunks:
             self._prefetcher.finish(chunk, None)
-        is_least = self._scheduler.step_tokens == 1 or (len(running) == 1 and running[0].beams == rows)
+        is_least = self._scheduler.step_tokens == 1 or (len(running) == 1 and running[0].beam_count == rows)
         if isinstance(error, OutOfMemory) and (self.cache.free_idle() or not is_least):
             log.warning("A step of %d tokens ran out of memory, so steps are smaller for a while", rows)
             self._scheduler.narrow(rows, running)
@@ -316,9 +317,9 @@ class Engine:
                 self._end(sequence, reason)
 
     def _end(self, sequence: Sequence, reason: Reason, error: str | None = None) -> None:
-        self._scheduler.remove(sequence)
+        self._scheduler.finish(sequence)
         self._report_end(sequence, reason, error)
 
     def _report_end(self, sequence: Sequence, reason: Reason, error: str | None) -> None:
         self._speculator.end(sequence)
-        sequence.listener.on_end(reason, sequence.counts, error)
+        sequence.request.listener.on_end(reason, sequence.counts, error)

@@ -1,13 +1,14 @@
-"""One turn's tokens as the engine sees them."""
+"""A sequence: the request that the engine was given, and the engine's state for it."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Protocol
 
 from warmchat.cache.interface import Allocation, CacheKey
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.placeholders import PlaceholderEmbeddings
-from warmchat.engine.speculative.draft_tokens import AcceptanceRates, DraftToken
+from warmchat.engine.speculative.draft_tokens import DraftState
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 from warmchat.sampling.sampler import choose
@@ -15,24 +16,18 @@ from warmchat.sampling.sampler import choose
 
 @dataclass(slots=True)
 class Counts:
-    cached: int | None = None  # prompt tokens that needed no computing, once that is known
-    proposed: int = 0
+    """What the engine contributes to a reply's usage."""
+
+    cached: int | None = None  # prompt tokens whose KV was reused; None until the sequence first runs
+    proposed: int = 0  # draft tokens that were verified
     accepted: int = 0
 
 
-@dataclass(slots=True)
-class Scoring:
-    """The prompt's tokens are to be scored. A cached position has no logits, so those are computed afresh."""
-
-    sampling: SamplingParams  # says what is wanted of each
-    position: int  # of the next to score, and never 0
-
-
 class Listener(Protocol):
-    """Called on the engine's thread, so nothing here may block."""
+    """Receives a sequence's output. It is called on the engine's thread, so nothing here may block."""
 
     def has_room(self) -> bool:
-        """False pauses the sequence. Call `Engine.wake` when that changes."""
+        """Back-pressure: False pauses the sequence. Call `Engine.wake` when there is room again."""
 
     def on_queued(self) -> None: ...
 
@@ -47,42 +42,84 @@ class Listener(Protocol):
         """Called exactly once, unless the engine is closed first."""
 
 
-@dataclass(slots=True, eq=False)
-class Sequence:
-    tokens: list[int]  # the prompt, then the reply so far
-    prompt_length: int
-    owner: bytes  # only sequences of one owner share KV, and owners share the engine fairly
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    """The inputs for one reply. Submit it once: its criterion, listener and beam search belong to that reply."""
+
+    prompt: list[int]
+    owner: bytes  # the cache's salt, so only one owner's sequences share KV; also the unit of fair scheduling
     session: str
     sampling: SamplingParams
     criterion: StoppingCriterion
     listener: Listener
-    alone: bool = False  # run beside no other sequence until the next token is chosen
-    shared: int = 0  # leading tokens that are the server's own
-    draft_tokens: int = 0  # the most to guess at a step
-    hidden: int = 0  # leading tokens that the client must learn nothing of
+    replay: tuple[int, ...] = ()  # the start of a reply that is being resumed; a beam search is given its own
+    run_alone: bool = False  # batch it with nothing else until its next token, to see whether it causes a failure
+    shared_length: int = 0  # leading tokens that are the server's system prompt, whose KV all owners share
+    hidden_length: int = 0  # leading tokens that the client must learn nothing about
+    max_draft_tokens: int = 0  # per step
     logits_processor: LogitsProcessor | None = None
     placeholders: PlaceholderEmbeddings | None = None
-    scoring: Scoring | None = None  # until it is done
-    search: BeamSearch | None = None  # the reply so far is then the leading beam's
+    score_prompt: SamplingParams | None = None  # what to report for each prompt token but the hidden ones and the next
+    search: BeamSearch | None = None
 
-    # The engine's own.
-    allocation: Allocation | None = None
-    rope_variant: int = 0
+
+class Status(Enum):
+    """Only the scheduler changes it."""
+
+    WAITING = auto()  # queued for admission: new, or preempted
+    RESTORING = auto()  # its KV is being looked up on disk, or loaded from a lower tier
+    RUNNING = auto()  # it has an allocation
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class ScoringState:
+    """Progress in scoring the prompt. The cache keeps no logits, so tokens still to be scored are always prefilled."""
+
+    sampling: SamplingParams
+    position: int  # of the next token to score; never 0, as nothing predicts the first token
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Once the engine has it, only the engine's thread changes it."""
+
+    request: EngineRequest
+    tokens: list[int]  # the prompt, then the reply so far (in a beam search, the leading beam's)
+    prompt_length: int
+    rope_variant: int  # the one that its KV is computed under
+    run_alone: bool  # as requested, until the next token is emitted
     computed: int = 0  # leading tokens that have KV
-    queued: bool = False
-    restored: bool = False  # lower tiers have been asked since it last ran
     counts: Counts = field(default_factory=Counts)
-    draft: list[DraftToken] = field(default_factory=list)
-    checked: int = 0  # how many of those get a row in this step
-    record: AcceptanceRates = field(default_factory=AcceptanceRates)
+
+    # Scheduling.
+    status: Status = Status.WAITING
+    allocation: Allocation | None = None  # while it is running
+    reported_queued: bool = False  # the listener has been told of the present wait
+    restore_started: bool = False  # lower tiers have been asked for its KV since it last ran
+
+    # One state object for each feature.
+    draft: DraftState = field(default_factory=DraftState)
+    scoring: ScoringState | None = None  # until the whole prompt is scored
+    search: BeamSearch | None = None
+
+    @classmethod
+    def from_request(cls, request: EngineRequest, rope_variant: int) -> "Sequence":
+        scoring = ScoringState(request.score_prompt, request.hidden_length + 1) if request.score_prompt else None
+        return cls(
+            request=request,
+            tokens=[*request.prompt, *request.replay],
+            prompt_length=len(request.prompt),
+            rope_variant=rope_variant,
+            run_alone=request.run_alone,
+            scoring=scoring,
+            search=request.search,
+        )
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.owner, self.session, self.shared, namespace=self.rope_variant)
-
-    @property
-    def most_guesses(self) -> int:
-        return min(self.draft_tokens, self.criterion.max_tokens - self.generated - 1)
+        request = self.request
+        return CacheKey(request.owner, request.session, request.shared_length, namespace=self.rope_variant)
 
     @property
     def generated(self) -> int:
@@ -90,6 +127,7 @@ class Sequence:
 
     @property
     def pending(self) -> int:
+        """How many tokens have no KV yet: 1 while decoding, more during a prefill."""
         return len(self.tokens) - self.computed
 
     @property
@@ -97,21 +135,24 @@ class Sequence:
         return self.tokens[self.prompt_length :]
 
     @property
-    def beams(self) -> int:
-        """How many are running, which is none until the prompt has been read."""
+    def beam_count(self) -> int:
+        """How many beams are running. There are none until the prompt is prefilled."""
         return len(self.search.running) if self.search else 0
 
     @property
-    def needs_rows(self) -> bool:
-        """Whether its logits must come to the host."""
-        return bool(self.logits_processor or self.scoring or self.search or self.sampling.logits)
+    def needs_host_logits(self) -> bool:
+        """If not, the runner samples for it, and its logits may stay on the device."""
+        return bool(self.request.logits_processor or self.scoring or self.search or self.request.sampling.logits)
 
-    def choose(self, logits: LogitsRow) -> Choice:
-        steered = self.logits_processor.apply(logits, self.reply) if self.logits_processor else None
-        return choose(logits, self.sampling, self.generated, steered)
+    def sample(self, logits: LogitsRow) -> Choice:
+        """Choose the next token on the host."""
+        processor = self.request.logits_processor
+        processed = processor.apply(logits, self.reply) if processor else None
+        return choose(logits, self.request.sampling, self.generated, processed)
 
-    def follow_leader(self) -> None:
+    def follow_leading_beam(self) -> None:
         assert self.search
         leader = self.search.leader
         self.tokens[self.prompt_length :] = leader.tokens
-        self.allocation, self.computed = leader.allocation, len(self.tokens) - 1
+        self.allocation = leader.allocation
+        self.computed = len(self.tokens) - 1

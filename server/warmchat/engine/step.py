@@ -20,16 +20,18 @@ class Outcome(NamedTuple):
 def _segments(sequence: Sequence, count: int) -> list[Segment]:
     assert sequence.allocation
     start, rope_variant, prompt_length = sequence.computed, sequence.rope_variant, sequence.prompt_length
-    if sequence.search and sequence.beams:
+    if sequence.search and sequence.beam_count:
         return [
             Segment(beam.tokens[-1:], start, beam.allocation.pages, 1, rope_variant) for beam in sequence.search.running
         ]
-    guesses = [guess.token for guess in sequence.draft[: sequence.checked]]
+    guesses = [guess.token for guess in sequence.draft.tokens[: sequence.draft.scheduled]]
     tokens = sequence.tokens[start : start + count] + guesses
     logits = 1 + len(guesses) if count == sequence.pending else 0
     if sequence.scoring:
         logits = max(logits, start + count - (sequence.scoring.position - 1))
-    tokens, embeddings = sequence.placeholders.resolve(tokens) if sequence.placeholders else (tokens, {})
+    tokens, embeddings = (
+        sequence.request.placeholders.resolve(tokens) if sequence.request.placeholders else (tokens, {})
+    )
     return [Segment(tokens, start, sequence.allocation.pages, logits, rope_variant, prompt_length, embeddings)]
 
 
@@ -38,8 +40,8 @@ class Step:
         """With `after`, which has not been collected, each sequence is extended by the token that it will get there."""
         self.ahead: int = after.ahead + 1 if after else 0  # steps since the last one that was planned
         # The runner samples the first rows, so sequences that need no logits on the host go first.
-        sampled = [entry for entry in plan if not entry[0].needs_rows]
-        self.plan = plan = sampled + [entry for entry in plan if entry[0].needs_rows]
+        sampled = [entry for entry in plan if not entry[0].needs_host_logits]
+        self.plan = plan = sampled + [entry for entry in plan if entry[0].needs_host_logits]
         fast = runner if isinstance(runner, Accelerated) and runner.can_overlap else None
         self.chunks = chunks
         if after and fast:
@@ -55,7 +57,7 @@ class Step:
         self._counts = [sum(segment.logits for segment in segments) for segments in own]
         self._sampled = len(sampled)
         draws = [
-            (sequence.sampling, sequence.generated + bool(after) + index)
+            (sequence.request.sampling, sequence.generated + bool(after) + index)
             for (sequence, _), count in zip(sampled, self._counts, strict=False)
             for index in range(count)
         ]

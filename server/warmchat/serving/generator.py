@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, Literal
 
-from warmchat.cache.interface import EVERYONE, NO_SESSION, CacheKey
-from warmchat.engine import sequence
+from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.prefetch import Prefetch
+from warmchat.engine.sequence import EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.metrics import Metrics
 from warmchat.prompt.builder import Prompt
@@ -48,29 +48,28 @@ class Generator:
         if job.validator:
             reply.check_with(job.validator.find_error, said)
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
-        scoring = None
+        score_prompt = None
         if options.prompt_logprobs is not None:
             listed = prompt.tokens[prompt.hidden :]
             reply.begin_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
         if options.scores_prompt and prompt.hidden + 1 < len(prompt.tokens):
-            wanted = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
-            scoring = sequence.Scoring(wanted, prompt.hidden + 1)
+            score_prompt = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
         self.engine.add(
-            sequence.Sequence(
-                tokens=[*prompt.tokens, *(() if search else replay)],
-                prompt_length=len(prompt.tokens),
+            EngineRequest(
+                prompt=prompt.tokens,
                 owner=self._salt(owner),
                 session=session,
                 sampling=SamplingParams(**options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)),
                 criterion=criterion,
                 listener=reply,
-                alone=alone,
-                shared=prompt.shared,
-                draft_tokens=options.draft_tokens or 0,
-                hidden=prompt.hidden,
+                replay=() if search else tuple(replay),
+                run_alone=alone,
+                shared_length=prompt.shared,
+                max_draft_tokens=options.draft_tokens or 0,
+                hidden_length=prompt.hidden,
                 logits_processor=job.logits_processor,
                 placeholders=placeholders,
-                scoring=scoring,
+                score_prompt=score_prompt,
                 search=search,
             )
         )
@@ -79,15 +78,15 @@ class Generator:
     def read(self, prompt: Prompt, owner: str, session: str, part: Literal["history", "typing", "whole"]) -> None:
         """Read a prompt ahead. Unless it is `whole`, its last message's end is left out, as more will be typed."""
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
-        cache_key = CacheKey(self._salt(owner), session, prompt.shared, "spare" if part == "history" else "unsent")
+        cache_key = CacheKey(self._salt(owner), session, prompt.shared, "background" if part == "history" else "unsent")
         if tokens and not self.model.prompts.template.for_encoder:  # each word changes all that an encoder has made
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
-            self.engine.read(Prefetch(tokens, cache_key, part == "whole", placeholders))
+            self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders))
 
     def read_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
         if tokens and self.model.cache.capabilities.can_share:
-            self.engine.read(Prefetch(tokens, CacheKey(EVERYONE, NO_SESSION, len(tokens), "spare")))
+            self.engine.prefetch(Prefetch(tokens, CacheKey(NO_SALT, NO_SESSION, len(tokens), "background")))
 
     def close(self) -> None:
         self.engine.close()

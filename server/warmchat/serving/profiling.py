@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from warmchat.cache.interface import EVERYONE, NO_SESSION, Cache, CacheKey
-from warmchat.engine.costs import EARLY_ROWS, TokenCost
+from warmchat.cache.interface import NO_SALT, NO_SESSION, Cache, CacheKey
+from warmchat.engine.costs import EARLY_TOKENS, TokenCost
 from warmchat.runners.interface import Accelerated, Runner, Segment
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
@@ -24,11 +24,11 @@ class StepCosts:
 def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
     if isinstance(runner, Accelerated):
         runner.rehearse()
-    most = min(EARLY_ROWS + LATE_ROWS, cache.capacity, runner.step_tokens)
-    best, deadline = dict.fromkeys((1, EARLY_ROWS, most), float("inf")), time.monotonic() + LONGEST_SECONDS
+    most = min(EARLY_TOKENS + LATE_ROWS, cache.capacity, runner.step_tokens)
+    best, deadline = dict.fromkeys((1, EARLY_TOKENS, most), float("inf")), time.monotonic() + LONGEST_SECONDS
     for attempt in range(TRIES):
         for count in best:
-            allocation = cache.acquire([0] * count, CacheKey(EVERYONE, NO_SESSION))
+            allocation = cache.acquire([0] * count, CacheKey(NO_SALT, NO_SESSION))
             assert allocation
             started = time.perf_counter()
             # Only one row is fetched, as a device that samples for itself fetches none.
@@ -38,6 +38,6 @@ def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
         if attempt and time.monotonic() > deadline:
             break
     choose(logits[0], SamplingParams(temperature=1), 0)
-    early = (best[EARLY_ROWS] - best[1]) / best[1] / (EARLY_ROWS - 1)
-    late = max(LEAST_LATE_COST, (best[most] - best[EARLY_ROWS]) / best[1] / (most - EARLY_ROWS))
+    early = (best[EARLY_TOKENS] - best[1]) / best[1] / (EARLY_TOKENS - 1)
+    late = max(LEAST_LATE_COST, (best[most] - best[EARLY_TOKENS]) / best[1] / (most - EARLY_TOKENS))
     return StepCosts(best[1], TokenCost(min(late, max(LEAST_EARLY_COST, early)), late))

@@ -14,7 +14,6 @@ require_triton()
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from warmchat.engine.beams import BeamSearch
-from warmchat.engine.sequence import Scoring
 from warmchat.engine.speculative.lookup import Lookup
 from warmchat.runners.cuda import graphs, ops, part_checks, sampler
 from warmchat.runners.cuda.runner import CudaRunner
@@ -89,8 +88,8 @@ def test_turns_that_need_their_logits_run_beside_those_sampled_on_the_device(tmp
     for parts in ((), FAST_PARTS):
         for part in parts:
             runner.switch(part, True)
-        driver, scoring = Driver(runner), Scoring(SamplingParams(logprobs=0), 1)
-        kinds = [{"search": BeamSearch(2, 1)}, {"temperature": 0.5}, {"scoring": scoring}, {"logits": True}, {}]
+        driver, scoring = Driver(runner), SamplingParams(logprobs=0)
+        kinds = [{"search": BeamSearch(2, 1)}, {"temperature": 0.5}, {"score_prompt": scoring}, {"logits": True}, {}]
         turns = [driver.add([5, 6, 7 + n], 2 + n // 4, str(n), **kind) for n, kind in enumerate(kinds)]
         driver.finish()
         scores = [choice.logprob for choice in turns[2].prompt_choices.values()]

@@ -87,7 +87,7 @@ class Finder:
             yield from itertools.islice(filter(None, ends), 1)
 
     def _find(self, tokens: Sequence[int], cache_key: CacheKey, depth: int, parent: bytes) -> Filed | None:
-        session = NO_SESSION if depth < cache_key.shared // self._size else cache_key.session
+        session = NO_SESSION if depth < cache_key.shared_length // self._size else cache_key.session
         page = Filed(parent, list(tokens), chain(parent, tokens), depth, {session})
         page.stamp = self._files.stamp_of(page, session)
         return page if page.stamp else None

@@ -48,19 +48,20 @@ class DraftModel:
         chances = {
             sequence: 1.0
             for sequence in sequences[: self._runner.step_tokens // 2]
-            if budget.is_worth(sequence.record.chance(ANY), 0, cost) and self._open(sequence, budget.most[sequence])
+            if budget.is_worth(sequence.draft.acceptance.chance(ANY), 0, cost)
+            and self._open(sequence, budget.most[sequence])
         }
         while chances:
             for sequence, row in self._step(list(chances)):
-                sequence.draft.append(guess := self._guess(sequence, row))
+                sequence.draft.tokens.append(guess := self._guess(sequence, row))
                 chances[sequence] *= guess.chance
             chances = {
                 sequence: chance
                 for sequence, chance in chances.items()
-                if 0 < len(sequence.draft) < budget.most[sequence]
-                and self._runner.rope_variant(len(sequence.tokens) + len(sequence.draft))
+                if 0 < len(sequence.draft.tokens) < budget.most[sequence]
+                and self._runner.rope_variant(len(sequence.tokens) + len(sequence.draft.tokens))
                 == self._states[sequence].rope_variant
-                and budget.is_worth(chance * sequence.record.chance(ANY), len(sequence.draft), cost)
+                and budget.is_worth(chance * sequence.draft.acceptance.chance(ANY), len(sequence.draft.tokens), cost)
             }
 
     def end(self, sequence: Sequence) -> None:
@@ -79,7 +80,7 @@ class DraftModel:
         """Make room for the sequence and its guesses, if there is any."""
         tokens, state = sequence.tokens, self._states.get(sequence)
         if (
-            sequence.placeholders  # those embeddings are the target's
+            sequence.request.placeholders  # those embeddings are the target's
             or len(tokens) + guesses > self._context
             or max(tokens[state.sure if state else 0 :]) >= self._runner.vocabulary
         ):
@@ -103,7 +104,7 @@ class DraftModel:
         for sequence in sequences:
             state = self._states[sequence]
             start = len(state.computed)
-            pending = [sequence.draft[-1].token] if sequence.draft else sequence.tokens[start:]
+            pending = [sequence.draft.tokens[-1].token] if sequence.draft.tokens else sequence.tokens[start:]
             taken = pending[: 1 + spare]
             spare -= len(taken) - 1
             batch.append(Segment(taken, start, state.allocation.pages, int(taken == pending), state.rope_variant))
@@ -115,14 +116,14 @@ class DraftModel:
 
     def _guess(self, sequence: Sequence, row: LogitsRow) -> DraftToken:
         row = row[: self._vocabulary]
-        sampling = replace(sequence.sampling, logprobs=None, logits=False)
-        if sequence.logits_processor:
-            reply = sequence.reply + [guess.token for guess in sequence.draft]
+        sampling = replace(sequence.request.sampling, logprobs=None, logits=False)
+        if sequence.request.logits_processor:
+            reply = sequence.reply + [guess.token for guess in sequence.draft.tokens]
             padded = np.pad(row, (0, self._vocabulary - len(row)), constant_values=-np.inf)
             with suppress(NoChoice):  # as after a guess that ends the reply
-                steered = sequence.logits_processor.apply(padded, reply)[: len(row)]
+                steered = sequence.request.logits_processor.apply(padded, reply)[: len(row)]
                 row = steered if np.isfinite(steered.max()) else row
-        token = choose(row, sampling, sequence.generated + len(sequence.draft)).token
+        token = choose(row, sampling, sequence.generated + len(sequence.draft.tokens)).token
         probability = 1 / float(np.exp(np.minimum(row - row[token], 30)).sum())
         kind = KINDS[min(int(probability * len(KINDS)), len(KINDS) - 1)]
-        return DraftToken(token, kind, sequence.record.chance(kind))
+        return DraftToken(token, kind, sequence.draft.acceptance.chance(kind))

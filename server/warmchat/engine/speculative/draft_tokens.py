@@ -37,3 +37,12 @@ class AcceptanceRates:
 
     def age(self) -> None:
         self._counts = {kind: (right * MEMORY, tried * MEMORY) for kind, (right, tried) in self._counts.items()}
+
+
+@dataclass(slots=True)
+class DraftState:
+    """One sequence's speculative decoding."""
+
+    tokens: list[DraftToken] = field(default_factory=list)  # proposed for the coming step
+    scheduled: int = 0  # how many of those are in the batch
+    acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)

@@ -12,9 +12,9 @@ FORCED = Kind("forced", 1.0)
 class Forced:
     def propose(self, sequences: Many[Sequence], budget: DraftBudget) -> None:
         for sequence in sequences:
-            if sequence.logits_processor:
-                tokens = sequence.logits_processor.forced(sequence.reply)[: budget.most[sequence]]
-                sequence.draft = [DraftToken(token, FORCED, 1.0) for token in tokens]
+            if sequence.request.logits_processor:
+                tokens = sequence.request.logits_processor.forced(sequence.reply)[: budget.most[sequence]]
+                sequence.draft.tokens = [DraftToken(token, FORCED, 1.0) for token in tokens]
 
     def end(self, sequence: Sequence) -> None:
         pass

@@ -23,17 +23,21 @@ class Lookup:
         for sequence in sequences:
             # Not in the server's own tokens: the count of guesses would tell a client what they are.
             text = self._texts.get(sequence, "")
-            new = sequence.tokens[max(sequence.shared, sequence.hidden) + len(text) :]
+            new = sequence.tokens[max(sequence.request.shared_length, sequence.request.hidden_length) + len(text) :]
             text = self._texts[sequence] = text + "".join(map(chr, _plain(sequence, new)))
             length, place = _longest_match(text)
-            if not length or sequence.record.chance(KINDS[length]) < self._least_chance:
+            if not length or sequence.draft.acceptance.chance(KINDS[length]) < self._least_chance:
                 continue
             period, chance = text[place:], 1.0
-            while len(sequence.draft) < budget.most[sequence] and budget.is_worth(chance, len(sequence.draft)):
-                count = len(sequence.draft)
+            while len(sequence.draft.tokens) < budget.most[sequence] and budget.is_worth(
+                chance, len(sequence.draft.tokens)
+            ):
+                count = len(sequence.draft.tokens)
                 kind = KINDS[max(known for known in KINDS if known <= length + count)]
-                sequence.draft.append(DraftToken(ord(period[count % len(period)]), kind, sequence.record.chance(kind)))
-                chance *= sequence.draft[-1].chance
+                sequence.draft.tokens.append(
+                    DraftToken(ord(period[count % len(period)]), kind, sequence.draft.acceptance.chance(kind))
+                )
+                chance *= sequence.draft.tokens[-1].chance
 
     def end(self, sequence: Sequence) -> None:
         self._texts.pop(sequence, None)
@@ -46,7 +50,7 @@ class Lookup:
 
 
 def _plain(sequence: Sequence, tokens: list[int]) -> list[int]:
-    return list(map(sequence.placeholders.token, tokens)) if sequence.placeholders else tokens
+    return list(map(sequence.request.placeholders.token, tokens)) if sequence.request.placeholders else tokens
 
 
 def _longest_match(text: str) -> tuple[int, int]:

@@ -57,10 +57,12 @@ class Speculator:
         most = {sequence: self._max_draft_tokens(sequence, room) for sequence in decoding}
         budget = DraftBudget(self._token_cost, rows, len(decoding), most)
         for sequence in decoding:
-            sequence.draft, sequence.checked = [], 0
+            sequence.draft.tokens, sequence.draft.scheduled = [], 0
         for proposer in self._proposers if budget.is_worth(1, 0) else ():
             try:
-                proposer.propose([sequence for sequence in decoding if most[sequence] and not sequence.draft], budget)
+                proposer.propose(
+                    [sequence for sequence in decoding if most[sequence] and not sequence.draft.tokens], budget
+                )
             except OutOfMemory:
                 break
             except Exception:
@@ -69,11 +71,11 @@ class Speculator:
                 self._proposers = []
                 return
         # The likeliest guesses first, for as long as each raises the step's tokens for its cost.
-        offers = [(chance, sequence) for sequence in decoding for chance in _chances(sequence.draft)]
+        offers = [(chance, sequence) for sequence in decoding for chance in _chances(sequence.draft.tokens)]
         for chance, sequence in sorted(offers, key=lambda offer: -offer[0])[:room]:
             if chance < MARGIN * self._token_cost.of_next(rows) * tokens / self._token_cost.of_step(rows):
                 break
-            sequence.checked += 1
+            sequence.draft.scheduled += 1
             tokens, rows = tokens + chance, rows + 1
 
     def end(self, sequence: Sequence) -> None:
@@ -90,7 +92,9 @@ class Speculator:
 
     def _max_draft_tokens(self, sequence: Sequence, room: int) -> int:
         """A draft stops short of the length at which the RoPE variant changes, as the cached KV is no good there."""
-        count = min(sequence.most_guesses, room)
+        count = min(
+            sequence.request.max_draft_tokens, sequence.request.criterion.max_tokens - sequence.generated - 1, room
+        )
         while count > 0 and self._rope_variant(len(sequence.tokens) + count) != sequence.rope_variant:
             count -= 1
         return count
