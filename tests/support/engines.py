@@ -73,9 +73,8 @@ class Driver:
     def finish(self):
         for _ in range(100_000):
             if not self.step():
-                if not (
-                    self.engine._scheduler.restoring or self.engine._prefetcher.prefetches or self.cache.is_restoring
-                ):
+                core = self.engine._core
+                if not (core.scheduler.restoring or core.prefetcher.prefetches or self.cache.is_restoring):
                     return
                 time.sleep(0.001)
         raise AssertionError("the engine never came to rest")

@@ -38,7 +38,7 @@ class Server:
 
     @property
     def sequences(self):
-        return self.backend.services.generator.engine._scheduler.running[:]
+        return self.backend.services.generator.engine._core.scheduler.running[:]
 
     async def stored(self, session, owner="default"):
         return await self.backend.services.store.load(SessionKey(owner, session))

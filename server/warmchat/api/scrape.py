@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from warmchat.api.backend import Backend
-from warmchat.engine.loop import Load
+from warmchat.engine.core import Load
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

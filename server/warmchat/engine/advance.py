@@ -11,7 +11,7 @@ from warmchat.sampling.sampler import scored
 
 
 def advance(outcome: Outcome) -> Reason | None:
-    sequence, rows = outcome.sequence, outcome.rows
+    sequence, rows = outcome.sequence, outcome.logits
     if sequence.beam_count:
         return _search(sequence, rows)
     sequence.computed += outcome.extended
@@ -25,7 +25,7 @@ def advance(outcome: Outcome) -> Reason | None:
         return "stop"
     if sequence.search:
         return _search(sequence, rows)
-    return _check(sequence, outcome.chosen or [partial(sequence.sample, row) for row in rows])
+    return _check(sequence, outcome.picks or [partial(sequence.sample, row) for row in rows])
 
 
 def emit(sequence: Sequence, choice: Choice) -> Reason | None:

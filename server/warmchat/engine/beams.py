@@ -17,7 +17,7 @@ class Beam:
     tokens: list[int]  # of the reply
     choices: list[Choice]
     score: float
-    allocation: Allocation  # has KV for all but the last token; siblings have the same one until `place`
+    allocation: Allocation  # has KV for all but the last token; siblings have the same one until `allocate`
     reason: Reason | None = None
 
 
@@ -89,7 +89,7 @@ class BeamSearch:
         self.said += tokens[start:agreed]
         return self.leader.choices[start:agreed]
 
-    def place(self, cache: Cache, prompt_length: int) -> bool:
+    def allocate(self, cache: Cache, prompt_length: int) -> bool:
         """Give each beam a lease of its own, with room for its last token. False if memory is short."""
         self._release(cache, [beam.allocation for beam in (*self.running, *filter(None, [self._best]))])
         length = prompt_length + len(self.running[0].tokens)
@@ -103,9 +103,9 @@ class BeamSearch:
                 return False
         return True
 
-    def give_up_memory(self, cache: Cache, but: Allocation) -> None:
+    def reset(self, cache: Cache, keep: Allocation) -> None:
         """The search starts again if it is ever run again."""
-        self._release(cache, [but])
+        self._release(cache, [keep])
         self.running, self._best, self._scores, self._allocations = [], None, [], []
 
     def _release(self, cache: Cache, kept: list[Allocation]) -> None:

@@ -33,7 +33,7 @@ def placeholder_ids(digest: bytes, count: int) -> list[int]:
     return list(dict.fromkeys(-1 - number for number in numbers.tolist()))[:count]
 
 
-Watch = Callable[[list[Future[Any]]], None]  # is given work after which there should be another plan
+WakeWhenDone = Callable[[list[Future[Any]]], None]  # is given work after which there should be another plan
 
 
 class PlaceholderEmbeddings:
@@ -47,7 +47,7 @@ class PlaceholderEmbeddings:
     def token(self, token: int) -> int:
         return self._table[token].token if token < 0 else token
 
-    def ready(self, tokens: Sequence[int], watch: Watch | None) -> int:
+    def ready(self, tokens: Sequence[int], watch: WakeWhenDone | None) -> int:
         """How many of `tokens` can be read now. With `watch`, the first block that is missing is started."""
         for index, token in enumerate(tokens):
             if token >= 0:

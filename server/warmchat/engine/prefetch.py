@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import Allocation, Cache, CacheKey
 from warmchat.engine.costs import TokenCost
-from warmchat.engine.placeholders import PlaceholderEmbeddings, Watch
+from warmchat.engine.placeholders import PlaceholderEmbeddings, WakeWhenDone
 from warmchat.runners.interface import Runner, Segment
 from warmchat.sampling.params import LogitsRow
 
@@ -31,7 +31,7 @@ class Prefetch:
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class PrefetchChunk:
     prefetch: Prefetch
     allocation: Allocation
     segment: Segment
@@ -40,7 +40,7 @@ class Chunk:
 class Prefetcher:
     """It holds no lease between steps, so a turn never has to wait for its memory."""
 
-    def __init__(self, runner: Runner, cache: Cache, token_cost: TokenCost, watch: Watch) -> None:
+    def __init__(self, runner: Runner, cache: Cache, token_cost: TokenCost, watch: WakeWhenDone) -> None:
         self._runner, self._cache, self._token_cost, self._watch = runner, cache, token_cost, watch
         self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # a turn that arrives waits for this many
         self.prefetches: dict[str, Prefetch] = {}  # by session, oldest first
@@ -58,13 +58,13 @@ class Prefetcher:
         self.prefetches.pop(session, None)
         self._answers.pop(session, None)
 
-    def take_answer(self, session: str, tokens: list[int]) -> LogitsRow | None:
+    def take_logits(self, session: str, tokens: list[int]) -> LogitsRow | None:
         """The logits that follow `tokens`, if those were read whole. The session's reading ends either way."""
         read, logits = self._answers.get(session, (None, None))
         self.drop(session)
         return logits if read == tokens else None
 
-    def plan(self, rows: int, room: int) -> list[Chunk]:
+    def schedule(self, rows: int, room: int) -> list[PrefetchChunk]:
         """Chunks for a step in which turns have `rows`, with `room` for more. Each must go to `finish`."""
         budget = float(min(self._idle_tokens, room))
         if rows:
@@ -82,7 +82,7 @@ class Prefetcher:
                 self._credit -= cost if rows else 0
         return chunks
 
-    def finish(self, chunk: Chunk, logits: Sequence[LogitsRow] | None) -> None:
+    def finish(self, chunk: PrefetchChunk, logits: Sequence[LogitsRow] | None) -> None:
         """`logits` are None if the step failed."""
         prefetch, session = chunk.prefetch, chunk.prefetch.cache_key.session
         prefetch.computed = chunk.allocation.reused if logits is None else chunk.segment.end
@@ -114,7 +114,7 @@ class Prefetcher:
             prefetch.restoring = []
         return not prefetch.restoring
 
-    def _chunk(self, prefetch: Prefetch, most: int, rows: int) -> Chunk | None:
+    def _chunk(self, prefetch: Prefetch, most: int, rows: int) -> PrefetchChunk | None:
         tokens, allocation = prefetch.tokens, self._cache.acquire(*self._wanted(prefetch))
         # If what it had read is gone, memory is too short for it.
         if allocation is None or not prefetch.computed <= allocation.reused < len(tokens):
@@ -133,7 +133,7 @@ class Prefetcher:
         logits = int(prefetch.is_whole and allocation.reused + len(own) == len(tokens))
         own, embeddings = placeholders.resolve(own) if placeholders else (own, {})
         rope_variant = allocation.cache_key.namespace
-        return Chunk(
+        return PrefetchChunk(
             prefetch,
             allocation,
             Segment(own, allocation.reused, allocation.pages, logits, rope_variant, embeddings=embeddings),

@@ -1,4 +1,4 @@
-"""Decides which tokens go in the next step, and who holds KV memory. It holds no tensors."""
+"""Decides which tokens go in the next step, and which sequences hold KV memory. It holds no tensors."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -6,35 +6,45 @@ from concurrent.futures import Future
 from typing import Any
 
 from warmchat.cache.interface import Allocation, Cache
-from warmchat.engine.placeholders import Watch
+from warmchat.engine.placeholders import WakeWhenDone
 from warmchat.engine.sequence import Sequence, Status
 
-MOST_RUNNING = 64
-OLDEST_EVERY = 4  # short prompts are read first, but one step in this many goes to the oldest
-WIDEN_AFTER = 200  # steps
+MAX_RUNNING = 64
+OLDEST_FIRST_EVERY = 4  # the shortest prefill goes first, but in one step out of this many the oldest does
+BUDGET_RECOVERY_STEPS = 200  # after running out of memory, the token budget doubles each time this many steps succeed
 MAX_SCORED_TOKENS = 128  # prompt tokens scored in one step, which bounds the memory of their logits
 
-Plan = list[tuple[Sequence, int]]  # how many tokens each sequence is extended by; for a search, one for each beam
+Plan = list[tuple[Sequence, int]]  # each sequence's tokens in the batch; a beam search has one for each beam
+
+
+def token_count(plan: Plan) -> int:
+    return sum(count for _, count in plan)
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill and preemption, shared fairly among owners."""
+
     def __init__(
         self,
         cache: Cache,
         step_tokens: int,
         shared_step_tokens: int,
         rope_variant: Callable[[int], int],
-        watch: Watch,
+        wake_when_done: WakeWhenDone,
     ) -> None:
-        self._cache, self._rope_variant, self._watch = cache, rope_variant, watch
-        self.restoring: dict[Sequence, list[Future[Any]]] = {}  # they hold up no others
-        self.step_tokens = self._widest_step = step_tokens
-        self._shared_step_tokens, self._good_steps = shared_step_tokens, 0
-        self._most_running = min(MOST_RUNNING, step_tokens // 2)
+        """`step_tokens`, `shared_step_tokens` and `rope_variant` are the runner's."""
+        self._cache, self._rope_variant, self._wake_when_done = cache, rope_variant, wake_when_done
+        self.token_budget = step_tokens  # for one step; lower for a while after running out of memory
+        self._max_token_budget = step_tokens
+        self._shared_step_tokens = shared_step_tokens
+        self._successful_steps = 0
+        self._max_running = min(MAX_RUNNING, step_tokens // 2)
         self.running: list[Sequence] = []  # in order of admission
-        self.stranded: list[Sequence] = []  # running, but left out of the last plan for good
-        self._waiting: dict[bytes, deque[Sequence]] = {}  # the owner admitted longest ago first
-        self._reads: dict[bytes, int] = {}  # steps led by each owner with a prompt to read, the next to lead first
+        self.restoring: dict[Sequence, list[Future[Any]]] = {}  # out of the queues, so that they block nobody
+        self._waiting: dict[bytes, deque[Sequence]] = {}  # by owner, the least recently admitted first
+        self._unschedulable: list[Sequence] = []
+        # For each owner with a prefill, in round-robin order: in how many steps it has gone first.
+        self._prefill_rounds: dict[bytes, int] = {}
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -45,141 +55,206 @@ class Scheduler:
         return [*self.running, *self.restoring, *self.waiting]
 
     @property
-    def held_up(self) -> int:
-        """How many are waiting for their turn or for their pages."""
+    def waiting_or_restoring(self) -> int:
         return len(self.restoring) + sum(map(len, self._waiting.values()))
 
-    def add(self, sequence: Sequence, lookup: Future[None] | None = None) -> None:
-        """It joins the line once `lookup`, the search for its pages, is done."""
-        if lookup and not lookup.done():
-            sequence.status = Status.RESTORING
-            self.restoring[sequence] = [lookup]
-            self._watch([lookup])
+    def add(self, sequence: Sequence, disk_lookup: Future[None] | None = None) -> None:
+        """The sequence joins its owner's queue once `disk_lookup` is done."""
+        if disk_lookup and not disk_lookup.done():
+            self._set_restoring(sequence, [disk_lookup])
         else:
             sequence.status = Status.WAITING
             self._waiting.setdefault(sequence.request.owner, deque()).append(sequence)
 
     def finish(self, sequence: Sequence) -> None:
+        """Remove the sequence for good. Its KV stays cached."""
         self._remove(sequence)
         sequence.status = Status.FINISHED
 
-    def _remove(self, sequence: Sequence) -> None:
-        if sequence.status is Status.RUNNING:
-            assert sequence.allocation
-            if sequence.search:
-                sequence.search.give_up_memory(self._cache, but=sequence.allocation)
-            self._cache.release(sequence.allocation, sequence.tokens[: sequence.computed])
-            sequence.allocation = None
-            self.running.remove(sequence)
-            return
-        if self.restoring.pop(sequence, None):
-            return
-        self._waiting[sequence.request.owner].remove(sequence)
-        if not self._waiting[sequence.request.owner]:
-            del self._waiting[sequence.request.owner]
-
     def clear(self) -> list[Sequence]:
-        """Drop all KV and all sequences, and return those."""
-        sequences, self.running, self.restoring, self._waiting = self.sequences, [], {}, {}
-        self.stranded = []
+        """Drop all KV on the device, and finish and return all sequences."""
+        sequences = self.sequences
+        self.running, self.restoring, self._waiting, self._unschedulable = [], {}, {}, []
         self._cache.clear()
         for sequence in sequences:
             sequence.status, sequence.allocation = Status.FINISHED, None
         return sequences
 
-    def narrow(self, rows: int, sequences: list[Sequence]) -> None:
-        """A step of `rows` with these sequences ran out of memory. They start again from the KV that they have."""
-        self.step_tokens, self._good_steps = max(1, rows // 2), 0
+    def schedule(self) -> Plan:
+        """Decodes go first, and prefills get the rest of the token budget."""
+        self._queue_restored()
+        self._cache.poll()
+        out_of_pages = [sequence for sequence in list(self.running) if not self._make_room(sequence)]
+        while self._waiting and not out_of_pages and self._admit_next():
+            pass
+        ready = [each for each in self.running if each.request.listener.has_room() and each not in out_of_pages]
+        if isolated := [sequence for sequence in ready if sequence.run_alone]:
+            ready = isolated[:1]
+        plan = self._schedule_decodes([sequence for sequence in ready if sequence.pending == 1])
+        self._schedule_prefills([sequence for sequence in ready if sequence.pending > 1], plan)
+        return plan
+
+    def take_unschedulable(self) -> list[Sequence]:
+        """The running sequences that `schedule` found can never run again. The caller must finish them."""
+        sequences, self._unschedulable = self._unschedulable, []
+        return sequences
+
+    def allocate_drafts(self, decoding: list[Sequence]) -> int:
+        """Find pages for the scheduled draft tokens, unschedule those that get none, and return how many are left.
+
+        Drafts never take memory while a sequence is waiting for some.
+        """
+        for sequence in decoding:
+            assert sequence.allocation
+            length = len(sequence.tokens) + sequence.draft.scheduled
+            if self._waiting or not self._cache.grow(sequence.allocation, length):
+                sequence.draft.scheduled = 0
+        return sum(sequence.draft.scheduled for sequence in decoding)
+
+    def allocate_next_decode(self, sequence: Sequence) -> bool:
+        """Make room for one more decode after the one in flight. Return False if it needs `schedule` first."""
+        if sequence.status is not Status.RUNNING or sequence.run_alone:
+            return False
+        assert sequence.allocation
+        request, length = sequence.request, len(sequence.tokens) + 1
+        return (
+            not request.criterion.interrupted
+            and sequence.generated + 2 <= request.criterion.max_tokens
+            and request.listener.has_room()
+            and self._rope_variant(length) == sequence.rope_variant
+            and self._cache.grow(sequence.allocation, length)
+        )
+
+    def retry_smaller(self, batch_tokens: int, sequences: list[Sequence]) -> None:
+        """A step of `batch_tokens` ran out of memory. Halve the budget, and requeue its sequences with their KV."""
+        self.token_budget = max(1, batch_tokens // 2)
+        self._successful_steps = 0
         for sequence in reversed(sequences):
-            sequence.draft.tokens, sequence.draft.scheduled = [], 0
+            sequence.draft.clear()
             self._requeue(sequence)
 
-    def widen(self) -> None:
-        """A step has worked."""
-        self._good_steps += 1
-        if self._good_steps % WIDEN_AFTER == 0:
-            self.step_tokens = min(self._widest_step, 2 * self.step_tokens)
+    def record_success(self) -> None:
+        self._successful_steps += 1
+        if self._successful_steps % BUDGET_RECOVERY_STEPS == 0:
+            self.token_budget = min(self._max_token_budget, 2 * self.token_budget)
 
-    def plan(self) -> Plan:
-        """Decoding goes first, and prompts are read with what is left of the step."""
-        for sequence in [sequence for sequence, loads in self.restoring.items() if all(map(Future.done, loads))]:
-            if sequence.restore_started:
-                self._requeue(sequence)
-            else:
-                self._remove(sequence)
-                self.add(sequence)
-        self._cache.poll()
-        cramped = [sequence for sequence in list(self.running) if not self._make_room(sequence)]
-        while self._waiting and not cramped and self._admit_next():
-            pass
-        ready = [
-            sequence for sequence in self.running if sequence.request.listener.has_room() and sequence not in cramped
-        ]
-        ready = [sequence for sequence in ready if sequence.run_alone][:1] or ready
-        plan = self._decoding([sequence for sequence in ready if sequence.pending == 1])
-        rows, scored = sum(count for _, count in plan), MAX_SCORED_TOKENS
-        budget = max(0, min(self._shared_step_tokens, self.step_tokens - rows)) if plan else self.step_tokens
-        for sequence in self._reading_order([sequence for sequence in ready if sequence.pending > 1]):
-            count = min(sequence.pending, budget)
-            if count < sequence.pending and plan:
-                # Others get a token from this step, so it is kept short.
-                count = min(count, self._shared_step_tokens)
-                budget = count
-            if count := self._readable(sequence, min(count, scored) if sequence.scoring else count):
+    # Filling the batch.
+
+    def _schedule_decodes(self, sequences: list[Sequence]) -> Plan:
+        """Beam searches go last. One that is wider than the whole budget runs only if the step has nothing else."""
+        plan: Plan = []
+        budget = self.token_budget
+        for sequence in sorted(sequences, key=lambda each: each.beam_count):
+            if not self._ready_tokens(sequence, 1):
+                continue
+            count = max(1, sequence.beam_count)
+            if count <= budget or not plan:
                 plan.append((sequence, count))
                 budget -= count
-                scored -= count if sequence.scoring else 0
         return plan
 
-    def _decoding(self, sequences: list[Sequence]) -> Plan:
-        plan: Plan = []
-        room = self.step_tokens
-        for sequence in sorted(sequences, key=lambda each: each.beam_count):
-            count = self._readable(sequence, 1) * max(1, sequence.beam_count)
-            if count and (count <= room or not plan):
+    def _schedule_prefills(self, sequences: list[Sequence], plan: Plan) -> None:
+        """Append prefill chunks to `plan`."""
+        budget, scoring_budget = self.token_budget, MAX_SCORED_TOKENS
+        if plan:
+            budget = max(0, min(self._shared_step_tokens, budget - token_count(plan)))
+        for sequence in self._prefill_order(sequences):
+            count = min(sequence.pending, budget)
+            if count < sequence.pending and plan:
+                # Other sequences get a token from this step, so keep it short, and end it with this chunk.
+                count = min(count, self._shared_step_tokens)
+                budget = count
+            if sequence.scoring:
+                count = min(count, scoring_budget)
+            count = self._ready_tokens(sequence, count)
+            if count:
                 plan.append((sequence, count))
-                room -= count
-        return plan
+                budget -= count
+                if sequence.scoring:
+                    scoring_budget -= count
 
-    def _readable(self, sequence: Sequence, count: int) -> int:
-        """How many of its next tokens need no embedding that is still to be computed."""
-        if sequence.request.placeholders:
-            count = sequence.request.placeholders.ready(sequence.tokens[sequence.computed :][:count], self._watch)
-            if sequence.request.placeholders.failure:
-                self.stranded.append(sequence)
-                return 0
-        return count
-
-    def _reading_order(self, sequences: list[Sequence]) -> list[Sequence]:
-        present = {sequence.request.owner for sequence in sequences}
-        known = {owner: reads for owner, reads in self._reads.items() if owner in present}
-        owners = known | {sequence.request.owner: 0 for sequence in sequences if sequence.request.owner not in known}
+    def _prefill_order(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Owners take turns to go first. Within an owner it is shortest first, and now and then oldest first."""
+        owners = {sequence.request.owner for sequence in sequences}
+        rounds = {owner: count for owner, count in self._prefill_rounds.items() if owner in owners}
+        for sequence in sequences:
+            rounds.setdefault(sequence.request.owner, 0)
         order: list[Sequence] = []
-        for owner, reads in owners.items():
+        for owner, count in rounds.items():
             own = [sequence for sequence in sequences if sequence.request.owner == owner]
-            order += own if reads % OLDEST_EVERY == OLDEST_EVERY - 1 else sorted(own, key=lambda each: each.pending)
+            is_oldest_first = count % OLDEST_FIRST_EVERY == OLDEST_FIRST_EVERY - 1
+            order += own if is_oldest_first else sorted(own, key=lambda each: each.pending)
         if order:
-            owners[order[0].request.owner] = owners.pop(order[0].request.owner) + 1
-        self._reads = owners
+            first = order[0].request.owner
+            rounds[first] = rounds.pop(first) + 1  # which also moves it to the back
+        self._prefill_rounds = rounds
         return order
 
+    def _ready_tokens(self, sequence: Sequence, count: int) -> int:
+        """How many of its next `count` tokens come before the first placeholder that still lacks its embedding."""
+        placeholders = sequence.request.placeholders
+        if not placeholders:
+            return count
+        count = placeholders.ready(sequence.tokens[sequence.computed : sequence.computed + count], self._wake_when_done)
+        if placeholders.failure:
+            self._unschedulable.append(sequence)
+            return 0
+        return count
+
+    # KV memory: growth, admission and preemption.
+
     def _make_room(self, sequence: Sequence) -> bool:
-        """False if it must sit this step out, as pages that are loading will soon be free."""
+        """Grow its allocation, preempting sequences (itself, perhaps) as needed.
+
+        Return False if it is still running but lacks the pages for this step.
+        """
         if sequence.status is Status.RUNNING and sequence.rope_variant != self._rope_variant(len(sequence.tokens)):
-            self._requeue(sequence)  # it is admitted again under its new regime, and read afresh
-        while sequence.allocation and not self._grow(sequence, sequence.allocation):
-            if self._cache.is_restoring:
+            self._requeue(sequence)  # it is admitted again under its new RoPE variant, and prefilled from the start
+        while sequence.status is Status.RUNNING and not self._grow(sequence):
+            if self._cache.is_restoring:  # the pages that a restore holds will soon be evictable
                 return False
             if sequence.beam_count and self.running == [sequence]:
-                self.stranded.append(sequence)
+                self._unschedulable.append(sequence)
                 return False
-            self._requeue(self._greediest())
+            self._requeue(self._preemption_victim())
         return True
 
-    def _grow(self, sequence: Sequence, allocation: Allocation) -> bool:
+    def _grow(self, sequence: Sequence) -> bool:
         if sequence.search and sequence.beam_count:
-            return sequence.search.place(self._cache, sequence.prompt_length)
-        return self._cache.grow(allocation, len(sequence.tokens))
+            return sequence.search.allocate(self._cache, sequence.prompt_length)
+        assert sequence.allocation
+        return self._cache.grow(sequence.allocation, len(sequence.tokens))
+
+    def _admit_next(self) -> bool:
+        """Admit the next sequence, start to restore its KV, or preempt for it. Return False if none can be done."""
+        shares = self._running_by_owner()
+        sequence = self._next_waiting(shares)
+        if sequence is None:
+            return False
+        sequence.rope_variant = self._rope_variant(len(sequence.tokens))
+        if len(self.running) < self._max_running:
+            reusable = sequence.tokens[: sequence.scoring.position] if sequence.scoring else sequence.tokens
+            if not sequence.restore_started and (loads := self._cache.restore(reusable, sequence.cache_key)):
+                self._remove(sequence)
+                sequence.restore_started = True
+                self._set_restoring(sequence, loads)
+                return True
+            allocation = self._acquire(sequence, reusable)
+            sequence.restore_started = False
+            if allocation:
+                self._set_running(sequence, allocation)
+                return True
+        return self._preempt_for(sequence, shares)
+
+    def _next_waiting(self, shares: Counter[bytes]) -> Sequence | None:
+        """The first in line of the owner with the fewest running, passing over back-pressured sequences."""
+        candidates = []
+        for queue in self._waiting.values():
+            if first := next((each for each in queue if each.request.listener.has_room()), None):
+                candidates.append(first)
+        # A sequence whose pages have just been loaded goes first, or the next one's loads would evict them.
+        restored = [sequence for sequence in candidates if sequence.restore_started]
+        return min(restored or candidates, key=lambda each: shares[each.request.owner], default=None)
 
     def _acquire(self, sequence: Sequence, reusable: list[int]) -> Allocation | None:
         allocation = self._cache.acquire(reusable, sequence.cache_key)
@@ -188,58 +263,78 @@ class Scheduler:
             return None
         return allocation
 
-    def _admit_next(self) -> bool:
-        shares = Counter(sequence.request.owner for sequence in self.running)
-        firsts = (
-            next((each for each in queue if each.request.listener.has_room()), None) for queue in self._waiting.values()
-        )
-        # One whose pages have just been loaded goes first, or the next one's loads would evict them.
-        sequence = min(
-            filter(None, firsts), key=lambda each: (not each.restore_started, shares[each.request.owner]), default=None
-        )
-        if sequence is None:
-            return False
-        owner = sequence.request.owner
-        sequence.rope_variant = self._rope_variant(len(sequence.tokens))
-        allocation = None
-        if len(self.running) < self._most_running:
-            reusable = sequence.tokens[: sequence.scoring.position] if sequence.scoring else sequence.tokens
-            if not sequence.restore_started and (loads := self._cache.restore(reusable, sequence.cache_key)):
-                self._remove(sequence)
-                sequence.restore_started, self.restoring[sequence] = True, loads
-                sequence.status = Status.RESTORING
-                self._watch(loads)
-                return True
-            allocation = self._acquire(sequence, reusable)
-            sequence.restore_started = False
-        if allocation is None:
-            # One that is waiting for its reader may wait for long, and only a search would lose its work.
-            paused = [each for each in self.running if not (each.request.listener.has_room() or each.beam_count)]
-            if not paused and max(shares.values(), default=0) < shares[owner] + 2:
-                return False
-            self._requeue(paused[-1] if paused else self._greediest())
+    def _preempt_for(self, sequence: Sequence, shares: Counter[bytes]) -> bool:
+        # Preempt back-pressured sequences first, except beam searches, which would restart.
+        paused = [each for each in self.running if not each.request.listener.has_room() and not each.beam_count]
+        if paused:
+            self._requeue(paused[-1])
             return True
-        self._remove(sequence)
-        if owner in self._waiting:
-            self._waiting[owner] = self._waiting.pop(owner)
-        sequence.allocation, sequence.computed, sequence.reported_queued = allocation, allocation.reused, False
-        if (cached := sequence.counts.cached) is None:
-            sequence.counts.cached = min(sequence.prompt_length, allocation.reused)
-        elif not sequence.generated:
-            sequence.counts.cached = min(cached, allocation.reused)
-        sequence.status = Status.RUNNING
-        self.running.append(sequence)
-        return True
+        # With a gap of one, two owners would preempt each other for ever.
+        if max(shares.values(), default=0) >= shares[sequence.request.owner] + 2:
+            self._requeue(self._preemption_victim())
+            return True
+        return False
 
-    def _greediest(self) -> Sequence:
-        """The newest sequence of the owner that runs the most."""
-        shares = Counter(sequence.request.owner for sequence in self.running)
+    def _preemption_victim(self) -> Sequence:
+        """The newest sequence of the owner with the most running."""
+        shares = self._running_by_owner()
         return max(reversed(self.running), key=lambda sequence: shares[sequence.request.owner])
 
-    def _requeue(self, sequence: Sequence) -> None:
-        """Put it first in line. Its KV stays cached, so it loses only what others take meanwhile."""
+    def _running_by_owner(self) -> Counter[bytes]:
+        return Counter(sequence.request.owner for sequence in self.running)
+
+    # Changes of status.
+
+    def _set_restoring(self, sequence: Sequence, futures: list[Future[Any]]) -> None:
+        sequence.status = Status.RESTORING
+        self.restoring[sequence] = futures
+        self._wake_when_done(futures)
+
+    def _queue_restored(self) -> None:
+        for sequence, futures in list(self.restoring.items()):
+            if not all(future.done() for future in futures):
+                continue
+            if sequence.restore_started:  # its pages are loaded, and it was first in line before
+                self._requeue(sequence)
+            else:  # its disk lookup is done, and it has not been in line yet
+                self._remove(sequence)
+                self.add(sequence)
+
+    def _set_running(self, sequence: Sequence, allocation: Allocation) -> None:
         self._remove(sequence)
-        if sequence.search:
+        owner, counts = sequence.request.owner, sequence.counts
+        if owner in self._waiting:
+            self._waiting[owner] = self._waiting.pop(owner)  # to the back of the owners
+        sequence.status = Status.RUNNING
+        sequence.allocation, sequence.computed = allocation, allocation.reused
+        sequence.reported_queued = False
+        if counts.cached is None:
+            counts.cached = min(sequence.prompt_length, allocation.reused)
+        elif not sequence.generated:  # preempted in its prefill, it may have lost pages that it had reused
+            counts.cached = min(counts.cached, allocation.reused)
+        self.running.append(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        """Put it first in its owner's queue. Its KV stays cached, so it recomputes only what is evicted meanwhile."""
+        self._remove(sequence)
+        if sequence.search:  # a beam search starts again from the prompt
             del sequence.tokens[sequence.prompt_length :]
         sequence.status = Status.WAITING
         self._waiting.setdefault(sequence.request.owner, deque()).appendleft(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        """Take it out of the collection that its status names. The caller gives it a new status."""
+        if sequence.status is Status.RUNNING:
+            assert sequence.allocation
+            if sequence.search:
+                sequence.search.reset(self._cache, keep=sequence.allocation)
+            self._cache.release(sequence.allocation, sequence.tokens[: sequence.computed])
+            sequence.allocation = None
+            self.running.remove(sequence)
+        elif sequence.status is Status.RESTORING:
+            del self.restoring[sequence]
+        elif sequence.status is Status.WAITING:
+            owner = sequence.request.owner
+            self._waiting[owner].remove(sequence)
+            if not self._waiting[owner]:
+                del self._waiting[owner]

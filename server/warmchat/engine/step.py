@@ -1,80 +1,132 @@
-"""One submitted batch, and what comes of it."""
+"""Turns a plan into a runner's batch, submits it, and splits the output among its sequences."""
 
-import itertools
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
-from warmchat.engine.prefetch import Chunk
+from warmchat.engine.prefetch import PrefetchChunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
-from warmchat.runners.interface import Accelerated, Pick, Runner, Samples, Segment
-from warmchat.sampling.params import LogitsRow
+from warmchat.runners.interface import Accelerated, Pick, Runner, Samples, Segment, StepOutput
+from warmchat.sampling.params import Draw, LogitsRow
+
+
+@dataclass(slots=True)
+class Step:
+    """The input of one forward pass."""
+
+    plan: Plan  # in batch order: the runner samples the first logits, so the sequences that it samples for go first
+    chunks: list[PrefetchChunk]  # last in the batch
+    segments: list[Segment]
+    logit_counts: list[int]  # rows of logits, for each entry of the plan
+    runner_sampled: int  # how many entries of the plan the runner samples for
+    draws: list[Draw]  # one for each of their rows of logits
+    overlap_depth: int = 0  # steps since the last one that went through the scheduler
+
+    @property
+    def is_plain_decode(self) -> bool:
+        """Whether each sequence has one token in and one out, sampled by the runner, and there is nothing else."""
+        if self.chunks or self.runner_sampled < len(self.plan):
+            return False
+        return all(len(segment.tokens) == 1 and segment.logits == 1 for segment in self.segments)
 
 
 class Outcome(NamedTuple):
+    """One sequence's part of a step's output. It has logits or picks, never both."""
+
     sequence: Sequence
-    extended: int  # tokens of the plan
-    rows: list[LogitsRow]  # its logits, unless the device has chosen from them
-    chosen: list[Pick]
+    extended: int  # tokens that the plan gave it, not counting draft tokens
+    logits: list[LogitsRow]
+    picks: list[Pick]
 
 
-def _segments(sequence: Sequence, count: int) -> list[Segment]:
+class StepResult(NamedTuple):
+    outcomes: list[Outcome]
+    chunk_logits: list[list[LogitsRow]]  # for each prefetch chunk
+
+
+@dataclass(slots=True)
+class SubmittedStep:
+    step: Step
+    output: StepOutput
+    samples: Samples | None
+
+    def collect(self) -> StepResult:
+        """Wait for the device. Logits come to the host only if the runner has not sampled from them."""
+        step = self.step
+        picks = self.samples.collect() if self.samples else []
+        chunk_counts = [chunk.segment.logits for chunk in step.chunks]
+        is_all_sampled = bool(picks) and len(picks) == sum(step.logit_counts) + sum(chunk_counts)
+        logits_left = iter(() if is_all_sampled else self.output.collect(len(picks)))
+        picks_left = iter(picks)
+        outcomes = []
+        for index, ((sequence, extended), count) in enumerate(zip(step.plan, step.logit_counts, strict=True)):
+            if index < step.runner_sampled:
+                outcomes.append(Outcome(sequence, extended, [], list(islice(picks_left, count))))
+            else:
+                outcomes.append(Outcome(sequence, extended, list(islice(logits_left, count)), []))
+        return StepResult(outcomes, [list(islice(logits_left, count)) for count in chunk_counts])
+
+
+def build_step(plan: Plan, chunks: list[PrefetchChunk]) -> Step:
+    on_runner: Plan = []
+    on_host: Plan = []
+    for sequence, count in plan:
+        (on_host if sequence.needs_host_logits else on_runner).append((sequence, count))
+    plan = on_runner + on_host
+    segments: list[Segment] = []
+    logit_counts = []
+    for sequence, count in plan:
+        own = _beam_segments(sequence) if sequence.beam_count else [_segment(sequence, count)]
+        segments += own
+        logit_counts.append(sum(segment.logits for segment in own))
+    segments += [chunk.segment for chunk in chunks]
+    draws = [
+        (sequence.request.sampling, sequence.generated + index)
+        for (sequence, _), count in zip(on_runner, logit_counts, strict=False)
+        for index in range(count)
+    ]
+    return Step(plan, chunks, segments, logit_counts, len(on_runner), draws)
+
+
+def submit(runner: Runner, step: Step) -> SubmittedStep:
+    output = runner.submit(step.segments)
+    return SubmittedStep(step, output, output.sample(step.draws) if step.draws else None)
+
+
+def submit_overlapped(runner: Accelerated, previous: SubmittedStep) -> SubmittedStep:
+    """Submit the step after `previous`, which must be a plain decode that has not been collected yet.
+
+    The host has not seen the tokens that `previous` samples, so the runner puts them in place of the dummy ids here.
+    """
+    segments, draws = [], []
+    for sequence, _ in previous.step.plan:
+        assert sequence.allocation
+        segments.append(Segment([0], len(sequence.tokens), sequence.allocation.pages, 1, sequence.rope_variant))
+        draws.append((sequence.request.sampling, sequence.generated + 1))
+    step = replace(previous.step, segments=segments, draws=draws, overlap_depth=previous.step.overlap_depth + 1)
+    output = runner.submit(segments, previous.samples)
+    return SubmittedStep(step, output, output.sample(draws))
+
+
+def _segment(sequence: Sequence, count: int) -> Segment:
+    """The sequence's next `count` tokens, followed by its scheduled draft tokens."""
     assert sequence.allocation
-    start, rope_variant, prompt_length = sequence.computed, sequence.rope_variant, sequence.prompt_length
-    if sequence.search and sequence.beam_count:
-        return [
-            Segment(beam.tokens[-1:], start, beam.allocation.pages, 1, rope_variant) for beam in sequence.search.running
-        ]
-    guesses = [guess.token for guess in sequence.draft.tokens[: sequence.draft.scheduled]]
-    tokens = sequence.tokens[start : start + count] + guesses
-    logits = 1 + len(guesses) if count == sequence.pending else 0
-    if sequence.scoring:
-        logits = max(logits, start + count - (sequence.scoring.position - 1))
-    tokens, embeddings = (
-        sequence.request.placeholders.resolve(tokens) if sequence.request.placeholders else (tokens, {})
-    )
-    return [Segment(tokens, start, sequence.allocation.pages, logits, rope_variant, prompt_length, embeddings)]
+    start, end = sequence.computed, sequence.computed + count
+    drafted = [draft.token for draft in sequence.draft.tokens[: sequence.draft.scheduled]]
+    tokens = sequence.tokens[start:end] + drafted
+    logits = 1 + len(drafted) if count == sequence.pending else 0
+    if sequence.scoring:  # a token is scored by the logits of the position before it
+        logits = max(logits, end - (sequence.scoring.position - 1))
+    placeholders = sequence.request.placeholders
+    tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
+    pages = sequence.allocation.pages
+    return Segment(tokens, start, pages, logits, sequence.rope_variant, sequence.prompt_length, embeddings)
 
 
-class Step:
-    def __init__(self, runner: Runner, plan: Plan, chunks: list[Chunk], after: "Step | None" = None) -> None:
-        """With `after`, which has not been collected, each sequence is extended by the token that it will get there."""
-        self.ahead: int = after.ahead + 1 if after else 0  # steps since the last one that was planned
-        # The runner samples the first rows, so sequences that need no logits on the host go first.
-        sampled = [entry for entry in plan if not entry[0].needs_host_logits]
-        self.plan = plan = sampled + [entry for entry in plan if entry[0].needs_host_logits]
-        fast = runner if isinstance(runner, Accelerated) and runner.can_overlap else None
-        self.chunks = chunks
-        if after and fast:
-            own = [
-                [Segment([0], len(each.tokens), each.allocation.pages, 1, each.rope_variant)]
-                for each, _ in plan
-                if each.allocation
-            ]
-            self._output = fast.submit([segment for (segment,) in own], after._samples)
-        else:
-            own = [_segments(sequence, count) for sequence, count in plan]
-            self._output = runner.submit([*itertools.chain(*own), *(chunk.segment for chunk in chunks)])
-        self._counts = [sum(segment.logits for segment in segments) for segments in own]
-        self._sampled = len(sampled)
-        draws = [
-            (sequence.request.sampling, sequence.generated + bool(after) + index)
-            for (sequence, _), count in zip(sampled, self._counts, strict=False)
-            for index in range(count)
-        ]
-        self._samples: Samples | None = self._output.sample(draws) if draws else None
-        only_decodes = not chunks and all(len(each[0].tokens) == each[0].logits == 1 for each in own)
-        self.can_be_followed = bool(fast and only_decodes and sampled == plan)
-
-    def collect(self) -> tuple[list[Outcome], list[list[LogitsRow]]]:
-        """The outcome for each sequence of the plan, and the logits of each chunk."""
-        wanted = [chunk.segment.logits for chunk in self.chunks]
-        choices = self._samples.collect() if self._samples else []
-        is_all_chosen = choices and len(choices) == sum(self._counts) + sum(wanted)
-        rows, picks = iter(() if is_all_chosen else self._output.collect(len(choices))), iter(choices)
-        outcomes = [
-            Outcome(*entry, [], list(itertools.islice(picks, count)))
-            if index < self._sampled
-            else Outcome(*entry, list(itertools.islice(rows, count)), [])
-            for index, (entry, count) in enumerate(zip(self.plan, self._counts, strict=True))
-        ]
-        return outcomes, [list(itertools.islice(rows, count)) for count in wanted]
+def _beam_segments(sequence: Sequence) -> list[Segment]:
+    assert sequence.search
+    return [
+        Segment(beam.tokens[-1:], sequence.computed, beam.allocation.pages, 1, sequence.rope_variant)
+        for beam in sequence.search.running
+    ]

@@ -46,3 +46,7 @@ class DraftState:
     tokens: list[DraftToken] = field(default_factory=list)  # proposed for the coming step
     scheduled: int = 0  # how many of those are in the batch
     acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)
+
+    def clear(self) -> None:
+        self.tokens = []
+        self.scheduled = 0

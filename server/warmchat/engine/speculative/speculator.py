@@ -51,7 +51,7 @@ class Speculator:
         self._proposers, self._token_cost = proposers, token_cost
         self._rope_variant = rope_variant
 
-    def fill(self, decoding: Many[Sequence], rows: int, room: int) -> None:
+    def propose(self, decoding: Many[Sequence], rows: int, room: int) -> None:
         """Set each sequence's `draft` and `checked`, for a step that has `rows` already and `room` for more."""
         tokens = float(len(decoding))
         most = {sequence: self._max_draft_tokens(sequence, room) for sequence in decoding}
