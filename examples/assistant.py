@@ -18,7 +18,7 @@ from typing import Any
 from warmchat.client import Chat, ChatError, Reply, connect, tool_result
 
 OPERATIONS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
-MOST_ROUNDS = 4  # of calls for one question, after which the model must answer
+MOST_ROUNDS = 4  # rounds of tool calls for one question, after which the model must answer
 OPTIONS = {"temperature": 0, "max_tokens": 300}
 
 
@@ -50,7 +50,7 @@ TOOLS = [
     described(count_letter, word={"type": "string"}, letter={"type": "string", "minLength": 1, "maxLength": 1}),
 ]
 
-# A small model learns more from these than from any instruction. They stay in the cache, so they are read once.
+# Few-shot examples help a small model more than instructions do. They stay cached, so they are prefilled only once.
 EXAMPLES: list[tuple[str, Callable[..., object], dict[str, Any], str]] = [
     ("What is 12 times 31?", calculate, {"operation": "multiply", "a": 12, "b": 31}, "12 times 31 is {}."),
     ("Which day was 3 May 1987?", day_of_week, {"day": "1987-05-03"}, "3 May 1987 was a {}."),
@@ -69,7 +69,7 @@ def worked_examples() -> Iterator[dict[str, Any]]:
 
 
 def run(name: str, arguments: str) -> object:
-    """A call is the model's guess, so a wrong one goes back to it as the result."""
+    """The model can write a wrong call, so an error is returned to it as the tool's result."""
     try:
         return FUNCTIONS[name](**json.loads(arguments))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -77,7 +77,7 @@ def run(name: str, arguments: str) -> object:
 
 
 def inert(text: str) -> str:
-    """Escapes what a terminal would obey, as the model may write anything."""
+    """Escape control characters, as the model may write anything and a terminal would act on them."""
     return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
 
 
@@ -112,7 +112,7 @@ async def main() -> None:
     parser.add_argument("--must-call", action="store_true", help="require a call for every question")
     given = parser.parse_args()
     async with connect(given.url, token=os.environ.get("WARMCHAT_TOKEN")) as chat:
-        # The tools hold for every later turn.
+        # The tools persist for every later turn.
         await chat.send(messages=list(worked_examples()), options={"tools": TOOLS}, reply=False)
         for question in given.questions:
             print(f"> {question}")

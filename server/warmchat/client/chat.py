@@ -1,4 +1,4 @@
-"""One conversation, kept in step with the server."""
+"""The client's copy of one conversation, kept in sync with the server."""
 
 import asyncio
 import secrets
@@ -22,7 +22,7 @@ PREPARE_SECONDS = 0.1
 
 
 class Chat:
-    """`connect` makes it."""
+    """An open session. Create one with `connect`."""
 
     def __init__(
         self, session: str, link: Link, codec: Codec, retry_for: float, on_status: Callable[[Frame], None] | None
@@ -30,12 +30,12 @@ class Chat:
         self.session = session
         self.model = ""
         self.limits: dict[str, int] = {}
-        self.images = False  # whether the model takes them
+        self.images = False  # whether the model accepts images
         self.soft_prompts: list[str] = []
         self._link, self._codec, self._retry_for, self._on_status = link, codec, retry_for, on_status
         self._transcript = Transcript()
         self._pending: dict[str, Pending] = {}
-        self._typed: str | bytes | None = None  # the last `prepare`, until the next `send`
+        self._typed: str | bytes | None = None  # the latest encoded `prepare` frame; `send` clears it
         self._preparing = False
         self._ready = asyncio.Event()
         self._failure: BaseException | None = None
@@ -47,7 +47,7 @@ class Chat:
 
     @property
     def messages(self) -> Mapping[str, Message]:
-        """Every message of every branch, by id."""
+        """The messages of all branches, by id."""
         return self._transcript.messages
 
     def history(self) -> list[Message]:
@@ -66,15 +66,16 @@ class Chat:
         abort: asyncio.Event | None = None,
         on_logits: LogitsReader | None = None,
     ) -> Reply:
-        """Returns once the server has accepted the turn, and raises `ChatError` if it refuses.
+        """Start a turn. Returns once the server has accepted it, and raises `ChatError` if the server refuses it.
 
-        Setting `abort` stops the reply, which keeps its text. `on_logits` gets each row of logits. The chat reads
-        nothing until it returns, which holds the server to its pace, so it must not wait for this chat.
+        Setting `abort` stops the reply, which keeps its text. `on_logits` is called with each token's logits. No
+        further frames are read until it returns, so a slow callback applies back-pressure to the server, and a
+        callback that awaits this chat would deadlock.
         """
         self._raise_if_failed()
         check_reader(options or {}, on_logits)
         turn = secrets.token_urlsafe(12)
-        # The parent is always named, so that a late resend cannot land somewhere else.
+        # Always name the parent, so that a delayed resend is not added under a head that has since moved.
         frame = {"type": "send", "turn": turn, **input_fields(content, messages, parent or self.head, options)}
         data = self._encode(frame | {"reply": reply, "interrupt": interrupt})
         self._typed = None
@@ -100,8 +101,8 @@ class Chat:
         parent: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        """Say what `send` would be given now, for the server to read ahead. It may be called at every key."""
-        with suppress(ChatError):  # `send` will say what is wrong with it
+        """Send unfinished input for the server to prefill (read-ahead). It is safe to call on every keystroke."""
+        with suppress(ChatError):  # `send` raises the same error if this input is sent
             self._typed = self._encode({"type": "prepare", **input_fields(content, messages, parent, options)})
             if not self._preparing and not self._failure:
                 self._preparing = True
@@ -137,7 +138,7 @@ class Chat:
         if pending := self._pending.get(turn):
             if pending.cancelled:
                 await self._cancel(turn)
-            if pending.cancelled and not pending.accepted:  # its `send` was withdrawn
+            if pending.cancelled and not pending.accepted:  # the `send` call was cancelled, so nobody awaits it
                 self._pending.pop(turn, None)
             elif pending.message_id is None and not pending.watched:
                 await self._link.send(pending.data)
@@ -187,7 +188,7 @@ class Chat:
         if pending := self._pending.get(turn := frame["turn"]):
             try:
                 await pending.hand_over(frame)
-            except Exception as error:  # the app's own, which ends its turn and not the chat
+            except Exception as error:  # an error in the app's callback fails this turn, but not the chat
                 await self._cancel(turn)
                 self._fail(turn, error)
 
@@ -210,7 +211,7 @@ class Chat:
     def _on_error(self, turn: str, frame: Frame) -> None:
         pending = self._pending[turn]
         if frame["code"] == "duplicate_turn":
-            if not pending.watched:  # or else its end is still to come
+            if not pending.watched:  # a watched turn is updated by its own events, which are still coming
                 self._accept(turn, frame["message_id"])
         elif frame["code"] == "store_unavailable" and time.monotonic() - pending.sent < self._retry_for:
             self._run_errand(self._resend(turn, RESEND_SECONDS))
@@ -218,7 +219,7 @@ class Chat:
             self._fail(turn, ChatError(frame["code"], frame["message"], field=frame.get("field")))
 
     def _accept(self, turn: str, message_id: str) -> None:
-        """The turn is known to have this message, so bring its reply up to date."""
+        """Mark the turn as accepted, and update its `Reply` from the transcript's message `message_id`."""
         if message_id not in self.messages:
             self._fail(turn, ChatError("lost", "the server no longer has this turn"))
             return

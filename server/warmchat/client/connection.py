@@ -1,4 +1,4 @@
-"""Opens a chat, and reads for it until it is closed."""
+"""Opens a chat, and runs its frame reader task until the chat is closed."""
 
 import asyncio
 import secrets
@@ -25,8 +25,8 @@ async def connect(
 ) -> AsyncIterator[Chat]:
     """Open a session, a new one by default.
 
-    `token` may be an async function, which is asked again at each reconnect. After the first connection, a server
-    that is away is waited for up to `retry_for` seconds. `on_status` gets the `status` frames.
+    `token` may be an async function, which is called again at each reconnect. Once the first connection has succeeded,
+    an unreachable server is retried for up to `retry_for` seconds. `on_status` is called with each `status` frame.
     """
     session = secrets.token_hex(8) if session is None else session
     if not is_id(session):

@@ -1,4 +1,4 @@
-"""The client's one error."""
+"""The exception that the client raises."""
 
 
 class ChatError(Exception):

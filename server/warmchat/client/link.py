@@ -1,4 +1,4 @@
-"""Keeps a socket to one session open, for as long as that can be done."""
+"""The WebSocket connection to one session, which reconnects with exponential backoff and resumes."""
 
 import asyncio
 import random
@@ -33,23 +33,23 @@ class Link:
     def __init__(self, url: str, session: str, token: TokenSource, codec: Codec, retry_for: float) -> None:
         self._url, self._session, self._token = socket_address(url), session, token
         self._codec, self._retry_for = codec, retry_for
-        self._socket: ClientConnection | None = None  # only once it is ready
+        self._socket: ClientConnection | None = None  # set only after the server has sent `ready`
         self._cursor: str | None = None
 
     async def send(self, data: str | bytes) -> None:
-        """Does nothing while there is no socket. Send again after the next `ready`."""
+        """Drops the data while disconnected, so the caller must send it again after the next `ready`."""
         if self._socket:
             with suppress(ConnectionClosed):
                 await self._socket.send(data)
 
     async def frames(self) -> AsyncGenerator[Frame, None]:
-        """Every frame, across reconnects. It ends only by raising `ChatError`."""
+        """Yield every frame, across reconnects. The generator ends only by raising `ChatError`."""
         wait, failing_since, refreshed = FIRST_WAIT, None, False
         while True:
             try:
                 async with await self._open() as socket:
                     token = await self._token() if callable(self._token) else self._token
-                    with suppress(ConnectionClosed):  # reading gives the reason
+                    with suppress(ConnectionClosed):  # the `recv` below raises with the close code
                         await socket.send(self._codec.encode({"type": "hello", "token": token, "cursor": self._cursor}))
                     while True:
                         frame = self._codec.decode(await socket.recv())

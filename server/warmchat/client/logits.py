@@ -1,4 +1,4 @@
-"""Raw scores, as the app gets them."""
+"""The logits that are passed to an `on_logits` callback."""
 
 import base64
 import sys
@@ -12,7 +12,7 @@ from warmchat.protocol.codecs import Frame
 
 @dataclass(frozen=True, slots=True)
 class Logits:
-    """What the model predicted for the token `id` at `position`: one value for each token of the vocabulary."""
+    """The logits for `position`, with one value for each token of the vocabulary. `id` is the actual token there."""
 
     position: int
     id: int
@@ -27,4 +27,4 @@ class Logits:
         return cls(frame["position"], frame["id"], values)
 
 
-LogitsReader = Callable[[Logits], object]  # it may be async
+LogitsReader = Callable[[Logits], object]  # a plain or async function

@@ -1,4 +1,4 @@
-"""The frames that carry the app's input."""
+"""Builds and encodes `send` and `prepare` frames."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A turn as the chat keeps it. `Reply` is the app's view of it."""
+"""The chat's internal state for an unfinished turn. `Reply` is the app's view of the same turn."""
 
 import asyncio
 import inspect
@@ -30,11 +30,11 @@ class Pending:
     data: str | bytes
     reply: Reply
     on_logits: LogitsReader | None = None
-    scores_prompt: bool = False  # so it takes time even without a reply
-    answered: asyncio.Event = field(default_factory=asyncio.Event)  # accepted or refused
+    scores_prompt: bool = False  # such a turn runs a prefill even with `reply=False`
+    answered: asyncio.Event = field(default_factory=asyncio.Event)  # set when the turn is accepted or refused
     sent: float = field(default_factory=time.monotonic)
     accepted: bool = False
-    watched: bool = False  # every event since its start has arrived
+    watched: bool = False  # this client has received every event since `turn.started`
     message_id: str | None = None
     cancelled: bool = False
 
@@ -44,7 +44,7 @@ class Pending:
         self.answered.set()
 
     def note(self, event: Frame) -> None:
-        """Take what a logged event has that the transcript does not keep."""
+        """Record what the transcript does not keep from a logged event: its logprobs, and that the turn started."""
         self.reply._add_scores(event)
         if event["type"] == "turn.started":
             self.watched = True

@@ -15,7 +15,7 @@ WHOLE_WORD = re.compile(rf"\s*(?:[{UNSPACED}]|[^\s{UNSPACED}]++(?=[\s{UNSPACED}]
 
 
 class Reply:
-    """Iterate over it for the text in pieces, each character once. `Chat.send` makes it."""
+    """Returned by `Chat.send`. Iterating over it yields the text in pieces, each character exactly once."""
 
     def __init__(self, turn: str, cancel: Callable[[], Awaitable[None]]) -> None:
         self.turn = turn
@@ -24,8 +24,9 @@ class Reply:
         self.reasoning = ""  # so far
         self.prompt_tokens: list[PromptScore] = []  # once it has ended, with the option `prompt_logprobs`
         self.tool_calls: list[Call] = []  # once it has ended
-        self.missed_scores = False  # whether scores or logits may have gone by unseen; the server stores neither
-        self._ahead = False  # of a store that lost its tail, and is writing it again
+        self.missed_scores = False  # whether logprobs or logits may have been missed; snapshots have neither
+        # True while we have more text than the server, whose store lost its last writes and is regenerating them.
+        self._ahead = False
         self._cancel = cancel
         self._outcome: Message | Exception | None = None
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
@@ -59,7 +60,7 @@ class Reply:
         await self.result()
 
     async def result(self) -> Message:
-        """The finished message. One that failed on the server is returned too, with the reason `error`."""
+        """Wait for the finished message. A reply that failed on the server is returned too, with the reason `error`."""
         await self._ended.wait()
         if isinstance(self._outcome, Exception):
             raise self._outcome
@@ -96,7 +97,7 @@ class Reply:
         self.prompt_tokens = event.get("prompt_logprobs", self.prompt_tokens)
 
     def _update(self, message: Message) -> bool:
-        """Take in the reply as the server now has it, and say whether it has ended."""
+        """Update from the server's current version of the message. Returns whether the reply has ended."""
         text, reasoning, running = text_of(message), message.get("reasoning", ""), is_running(message)
         self._ahead = not (text.startswith(self.text) and reasoning.startswith(self.reasoning))
         if not self._ahead:

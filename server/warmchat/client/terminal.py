@@ -1,4 +1,4 @@
-"""`warmchat chat`."""
+"""The terminal chat: `warmchat chat`."""
 
 import asyncio
 import io
@@ -21,7 +21,7 @@ from warmchat.client.errors import ChatError
 from warmchat.client.reply import Reply
 from warmchat.protocol.messages import Message, images_in, is_running, text_of
 
-# What a terminal would obey or be misled by: control characters other than tab and newline, and bidi overrides.
+# Characters that are unsafe to print: control characters other than tab and newline, and bidi overrides.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 ENDINGS = {"cancelled": "stopped", "length": "reached the token limit"}
 
@@ -60,7 +60,7 @@ def _ctrl_c_cancels(task: asyncio.Task[Any]) -> Iterator[None]:
 
 
 async def _piped_line() -> str | None:
-    """Read on a daemon thread, and past the buffered stream's lock, so that Ctrl-C need not wait for a line."""
+    """Read a line on a daemon thread, bypassing stdin's buffer and its lock, so that Ctrl-C can exit at once."""
     line: Future[bytes] = Future()
     line.set_running_or_notify_cancel()
     unbuffered = io.FileIO(sys.stdin.fileno(), closefd=False)
@@ -123,7 +123,7 @@ class Terminal:
                 self.write(gap + reply.text[shown:], end="")
                 reasoned, shown = len(reply.reasoning), len(reply.text)
 
-        # Ctrl-C asks the server to stop. A second one stops waiting for it, as it may be away.
+        # Ctrl-C asks the server to stop. A second Ctrl-C stops waiting, as the server may be unreachable.
         for _ in range(2):
             with _ctrl_c_cancels(showing := asyncio.create_task(show())):
                 await asyncio.wait([showing])

@@ -1,4 +1,4 @@
-"""Frames as JSON text and as MessagePack bytes."""
+"""Encodes and decodes frames, as JSON text or MessagePack bytes."""
 
 import base64
 import json
@@ -45,7 +45,7 @@ def _parse_msgpack(data: bytes, max_values: int | None) -> Any:
 
     if not max_values:
         return msgpack.unpackb(data)
-    # Skipping allocates nothing, and shows that the lengths which the frame announces are real.
+    # Walk the frame first. `skip` allocates nothing, and fails if a container declares more items than it holds.
     walker = msgpack.Unpacker(max_buffer_size=len(data) + 1)
     walker.feed(data)
     walker.skip()
@@ -65,7 +65,10 @@ class Codec:
     _parse: Callable[[Any, int | None], Any]
 
     def decode(self, data: str | bytes, max_values: int | None = None) -> Frame:
-        """Give `max_values` for a client's frame. They are counted first, as millions take seconds to build."""
+        """Pass `max_values` for a frame from a client.
+
+        The limit is checked before the frame is fully built, because building millions of values takes seconds.
+        """
         if isinstance(data, bytes) != self.binary:
             raise Refusal("bad_frame", f"{self.subprotocol} takes {'binary' if self.binary else 'text'} frames")
         try:
@@ -97,14 +100,14 @@ CODECS = {codec.subprotocol: codec for codec in (JSON, MSGPACK)}
 
 
 def whole_characters(text: str) -> str:
-    """Read half a surrogate pair, as JavaScript leaves when it cuts a string, as U+FFFD."""
+    """Replace each lone surrogate with U+FFFD. JavaScript produces them when it slices a string inside a pair."""
     if text.isascii() or not LONE_SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def cleaned(frame: Frame, max_nesting: int) -> Frame:
-    """A frame from a client, with whole characters only, or a refusal if it is too deep."""
+    """Copy a client's frame with lone surrogates replaced. Raises `Refusal` if it is nested too deeply."""
 
     def clean(value: Any, depth: int) -> Any:
         if isinstance(value, str):
@@ -115,7 +118,8 @@ def cleaned(frame: Frame, max_nesting: int) -> Frame:
             raise Refusal("bad_frame", f"the frame is nested more than {max_nesting} deep (--max-nesting)")
         if isinstance(value, list):
             return [clean(item, depth + 1) for item in value]
-        if not all(type(key) in (str, int) for key in value):  # MessagePack keeps the token ids of `logit_bias` whole
+        # Integer keys are allowed because MessagePack sends the token ids of `logit_bias` as integers.
+        if not all(type(key) in (str, int) for key in value):
             raise Refusal("bad_frame", "an object's keys must be strings")
         return {whole_characters(str(key)): clean(item, depth + 1) for key, item in value.items()}
 

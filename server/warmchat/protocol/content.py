@@ -1,4 +1,4 @@
-"""A sent message's content: a string, or parts of text and images."""
+"""Validates the content of a client's message: a string, or a list of text and image parts."""
 
 import base64
 from typing import Annotated, Any

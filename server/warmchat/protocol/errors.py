@@ -34,7 +34,7 @@ FATAL = frozenset({Close.TOO_LARGE, Close.NO_HELLO, Close.BAD_TOKEN, Close.FOREI
 
 
 class Refusal(Exception):
-    """A frame or request that is not carried out. `details` are further fields of the `error` frame."""
+    """The server rejects a frame or request. `details` become extra fields of the `error` frame."""
 
     def __init__(self, code: Code, message: str, **details: str | int | None) -> None:
         super().__init__(message)

@@ -1,4 +1,7 @@
-"""The shapes of all that the server sends. The tests hold it to them, and the web client's types come from them."""
+"""The types of every frame and HTTP body that the server sends on the native API.
+
+The tests validate the server's output against them, and the web client's TypeScript types are generated from them.
+"""
 
 from typing import Literal, NotRequired
 

@@ -58,7 +58,7 @@ class SentMessage(Model):
         return self
 
     def body(self) -> dict[str, Any]:
-        """The fields that are stored, and by which two messages are equal."""
+        """The fields to store. Two messages are duplicates if their bodies are equal."""
         return {"role": self.role, "content": ""} | {name: value for name, value in self.given().items() if value}
 
 
@@ -86,7 +86,7 @@ class Input(Model):
         return not (self.content or self.messages)
 
     def images(self) -> Iterator[tuple[str, ImageUrl]]:
-        """Each with its field."""
+        """Yield each image with its field path, such as `messages.0.content.1`, for use in errors."""
         contents = {f"messages.{index}.content": each.content for index, each in enumerate(self.messages or ())}
         for field, content in (contents or {"content": self.content}).items():
             for index, part in enumerate(content if isinstance(content, list) else ()):

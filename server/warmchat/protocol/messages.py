@@ -34,7 +34,7 @@ class TokenScore(Alternative):
 class PromptScore(TypedDict):
     id: int
     text: str
-    logprob: float | None  # the first has none
+    logprob: float | None  # None for the prompt's first token
     top: list[Alternative]
 
 
@@ -74,9 +74,9 @@ class Message(TypedDict):
     tool_calls: NotRequired[list[Call]]
     tool_call_id: NotRequired[str]
     ephemeral: NotRequired[bool]
-    options: NotRequired[dict[str, Any]]  # those that hold along the path from here
-    response: NotRequired[dict[str, Any]]  # on a reply made through /v1/responses: what that gave
-    # Only on generated replies.
+    options: NotRequired[dict[str, Any]]  # the persistent options that apply from this message on
+    response: NotRequired[dict[str, Any]]  # the response object, on a reply made through /v1/responses
+    # The remaining fields appear only on generated replies.
     reason: NotRequired[Literal["stop", "length", "cancelled", "tool_calls", "error"] | None]
     usage: NotRequired[Usage]
     timing: NotRequired[Timing]

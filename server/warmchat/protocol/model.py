@@ -1,4 +1,4 @@
-"""The base of all that a client sends, and errors that name the field at fault."""
+"""The pydantic base class for client input, and validation errors that name the offending field."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ LONGEST_ECHO = 64
 
 
 def fault(code: Code, field: str, message: str) -> PydanticCustomError:
-    """An error for a validator to raise. `field` is relative to the value that it validates."""
+    """Build an error for a validator to raise. `field` is a path relative to the value being validated."""
     return PydanticCustomError("refusal", "{text}", {"text": message, "code": code, "field": field[:LONGEST_ECHO]})
 
 
@@ -23,7 +23,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 class Model(BaseModel):
-    """Strict about types and unknown fields. A null stands for a field left out."""
+    """Rejects wrong types and unknown fields. A null field is treated as absent."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault
 from warmchat.protocol.tools import Tool, ToolChoice
 
-HELD = ("tools", "template_args", "soft_prompt")  # stored on a message, and in force along the path from there
+# The persistent options. They are stored on a message, and apply to every later turn on its branch.
+HELD = ("tools", "template_args", "soft_prompt")
 
 
 def _listed(value: Any) -> Any:
@@ -30,7 +31,7 @@ def _not_blank(word: str) -> str:
 
 
 def _only_json(value: Any) -> Any:
-    """It may be stored, and must then be fit to send in either encoding."""
+    """The value may be stored and later sent to any client, so both JSON and MessagePack must be able to encode it."""
     try:
         json.dumps(value, allow_nan=False)
         msgpack.packb(value)

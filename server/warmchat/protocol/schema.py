@@ -11,7 +11,7 @@ from warmchat.protocol.frames import TYPES, ClientFrame
 
 
 class _Untitled(GenerateJsonSchema):
-    """A title on a field would become a named type of its own."""
+    """Omits field titles, because the TypeScript generator would make a named type for each one."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -22,7 +22,7 @@ def schema() -> dict[str, Any]:
     adapters: list[Any] = [(name, "validation", TypeAdapter(kind)) for name, kind in kinds.items()]
     unions, shared = TypeAdapter.json_schemas(adapters, schema_generator=_Untitled)
     definitions = shared["$defs"]
-    for kind, model in TYPES.items():  # `parse_frame` takes the type off before the model sees the frame
+    for kind, model in TYPES.items():  # the models have no `type` field, as `parse_frame` removes it first
         frame = definitions[model.__name__]
         frame["properties"] = {"type": {"const": kind}, **frame["properties"]}
         frame["required"] = ["type", *frame.get("required", ())]

@@ -1,4 +1,4 @@
-"""Tools and their calls, in the shapes of OpenAI's Chat Completions."""
+"""Tools and their calls, in the format of OpenAI's Chat Completions."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-"""A conversation's tree, as the logged events build it. Server and client keep the same one."""
+"""A conversation's message tree, built by applying logged events. The server and the Python client both use it."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from warmchat.protocol.messages import ROOT, Message, is_running, text_of
 
 
 class Transcript:
-    """A message is replaced, never changed, so one that was handed out stays as it was."""
+    """Messages are never mutated: an update replaces the dict, so callers can safely keep the old one."""
 
     def __init__(self, messages: Iterable[Message] = (), head: str = ROOT) -> None:
         self.head = head

@@ -1,1 +1,1 @@
-"""Where sessions are kept: one interface, with SQLite and Redis behind it."""
+"""Session storage: one interface, with a SQLite and a Redis implementation."""

@@ -1,4 +1,4 @@
--- Applies one Append, and returns 1 if it applied now or had before.
+-- Applies one Append, and returns 1 if it applied now or had already applied (a retry), and otherwise 0.
 local session, events, messages, order, turns = unpack(KEYS)
 local change = cjson.decode(ARGV[1])
 
@@ -8,7 +8,7 @@ local count = #change.events
 if count > 0 and writer == change.writer and last == change.after + count then
   return 1
 end
--- The lease is the time at which it runs out, by this clock alone, or 0 while no turn is running.
+-- `lease` is the expiry time in milliseconds, always by Redis's clock, or 0 while no turn is running.
 local clock = redis.call('TIME')
 local now, lease = clock[1] * 1000 + math.floor(clock[2] / 1000), tonumber(held[4]) or 0
 local may_write = change.claim and lease <= now
@@ -29,7 +29,7 @@ redis.call('HSET', session, 'writer', change.writer, 'seq', last + count, 'lease
 if change.meta then
   redis.call('HSET', session, 'meta', change.meta)
 end
--- The writer hands events to its own subscribers itself.
+-- The writer delivers events to its local subscribers directly, so publish only if another server is subscribed.
 local followed = count > 0 and redis.call('PUBSUB', 'NUMSUB', change.channel)[2] > change.own
 for index, event in ipairs(change.events) do
   redis.call('XADD', events, (last + index) .. '-0', 'e', event)

@@ -1,4 +1,4 @@
-"""The SQLite file: its schema and its queries. All calls come from one thread."""
+"""The SQLite file: its schema and its queries. The caller must run all queries on one thread."""
 
 import json
 import sqlite3
@@ -41,7 +41,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         if not path.exists():
             path.touch(mode=0o600)
-        # Read-only, as even closing a writable connection can change the file.
+        # Check the format on a read-only connection: even closing a writable one could change a newer version's file.
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as reader:
             (version,) = reader.execute("PRAGMA user_version").fetchone()
         check_format(version or FORMAT, str(path))
@@ -91,7 +91,7 @@ class Database:
             return False
         deleted = self._db.execute(f"DELETE FROM sessions WHERE {THE_SESSION}", key).rowcount > 0
         if deleted:
-            # Or the text would linger in the write-ahead log.
+            # Truncate the write-ahead log, which would otherwise keep the deleted text.
             with suppress(sqlite3.OperationalError):
                 self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return deleted

@@ -1,4 +1,5 @@
--- Deletes a session and says so in the same step. Returns 1, 0 if there was none, or -1 if it has gone past ARGV[1].
+-- Deletes a session and publishes that atomically. ARGV[1] is the expected last seq, or empty; the rest are pairs of
+-- channel and message. Returns 1 if it was deleted, 0 if it did not exist, or -1 if its last seq is not ARGV[1].
 local seq = redis.call('HGET', KEYS[1], 'seq')
 if seq and ARGV[1] ~= '' and seq ~= ARGV[1] then
   return -1

@@ -1,4 +1,4 @@
-"""The JSON documents that both stores hold. A change to them needs a new FORMAT and a migration."""
+"""The JSON encoding that both stores use for metadata and events. Changing it needs a new FORMAT and a migration."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Hands events and signals to this process's subscribers."""
+"""In-process pub/sub: delivers each session's events and signals to its local subscribers."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What sessions ask of a store. Every method raises `StoreUnavailable` when it cannot reach or write its storage."""
+"""The session store's interface. Its methods raise `StoreUnavailable` when they cannot reach or write the storage."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from warmchat.protocol.messages import ROOT, Message
 
 
 class StoreUnavailable(Exception):
-    """The outcome of the call is unknown. The message is safe to log."""
+    """The call may or may not have taken effect. The message has no secrets or user text, so it is safe to log."""
 
 
 class SessionKey(NamedTuple):
@@ -23,34 +23,41 @@ class Meta:
     created: float
     updated: float
     head: str = ROOT
-    size: int = 0  # bytes of messages
+    size: int = 0  # the total size of the messages, in bytes
     usage: dict[str, int] = field(default_factory=dict)  # token counts, summed over all turns
     cache: dict[str, Any] | None = None  # the host and device on which the last turn left its KV
-    running: dict[str, Any] | None = None  # the running turn's private record
+    running: dict[str, Any] | None = None  # what another server needs to take over the running turn
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
     seq: int
     writer: str
-    frame: Frame  # what clients get, less `seq` and `cursor`
-    private: dict[str, Any] | None = None  # what recovery needs
+    frame: Frame  # the frame that clients get, without `seq` and `cursor`
+    private: dict[str, Any] | None = None  # data for crash recovery, never sent to clients
 
 
 @dataclass(frozen=True, slots=True)
 class Signal:
-    """A message to whoever else follows the session. It is not stored."""
+    """A notification to a session's subscribers. It is not stored, so it can be lost.
 
-    kind: Literal["cancel", "present", "released", "deleted", "missed"]  # the last is the store's: it was cut off
+    - `cancel`: the server that runs `turn` should cancel it.
+    - `present`: another server has a socket attached, so the running turn is not abandoned.
+    - `released`: the lease was given up, so the running turn can be taken over at once.
+    - `deleted`: the session was deleted.
+    - `missed`: sent by the store itself after it lost its subscription, as events may have been missed.
+    """
+
+    kind: Literal["cancel", "present", "released", "deleted", "missed"]
     turn: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Append:
-    """One atomic change to a session. It applies only if the log ends at `after` and `writer` holds the session.
+    """One atomic change to a session. It applies only if the log's last `seq` is `after` and `writer` owns the session.
 
-    A writer whose lease has run out never holds it again, and nobody can claim it while another's lease lasts.
-    Creating a session takes `after` 0, `claim`, `meta` and an event.
+    A writer whose lease has expired never owns the session again, and nobody can claim a session while another
+    writer's lease is valid. To create a session, pass `after=0`, `claim=True`, `meta` and at least one event.
     """
 
     key: SessionKey
@@ -58,19 +65,19 @@ class Append:
     after: int
     events: Sequence[Event] = ()
     claim: bool = False  # take the session over from any other writer
-    title: str = ""  # used only while the session has none
+    title: str = ""  # ignored if the session already has a title
     meta: Meta | None = None
     messages: Sequence[Message] = ()  # added, or replaced in place
-    turns: dict[str, str] = field(default_factory=dict)  # idempotency keys, and what to remember of each
-    keep_from: int = 0  # drop the events before this one, which must not be beyond the last
-    leased: bool = False  # a turn is running after it, so the writer gets a fresh lease; or else it has none
+    turns: dict[str, str] = field(default_factory=dict)  # idempotency keys to add, each with a value to store
+    keep_from: int = 0  # drop the events with a lower `seq`; it must not exceed the last event's `seq`
+    leased: bool = False  # True renews the writer's lease, as a turn is still running; False clears the lease
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
     title: str
     meta: Meta
-    messages: list[Message]  # in the order added; a running reply has only its opening text
+    messages: list[Message]  # in the order added; a running reply has only its prefix, as its deltas are in `events`
     turns: dict[str, str]
     events: list[Event]  # never empty
 
@@ -87,27 +94,29 @@ Listener = Callable[[Event | Signal], None]
 
 
 class Hold(NamedTuple):
+    """Identifies a lease: the session, and the fencing token of the writer that owns it."""
+
     key: SessionKey
     writer: str
 
 
 class Leases(Protocol):
-    """How servers that share a store keep out of each other's way. A store for one server has nothing to do here."""
+    """Ensures that only one server at a time runs a session's turn. In a single-server store these do nothing."""
 
     async def left(self, key: SessionKey) -> float:
         """Seconds until the session can be claimed."""
 
     async def renew(self, holds: Sequence[Hold]) -> None:
-        """One that has run out stays so."""
+        """Extend these leases. A lease that has already expired is not renewed."""
 
     async def release(self, holds: Sequence[Hold]) -> None:
-        """End them now, and tell whoever follows those sessions."""
+        """End these leases now, and send `released` to the sessions' subscribers."""
 
     async def orphans(self) -> list[SessionKey]:
-        """A few sessions whose running turn may have no server. Each is given to one caller at a time."""
+        """Return a few sessions whose running turn may have lost its server. Each goes to one caller at a time."""
 
     async def dismiss(self, key: SessionKey) -> None:
-        """It has turned out to be no orphan."""
+        """Stop returning this session from `orphans`, as the caller found that it has no running turn."""
 
 
 class Store(Protocol):
@@ -115,12 +124,15 @@ class Store(Protocol):
     description: str
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
-        """Commit the changes together, and say which applied. Repeating a session's last one is harmless."""
+        """Commit the batch, and return which appends applied. Retrying a session's last append is harmless."""
 
     async def load(self, key: SessionKey) -> Stored | None: ...
 
     async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
-        """Pass on the events after `after`, and all signals. The listener must expect repeats, and check for gaps."""
+        """Call `listener` with each event whose `seq` is above `after`, and with every signal.
+
+        Events can be delivered twice or missed, so the listener must ignore repeats and check for gaps.
+        """
 
     async def unsubscribe(self, key: SessionKey, listener: Listener) -> None:
         """Never raises."""
@@ -128,21 +140,21 @@ class Store(Protocol):
     async def signal(self, key: SessionKey, signal: Signal) -> None: ...
 
     async def ask_to_forget(self, key: SessionKey) -> None:
-        """Have the other servers drop their KV of a session."""
+        """Ask the other servers to drop a session's cached KV."""
 
     async def on_forget(self, listener: Callable[[SessionKey], None]) -> None: ...
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
-        """An owner's sessions in falling order of `(updated, id)`."""
+        """List an owner's sessions in descending order of `(updated, id)`."""
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]: ...
 
     async def rename(self, key: SessionKey, title: str) -> bool: ...
 
     async def delete(self, key: SessionKey, at: int | None = None) -> bool:
-        """With `at`, only if that is still its last event."""
+        """Return whether the session was deleted. With `at`, delete it only if that is still its last `seq`."""
 
     async def check(self) -> None:
-        """Make a write that changes nothing, to see that one can be made."""
+        """Test that the store is writable, with a write that changes nothing."""
 
     async def close(self) -> None: ...

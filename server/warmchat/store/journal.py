@@ -1,4 +1,4 @@
-"""Group commit: all appends that are waiting go to the store together."""
+"""Group commit: appends that queue up during one commit go to the store together in the next."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ class Journal:
         self._committer: asyncio.Task[None] | None = None
 
     async def write(self, append: Append) -> bool:
-        """Whether the append applied. Cancelling this call does not take it back."""
+        """Return whether the append applied. Cancelling this call does not withdraw the append."""
         outcome = asyncio.get_running_loop().create_future()
         self._waiting.append((append, outcome))
         if self._committer is None or self._committer.done():

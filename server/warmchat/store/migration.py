@@ -16,7 +16,7 @@ from warmchat.store.sqlite import FILE, SqliteStore
 class Tally:
     copied: int = 0
     already_there: int = 0
-    different: list[SessionKey] = field(default_factory=list)  # Redis has another session of that name
+    different: list[SessionKey] = field(default_factory=list)  # Redis has a different session with this key
 
 
 async def migrate(folder: Path, url: str, prefix: str) -> Tally:

@@ -25,12 +25,12 @@ from warmchat.store.redis_link import Link, key_of, script, tag_of
 from warmchat.store.redis_relay import Relay
 
 PARTS = ("session", "events", "messages", "order", "turns")
-EVERY_SERVER = SessionKey("", "")  # no session has this key, so its channel is free for all
+EVERY_SERVER = SessionKey("", "")  # no session has this key, so its channel is used for broadcasts
 
 
 class RedisStore:
     def __init__(self, url: str, prefix: str, lease: float) -> None:
-        """Does not connect; see `open`."""
+        """Does not connect. Use `open`, which also checks the data format and loads the append script."""
         self._link = link = Link(url, prefix)
         self.description, self._redis, self._reaching = link.description, link.redis, link.reaching
         self._name, self._channel, self._by_age = link.name, link.channel, link.name("by-age")
@@ -57,7 +57,7 @@ class RedisStore:
         async with self._reaching():
             try:
                 applied = await self._send(batch)
-            except NoScriptError:  # Redis has restarted, perhaps empty, and this puts its format back
+            except NoScriptError:  # Redis has restarted, perhaps empty, so restore the format key and the script
                 await self.check()
                 await self._redis.script_load(self._script)
                 applied = await self._send(batch)
@@ -110,7 +110,7 @@ class RedisStore:
         await self.subscribe(EVERY_SERVER, 0, hear)
 
     async def put(self, key: SessionKey, stored: Stored) -> bool:
-        """Add a whole session at once, unless there is one with this key."""
+        """Write a whole session in one transaction. Returns False, and writes nothing, if the key is taken."""
         session, last, meta = self._name("session", key), stored.events[-1], stored.meta
         async with self._reaching(), self._redis.pipeline(transaction=True) as writes:
             await writes.watch(session)
@@ -187,7 +187,8 @@ class RedisStore:
 
     async def _send(self, batch: Sequence[Append]) -> list[bool]:
         writes = self._redis.pipeline(transaction=False)
-        # The indexes lie in other hash slots than a session. They go first: an entry without a session is skipped.
+        # The indexes are not in the session's hash slot, so the script cannot update them. Write them first: if the
+        # append then fails, readers skip an index entry that has no session.
         for append in batch:
             self._leases.note(writes, append)
             if append.meta:

@@ -1,6 +1,7 @@
-"""Leases in Redis. Each lies in its session's hash, where every write checks it.
+"""Leases in Redis. A lease is a field of its session's hash, and every write checks it against Redis's clock.
 
-A sorted set says when each running turn is next worth a look. It is only a hint, so the servers' own clocks serve.
+A sorted set holds the time at which each running turn should next be checked for a dead server. That time is only a
+hint, so it can come from the servers' own clocks.
 """
 
 import time
@@ -11,7 +12,7 @@ from warmchat.store.interface import Append, Hold, SessionKey, Signal
 from warmchat.store.redis_link import Link, key_of, script, tag_of
 from warmchat.store.redis_relay import Relay
 
-ORPHANS_AT_ONCE = 16  # so that they spread over the servers
+ORPHANS_AT_ONCE = 16  # a small batch, so that a dead server's turns are spread over the other servers
 TAKE_ORPHANS = """
 local due = redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', ARGV[1], 'LIMIT', 0, ARGV[3])
 for _, tag in ipairs(due) do redis.call('ZADD', KEYS[1], ARGV[2], tag) end
@@ -23,12 +24,14 @@ class RedisLeases:
     def __init__(self, link: Link, relay: Relay, seconds: float) -> None:
         self._link, self._relay, self._seconds = link, relay, seconds
         self.milliseconds = max(1, round(seconds * 1000))
-        self._grace = min(1.0, seconds / 2)  # in which a server that has the session's socket comes first
+        # An expired turn is listed as an orphan only after this delay, so that a server with a socket attached to the
+        # session gets the first chance to take it over.
+        self._grace = min(1.0, seconds / 2)
         self._running = link.name("running")
         self._lease, self._take_orphans = map(link.redis.register_script, (script("lease"), TAKE_ORPHANS))
 
     def note(self, writes: Any, append: Append) -> None:
-        """Add to a pipeline what this append means for the hints."""
+        """Queue on the pipeline `writes` any update that this append needs in the sorted set of running turns."""
         if append.leased and (append.meta or append.claim):
             self._look_again(writes, [append.key], self._seconds)
         elif append.meta:

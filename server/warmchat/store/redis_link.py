@@ -40,7 +40,7 @@ class Link:
             pool = BlockingConnectionPool.from_url(
                 url, decode_responses=True, protocol=2, socket_timeout=None, retry=Retry(NoBackoff(), 1)
             )
-            pool.make_connection()  # which fails on a query parameter that it does not know
+            pool.make_connection()  # fails now, not at first use, if the URL has an unknown query parameter
         except (ValueError, TypeError, RedisError):
             raise StartupError(
                 "--redis-url: expected a URL such as redis://127.0.0.1:6379/0, with any password percent-encoded"
@@ -58,7 +58,7 @@ class Link:
         return self.name(f"by-owner:{quote(owner, safe='')}")
 
     def channel(self, key: SessionKey) -> str:
-        return self.name(f"feed-{self._database}", key)  # channels are common to all databases
+        return self.name(f"feed-{self._database}", key)  # Redis shares channels between its databases
 
     @asynccontextmanager
     async def reaching(self) -> AsyncIterator[None]:
@@ -68,6 +68,6 @@ class Link:
         except TimeoutError:
             raise StoreUnavailable(f"{self.description}: no answer in {TIMEOUT_SECONDS} s") from None
         except (RedisError, OSError) as error:
-            # A pipeline's error quotes its command, which holds people's text.
+            # A pipeline's error quotes the failed command, which contains user text and must not be logged.
             cause = first_line(error).rpartition("of pipeline caused error: ")[2]
             raise StoreUnavailable(f"{self.description}: {cause}") from None

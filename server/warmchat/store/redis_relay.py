@@ -1,4 +1,4 @@
-"""Brings other processes' events and signals to this one, over one Redis subscription."""
+"""Relays other servers' events and signals to this process's feed, over one Redis pub/sub connection."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ class Relay:
         return f"{self.origin} signal {dump(astuple(signal))}"
 
     async def join(self, channel: str, key: SessionKey) -> None:
-        """Returns once Redis has confirmed it, so nothing published later is missed."""
+        """Subscribe to a channel, and wait for Redis to confirm, so that nothing published later is missed."""
         self._keys[channel] = key
         confirmed = self._confirmed.setdefault(channel, asyncio.Event())
         async with self._commands:
@@ -68,7 +68,7 @@ class Relay:
                         await self._pubsub.connect()
 
     async def _probe(self) -> dict[str, Any]:
-        """A link can be dead without being closed."""
+        """Ping Redis after a silence, because a connection can be dead without having been closed."""
         async with self._commands:
             await self._pubsub.ping()
         message: dict[str, Any] | None = await self._pubsub.get_message(timeout=QUIET_SECONDS)
@@ -83,7 +83,8 @@ class Relay:
             self._confirmed[channel].set()
             if is_renewed:
                 self._feed.publish(self._keys[channel], [Signal("missed")])
-                # While we were away, our appends mistook another's subscription for our own, and were not published.
+                # append.lua publishes only if the channel has subscribers besides us. While we were disconnected, it
+                # may have counted another server's subscription as ours and not published, so tell that server too.
                 await self._redis.publish(channel, self.wrap(Signal("missed")))
         elif message["type"] == "message":
             origin, kind, document = message["data"].split(" ", 2)

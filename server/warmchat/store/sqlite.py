@@ -30,7 +30,7 @@ FILE = "sessions.sqlite"
 
 
 class NoLeases:
-    """The file's lock keeps other servers out, so a running turn that is not ours is nobody's."""
+    """The lock file keeps other servers out, so a stored turn that is not running here can be taken over at once."""
 
     async def left(self, key: SessionKey) -> float:
         return 0
@@ -50,7 +50,7 @@ class NoLeases:
 
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
-        """Blocks; see `open`."""
+        """Does blocking I/O. From async code, use `open`."""
         path = folder / FILE
         self.description = f"SQLite, {path}"
         self._lock = FileLock(folder / "server.lock", thread_local=False)
