@@ -50,16 +50,17 @@ async def _start_engine(backend: Backend, load: Loader) -> None:
     def work() -> None:
         if model.set_running_or_notify_cancel():
             try:
-                model.set_result(load(backend.services.settings, lambda *state: setattr(backend, "progress", state)))
+                model.set_result(load(backend.settings, lambda *state: setattr(backend, "progress", state)))
             except Exception as error:
                 model.set_exception(error)
 
     # A daemon, so that a download does not hold up an exit.
     threading.Thread(target=work, name="load", daemon=True).start()
-    generator = backend.services.generator = Generator(await asyncio.wrap_future(model), backend.metrics)
+    generator = Generator(await asyncio.wrap_future(model), backend.metrics)
+    backend.services.set_generator(generator)
     backend.sessions.open()
-    if not backend.services.settings.no_read_ahead:
-        generator.read_system_prompt()
+    if not backend.settings.no_read_ahead:
+        generator.prefetch_system_prompt()
 
 
 def build_app(settings: Settings, load: Loader) -> Starlette:
@@ -72,7 +73,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             cleanup.push_async_callback(store.close)
             services = Services(settings, store)
             backend = app.state.backend = Backend(auth, services, Sessions(services))
-            backend.loading = services.spawn(_start_engine(backend, load))
+            backend.loading = services.tasks.spawn(_start_engine(backend, load))
             try:
                 yield
             finally:

@@ -1,18 +1,9 @@
 import threading
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from tests.support.parrot import Parrot
 from tests.support.scripted import PAGE
-from tests.support.servers import REPOSITORY, until
+from tests.support.servers import REPOSITORY, scrape, until
 from tests.support.wire import Wire
-
-
-async def scrape(server):
-    """Each sample by its name, less the prefix, and its labels' values."""
-    families = text_string_to_metric_families((await server.http.get("/metrics")).raise_for_status().text)
-    samples = [sample for family in families for sample in family.samples if sample.name.startswith("warmchat_")]
-    return {" ".join([each.name.removeprefix("warmchat_"), *each.labels.values()]): each.value for each in samples}
 
 
 async def test_native_turns_and_chat_completions_count_what_their_usage_says(start_server):

@@ -16,8 +16,8 @@ OSLO = ("look", {"city": "Oslo"})
 ELEMENTS = "<function=look>\n<parameter=city>\n7\n</parameter>\n<parameter=days>\n7\n</parameter>\n</function>"
 
 
-def parsed(parser, pieces, is_whole=True):
-    said = [*map(parser.push, pieces), parser.finish(is_whole=is_whole)]
+def parsed(parser, pieces, is_complete=True):
+    said = [*map(parser.push, pieces), parser.finish(is_complete=is_complete)]
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in parser.calls]
     return "".join(piece.text for piece in said), "".join(piece.reasoning for piece in said), calls
 
@@ -55,11 +55,11 @@ def test_a_reply_is_sorted_the_same_however_it_is_cut(reply, expected):
 
 def test_a_call_that_is_cut_off_is_dropped_and_never_shown():
     for end in range(2, len(CALL)):
-        assert parsed(TagParser(TOOLS, "bare"), ["Wait. ", CALL[:end]], is_whole=False) == ("Wait.", "", [])
-    assert parsed(TagParser(TOOLS, "bare"), [CALL, "\n<"], is_whole=False) == ("", "", [OSLO])
-    assert parsed(TagParser(TOOLS, "bare"), ['{"name": "look", "par'], is_whole=False) == ("", "", [])
-    assert parsed(TagParser(TOOLS, "only"), "<", is_whole=False) == ("", "", [])
-    assert parsed(TagParser(TOOLS, "bare"), "1 <", is_whole=False) == ("1 <", "", [])
+        assert parsed(TagParser(TOOLS, "bare"), ["Wait. ", CALL[:end]], is_complete=False) == ("Wait.", "", [])
+    assert parsed(TagParser(TOOLS, "bare"), [CALL, "\n<"], is_complete=False) == ("", "", [OSLO])
+    assert parsed(TagParser(TOOLS, "bare"), ['{"name": "look", "par'], is_complete=False) == ("", "", [])
+    assert parsed(TagParser(TOOLS, "only"), "<", is_complete=False) == ("", "", [])
+    assert parsed(TagParser(TOOLS, "bare"), "1 <", is_complete=False) == ("1 <", "", [])
 
 
 @pytest.mark.parametrize(

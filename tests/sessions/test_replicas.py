@@ -122,14 +122,15 @@ async def test_a_send_that_another_replica_accepts_meanwhile_is_a_duplicate(repl
     wire, other = await Wire.open(here), await Wire.open(there)
     await wire.turn("say hi")
     await other.expect("turn.done")
-    build, accepted = there.backend.services.build_job, asyncio.Event()
+    inputs = there.backend.services.generator.inputs
+    build, accepted = inputs.build_job, asyncio.Event()
 
     async def slowly(*arguments, **options):
         await wire.start("go on", turn="t", parent="root", max_tokens=3000)
         await accepted.wait()
         return await build(*arguments, **options)
 
-    monkeypatch.setattr(there.backend.services, "build_job", slowly)
+    monkeypatch.setattr(inputs, "build_job", slowly)
     await other.start("go on", turn="t", parent="root", max_tokens=3000)
     await wire.expect("delta")
     await asyncio.sleep(0.05)

@@ -2,7 +2,7 @@ import asyncio
 
 from tests.support.servers import until
 from tests.support.wire import Wire
-from warmchat.serving.reply import MOST_LEAD
+from warmchat.serving.handover import MAX_UNACKNOWLEDGED_TOKENS
 from warmchat.sessions import session
 
 
@@ -87,10 +87,10 @@ async def test_nothing_is_sent_before_it_is_stored_and_the_engine_waits(server, 
 
     monkeypatch.setattr(store, "append", held_back)
     turn = await wire.start("talk", max_tokens=200)
-    await until(lambda: len(server.runner.batches) >= MOST_LEAD)
+    await until(lambda: len(server.runner.batches) >= MAX_UNACKNOWLEDGED_TOKENS)
     await asyncio.sleep(0.2)
     await wire.send("ping")
     await wire.expect("heartbeat")
-    assert (wire.text(turn), len(server.runner.batches)) == ("", MOST_LEAD)
+    assert (wire.text(turn), len(server.runner.batches)) == ("", MAX_UNACKNOWLEDGED_TOKENS)
     writable.set()
     assert len((await wire.done(turn))["content"]) == 200

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.forking import Fork
 from tests.support.redis_server import free_port
@@ -27,6 +28,13 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+async def scrape(server):
+    """Each sample by its name, less the prefix, and its labels' values."""
+    families = text_string_to_metric_families((await server.http.get("/metrics")).raise_for_status().text)
+    samples = [sample for family in families for sample in family.samples if sample.name.startswith("warmchat_")]
+    return {" ".join([each.name.removeprefix("warmchat_"), *each.labels.values()]): each.value for each in samples}
+
+
 class Server:
     def __init__(self, port, backend, runner):
         self.port, self.url, self.backend, self.runner = port, f"ws://127.0.0.1:{port}", backend, runner
@@ -34,11 +42,11 @@ class Server:
 
     @property
     def cache(self):
-        return self.backend.services.generator.model.cache
+        return self.backend.model.cache
 
     @property
     def sequences(self):
-        return self.backend.services.generator.engine._core.scheduler.running[:]
+        return self.backend.engine._core.scheduler.running[:]
 
     async def stored(self, session, owner="default"):
         return await self.backend.services.store.load(SessionKey(owner, session))

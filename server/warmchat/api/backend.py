@@ -7,9 +7,12 @@ from typing import Any
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
+from warmchat.engine.loop import Engine
 from warmchat.metrics import Metrics
+from warmchat.serving.model import LoadedModel
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
+from warmchat.settings import Settings
 
 
 @dataclass
@@ -20,6 +23,20 @@ class Backend:
     metrics: Metrics = field(default_factory=Metrics)
     loading: "asyncio.Task[None]" = field(init=False)  # raises if the model cannot be loaded
     progress: tuple[str, int, int] = ("Starting", 0, 0)  # the load's stage, done and total
+
+    @property
+    def settings(self) -> Settings:
+        return self.services.settings
+
+    @property
+    def model(self) -> LoadedModel:
+        """Only once `loaded`."""
+        return self.services.generator.model
+
+    @property
+    def engine(self) -> Engine:
+        """Only once `loaded`."""
+        return self.services.generator.engine
 
     @property
     def loaded(self) -> bool:

@@ -17,7 +17,7 @@ CHECK_SECONDS = 1.0  # a proxy takes a replica that answers /ready late for a fr
 
 async def health(request: Request) -> Response:
     backend = backend_of(request)
-    if backend.failed or (backend.loaded and not backend.services.generator.engine.healthy):
+    if backend.failed or (backend.loaded and not backend.engine.healthy):
         return JSONResponse({"state": "failed" if backend.failed else "stuck"}, 503)
     return JSONResponse({"state": "ok"})
 
@@ -33,7 +33,7 @@ async def ready(request: Request) -> Response:
             await backend.services.store.check()
     except (StoreUnavailable, TimeoutError):
         return JSONResponse({"state": "store_unavailable"}, 503)
-    model = backend.services.generator.model
+    model = backend.model
     runner = model.runner
     details = {
         "runner": runner.name,
@@ -46,6 +46,6 @@ async def ready(request: Request) -> Response:
 
 async def metrics(request: Request) -> Response:
     backend = backend_of(request)
-    if reason := foreign_reason(request, backend.services.settings, has_auth=backend.auth.required):
+    if reason := foreign_reason(request, backend.settings, has_auth=backend.auth.required):
         return error_response(backend, 403, "forbidden", reason)
     return Response(Scrape(backend).text(), headers=PRIVATE, media_type=CONTENT_TYPE)

@@ -25,7 +25,7 @@ class Scrape(Collector):
             # This format has no place for a counter's time of birth, which would become a series of its own.
             metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
             yield metric
-        load = backend.services.generator.engine.load if backend.loaded else Load()
+        load = backend.engine.load if backend.loaded else Load()
         yield GaugeMetricFamily("warmchat_model_loaded", "1 once the model has loaded.", int(backend.loaded))
         yield GaugeMetricFamily("warmchat_sockets", "Open WebSockets.", backend.services.quota.open_sockets)
         queue = GaugeMetricFamily("warmchat_queue", "Replies in the engine.", labels=["state"])

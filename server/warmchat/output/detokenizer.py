@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from warmchat.output.parsers.markup import Parser, Piece
+from warmchat.output.parsers.markup import Delta, Parser
 from warmchat.output.stops import StopFilter
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Call
@@ -38,20 +38,20 @@ class Detokenizer:
     def stopped(self) -> bool:
         return self._stops.stopped or (self._one_call and bool(self.calls))
 
-    def push(self, token: int) -> Piece:
+    def push(self, token: int) -> Delta:
         """What this token releases, which may be nothing. Stop strings are looked for in the content only."""
         self._unarmed -= 1
         if token in self._end_tokens or not (text := self._text(token)):
-            return Piece()
+            return Delta()
         text, reasoning = self._parser.push(text) if self._parser else (text, "")
-        return Piece(self._stops.push(text, armed=self._unarmed <= 0), reasoning)
+        return Delta(self._stops.push(text, armed=self._unarmed <= 0), reasoning)
 
-    def finish(self, *, is_whole: bool = True) -> Piece:
+    def finish(self, *, is_complete: bool = True) -> Delta:
         """What was held back for a stop string or a tag that never came. An unfinished character is dropped."""
         if self.stopped:
-            return Piece(self._stops.flush())
-        text, reasoning = self._parser.finish(is_whole=is_whole) if self._parser else Piece()
-        return Piece(self._stops.push(text, armed=self._unarmed <= 0) + self._stops.flush(), reasoning)
+            return Delta(self._stops.flush())
+        text, reasoning = self._parser.finish(is_complete=is_complete) if self._parser else Delta()
+        return Delta(self._stops.push(text, armed=self._unarmed <= 0) + self._stops.flush(), reasoning)
 
     def _text(self, token: int) -> str:
         if self._vocabulary.is_silent(token):

@@ -10,7 +10,7 @@ from warmchat.cache.interface import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.engine.placeholders import Placeholder
 from warmchat.output.parsers.markup import opens_reasoning
-from warmchat.prompt.history import Dialogue, Rule, read_path
+from warmchat.prompt.history import Dialogue, HistoryRule, native_history
 from warmchat.prompt.multimodal.images import PromptImage
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
@@ -49,7 +49,7 @@ def _may_reveal(options: Options) -> bool:
     return options.scores_prompt or any(steering) or any(getattr(options, name) for name in HELD)
 
 
-def _source(path: Sequence[Message], options: Options, today: date, rule: Rule) -> object:
+def _source(path: Sequence[Message], options: Options, today: date, rule: HistoryRule) -> object:
     """All that a prompt depends on."""
     bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
     held = repr([getattr(options, name) for name in HELD])  # in which the order of keys counts, and 1 is not True
@@ -94,8 +94,8 @@ class PromptBuilder:
         self.template.check(options)
         self.multimodal.soft_prompt(options.soft_prompt)
 
-    def recall(
-        self, path: Sequence[Message], options: Options, today: date, tokenizer_cache: TokenizerCache, rule: Rule
+    def cached_prompt(
+        self, path: Sequence[Message], options: Options, today: date, tokenizer_cache: TokenizerCache, rule: HistoryRule
     ) -> Prompt | None:
         """The last prompt, if `build` would make it again. This is quick, so a `send` that was prepared is too."""
         source, prompt = tokenizer_cache.last
@@ -107,7 +107,7 @@ class PromptBuilder:
         options: Options,
         today: date,
         tokenizer_cache: TokenizerCache,
-        rule: Rule = read_path,
+        rule: HistoryRule = native_history,
     ) -> Prompt:
         dialogue, soft = rule(path, self._system_prompt), self.multimodal.soft_prompt(options.soft_prompt)
         self.template.check(options)
@@ -176,7 +176,9 @@ class PromptBuilder:
 
     def _samples(self, today: date) -> Iterator[list[int]]:
         for text in "a7":
-            dialogue = read_path([Message(id="", parent="", turn="", role="user", content=text)], self._system_prompt)
+            dialogue = native_history(
+                [Message(id="", parent="", turn="", role="user", content=text)], self._system_prompt
+            )
             rendered = self.template.render(dialogue.messages(0), "", today, self._encoder.escape, Options())
             yield self._encoder.encode(rendered, TokenizerCache())
 

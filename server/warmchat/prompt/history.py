@@ -20,7 +20,7 @@ class Dialogue:
         return [*self.leading, *kept]
 
 
-Rule = Callable[[Sequence[Message], str | None], Dialogue]
+HistoryRule = Callable[[Sequence[Message], str | None], Dialogue]
 
 
 def _split(path: Sequence[Message]) -> list[list[Message]]:
@@ -49,7 +49,7 @@ def system_message(text: str) -> Message:
     return Message(id=OURS, parent="", turn="", role="system", content=text)
 
 
-def read_as_sent(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
+def openai_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
     """OpenAI's rule: every message stays where it is, and the reply is a new one."""
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", path))
     rest = path[len(leading) :]
@@ -60,7 +60,7 @@ def read_as_sent(path: Sequence[Message], system_prompt: str | None) -> Dialogue
     return Dialogue(leading, _split(rest), "")
 
 
-def read_path(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
+def native_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
     """Apply the protocol's prompt rules, short of trimming. A path that ends in an assistant message is continued."""
     opening = ""
     if path and path[-1]["role"] == "assistant":

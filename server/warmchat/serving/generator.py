@@ -1,4 +1,4 @@
-"""Starts replies and readings on the engine."""
+"""Starts replies and prefetches on the engine."""
 
 import asyncio
 import hashlib
@@ -17,41 +17,50 @@ from warmchat.metrics import Metrics
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
 from warmchat.sampling.params import SamplingParams
+from warmchat.serving.handover import Backpressure, UpdateBatcher
+from warmchat.serving.input_processor import InputProcessor
 from warmchat.serving.job import Job
-from warmchat.serving.meter import Meter
+from warmchat.serving.listener import ReplyListener, replay_tokens
+from warmchat.serving.meter import ReplyMeter
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.options import resolve
-from warmchat.serving.reply import Courier, Reply
+from warmchat.serving.stream import ReplyStream
+from warmchat.serving.usage import UsageCounter
 
 
 class Generator:
-    """Make and use it on the event loop. It owns the engine's thread until `close`."""
+    """Create and use it on the event loop. It owns the engine's thread until `close`."""
 
     def __init__(self, model: LoadedModel, metrics: Metrics) -> None:
         self.model, self.metrics = model, metrics
-        self._courier = Courier(asyncio.get_running_loop())
-        self.engine = Engine(model.runner, model.cache, self._courier.after_step, model.proposers(), model.token_cost)
+        self.inputs = InputProcessor(model)
+        self._batcher = UpdateBatcher(asyncio.get_running_loop())
+        self.engine = Engine(model.runner, model.cache, self._batcher.after_step, model.proposers(), model.token_cost)
         self.engine.start()
 
-    def resolve(self, options: Options, held: dict[str, Any]) -> Options:
-        """The options with their defaults and a seed, from which the same reply can be made again."""
-        return resolve(options, held, self.model.defaults).over(Options(seed=secrets.randbits(63)))
+    @property
+    def can_share_kv(self) -> bool:
+        return self.model.cache.capabilities.can_share
 
-    def start(self, job: Job, owner: str, session: str, *, replay: Sequence[int] = (), alone: bool = False) -> Reply:
-        """Start a reply, or carry one on after the tokens in `replay`."""
-        prompt, options, tracker, search = job.prompt, job.options, job.new_detokenizer(), job.beam_search(replay)
-        said = "".join(tracker.push(token).text for token in replay)
+    def resolve_options(self, options: Options, inherited: dict[str, Any]) -> Options:
+        """Fill in inherited options, defaults and a seed. The result is enough to generate the same reply again."""
+        return resolve(options, inherited, self.model.defaults).over(Options(seed=secrets.randbits(63)))
+
+    def start(
+        self, job: Job, owner: str, session: str, *, replay: Sequence[int] = (), alone: bool = False
+    ) -> ReplyStream:
+        """Start a reply, or resume one after the tokens in `replay`.
+
+        With `alone`, no other sequence shares its batch until its next token has been sampled.
+        """
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
-        position = len(prompt.tokens) + len(replay)
-        meter = Meter(self.metrics, len(prompt.tokens), is_reply=job.max_tokens > 0, is_carried_on=bool(replay))
-        reply = Reply(tracker, self.model.vocabulary, criterion, self._courier, self.engine.wake, position, meter)
-        if job.validator:
-            reply.check_with(job.validator.find_error, said)
+        listener, stream = self._open_stream(job, criterion, replay)
+        prompt, options, search = job.prompt, job.options, job.beam_search(replay)
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         score_prompt = None
         if options.prompt_logprobs is not None:
             listed = prompt.tokens[prompt.hidden :]
-            reply.begin_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
+            listener.expect_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
         if options.scores_prompt and prompt.hidden + 1 < len(prompt.tokens):
             score_prompt = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
         self.engine.add(
@@ -61,7 +70,7 @@ class Generator:
                 session=session,
                 sampling=SamplingParams(**options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)),
                 criterion=criterion,
-                listener=reply,
+                listener=listener,
                 replay=() if search else tuple(replay),
                 run_alone=alone,
                 shared_length=prompt.shared,
@@ -73,25 +82,48 @@ class Generator:
                 search=search,
             )
         )
-        return reply
+        return stream
 
-    def read(self, prompt: Prompt, owner: str, session: str, part: Literal["history", "typing", "whole"]) -> None:
-        """Read a prompt ahead. Unless it is `whole`, its last message's end is left out, as more will be typed."""
+    def prefetch(self, prompt: Prompt, owner: str, session: str, part: Literal["history", "typing", "whole"]) -> None:
+        """Prefill a likely prompt while the engine is idle.
+
+        Unless `part` is "whole", the last message's final token and the template's closing tokens are left out, because
+        more text will be typed there.
+        """
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
         cache_key = CacheKey(self._salt(owner), session, prompt.shared, "background" if part == "history" else "unsent")
-        if tokens and not self.model.prompts.template.for_encoder:  # each word changes all that an encoder has made
+        # An encoder is bidirectional, so the KV of a partial prompt would be of no use.
+        if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders))
 
-    def read_system_prompt(self) -> None:
+    def prefetch_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
-        if tokens and self.model.cache.capabilities.can_share:
+        if tokens and self.can_share_kv:
             self.engine.prefetch(Prefetch(tokens, CacheKey(NO_SALT, NO_SESSION, len(tokens), "background")))
 
     def close(self) -> None:
         self.engine.close()
         if image_encoder := self.model.prompts.multimodal.image_encoder:
             image_encoder.close()
+
+    def _open_stream(
+        self, job: Job, criterion: StoppingCriterion, replay: Sequence[int]
+    ) -> tuple[ReplyListener, ReplyStream]:
+        """A reply's two sides, connected: the listener for the engine, and the stream for the caller."""
+
+        def interrupt() -> None:
+            criterion.interrupt()
+            self.engine.wake()
+
+        detokenizer = job.new_detokenizer()
+        usage = UsageCounter(len(job.prompt.tokens))
+        replayed_text = replay_tokens(replay, detokenizer, usage)
+        backpressure = Backpressure(self.engine.wake)
+        meter = ReplyMeter(self.metrics, is_prompt_only=job.max_tokens == 0, is_resumed=bool(replay))
+        stream = ReplyStream(backpressure, meter, interrupt, job.validator, replayed_text)
+        listener = ReplyListener(detokenizer, self.model.vocabulary, usage, backpressure, self._batcher, stream.receive)
+        return listener, stream
 
     def _salt(self, owner: str) -> bytes:
         return hashlib.sha256(f"{self.model.fingerprint} {owner}".encode()).digest()

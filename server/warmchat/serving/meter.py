@@ -1,34 +1,38 @@
-"""Counts one reply in the metrics."""
+"""Records one reply in the Prometheus metrics."""
 
 import time
 
-from warmchat.engine.sequence import Counts
 from warmchat.metrics import Metrics
+from warmchat.serving.updates import ReplyEnd
 
 
-class Meter:
-    """Make it as the reply starts, and use it on the event loop."""
+class ReplyMeter:
+    """Create it when the reply starts, since latencies count from then, and use it on the event loop."""
 
-    def __init__(self, metrics: Metrics, prompt_tokens: int, *, is_reply: bool, is_carried_on: bool) -> None:
-        self._metrics, self._prompt_tokens = metrics, prompt_tokens
-        self._is_reply, self._is_carried_on = is_reply, is_carried_on
-        self._last, self._has_spoken = time.monotonic(), False
+    def __init__(self, metrics: Metrics, *, is_prompt_only: bool, is_resumed: bool) -> None:
+        self._metrics = metrics
+        self._is_prompt_only = is_prompt_only
+        self._is_resumed = is_resumed
+        self._previous_at = time.monotonic()
+        self._has_generated = False
 
-    def count_token(self, chosen_at: float) -> None:
-        metrics = self._metrics
-        if self._has_spoken:
-            metrics.inter_token.observe(chosen_at - self._last)
-        elif not self._is_carried_on:
-            metrics.first_token.observe(chosen_at - self._last)
-        self._last, self._has_spoken = chosen_at, True
-        metrics.generated.inc()
+    def record_token(self, sampled_at: float) -> None:
+        """Tokens count as they come, so that rates are current and a resumed reply's tokens never count twice."""
+        if self._has_generated:
+            self._metrics.inter_token.observe(sampled_at - self._previous_at)
+        elif not self._is_resumed:
+            self._metrics.first_token.observe(sampled_at - self._previous_at)
+        self._previous_at = sampled_at
+        self._has_generated = True
+        self._metrics.generated.inc()
 
-    def count_end(self, reason: str, counts: Counts) -> None:
-        metrics = self._metrics
-        if self._has_spoken or reason == "stop":  # or else the prompt was never read to its end
-            metrics.reused.inc(counts.cached or 0)
-            metrics.computed.inc(self._prompt_tokens - (counts.cached or 0))
-        metrics.proposed.inc(counts.proposed)
-        metrics.accepted.inc(counts.accepted)
-        if self._is_reply:
-            metrics.turns.labels(reason).inc()
+    def record_end(self, end: ReplyEnd) -> None:
+        metrics, usage = self._metrics, end.usage
+        finished_prefill = self._has_generated or end.finish_reason == "stop"
+        if finished_prefill:
+            metrics.reused.inc(usage.cached_tokens)
+            metrics.computed.inc(usage.computed_tokens)
+        metrics.proposed.inc(usage.proposed_tokens)
+        metrics.accepted.inc(usage.accepted_tokens)
+        if not self._is_prompt_only:
+            metrics.turns.labels(end.finish_reason).inc()

@@ -10,11 +10,12 @@ from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Send
 from warmchat.protocol.messages import text_of
+from warmchat.serving.generator import Generator
 from warmchat.serving.job import Job
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, held_along, place, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
-from warmchat.sessions.services import Services
+from warmchat.settings import Settings
 from warmchat.store.interface import Meta
 
 TURN_BYTES = 64  # what is remembered of a turn, beside its key
@@ -30,8 +31,8 @@ class AdmittedTurn:
 
 
 class Admission:
-    def __init__(self, services: Services, log: SessionLog, send: Send) -> None:
-        self._services, self._log, self._send = services, log, send
+    def __init__(self, settings: Settings, generator: Generator, log: SessionLog, send: Send) -> None:
+        self._settings, self._generator, self._log, self._send = settings, generator, log, send
         self._arrived = time.time()
         self._digest = hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
 
@@ -44,31 +45,34 @@ class Admission:
 
     async def draft(self, tokenizer_cache: TokenizerCache, *, admitted: bool = False) -> AdmittedTurn:
         """A send that was `admitted` by an earlier draft is not held to the size limit again."""
-        settings, generator = self._services.settings, self._services.generator
+        settings, generator, model = self._settings, self._generator, self._generator.model
         send, is_fixed = self._send, settings.system_prompt is not None
         placement = place(self._log.transcript, send, send.turn, reply=send.reply, system_is_fixed=is_fixed)
         last = placement.path[-1]
-        meta = self._log.meta or Meta(generator.model.name, self._arrived, self._arrived)
+        meta = self._log.meta or Meta(model.name, self._arrived, self._arrived)
         added = [*placement.added, last] if self._send.reply else placement.added
         size = meta.size + len(self._send.turn) + TURN_BYTES
         size += sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
         if size > settings.max_session and not admitted:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
-        meta = replace(meta, model=generator.model.name, updated=time.time(), head=last["id"], size=size)
+        meta = replace(meta, model=model.name, updated=time.time(), head=last["id"], size=size)
         owner = self._log.key.owner
-        await self._services.check_images(owner, send.images(), tokenizer_cache)
+        await generator.inputs.check_images(owner, send.images(), tokenizer_cache)
         if not (send.reply or send.options.scores_prompt):
-            generator.model.prompts.check(send.options)
+            model.prompts.check(send.options)
             return AdmittedTurn(placement, meta, None)
         # The date is the session's, so that midnight does not change the prompt's beginning.
-        options, today = generator.resolve(send.options, held_along(placement.path)), date.fromtimestamp(meta.created)
-        job = await self._services.build_job(owner, placement.path, options, today, tokenizer_cache, reply=send.reply)
+        options, today = (
+            generator.resolve_options(send.options, held_along(placement.path)),
+            date.fromtimestamp(meta.created),
+        )
+        job = await generator.inputs.build_job(owner, placement.path, options, today, tokenizer_cache, reply=send.reply)
         prompt = job.prompt
         record = TurnRecord(
             options=options.given(),
             date=today.isoformat(),
-            model=generator.model.fingerprint,
+            model=model.fingerprint,
             prompt=prompt_digest(prompt),
             prompt_tokens=len(prompt.tokens),
             opening_length=len(text_of(last)),

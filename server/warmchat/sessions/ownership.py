@@ -56,7 +56,8 @@ class Ownership:
         return self._watcher is not None and not self._watcher.done()
 
     def run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
-        turn, held = Turn(self._services, self._log, self._sockets.publish), ExitStack()
+        turn = Turn(self._services.generator, self._services.quarantine, self._log, self._sockets.publish)
+        held = ExitStack()
         held.enter_context(self._services.quota.turn(self._log.key, accepted=True))
         if turn.key == self._unwanted or turn.was_cancelled:
             turn.cancel()
@@ -78,7 +79,7 @@ class Ownership:
             self._own = None
             self._changed()
 
-        self._own = (turn, self._services.spawn(run()))
+        self._own = (turn, self._services.tasks.spawn(run()))
         self._own[1].add_done_callback(finish)
         self._changed()
 
@@ -98,7 +99,7 @@ class Ownership:
     def watch(self) -> None:
         """Keep an eye on a turn that runs elsewhere, for as long as anyone here cares about it."""
         if self._is_awaited() and not self.is_watching:
-            self._watcher = self._services.spawn(self._watch())
+            self._watcher = self._services.tasks.spawn(self._watch())
             self._watcher.add_done_callback(lambda _: self._changed())
 
     def nudge(self) -> None:

@@ -14,7 +14,8 @@ from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import held_along, place
-from warmchat.sessions.services import Services, cache_name
+from warmchat.sessions.services import Services
+from warmchat.sessions.session_kv import cache_name
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class ReadAhead:
     def resume(self, delay: float = AFTER_TURN_SECONDS) -> None:
         is_wanted = self._attached and not (self._services.settings.no_read_ahead or self._log.running_turn)
         if is_wanted and (self._task is None or self._task.done()):
-            self._task = self._services.spawn(self._follow(delay))
+            self._task = self._services.tasks.spawn(self._follow(delay))
 
     async def _follow(self, delay: float) -> None:
         await asyncio.sleep(delay)
@@ -74,7 +75,7 @@ class ReadAhead:
             )
             is_text = typed is not None and not typed.is_empty
             if prompt:
-                self._services.generator.read(
+                self._services.generator.prefetch(
                     prompt, self._log.key.owner, self._name, "typing" if is_text else "history"
                 )
             while typed is not None or self._typed is not None:
@@ -85,22 +86,22 @@ class ReadAhead:
                 await asyncio.sleep(min(pause, started + gap if now < started + gap else now + BUILD_SECONDS / 2) - now)
             if self._typed is typed:
                 if prompt and is_text:
-                    self._services.generator.read(prompt, self._log.key.owner, self._name, "whole")
+                    self._services.generator.prefetch(prompt, self._log.key.owner, self._name, "whole")
                 return
 
     async def _build(self, typed: Prepare | None) -> Prompt | None:
-        services, meta = self._services, self._log.meta
+        settings, generator, meta = self._services.settings, self._services.generator, self._log.meta
         wanted: Input = typed or Prepare(options=self._options)
         if wanted.is_empty:
             if not meta:
                 return None
             wanted = wanted.model_copy(update={"content": PLACEHOLDER, "messages": None})
         try:
-            placement = place(self._log.transcript, wanted, system_is_fixed=services.settings.system_prompt is not None)
+            placement = place(self._log.transcript, wanted, system_is_fixed=settings.system_prompt is not None)
             today = date.fromtimestamp(meta.created) if meta else date.today()
-            options = services.generator.resolve(wanted.options, held_along(placement.path))
-            await services.check_images(self._log.key.owner, wanted.images(), self._tokenizer_cache)
-            return await services.build_prompt(
+            options = generator.resolve_options(wanted.options, held_along(placement.path))
+            await generator.inputs.check_images(self._log.key.owner, wanted.images(), self._tokenizer_cache)
+            return await generator.inputs.build_prompt(
                 self._log.key.owner, placement.path, options, today, self._tokenizer_cache
             )
         except Refusal as refusal:

@@ -24,7 +24,7 @@ class Sessions:
         self._services = services
         self._open: dict[SessionKey, Session] = {}
         if ttl := services.settings.session_ttl:
-            services.spawn(self._expire(ttl))
+            services.tasks.spawn(self._expire(ttl))
 
     @contextmanager
     def use(self, key: SessionKey) -> Iterator[Session]:
@@ -44,7 +44,7 @@ class Sessions:
     def open(self) -> None:
         """The model has loaded, so turns can run."""
         for work in (self._renew_leases(), self._adopt_orphans(), self._hear_deletions()):
-            self._services.spawn(work)
+            self._services.tasks.spawn(work)
 
     async def close(self) -> None:
         """Stop the running turns, and hand them over to whichever server comes for them."""
@@ -54,7 +54,7 @@ class Sessions:
             async with asyncio.timeout(STOP_SECONDS):
                 await asyncio.gather(*(session.suspend() for session in self._open.values()))
                 await services.journal.drain()
-        await services.stop()
+        await services.tasks.stop()
         closing = asyncio.create_task(asyncio.to_thread(services.close_generator))
         await asyncio.wait([closing], timeout=FLUSH_SECONDS)
         with suppress(TimeoutError, StoreUnavailable):
@@ -92,7 +92,7 @@ class Sessions:
     async def _hear_deletions(self) -> None:
         def forget(key: SessionKey) -> None:
             if not (key in self._open and self._open[key].is_generating):  # that one hears of it for itself
-                self._services.spawn(self._services.forget(key))
+                self._services.tasks.spawn(self._services.forget(key))
 
         while True:
             with suppress(StoreUnavailable):

@@ -14,6 +14,7 @@ from warmchat.sessions.ownership import Ownership
 from warmchat.sessions.read_ahead import ReadAhead
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
+from warmchat.sessions.tasks import retrieve_exception
 from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnavailable
 
 Result = TypeVar("Result")
@@ -70,7 +71,7 @@ class Session:
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
         """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
-        admission = Admission(self._services, self._log, send)
+        admission = Admission(self._services.settings, self._services.generator, self._log, send)
 
         async def accept() -> None:
             if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
@@ -139,9 +140,9 @@ class Session:
                 raise StoreUnavailable(CHANGED)
 
         self.hold()
-        writing = self._services.spawn(persist())
+        writing = self._services.tasks.spawn(persist())
         writing.add_done_callback(lambda _: self.release())
-        writing.add_done_callback(lambda _: writing.cancelled() or writing.exception())  # its caller may be gone
+        writing.add_done_callback(retrieve_exception)  # its caller may be gone
         # A caller that leaves now must not leave a reply interrupted for nothing, or a turn started and not run.
         return await asyncio.shield(writing)
 
@@ -212,7 +213,7 @@ class Session:
         else:
             self._log.doubt()
             self._sockets.close(Close.DELETED, "the session was deleted")
-            self._services.spawn(self._follow_deletion())
+            self._services.tasks.spawn(self._follow_deletion())
 
     def _carry_on(self) -> None:
         self._read_ahead.resume()
@@ -228,13 +229,13 @@ class Session:
             return
         if self._log.in_doubt and self._sockets and not self._repairing:
             self._repairing = True
-            self._services.spawn(self._repair())
+            self._services.tasks.spawn(self._repair())
         self._restart_timer(SETTLE_SECONDS if self._log.seq else 0, self._settle)
 
     def _restart_timer(self, seconds: float, action: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._services.spawn(action()))
+        self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._services.tasks.spawn(action()))
 
     async def _repair(self) -> None:
         """The sockets that stay attached must learn what the store holds, as soon as it can be asked."""

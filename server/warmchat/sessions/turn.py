@@ -10,17 +10,21 @@ from dataclasses import asdict, replace
 from datetime import date
 from typing import Any
 
+from warmchat.engine.stopping import Reason
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
 from warmchat.protocol.transcript import extended
+from warmchat.serving.generator import Generator
 from warmchat.serving.job import Job
-from warmchat.serving.reply import End, Reply, Update
+from warmchat.serving.stream import ReplyStream
+from warmchat.serving.updates import ReplyEnd, ReplyUpdate
+from warmchat.serving.usage import TokenUsage
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.record import TurnRecord, prompt_digest
-from warmchat.sessions.services import Services, cache_name
+from warmchat.sessions.session_kv import cache_name
 from warmchat.store.interface import Meta
 
 log = logging.getLogger(__name__)
@@ -31,9 +35,11 @@ Deliver = Callable[[Iterable[Frame]], asyncio.Future[None]]
 class Turn:
     """The running turn of `session_log`, of which it is the only writer until it returns."""
 
-    def __init__(self, services: Services, session_log: SessionLog, publish: Callable[[Frame], None]) -> None:
+    def __init__(
+        self, generator: Generator, quarantine: asyncio.Lock, session_log: SessionLog, publish: Callable[[Frame], None]
+    ) -> None:
         assert session_log.meta and session_log.meta.running and session_log.running_turn
-        self._services, self._log, self._publish = services, session_log, publish
+        self._generator, self._quarantine, self._log, self._publish = generator, quarantine, session_log, publish
         self._meta: Meta = session_log.meta
         self._record = TurnRecord(**session_log.meta.running)
         self.was_cancelled = self._record.cancelled
@@ -44,7 +50,7 @@ class Turn:
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
         self._committed = len(self._tokens)
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
-        self._reply: Reply | None = None
+        self._stream: ReplyStream | None = None
         self._deliver: Deliver | None = None
         self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -55,8 +61,8 @@ class Turn:
     def cancel(self) -> None:
         if not self.cancelled:
             self._cancelled.set_result(None)
-        if self._reply:
-            self._reply.cancel()
+        if self._stream:
+            self._stream.cancel()
 
     async def generate(self, job: Job, deliver: Deliver | None = None) -> None:
         """`deliver` sends logits to the socket that asked for them."""
@@ -68,21 +74,21 @@ class Turn:
     async def recover(self, tokenizer_cache: TokenizerCache, *, blameless: bool = False) -> None:
         """A `blameless` turn stopped for a reason that is known not to be its server's death."""
         log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
-        self._services.generator.metrics.takeovers.inc()
+        self._generator.metrics.takeovers.inc()
         suspected = not blameless and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)
-            await self._give_up(End("error", "the server kept stopping while it ran this turn"))
+            await self._give_up("error", "the server kept stopping while it ran this turn")
             return
         if not suspected:
             await self._amend(recovered_at=len(self._tokens), tried_alone=False)
         job = await self._same_job(tokenizer_cache)
         if job is None:
-            await self._give_up(End("cancelled"))
+            await self._give_up("cancelled")
         elif not suspected:
             await self.generate(job)
         else:
-            async with self._services.quarantine:
+            async with self._quarantine:
                 await self._amend(tried_alone=True)
                 self._start(job, alone=True)
                 while (running := await self._advance()) and self._committed == self._record.recovered_at:
@@ -96,22 +102,27 @@ class Turn:
 
     async def _same_job(self, tokenizer_cache: TokenizerCache) -> Job | None:
         """The job that the reply began as, unless the model, template, system prompt or context has changed."""
-        record, model, path = self._record, self._services.generator.model, self._log.transcript.path(self._meta.head)
+        record, model, path = self._record, self._generator.model, self._log.transcript.path(self._meta.head)
         if record.reply:
             path[-1] = {**path[-1], "content": text_of(path[-1])[: record.opening_length]}
             path[-1].pop("reasoning", None)
         try:
             today, owner = date.fromisoformat(record.date), self._log.key.owner
-            job = await self._services.build_job(owner, path, self._options, today, tokenizer_cache, reply=record.reply)
+            job = await self._generator.inputs.build_job(
+                owner, path, self._options, today, tokenizer_cache, reply=record.reply
+            )
         except Refusal:
             return None
         same = (model.fingerprint, prompt_digest(job.prompt)) == (record.model, record.prompt)
         return job if same and len(job.prompt.tokens) + len(self._tokens) < model.context else None
 
-    async def _give_up(self, end: End) -> None:
+    async def _give_up(self, reason: Reason, error: str | None = None) -> None:
+        """End the turn with what is stored, without running it again."""
+        usage = TokenUsage(self._record.prompt_tokens, completion_tokens=len(self._tokens))
+        end = ReplyEnd(reason, usage, error)
         if self._record.reply:  # the engine counts only those that it runs
-            self._services.generator.metrics.turns.labels(end.told_reason).inc()
-        await self._store(Update(end=end))
+            self._generator.metrics.turns.labels(end.finish_reason).inc()
+        await self._store(ReplyUpdate(end=end))
 
     async def _amend(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
@@ -119,13 +130,13 @@ class Turn:
 
     def _start(self, job: Job, *, alone: bool) -> None:
         key = self._log.key
-        self._reply = self._services.generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
+        self._stream = self._generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
         if self.cancelled:
-            self._reply.cancel()
+            self._stream.cancel()
 
     async def _advance(self) -> bool:
-        assert self._reply
-        update = await self._reply.next()
+        assert self._stream
+        update = await self._stream.next()
         if update.status:
             self._publish({"type": "status", "turn": self.key, **update.status})
         if update.logits and self._deliver:
@@ -134,7 +145,7 @@ class Turn:
         await self._store(update)
         return update.end is None
 
-    async def _store(self, update: Update) -> None:
+    async def _store(self, update: ReplyUpdate) -> None:
         if update.tokens and self._first_token_ms is None:
             self._first_token_ms = self._elapsed_ms()
         self._tokens += update.tokens
@@ -159,21 +170,15 @@ class Turn:
                 self._publish(Refusal("internal", update.end.error).frame(self.key))
             await self._log.write([*entries, (done, None)], self._meta_after(message), patient=True)
             figures = {**message.get("usage", {}), **message.get("timing", {})} if self._record.reply else {}
-            log.info("A turn has ended", extra=self.labels | {"reason": update.end.told_reason, **figures})
+            log.info("A turn has ended", extra=self.labels | {"reason": update.end.finish_reason, **figures})
         elif entries:
             await self._log.write(entries, patient=True)
 
-    def _finished(self, last: Update, end: End) -> Message:
+    def _finished(self, last: ReplyUpdate, end: ReplyEnd) -> Message:
         message: Message = {
             **extended(self._message, last.text, last.reasoning),
-            "reason": end.told_reason,
-            "usage": {
-                "prompt_tokens": self._record.prompt_tokens,
-                "cached_tokens": end.counts.cached or 0,
-                "completion_tokens": len(self._tokens),
-                "proposed_tokens": end.counts.proposed,
-                "accepted_tokens": end.counts.accepted,
-            },
+            "reason": end.finish_reason,
+            "usage": end.usage.for_message(),
             "timing": {"first_token_ms": self._first_token_ms, "total_ms": self._elapsed_ms()},
         }
         if end.calls:
@@ -196,7 +201,7 @@ class Turn:
             updated=time.time(),
             size=self._meta.size + len("".join(said).encode()),
             usage=dict(usage),
-            cache={"host": socket.gethostname(), "device": self._services.generator.model.runner.device},
+            cache={"host": socket.gethostname(), "device": self._generator.model.runner.device},
             running=None,
         )
 

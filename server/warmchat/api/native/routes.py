@@ -43,7 +43,7 @@ def _guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) ->
 
     async def respond(request: Request) -> Response:
         backend = backend_of(request)
-        if reason := foreign_reason(request, backend.services.settings, has_auth=backend.auth.required):
+        if reason := foreign_reason(request, backend.settings, has_auth=backend.auth.required):
             return error_response(backend, 403, "forbidden", reason)
         try:
             return await handler(request, backend, backend.auth.identify(bearer_token(request)).name)
@@ -98,7 +98,7 @@ async def _new_title(request: Request, backend: Backend) -> str:
         if len(body := body + piece) > LARGEST_BODY:
             raise Refusal("invalid", f"the body is over {LARGEST_BODY} bytes")
     fields = JSON.decode(body.decode("utf-8-sig", "replace"))
-    return Rename.parse(cleaned(fields, backend.services.settings.max_nesting)).title
+    return Rename.parse(cleaned(fields, backend.settings.max_nesting)).title
 
 
 @_guarded

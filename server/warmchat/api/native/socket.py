@@ -34,7 +34,7 @@ class Fatal(Exception):
 class Connection:
     def __init__(self, websocket: WebSocket, codec: Codec, backend: Backend) -> None:
         self._websocket, self._codec, self._backend = websocket, codec, backend
-        self._settings = settings = backend.services.settings
+        self._settings = settings = backend.settings
         self.outbox = Outbox(websocket, codec, settings.max_backlog, settings.heartbeat, backend.metrics)
         self._turn: str | None = None  # of the frame being handled
         self._early: list[str | bytes] = []
@@ -100,7 +100,7 @@ class Connection:
                         self._keep_for_later(await self._receive())
         if backend.failed:
             raise Fatal(Close.TRY_AGAIN, "the model could not be loaded")
-        model, settings = backend.services.generator.model, self._settings
+        model, settings = backend.model, self._settings
         limits = {"context": model.context, "frame_bytes": settings.max_frame, "session_bytes": settings.max_session}
         limits |= {"frames_per_second": settings.max_frame_rate, "turns": settings.max_turns}
         self.outbox.server_fields = {

@@ -11,21 +11,21 @@ from warmchat.api.openai.messages import Gathered, verbosity_hint, with_hint
 from warmchat.api.openai.options import HABITS, Translation
 from warmchat.api.openai.scores import logprobs_of
 from warmchat.protocol.messages import TokenScore
-from warmchat.serving.reply import Update
-from warmchat.sessions.answers import Answer, Answers, Question, answering
+from warmchat.serving.updates import ReplyUpdate
+from warmchat.sessions.completions import Completion, CompletionOutput, CompletionRequest, run_completion
 
 IGNORED = HABITS | {"store", "prediction"}  # a prediction is only a hint for speed
 
 
-def _question(api_call: ApiCall, request: Fields) -> tuple[Question, dict[str, str]]:
-    services = api_call.backend.services
-    is_fixed = services.settings.system_prompt is not None
+def _parse_request(api_call: ApiCall, request: Fields) -> tuple[CompletionRequest, dict[str, str]]:
+    settings = api_call.backend.settings
+    is_fixed = settings.system_prompt is not None
     gathered = Gathered(system_is_fixed=is_fixed)
     for message in request.each("messages"):
         gathered.add_chat(message)
     if not gathered.messages:
         raise invalid("messages", "expected at least one message")
-    ours = Translation(request, services.generator.model)
+    ours = Translation(request, api_call.backend.model)
     for field in ("max_tokens", "max_completion_tokens"):
         ours.put("max_tokens", request.any(field), field)
     ours.tools(nested=True)
@@ -36,22 +36,22 @@ def _question(api_call: ApiCall, request: Fields) -> tuple[Question, dict[str, s
     path = with_hint(gathered.messages, verbosity_hint(request))
     request.only("functions", [])
     count = request.take("n", int)
-    if count is not None and not 1 <= count <= services.settings.max_turns:
-        raise invalid("n", f"expected 1 to {services.settings.max_turns} (--max-turns)")
+    if count is not None and not 1 <= count <= settings.max_turns:
+        raise invalid("n", f"expected 1 to {settings.max_turns} (--max-turns)")
     request.finish(IGNORED)
-    return Question(api_call.owner, path, ours.options(), gathered.images, count or 1), ours.names
+    return CompletionRequest(api_call.owner, path, ours.options(), gathered.images, count or 1), ours.names
 
 
-class Completion:
-    def __init__(self, api_call: ApiCall, answers: Answers) -> None:
-        self._api_call, self._answers = api_call, answers
-        self._model = api_call.backend.services.generator.model
+class ChatRenderer:
+    def __init__(self, api_call: ApiCall, completion: Completion) -> None:
+        self._api_call, self._completion = api_call, completion
+        self._model = api_call.backend.model
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self._model.name}
 
     async def whole(self) -> dict[str, Any]:
-        async for _ in self._answers.updates():
+        async for _ in self._completion.updates():
             pass
-        choices = [{"index": index, **self._choice(answer)} for index, answer in enumerate(self._answers.all)]
+        choices = [{"index": index, **self._choice(output)} for index, output in enumerate(self._completion.outputs)]
         return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     async def stream(self, count: int, *, with_usage: bool) -> None:
@@ -63,43 +63,46 @@ class Completion:
 
         for index in range(count):  # the SDKs' helpers need to meet the choices in order
             await send(index, {"role": "assistant", "content": ""})
-        async for index, update in self._answers.updates():
+        async for index, update in self._completion.updates():
             if delta := _delta(update):
                 await send(index, delta, self._logprobs(update.scores))
             elif update.status:
                 await self._api_call.events([])
             if update.end:
-                await send(index, {}, reason=update.end.told_reason)
+                await send(index, {}, reason=update.end.finish_reason)
         if with_usage:
             await self._api_call.event(head | {"choices": [], "usage": self._usage()})
 
-    def _choice(self, answer: Answer) -> dict[str, Any]:
-        assert answer.end
-        message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
-        if answer.reasoning:
-            message["reasoning_content"] = answer.reasoning
-        if answer.end.calls:
-            message |= {"content": answer.text or None, "tool_calls": answer.end.calls}
-        return {"message": message, "logprobs": self._logprobs(answer.scores), "finish_reason": answer.end.told_reason}
+    def _choice(self, output: CompletionOutput) -> dict[str, Any]:
+        assert output.end
+        message: dict[str, Any] = {"role": "assistant", "content": output.text, "refusal": None}
+        if output.reasoning:
+            message["reasoning_content"] = output.reasoning
+        if output.end.calls:
+            message |= {"content": output.text or None, "tool_calls": output.end.calls}
+        return {
+            "message": message,
+            "logprobs": self._logprobs(output.scores),
+            "finish_reason": output.end.finish_reason,
+        }
 
     def _logprobs(self, scores: list[TokenScore]) -> dict[str, Any] | None:
-        if self._answers.options.logprobs is None:
+        if self._completion.options.logprobs is None:
             return None
         return {"content": logprobs_of(scores, self._model.vocabulary), "refusal": None}
 
     def _usage(self) -> dict[str, Any]:
-        answers = self._answers
-        made = sum(answer.tokens for answer in answers.all)
+        usage = self._completion.usage
         return {
-            "prompt_tokens": answers.prompt_tokens,
-            "completion_tokens": made,
-            "total_tokens": answers.prompt_tokens + made,
-            "prompt_tokens_details": {"cached_tokens": answers.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in answers.all)},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
-def _delta(update: Update) -> dict[str, Any]:
+def _delta(update: ReplyUpdate) -> dict[str, Any]:
     delta: dict[str, Any] = {"content": update.text} if update.text or update.scores else {}
     if update.reasoning:
         delta["reasoning_content"] = update.reasoning
@@ -111,11 +114,11 @@ def _delta(update: Update) -> dict[str, Any]:
 async def complete(api_call: ApiCall) -> dict[str, Any] | None:
     request = Fields(api_call.body)
     is_streamed, with_usage = request.take("stream", bool), request.inner("stream_options").take("include_usage", bool)
-    question, names = _question(api_call, request)
+    completion_request, names = _parse_request(api_call, request)
     with renamed(names | {"content": "messages"}):
-        async with answering(api_call.backend.services, question) as answers:
-            completion = Completion(api_call, answers)
+        async with run_completion(api_call.backend.services, completion_request) as completion:
+            renderer = ChatRenderer(api_call, completion)
             if not is_streamed:
-                return await completion.whole()
-            await completion.stream(question.count, with_usage=bool(with_usage))
+                return await renderer.whole()
+            await renderer.stream(completion_request.n, with_usage=bool(with_usage))
     return None

@@ -24,7 +24,7 @@ STREAM_HEADERS = PRIVATE | {"Content-Type": "text/event-stream; charset=utf-8", 
 
 def identify(connection: HTTPConnection) -> Identity:
     backend = backend_of(connection)
-    if reason := foreign_reason(connection, backend.services.settings, has_auth=backend.auth.required):
+    if reason := foreign_reason(connection, backend.settings, has_auth=backend.auth.required):
         raise ApiError(403, "forbidden", reason)
     return backend.auth.identify(bearer_token(connection))
 
@@ -84,7 +84,7 @@ class ApiCall:
 
     async def read(self) -> None:
         self.owner = identify(self.request).name
-        settings, data = self.backend.services.settings, bytearray()
+        settings, data = self.backend.settings, bytearray()
         async for piece in self.request.stream():
             data += piece
             if len(data) > settings.max_frame:

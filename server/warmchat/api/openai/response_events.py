@@ -9,9 +9,9 @@ from warmchat.api.openai.errors import ApiError
 from warmchat.api.openai.scores import logprobs_of
 from warmchat.protocol.messages import Call, TokenScore
 from warmchat.serving.model import LoadedModel
-from warmchat.serving.reply import Update
-from warmchat.sessions.answers import Answers
+from warmchat.serving.updates import ReplyUpdate
 from warmchat.sessions.chains import PREFIX, ResponseId
+from warmchat.sessions.completions import Completion
 
 Event = dict[str, Any]
 
@@ -19,9 +19,9 @@ Event = dict[str, Any]
 class ResponseEvents:
     """Send each event before asking for the next, as it shares its parts with the response."""
 
-    def __init__(self, own_id: ResponseId, echo: dict[str, Any], answers: Answers, model: LoadedModel) -> None:
-        options = answers.options
-        self._answers, self._vocabulary = answers, model.vocabulary
+    def __init__(self, own_id: ResponseId, echo: dict[str, Any], completion: Completion, model: LoadedModel) -> None:
+        options = completion.options
+        self._completion, self._vocabulary = completion, model.vocabulary
         self._numbers = itertools.count()
         self._output: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None
@@ -50,7 +50,7 @@ class ResponseEvents:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
 
-    def take(self, update: Update) -> Iterator[Event]:
+    def take(self, update: ReplyUpdate) -> Iterator[Event]:
         self._scores += update.scores
         if update.reasoning:
             yield from self._write("reasoning", update.reasoning)
@@ -64,22 +64,21 @@ class ResponseEvents:
                 yield from self._call(call)
 
     def finish(self) -> None:
-        answers = self._answers
-        is_cut = any(each.end and each.end.reason == "length" for each in answers.all)
-        made, thought = sum(each.tokens for each in answers.all), sum(each.reasoning_tokens for each in answers.all)
+        usage = self._completion.usage
+        is_cut = any(output.end and output.end.reason == "length" for output in self._completion.outputs)
         self.response |= {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "completed_at": None if is_cut else int(time.time()),
             "usage": {
-                "input_tokens": answers.prompt_tokens,
+                "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": answers.cached_tokens,
-                    "cache_write_tokens": answers.prompt_tokens - answers.cached_tokens,
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": usage.computed_tokens,
                 },
-                "output_tokens": made,
-                "output_tokens_details": {"reasoning_tokens": thought},
-                "total_tokens": answers.prompt_tokens + made,
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
             },
         }
 

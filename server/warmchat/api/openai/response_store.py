@@ -15,7 +15,8 @@ from warmchat.protocol.messages import ROOT, Message
 from warmchat.sessions import chains
 from warmchat.sessions.chains import ResponseId
 from warmchat.sessions.log import SessionLog
-from warmchat.sessions.services import cache_name
+from warmchat.sessions.session_kv import cache_name
+from warmchat.sessions.tasks import retrieve_exception
 from warmchat.store.interface import SessionKey, StoreUnavailable
 
 MOST_UNSTORED = 16
@@ -87,7 +88,7 @@ class ResponseStore:
             own["parent"], own["turn"], parent = parent, str(response), own["id"]
             if own["id"] != response.reply:
                 own.pop("response", None)
-        model = self._backend.services.generator.model.name
+        model = self._backend.model.name
         with self._backend.sessions.use(self._key(response)) as session:
             if not await session.amend(partial(chains.add, messages=linked, after=history.stored, model=model)):
                 raise previous_not_found()
@@ -102,8 +103,8 @@ class ResponseStore:
         """Once begun, it is finished even if the client hangs up."""
         if not (response := ResponseId.parse(text)) or not await self.find(text):
             return False
-        deleting = self._backend.services.spawn(self._delete(response))
-        deleting.add_done_callback(lambda _: deleting.cancelled() or deleting.exception())
+        deleting = self._backend.services.tasks.spawn(self._delete(response))
+        deleting.add_done_callback(retrieve_exception)
         await asyncio.shield(deleting)
         return True
 

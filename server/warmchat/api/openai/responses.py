@@ -17,8 +17,8 @@ from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.history import system_message
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
-from warmchat.sessions.answers import Answers, Question, answering
 from warmchat.sessions.chains import ResponseId, check_size, size_of
+from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
 from warmchat.sessions.services import Services
 
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
@@ -59,23 +59,16 @@ def _path(request: ResponseRequest, history: History, inputs: list[Message]) -> 
     return path if request.generate or (path and path[-1]["role"] in ("user", "tool")) else [*path, UNASKED]
 
 
-def _reply(own_id: ResponseId, answers: Answers, response: dict[str, Any]) -> Message:
+def _reply(own_id: ResponseId, completion: Completion, response: dict[str, Any]) -> Message:
     reply = Message(id=own_id.reply, parent="", turn="", role="assistant", content="", reason="stop", response=response)
-    made = proposed = accepted = 0
-    if answers.all and (end := (answer := answers.all[0]).end):
-        reply["content"], reply["reason"] = answer.text, end.told_reason
-        made, proposed, accepted = answer.tokens, end.counts.proposed, end.counts.accepted
-        if answer.reasoning:
-            reply["reasoning"] = answer.reasoning
-        if end.calls:
-            reply["tool_calls"] = end.calls
-    reply["usage"] = {
-        "prompt_tokens": answers.prompt_tokens,
-        "cached_tokens": answers.cached_tokens,
-        "completion_tokens": made,
-        "proposed_tokens": proposed,
-        "accepted_tokens": accepted,
-    }
+    for output in completion.outputs:  # one, or none for a request that only warms the cache
+        assert output.end
+        reply["content"], reply["reason"] = output.text, output.end.finish_reason
+        if output.reasoning:
+            reply["reasoning"] = output.reasoning
+        if output.end.calls:
+            reply["tool_calls"] = output.end.calls
+    reply["usage"] = completion.usage.for_message()
     return reply
 
 
@@ -94,7 +87,7 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
     # Deleting a stored response frees the KV of all that goes on from it, stored or not.
     holder = own_id if request.store and not history.stored else history.anchor
     cache = kept.cache_name(holder) if holder else NO_SESSION
-    question = Question(
+    completion_request = CompletionRequest(
         owner,
         path,
         request.options,
@@ -106,15 +99,15 @@ async def create(services: Services, kept: ResponseStore, owner: str, fields: Fi
     )
     with renamed(request.names | {"content": "input", "messages": "input"}), ExitStack() as afterwards:
         if holder:
-            afterwards.callback(lambda: services.spawn(kept.tidy(holder)))
-        async with answering(services, question) as answers:
-            events = ResponseEvents(own_id, request.echo, answers, services.generator.model)
+            afterwards.callback(lambda: services.tasks.spawn(kept.tidy(holder)))
+        async with run_completion(services, completion_request) as completion:
+            events = ResponseEvents(own_id, request.echo, completion, services.generator.model)
             await emit(events.begin())
             try:
-                async for _, update in answers.updates():
+                async for _, update in completion.updates():
                     await emit(events.take(update))
                 events.finish()
-                messages = [*inputs.messages, _reply(own_id, answers, events.response)]
+                messages = [*inputs.messages, _reply(own_id, completion, events.response)]
                 if request.store:
                     await kept.store(own_id, history, messages)
                 else:

@@ -24,7 +24,7 @@ OTHERS = (
 
 
 async def _models(api_call: ApiCall) -> dict[str, Any]:
-    name, wanted = api_call.backend.services.generator.model.name, api_call.request.path_params.get("name")
+    name, wanted = api_call.backend.model.name, api_call.request.path_params.get("name")
     model = {"id": name, "object": "model", "created": 0, "owned_by": "warmchat"}
     if wanted and wanted != name:
         raise ApiError(404, "model_not_found", f"this server's one model is {name}", "model")

@@ -14,7 +14,7 @@ THINK, END_THINK, CALL, END_CALL = TAGS = ("<think>", "</think>", "<tool_call>",
 ID_LENGTH = 9  # Mistral's templates insist on this many letters and digits
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     text: str = ""
     reasoning: str = ""
 
@@ -25,10 +25,10 @@ class Parser(Protocol):
     calls: list[Call]
     special_tokens: Collection[str]  # the special tokens that it wants spelled out
 
-    def push(self, text: str) -> Piece: ...
+    def push(self, text: str) -> Delta: ...
 
-    def finish(self, *, is_whole: bool) -> Piece:
-        """What is still held. Unless the reply `is_whole`, an unfinished call is dropped."""
+    def finish(self, *, is_complete: bool) -> Delta:
+        """What is still held. Unless the reply `is_complete`, an unfinished call is dropped."""
 
 
 class Trimmer:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from warmchat.output.parsers.markup import CALL, END_CALL, END_THINK, TAGS, THINK, Piece, Trimmer, new_call
+from warmchat.output.parsers.markup import CALL, END_CALL, END_THINK, TAGS, THINK, Delta, Trimmer, new_call
 from warmchat.output.stops import first_overhang
 from warmchat.protocol.messages import Call
 from warmchat.protocol.tools import Tool
@@ -39,24 +39,24 @@ class TagParser:
         # A state takes what it can from `_held`, and says whether another state should have a go.
         self._state: Callable[[], bool] = {"undecided": self._begin, "reasoning": self._think}.get(start, self._speak)
 
-    def push(self, text: str) -> Piece:
+    def push(self, text: str) -> Delta:
         self._held += text
         while self._state():
             pass
-        piece, self._text, self._reasoning = Piece(self._text, self._reasoning), "", ""
+        piece, self._text, self._reasoning = Delta(self._text, self._reasoning), "", ""
         return piece
 
-    def finish(self, *, is_whole: bool) -> Piece:
+    def finish(self, *, is_complete: bool) -> Delta:
         held, self._held = self._held, ""
         if self._state == self._think:
-            return Piece(reasoning=self._thought.push(held))
+            return Delta(reasoning=self._thought.push(held))
         if self._state == self._call:
-            return Piece(self._speech.held + CALL + held) if is_whole and not self._take(held) else Piece()
-        if self._state == self._hold_bare and is_whole and self._take(held, known_only=True):
-            return Piece()
-        if not is_whole and self._begins_call(held.lstrip()):
-            return Piece()
-        return Piece(self._speech.held + held if held or not self.calls else "")
+            return Delta(self._speech.held + CALL + held) if is_complete and not self._take(held) else Delta()
+        if self._state == self._hold_bare and is_complete and self._take(held, known_only=True):
+            return Delta()
+        if not is_complete and self._begins_call(held.lstrip()):
+            return Delta()
+        return Delta(self._speech.held + held if held or not self.calls else "")
 
     def _begins_call(self, held: str) -> bool:
         if self._state == self._hold_bare:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from warmchat.output.parsers.markup import Piece, Trimmer, new_call
+from warmchat.output.parsers.markup import Delta, Trimmer, new_call
 from warmchat.protocol.messages import Call
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -19,9 +19,9 @@ class TransformersParser:
         self._thought, self._speech = Trimmer(), Trimmer()
         self._body = ""  # of the call being written
 
-    def push(self, text: str) -> Piece:
+    def push(self, text: str) -> Delta:
         if self._parser is None:
-            return Piece(self._speech.push(self._specials.sub("", text)))
+            return Delta(self._speech.push(self._specials.sub("", text)))
         try:
             return self._sort(self._parser.feed(text))
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -29,15 +29,15 @@ class TransformersParser:
             body, self._parser, self._body = self._body, None, ""
             return self.push(body)
 
-    def finish(self, *, is_whole: bool) -> Piece:
-        if self._parser is None or (self._body and not is_whole):
-            return Piece()
+    def finish(self, *, is_complete: bool) -> Delta:
+        if self._parser is None or (self._body and not is_complete):
+            return Delta()
         try:
             return self._sort(self._parser.finalize()[1])
         except (ValueError, LookupError, TypeError, RecursionError):
-            return Piece(self._speech.push(self._specials.sub("", self._body)))
+            return Delta(self._speech.push(self._specials.sub("", self._body)))
 
-    def _sort(self, events: list[dict[str, Any]]) -> Piece:
+    def _sort(self, events: list[dict[str, Any]]) -> Delta:
         text = reasoning = ""
         for event in events:
             chunk = self._specials.sub("", event.get("text", ""))
@@ -51,7 +51,7 @@ class TransformersParser:
                 self._body = ""
             else:
                 self._body += chunk
-        return Piece(text, reasoning)
+        return Delta(text, reasoning)
 
 
 def _function(call: Any) -> Any:

@@ -1,0 +1,52 @@
+"""What a reply's stream yields."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from warmchat.engine.stopping import Reason
+from warmchat.protocol.messages import Call, PromptScore, TokenScore
+from warmchat.serving.usage import TokenUsage
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyEnd:
+    reason: Reason  # the engine's
+    usage: TokenUsage
+    error: str | None = None
+    calls: list[Call] = field(default_factory=list)
+    prompt_scores: list[PromptScore] | None = None
+
+    @property
+    def finish_reason(self) -> Reason | Literal["tool_calls"]:
+        """The reason as clients and metrics see it."""
+        return "tool_calls" if self.calls and self.reason == "stop" else self.reason
+
+
+@dataclass(slots=True)
+class ReplyUpdate:
+    """What is new in a reply.
+
+    Replaying `tokens` through the detokenizer gives exactly `text` and `reasoning`, apart from held-back text that the
+    end releases. Resuming a reply relies on this.
+    """
+
+    text: str = ""
+    reasoning: str = ""
+    tokens: list[int] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    logits: list[dict[str, Any]] = field(default_factory=list)  # the fields of `logits` frames
+    content_start: int = 0  # the index in `tokens` after the last token that produced reasoning
+    status: dict[str, Any] | None = None
+    end: ReplyEnd | None = None
+    posted_at: float = 0.0  # by `time.monotonic`, on the engine's thread
+
+    def extend(self, later: "ReplyUpdate") -> None:
+        if later.content_start:
+            self.content_start = len(self.tokens) + later.content_start
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tokens += later.tokens
+        self.scores += later.scores
+        self.logits += later.logits
+        self.status = later.status
+        self.end = later.end

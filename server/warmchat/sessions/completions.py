@@ -1,0 +1,150 @@
+"""Runs a request/response API's replies. Unlike turns they are not logged, and they stop when their client leaves."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from datetime import date
+
+from warmchat.cache.interface import NO_SESSION
+from warmchat.prompt.history import openai_history
+from warmchat.prompt.tokenizer import TokenizerCache
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import ImageUrl, Message, TokenScore
+from warmchat.protocol.options import Options
+from warmchat.serving.generator import Generator
+from warmchat.serving.job import Job
+from warmchat.serving.stream import ReplyStream
+from warmchat.serving.updates import ReplyEnd, ReplyUpdate
+from warmchat.serving.usage import TokenUsage, request_usage
+from warmchat.sessions.services import Services
+from warmchat.sessions.tasks import retrieve_exception
+from warmchat.store.interface import SessionKey
+
+
+@dataclass(frozen=True, slots=True)
+class CompletionRequest:
+    owner: str
+    path: Sequence[Message]  # goes into the prompt in this order
+    options: Options
+    images: Sequence[tuple[str, ImageUrl]] = ()  # those not checked before, each with its field's name
+    n: int = 1  # the number of replies; with 0, the prompt is only prefilled
+    cache_name: str = NO_SESSION  # of the session whose deletion frees the KV
+    tokenizer_cache: TokenizerCache | None = None
+    today: date = field(default_factory=date.today)
+
+
+class CompletionOutput:
+    """Accumulates one reply."""
+
+    def __init__(self, stream: ReplyStream, end_tokens: Collection[int]) -> None:
+        self._stream = stream
+        self._end_tokens = end_tokens
+        self.text = ""
+        self.reasoning = ""
+        self.scores: list[TokenScore] = []
+        self.end: ReplyEnd | None = None
+
+    @property
+    def usage(self) -> TokenUsage:
+        assert self.end
+        return self.end.usage
+
+    async def next(self) -> ReplyUpdate:
+        """The next update, with the scores of content tokens only. Raises `Refusal` if the reply fails."""
+        update = await self._stream.next()
+        if update.end and update.end.reason not in ("stop", "length"):
+            raise Refusal("internal", update.end.error or "the reply was broken off")
+        update.scores = [each for each in update.scores[update.content_start :] if each["id"] not in self._end_tokens]
+        self.text += update.text
+        self.reasoning += update.reasoning
+        self.scores += update.scores
+        self.end = update.end
+        return update
+
+
+class Completion:
+    """A request's `n` replies. Get one from `run_completion`."""
+
+    def __init__(self, generator: Generator, request: CompletionRequest, options: Options, cleanup: ExitStack) -> None:
+        self._generator = generator
+        self._request = request
+        self._cleanup = cleanup
+        self.options = options  # resolved
+        self.outputs: list[CompletionOutput] = []
+        self._jobs: list[Job] = []
+        self._prefill: CompletionOutput | None = None  # of a prompt-only job that runs before the replies
+
+    @property
+    def usage(self) -> TokenUsage:
+        """Available once `updates` has ended."""
+        first = self._prefill or self.outputs[0]
+        return request_usage(first.usage, [output.usage for output in self.outputs])
+
+    async def start(self, tokenizer_cache: TokenizerCache) -> None:
+        """Build every job before starting any, so that a refused request does no work in the engine."""
+        request, seed = self._request, self.options.seed or 0
+        await self._generator.inputs.check_images(request.owner, request.images, tokenizer_cache)
+        for index in range(request.n):
+            options = Options(seed=seed + index if seed < 2**62 else seed - index).over(self.options)
+            self._jobs.append(await self._build_job(options, tokenizer_cache, reply=True))
+        # Only finished pages are shared, so replies that started together would each prefill the whole prompt.
+        shares_prefill = request.n > 1 and self._generator.can_share_kv
+        if shares_prefill or request.n == 0:
+            self._prefill = self._start_job(await self._build_job(self.options, tokenizer_cache, reply=False))
+        else:
+            self.outputs = [self._start_job(job) for job in self._jobs]
+
+    async def updates(self) -> AsyncIterator[tuple[int, ReplyUpdate]]:
+        """Each update with its reply's index, until all replies have ended."""
+        if self._prefill:
+            while not self._prefill.end:
+                update = await self._prefill.next()
+                if update.status:
+                    yield 0, update
+            self.outputs = [self._start_job(job) for job in self._jobs]
+        if len(self.outputs) == 1:
+            while not self.outputs[0].end:
+                yield 0, await self.outputs[0].next()
+            return
+        waiting = {_next_update(output): index for index, output in enumerate(self.outputs)}
+        self._cleanup.callback(lambda: [task.cancel() for task in waiting])
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                index = waiting.pop(task)
+                yield index, task.result()
+                if not self.outputs[index].end:
+                    waiting[_next_update(self.outputs[index])] = index
+
+    async def _build_job(self, options: Options, tokenizer_cache: TokenizerCache, *, reply: bool) -> Job:
+        request = self._request
+        return await self._generator.inputs.build_job(
+            request.owner, request.path, options, request.today, tokenizer_cache, openai_history, reply=reply
+        )
+
+    def _start_job(self, job: Job) -> CompletionOutput:
+        stream = self._generator.start(job, self._request.owner, self._request.cache_name)
+        self._cleanup.callback(stream.cancel)
+        return CompletionOutput(stream, job.end_tokens)
+
+
+def _next_update(output: CompletionOutput) -> asyncio.Task[ReplyUpdate]:
+    task = asyncio.create_task(output.next())
+    task.add_done_callback(retrieve_exception)  # only the first failure is raised
+    return task
+
+
+@asynccontextmanager
+async def run_completion(services: Services, request: CompletionRequest) -> AsyncIterator[Completion]:
+    """Start the replies, or raise `Refusal`. Each counts as a turn in the quota, and leaving the block cancels them."""
+    with ExitStack() as cleanup:
+        for _ in range(max(1, request.n)):
+            # The quota counts by session. No real session's id has a space.
+            cleanup.enter_context(services.quota.turn(SessionKey(request.owner, f" {secrets.token_hex(8)}")))
+        tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(request.owner, request.path)
+        options = services.generator.resolve_options(request.options, {})
+        completion = Completion(services.generator, request, options, cleanup)
+        await completion.start(tokenizer_cache)
+        yield completion
