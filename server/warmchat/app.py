@@ -33,7 +33,8 @@ Loader = Callable[[Settings, Callable[[str, int, int], None]], LoadedModel]
 
 
 def _load_model(settings: Settings, progress: Callable[[str, int, int], None]) -> LoadedModel:
-    from warmchat.serving.loading import load_model  # torch takes seconds to import, and sockets are waiting
+    # Imported late, because torch takes seconds to import and sockets are already waiting.
+    from warmchat.serving.loading import load_model
 
     return load_model(settings, progress)
 
@@ -47,14 +48,17 @@ async def _open_store(settings: Settings) -> Store:
 async def _start_engine(backend: Backend, load: Loader) -> None:
     model: Future[LoadedModel] = Future()
 
+    def report_progress(stage: str, done: int, total: int) -> None:
+        backend.progress = (stage, done, total)
+
     def work() -> None:
         if model.set_running_or_notify_cancel():
             try:
-                model.set_result(load(backend.settings, lambda *state: setattr(backend, "progress", state)))
+                model.set_result(load(backend.settings, report_progress))
             except Exception as error:
                 model.set_exception(error)
 
-    # A daemon, so that a download does not hold up an exit.
+    # A daemon thread, so that a download does not delay the process's exit.
     threading.Thread(target=work, name="load", daemon=True).start()
     generator = Generator(await asyncio.wrap_future(model), backend.metrics)
     backend.services.set_generator(generator)

@@ -13,16 +13,16 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.first_token = self._histogram("first_token", "Time to a reply's first token.", FIRST_TOKEN_BUCKETS)
         self.inter_token = self._histogram("inter_token", "Time between a reply's tokens.", INTER_TOKEN_BUCKETS)
-        self.reused = self._counter("reused_tokens", "Prompt tokens that needed no computing.")
-        self.computed = self._counter("computed_tokens", "Prompt tokens that were computed while a turn waited.")
-        self.generated = self._counter("generated_tokens", "Tokens of replies.")
-        self.proposed = self._counter("proposed_tokens", "Guesses that were checked.")
-        self.accepted = self._counter("accepted_tokens", "Guesses that were right.")
+        self.reused = self._counter("reused_tokens", "Prompt tokens whose KV was reused from the cache.")
+        self.computed = self._counter("computed_tokens", "Prompt tokens that were prefilled while a turn waited.")
+        self.generated = self._counter("generated_tokens", "Tokens generated for replies.")
+        self.proposed = self._counter("proposed_tokens", "Draft tokens that were verified.")
+        self.accepted = self._counter("accepted_tokens", "Draft tokens that were accepted.")
         self.turns = self._counter("turns", "Replies that have ended.", "reason")
-        self.takeovers = self._counter("takeovers", "Replies carried on after their server stopped or lost its lease.")
+        self.takeovers = self._counter("takeovers", "Replies resumed after their server stopped or lost its lease.")
         self.errors = self._counter("errors", "Errors sent to clients.", "api", "code")
         self.closes = self._counter("socket_closes", "Session sockets that the server closed.", "code")
-        for reason in REASONS:  # or a rate would miss the first of each
+        for reason in REASONS:  # start each series at 0, or `rate()` would miss its first increment
             self.turns.labels(reason)
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:

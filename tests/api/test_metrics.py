@@ -11,7 +11,8 @@ async def test_native_turns_and_chat_completions_count_what_their_usage_says(sta
     server = await start_server(runner)
     wire = await Wire.open(server, "private-name")
     usages = [(await wire.turn(text, max_tokens=60))["usage"] for text in ("say " + "one two " * 5, "hello")]
-    request = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}  # so no guesses, which its usage omits
+    # One token, so there are no draft tokens, which its usage omits.
+    request = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
     chat = (await server.http.post("/v1/chat/completions", json=request)).json()["usage"]
     usages.append(chat | chat["prompt_tokens_details"])
     kinds = ("prompt", "cached", "completion", "proposed", "accepted")

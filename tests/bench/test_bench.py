@@ -67,7 +67,7 @@ async def test_a_server_can_be_its_own_peer_without_reading_from_its_own_cache(s
 
 async def test_the_warm_scenarios_measure_what_they_say(start_server, peer, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "REST_SECONDS", 0)
-    monkeypatch.setattr(keeping_warm, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(keeping_warm, "IDLE_SECONDS", 0.01)
     monkeypatch.setattr(keeping_warm, "ROTATION", 8)
     monkeypatch.setattr(reading_ahead, "TURNS", 2)
     monkeypatch.setattr(read_ahead, "PAUSE_SECONDS", 0.002)

@@ -87,7 +87,7 @@ async def test_dropped_connections_lose_and_repeat_nothing(server):
 
 @pytest.mark.parametrize("log_kept", [True, False], ids=["resumed", "snapshot"])
 async def test_a_send_whose_answer_was_lost_runs_once(server, monkeypatch, log_kept):
-    monkeypatch.setattr(session, "SETTLE_SECONDS", 60 if log_kept else 0)
+    monkeypatch.setattr(session, "IDLE_SECONDS", 60 if log_kept else 0)
     async with Proxy(server.port) as proxy, connect(proxy.url, "s") as chat:
         proxy.deaf = True
         sending = asyncio.create_task(chat.send("say once"))

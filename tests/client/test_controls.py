@@ -22,7 +22,7 @@ CALL = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
 
 @pytest.mark.parametrize("log_kept", [True, False], ids=["resumed", "snapshot"])
 async def test_reasoning_arrives_once_and_missed_scores_are_owned_up_to(start_server, monkeypatch, log_kept):
-    monkeypatch.setattr(session, "SETTLE_SECONDS", 60 if log_kept else 0)
+    monkeypatch.setattr(session, "IDLE_SECONDS", 60 if log_kept else 0)
     server = await start_server()
     server.runner.pause_at = 12
     said, pieces = "<think>hmm, hmm, hmm</think>Yes", {"reasoning": "", "text": ""}
@@ -68,7 +68,7 @@ async def test_logits_need_a_reader_and_its_error_ends_only_that_turn(start_serv
 
 
 async def test_a_prompt_is_scored_without_a_reply_though_the_answer_was_lost(start_server, monkeypatch):
-    monkeypatch.setattr(session, "SETTLE_SECONDS", 60)
+    monkeypatch.setattr(session, "IDLE_SECONDS", 60)
     server = await start_server()
     async with Proxy(server.port) as proxy, connect(proxy.url) as chat:
         await chat.send("first", reply=False)

@@ -16,7 +16,7 @@ from tests.support.servers import ServerProcess
 REPLICAS, CLIENTS = 3, 6
 FAULTS = ["kill", "pause", "kill", "redis", "roll", "kill", "pause", "kill", "redis", "pause", "kill", "roll"]
 PAUSE_SECONDS, OUTAGE_SECONDS = 9, 6  # both longer than the lease
-SETTLE_SECONDS = 3
+IDLE_SECONDS = 3
 LONGEST_SECONDS = 900
 
 
@@ -63,7 +63,7 @@ class Faults:
 
     async def _start(self, replica):
         await asyncio.to_thread(replica.start)
-        await asyncio.sleep(SETTLE_SECONDS)
+        await asyncio.sleep(IDLE_SECONDS)
 
     async def _note(self, kind, struck):
         await asyncio.sleep(0.5)  # pieces that were already on their way
@@ -82,7 +82,7 @@ async def run(folder, redis):
         faults = Faults(replicas, redis, talkers)
         async with asyncio.timeout(LONGEST_SECONDS), talkers.talking(front.url):
             for fault in FAULTS:
-                await asyncio.sleep(SETTLE_SECONDS)
+                await asyncio.sleep(IDLE_SECONDS)
                 await getattr(faults, fault)()
         wrong = await talkers.wrong_characters(front)
     logs = "".join(replica.log.read_text() for replica in replicas)

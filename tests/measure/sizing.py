@@ -41,7 +41,7 @@ async def talk(url, rng):
 
 
 async def measure(folder, redis):
-    session.SETTLE_SECONDS = 1
+    session.IDLE_SECONDS = 1
     settings = Settings(port=0, device="cpu", disk_cache=0, redis_url=redis.url, data_dir=folder)
     async with running_server(settings, None, load_model) as server:
         await server.backend.loading

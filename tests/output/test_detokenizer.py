@@ -13,12 +13,12 @@ from warmchat.output.vocabulary import Vocabulary
 
 
 def deltas(tokenizer, tokens, stops=(), **options):
-    tracker, pieces = Detokenizer(Vocabulary(tokenizer), stops, **options), []
+    detokenizer, pieces = Detokenizer(Vocabulary(tokenizer), stops, **options), []
     for token in tokens:
-        pieces.append(tracker.push(token).text)
-        if tracker.stopped:
+        pieces.append(detokenizer.push(token).text)
+        if detokenizer.stopped:
             break
-    return [piece for piece in [*pieces, tracker.finish().text] if piece]
+    return [piece for piece in [*pieces, detokenizer.finish().text] if piece]
 
 
 def until_stop(text, stops):
@@ -112,8 +112,8 @@ def test_the_work_for_a_token_does_not_grow_with_the_reply():
     tokenizer, decoded = byte_fallback(), []
     vocabulary = Vocabulary(tokenizer)
     vocabulary._decode = lambda tokens: decoded.append(len(tokens)) or tokenizer.decode(tokens)
-    tracker = Detokenizer(vocabulary, ["no no no yes"])
+    detokenizer = Detokenizer(vocabulary, ["no no no yes"])
     for _ in range(2000):
-        tracker.push(tokenizer.token_to_id("▁no"))
+        detokenizer.push(tokenizer.token_to_id("▁no"))
     assert max(decoded) == 2
-    assert tracker.finish().text == "no no no"
+    assert detokenizer.finish().text == "no no no"

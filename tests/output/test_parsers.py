@@ -47,7 +47,7 @@ def parsed(parser, pieces, is_complete=True):
         (f"<tool_call>\n{ELEMENTS}\n</tool_call>", ("", "", [("look", {"city": "7", "days": 7})])),
     ],
 )
-def test_a_reply_is_sorted_the_same_however_it_is_cut(reply, expected):
+def test_a_reply_is_parsed_the_same_however_it_is_chunked(reply, expected):
     for size in (1, 2, 3, 7, len(reply)):
         pieces = [reply[start : start + size] for start in range(0, len(reply), size)]
         assert parsed(TagParser(TOOLS, "bare"), pieces) == expected
@@ -76,7 +76,7 @@ def test_without_tools_or_inside_json_a_call_is_text():
     assert parsed(TagParser(TOOLS, "first"), CALL + CALL) == ("", "", [OSLO, OSLO])
 
 
-DECLARED = {
+RESPONSE_TEMPLATE = {
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {
         "thinking": {"open": "[muse]", "close": "[/muse]"},
@@ -97,23 +97,29 @@ def tokenizer():
     return for_transformers(bytes_only())
 
 
-def declared(tokenizer, prefix):
-    return TransformersParser(tokenizer.get_response_parser(DECLARED, prefix=prefix), ["<s>", "<unk>"], may_call=True)
+def transformers_parser(tokenizer, prefix):
+    return TransformersParser(
+        tokenizer.get_response_parser(RESPONSE_TEMPLATE, prefix=prefix), ["<s>", "<unk>"], may_call=True
+    )
 
 
 @settings(max_examples=50)
 @given(st.text("ab [\n", max_size=6), st.text("ab [\n", max_size=6), st.integers(0, 2), st.booleans())
-def test_a_declared_markup_streams_as_transformers_parses_it_whole(tokenizer, thought, text, calls, opened):
+def test_a_response_template_streams_as_transformers_parses_it_whole(tokenizer, thought, text, calls, opened):
     prefix = "<|im_start|>assistant\n" + "[muse]" * opened
     pieces = [*"[muse]" * (not opened), *thought, *"[/muse]", *text, *["<s>", *'look{"city": "Oslo"}', "<unk>"] * calls]
-    whole = tokenizer.parse_response("".join(pieces), DECLARED, prefix=prefix)
+    whole = tokenizer.parse_response("".join(pieces), RESPONSE_TEMPLATE, prefix=prefix)
     expected = [(call["function"]["name"], call["function"]["arguments"]) for call in whole.get("tool_calls", ())]
-    assert parsed(declared(tokenizer, prefix), pieces) == (
+    assert parsed(transformers_parser(tokenizer, prefix), pieces) == (
         whole.get("content", ""),
         whole.get("thinking", ""),
         expected,
     )
 
 
-def test_a_malformed_declared_call_is_kept_as_text(tokenizer):
-    assert parsed(declared(tokenizer, ""), ["<s>", "look", "{oops", "<unk>", " more"]) == ("{oops more", "", [])
+def test_a_malformed_call_under_a_response_template_is_kept_as_text(tokenizer):
+    assert parsed(transformers_parser(tokenizer, ""), ["<s>", "look", "{oops", "<unk>", " more"]) == (
+        "{oops more",
+        "",
+        [],
+    )

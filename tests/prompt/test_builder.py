@@ -56,7 +56,7 @@ TEXTS = st.lists(PIECES, min_size=1, max_size=8).map("".join)
 
 
 @given(st.lists(TEXTS, min_size=1, max_size=5))
-def test_tokenising_by_stretches_equals_tokenising_the_whole(prompter, texts):
+def test_tokenising_by_spans_equals_tokenising_the_whole(prompter, texts):
     entries = [f"{'ua'[(len(texts) - index + 1) % 2]}:{text}" for index, text in enumerate(texts)]
     whole = prompter.tokenizer.apply_chat_template(path_of(*entries), add_generation_prompt=True)["input_ids"]
     assert prompter.build(*entries).tokens == whole
@@ -88,8 +88,8 @@ def test_a_models_own_think_tags_stay_tokens_and_a_users_do_not():
 def test_a_follow_up_tokenises_only_what_is_new():
     prompter, seen = Prompter(for_transformers(bytes_only())), []
     prompter.build("u:one", "a:two", "u:three")
-    plain = prompter.encoder._plain
-    prompter.encoder._plain = lambda text: seen.append(text) or plain(text)
+    plain = prompter.encoder._tokenize
+    prompter.encoder._tokenize = lambda text: seen.append(text) or plain(text)
     prompter.build("u:one", "a:two", "u:three", "a:four", "u:five")
     assert seen == ["<|im_start|>assistant\nfour<|im_end|>", "<|im_start|>user\nfive<|im_end|>"]
 

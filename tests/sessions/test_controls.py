@@ -1,4 +1,4 @@
-"""Steering and beam search, through a server."""
+"""Logits processors and beam search, through a server."""
 
 import asyncio
 
@@ -53,13 +53,13 @@ async def test_turns_with_different_options_in_one_batch_each_equal_generate(sta
         ({"word_bias": {"z": 100}, "max_tokens": 3}, "zzz"),
     ],
 )
-async def test_steering_shapes_the_text(start_server, options, expected):
+async def test_logits_processors_change_the_text(start_server, options, expected):
     wire = await Wire.open(await start_server(), binary=True)
     options = {"logit_bias": {bytes_only().token_to_id("!"): 1}} | options  # MessagePack allows a number as a key
     assert (await wire.turn("say one, two, three", options=options))["content"] == expected
 
 
-async def test_a_bad_word_cannot_test_a_guess_at_the_servers_system_prompt(start_server):
+async def test_a_bad_word_cannot_probe_the_servers_system_prompt(start_server):
     wire = await Wire.open(await start_server(system_prompt="ZQ42"))
     reply = await wire.turn("say #", options={"bad_words": ["j" * 100, "ZQ42\nuser\nsay #\nassistant\n#"]})
     assert reply["content"] == "#"
@@ -72,7 +72,7 @@ async def test_options_that_leave_no_token_end_that_turn_alone(start_server):
     assert (await wire.turn("say hi"))["content"] == "hi"
 
 
-async def test_a_default_gives_way_to_an_option_that_it_clashes_with(start_server):
+async def test_a_default_yields_to_an_option_that_conflicts_with_it(start_server):
     wire = await Wire.open(await start_server(default_options={"stop": "1", "temperature": 100, "top_k": 200}))
     assert (await wire.turn("say [1]", options={"json_schema": {}, "beams": 2}))["content"] == "[1]"
 
@@ -94,7 +94,7 @@ async def test_defaults_that_could_never_work_stop_the_start(start_tiny):
         },
     ],
 )
-async def test_a_steered_reply_is_carried_on_after_a_restart_as_if_nothing_had_happened(start_server, options):
+async def test_a_reply_with_a_logits_processor_resumes_unchanged_after_a_restart(start_server, options):
     server = await start_server(Parrot(delay=0.005))
     wire = await Wire.open(server)
     turn = await wire.start("go", max_tokens=70, options=options)

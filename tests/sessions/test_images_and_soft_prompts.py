@@ -1,4 +1,4 @@
-"""Embeddings that stand in for tokens, through a real server and against transformers."""
+"""Placeholder embeddings, through a real server and against transformers."""
 
 import numpy as np
 import pytest

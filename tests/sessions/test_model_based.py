@@ -106,7 +106,7 @@ async def cold_text(server, messages, message):
 @pytest.mark.parametrize("seed", range(3))
 async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_store, seed, monkeypatch, tmp_path):
     monkeypatch.setattr(handover, "PACE_SECONDS", 0.002)
-    monkeypatch.setattr(session, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(session, "IDLE_SECONDS", 0.01)
     # The pool holds one context for three sessions, so evictions and preemptions are constant.
     small = {"context": 256, "kv_memory": "256KB", "max_frame_rate": 10_000, **each_store}
     if seed:  # and it reads ahead, speculates and has lower tiers

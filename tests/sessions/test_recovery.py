@@ -43,7 +43,7 @@ async def resumed(server, wire):
     return again
 
 
-async def test_a_reply_carries_on_exactly_through_a_kill_and_a_clean_stop(tmp_path, each_store):
+async def test_a_reply_resumes_exactly_through_a_kill_and_a_clean_stop(tmp_path, each_store):
     with parrot_process(tmp_path, each_store) as server:
         expected, wire = await undisturbed(server), await Wire.open(server)
         turn = await some_way_in(wire)
@@ -94,7 +94,7 @@ async def test_held_text_and_half_a_character_survive_a_restart(start_server):
     assert (await wire.done(turn))["content"] == wire.text(turn) == text
 
 
-async def test_clean_stops_cast_no_suspicion(start_server):
+async def test_clean_stops_are_not_counted_as_crashes(start_server):
     server = await start_server(delay=0.05)
     wire = await Wire.open(server)
     turn = await wire.start("x" * 2000)

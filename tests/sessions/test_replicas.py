@@ -153,7 +153,7 @@ async def test_a_turn_is_not_missed_while_a_subscription_is_away(replica, redis_
     assert await other.done(reply["turn"]) == reply
 
 
-async def test_a_dead_replicas_reply_is_carried_on_though_no_socket_comes(replica, redis_server, tmp_path):
+async def test_a_dead_replicas_reply_is_resumed_though_no_socket_comes(replica, redis_server, tmp_path):
     there = await replica()
     with parrot_process(tmp_path, {"redis_url": redis_server.url}) as here:
         wire = await Wire.open(here)
@@ -243,7 +243,7 @@ async def test_another_model_keeps_the_conversation_and_cancels_the_reply_with_i
 
 
 async def test_a_deletion_reaches_a_replica_that_no_longer_has_the_session_open(replica, monkeypatch):
-    monkeypatch.setattr("warmchat.sessions.session.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("warmchat.sessions.session.IDLE_SECONDS", 0)
     here, there = await replica(), await replica()
     wire = await Wire.open(here)
     await wire.turn("say hi")

@@ -45,7 +45,7 @@ async def test_a_cursor_from_a_deleted_session_never_splices_into_its_successor(
     assert [message["content"] for message in again.ready["messages"]] == ["say new", "new"]
 
 
-async def test_the_log_keeps_two_turns_and_at_rest_one_event(server, monkeypatch):
+async def test_the_log_keeps_two_turns_and_when_idle_one_event(server, monkeypatch):
     wire = await Wire.open(server)
     for number in range(4):
         await wire.turn("talk", turn=f"t{number}")
@@ -54,7 +54,7 @@ async def test_the_log_keeps_two_turns_and_at_rest_one_event(server, monkeypatch
         "t3",
     ]
     assert not (await Wire.open(server, cursor=wire.events[0]["cursor"])).ready["resumed"]
-    monkeypatch.setattr(session, "SETTLE_SECONDS", 0.05)
+    monkeypatch.setattr(session, "IDLE_SECONDS", 0.05)
     lone = await Wire.open(server, "lone")
     await lone.turn("talk")
     await lone.socket.close()

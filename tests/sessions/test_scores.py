@@ -11,7 +11,14 @@ from tests.support.wire import Wire
 from warmchat.engine.scheduler import MAX_SCORED_TOKENS
 
 QUESTION = "Rain falls on the old roof and runs into the street. " * 12
-STEERED = {"temperature": 0.3, "top_k": 2, "seed": 1, "repetition_penalty": 2, "logit_bias": {"50": 3}, "min_tokens": 8}
+PROCESSED = {
+    "temperature": 0.3,
+    "top_k": 2,
+    "seed": 1,
+    "repetition_penalty": 2,
+    "logit_bias": {"50": 3},
+    "min_tokens": 8,
+}
 
 
 def scores_of(wire, turn):
@@ -30,7 +37,7 @@ async def logits_until_done(wire):
 async def test_all_scores_are_the_models_own_warm_or_cold_whatever_the_options(start_tiny, tiny_llama, binary):
     server = await start_tiny()
     wire, watcher = await Wire.open(server, binary=binary), await Wire.open(server)
-    for sampling in ({"temperature": 0}, STEERED):
+    for sampling in ({"temperature": 0}, PROCESSED):
         options = {"logprobs": 3, "prompt_logprobs": 3, "logits": True, "prompt_logits": True, **sampling}
         turn = await wire.start(QUESTION, parent="root", max_tokens=8, options=options)
         frames, done = await logits_until_done(wire), wire.events[-1]
@@ -70,10 +77,10 @@ async def test_speculation_changes_no_token_and_no_score_under_penalties(start_s
         options = {"draft_tokens": drafts, "logprobs": 1, "frequency_penalty": 2, "presence_penalty": 2}
         turn = await wire.start("say " + "ab" * 40, parent="root", max_tokens=60, options=options)
         said.append((await wire.done(turn), scores_of(wire, turn)))
-    (plain, plain_scores), (guessed, guessed_scores) = said
-    assert guessed["usage"]["accepted_tokens"] > 10
+    (plain, plain_scores), (speculated, speculated_scores) = said
+    assert speculated["usage"]["accepted_tokens"] > 10
     assert plain["content"].startswith("ab" * 19) and "ab" * 21 not in plain["content"]
-    assert (guessed["content"], guessed_scores) == (plain["content"], plain_scores)
+    assert (speculated["content"], speculated_scores) == (plain["content"], plain_scores)
 
 
 @pytest.mark.parametrize("tools", [None, [{"type": "function", "function": {"name": "f"}}]])

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from tests.output.test_parsers import DECLARED
+from tests.output.test_parsers import RESPONSE_TEMPLATE
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.tokenizers import CHATML, byte_fallback, bytes_only, for_transformers
@@ -61,7 +61,7 @@ async def test_a_call_comes_back_as_one_and_its_result_reuses_the_cache(start_se
     assert all(word in prompt for word in ("clock", "sunny")) and ("You can call" in prompt) == (template is None)
 
 
-async def test_held_options_follow_the_path_until_they_are_replaced(start_server):
+async def test_inherited_options_follow_the_path_until_they_are_replaced(start_server):
     server = await start_server(chat_template=WITH_TOOLS)
     wire = await Wire.open(server)
 
@@ -153,7 +153,7 @@ async def test_json_that_slips_through_the_grammar_ends_with_an_error(start_serv
 
 
 def test_a_schema_that_would_take_for_ever_to_check_is_given_up(monkeypatch):
-    monkeypatch.setattr(validation, "LONGEST_SECONDS", 0.05)
+    monkeypatch.setattr(validation, "MAX_SECONDS", 0.05)
     doubling = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": False}
     slow = {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a|aa)+$"}
     for schema in ({"$defs": doubling, "$ref": "#/$defs/0"}, {"allOf": [slow]}):
@@ -196,10 +196,10 @@ async def test_a_template_may_open_the_reasoning_and_a_schema_waits_for_its_end(
     assert (reply["reasoning"], reply["content"], reply["reason"]) == ("hm", '["a"]', "stop")
 
 
-async def test_a_tokenizer_that_declares_its_markup_is_parsed_by_it(start_server, tmp_path):
-    declaring = for_transformers(bytes_only(), WITH_TOOLS.replace("tool_call>", "call>"))
-    declaring.response_template = DECLARED
-    declaring.save_pretrained(tmp_path / "tokenizer")
+async def test_a_tokenizer_with_a_response_template_is_parsed_by_it(start_server, tmp_path):
+    with_template = for_transformers(bytes_only(), WITH_TOOLS.replace("tool_call>", "call>"))
+    with_template.response_template = RESPONSE_TEMPLATE
+    with_template.save_pretrained(tmp_path / "tokenizer")
     tokenizer, runner = AutoTokenizer.from_pretrained(tmp_path / "tokenizer"), Parrot()
     script = tokenizer.encode('[muse]hm[/muse]Wait<s>weather{"days": "2"}<unk><|im_end|>')
     runner.script = lambda tokens: script[tokens[::-1].index(2) - len("assistant\n")]

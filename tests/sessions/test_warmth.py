@@ -1,4 +1,4 @@
-"""Reading ahead, and staying warm, through the real server."""
+"""Read-ahead and cache reuse, through the real server."""
 
 import asyncio
 
@@ -27,8 +27,8 @@ def computed(reply):
     return reply["usage"]["prompt_tokens"] - reply["usage"]["cached_tokens"]
 
 
-async def settled(server, wire):
-    """Wait until all that the session wanted has been read."""
+async def prefetched(server, wire):
+    """Wait until every prefetch that the session wants has finished."""
     await wire.send("ping")
     await wire.expect("heartbeat")
     sessions = server.backend.sessions._open.values()
@@ -49,7 +49,7 @@ async def test_an_unchanged_send_after_a_pause_needs_no_forward_pass(start_warm)
     await wire.turn("say one")
     for text in ("say t", "say twelve", "say tw", "say two"):
         await wire.send("prepare", content=text)
-    await settled(server, wire)
+    await prefetched(server, wire)
     server.runner.batches.clear()
     reply = await wire.turn("say two", max_tokens=1)
     assert (reply["content"], computed(reply), server.runner.batches) == ("t", 0, [])
@@ -59,7 +59,7 @@ async def test_text_that_differs_from_what_was_prepared_is_still_answered_rightl
     server = await start_warm()
     wire = await Wire.open(server)
     await wire.send("prepare", content="say two")
-    await settled(server, wire)
+    await prefetched(server, wire)
     reply = await wire.turn("say twins")
     assert (reply["content"], computed(reply)) == ("twins", len("ins") + CLOSING)
 
@@ -70,7 +70,7 @@ async def test_frames_that_queue_up_are_coalesced_before_tokenising(start_warm, 
     wire = await Wire.open(server)
     for length in range(1, 151):
         await wire.send("prepare", content="x" * length)
-    await settled(server, wire)
+    await prefetched(server, wire)
     assert len(builds) < 15
     assert computed(await wire.turn("x" * 150)) == 0
 
@@ -79,7 +79,7 @@ async def test_unsent_text_reaches_no_store_disk_or_other_session(start_warm, tm
     server, secret = await start_warm(), "my secret is that I like pineapple on pizza"
     typist, other, watcher = await Wire.open(server), await Wire.open(server, "other"), await Wire.open(server)
     await typist.send("prepare", content=secret)
-    await settled(server, typist)
+    await prefetched(server, typist)
     await watcher.send("ping")
     assert (await watcher.receive())["type"] == "heartbeat" and await server.stored("s") is None
     await asyncio.wrap_future(server.backend.services.generator.engine.forget("flush"))
@@ -101,13 +101,13 @@ async def test_a_bad_prepare_is_told_why_and_changes_nothing(start_warm):
     assert (await wire.turn("say ok"))["content"] == "ok"
 
 
-async def test_what_is_typed_during_a_reply_is_read_once_it_ends(start_warm):
+async def test_what_is_typed_during_a_reply_is_prefetched_once_it_ends(start_warm):
     server = await start_warm(delay=0.002)
     wire = await Wire.open(server)
     turn = await wire.start("talk", max_tokens=100)
     await wire.send("prepare", content="say next")
     await wire.done(turn)
-    await settled(server, wire)
+    await prefetched(server, wire)
     assert computed(await wire.turn("say next")) == 0
 
 
@@ -115,30 +115,30 @@ async def test_idle_time_repairs_a_history_that_the_template_rewrites(start_warm
     server = await start_warm(chat_template=REWRITING)
     wire = await Wire.open(server)
     await wire.turn("say a long reply", max_tokens=50)
-    await settled(server, wire)
+    await prefetched(server, wire)
     assert computed(await wire.turn("say b")) == len("say b") + CLOSING
     assert "A LONG REPLY" in server.runner.prompts[-1]
 
 
-async def test_idle_time_reads_a_trimmed_history(start_warm):
+async def test_idle_time_prefetches_a_trimmed_history(start_warm):
     server = await start_warm(context=400)
     wire, replies = await Wire.open(server), []
     for number in range(12):
         replies.append(await wire.turn(chr(97 + number), max_tokens=40))
-        await settled(server, wire)
+        await prefetched(server, wire)
     assert replies[-1]["dropped"] and {computed(reply) for reply in replies[1:]} == {1 + CLOSING}
 
 
 @pytest.mark.parametrize("disk", ["64MB", 0])
-async def test_attaching_to_a_cold_session_warms_it_from_disk_or_else_by_reading(start_warm, disk):
+async def test_attaching_to_a_cold_session_warms_it_from_disk_or_else_by_prefetching(start_warm, disk):
     server = await start_warm(disk_cache=disk)
     await (await Wire.open(server)).turn("x" * 500)
     await server.stop()
     server = await start_warm(disk_cache=disk)
     wire = await Wire.open(server)
-    await settled(server, wire)
-    read = sum(count for batch in server.runner.batches for _, count in batch)
-    assert read < 20 if disk else read > 500
+    await prefetched(server, wire)
+    prefilled = sum(count for batch in server.runner.batches for _, count in batch)
+    assert prefilled < 20 if disk else prefilled > 500
     assert computed(await wire.turn("say b")) == len("say b") + CLOSING
 
 
@@ -152,11 +152,11 @@ async def test_sessions_in_rotation_stay_warm_beyond_the_devices_memory(start_wa
             wire.drop()
 
 
-async def test_the_servers_system_prompt_is_read_once_for_everyone(start_warm):
+async def test_the_servers_system_prompt_is_prefilled_once_for_everyone(start_warm):
     server = await start_warm(system_prompt="Be kind. " * 30, api_key=["ann=a", "bob=b"])
     for token in "ab":
         wire = await Wire.open(server, token=token)
-        await settled(server, wire)
+        await prefetched(server, wire)
         assert computed(await wire.turn("say the same")) == len("say the same") + CLOSING
 
 

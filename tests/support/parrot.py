@@ -28,8 +28,8 @@ PARTS = CHATML.replace(
 )
 
 
-class Glance:
-    """A vision tower that makes two blank rows of any image. Its placeholder is `<s>`."""
+class BlankVision:
+    """A vision tower that turns any image into two zero embeddings. Its placeholder token is `<s>`."""
 
     token, tile_rows, side, closing, recipe = 1, 2, 512, "", ""
 
@@ -61,21 +61,21 @@ class Parrot(ScriptedRunner):
 
     def _next_token(self, tokens):
         starts = [index for index, token in enumerate(tokens) if token == self._start]
-        if len(starts) < 2 or (said := len(tokens) - starts[-1] - 1 - len("assistant\n")) < 0:
-            return 0  # a row of the prompt, which is being scored
-        if not said:
+        if len(starts) < 2 or (generated := len(tokens) - starts[-1] - 1 - len("assistant\n")) < 0:
+            return 0  # a prompt position that is being scored
+        if not generated:
             self.prompts.append(self._tokenizer.decode(tokens, skip_special_tokens=False))
-        while said == self.pause_at:
+        while generated == self.pause_at:
             self.paused = True
             time.sleep(0.005)
         self.paused = False
         request = self._tokenizer.decode(tokens[starts[-2] : starts[-1]]).partition("\n")[2][:-1]
-        if request == "raise" and said == 3:
+        if request == "raise" and generated == 3:
             raise RuntimeError("scripted failure")
-        if request == "die" and not said:
+        if request == "die" and not generated:
             os.kill(os.getpid(), signal.SIGKILL)
         if (reply := self.reply_to(request)) is not None:
-            return [*self._tokenizer.encode(reply).ids, *[self._end] * (said + 1)][said]
+            return [*self._tokenizer.encode(reply).ids, *[self._end] * (generated + 1)][generated]
         return babble(tokens, self._letters)
 
     def reply_to(self, request):
@@ -86,7 +86,7 @@ class Parrot(ScriptedRunner):
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
         multimodal = MultimodalInputs(
-            ImageEncoder(Glance(), "<s>", settings.max_image_pixels) if self.takes_images else None
+            ImageEncoder(BlankVision(), "<s>", settings.max_image_pixels) if self.takes_images else None
         )
         model = assemble(
             settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, multimodal

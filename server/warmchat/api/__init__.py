@@ -1,1 +1,1 @@
-"""The WebSocket endpoint, HTTP routes and access checks. Translation only."""
+"""The WebSocket endpoints, HTTP routes and access checks. Each API only parses, renders and maps errors."""

@@ -16,7 +16,7 @@ from warmchat.protocol.codecs import whole_characters
 from warmchat.settings import Settings, is_loopback
 
 DEFAULT_IDENTITY = "default"
-SHORTEST_SECRET = 32
+MIN_SECRET_LENGTH = 32
 
 
 class BadToken(Exception):
@@ -35,14 +35,14 @@ def bearer_token(connection: HTTPConnection) -> str | None:
 
 
 def _digest(key: str) -> bytes:
-    """Keys are looked up by digest, so the time that takes says nothing about them."""
+    """Keys are looked up by digest, so that the lookup's timing reveals nothing about them."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 def _api_keys(entries: list[str]) -> dict[bytes, str]:
     keys: dict[bytes, str] = {}
     for entry in entries:
-        # The padding of a bare base64 key is not a separator. Anything else that ends there is a name with no key.
+        # A trailing `=` is padding if the entry looks like base64. Otherwise the entry is a name whose key is missing.
         bare = "=" not in entry or (re.fullmatch(r"[\w+/-]{22,}={1,2}", entry) and len(entry) % 4 == 0)
         name, key = (DEFAULT_IDENTITY, entry) if bare else entry.split("=", 1)
         if not name or not re.fullmatch(r"[!-~]+", key):
@@ -57,8 +57,8 @@ def _jwt_key(settings: Settings) -> tuple[Any, list[str]] | None:
     if settings.jwt_secret is not None and settings.jwt_public_key:
         raise StartupError("give either --jwt-secret or --jwt-public-key, not both")
     if settings.jwt_secret is not None:
-        if len(settings.jwt_secret) < SHORTEST_SECRET or "-----BEGIN" in settings.jwt_secret:
-            raise StartupError(f"--jwt-secret: expected a shared secret of at least {SHORTEST_SECRET} characters")
+        if len(settings.jwt_secret) < MIN_SECRET_LENGTH or "-----BEGIN" in settings.jwt_secret:
+            raise StartupError(f"--jwt-secret: expected a shared secret of at least {MIN_SECRET_LENGTH} characters")
         return settings.jwt_secret, ["HS256", "HS384", "HS512"]
     if not settings.jwt_public_key:
         if settings.jwt_audience or settings.jwt_issuer:
@@ -71,7 +71,9 @@ def _jwt_key(settings: Settings) -> tuple[Any, list[str]] | None:
         raise StartupError(f"--jwt-public-key: cannot use {settings.jwt_public_key}: {cause}") from None
     if isinstance(key, rsa.RSAPublicKey):
         return key, ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]
-    return key, ["ES256", "ES384", "ES512"] if isinstance(key, ec.EllipticCurvePublicKey) else ["EdDSA"]
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return key, ["ES256", "ES384", "ES512"]
+    return key, ["EdDSA"]
 
 
 class Auth:

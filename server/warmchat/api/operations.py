@@ -12,7 +12,7 @@ from warmchat.api.scrape import CONTENT_TYPE, Scrape
 from warmchat.runners.interface import fast_parts
 from warmchat.store.interface import StoreUnavailable
 
-CHECK_SECONDS = 1.0  # a proxy takes a replica that answers /ready late for a frozen one
+CHECK_SECONDS = 1.0  # answer /ready in time even if the store hangs, or a proxy takes the replica for frozen
 
 
 async def health(request: Request) -> Response:

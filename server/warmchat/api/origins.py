@@ -1,4 +1,4 @@
-"""Keeps foreign pages away from the server."""
+"""Refuses requests from web pages of other origins."""
 
 from urllib.parse import urlsplit
 
@@ -20,9 +20,9 @@ def _host_name(host: str) -> str:
 
 
 def foreign_reason(connection: HTTPConnection, settings: Settings, *, has_auth: bool) -> str | None:
-    """Why this request is refused, if it is. The reason fits a close frame, and quotes nothing."""
+    """Why this request is refused, or None. The reason fits in a close frame and echoes nothing from the request."""
     host = connection.headers.get("host", "").lower()
-    # A page can point its own domain at 127.0.0.1. Its Origin then matches the Host, and only the Host gives it away.
+    # DNS rebinding: a page can point its own domain at 127.0.0.1. Its Origin then matches the Host, so check the Host.
     if not has_auth and is_loopback(settings.host):
         name = _host_name(host)
         if not is_loopback(name) and name not in map(_host_name, settings.allow_host):

@@ -18,7 +18,7 @@ POLICY = (
 HEADERS = {
     "Content-Security-Policy": POLICY,
     "X-Content-Type-Options": "nosniff",
-    "X-DNS-Prefetch-Control": "off",  # or a link's host name would leave the machine unclicked
+    "X-DNS-Prefetch-Control": "off",  # otherwise the browser would look up a link's host before anyone clicks it
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
@@ -43,4 +43,7 @@ def page_routes(folder: Path) -> list[BaseRoute]:
             return FileResponse(folder / "index.html", headers=HEADERS)
         return PlainTextResponse(f"{MISSING}. The server itself works: try `warmchat chat`.\n", 404, HEADERS)
 
-    return [Route("/", index), *([Mount("/assets", Assets(directory=folder / "assets"))] if built else [])]
+    routes: list[BaseRoute] = [Route("/", index)]
+    if built:
+        routes.append(Mount("/assets", Assets(directory=folder / "assets")))
+    return routes

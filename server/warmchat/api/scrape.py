@@ -1,4 +1,4 @@
-"""The text of `GET /metrics`: what has been counted, and how things stand now."""
+"""Renders `GET /metrics`: the counters, and gauges that are read at scrape time."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ class Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         backend = self._backend
         for metric in backend.metrics.registry.collect():
-            # This format has no place for a counter's time of birth, which would become a series of its own.
+            # This text format has no field for a counter's creation time, which would become a series of its own.
             metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
             yield metric
         load = backend.engine.load if backend.loaded else Load()
@@ -32,10 +32,10 @@ class Scrape(Collector):
         queue.add_metric(["running"], load.running)
         queue.add_metric(["waiting"], load.waiting)
         pages = GaugeMetricFamily("warmchat_cache_pages", "Pages that hold KV.", labels=["tier"])
-        room = GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"])
+        capacity = GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"])
         hits = CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"])
         for use in load.tiers:
             pages.add_metric([use.tier], use.pages)
-            room.add_metric([use.tier], use.capacity)
+            capacity.add_metric([use.tier], use.capacity)
             hits.add_metric([use.tier], use.hits)
-        yield from (queue, pages, room, hits)
+        yield from (queue, pages, capacity, hits)

@@ -11,7 +11,7 @@ from warmchat.bench.scenarios import HISTORY_REPLY
 from warmchat.bench.targets import BenchError, Native, Target
 
 ROTATION, ROTATION_FITS, LAPS = 32, 4, 2
-SETTLE_SECONDS = 1.5
+IDLE_SECONDS = 1.5
 
 
 async def system(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
@@ -19,7 +19,7 @@ async def system(target: Target, rng: random.Random, setup: Setup) -> list[Sampl
     prompt, cold = texts.opening(rng, setup.sentences(length)), f"first token with a new {length:,}-token system prompt"
     async with target.conversation(prompt) as first, target.conversation(prompt) as second:
         unknown = await first.say(texts.question(rng), 4)
-        await asyncio.sleep(SETTLE_SECONDS)
+        await asyncio.sleep(IDLE_SECONDS)
         known = await second.say(f"Tell me: {texts.question(rng)}", 4)
     return [first_token(cold, unknown), first_token("first token of a new session with that prompt", known, cold)]
 
@@ -28,7 +28,7 @@ async def _come_back(target: Target, rng: random.Random, setup: Setup, after: st
     """The time runs from opening the socket, so nothing is gained by a head start."""
     async with target.conversation() as chat, AsyncExitStack() as others:
         cold = await chat.say(texts.opening(rng, setup.sentences(setup.history)), HISTORY_REPLY)
-        await asyncio.sleep(SETTLE_SECONDS)
+        await asyncio.sleep(IDLE_SECONDS)
         await chat.leave()
         if after == "a restart":
             if (await asyncio.to_thread(subprocess.run, setup.restart or "", shell=True)).returncode:
@@ -37,7 +37,7 @@ async def _come_back(target: Target, rng: random.Random, setup: Setup, after: st
             for _ in range(setup.cache_tokens // setup.history + 1):
                 other = await others.enter_async_context(target.conversation())
                 await other.say(texts.opening(rng, setup.sentences(setup.history)), 1)
-        await asyncio.sleep(SETTLE_SECONDS)
+        await asyncio.sleep(IDLE_SECONDS)
         back = await chat.say(texts.follow_up(rng), 4)
     name = f"cold prefill of {setup.history:,} tokens, before {after}"
     return [first_token(name, cold), first_token(f"first token on returning after {after}", back, name)]

@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar, through llguidance."""
+"""Constrains a reply to a grammar, with llguidance."""
 
 import re
 import threading
@@ -18,7 +18,7 @@ JSON_CHARACTERS = b'{}[]":,\\ '
 
 
 class Unenforceable(Exception):
-    """The message says why."""
+    """The grammar cannot be compiled. The message says why."""
 
 
 def _summary(error: str) -> str:
@@ -26,39 +26,52 @@ def _summary(error: str) -> str:
 
 
 class Grammar:
-    """It moves to whatever reply it is shown, by way of the part that this shares with the last one."""
+    """A matcher that can be asked about any reply.
+
+    It rolls back to the common prefix with the previous reply and consumes the rest, so drafts and beams need no
+    special handling.
+    """
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self._read: list[int] = []
+        self._consumed: list[int] = []
 
-    def ruled_out(self, reply: Sequence[int]) -> NDArray[np.bool_]:
-        self._follow(reply)
+    def disallowed(self, reply: Sequence[int]) -> NDArray[np.bool_]:
+        """A mask of the tokens that may not follow `reply`."""
+        self._seek(reply)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         if self._matcher.is_error():
             raise NoChoice(f"the schema could not be followed: {_summary(self._matcher.get_error())}")
-        ruled_out: NDArray[np.bool_] = allowed == 0
-        return ruled_out
+        disallowed: NDArray[np.bool_] = allowed == 0
+        return disallowed
 
     def forced(self, reply: Sequence[int]) -> list[int]:
+        """The tokens that must follow `reply`, for as long as the grammar allows only one."""
         try:
-            self._follow(reply)
+            self._seek(reply)
         except NoChoice:
             return []
         return self._matcher.compute_ff_tokens()
 
-    def _follow(self, reply: Sequence[int]) -> None:
+    def _seek(self, reply: Sequence[int]) -> None:
         wanted = list(reply)
-        kept = len(self._read) if wanted[: len(self._read)] == self._read else common_prefix(self._read, wanted)
-        if kept < len(self._read):
-            self._matcher.rollback(len(self._read) - kept)
-        self._read = wanted[: kept + self._matcher.try_consume_tokens(wanted[kept:])]
-        if len(self._read) < len(wanted):
+        kept = (
+            len(self._consumed)
+            if wanted[: len(self._consumed)] == self._consumed
+            else common_prefix(self._consumed, wanted)
+        )
+        if kept < len(self._consumed):
+            self._matcher.rollback(len(self._consumed) - kept)
+        self._consumed = wanted[: kept + self._matcher.try_consume_tokens(wanted[kept:])]
+        if len(self._consumed) < len(wanted):
             raise NoChoice("the reply has left its schema")
 
 
-class _Spelling:
-    """The vocabulary as llguidance asks for it. Its bytes are the tracker's, so what is allowed is what is sent."""
+class _LlguidanceVocabulary:
+    """The vocabulary in llguidance's form.
+
+    It uses the detokenizer's bytes, so the grammar checks exactly the text that is sent.
+    """
 
     bos_token_id = None
 
@@ -74,7 +87,7 @@ class _Spelling:
         self.tokens, self.eos_token_id = spelled, min(end_tokens)
 
     def __call__(self, text: str) -> list[int]:
-        """The usual tokens, or single bytes where those would spell something else."""
+        """Tokenise `text`, falling back to single-byte tokens if the usual ones would decode to something else."""
         tokens = self._vocabulary.encode(text)
         if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) == text.encode():
             return tokens
@@ -88,28 +101,30 @@ class GrammarCompiler:
         self._vocabulary, self._size = vocabulary, size
         self._end_tokens = sorted(token for token in end_tokens if token < size)
         self._tokenizer: LLTokenizer | None = None
-        self._building = threading.Lock()
+        self._tokenizer_lock = threading.Lock()
 
     def compile(self, lark: str, opening: str = "") -> Grammar:
         """Raises `Unenforceable`, or ValueError if `opening` does not begin a text of the grammar."""
-        tokenizer = self._own_tokenizer()
+        tokenizer = self._get_tokenizer()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         matcher.compute_bitmask()
-        if faults := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-            raise Unenforceable(_summary(faults[0]))
+        if matcher.is_error():
+            raise Unenforceable(_summary(matcher.get_error()))
+        if warnings := matcher.get_grammar_warnings():
+            raise Unenforceable(_summary(warnings[0]))
         tokens = tokenizer.tokenize_str(opening)
         if matcher.try_consume_tokens(tokens) < len(tokens):
             raise ValueError(opening)
         return Grammar(matcher)
 
-    def _own_tokenizer(self) -> LLTokenizer:
+    def _get_tokenizer(self) -> LLTokenizer:
         if not self._end_tokens:
             raise Unenforceable("the model has no token with which to end a reply")
         if not all(bytes([byte]) in self._vocabulary.by_spelling for byte in JSON_CHARACTERS):
             raise Unenforceable("the model's tokenizer cannot write JSON")
-        with self._building:
+        with self._tokenizer_lock:
             if self._tokenizer is None:
-                spelling = TokenizerWrapper(_Spelling(self._vocabulary, self._size, self._end_tokens))
+                spelling = TokenizerWrapper(_LlguidanceVocabulary(self._vocabulary, self._size, self._end_tokens))
                 self._tokenizer = LLTokenizer(spelling, eos_token=self._end_tokens, slices=LLTokenizer.json_slices())
             return self._tokenizer

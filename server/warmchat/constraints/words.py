@@ -1,4 +1,4 @@
-"""Finds the tokens that would complete a word, or carry it on."""
+"""Finds the tokens that would complete or continue a word, for `bad_words` and `word_bias`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -10,7 +10,7 @@ def _variants(word: str) -> tuple[str, str]:
 
 
 class WordEnds:
-    """Knows every way to spell the words in whole tokens, as a model that is denied one way takes another."""
+    """Covers every tokenisation of the words, because a model that is denied one will use another."""
 
     def __init__(self, words: Iterable[str], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -19,33 +19,42 @@ class WordEnds:
             for cut in range(len(spelling)):
                 if tokens := vocabulary.by_spelling.get(spelling[cut:]):
                     self._after.setdefault(spelling[:cut], []).extend(tokens)
-        self.longest = max(map(len, self._after), default=0)  # bytes before a last token
+        self.longest = max(map(len, self._after), default=0)  # the most bytes that precede a word's last token
 
     def after(self, tokens: Sequence[int]) -> Iterator[int]:
+        """The tokens that would complete one of the words after `tokens`."""
         yield from self._after.get(b"", ())
         tail = b""
         for token in reversed(tokens):
             if len(tail := self._vocabulary.spell([token]) + tail) > self.longest:
                 return
-            yield from self._after.get(tail, ()) if tail else ()
+            if tail:
+                yield from self._after.get(tail, ())
 
 
 class WordBiases:
-    """A word's bias falls on its last token. One above 0 also leads the way there, or it would seldom be reached."""
+    """Biases each word's last token.
+
+    A positive bias also applies to the tokens before it, or the last would seldom be reached.
+    """
 
     def __init__(self, biases: Mapping[str, float], vocabulary: Vocabulary) -> None:
         self._after: dict[tuple[int, ...], dict[int, float]] = {}
         for word, bias in biases.items():
-            steps = set()
+            prefixes = set()
             for tokens in (tuple(vocabulary.encode(variant)) for variant in _variants(word)):
-                ends = range(1, len(tokens) + 1) if bias > 0 else [len(tokens)] if tokens else []
-                # A bare space would win again and again, and never get to the word.
-                steps |= {tokens[:end] for end in ends if end == len(tokens) or vocabulary.spell(tokens[:end]) != b" "}
-            for *before, token in steps:
-                own = self._after.setdefault(tuple(before), {})
-                own[token] = own.get(token, 0.0) + bias
-        self.longest = max(map(len, self._after), default=0)  # tokens before a last token
+                if tokens:
+                    prefixes.add(tokens)
+                if bias > 0:
+                    # A biased bare space would be sampled again and again, and the word never reached.
+                    shorter = (tokens[:end] for end in range(1, len(tokens)))
+                    prefixes.update(prefix for prefix in shorter if vocabulary.spell(prefix) != b" ")
+            for *before, token in prefixes:
+                next_biases = self._after.setdefault(tuple(before), {})
+                next_biases[token] = next_biases.get(token, 0.0) + bias
+        self.longest = max(map(len, self._after), default=0)  # the most tokens that precede a biased token
 
     def after(self, tokens: Sequence[int]) -> Iterator[tuple[int, float]]:
+        """The tokens to bias after `tokens`, each with its bias."""
         for length in range(min(self.longest, len(tokens)) + 1):
             yield from self._after.get(tuple(tokens[len(tokens) - length :]), {}).items()

@@ -8,30 +8,36 @@ from warmchat.output.vocabulary import Vocabulary
 
 
 class BeamStops:
-    """Only a tracker knows whether one counts. One follows what all beams agree on, and a copy of it reads the rest."""
+    """Only a detokenizer can tell whether a stop string counts.
 
-    def __init__(self, endings: Sequence[str], vocabulary: Vocabulary, new_tracker: Callable[[], Detokenizer]) -> None:
+    One detokenizer follows the tokens that all beams agree on, and a copy of it is given the rest of a beam.
+    """
+
+    def __init__(
+        self, endings: Sequence[str], vocabulary: Vocabulary, new_detokenizer: Callable[[], Detokenizer]
+    ) -> None:
         self._endings = [ending.encode() for ending in endings]
-        self._vocabulary, self._new_tracker = vocabulary, new_tracker
-        self._tracker = new_tracker()
-        self._read: list[int] = []
-        vocabulary.spell([])  # or the engine's thread would be the first to ask
+        self._vocabulary, self._new_detokenizer = vocabulary, new_detokenizer
+        self._detokenizer = new_detokenizer()
+        self._consumed: list[int] = []
+        vocabulary.spell([])  # build the spelling table now, so that the engine's thread never has to
 
     def __call__(self, reply: Sequence[int], agreed: int) -> bool:
         if not self._may_end(reply):
             return False
-        if list(reply[: len(self._read)]) != self._read:  # the search has started again
-            self._tracker, self._read = self._new_tracker(), []
-        for token in reply[len(self._read) : min(agreed, len(reply) - 1)]:
-            self._tracker.push(token)
-            self._read.append(token)
+        if list(reply[: len(self._consumed)]) != self._consumed:  # the search has started again
+            self._detokenizer, self._consumed = self._new_detokenizer(), []
+        for token in reply[len(self._consumed) : min(agreed, len(reply) - 1)]:
+            self._detokenizer.push(token)
+            self._consumed.append(token)
         shared = {id(each): each for each in (self._vocabulary, self._vocabulary.specials)}
-        tracker = copy.deepcopy(self._tracker, shared)
-        for token in reply[len(self._read) :]:
-            tracker.push(token)
-        return tracker.stopped
+        detokenizer = copy.deepcopy(self._detokenizer, shared)
+        for token in reply[len(self._consumed) :]:
+            detokenizer.push(token)
+        return detokenizer.stopped
 
     def _may_end(self, reply: Sequence[int]) -> bool:
+        """A quick test on the last bytes, which spares most beams the copy."""
         tail = self._vocabulary.spell(reply[-max(map(len, self._endings), default=0) - 1 :])
         last = len(self._vocabulary.spell(reply[-1:]))
         # A tag that is a special token has no spelling.

@@ -22,17 +22,19 @@ class Detokenizer:
         min_tokens: int = 0,
         one_call: bool = False,
     ) -> None:
-        """`after` is the token that the reply carries on from. `skip_space` drops one space at the very start."""
+        """`after` is the token that the reply continues from. `skip_space` drops one space at the very start."""
         self._vocabulary, self._end_tokens, self._parser = vocabulary, end_tokens, parser
         self._previous = None if after is None or vocabulary.is_silent(after) else after
         self._skip_space, self._one_call = skip_space, one_call
-        self._unarmed = min_tokens  # tokens to go before a stop string counts
+        self._tokens_until_stops = min_tokens  # stop strings are ignored until `min_tokens` is reached
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopFilter(stops)
 
     @property
     def calls(self) -> list[Call]:
-        return self._parser.calls[: 1 if self._one_call else None] if self._parser else []
+        if not self._parser:
+            return []
+        return self._parser.calls[:1] if self._one_call else list(self._parser.calls)
 
     @property
     def stopped(self) -> bool:
@@ -40,18 +42,18 @@ class Detokenizer:
 
     def push(self, token: int) -> Delta:
         """What this token releases, which may be nothing. Stop strings are looked for in the content only."""
-        self._unarmed -= 1
+        self._tokens_until_stops -= 1
         if token in self._end_tokens or not (text := self._text(token)):
             return Delta()
         text, reasoning = self._parser.push(text) if self._parser else (text, "")
-        return Delta(self._stops.push(text, armed=self._unarmed <= 0), reasoning)
+        return Delta(self._stops.push(text, can_stop=self._tokens_until_stops <= 0), reasoning)
 
     def finish(self, *, is_complete: bool = True) -> Delta:
         """What was held back for a stop string or a tag that never came. An unfinished character is dropped."""
         if self.stopped:
             return Delta(self._stops.flush())
         text, reasoning = self._parser.finish(is_complete=is_complete) if self._parser else Delta()
-        return Delta(self._stops.push(text, armed=self._unarmed <= 0) + self._stops.flush(), reasoning)
+        return Delta(self._stops.push(text, can_stop=self._tokens_until_stops <= 0) + self._stops.flush(), reasoning)
 
     def _text(self, token: int) -> str:
         if self._vocabulary.is_silent(token):

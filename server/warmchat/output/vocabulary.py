@@ -1,4 +1,4 @@
-"""The bytes that a token adds to a text."""
+"""Maps tokens to the bytes that they add to a text, which are called their spellings."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class Vocabulary:
 
     @cached_property
     def spellings(self) -> list[bytes]:
-        """Each token's bytes in the middle of a text. It takes a moment, so a worker thread should ask first."""
+        """Each token's bytes in the middle of a text. The first access is slow, so make it on a worker thread."""
         size = max(self._tokenizer.get_vocab().values()) + 1
         return [b"" if self.is_silent(token) else self.bytes_after(token, token) for token in range(size)]
 
@@ -49,7 +49,7 @@ class Vocabulary:
         return b"".join(spellings[token] for token in tokens if 0 <= token < len(spellings))
 
     def encode(self, text: str) -> list[int]:
-        """The usual tokens for `text` in the middle of a text, where it gains no space in front."""
+        """Tokenise `text` as in the middle of a text, without the leading space that SentencePiece adds."""
         lead, ids = (each.ids for each in self._tokenizer.encode_batch(["\n", f"\n{text}"], add_special_tokens=False))
         alone: list[int] = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].ids
         return list(ids[len(lead) :]) if self._alphabet is None and ids[: len(lead)] == lead else alone

@@ -21,19 +21,19 @@ from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import HELD, Options
 
 REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens`; at most a quarter of the context
-TRIM_STEPS = 3  # trimming drops about one part in this many of the context at a time
+TRIM_STEPS = 3  # trimming drops about 1/TRIM_STEPS of the context at a time
 MESSAGE_OVERHEAD = 5  # a template's tokens around one message, roughly
-SHORT_CHARACTERS = 5  # a history with at most this many characters for each token of context may well fit whole
+CHARACTERS_PER_TOKEN = 5  # a generous estimate, used to decide whether to try a history untrimmed first
 BODY_FIELDS = (*SentMessage.model_fields, "name")
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: list[int]
-    opening: str
+    opening: str  # the text that the reply begins with, if it continues a message
     dropped: int  # messages left out to fit the context
-    shared: int = 0  # leading tokens that are the server's own
-    hidden: int = 0  # leading tokens that the client must learn nothing of
+    shared_length: int = 0  # leading tokens that every identity shares: the server's system prompt
+    hidden_length: int = 0  # leading tokens that scores and logits processors must not reveal to the client
     text: str = ""  # as the template wrote it
     placeholders: Mapping[int, Placeholder] = field(default_factory=dict)
 
@@ -45,19 +45,20 @@ class Prompt:
 
 def _may_reveal(options: Options) -> bool:
     """Whether the options could show a client the server's system prompt, or move it from the prompt's beginning."""
-    steering = options.bad_words, options.word_bias, options.repetition_penalty
-    return options.scores_prompt or any(steering) or any(getattr(options, name) for name in HELD)
+    lookback_options = options.bad_words, options.word_bias, options.repetition_penalty
+    return options.scores_prompt or any(lookback_options) or any(getattr(options, name) for name in HELD)
 
 
-def _source(path: Sequence[Message], options: Options, today: date, rule: HistoryRule) -> object:
+def _prompt_inputs(path: Sequence[Message], options: Options, today: date, rule: HistoryRule) -> object:
     """All that a prompt depends on."""
     bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
-    held = repr([getattr(options, name) for name in HELD])  # in which the order of keys counts, and 1 is not True
+    # Compared as text, so that the order of keys counts and 1 differs from True.
+    inherited = repr([getattr(options, name) for name in HELD])
     return (
         bodies,
         options.max_tokens,
         options.overflow,
-        held,
+        inherited,
         options.may_call,
         is_strict(options),
         _may_reveal(options),
@@ -67,26 +68,26 @@ def _source(path: Sequence[Message], options: Options, today: date, rule: Histor
 
 
 class PromptBuilder:
-    """Safe to call from several threads, even with one memo."""
+    """Safe to call from several threads, even with the same `TokenizerCache`."""
 
     def __init__(
         self,
         template: Template,
-        encoder: PromptTokenizer,
+        tokenizer: PromptTokenizer,
         context: int,
         system_prompt: str | None,
         vocabulary: int,
         multimodal: MultimodalInputs | None = None,
     ) -> None:
-        self.template, self._encoder, self.multimodal = template, encoder, multimodal or MultimodalInputs()
+        self.template, self._tokenizer, self.multimodal = template, tokenizer, multimodal or MultimodalInputs()
         self._context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
-        self._hopeless = context * encoder.longest_token  # a text longer than this is not worth tokenising
+        self._max_characters = context * tokenizer.longest_token  # a text longer than this is not worth tokenising
         self.server_tokens = lru_cache(32)(self._server_tokens)
 
     @cached_property
     def closing_tokens(self) -> int:
         """How many tokens the template puts after a user's text."""
-        first, second = (tokens[::-1] for tokens in self._samples(date.today()))
+        first, second = (tokens[::-1] for tokens in self._sample_prompts(date.today()))
         return common_prefix(first, second)
 
     def check(self, options: Options) -> None:
@@ -95,124 +96,137 @@ class PromptBuilder:
         self.multimodal.soft_prompt(options.soft_prompt)
 
     def cached_prompt(
-        self, path: Sequence[Message], options: Options, today: date, tokenizer_cache: TokenizerCache, rule: HistoryRule
+        self, path: Sequence[Message], options: Options, today: date, cache: TokenizerCache, rule: HistoryRule
     ) -> Prompt | None:
-        """The last prompt, if `build` would make it again. This is quick, so a `send` that was prepared is too."""
-        source, prompt = tokenizer_cache.last
-        return prompt if source == _source(path, options, today, rule) else None
+        """The last prompt, if `build` would make the same one.
+
+        It is quick, so a `send` after a `prepare` needs no worker.
+        """
+        inputs, prompt = cache.last_prompt
+        return prompt if inputs == _prompt_inputs(path, options, today, rule) else None
 
     def build(
         self,
         path: Sequence[Message],
         options: Options,
         today: date,
-        tokenizer_cache: TokenizerCache,
+        cache: TokenizerCache,
         rule: HistoryRule = native_history,
     ) -> Prompt:
-        dialogue, soft = rule(path, self._system_prompt), self.multimodal.soft_prompt(options.soft_prompt)
+        dialogue, soft_prompt = rule(path, self._system_prompt), self.multimodal.soft_prompt(options.soft_prompt)
         self.template.check(options)
-        tokenizer_cache.next_prompt()
+        cache.next_prompt()
         budget = self._context - min(options.max_tokens or REPLY_ROOM, self._context // 4)
-        for first in [0] if options.overflow == "error" else self._trim_points(dialogue, budget, tokenizer_cache):
-            text, pictures = self._write(dialogue, first, options, today, tokenizer_cache)
-            tokens = (
-                None
-                if len(text) > self._hopeless
-                else [*soft, *self._encode(text, pictures, dialogue, tokenizer_cache)]
-            )
-            if tokens is not None and len(tokens) <= budget:
-                break
-        if tokens is None or len(tokens) >= self._context:
-            count = len(text) // self._encoder.longest_token if tokens is None else len(tokens)
-            what = "the conversation needs" if options.overflow == "error" else "the newest exchange alone needs"
-            raise Refusal(
-                "context_overflow",
-                f"{what} {'at least ' if tokens is None else ''}{count} tokens, "
-                f"and the context of {self._context} must also hold a reply",
-                prompt_tokens=count,
-                context=self._context,
-            )
-        if len(tokens) == len(soft):
+        starts = [0] if options.overflow == "error" else self._trim_points(dialogue, budget, cache)
+        for first in starts:
+            text, images = self._render(dialogue, first, options, today, cache)
+            tokens = None
+            if len(text) <= self._max_characters:
+                tokens = [*soft_prompt, *self._encode(text, images, dialogue, cache)]
+                if len(tokens) <= budget:
+                    break
+        if tokens is None:
+            raise self._overflow(options, len(text) // self._tokenizer.longest_token, is_exact=False)
+        if len(tokens) >= self._context:
+            raise self._overflow(options, len(tokens), is_exact=True)
+        if len(tokens) == len(soft_prompt):
             raise Refusal("invalid", "content: the prompt is empty", field="content")
-        hidden = shared = common_prefix(self.server_tokens(today), tokens)
+        hidden_length = shared_length = common_prefix(self.server_tokens(today), tokens)
         if self._system_prompt is not None and _may_reveal(options):
-            # The system prompt may lie anywhere. Only what follows the last trace of it is the client's.
+            # The template may put the system prompt anywhere. Render the prompt again with a different one: only the
+            # suffix that both share is safe to reveal.
             other = rule(path, f"{self._system_prompt} 7")
-            changed = self._encode(*self._write(other, first, options, today, tokenizer_cache), other, tokenizer_cache)
-            hidden = max(shared, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
-        placeholders = dict(
-            item for table in (soft, *(each.placeholders for each in pictures)) for item in table.items()
-        )
+            changed = self._encode(*self._render(other, first, options, today, cache), other, cache)
+            hidden_length = max(shared_length, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
+        placeholders = dict(soft_prompt)
+        for image in images:
+            placeholders.update(image.placeholders)
         dropped = sum(map(len, dialogue.exchanges[:first]))
-        prompt = Prompt(tokens, dialogue.opening, dropped, shared, max(hidden, len(soft)), text, placeholders)
-        tokenizer_cache.last = (_source(path, options, today, rule), prompt)
+        prompt = Prompt(
+            tokens, dialogue.opening, dropped, shared_length, max(hidden_length, len(soft_prompt)), text, placeholders
+        )
+        cache.last_prompt = (_prompt_inputs(path, options, today, rule), prompt)
         return prompt
 
-    def _write(
-        self, dialogue: Dialogue, first: int, options: Options, today: date, tokenizer_cache: TokenizerCache
+    def _overflow(self, options: Options, count: int, *, is_exact: bool) -> Refusal:
+        what = "the conversation" if options.overflow == "error" else "the newest exchange alone"
+        amount = str(count) if is_exact else f"at least {count}"
+        text = f"{what} needs {amount} tokens, and the context of {self._context} must also hold a reply"
+        return Refusal("context_overflow", text, prompt_tokens=count, context=self._context)
+
+    def _render(
+        self, dialogue: Dialogue, first: int, options: Options, today: date, cache: TokenizerCache
     ) -> tuple[str, list[PromptImage]]:
         messages = dialogue.messages(first)
-        text = self.template.render(messages, dialogue.opening, today, self._encoder.escape, options)
-        pictures = self.multimodal.of(messages, tokenizer_cache)
-        return self.multimodal.expand(text, pictures), pictures
+        text = self.template.render(messages, dialogue.opening, today, self._tokenizer.escape, options)
+        images = self.multimodal.open_all(messages, cache)
+        return self.multimodal.expand(text, images), images
 
-    def _encode(
-        self, text: str, pictures: list[PromptImage], dialogue: Dialogue, tokenizer_cache: TokenizerCache
-    ) -> list[int]:
-        tokens = self._encoder.encode(text, tokenizer_cache)
-        opening = self._encoder.text(dialogue.opening[: self._hopeless]) if self.template.for_encoder else []
-        if (highest := max(tokens + opening, default=0)) >= self._vocabulary:  # it would fail everyone's step
+    def _encode(self, text: str, images: list[PromptImage], dialogue: Dialogue, cache: TokenizerCache) -> list[int]:
+        tokens = self._tokenizer.encode(text, cache)
+        opening = []
+        if self.template.for_encoder:
+            opening = self._tokenizer.encode_plain(dialogue.opening[: self._max_characters])
+        # A token without an embedding would fail the whole batch, and so other clients' replies.
+        if (highest := max(tokens + opening, default=0)) >= self._vocabulary:
             raise Refusal("invalid", f"content: the model has no embedding for token {highest}", field="content")
-        tokens = self.multimodal.with_placeholder_ids(tokens, pictures)
+        tokens = self.multimodal.with_placeholder_ids(tokens, images)
         # The id after the vocabulary's last tells the runner where the decoder starts.
         return [*tokens, self._vocabulary, *opening] if self.template.for_encoder and tokens else tokens
 
     def _server_tokens(self, today: date) -> list[int]:
-        """What every prompt begins with, under a system prompt of the server's."""
+        """The tokens that every prompt begins with when the server sets the system prompt."""
         if self._system_prompt is None:
             return []
-        first, second = self._samples(today)
+        first, second = self._sample_prompts(today)
         return first[: common_prefix(first, second)]
 
-    def _samples(self, today: date) -> Iterator[list[int]]:
+    def _sample_prompts(self, today: date) -> Iterator[list[int]]:
+        """Two prompts that differ only in the user's text."""
         for text in "a7":
             dialogue = native_history(
                 [Message(id="", parent="", turn="", role="user", content=text)], self._system_prompt
             )
-            rendered = self.template.render(dialogue.messages(0), "", today, self._encoder.escape, Options())
-            yield self._encoder.encode(rendered, TokenizerCache())
+            rendered = self.template.render(dialogue.messages(0), "", today, self._tokenizer.escape, Options())
+            yield self._tokenizer.encode(rendered, TokenizerCache())
 
-    def _trim_points(self, dialogue: Dialogue, budget: int, tokenizer_cache: TokenizerCache) -> Iterator[int]:
-        """The exchanges at which the prompt might start, in order.
+    def _trim_points(self, dialogue: Dialogue, budget: int, cache: TokenizerCache) -> Iterator[int]:
+        """The indices of the exchanges at which the prompt might start, in order.
 
-        They are counted from the conversation's start, so they stay put as it grows, and the cache stays good.
+        They are counted from the conversation's start, so they do not move as it grows, and the cached prefix stays
+        valid.
         """
         newest = len(dialogue.exchanges) - 1
-        short = sum(len(text_of(message)) for message in dialogue.messages(0)) <= self._context * SHORT_CHARACTERS
-        if short or not newest:
+        characters = sum(len(text_of(message)) for message in dialogue.messages(0))
+        may_fit_whole = characters <= self._context * CHARACTERS_PER_TOKEN
+        if may_fit_whole or not newest:
             yield 0
         if not newest:
             return
-        known, tokenizer_cache.message_tokens = tokenizer_cache.message_tokens, {}
+        previous_counts, cache.message_tokens = cache.message_tokens, {}
         sizes = [
-            sum(self._size(message, known, tokenizer_cache) for message in exchange) for exchange in dialogue.exchanges
+            sum(self._message_tokens(message, previous_counts, cache) for message in exchange)
+            for exchange in dialogue.exchanges
         ]
         starts = [0, *itertools.accumulate(sizes)]
         step = self._context // TRIM_STEPS
-        for index in range(int(short), newest):
+        for index in range(1 if may_fit_whole else 0, newest):
             begins_step = index == 0 or starts[index] // step > starts[index - 1] // step
             if begins_step and starts[-1] - starts[index] <= budget:
                 yield index
         yield newest
 
-    def _size(self, message: Message, known: dict[tuple[str, int], int], tokenizer_cache: TokenizerCache) -> int:
+    def _message_tokens(
+        self, message: Message, previous_counts: dict[tuple[str, int], int], cache: TokenizerCache
+    ) -> int:
         text = text_of(message)
         key = (message["id"], len(text))  # a running reply grows under the same id
-        if (size := known.get(key)) is None:
-            size = self._context if len(text) > self._hopeless else self._encoder.count(text)
-            size += sum(len(picture.placeholders) for picture in self.multimodal.of([message], tokenizer_cache))
+        if (size := previous_counts.get(key)) is None:
+            size = self._context if len(text) > self._max_characters else self._tokenizer.count(text)
+            size += sum(len(image.placeholders) for image in self.multimodal.open_all([message], cache))
             size += sum(
-                self._encoder.count(str(call["function"])[: self._hopeless]) for call in message.get("tool_calls", ())
+                self._tokenizer.count(str(call["function"])[: self._max_characters])
+                for call in message.get("tool_calls", ())
             )
-        tokenizer_cache.message_tokens[key] = size
+        cache.message_tokens[key] = size
         return size + MESSAGE_OVERHEAD

@@ -1,4 +1,4 @@
-"""Which messages of a path the model reads."""
+"""Decides which messages of a path go into the prompt."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from warmchat.protocol.messages import Message, text_of
 
-OURS = "system"  # the id of a system message that is in no conversation
+SYNTHETIC_ID = "system"  # the id of a system message that the server made and that no session stores
 
 
 @dataclass(frozen=True, slots=True)
 class Dialogue:
+    """The messages of a prompt. An exchange is a user's messages and all that answers them, and is trimmed whole."""
+
     leading: list[Message]  # system messages that trimming keeps
     exchanges: list[list[Message]]  # never empty, though an exchange may be
     opening: str  # the text that the reply begins with
@@ -23,30 +25,31 @@ class Dialogue:
 HistoryRule = Callable[[Sequence[Message], str | None], Dialogue]
 
 
-def _split(path: Sequence[Message]) -> list[list[Message]]:
+def _split_exchanges(path: Sequence[Message]) -> list[list[Message]]:
     exchanges: list[list[Message]] = [[]]
     answered = False
     for message in path:
         if message["role"] == "user" and answered:
-            # System messages sent just before a question go with the question.
+            # System messages just before a user message belong to that message's exchange.
             last, moved = exchanges[-1], []
             while last[-1]["role"] == "system":
                 moved.append(last.pop())
             exchanges.append(moved[::-1])
             answered = False
         exchanges[-1].append(message)
-        answered |= message["role"] == "assistant"
+        if message["role"] == "assistant":
+            answered = True
     return exchanges
 
 
-def _is_spoken(message: Message) -> bool:
+def _is_dialogue(message: Message) -> bool:
     if message["role"] == "assistant":
         return bool(text_of(message) or message.get("tool_calls"))
     return message["role"] != "system"
 
 
 def system_message(text: str) -> Message:
-    return Message(id=OURS, parent="", turn="", role="system", content=text)
+    return Message(id=SYNTHETIC_ID, parent="", turn="", role="system", content=text)
 
 
 def openai_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
@@ -54,21 +57,21 @@ def openai_history(path: Sequence[Message], system_prompt: str | None) -> Dialog
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", path))
     rest = path[len(leading) :]
     if system_prompt is not None:
-        ours = [text_of(each) for each in leading if each["id"] == OURS]
-        leading = [system_message("\n\n".join([system_prompt, *ours]))]
+        synthetic = [text_of(each) for each in leading if each["id"] == SYNTHETIC_ID]
+        leading = [system_message("\n\n".join([system_prompt, *synthetic]))]
         rest = [each for each in rest if each["role"] != "system"]
-    return Dialogue(leading, _split(rest), "")
+    return Dialogue(leading, _split_exchanges(rest), "")
 
 
 def native_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
-    """Apply the protocol's prompt rules, short of trimming. A path that ends in an assistant message is continued."""
+    """The native protocol's rule, before trimming. A path that ends in an assistant message continues that message."""
     opening = ""
     if path and path[-1]["role"] == "assistant":
         path, opening = path[:-1], text_of(path[-1])
-    *ended, newest = _split(path)
+    *ended, newest = _split_exchanges(path)
     exchanges = [[message for message in exchange if not message.get("ephemeral")] for exchange in ended] + [newest]
     systems = [message for exchange in exchanges for message in exchange if message["role"] == "system"]
     if system_prompt is not None:
         systems = [system_message(system_prompt)]
-    spoken = [list(filter(_is_spoken, exchange)) for exchange in exchanges]
-    return Dialogue(systems[-1:], spoken, opening)
+    dialogue = [list(filter(_is_dialogue, exchange)) for exchange in exchanges]
+    return Dialogue(systems[-1:], dialogue, opening)

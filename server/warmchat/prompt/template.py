@@ -1,4 +1,4 @@
-"""Writes messages out as the text that the model reads."""
+"""Renders messages with the chat template."""
 
 import inspect
 import re
@@ -12,7 +12,15 @@ import jinja2
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.errors import first_line
 from warmchat.output.parsers.markup import CALL, END_THINK, opens_reasoning
-from warmchat.prompt.template_messages import IMAGE, Escape, Turns, alternating, content_of, for_template, in_parts
+from warmchat.prompt.template_messages import (
+    IMAGE,
+    Escape,
+    TemplateMessages,
+    alternating,
+    content_of,
+    for_template,
+    with_content_parts,
+)
 from warmchat.prompt.template_sources import (
     FIXED_CLOCK,
     FOR_ENCODER,
@@ -28,19 +36,27 @@ from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
 
-QUESTION = {"role": "user", "content": "question"}
-OWN_NAMES = {"messages", "conversations", "warmchat_date", "strftime_now", "raise_exception", "self"}
-FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RecursionError)
+SAMPLE_MESSAGE = {"role": "user", "content": "question"}
+RESERVED_NAMES = {"messages", "conversations", "warmchat_date", "strftime_now", "raise_exception", "self"}
+TEMPLATE_ERRORS = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+)
 
 
 class Template:
     def __init__(self, tokenizer: Any, given: str | None, *, for_encoder: bool = False) -> None:
-        """A template `for_encoder` leaves a reply's opening to the decoder."""
+        """A template `for_encoder` renders an encoder-decoder model's input, and leaves out the reply's opening."""
         self._tokenizer, self.for_encoder = tokenizer, for_encoder
         self.takes_images = False  # whether the model takes images, which is known once it has loaded
         self.source = find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN)
-        has_own = given is None and isinstance(tokenizer.chat_template, dict)
-        self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_own else self.source
+        has_named_templates = given is None and isinstance(tokenizer.chat_template, dict)
+        self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_named_templates else self.source
         self.text = self.source + self._tool_source  # in which to look for control tokens
         self.stops = PLAIN_STOPS if self.source == PLAIN else ()
         ids = tokenizer.encode("a")
@@ -51,26 +67,32 @@ class Template:
 
     def render(self, messages: Sequence[Message], opening: str, today: date, escape: Escape, options: Options) -> str:
         """The prompt for a reply to `messages` that begins with `opening`."""
-        opening, image = "" if self.for_encoder else opening, IMAGE if self.takes_images else "[image]"
+        if self.for_encoder:
+            opening = ""
+        image = IMAGE if self.takes_images else "[image]"
         if self.source == RAW:
             joined = "".join(map(text_of, messages))
             return f"{self._bos}{escape(joined + opening)}{self._eos}"
-        turns = []
+        entries = []
         for message in messages:
-            own = partial(escape, generated=message["role"] == "assistant")
-            turns.append(own(for_template(message)) | {"content": content_of(message, own, image)})
+            escape_message = partial(escape, generated=message["role"] == "assistant")
+            content = content_of(message, escape_message, image)
+            entries.append(escape_message(for_template(message)) | {"content": content})
         arguments, source = escape(options.template_args or {}), self.source
         tools = escape([tool.given() for tool in options.tools or ()])
         if tools and self.needs_tool_instructions(options):
-            turns = with_tools_as_text(turns, tools, nudge=not self._takes_tools)
-        elif tools and (options.may_call or self.uses_call_tags(options)):  # or else nothing could hold a call back
+            entries = with_tools_as_text(entries, tools, nudge=not self._takes_tools)
+        elif tools and (options.may_call or self.uses_call_tags(options)):
+            # With `tool_choice: none`, the tools are shown only if a grammar can stop the model from calling them.
             arguments, source = arguments | {"tools": tools}, self._tool_source
         if "tool_calls" not in source:
-            turns = with_calls_as_text(turns)
-        text = f"{self._bos}{self._apply(turns, today, source, arguments)}{self._eos}"
+            entries = with_calls_as_text(entries)
+        text = f"{self._bos}{self._apply(entries, today, source, arguments)}{self._eos}"
         if opening and opens_reasoning(text):
             return f"{text}\n{END_THINK}\n\n{escape(opening, generated=True)}"
-        return f"{text}{self.space_before_reply if opening[:1].strip() else ''}{escape(opening, generated=True)}"
+        if opening and not opening[0].isspace():
+            text += self.space_before_reply
+        return f"{text}{escape(opening, generated=True)}"
 
     def check(self, options: Options) -> None:
         """Refuse what would have no effect on the prompt."""
@@ -82,7 +104,11 @@ class Template:
                 raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
 
     def needs_tool_instructions(self, options: Options) -> bool:
-        """Whether we describe the tools ourselves. Only calls in our own markup can be held to a strict schema."""
+        """Whether the server describes the tools in the system prompt, in place of the template.
+
+        It does if the template ignores tools, or if calls must be strict and the template's markup is not `<tool_call>`
+        JSON, which is the only one that our grammars enforce.
+        """
         return not self._takes_tools or (is_strict(options) and not self._has_tags)
 
     def uses_call_tags(self, options: Options) -> bool:
@@ -91,11 +117,13 @@ class Template:
 
     @cached_property
     def space_before_reply(self) -> str:
-        """What history has between the end of a prompt and its reply, as Llama 2 has after `[/INST]`."""
+        """The whitespace between the generation prompt and a past reply, such as Llama 2's space after `[/INST]`."""
         if self.source == RAW or self.for_encoder:
             return ""
         answer = {"role": "assistant", "content": "ANSWER"}
-        prompt, history = (self._sample(turns) for turns in ([QUESTION], [QUESTION, answer, QUESTION]))
+        prompt, history = (
+            self._render_sample(entries) for entries in ([SAMPLE_MESSAGE], [SAMPLE_MESSAGE, answer, SAMPLE_MESSAGE])
+        )
         between = history.removeprefix(prompt).partition("ANSWER")[0]
         return between if between.isspace() else ""
 
@@ -107,7 +135,7 @@ class Template:
     def _takes_tools(self) -> bool:
         function = {"name": "NAME", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": function}]
-        return self.source != RAW and "NAME" in self._sample([QUESTION], self._tool_source, tools=tools)
+        return self.source != RAW and "NAME" in self._render_sample([SAMPLE_MESSAGE], self._tool_source, tools=tools)
 
     @cached_property
     def variables(self) -> set[str]:
@@ -116,28 +144,29 @@ class Template:
         source = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", self.text)
         reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
         names = {node.name for node in environment.parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"}
-        return names - reserved - OWN_NAMES - set(self._tokenizer.special_tokens_map) - set(environment.globals)
+        return names - reserved - RESERVED_NAMES - set(self._tokenizer.special_tokens_map) - set(environment.globals)
 
-    def _sample(self, turns: Turns, source: str | None = None, **arguments: Any) -> str:
+    def _render_sample(self, entries: TemplateMessages, source: str | None = None, **arguments: Any) -> str:
         try:
-            return self._apply(turns, date.today(), source or self.source, arguments)
+            return self._apply(entries, date.today(), source or self.source, arguments)
         except Refusal:
             return ""
 
-    def _apply(self, turns: Turns, today: date, source: str, arguments: dict[str, Any]) -> str:
-        failures, dated = [], "strftime_now" in source
+    def _apply(self, entries: TemplateMessages, today: date, source: str, arguments: dict[str, Any]) -> str:
+        """Try the messages as they are, then with alternating roles, then also without a system role."""
+        failures, uses_date = [], "strftime_now" in source
         for keep_system in (None, True, False):
-            own = turns if keep_system is None else alternating(turns, keep_system=keep_system)
+            attempt = entries if keep_system is None else alternating(entries, keep_system=keep_system)
             try:
                 rendered: str = self._tokenizer.apply_chat_template(
-                    list(map(in_parts, own)) if self.takes_images else own,
-                    chat_template=FIXED_CLOCK + source if dated else source,
+                    list(map(with_content_parts, attempt)) if self.takes_images else attempt,
+                    chat_template=FIXED_CLOCK + source if uses_date else source,
                     add_generation_prompt=True,
                     tokenize=False,
-                    warmchat_date=date_codes(today) if dated else [],
+                    warmchat_date=date_codes(today) if uses_date else [],
                     **arguments,
                 )
-            except FAULTS as error:
+            except TEMPLATE_ERRORS as error:
                 failures.append(first_line(error))
             else:
                 return rendered

@@ -11,10 +11,10 @@ from warmchat.protocol.codecs import cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 
-DEEPEST_ARGUMENTS = 32
-IMAGE = f"{OPEN}image{CLOSE}"  # holds an image's place in a message's text; typed, it would be escaped
+MAX_ARGUMENT_DEPTH = 32
+IMAGE = f"{OPEN}image{CLOSE}"  # marks an image in a message's text; a client cannot forge it, as OPEN is escaped
 
-Turns = list[dict[str, Any]]
+TemplateMessages = list[dict[str, Any]]
 Escape = Callable[..., Any]
 
 
@@ -28,39 +28,46 @@ def content_of(message: Message, escape: Escape, image: str) -> str:
     )
 
 
-def in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+def with_content_parts(entry: dict[str, Any]) -> dict[str, Any]:
+    """Turn the content into a list of text and image parts, as image models' templates expect."""
     parts: list[dict[str, str]] = []
-    for index, text in enumerate(turn["content"].split(IMAGE)):
-        parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(text)
-    return turn | {"content": parts or [{"type": "text", "text": ""}]}
+    for index, text in enumerate(entry["content"].split(IMAGE)):
+        if index > 0:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return entry | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def for_template(message: Message) -> dict[str, Any]:
-    """All but its content."""
-    turn: dict[str, Any] = {"role": message["role"]}
+    """A message's fields as templates name them, except for its content."""
+    entry: dict[str, Any] = {"role": message["role"]}
     if "reasoning" in message:
-        turn["reasoning_content"] = message["reasoning"]
+        entry["reasoning_content"] = message["reasoning"]
     if name := message.get("name"):  # only OpenAI's requests have one
-        turn["name"] = name
+        entry["name"] = name
     if "tool_call_id" in message:
-        turn["tool_call_id"] = message["tool_call_id"]
+        entry["tool_call_id"] = message["tool_call_id"]
     for call in message.get("tool_calls", ()):
         function = dict(call["function"])
         with suppress(ValueError, RecursionError, Refusal):  # templates expect an object
-            function = cleaned(function | {"arguments": json.loads(call["function"]["arguments"])}, DEEPEST_ARGUMENTS)
-        turn.setdefault("tool_calls", []).append({**call, "function": function})
-    return turn
+            function = cleaned(function | {"arguments": json.loads(call["function"]["arguments"])}, MAX_ARGUMENT_DEPTH)
+        entry.setdefault("tool_calls", []).append({**call, "function": function})
+    return entry
 
 
-def alternating(turns: Turns, *, keep_system: bool) -> Turns:
-    """For templates that insist on user and assistant in turn, which an empty reply would break for good."""
-    merged: Turns = []
-    for turn in turns:
-        role = "user" if turn["role"] == "system" and not keep_system else turn["role"]
+def alternating(messages: TemplateMessages, *, keep_system: bool) -> TemplateMessages:
+    """Make user and assistant messages alternate, for templates that insist on it.
+
+    Otherwise one empty reply would break the conversation for good.
+    """
+    merged: TemplateMessages = []
+    for entry in messages:
+        role = "user" if entry["role"] == "system" and not keep_system else entry["role"]
         if role == "assistant" and (not merged or merged[-1]["role"] == "system"):
             merged.append({"role": "user", "content": ""})
-        if merged and merged[-1]["role"] == role != "tool":
-            merged[-1] = {**turn, "role": role, "content": f"{merged[-1]['content']}\n\n{turn['content']}"}
+        if merged and merged[-1]["role"] == role and role != "tool":
+            merged[-1] = {**entry, "role": role, "content": f"{merged[-1]['content']}\n\n{entry['content']}"}
         else:
-            merged.append({**turn, "role": role})
+            merged.append({**entry, "role": role})
     return merged

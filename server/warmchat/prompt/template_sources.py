@@ -15,7 +15,7 @@ PLAIN = (
 )
 PLAIN_STOPS = ("\n### Human:", "\n### Assistant:", "### Human:", "### Assistant:")
 
-# transformers gives templates the real clock and lets no function of ours in, so a macro takes the clock's name.
+# transformers gives templates a `strftime_now` on the real clock, with no way to replace it. This macro shadows it.
 FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
     "{% for code, value in warmchat_date %}{% set result.text = result.text.replace(code, value) %}{% endfor %}"
@@ -48,6 +48,7 @@ def find_source(tokenizer: Any, given: str | None, fallback: str) -> str:
 
 
 def date_codes(day: date) -> list[tuple[str, str]]:
+    """The replacements with which `FIXED_CLOCK` formats `day`, in order."""
     codes = [(f"%{letter}", day.strftime(f"%{letter}")) for letter in "aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZ"]
     unpadded = [(f"%-{code[1]}", value.lstrip("0 ") or "0") for code, value in codes]
     return [("%%", "\0"), *codes, *unpadded, ("\0", "%")]

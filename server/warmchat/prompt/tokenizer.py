@@ -1,4 +1,4 @@
-"""Tokenises a prompt one stretch between control tokens at a time, and keeps people's text from becoming one."""
+"""Tokenises a prompt span by span between its control tokens. A control token in a message stays plain text."""
 
 import itertools
 import re
@@ -7,30 +7,31 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-# Unicode noncharacters. While the template runs, they wrap the number of a control token that someone typed.
+# Unicode noncharacters. While the template renders, a control token in a message is replaced by its number between
+# these two.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 ESCAPED = re.compile(f"{OPEN}([0-9]+){CLOSE}")
 
-Stretch = tuple[str, str, str]  # the control token before, the text, and the control token after
+Span = tuple[str, str, str]  # the control token before, the text, and the control token after
 
 
 class TokenizerCache:
-    """One session's tokenised text. It keeps what the last prompt used, so it never outgrows one prompt or two."""
+    """One conversation's tokenised spans and opened images. It keeps only what the last two prompts used."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self.current: dict[Stretch, list[int]] = {}
-        self.previous: dict[Stretch, list[int]] = {}
-        self.pictures: dict[tuple[str, bool], Any] = {}  # by data URL, and whether they are read small
+        self.current: dict[Span, list[int]] = {}
+        self.previous: dict[Span, list[int]] = {}
+        self.images: dict[tuple[str, bool], Any] = {}  # by data URL and low detail
         self.previous_images: dict[tuple[str, bool], Any] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
-        self.last: tuple[object, Any] = (None, None)  # what the last prompt was built from, and that prompt
+        self.last_prompt: tuple[object, Any] = (None, None)  # its inputs, and the prompt
 
     def next_prompt(self) -> None:
         self.previous, self.current = self.current, {}
-        self.previous_images, self.pictures = self.pictures, {}
+        self.previous_images, self.images = self.images, {}
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -52,15 +53,18 @@ class PromptTokenizer:
         self._escapes = [OPEN, *self._ids]
         self._numbers = {word: number for number, word in enumerate(self._escapes)}
         self._controls = _any_of(self._ids)
-        self._typed = _any_of(self._escapes)
-        self._generated = _any_of([OPEN, *special])
-        self._newline: list[int] = self._plain("\n").ids
+        self._client_controls = _any_of(self._escapes)
+        self._generated_controls = _any_of([OPEN, *special])
+        self._newline: list[int] = self._tokenize("\n").ids
         self.longest_token = max(map(len, tokenizer.get_vocab()))  # in characters
 
     def escape(self, value: Any, *, generated: bool = False) -> Any:
-        """Hide the control tokens in a value's strings. A model's own text keeps those that it can write."""
+        """Escape the control tokens in a value's strings.
+
+        Text that the model `generated` keeps those that are not special.
+        """
         if isinstance(value, str):
-            pattern = self._generated if generated else self._typed
+            pattern = self._generated_controls if generated else self._client_controls
             return pattern.sub(lambda match: f"{OPEN}{self._numbers[match[0]]}{CLOSE}", value)
         if isinstance(value, list):
             return [self.escape(item, generated=generated) for item in value]
@@ -69,42 +73,44 @@ class PromptTokenizer:
         return value
 
     def encode(self, rendered: str, tokenizer_cache: TokenizerCache) -> list[int]:
-        """The ids of a template's output, which wrote its own BOS if it wants one."""
+        """Tokenise a template's output. No BOS is added, since the template writes its own."""
         parts = ["", *self._controls.split(rendered), ""]
         ids: list[int] = []
-        for stretch in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
-            known = tokenizer_cache.current.get(stretch) or tokenizer_cache.previous.get(stretch)
-            known = tokenizer_cache.current[stretch] = known or self._encode_stretch(*stretch)
-            ids += known
-            if stretch[2]:
-                ids.append(self._ids[stretch[2]])
+        for span in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
+            cached = tokenizer_cache.current.get(span) or tokenizer_cache.previous.get(span)
+            span_ids = cached or self._encode_span(*span)
+            tokenizer_cache.current[span] = span_ids
+            ids += span_ids
+            if span[2]:
+                ids.append(self._ids[span[2]])
         return ids
 
     def count(self, text: str) -> int:
-        return len(self._plain(text))
+        return len(self._tokenize(text))
 
-    def text(self, text: str) -> list[int]:
-        """The ids of a text that stands alone, and has no control tokens."""
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenise a text by itself, treating any control tokens in it as plain text."""
         return self._encode_text("", text, "") if text else []
 
-    def _plain(self, text: str) -> Any:
-        # Unlike `encode`, this lets go of the GIL.
+    def _tokenize(self, text: str) -> Any:
+        # Unlike `encode`, `encode_batch` releases the GIL.
         return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
-    def _encode_stretch(self, before: str, escaped: str, after: str) -> list[int]:
+    def _encode_span(self, before: str, escaped: str, after: str) -> list[int]:
         text = ESCAPED.sub(lambda match: self._escapes[int(match[1])], escaped)
         return self._encode_text(before, text, after) if text else []
 
     def _encode_text(self, before: str, text: str, after: str) -> list[int]:
         """Encode `text` between its neighbours, as they decide whether its spaces are stripped or added to."""
         whole = before + text + after
-        encoding = self._plain(whole)
+        encoding = self._tokenize(whole)
         ids: list[int] = encoding.ids
-        lead = len(self._newline) * (ids[: len(self._newline)] == self._newline) if before == "\n" else bool(before)
-        end = len(ids) - bool(after)
+        lead = self._lead_length(before, ids)
+        end = len(ids) - 1 if after else len(ids)
         if self._control_ids.isdisjoint(ids[lead:end]):
             return ids[lead:end]
-        # Cut each control token that the text spells in two. A newline in front stops a piece gaining a space.
+        # The text spells a control token, so split it inside that token and encode the pieces separately. A newline
+        # before a piece keeps the tokenizer from adding a leading space.
         cuts = {0, len(text)}
         for token, (start, stop) in zip(ids[lead:end], encoding.offsets[lead:end], strict=True):
             spelling = whole[start:stop]
@@ -118,3 +124,9 @@ class PromptTokenizer:
             for start, stop in itertools.pairwise(sorted(cuts))
         ]
         return list(itertools.chain.from_iterable(pieces))
+
+    def _lead_length(self, before: str, ids: list[int]) -> int:
+        """How many of the first `ids` belong to `before`, which is a control token, a newline or nothing."""
+        if before == "\n":
+            return len(self._newline) if ids[: len(self._newline)] == self._newline else 0
+        return 1 if before else 0

@@ -59,9 +59,9 @@ class Generator:
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         score_prompt = None
         if options.prompt_logprobs is not None:
-            listed = prompt.tokens[prompt.hidden :]
+            listed = prompt.tokens[prompt.hidden_length :]
             listener.expect_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
-        if options.scores_prompt and prompt.hidden + 1 < len(prompt.tokens):
+        if options.scores_prompt and prompt.hidden_length + 1 < len(prompt.tokens):
             score_prompt = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
         self.engine.add(
             EngineRequest(
@@ -73,9 +73,9 @@ class Generator:
                 listener=listener,
                 replay=() if search else tuple(replay),
                 run_alone=alone,
-                shared_length=prompt.shared,
+                shared_length=prompt.shared_length,
                 max_draft_tokens=options.draft_tokens or 0,
-                hidden_length=prompt.hidden,
+                hidden_length=prompt.hidden_length,
                 logits_processor=job.logits_processor,
                 placeholders=placeholders,
                 score_prompt=score_prompt,
@@ -91,7 +91,9 @@ class Generator:
         more text will be typed there.
         """
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
-        cache_key = CacheKey(self._salt(owner), session, prompt.shared, "background" if part == "history" else "unsent")
+        cache_key = CacheKey(
+            self._salt(owner), session, prompt.shared_length, "background" if part == "history" else "unsent"
+        )
         # An encoder is bidirectional, so the KV of a partial prompt would be of no use.
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None

@@ -80,5 +80,5 @@ def _visible_tokens(prompt: Prompt, vocabulary_size: int, *, is_encoder_decoder:
     Left out are placeholders (negative ids), an encoder's input, and the server's system prompt, which a client could
     otherwise probe through those options.
     """
-    start = prompt.tokens.index(vocabulary_size) + 1 if is_encoder_decoder else prompt.hidden
+    start = prompt.tokens.index(vocabulary_size) + 1 if is_encoder_decoder else prompt.hidden_length
     return [token for token in prompt.tokens[start:] if token >= 0]

@@ -1,4 +1,4 @@
-"""A model with all that has been loaded for it."""
+"""A loaded model, with its runner, KV cache, prompt builder and defaults."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ from warmchat.prompt.builder import PromptBuilder
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Runner
 
-SURE_LOOKUP = 0.7  # beside a draft model, only a lookup this likely is better than its guess
+# With a draft model, prompt lookup proposes only when it is at least this likely to be right.
+MIN_LOOKUP_CONFIDENCE = 0.7
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class LoadedDraft:
     runner: Runner
     cache: Cache
     context: int
-    step_cost: float = 0.1  # as a share of the target's
+    step_cost: float = 0.1  # as a fraction of the target model's step
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,19 @@ class LoadedModel:
     end_tokens: frozenset[int]
     defaults: Options
     grammars: GrammarCompiler
-    response_parser: Callable[..., Any] | None = None  # makes transformers' own, if the tokenizer declares one
+    # Builds transformers' parser, if the tokenizer has a response template.
+    response_parser: Callable[..., Any] | None = None
     draft: LoadedDraft | None = None
     token_cost: TokenCost = field(default_factory=TokenCost)
 
     def proposers(self) -> list[Proposer]:
+        """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""
         if not self.cache.capabilities.can_rewind:
             return []
         if not (draft := self.draft):
             return [Forced(), Lookup()]
         return [
             Forced(),
-            Lookup(SURE_LOOKUP),
+            Lookup(MIN_LOOKUP_CONFIDENCE),
             DraftModel(draft.runner, draft.cache, draft.context, self.runner.vocabulary, draft.step_cost),
         ]

@@ -8,14 +8,14 @@ from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Runner
 
-CUTS = ("stop", "stop_token_ids", "min_tokens")
-# Where both are defaults, the second gives way.
+STOP_OPTIONS = ("stop", "stop_token_ids", "min_tokens")
+# Pairs of options that cannot be combined. A default yields to a given option; of two defaults, the second yields.
 CONFLICTS = (
     *(("beams", name, "beam search does not sample") for name in ("temperature", "top_k", "top_p", "min_p")),
     ("beams", "draft_tokens", "beam search does not speculate"),
     ("beams", "logits", "every beam's logits would have to be kept; ask for logprobs"),
-    *(("json_schema", name, "the schema decides where the reply ends") for name in CUTS),
-    *(("tool_choice", name, "the tool's schema decides where the reply ends") for name in CUTS),
+    *(("json_schema", name, "the schema decides where the reply ends") for name in STOP_OPTIONS),
+    *(("tool_choice", name, "the tool's schema decides where the reply ends") for name in STOP_OPTIONS),
     ("tool_choice", "json_schema", "a reply that must be a tool call has no content"),
 )
 
@@ -29,14 +29,15 @@ def _is_on(options: Options, name: str) -> bool:
     return value is not None if name == "json_schema" else bool(value)
 
 
-def _giving_way(given: Options, merged: Options) -> Iterator[str]:
-    """The defaults that clash with other options."""
-    gone: set[str] = set()
+def _overridden_defaults(given: Options, merged: Options) -> Iterator[str]:
+    """The defaults to drop because they conflict with another option. Two given options that conflict are refused."""
+    dropped: set[str] = set()
     for first, second, reason in CONFLICTS:
-        if _is_on(merged, first) and _is_on(merged, second) and not gone & {first, second}:
+        if _is_on(merged, first) and _is_on(merged, second) and not dropped & {first, second}:
             if _is_on(given, first) and _is_on(given, second):
                 raise bad_option("unsupported", second, f"it cannot be combined with {first}: {reason}")
-            gone.add(name := first if _is_on(given, second) else second)
+            name = first if _is_on(given, second) else second
+            dropped.add(name)
             yield name
 
 
@@ -52,10 +53,12 @@ def _check_tool_choice(options: Options) -> None:
         raise bad_option("invalid", "tool_choice", f"there is no such tool{suggestion(name, names)}")
 
 
-def resolve(given: Options, held: dict[str, Any], defaults: Options) -> Options:
-    """`held` are the options stored along the path."""
-    merged = given.over(Options.parse(held).over(defaults) if held else defaults)
-    merged = merged.model_copy(update=dict.fromkeys(_giving_way(given, merged)))
+def resolve(given: Options, inherited: dict[str, Any], defaults: Options) -> Options:
+    """Merge the request's options over those `inherited` from earlier messages, and those over the defaults."""
+    if inherited:
+        defaults = Options.parse(inherited).over(defaults)
+    merged = given.over(defaults)
+    merged = merged.model_copy(update=dict.fromkeys(_overridden_defaults(given, merged)))
     if _is_on(given, "length_penalty") and not _is_on(merged, "beams"):
         raise bad_option("unsupported", "length_penalty", "it ranks beams, so it needs beams of 2 or more")
     if merged.max_tokens and (merged.min_tokens or 0) > merged.max_tokens:

@@ -1,4 +1,4 @@
-"""Runs a model a few times before it serves anyone, and learns from that what a step costs."""
+"""Warms a runner up, and measures what a step and each extra token in it cost, which limits speculation."""
 
 import time
 from dataclasses import dataclass
@@ -9,35 +9,35 @@ from warmchat.runners.interface import Accelerated, Runner, Segment
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 
-LATE_ROWS = 12
+LATE_TOKENS = 12
 TRIES = 4
-LONGEST_SECONDS = 2.0
-LEAST_EARLY_COST, LEAST_LATE_COST = 0.03, 0.005  # the host has work for each row too
+MAX_SECONDS = 2.0
+MIN_EARLY_COST, MIN_LATE_COST = 0.03, 0.005  # every token also costs time on the host
 
 
 @dataclass(frozen=True, slots=True)
 class StepCosts:
-    step: float  # seconds for a step of one row
+    step: float  # seconds for a step of one token
     row: TokenCost
 
 
 def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
     if isinstance(runner, Accelerated):
         runner.rehearse()
-    most = min(EARLY_TOKENS + LATE_ROWS, cache.capacity, runner.step_tokens)
-    best, deadline = dict.fromkeys((1, EARLY_TOKENS, most), float("inf")), time.monotonic() + LONGEST_SECONDS
+    max_tokens = min(EARLY_TOKENS + LATE_TOKENS, cache.capacity, runner.step_tokens)
+    best, deadline = dict.fromkeys((1, EARLY_TOKENS, max_tokens), float("inf")), time.monotonic() + MAX_SECONDS
     for attempt in range(TRIES):
         for count in best:
             allocation = cache.acquire([0] * count, CacheKey(NO_SALT, NO_SESSION))
             assert allocation
             started = time.perf_counter()
-            # Only one row is fetched, as a device that samples for itself fetches none.
+            # Fetch only the last token's logits, since a runner that samples on the device fetches none.
             logits = runner.submit([Segment([0] * count, 0, allocation.pages, count)]).collect(count - 1)
             best[count] = min(best[count], time.perf_counter() - started)
             cache.release(allocation, [])
         if attempt and time.monotonic() > deadline:
             break
-    choose(logits[0], SamplingParams(temperature=1), 0)
+    choose(logits[0], SamplingParams(temperature=1), 0)  # warms the sampler up
     early = (best[EARLY_TOKENS] - best[1]) / best[1] / (EARLY_TOKENS - 1)
-    late = max(LEAST_LATE_COST, (best[most] - best[EARLY_TOKENS]) / best[1] / (most - EARLY_TOKENS))
-    return StepCosts(best[1], TokenCost(min(late, max(LEAST_EARLY_COST, early)), late))
+    late = max(MIN_LATE_COST, (best[max_tokens] - best[EARLY_TOKENS]) / best[1] / (max_tokens - EARLY_TOKENS))
+    return StepCosts(best[1], TokenCost(min(late, max(MIN_EARLY_COST, early)), late))

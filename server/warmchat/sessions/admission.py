@@ -1,4 +1,4 @@
-"""Checks a `send`, and writes the start of its turn."""
+"""Validates a `send`, and stores the start of its turn."""
 
 import hashlib
 import json
@@ -13,17 +13,17 @@ from warmchat.protocol.messages import text_of
 from warmchat.serving.generator import Generator
 from warmchat.serving.job import Job
 from warmchat.sessions.log import Entry, SessionLog
-from warmchat.sessions.placement import Placement, held_along, place, title_of
+from warmchat.sessions.placement import Placement, inherited_options, place, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
 from warmchat.settings import Settings
 from warmchat.store.interface import Meta
 
-TURN_BYTES = 64  # what is remembered of a turn, beside its key
+TURN_BYTES = 64  # the stored size of a turn's deduplication entry, apart from its key
 
 
 @dataclass(frozen=True, slots=True)
 class AdmittedTurn:
-    """A valid turn that has changed nothing yet."""
+    """A turn that has been validated and built, but not yet stored."""
 
     placement: Placement
     meta: Meta
@@ -36,15 +36,18 @@ class Admission:
         self._arrived = time.time()
         self._digest = hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
 
-    def refuse_repeat(self) -> None:
+    def refuse_duplicate(self) -> None:
         if remembered := self._log.turns.get(self._send.turn):
             digest, message_id = remembered.split()
             if digest != self._digest:
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
-    async def draft(self, tokenizer_cache: TokenizerCache, *, admitted: bool = False) -> AdmittedTurn:
-        """A send that was `admitted` by an earlier draft is not held to the size limit again."""
+    async def admit(self, tokenizer_cache: TokenizerCache, *, ignore_size_limit: bool = False) -> AdmittedTurn:
+        """Validate the send and build its job, changing nothing.
+
+        A send that is admitted a second time may `ignore_size_limit`.
+        """
         settings, generator, model = self._settings, self._generator, self._generator.model
         send, is_fixed = self._send, settings.system_prompt is not None
         placement = place(self._log.transcript, send, send.turn, reply=send.reply, system_is_fixed=is_fixed)
@@ -53,7 +56,7 @@ class Admission:
         added = [*placement.added, last] if self._send.reply else placement.added
         size = meta.size + len(self._send.turn) + TURN_BYTES
         size += sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
-        if size > settings.max_session and not admitted:
+        if size > settings.max_session and not ignore_size_limit:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
         meta = replace(meta, model=model.name, updated=time.time(), head=last["id"], size=size)
@@ -62,9 +65,9 @@ class Admission:
         if not (send.reply or send.options.scores_prompt):
             model.prompts.check(send.options)
             return AdmittedTurn(placement, meta, None)
-        # The date is the session's, so that midnight does not change the prompt's beginning.
+        # Use the session's creation date, so that the prompt's prefix does not change at midnight.
         options, today = (
-            generator.resolve_options(send.options, held_along(placement.path)),
+            generator.resolve_options(send.options, inherited_options(placement.path)),
             date.fromtimestamp(meta.created),
         )
         job = await generator.inputs.build_job(owner, placement.path, options, today, tokenizer_cache, reply=send.reply)
@@ -82,19 +85,19 @@ class Admission:
         )
         return AdmittedTurn(placement, replace(meta, running=asdict(record)), job)
 
-    async def commit(self, draft: AdmittedTurn) -> None:
-        turn, added, last = self._send.turn, draft.placement.added, draft.placement.path[-1]
+    async def commit(self, admitted_turn: AdmittedTurn) -> None:
+        turn, added, last = self._send.turn, admitted_turn.placement.added, admitted_turn.placement.path[-1]
         entries: list[Entry] = [
             ({"type": "turn.started", "turn": turn, "messages": [*added, last] if self._send.reply else added}, None)
         ]
-        if not draft.job:
+        if not admitted_turn.job:
             entries.append(({"type": "turn.done", "turn": turn, "message": last}, None))
-        # The previous turn's events stay, for a client that is a little behind.
+        # Keep the previous turn's events, so that a client that is slightly behind can still resume.
         starts = [event.seq for event in self._log.events if event.frame["type"] == "turn.started"]
         await self._log.write(
             entries,
-            draft.meta,
-            title=title_of(draft.placement.path),
+            admitted_turn.meta,
+            title=title_of(admitted_turn.placement.path),
             turns={turn: f"{self._digest} {last['id']}"},
             keep_from=starts[-1] - 1 if starts else 0,
         )

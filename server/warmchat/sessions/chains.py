@@ -1,4 +1,7 @@
-"""Stored responses. Those that follow from one another are one session, and each is a branch of its tree."""
+"""Stores the Responses API's responses.
+
+A chain linked by `previous_response_id` is one session, in whose message tree each response is a branch.
+"""
 
 import json
 import re
@@ -21,7 +24,7 @@ PREFIX = "resp_"
 
 @dataclass(frozen=True, slots=True)
 class ResponseId:
-    """It is also the turn of the response's messages."""
+    """A response's id, which is also the turn key of its messages."""
 
     chain: str
     reply: str  # the id of the message that holds the response
@@ -58,11 +61,11 @@ def reply_of(transcript: Transcript, response: ResponseId) -> Message | None:
     return message if message and "response" in message else None
 
 
-def own_title(transcript: Transcript) -> str:
+def default_title(transcript: Transcript) -> str:
     return title_of([message for message in transcript.messages.values() if message["content"]])
 
 
-def _turn(key: str, messages: Sequence[Message], head: Message) -> list[Entry]:
+def _turn_entries(key: str, messages: Sequence[Message], head: Message) -> list[Entry]:
     return [
         ({"type": "turn.started", "turn": key, "messages": [*messages, head]}, None),
         ({"type": "turn.done", "turn": key, "message": head}, None),
@@ -72,7 +75,7 @@ def _turn(key: str, messages: Sequence[Message], head: Message) -> list[Entry]:
 async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | None, model: str) -> bool:
     """Store a response's input and then its reply. False if the one that it comes `after` is gone."""
     *inputs, reply = messages
-    if reply["id"] in log.transcript.messages:  # by a write whose outcome was unknown
+    if reply["id"] in log.transcript.messages:  # already stored, by a write whose outcome was unknown
         return True
     if after and not reply_of(log.transcript, after):
         return False
@@ -83,16 +86,19 @@ async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | 
     meta = replace(
         meta, model=model, updated=time.time(), head=reply["id"], size=meta.size + size_of(messages), usage=usage
     )
-    await log.write(_turn(reply["turn"], inputs, reply), meta, title=title_of(inputs), keep_from=log.seq)
+    await log.write(_turn_entries(reply["turn"], inputs, reply), meta, title=title_of(inputs), keep_from=log.seq)
     return True
 
 
-def needed_without(transcript: Transcript, response: ResponseId) -> set[str]:
-    """The messages that other responses, or turns of the native protocol, rest on."""
+def messages_needed_without(transcript: Transcript, response: ResponseId) -> set[str]:
+    """The ids of the messages that other responses, or turns of the native protocol, depend on."""
     needed = {ROOT}
     for message in transcript.messages.values():
-        is_kept = message["id"] != response.reply if "response" in message else not message["turn"].startswith(PREFIX)
-        name = message["id"] if is_kept else ROOT
+        is_other_response = "response" in message and message["id"] != response.reply
+        is_native = "response" not in message and not message["turn"].startswith(PREFIX)
+        if not (is_other_response or is_native):
+            continue
+        name = message["id"]
         while name not in needed:
             needed.add(name)
             name = transcript.messages[name]["parent"]
@@ -100,9 +106,9 @@ def needed_without(transcript: Transcript, response: ResponseId) -> set[str]:
 
 
 async def remove(log: SessionLog, response: ResponseId) -> None:
-    """Messages cannot leave a tree, so those that nothing needs any more are emptied."""
+    """Delete a response. Messages cannot be removed from a tree, so those that nothing else needs are emptied."""
     assert log.meta
-    transcript, needed = log.transcript, needed_without(log.transcript, response)
+    transcript, needed = log.transcript, messages_needed_without(log.transcript, response)
     changed: dict[str, Message] = {}
     for message in transcript.path(response.reply):
         name = message["id"]
@@ -115,5 +121,5 @@ async def remove(log: SessionLog, response: ResponseId) -> None:
             del changed[name]["response"]
     freed = size_of([transcript.messages[name] for name in changed]) - size_of(list(changed.values()))
     head = changed.pop(transcript.head, transcript.messages[transcript.head])
-    entries = _turn(f"{PREFIX}{secrets.token_hex(8)}", list(changed.values()), head)
+    entries = _turn_entries(f"{PREFIX}{secrets.token_hex(8)}", list(changed.values()), head)
     await log.write(entries, replace(log.meta, size=log.meta.size - freed), keep_from=log.seq + 1)

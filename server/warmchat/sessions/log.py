@@ -20,7 +20,7 @@ Entry = tuple[Frame, dict[str, Any] | None]  # an event's public and private par
 
 
 class Superseded(Exception):
-    """The store no longer holds what this log does: it has another writer or a lost tail, or our lease ran out."""
+    """The store no longer matches this log: another server has written, the store lost events, or our lease expired."""
 
 
 def cursor_of(event: Event) -> str:
@@ -35,14 +35,14 @@ def transcript_of(stored: Stored) -> Transcript:
     transcript = Transcript(stored.messages, stored.meta.head)
     if running := transcript.running:
         deltas = [event.frame for event in stored.events if event.frame["type"] == "delta"]
-        own = [delta for delta in deltas if delta["turn"] == running["turn"]]
-        whole = {name: "".join(delta.get(name, "") for delta in own) for name in ("text", "reasoning")}
+        turn_deltas = [delta for delta in deltas if delta["turn"] == running["turn"]]
+        whole = {name: "".join(delta.get(name, "") for delta in turn_deltas) for name in ("text", "reasoning")}
         transcript.apply({"type": "delta", **whole})
     return transcript
 
 
 class SessionLog:
-    """It has one writer at a time, and after a failed write must be reloaded before the next."""
+    """Only one task may write at a time, and after a failed write the log must be reloaded before the next."""
 
     def __init__(
         self,
@@ -50,56 +50,62 @@ class SessionLog:
         store: Store,
         journal: Journal,
         publish: Callable[[Frame], None],
-        fork: Callable[[], None],
+        on_divergence: Callable[[], None],
     ) -> None:
-        """`fork` is called when what has been published turns out not to lead to what the store holds."""
-        self.key, self._store, self._journal, self._publish, self._fork = key, store, journal, publish, fork
+        """`on_divergence` is called if the stored events turn out not to continue from those already published."""
+        self.key, self._store, self._journal, self._publish, self._on_divergence = (
+            key,
+            store,
+            journal,
+            publish,
+            on_divergence,
+        )
         self.reset(None)
         self.stale = True
-        self.paused = False  # a patient write is waiting for the store
-        self._heard: list[Event] | None = None  # during a load
+        self.paused = False  # a write with `retry` is waiting for the store
+        self._received_during_load: list[Event] | None = None  # a list only while `reload` runs
 
     def reset(self, stored: Stored | None) -> None:
         self.transcript = transcript_of(stored) if stored else Transcript()
         self.meta = stored.meta if stored else None
         self.turns = stored.turns if stored else {}
         self.events = stored.events if stored else []
-        self.stale = False  # it must be reloaded before the next write
-        self.in_doubt = False  # and soon, as the store may hold events that have not been published
-        # A new token fences off any write of ours that is still on its way.
-        self._writer, self._claimed, self._may_hold = secrets.token_hex(6), False, False
+        self.stale = False  # the log must be reloaded before the next write
+        self.in_doubt = False  # it must be reloaded now, since the store may hold unpublished events
+        # A new writer token fences off any earlier write of ours that is still in flight.
+        self._writer, self._claimed, self._may_hold_lease = secrets.token_hex(6), False, False
 
-    def doubt(self) -> None:
+    def mark_in_doubt(self) -> None:
         self.stale = self.in_doubt = True
 
     async def reload(self) -> None:
-        if hold := self.hold:  # or we would have to wait for our own lease to run out
+        if hold := self.hold:  # otherwise we would have to wait for our own lease to expire
             await self._store.leases.release([hold])
-        heard: list[Event] = []
-        self._heard = heard
+        received: list[Event] = []
+        self._received_during_load = received
         was_in_doubt, self.in_doubt = self.in_doubt, False
         try:
             stored = await self._store.load(self.key)
         except BaseException:
-            self.in_doubt |= was_in_doubt or bool(heard)
+            self.in_doubt |= was_in_doubt or bool(received)
             raise
         finally:
-            self._heard = None
-        cursor, doubted_since = self.cursor, self.in_doubt
+            self._received_during_load = None
+        cursor, became_in_doubt = self.cursor, self.in_doubt
         self.reset(stored)
         if (missed := self.since(cursor)) is None:
-            self._fork()
+            self._on_divergence()
         for event in missed or ():
             self._publish(frame_of(event))
-        for event in heard:
-            self.follow(event)
-        if doubted_since:
-            self.doubt()
+        for event in received:
+            self.apply_remote(event)
+        if became_in_doubt:
+            self.mark_in_doubt()
 
     @property
     def hold(self) -> Hold | None:
-        """The lease that we have, or may have."""
-        return Hold(self.key, self._writer) if self._may_hold else None
+        """The lease that we hold, or may hold if a write's outcome is unknown."""
+        return Hold(self.key, self._writer) if self._may_hold_lease else None
 
     @property
     def seq(self) -> int:
@@ -121,22 +127,23 @@ class SessionLog:
         index = next((index for index, event in enumerate(self.events) if cursor_of(event) == cursor), None)
         return None if index is None else self.events[index + 1 :]
 
-    def follow(self, event: Event) -> bool:
-        """Take in an event from the store's feed, and say whether it was news.
+    def apply_remote(self, event: Event) -> bool:
+        """Apply an event from the store's feed, and return whether it was new.
 
-        Only the writer of our last event is sure to carry on from it: the store may have lost its tail meanwhile.
+        Only an event from the writer of our last event is sure to continue from it. For any other, the store may have
+        lost its latest events meanwhile, so the log is marked as in doubt.
         """
-        if self._heard is not None:
-            self._heard.append(event)
+        if self._received_during_load is not None:
+            self._received_during_load.append(event)
             return False
         back = self.seq - event.seq
         if event.writer == self._writer or back >= len(self.events):
             return False
         if back >= 0 and self.events[-1 - back].writer == event.writer:
             return False
-        self.stale = True  # the private state is the other writer's now
+        self.stale = True  # the other writer has changed state that events do not carry
         if self.in_doubt or back != -1 or not self.events or self.events[-1].writer != event.writer:
-            self.doubt()
+            self.mark_in_doubt()
         else:
             self._apply(event)
         return True
@@ -146,12 +153,12 @@ class SessionLog:
         entries: Sequence[Entry] = (),
         meta: Meta | None = None,
         *,
-        patient: bool = False,
+        retry: bool = False,
         title: str = "",
         turns: dict[str, str] | None = None,
         keep_from: int = 0,
     ) -> None:
-        """Store, then send. A `patient` write waits for as long as the store is unavailable."""
+        """Store the events, then publish them. With `retry`, wait for as long as the store is unavailable."""
         events = [Event(seq, self._writer, *entry) for seq, entry in enumerate(entries, self.seq + 1)]
         messages = [message for event in events for message in messages_in(event.frame)]
         leased = events[-1].frame["type"] != "turn.done" if events else self.running_turn is not None
@@ -168,28 +175,28 @@ class SessionLog:
             keep_from,
             leased,
         )
-        self._may_hold |= leased
+        self._may_hold_lease |= leased
         try:
-            if not await self._commit(append, patient) or self.seq != append.after:
+            if not await self._commit(append, retry) or self.seq != append.after:
                 raise Superseded
         except BaseException:
-            self.doubt()
+            self.mark_in_doubt()
             raise
         finally:
             self.paused = False
-        self._claimed, self.meta, self._may_hold = True, meta or self.meta, leased
+        self._claimed, self.meta, self._may_hold_lease = True, meta or self.meta, leased
         self.turns.update(append.turns)
         for event in events:
             self._apply(event)
         if keep_from:
             self.events = [event for event in self.events if event.seq >= keep_from]
 
-    async def _commit(self, append: Append, patient: bool) -> bool:
+    async def _commit(self, append: Append, retry: bool) -> bool:
         while True:
             try:
                 return await self._journal.write(append)
             except StoreUnavailable as error:
-                if not patient:
+                if not retry:
                     raise
                 if not self.paused:
                     log.warning("A reply is paused until the store is back: %s", error)

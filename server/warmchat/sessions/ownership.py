@@ -1,4 +1,6 @@
-"""A session's running turn, wherever it runs: here under our lease, or on another server, which may die."""
+"""Tracks which server runs a session's turn: this one under its lease, or another, whose turn it takes over if that one
+dies.
+"""
 
 import asyncio
 import logging
@@ -16,8 +18,8 @@ from warmchat.store.interface import Signal, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-WATCH_SECONDS = 1.0  # between looks at another server's lease
-INTERRUPT_SECONDS = 30.0  # the most that one step of a slow model is waited for
+WATCH_SECONDS = 1.0  # between polls of another server's lease
+INTERRUPT_SECONDS = 30.0  # the longest wait for a cancelled turn to end, which takes one step of the model
 
 
 class Ownership:
@@ -27,29 +29,30 @@ class Ownership:
         session_log: SessionLog,
         sockets: Sockets,
         lock: asyncio.Lock,
-        changed: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
-        """`changed` is called when a turn starts or stops running here."""
-        self._services, self._log, self._sockets, self._lock, self._changed = (
+        """`on_change` is called when a turn starts or stops running here."""
+        self._services, self._log, self._sockets, self._lock, self._on_change = (
             services,
             session_log,
             sockets,
             lock,
-            changed,
+            on_change,
         )
-        self._own: tuple[Turn, asyncio.Task[None]] | None = None
-        self._unwanted: str | None = None  # the last turn that was cancelled through this server
-        self._lost: str | None = None  # the last turn that we lost without dying, which is no fault of its own
+        self._local: tuple[Turn, asyncio.Task[None]] | None = None
+        self._cancelled_turn: str | None = None  # the last turn that was cancelled through this server
+        # The last turn whose lease we lost while alive, so that its recovery does not suspect it of a crash.
+        self._lost_turn: str | None = None
         self._watcher: asyncio.Task[None] | None = None
-        self._news = asyncio.Event()
+        self._remote_change = asyncio.Event()
 
     @property
-    def is_here(self) -> bool:
-        return self._own is not None
+    def is_local(self) -> bool:
+        return self._local is not None
 
     @property
     def is_cancelled(self) -> bool:
-        return self._own[0].cancelled if self._own else self._unwanted == self._log.running_turn
+        return self._local[0].cancelled if self._local else self._cancelled_turn == self._log.running_turn
 
     @property
     def is_watching(self) -> bool:
@@ -57,9 +60,9 @@ class Ownership:
 
     def run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
         turn = Turn(self._services.generator, self._services.quarantine, self._log, self._sockets.publish)
-        held = ExitStack()
-        held.enter_context(self._services.quota.turn(self._log.key, accepted=True))
-        if turn.key == self._unwanted or turn.was_cancelled:
+        quota_slot = ExitStack()
+        quota_slot.enter_context(self._services.quota.turn(self._log.key, accepted=True))
+        if turn.key == self._cancelled_turn or turn.was_cancelled:
             turn.cancel()
 
         async def run() -> None:
@@ -67,25 +70,25 @@ class Ownership:
                 await work(turn)
             except Superseded:
                 log.warning("A reply's lease was lost", extra=turn.labels)
-                self._lost = turn.key
+                self._lost_turn = turn.key
             except Exception:
                 log.exception("A turn broke off", extra=turn.labels)
-                self._log.doubt()
+                self._log.mark_in_doubt()
                 self._sockets.close()
 
         def finish(_: object) -> None:
             turn.cancel()
-            held.close()
-            self._own = None
-            self._changed()
+            quota_slot.close()
+            self._local = None
+            self._on_change()
 
-        self._own = (turn, self._services.tasks.spawn(run()))
-        self._own[1].add_done_callback(finish)
-        self._changed()
+        self._local = (turn, self._services.tasks.spawn(run()))
+        self._local[1].add_done_callback(finish)
+        self._on_change()
 
     async def catch_up(self) -> None:
-        """Reload the log if need be, and carry on a turn whose lease has run out. The caller holds the lock."""
-        if self._own:
+        """Reload the log if it is stale, and resume a turn whose lease has expired. The caller holds the lock."""
+        if self._local:
             return
         if self._log.stale:
             await self._log.reload()
@@ -94,57 +97,58 @@ class Ownership:
             if self._log.running_turn and not self._log.stale:
                 with suppress(Superseded):  # another server was quicker
                     await self._log.write()
-                    self.run(lambda turn: turn.recover(TokenizerCache(), blameless=turn.key == self._lost))
+                    self.run(lambda turn: turn.recover(TokenizerCache(), after_lost_lease=turn.key == self._lost_turn))
 
     def watch(self) -> None:
-        """Keep an eye on a turn that runs elsewhere, for as long as anyone here cares about it."""
-        if self._is_awaited() and not self.is_watching:
+        """Poll the lease of a turn on another server, while a socket is attached here or a cancel is pending."""
+        if self._needs_watching() and not self.is_watching:
             self._watcher = self._services.tasks.spawn(self._watch())
-            self._watcher.add_done_callback(lambda _: self._changed())
+            self._watcher.add_done_callback(lambda _: self._on_change())
 
-    def nudge(self) -> None:
-        """The other server's turn may have ended, or been given up."""
-        self._news.set()
+    def wake_watcher(self) -> None:
+        """The other server may have ended its turn or released its lease."""
+        self._remote_change.set()
 
-    def cancel_own(self, key: str | None) -> None:
-        if self._own and self._own[0].key == key:
-            self._unwanted = key
-            self._own[0].cancel()
+    def cancel_local(self, key: str | None) -> None:
+        if self._local and self._local[0].key == key:
+            self._cancelled_turn = key
+            self._local[0].cancel()
 
     async def cancel(self, key: str) -> None:
-        self.cancel_own(key)
-        if not self._own and self._log.running_turn == key:
-            self._unwanted = key  # the watch repeats it, as a signal can be lost
+        self.cancel_local(key)
+        if not self._local and self._log.running_turn == key:
+            self._cancelled_turn = key  # `_watch` repeats the signal, since one can be lost
             await self._services.store.signal(self._log.key, Signal("cancel", key))
 
     async def interrupt(self) -> None:
-        """End the running turn, and catch up. The caller holds the lock."""
+        """End the running turn, wherever it runs, and bring the log up to date. The caller holds the lock."""
         key, deadline = self._log.running_turn, time.monotonic() + INTERRUPT_SECONDS
-        while self._own or (key and self._log.running_turn == key):
+        while self._local or (key and self._log.running_turn == key):
             if (left := deadline - time.monotonic()) <= 0:
                 raise StoreUnavailable("the running reply could not be ended")
-            self._news.clear()
+            self._remote_change.clear()
             await self.cancel(key or "")
-            if self._own:
-                await asyncio.wait([self._own[1]], timeout=left)
+            if self._local:
+                await asyncio.wait([self._local[1]], timeout=left)
             else:
-                await self._wait_for_news(RETRY_SECONDS)
+                await self._wait_for_remote_change(RETRY_SECONDS)
             await self.catch_up()
 
-    def lose(self) -> None:
-        """Another server has written, so the next write of our own turn would fail."""
-        if self._own:
-            self._lost = self._own[0].key
-            self._own[1].cancel()
+    def on_lease_lost(self) -> None:
+        """Stop the local turn: another server has written, so its next write would fail."""
+        if self._local:
+            self._lost_turn = self._local[0].key
+            self._local[1].cancel()
 
     async def abandon(self) -> None:
-        if self._own:
-            self._own[1].cancel()
-            await asyncio.wait([self._own[1]])
+        """Stop the local turn without storing its end."""
+        if self._local:
+            self._local[1].cancel()
+            await asyncio.wait([self._local[1]])
 
     async def suspend(self) -> None:
-        """The server is stopping cleanly, so its turn is under no suspicion when the next one carries it on."""
-        if not self._own:
+        """Stop the local turn for a clean shutdown, and record that it caused no crash."""
+        if not self._local:
             return
         changes = {"recovered_at": None, "cancelled": self.is_cancelled}
         await self.abandon()
@@ -154,30 +158,30 @@ class Ownership:
             if (meta := self._log.meta) and meta.running and meta.running != meta.running | changes:
                 await self._log.write(meta=replace(meta, running=meta.running | changes))
 
-    def _is_awaited(self) -> bool:
+    def _needs_watching(self) -> bool:
         key = self._log.running_turn
-        is_wanted = self._sockets or key == self._unwanted
-        return bool(key and not self._own and is_wanted and not self._services.stopping)
+        has_interest = self._sockets or key == self._cancelled_turn
+        return bool(key and not self._local and has_interest and not self._services.stopping)
 
     async def _lease_left(self) -> float:
         return await self._services.store.leases.left(self._log.key)
 
     async def _watch(self) -> None:
-        while self._is_awaited():
-            self._news.clear()
+        while self._needs_watching():
+            self._remote_change.clear()
             left = 0.0
             with suppress(StoreUnavailable):
                 if not (left := await self._lease_left()):
                     async with self._lock:
                         await self.catch_up()
                 elif key := self._log.running_turn:
-                    wish = Signal("cancel", key) if key == self._unwanted else Signal("present")
-                    await self._services.store.signal(self._log.key, wish)
-            if self._is_awaited():
-                most = min(WATCH_SECONDS, self._services.settings.detach_timeout / 3)
-                await self._wait_for_news(min(left or RETRY_SECONDS, most))
+                    signal = Signal("cancel", key) if key == self._cancelled_turn else Signal("present")
+                    await self._services.store.signal(self._log.key, signal)
+            if self._needs_watching():
+                interval = min(WATCH_SECONDS, self._services.settings.detach_timeout / 3)
+                await self._wait_for_remote_change(min(left or RETRY_SECONDS, interval))
 
-    async def _wait_for_news(self, seconds: float) -> None:
+    async def _wait_for_remote_change(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._news.wait()
+                await self._remote_change.wait()

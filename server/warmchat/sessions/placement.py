@@ -24,10 +24,11 @@ def _new_message(parent: str, turn: str, body: dict[str, Any]) -> Message:
 
 
 def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> Message | None:
+    """A finished child of `parent` that is identical to `body`. It is reused, so that no copy is stored."""
     for child in reversed(transcript.children.get(parent, ())):
         message = transcript.messages[child]
-        own = {name: value for name, value in message.items() if name in SentMessage.model_fields}
-        if own == body and not is_running(message):
+        sent_fields = {name: value for name, value in message.items() if name in SentMessage.model_fields}
+        if sent_fields == body and not is_running(message):
             return message
     return None
 
@@ -50,7 +51,7 @@ def place(
         parent = message["id"]
     if not path:
         raise Refusal("invalid", "content: there is nothing to reply to", field="content")
-    inherited = held_along(path)
+    inherited = inherited_options(path)
     changed = {name: value for name, value in send.options.held().items() if repr(inherited.get(name)) != repr(value)}
     if changed and added:
         added[0]["options"], changed = changed, {}
@@ -66,8 +67,8 @@ def place(
     return Placement(added, path)
 
 
-def held_along(path: Iterable[Message]) -> dict[str, Any]:
-    """The options that are in force at the end of a path."""
+def inherited_options(path: Iterable[Message]) -> dict[str, Any]:
+    """The options that the messages of a path have set, such as tools. A later message overrides an earlier one."""
     return {name: value for message in path for name, value in message.get("options", {}).items()}
 
 
@@ -75,5 +76,7 @@ def title_of(path: list[Message]) -> str:
     """The start of the first user message, on one line."""
     first = next((text_of(message) for message in path if message["role"] == "user"), "")
     line = " ".join(first[: 8 * TITLE_LENGTH].split())
-    word_end = line.rfind(" ", TITLE_LENGTH // 2, TITLE_LENGTH + 1) if len(line) > TITLE_LENGTH else -1
-    return line[: word_end if word_end > 0 else TITLE_LENGTH]
+    if len(line) <= TITLE_LENGTH:
+        return line
+    word_end = line.rfind(" ", TITLE_LENGTH // 2, TITLE_LENGTH + 1)
+    return line[:word_end] if word_end > 0 else line[:TITLE_LENGTH]

@@ -13,7 +13,7 @@ Key = TypeVar("Key")
 
 
 def _decrease(counts: Counter[Key], key: Key) -> bool:
-    """Count one down, and say whether that was the last."""
+    """Decrement a count, and return whether it has reached 0."""
     counts[key] -= 1
     if not counts[key]:
         del counts[key]
@@ -47,7 +47,10 @@ class Quota:
 
     @contextmanager
     def turn(self, key: SessionKey, *, accepted: bool = False) -> Iterator[None]:
-        """A session counts once, however many hold it. A turn that was `accepted` earlier is never refused."""
+        """Hold a turn's slot.
+
+        Nested holds for one session count once. A turn that was `accepted` earlier is never refused.
+        """
         if key not in self._holds:
             if not accepted and self._turns[key.owner] >= self._settings.max_turns:
                 raise Refusal("rate_limited", f"you have {self._turns[key.owner]} turns running (--max-turns)")

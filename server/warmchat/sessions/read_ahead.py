@@ -1,4 +1,4 @@
-"""Tells the engine what a session's next prompt is likely to be: its history, and then what is being typed."""
+"""Prefetches a session's likely next prompt: its history, and then the text that is being typed."""
 
 import asyncio
 import logging
@@ -13,21 +13,24 @@ from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
 from warmchat.sessions.log import SessionLog
-from warmchat.sessions.placement import held_along, place
+from warmchat.sessions.placement import inherited_options, place
 from warmchat.sessions.services import Services
 from warmchat.sessions.session_kv import cache_name
 
 log = logging.getLogger(__name__)
 
-PAUSE_SECONDS = 0.35  # without a frame, after which the text is read as if it were complete
-BUILD_SECONDS, BUSY_BUILD_SECONDS = 0.2, 1.0  # between prompts built while typing goes on
-BUILD_SHARE = 0.05  # and in a long conversation, the most time that building them may take
-AFTER_TURN_SECONDS = 0.05  # a program that sends its next turn at once gains nothing
-PLACEHOLDER = "?"
+PAUSE_SECONDS = 0.35  # after this long without a `prepare`, the text is prefetched as a complete message
+BUILD_SECONDS, BUSY_BUILD_SECONDS = 0.2, 1.0  # between prompt builds while the user types
+MAX_BUILD_SHARE = 0.05  # the largest share of the time that builds may take, which matters in a long conversation
+AFTER_TURN_SECONDS = 0.05  # the delay after a turn, since a client that sends again at once gains nothing
+DUMMY_TEXT = "?"  # the user's message when only the history is prefetched
 
 
 class ReadAhead:
-    """Frames only replace what is wanted. One task builds prompts from it, so those that queue up cost nothing."""
+    """A `prepare` only replaces the typed text.
+
+    One task builds prompts from the latest text, so a backlog of frames costs nothing.
+    """
 
     def __init__(self, services: Services, session_log: SessionLog, tokenizer_cache: TokenizerCache) -> None:
         self._services, self._log, self._tokenizer_cache = services, session_log, tokenizer_cache
@@ -45,62 +48,66 @@ class ReadAhead:
         self._attached = attached
         self._services.generator.engine.set_attached(self._name, attached)
         self.stop()
-        self.resume(0)
+        self.schedule(0)
 
     def prepare(self, frame: Prepare, report: Callable[[Frame], None]) -> None:
-        if frame != self._typed:  # or the closing tokens that were read for it would be dropped
+        if frame != self._typed:  # a repeat would discard the closing tokens that are already prefetched
             self._typed, self._typed_at, self._report = frame, time.monotonic(), report
-            self.resume(0)
+            self.schedule(0)
 
     def stop(self, options: Options | None = None) -> None:
-        """A turn has come, with these options, or the session has gone. What was typed no longer counts."""
-        self._typed, self._options = None, options.model_copy(update=dict.fromkeys(HELD)) if options else self._options
+        """Discard the typed text, because a turn with these options has started or the sockets have changed."""
+        self._typed = None
+        if options:
+            self._options = options.model_copy(update=dict.fromkeys(HELD))
         if self._task:
             self._task.cancel()
         self._task = None
 
-    def resume(self, delay: float = AFTER_TURN_SECONDS) -> None:
+    def schedule(self, delay: float = AFTER_TURN_SECONDS) -> None:
         is_wanted = self._attached and not (self._services.settings.no_read_ahead or self._log.running_turn)
         if is_wanted and (self._task is None or self._task.done()):
-            self._task = self._services.tasks.spawn(self._follow(delay))
+            self._task = self._services.tasks.spawn(self._prefetch_loop(delay))
 
-    async def _follow(self, delay: float) -> None:
+    async def _prefetch_loop(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while not self._log.running_turn:
             typed, started = self._typed, time.monotonic()
             prompt = await self._build(typed)
-            gap = max(
+            build_interval = max(
                 BUSY_BUILD_SECONDS if self._services.quota.busy else BUILD_SECONDS,
-                (time.monotonic() - started) / BUILD_SHARE,
+                (time.monotonic() - started) / MAX_BUILD_SHARE,
             )
-            is_text = typed is not None and not typed.is_empty
+            has_text = typed is not None and not typed.is_empty
             if prompt:
                 self._services.generator.prefetch(
-                    prompt, self._log.key.owner, self._name, "typing" if is_text else "history"
+                    prompt, self._log.key.owner, self._name, "typing" if has_text else "history"
                 )
             while typed is not None or self._typed is not None:
-                # Wait for the pause, or with newer text for the next build, whichever comes first.
-                now, pause = time.monotonic(), self._typed_at + PAUSE_SECONDS
-                if now >= pause or (self._typed is not typed and (typed is None or now >= started + gap)):
+                # Wait until typing pauses or, if there is newer text, until the next build is due.
+                now, pause_at, build_at = time.monotonic(), self._typed_at + PAUSE_SECONDS, started + build_interval
+                has_newer_text = self._typed is not typed
+                if now >= pause_at or (has_newer_text and (typed is None or now >= build_at)):
                     break
-                await asyncio.sleep(min(pause, started + gap if now < started + gap else now + BUILD_SECONDS / 2) - now)
+                check_at = build_at if now < build_at else now + BUILD_SECONDS / 2
+                await asyncio.sleep(min(pause_at, check_at) - now)
             if self._typed is typed:
-                if prompt and is_text:
+                if prompt and has_text:
                     self._services.generator.prefetch(prompt, self._log.key.owner, self._name, "whole")
                 return
 
     async def _build(self, typed: Prepare | None) -> Prompt | None:
         settings, generator, meta = self._services.settings, self._services.generator, self._log.meta
-        wanted: Input = typed or Prepare(options=self._options)
-        if wanted.is_empty:
+        next_input: Input = typed or Prepare(options=self._options)
+        if next_input.is_empty:
             if not meta:
                 return None
-            wanted = wanted.model_copy(update={"content": PLACEHOLDER, "messages": None})
+            next_input = next_input.model_copy(update={"content": DUMMY_TEXT, "messages": None})
         try:
-            placement = place(self._log.transcript, wanted, system_is_fixed=settings.system_prompt is not None)
+            placement = place(self._log.transcript, next_input, system_is_fixed=settings.system_prompt is not None)
             today = date.fromtimestamp(meta.created) if meta else date.today()
-            options = generator.resolve_options(wanted.options, held_along(placement.path))
-            await generator.inputs.check_images(self._log.key.owner, wanted.images(), self._tokenizer_cache)
+            options = generator.resolve_options(next_input.options, inherited_options(placement.path))
+            await generator.inputs.check_images(self._log.key.owner, next_input.images(), self._tokenizer_cache)
             return await generator.inputs.build_prompt(
                 self._log.key.owner, placement.path, options, today, self._tokenizer_cache
             )

@@ -1,4 +1,7 @@
-"""A running turn's private record: all that another process needs to carry the reply on."""
+"""A running turn's stored record: all that another process needs to resume the reply.
+
+Its field names are a stored format.
+"""
 
 import hashlib
 from array import array
@@ -19,12 +22,12 @@ class TurnRecord:
     model: str  # the model's fingerprint
     prompt: str  # see `prompt_digest`
     prompt_tokens: int
-    opening_length: int  # characters that the reply began with
-    dropped: int
+    opening_length: int  # the length of the text that the reply continues
+    dropped: int  # messages trimmed from the prompt
     started: float
-    reply: bool = True  # or else the turn only scores its prompt
-    # Set by each recovery, and cleared by a clean stop. If the next recovery finds no more tokens than this, the
-    # server died again without this turn getting anywhere.
+    reply: bool = True  # False if the turn only scores its prompt
+    # The reply's length in tokens at its last recovery; a clean stop clears it. If the next recovery finds the same
+    # length, the server died again before the turn made progress, so the turn may be the cause.
     recovered_at: int | None = None
-    tried_alone: bool = False
-    cancelled: bool = False  # and its server stopped before it could end it
+    tried_alone: bool = False  # it has been retried in a batch by itself
+    cancelled: bool = False  # it was cancelled, but its server stopped before storing the end

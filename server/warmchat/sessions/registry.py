@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 SWEEP_BATCH = 200
 STOP_SECONDS = 2.0
-FLUSH_SECONDS = 1.0  # that a hand-over waits for KV to reach the disk, where the next server may find it
-RENEWALS = 4  # in the time of one lease
+FLUSH_SECONDS = 1.0  # how long a shutdown waits for KV to reach the disk, where the next server may find it
+RENEWALS_PER_LEASE = 4
 ORPHAN_SECONDS = 0.5
 
 
@@ -29,7 +29,7 @@ class Sessions:
     @contextmanager
     def use(self, key: SessionKey) -> Iterator[Session]:
         if key not in self._open:
-            self._open[key] = Session(key, self._services, self._put_away)
+            self._open[key] = Session(key, self._services, self._evict)
         session = self._open[key]
         session.hold()
         try:
@@ -43,11 +43,11 @@ class Sessions:
 
     def open(self) -> None:
         """The model has loaded, so turns can run."""
-        for work in (self._renew_leases(), self._adopt_orphans(), self._hear_deletions()):
+        for work in (self._renew_leases(), self._adopt_orphans(), self._listen_for_deletions()):
             self._services.tasks.spawn(work)
 
     async def close(self) -> None:
-        """Stop the running turns, and hand them over to whichever server comes for them."""
+        """Stop the running turns and release their leases, so that the next server can resume them at once."""
         services = self._services
         services.stopping = True
         with suppress(TimeoutError):
@@ -65,21 +65,23 @@ class Sessions:
     async def _renew_leases(self) -> None:
         services = self._services
         while True:
-            await asyncio.sleep(services.settings.lease / RENEWALS)
+            await asyncio.sleep(services.settings.lease / RENEWALS_PER_LEASE)
             holds = [hold for each in self._open.values() if each.is_generating and (hold := each.lease)]
-            if holds and services.generator.engine.healthy:  # a stuck engine's replies are better off elsewhere
+            # If the engine is stuck, let the leases expire for another server.
+            if holds and services.generator.engine.healthy:
                 with suppress(StoreUnavailable):
                     await services.store.leases.renew(holds)
 
     async def _adopt_orphans(self) -> None:
-        """Carry on the replies of a dead server that no socket has come back for."""
+        """Resume a dead server's replies, even if no socket reconnects for them."""
         services = self._services
         while True:
             keys = []
             with suppress(StoreUnavailable):
                 keys = await services.store.leases.orphans() if services.generator.engine.healthy else []
                 await asyncio.gather(*map(self._adopt, keys))
-            await asyncio.sleep(min(ORPHAN_SECONDS, services.settings.lease / RENEWALS) / (10 if keys else 1))
+            interval = min(ORPHAN_SECONDS, services.settings.lease / RENEWALS_PER_LEASE)
+            await asyncio.sleep(interval / 10 if keys else interval)
 
     async def _adopt(self, key: SessionKey) -> None:
         leases = self._services.store.leases
@@ -89,9 +91,10 @@ class Sessions:
                     if not (await session.read(afresh=True)).running_turn:
                         await leases.dismiss(key)
 
-    async def _hear_deletions(self) -> None:
+    async def _listen_for_deletions(self) -> None:
         def forget(key: SessionKey) -> None:
-            if not (key in self._open and self._open[key].is_generating):  # that one hears of it for itself
+            # A generating session is notified through its own subscription.
+            if not (key in self._open and self._open[key].is_generating):
                 self._services.tasks.spawn(self._services.forget(key))
 
         while True:
@@ -99,7 +102,7 @@ class Sessions:
                 return await self._services.store.on_forget(forget)
             await asyncio.sleep(ORPHAN_SECONDS)
 
-    def _put_away(self, session: Session) -> None:
+    def _evict(self, session: Session) -> None:
         if self._open.get(session.key) is session:
             del self._open[session.key]
 

@@ -1,4 +1,7 @@
-"""A session that is open in this process: what is asked of it, what it hears of others, and when it is put away."""
+"""A session that is open in this process.
+
+It handles client requests and other servers' notices, and is evicted when idle.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -19,8 +22,8 @@ from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnava
 
 Result = TypeVar("Result")
 
-SETTLE_SECONDS = 60.0  # after this long at rest the log is cut to its last event, and the session leaves memory
-WRITE_TRIES = 8  # against other servers that write first
+IDLE_SECONDS = 60.0  # after this long idle, the log is truncated to its last event and the session is evicted
+MAX_WRITE_TRIES = 8  # a write is retried when another server has written first
 
 
 class Session:
@@ -31,9 +34,9 @@ class Session:
         self.tokenizer_cache = TokenizerCache()
         self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache)
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
-        self._ownership = Ownership(services, self._log, sockets, self._lock, self._carry_on)
+        self._ownership = Ownership(services, self._log, sockets, self._lock, self._on_turn_change)
         self._users = 0
-        self._following = self._repairing = False
+        self._subscribed = self._reloading = False
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -42,7 +45,7 @@ class Session:
 
     @property
     def is_generating(self) -> bool:
-        return self._ownership.is_here
+        return self._ownership.is_local
 
     def hold(self) -> None:
         """Keep the session in memory until `release`."""
@@ -50,7 +53,7 @@ class Session:
 
     def release(self) -> None:
         self._users -= 1
-        self._plan()
+        self._reschedule()
 
     async def attach(self, subscriber: Subscriber, cursor: str | None) -> None:
         async with self._lock:
@@ -58,7 +61,7 @@ class Session:
             await self._refresh(afresh=cursor is not None and self._log.since(cursor) is None)
             self._sockets.add(subscriber, self._log, cursor)
             self._read_ahead.set_attached(True)
-            self._plan()
+            self._reschedule()
 
     def detach(self, subscriber: Subscriber) -> None:
         self._sockets.discard(subscriber)
@@ -66,7 +69,7 @@ class Session:
             self._read_ahead.set_attached(False)
 
     def prepare(self, subscriber: Subscriber, frame: Prepare) -> None:
-        if not subscriber.dismissed:
+        if not subscriber.is_closing:
             self._read_ahead.prepare(frame, subscriber.push)
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
@@ -74,13 +77,16 @@ class Session:
         admission = Admission(self._services.settings, self._services.generator, self._log, send)
 
         async def accept() -> None:
-            if not subscriber.dismissed:  # or else the session it wrote to is gone, or is not as it thought
+            if not subscriber.is_closing:  # otherwise the session was deleted, or has diverged from the client's view
                 await self._accept(subscriber, admission, send)
 
         await self._write(accept)
 
     async def read(self, *, afresh: bool = False) -> SessionLog:
-        """Its state, which the caller must leave as it is. Only `afresh` is sure to have other servers' last writes."""
+        """The session's log, which the caller must not change.
+
+        Only with `afresh` is it sure to have other servers' latest writes.
+        """
         async with self._lock:
             await self._refresh(afresh=afresh)
             return self._log
@@ -88,36 +94,39 @@ class Session:
     async def amend(self, change: Callable[[SessionLog], Awaitable[Result]]) -> Result:
         """Let `change` write while no turn runs. It is called again if another server has written first."""
 
-        async def at_rest() -> Result:
+        async def while_idle() -> Result:
             if self._log.running_turn:
                 raise Refusal("busy", "a reply is running in this conversation")
             return await change(self._log)
 
-        return await self._write(at_rest)
+        return await self._write(while_idle)
 
     async def cancel(self, turn: str) -> None:
-        if self._log.in_doubt and not self._ownership.is_here:
+        if self._log.in_doubt and not self._ownership.is_local:
             await self.read()
         await self._ownership.cancel(turn)
 
     async def delete(self, unused_since: float | None = None, at: int | None = None) -> bool:
-        """Only if it has been `unused_since` that time, or its last event is still `at`, where those are given."""
+        """Delete the session.
+
+        If given, it must be `unused_since` that time, or its last event must still be number `at`.
+        """
         async with self._lock:
             if unused_since is not None:
                 stored = await self._services.store.load(self.key)
                 if stored and stored.meta.updated >= unused_since:
                     return False
                 at = stored.events[-1].seq if stored else 0
-            if at is not None and self._ownership.is_here:
+            if at is not None and self._ownership.is_local:
                 return False
-            await self._drop_cached()  # first, as the store may carry out a deletion that it never confirms
+            await self._drop_cached()  # first, since the store may delete the session and fail to confirm it
             try:
                 deleted = await self._services.store.delete(self.key, at)
             except StoreUnavailable:
-                self._log.doubt()
+                self._log.mark_in_doubt()
                 raise
             if at is not None and not deleted:
-                self._log.doubt()
+                self._log.mark_in_doubt()
                 self._read_ahead.set_attached(bool(self._sockets))
                 return False
             if deleted or self._log.seq:
@@ -133,7 +142,7 @@ class Session:
     async def _write(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         async def persist() -> Result:
             async with self._lock:
-                for _ in range(WRITE_TRIES):
+                for _ in range(MAX_WRITE_TRIES):
                     await self._refresh()
                     with suppress(Superseded):
                         return await attempt()
@@ -143,42 +152,45 @@ class Session:
         writing = self._services.tasks.spawn(persist())
         writing.add_done_callback(lambda _: self.release())
         writing.add_done_callback(retrieve_exception)  # its caller may be gone
-        # A caller that leaves now must not leave a reply interrupted for nothing, or a turn started and not run.
+        # Shielded, or a cancelled caller could interrupt a reply without replacing it, or store a turn without running
+        # it.
         return await asyncio.shield(writing)
 
     async def _accept(self, subscriber: Subscriber, admission: Admission, send: Send) -> None:
-        admission.refuse_repeat()
+        admission.refuse_duplicate()
         if self._log.paused:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
             running = self._log.running_turn
-            draft = await admission.draft(self.tokenizer_cache)
-            if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._ownership.is_here):
+            admitted = await admission.admit(self.tokenizer_cache)
+            if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._ownership.is_local):
                 raise Superseded  # another server has started a turn meanwhile, which may be this very one
             if self._log.running_turn and not (send.interrupt or self._ownership.is_cancelled):
                 raise Refusal("busy", "a reply is running: cancel it, or send with interrupt: true")
-            if running or self._ownership.is_here:
+            if running or self._ownership.is_local:
                 await self._ownership.interrupt()
             if running and not self._log.stale:
-                admission.refuse_repeat()
-                draft = await admission.draft(
-                    self.tokenizer_cache, admitted=True
-                )  # the reply before it has its final text now
-            if self._log.stale or self._log.running_turn or subscriber.dismissed:
+                admission.refuse_duplicate()
+                admitted = await admission.admit(
+                    self.tokenizer_cache,
+                    ignore_size_limit=True,
+                    # Build the prompt again, now that the interrupted reply has its final text.
+                )
+            if self._log.stale or self._log.running_turn or subscriber.is_closing:
                 raise Superseded
             self._read_ahead.stop(send.options)
-            await admission.commit(draft)
-            if job := draft.job:
-                self._ownership.run(lambda turn: turn.generate(job, subscriber.deliver))
+            await admission.commit(admitted)
+            if job := admitted.job:
+                self._ownership.run(lambda turn: turn.generate(job, subscriber.send_paced))
             else:
-                self._read_ahead.resume()
+                self._read_ahead.schedule()
 
     async def _refresh(self, *, afresh: bool = False) -> None:
-        self._log.stale |= afresh and not self._ownership.is_here
-        if not self._following:
+        self._log.stale |= afresh and not self._ownership.is_local
+        if not self._subscribed:
             await self._log.reload()
             await self._services.store.subscribe(self.key, self._log.seq, self._on_notice)
-            self._following = True
+            self._subscribed = True
         await self._ownership.catch_up()
 
     async def _drop_cached(self) -> None:
@@ -187,79 +199,79 @@ class Session:
         self.tokenizer_cache.clear()
         await self._services.forget(self.key)
 
-    async def _follow_deletion(self) -> None:
-        """Another server has deleted the session, unless it has been made again since."""
+    async def _on_remote_deletion(self) -> None:
+        """Drop the caches of a session that another server has deleted, unless it has been created again since."""
         async with self._lock:
             if self._log.stale:
                 await self._drop_cached()
 
     def _on_notice(self, notice: Event | Signal) -> None:
         if isinstance(notice, Event):
-            if self._log.follow(notice):
-                self._ownership.lose()
+            if self._log.apply_remote(notice):
+                self._ownership.on_lease_lost()
                 if self._log.in_doubt or notice.frame["type"] != "delta":
-                    self._ownership.nudge()
-                    self._carry_on()
+                    self._ownership.wake_watcher()
+                    self._on_turn_change()
         elif notice.kind == "cancel":
-            self._ownership.cancel_own(notice.turn)
+            self._ownership.cancel_local(notice.turn)
         elif notice.kind == "present":
-            self._plan()
+            self._reschedule()
         elif notice.kind == "released":
-            self._ownership.nudge()
+            self._ownership.wake_watcher()
         elif notice.kind == "missed":
-            if not self._ownership.is_here:  # whose writes will tell
-                self._log.doubt()
-                self._plan()
+            if not self._ownership.is_local:  # a local turn finds a missed event when its next append fails
+                self._log.mark_in_doubt()
+                self._reschedule()
         else:
-            self._log.doubt()
+            self._log.mark_in_doubt()
             self._sockets.close(Close.DELETED, "the session was deleted")
-            self._services.tasks.spawn(self._follow_deletion())
+            self._services.tasks.spawn(self._on_remote_deletion())
 
-    def _carry_on(self) -> None:
-        self._read_ahead.resume()
-        self._plan()
+    def _on_turn_change(self) -> None:
+        self._read_ahead.schedule()
+        self._reschedule()
 
-    def _plan(self) -> None:
-        """See to whatever should happen next if nothing else does."""
+    def _reschedule(self) -> None:
+        """Re-arm the detach or idle timer, watch a turn on another server, and reload the log if it is in doubt."""
         if self._services.stopping:
             return
         self._ownership.watch()
-        if self._ownership.is_here:
+        if self._ownership.is_local:
             self._restart_timer(self._services.settings.detach_timeout, self._cancel_if_detached)
             return
-        if self._log.in_doubt and self._sockets and not self._repairing:
-            self._repairing = True
-            self._services.tasks.spawn(self._repair())
-        self._restart_timer(SETTLE_SECONDS if self._log.seq else 0, self._settle)
+        if self._log.in_doubt and self._sockets and not self._reloading:
+            self._reloading = True
+            self._services.tasks.spawn(self._reload_until_current())
+        self._restart_timer(IDLE_SECONDS if self._log.seq else 0, self._on_idle)
 
     def _restart_timer(self, seconds: float, action: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._services.tasks.spawn(action()))
 
-    async def _repair(self) -> None:
-        """The sockets that stay attached must learn what the store holds, as soon as it can be asked."""
+    async def _reload_until_current(self) -> None:
+        """Reload the log as soon as the store is reachable, so that attached sockets get what they missed."""
         try:
-            while self._log.in_doubt and self._sockets and not self._ownership.is_here:
+            while self._log.in_doubt and self._sockets and not self._ownership.is_local:
                 try:
                     await self.read()
                 except StoreUnavailable:
                     await asyncio.sleep(RETRY_SECONDS)
         finally:
-            self._repairing = False
-        self._carry_on()
+            self._reloading = False
+        self._on_turn_change()
 
     async def _cancel_if_detached(self) -> None:
         if not self._sockets:
-            self._ownership.cancel_own(self._log.running_turn)
+            self._ownership.cancel_local(self._log.running_turn)
 
-    async def _settle(self) -> None:
+    async def _on_idle(self) -> None:
         async with self._lock:
             if len(self._log.events) > 1 and not (self._log.stale or self._log.running_turn):
                 try:
                     await self._log.write(keep_from=self._log.seq)
                 except (StoreUnavailable, Superseded):
-                    self._plan()
-        if not (self._users or self._ownership.is_here or self._ownership.is_watching):
+                    self._reschedule()
+        if not (self._users or self._ownership.is_local or self._ownership.is_watching):
             self._on_unused(self)
             await self._services.store.unsubscribe(self.key, self._on_notice)

@@ -13,16 +13,16 @@ CHANGED = "the stored session has changed"
 
 class Subscriber(Protocol):
     @property
-    def dismissed(self) -> bool:
+    def is_closing(self) -> bool:
         """Whether `close` has been called."""
 
-    def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
+    def send_ready(self, ready: Frame, missed: Iterable[Frame]) -> None:
         """Called once, before any `push`."""
 
     def push(self, frame: Frame) -> None: ...
 
-    def deliver(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
-        """Send large frames at the reader's pace. The result is set once they have gone, or the socket has."""
+    def send_paced(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
+        """Send large frames at the client's pace. The future completes when they are sent or the socket closes."""
 
     def close(self, code: Close, reason: str) -> None: ...
 
@@ -42,7 +42,7 @@ class Sockets:
             ready |= {"head": log.transcript.head, "messages": list(log.transcript.messages.values())}
         else:
             ready |= {"seq": log.seq - len(missed), "cursor": cursor}
-        subscriber.greet(ready, map(frame_of, missed or ()))
+        subscriber.send_ready(ready, map(frame_of, missed or ()))
         self._subscribers.add(subscriber)
 
     def discard(self, subscriber: Subscriber) -> None:

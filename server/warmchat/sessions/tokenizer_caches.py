@@ -1,4 +1,4 @@
-"""Remembers the tokenising of conversations that have no session."""
+"""Tokenizer caches for conversations that have no session, such as those of Chat Completions."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,10 @@ MAX_CACHES = 64
 
 
 class TokenizerCaches:
-    """A conversation is known by its first user message. Mistaking one for another costs only time."""
+    """A conversation is identified by its owner and first user message. A collision only costs time."""
 
     def __init__(self) -> None:
-        self._caches: dict[tuple[str, int], TokenizerCache] = {}  # the one used longest ago first
+        self._caches: dict[tuple[str, int], TokenizerCache] = {}  # least recently used first
 
     def of(self, owner: str, path: Sequence[Message]) -> TokenizerCache:
         key = owner, hash(next((text_of(message) for message in path if message["role"] == "user"), ""))

@@ -1,4 +1,4 @@
-"""The life of a started turn: from the engine's tokens to stored events, and back from stored events after a crash."""
+"""Runs a started turn: stores the engine's output as events, and resumes from stored events after a crash."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ from warmchat.store.interface import Meta
 
 log = logging.getLogger(__name__)
 
-Deliver = Callable[[Iterable[Frame]], asyncio.Future[None]]
+SendPaced = Callable[[Iterable[Frame]], asyncio.Future[None]]
 
 
 class Turn:
@@ -48,10 +48,10 @@ class Turn:
         self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key}  # for logs
         stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
-        self._committed = len(self._tokens)
+        self._stored_count = len(self._tokens)
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
         self._stream: ReplyStream | None = None
-        self._deliver: Deliver | None = None
+        self._send_logits: SendPaced | None = None
         self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -64,34 +64,39 @@ class Turn:
         if self._stream:
             self._stream.cancel()
 
-    async def generate(self, job: Job, deliver: Deliver | None = None) -> None:
-        """`deliver` sends logits to the socket that asked for them."""
-        self._deliver = deliver
+    async def generate(self, job: Job, send_logits: SendPaced | None = None) -> None:
+        """`send_logits` sends logits to the socket that asked for them."""
+        self._send_logits = send_logits
         self._start(job, alone=False)
         while await self._advance():
             pass
 
-    async def recover(self, tokenizer_cache: TokenizerCache, *, blameless: bool = False) -> None:
-        """A `blameless` turn stopped for a reason that is known not to be its server's death."""
+    async def recover(self, tokenizer_cache: TokenizerCache, *, after_lost_lease: bool = False) -> None:
+        """Resume the reply from its stored tokens.
+
+        A turn that made no progress since its last recovery is suspected of crashing the server. It is retried in a
+        batch by itself, and fails if that server dies too. `after_lost_lease` means that no server died, so there is no
+        suspicion.
+        """
         log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
         self._generator.metrics.takeovers.inc()
-        suspected = not blameless and self._record.recovered_at == len(self._tokens)
+        suspected = not after_lost_lease and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)
             await self._give_up("error", "the server kept stopping while it ran this turn")
             return
         if not suspected:
-            await self._amend(recovered_at=len(self._tokens), tried_alone=False)
-        job = await self._same_job(tokenizer_cache)
+            await self._update_record(recovered_at=len(self._tokens), tried_alone=False)
+        job = await self._rebuild_job(tokenizer_cache)
         if job is None:
             await self._give_up("cancelled")
         elif not suspected:
             await self.generate(job)
         else:
             async with self._quarantine:
-                await self._amend(tried_alone=True)
+                await self._update_record(tried_alone=True)
                 self._start(job, alone=True)
-                while (running := await self._advance()) and self._committed == self._record.recovered_at:
+                while (running := await self._advance()) and self._stored_count == self._record.recovered_at:
                     pass
             while running:
                 running = await self._advance()
@@ -100,8 +105,8 @@ class Turn:
     def _message(self) -> Message:
         return self._log.transcript.messages[self._meta.head]
 
-    async def _same_job(self, tokenizer_cache: TokenizerCache) -> Job | None:
-        """The job that the reply began as, unless the model, template, system prompt or context has changed."""
+    async def _rebuild_job(self, tokenizer_cache: TokenizerCache) -> Job | None:
+        """The reply's original job, or None if the model, template, system prompt or context has changed."""
         record, model, path = self._record, self._generator.model, self._log.transcript.path(self._meta.head)
         if record.reply:
             path[-1] = {**path[-1], "content": text_of(path[-1])[: record.opening_length]}
@@ -120,13 +125,13 @@ class Turn:
         """End the turn with what is stored, without running it again."""
         usage = TokenUsage(self._record.prompt_tokens, completion_tokens=len(self._tokens))
         end = ReplyEnd(reason, usage, error)
-        if self._record.reply:  # the engine counts only those that it runs
+        if self._record.reply:  # a reply that reaches the engine is counted by its meter
             self._generator.metrics.turns.labels(end.finish_reason).inc()
         await self._store(ReplyUpdate(end=end))
 
-    async def _amend(self, **changes: Any) -> None:
+    async def _update_record(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
-        await self._log.write(meta=replace(self._meta, running=asdict(self._record)), patient=True)
+        await self._log.write(meta=replace(self._meta, running=asdict(self._record)), retry=True)
 
     def _start(self, job: Job, *, alone: bool) -> None:
         key = self._log.key
@@ -139,8 +144,8 @@ class Turn:
         update = await self._stream.next()
         if update.status:
             self._publish({"type": "status", "turn": self.key, **update.status})
-        if update.logits and self._deliver:
-            sent = self._deliver({"type": "logits", "turn": self.key, **fields} for fields in update.logits)
+        if update.logits and self._send_logits:
+            sent = self._send_logits({"type": "logits", "turn": self.key, **fields} for fields in update.logits)
             await asyncio.wait([sent, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
         await self._store(update)
         return update.end is None
@@ -152,29 +157,29 @@ class Turn:
         entries: list[Entry] = []
         if update.text or update.reasoning or update.scores:
             delta: Frame = {"type": "delta", "turn": self.key, "text": update.text}
-            private: dict[str, Any] = {"tokens": self._tokens[self._committed :]}
+            private: dict[str, Any] = {"tokens": self._tokens[self._stored_count :]}
             if update.reasoning:
                 delta["reasoning"] = update.reasoning
             if update.scores:
                 delta["tokens"] = update.scores
-            if not self._committed:
+            if not self._stored_count:
                 private["first_token_ms"] = self._first_token_ms
             entries.append((delta, private))
-            self._committed = len(self._tokens)
+            self._stored_count = len(self._tokens)
         if update.end:
-            message = self._finished(update, update.end) if self._record.reply else self._message
+            message = self._finished_message(update, update.end) if self._record.reply else self._message
             done: Frame = {"type": "turn.done", "turn": self.key, "message": message}
             if update.end.prompt_scores is not None:
                 done["prompt_logprobs"] = update.end.prompt_scores
             elif update.end.error and not self._record.reply:  # there is no reply to hold the error
                 self._publish(Refusal("internal", update.end.error).frame(self.key))
-            await self._log.write([*entries, (done, None)], self._meta_after(message), patient=True)
+            await self._log.write([*entries, (done, None)], self._meta_after(message), retry=True)
             figures = {**message.get("usage", {}), **message.get("timing", {})} if self._record.reply else {}
             log.info("A turn has ended", extra=self.labels | {"reason": update.end.finish_reason, **figures})
         elif entries:
-            await self._log.write(entries, patient=True)
+            await self._log.write(entries, retry=True)
 
-    def _finished(self, last: ReplyUpdate, end: ReplyEnd) -> Message:
+    def _finished_message(self, last: ReplyUpdate, end: ReplyEnd) -> Message:
         message: Message = {
             **extended(self._message, last.text, last.reasoning),
             "reason": end.finish_reason,
@@ -192,14 +197,14 @@ class Turn:
     def _meta_after(self, message: Message) -> Meta:
         if not self._record.reply:
             return replace(self._meta, updated=time.time(), running=None)
-        said = [text_of(message)[self._record.opening_length :], message.get("reasoning", "")]
-        said += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+        generated = [text_of(message)[self._record.opening_length :], message.get("reasoning", "")]
+        generated += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
         usage = Counter(self._meta.usage)
         usage.update(message["usage"])
         return replace(
             self._meta,
             updated=time.time(),
-            size=self._meta.size + len("".join(said).encode()),
+            size=self._meta.size + len("".join(generated).encode()),
             usage=dict(usage),
             cache={"host": socket.gethostname(), "device": self._generator.model.runner.device},
             running=None,

@@ -87,7 +87,7 @@ async def test_interleaved_conversations_stay_warm_on_the_stock_runner(start_tin
         assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
-async def test_choices_share_one_reading_of_the_prompt_and_follow_the_seed(start_server):
+async def test_choices_share_one_prefill_of_the_prompt_and_follow_the_seed(start_server):
     server = await start_server()
     client, request = sdk(server), {"n": 3, "seed": 5, "temperature": 100, "max_tokens": 8}
     whole = await ask(client, "x" * 300, **request)
@@ -159,10 +159,10 @@ async def test_a_disconnect_stops_the_work(start_server, stream, text):
     assert len(server.runner.batches) < 60
 
 
-async def test_habits_are_accepted(start_server):
+async def test_fields_that_cannot_change_the_result_are_accepted(start_server):
     server = await start_server()
     nulls = dict.fromkeys(["stop", "n", "tools", "audio", "max_tokens", "response_format", "not_yet_invented"])
-    habits = {
+    ignored = {
         "user": "u",
         "metadata": {"a": "b"},
         "store": False,
@@ -172,7 +172,7 @@ async def test_habits_are_accepted(start_server):
         "reasoning_effort": "low",
     }
     messages = [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}, user("say ok") | {"name": "ann"}]
-    answer = await server.http.post("/v1/chat/completions", json=nulls | habits | {"messages": messages})
+    answer = await server.http.post("/v1/chat/completions", json=nulls | ignored | {"messages": messages})
     assert answer.json()["choices"][0]["message"]["content"] == "ok"
 
 

@@ -213,8 +213,8 @@ async def test_a_socket_warms_the_cache_and_chains_without_storing(start_server)
         assert (warm.status, warm.output, warm.usage.output_tokens) == ("completed", [], 0)
         first = await line.ask("say one", warm, **settings)
         assert first.usage.input_tokens_details.cached_tokens > 310
-        read = await line.ask("say two", first, generate=False, **settings)
-        second = await line.ask(after=read, stream_id="lane", **settings)
+        warmed = await line.ask("say two", first, generate=False, **settings)
+        second = await line.ask(after=warmed, stream_id="lane", **settings)
         assert (second.output_text, line.last.stream_id) == ("two", "lane")
         assert second.usage.input_tokens_details.cached_tokens == second.usage.input_tokens - 1
         assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
@@ -258,6 +258,6 @@ async def test_a_socket_needs_a_key_stops_its_work_when_closed_and_has_a_time_li
         await until(lambda: len(server.runner.batches) > 3)
     await until(lambda: not server.cache.allocated)
     assert len(server.runner.batches) < 60
-    monkeypatch.setattr(response_socket, "LONGEST_SECONDS", 0.01)
+    monkeypatch.setattr(response_socket, "MAX_CONNECTION_SECONDS", 0.01)
     async with connect(sdk(server, "k")) as connection:
         assert (await Line(connection).outcome()).code == "websocket_connection_limit_reached"

@@ -16,12 +16,12 @@ from warmchat.runners.interface import Segment
 from warmchat.runners.probe import TOLERANCE, relative_error
 
 
-def open_pictures(folder, processor, precision="float32"):
+def open_encoder(folder, processor, precision="float32"):
     return load_image_encoder(Checkpoint("tiny", folder), processor.tokenizer, "cpu", precision, 1_000_000)
 
 
-def rows_of(picture):
-    return np.stack([each.block.rows().result()[each.row] for each in picture.placeholders.values()])
+def embeddings_of(prompt_image):
+    return np.stack([each.block.rows().result()[each.row] for each in prompt_image.placeholders.values()])
 
 
 @pytest.fixture(scope="module")
@@ -31,26 +31,26 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def pictures(tiny):
+def encoder(tiny):
     folder, _, processor = tiny
-    pictures = open_pictures(folder, processor)
-    yield pictures
-    pictures.close()
+    encoder = open_encoder(folder, processor)
+    yield encoder
+    encoder.close()
 
 
 @pytest.mark.parametrize(
     ("width", "height", "edge"),
     [(1, 1, 32), (3, 3, 32), (32, 20, 32), (33, 33, 64), (40, 90, 96), (700, 500, 96), (1, 900, 96), (900, 3, 96)],
 )
-def test_text_and_rows_are_the_processors_at_the_smallest_size_that_loses_nothing(tiny, pictures, width, height, edge):
+def test_text_and_rows_are_the_processors_at_the_smallest_size_that_loses_nothing(tiny, encoder, width, height, edge):
     _, model, processor = tiny
     image = noise(width, height)
-    picture = pictures.open(url_of(saved(image)))
+    prompt_image = encoder.open(url_of(saved(image)))
     inputs = processor(images=[image], text="<image>", size={"longest_edge": edge}, return_tensors="pt")
-    assert picture.text == processor.decode(inputs.input_ids[0])
+    assert prompt_image.text == processor.decode(inputs.input_ids[0])
     with torch.no_grad():
         expected = model.model.get_image_features(inputs.pixel_values).pooler_output[0]
-    np.testing.assert_allclose(rows_of(picture), expected, atol=1e-5)
+    np.testing.assert_allclose(embeddings_of(prompt_image), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -67,55 +67,55 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
     assert runner.name == name
     inputs = processor(images=[image], text="<image>hello", size={"longest_edge": 32}, return_tensors="pt")
     tokens = inputs.input_ids[0].tolist()
-    pictures = open_pictures(tmp_path, processor, runner.precision)
-    places = [index for index, token in enumerate(tokens) if token == pictures.token]
-    embeddings = dict(zip(places, rows_of(pictures.open(url_of(saved(image)))), strict=True))
+    encoder = open_encoder(tmp_path, processor, runner.precision)
+    places = [index for index, token in enumerate(tokens) if token == encoder.token]
+    embeddings = dict(zip(places, embeddings_of(encoder.open(url_of(saved(image)))), strict=True))
     runner.open_cache(1 << 20)
     logits = runner.submit([Segment(tokens, 0, [0], logits=len(tokens), embeddings=embeddings)]).collect()
     with torch.no_grad():
         assert relative_error(logits, model(**inputs).logits[0].numpy()) < TOLERANCE[runner.precision]
     runner.close()
-    pictures.close()
+    encoder.close()
 
 
-def test_a_tile_is_encoded_only_when_asked_for_and_then_remembered_for_a_while(pictures, monkeypatch):
+def test_a_tile_is_encoded_only_when_asked_for_and_then_cached(encoder, monkeypatch):
     encoded, embed = [], Vision.embed
     monkeypatch.setattr(Vision, "embed", lambda self, tile: encoded.append(1) or embed(self, tile))
-    monkeypatch.setattr(images_module, "KEPT_TILES", 5)
+    monkeypatch.setattr(images_module, "MAX_CACHED_TILES", 5)
     url = url_of(saved(noise(64, 64)))
-    first, second = pictures.open(url), pictures.open(url)
+    first, second = encoder.open(url), encoder.open(url)
     assert list(first.placeholders) == list(second.placeholders)
     assert len(first.placeholders) == 5 * TILE_ROWS
     next(iter(first.placeholders.values())).block.rows().result()
     assert len(encoded) == 1
-    for picture, total in ((first, 5), (first, 5), (second, 10), (first, 15)):
-        rows_of(picture)
+    for prompt_image, total in ((first, 5), (first, 5), (second, 10), (first, 15)):
+        embeddings_of(prompt_image)
         assert len(encoded) == total
 
 
-def test_a_small_image_is_one_tile_with_ids_of_its_own(pictures):
+def test_a_small_image_is_one_tile_with_ids_of_its_own(encoder):
     url = url_of(saved(noise(300, 200)))
-    whole, small = pictures.open(url), pictures.open(url, small=True)
-    assert len(whole.placeholders) > len(rows_of(small)) == TILE_ROWS
+    whole, small = encoder.open(url), encoder.open(url, small=True)
+    assert len(whole.placeholders) > len(embeddings_of(small)) == TILE_ROWS
     assert whole.placeholders.keys().isdisjoint(small.placeholders)
 
 
-def test_a_tile_that_failed_is_tried_again(pictures, monkeypatch):
-    picture = pictures.open(url_of(saved(noise(8, 8))))
+def test_a_tile_that_failed_is_tried_again(encoder, monkeypatch):
+    prompt_image = encoder.open(url_of(saved(noise(8, 8))))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Vision, "embed", lambda *_: 1 / 0)
-        rows_of(picture)
-    assert len(rows_of(picture)) == TILE_ROWS
+        embeddings_of(prompt_image)
+    assert len(embeddings_of(prompt_image)) == TILE_ROWS
 
 
-def test_ids_change_with_the_image_and_with_its_preprocessing(tmp_path, pictures):
+def test_ids_change_with_the_image_and_with_its_preprocessing(tmp_path, encoder):
     _, processor = save_tiny_vision_model(tmp_path)
     config = json.loads((tmp_path / "processor_config.json").read_text())
     config["image_processor"]["image_mean"] = [0.4] * 3
     (tmp_path / "processor_config.json").write_text(json.dumps(config))
     one, other = (url_of(saved(noise(8, 8, seed))) for seed in (1, 2))
-    opened = [pictures.open(one), pictures.open(other), open_pictures(tmp_path, processor).open(one)]
-    assert len({number for picture in opened for number in picture.placeholders}) == 3 * TILE_ROWS
+    opened = [encoder.open(one), encoder.open(other), open_encoder(tmp_path, processor).open(one)]
+    assert len({number for prompt_image in opened for number in prompt_image.placeholders}) == 3 * TILE_ROWS
 
 
 def test_a_checkpoint_that_lacks_part_of_its_tower_does_not_start(tmp_path):
@@ -124,4 +124,4 @@ def test_a_checkpoint_that_lacks_part_of_its_tower_does_not_start(tmp_path):
     del weights["model.vision_model.post_layernorm.bias"]
     save_file({name: tensor.clone() for name, tensor in weights.items()}, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"vision tower of tiny: .*post_layernorm\.bias"):
-        open_pictures(tmp_path, processor)
+        open_encoder(tmp_path, processor)

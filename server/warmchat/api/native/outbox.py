@@ -12,7 +12,7 @@ from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.errors import Close
 
 CLOSE_SECONDS = 30.0  # how long a reader that has fallen behind gets to reach the close frame
-FRAME_OVERHEAD = 64  # bytes that a waiting frame costs beyond its own
+FRAME_OVERHEAD = 64  # bytes added to each queued frame's size when counting the backlog
 
 
 class Outbox:
@@ -22,7 +22,7 @@ class Outbox:
         self._websocket, self._codec, self._metrics = websocket, codec, metrics
         self._max_backlog, self._heartbeat = max_backlog, heartbeat
         self._frames: deque[str | bytes | Iterator[Frame] | asyncio.Future[None]] = deque()
-        self._deliveries: set[asyncio.Future[None]] = set()
+        self._paced_sends: set[asyncio.Future[None]] = set()
         self._has_ended = False
         self._backlog = 0
         self._blocked = False  # in a send, waiting for the reader
@@ -31,11 +31,11 @@ class Outbox:
         self.server_fields: Frame = {}  # added to `ready`
 
     @property
-    def dismissed(self) -> bool:
+    def is_closing(self) -> bool:
         return self.closing.done()
 
-    def greet(self, ready: Frame, missed: Iterable[Frame]) -> None:
-        # These come from the session's own memory at the reader's pace, so they are not backlog.
+    def send_ready(self, ready: Frame, missed: Iterable[Frame]) -> None:
+        # These frames are encoded lazily from the session's log, so they do not count as backlog.
         self._frames += (iter([ready | self.server_fields]), iter(missed))
         self._pushed.set()
 
@@ -53,13 +53,13 @@ class Outbox:
         self._backlog += len(data) + FRAME_OVERHEAD
         self._pushed.set()
 
-    def deliver(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
+    def send_paced(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
         sent: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if self.closing.done() or self._has_ended:
             sent.set_result(None)
         else:
             self._frames += (iter(frames), sent)
-            self._deliveries.add(sent)
+            self._paced_sends.add(sent)
             self._pushed.set()
         return sent
 
@@ -77,8 +77,8 @@ class Outbox:
         finally:
             self._has_ended = True
             self._frames.clear()
-            while self._deliveries:
-                self._deliveries.pop().set_result(None)
+            while self._paced_sends:
+                self._paced_sends.pop().set_result(None)
 
     async def _run(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
@@ -101,7 +101,7 @@ class Outbox:
                 self._backlog -= len(item) + FRAME_OVERHEAD
                 await self._send(item)
             elif isinstance(item, asyncio.Future):
-                self._deliveries.remove(item)
+                self._paced_sends.remove(item)
                 item.set_result(None)
             else:
                 for frame in item:

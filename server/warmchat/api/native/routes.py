@@ -24,8 +24,8 @@ from warmchat.store.interface import SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-PAGE_SIZE, LARGEST_PAGE = 50, 500
-LARGEST_BODY = 16384
+PAGE_SIZE, MAX_PAGE_SIZE = 50, 500
+MAX_BODY_BYTES = 16384
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -39,7 +39,7 @@ def _not_found(backend: Backend) -> Response:
 
 
 def _guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) -> Endpoint:
-    """Check where a request comes from and who makes it, and give errors their shape."""
+    """Check a request's origin and token, and turn exceptions into error responses."""
 
     async def respond(request: Request) -> Response:
         backend = backend_of(request)
@@ -67,8 +67,8 @@ def _guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) ->
 
 
 def _page_size(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 9 and 1 <= int(text) <= LARGEST_PAGE):
-        raise Refusal("invalid", f"limit: expected a number from 1 to {LARGEST_PAGE}", field="limit")
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and 1 <= int(text) <= MAX_PAGE_SIZE):
+        raise Refusal("invalid", f"limit: expected a number from 1 to {MAX_PAGE_SIZE}", field="limit")
     return int(text)
 
 
@@ -95,8 +95,8 @@ async def list_sessions(request: Request, backend: Backend, owner: str) -> Respo
 async def _new_title(request: Request, backend: Backend) -> str:
     body = b""
     async for piece in request.stream():
-        if len(body := body + piece) > LARGEST_BODY:
-            raise Refusal("invalid", f"the body is over {LARGEST_BODY} bytes")
+        if len(body := body + piece) > MAX_BODY_BYTES:
+            raise Refusal("invalid", f"the body is over {MAX_BODY_BYTES} bytes")
     fields = JSON.decode(body.decode("utf-8-sig", "replace"))
     return Rename.parse(cleaned(fields, backend.settings.max_nesting)).title
 

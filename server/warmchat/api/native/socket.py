@@ -22,7 +22,7 @@ from warmchat.store.interface import SessionKey, StoreUnavailable
 log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 0.25
-EARLY_FRAMES = 16  # kept while the model loads
+MAX_EARLY_FRAMES = 16  # kept while the model loads
 UNAVAILABLE = "the session store is unavailable"
 
 
@@ -60,12 +60,13 @@ class Connection:
             identity = backend.auth.identify(hello.token or bearer_token(self._websocket))
         except BadToken as error:
             raise Fatal(Close.BAD_TOKEN, str(error)) from None
+        seconds_left = None if identity.expires is None else identity.expires - time.time()
         try:
-            async with asyncio.timeout(identity.expires and identity.expires - time.time()):
+            async with asyncio.timeout(seconds_left):
                 with backend.services.quota.socket(identity.name):
                     await self._wait_for_model()
                     with backend.sessions.use(SessionKey(identity.name, session_id)) as session:
-                        await self._converse(session, hello.cursor)
+                        await self._serve_session(session, hello.cursor)
         except TimeoutError:
             raise Fatal(Close.BAD_TOKEN, "the token has expired") from None
         except Refusal as refusal:
@@ -93,11 +94,11 @@ class Connection:
         backend = self._backend
         while not backend.loading.done():
             self.outbox.push({"type": "status", **backend.loading_status()})
-            # Reading goes on, or uvicorn would stop reading too, miss its pongs and drop the socket.
+            # Keep receiving, or uvicorn would stop reading the socket, miss its pongs and drop it.
             with suppress(TimeoutError):
                 async with asyncio.timeout(STATUS_SECONDS):
                     while True:
-                        self._keep_for_later(await self._receive())
+                        self._queue_early_frame(await self._receive())
         if backend.failed:
             raise Fatal(Close.TRY_AGAIN, "the model could not be loaded")
         model, settings = backend.model, self._settings
@@ -112,16 +113,16 @@ class Connection:
             "soft_prompts": list(model.prompts.multimodal.soft_prompts),
         }
 
-    def _keep_for_later(self, data: str | bytes) -> None:
-        with suppress(Refusal):  # a fault is reported when the frame's turn comes
+    def _queue_early_frame(self, data: str | bytes) -> None:
+        with suppress(Refusal):  # an invalid frame is reported later, when it is handled
             if len(data) <= SMALL_FRAME and isinstance(self._parse(data), Ping):
                 self.outbox.push({"type": "heartbeat"})
                 return
         self._early.append(data)
-        if len(self._early) > EARLY_FRAMES or sum(map(len, self._early)) > self._settings.max_frame:
+        if len(self._early) > MAX_EARLY_FRAMES or sum(map(len, self._early)) > self._settings.max_frame:
             raise Fatal(Close.TRY_AGAIN, "too many frames before ready")
 
-    async def _converse(self, session: Session, cursor: str | None) -> None:
+    async def _serve_session(self, session: Session, cursor: str | None) -> None:
         rate = RateLimit(self._settings.max_frame_rate)
         try:
             await session.attach(self.outbox, cursor)
@@ -129,7 +130,7 @@ class Connection:
                 data = self._early.pop(0) if self._early else await self._receive()
                 penalty = rate.penalty(len(data))
                 await self._handle(session, data, allowed=not penalty)
-                await asyncio.sleep(penalty)  # even at 0, frames that are already queued let other sockets go first
+                await asyncio.sleep(penalty)  # even 0 yields, so that a burst of frames cannot starve other sockets
         finally:
             session.detach(self.outbox)
 

@@ -5,41 +5,41 @@ import time
 from typing import Any
 
 from warmchat.api.openai.endpoint import ApiCall
-from warmchat.api.openai.errors import invalid, renamed
+from warmchat.api.openai.errors import invalid, renaming_fields
 from warmchat.api.openai.fields import Fields
-from warmchat.api.openai.messages import Gathered, verbosity_hint, with_hint
-from warmchat.api.openai.options import HABITS, Translation
+from warmchat.api.openai.messages import MessageConverter, verbosity_hint, with_hint
+from warmchat.api.openai.options import IGNORED_FIELDS, OptionTranslator
 from warmchat.api.openai.scores import logprobs_of
 from warmchat.protocol.messages import TokenScore
 from warmchat.serving.updates import ReplyUpdate
 from warmchat.sessions.completions import Completion, CompletionOutput, CompletionRequest, run_completion
 
-IGNORED = HABITS | {"store", "prediction"}  # a prediction is only a hint for speed
+IGNORED = IGNORED_FIELDS | {"store", "prediction"}  # a prediction is only a hint for speed
 
 
 def _parse_request(api_call: ApiCall, request: Fields) -> tuple[CompletionRequest, dict[str, str]]:
     settings = api_call.backend.settings
     is_fixed = settings.system_prompt is not None
-    gathered = Gathered(system_is_fixed=is_fixed)
+    converter = MessageConverter(system_is_fixed=is_fixed)
     for message in request.each("messages"):
-        gathered.add_chat(message)
-    if not gathered.messages:
+        converter.add_chat(message)
+    if not converter.messages:
         raise invalid("messages", "expected at least one message")
-    ours = Translation(request, api_call.backend.model)
+    translator = OptionTranslator(request, api_call.backend.model)
     for field in ("max_tokens", "max_completion_tokens"):
-        ours.put("max_tokens", request.any(field), field)
-    ours.tools(nested=True)
-    ours.format(request.inner("response_format"), nested=True)
-    ours.effort(request.take("reasoning_effort", str), "reasoning_effort")
-    ours.logprobs(bool(request.take("logprobs", bool)), request.take("top_logprobs", int))
-    request.only("modalities", ["text"])
-    path = with_hint(gathered.messages, verbosity_hint(request))
-    request.only("functions", [])
+        translator.put("max_tokens", request.any(field), field)
+    translator.tools(nested=True)
+    translator.format(request.nested_object("response_format"), nested=True)
+    translator.effort(request.take("reasoning_effort", str), "reasoning_effort")
+    translator.logprobs(bool(request.take("logprobs", bool)), request.take("top_logprobs", int))
+    request.refuse_unless("modalities", ["text"])
+    path = with_hint(converter.messages, verbosity_hint(request))
+    request.refuse_unless("functions", [])
     count = request.take("n", int)
     if count is not None and not 1 <= count <= settings.max_turns:
         raise invalid("n", f"expected 1 to {settings.max_turns} (--max-turns)")
     request.finish(IGNORED)
-    return CompletionRequest(api_call.owner, path, ours.options(), gathered.images, count or 1), ours.names
+    return CompletionRequest(api_call.owner, path, translator.options(), converter.images, count or 1), translator.names
 
 
 class ChatRenderer:
@@ -61,7 +61,7 @@ class ChatRenderer:
             choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
             await self._api_call.event(head | {"choices": [choice]})
 
-        for index in range(count):  # the SDKs' helpers need to meet the choices in order
+        for index in range(count):  # the SDKs' stream helpers need each choice's first chunk in index order
             await send(index, {"role": "assistant", "content": ""})
         async for index, update in self._completion.updates():
             if delta := _delta(update):
@@ -113,9 +113,12 @@ def _delta(update: ReplyUpdate) -> dict[str, Any]:
 
 async def complete(api_call: ApiCall) -> dict[str, Any] | None:
     request = Fields(api_call.body)
-    is_streamed, with_usage = request.take("stream", bool), request.inner("stream_options").take("include_usage", bool)
+    is_streamed, with_usage = (
+        request.take("stream", bool),
+        request.nested_object("stream_options").take("include_usage", bool),
+    )
     completion_request, names = _parse_request(api_call, request)
-    with renamed(names | {"content": "messages"}):
+    with renaming_fields(names | {"content": "messages"}):
         async with run_completion(api_call.backend.services, completion_request) as completion:
             renderer = ChatRenderer(api_call, completion)
             if not is_streamed:

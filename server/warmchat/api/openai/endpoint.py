@@ -1,4 +1,4 @@
-"""One HTTP request: who makes it, its body, an answer as JSON or as events, and an end to the work if it hangs up."""
+"""Handles one HTTP request: authentication, the body, a JSON or SSE response, and cancellation on disconnect."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -18,7 +18,7 @@ from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.settings import Settings
 
-STALLED_SECONDS = 60.0  # that a reader may leave an event unread
+STALLED_SECONDS = 60.0  # how long a client may leave an event unread
 STREAM_HEADERS = PRIVATE | {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
 
 
@@ -65,7 +65,10 @@ class ApiCall:
         await self.write(f"data: {JSON.encode(data)!s}\n\n")
 
     async def events(self, events: Iterable[dict[str, Any]]) -> None:
-        """Each is named after its type. With none, a comment keeps a proxy from giving up on a long prompt."""
+        """Send SSE events, each named after its type.
+
+        With none, send a comment, so that a proxy does not time out during a long prefill.
+        """
         text = "".join(f"event: {event['type']}\ndata: {JSON.encode(event)!s}\n\n" for event in events)
         await self.write(text or ": working\n\n")
 
@@ -74,7 +77,7 @@ class ApiCall:
             self.is_streaming = True
             headers = [(name.lower().encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        # Some readers split lines at these too.
+        # Escape the Unicode line separators, at which some SSE clients split lines.
         text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
         try:
             async with asyncio.timeout(STALLED_SECONDS):
@@ -93,11 +96,11 @@ class ApiCall:
             self.body = decoded(bytes(data), settings)
 
 
-Handler = Callable[[ApiCall], Awaitable[dict[str, Any] | None]]  # gives the body, unless it has streamed
+Handler = Callable[[ApiCall], Awaitable[dict[str, Any] | None]]  # returns the body, or None if it streamed
 
 
 class Endpoint:
-    """An ASGI app, as Starlette's own streaming notices a hang-up only when it next has something to send."""
+    """A raw ASGI app, because Starlette's streaming notices a disconnect only when it next has something to send."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -107,7 +110,7 @@ class Endpoint:
         with suppress(ClientDisconnect):
             try:
                 await api_call.read()
-                body = await self._until_hang_up(api_call, receive)
+                body = await self._run_until_disconnect(api_call, receive)
             except ClientDisconnect:
                 raise
             except Exception as error:
@@ -121,17 +124,17 @@ class Endpoint:
             else:
                 await Response(JSON.encode(body or {}), 200, PRIVATE, "application/json")(scope, receive, send)
 
-    async def _until_hang_up(self, api_call: ApiCall, receive: Receive) -> dict[str, Any] | None:
+    async def _run_until_disconnect(self, api_call: ApiCall, receive: Receive) -> dict[str, Any] | None:
         async def work() -> dict[str, Any] | None:
             await wait_for_model(api_call.backend)
             return await self._handler(api_call)
 
-        working, hang_up = asyncio.create_task(work()), asyncio.ensure_future(receive())
+        working, disconnect = asyncio.create_task(work()), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([working, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if not working.done():
                 raise ClientDisconnect
             return working.result()
         finally:
             working.cancel()
-            hang_up.cancel()
+            disconnect.cancel()

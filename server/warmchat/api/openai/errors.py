@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shapes."""
+"""Errors in OpenAI's format."""
 
 import logging
 import re
@@ -27,7 +27,7 @@ CODES: dict[Code, tuple[int, str]] = {
 class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message.replace(param, _indexed(param), 1) if param else message)
-        self.status, self.code, self.param = status, code, param and _indexed(param)
+        self.status, self.code, self.param = status, code, _indexed(param) if param else None
         self._is_counted = False
 
     @classmethod
@@ -47,24 +47,24 @@ class ApiError(Exception):
         return cls(500, "server_error", "the server failed to handle this request; its log has the cause")
 
     def counted(self, metrics: Metrics) -> "ApiError":
-        """Once, though a response that fails is also raised to its route."""
+        """Count this error in the metrics, only once even if it is both sent as an event and raised."""
         if not self._is_counted:
             metrics.errors.labels("openai", self.code).inc()
         self._is_counted = True
         return self
 
     def fields(self) -> dict[str, Any]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
+        if self.status >= 500:
+            kind = "server_error"
+        elif self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
 
 def _indexed(field: str) -> str:
+    """`messages.0.role` becomes `messages[0].role`."""
     return re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", field)
 
 
@@ -77,15 +77,21 @@ def unsupported(field: str, reason: str = "this server does not support it") -> 
 
 
 @contextmanager
-def renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Make refusals name the request's own fields. `names` maps the start of one of our fields; "" starts them all."""
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Rewrite a refusal to name the request's field in place of the native one.
+
+    `names` maps a prefix of a native field's path to the request's. The longest prefix wins, and "" matches every
+    field.
+    """
     try:
         yield
     except Refusal as refusal:
-        ours = str(refusal.details.get("field") or "")
-        starts = [start for start in names if not start or f"{ours}.".startswith(f"{start}.")]
-        if not starts:
+        native_field = str(refusal.details.get("field") or "")
+        prefixes = [prefix for prefix in names if not prefix or f"{native_field}.".startswith(f"{prefix}.")]
+        if not prefixes:
             raise
-        start = max(starts, key=len)
-        theirs = ".".join(filter(None, [names[start], ours[len(start) :].lstrip(".")]))
-        raise Refusal(refusal.code, f"{theirs}: {str(refusal).removeprefix(f'{ours}: ')}", field=theirs) from None
+        prefix = max(prefixes, key=len)
+        request_field = ".".join(filter(None, [names[prefix], native_field[len(prefix) :].lstrip(".")]))
+        raise Refusal(
+            refusal.code, f"{request_field}: {str(refusal).removeprefix(f'{native_field}: ')}", field=request_field
+        ) from None

@@ -12,13 +12,13 @@ KINDS = {str: "a string", bool: "a boolean", int: "an integer", list: "an array"
 
 
 class Fields:
-    """A null stands for a field left out."""
+    """A JSON object whose fields are consumed as they are read. A null counts as an absent field."""
 
     def __init__(self, given: Any, place: str = "") -> None:
         if not isinstance(given, dict):
             raise invalid(place, "expected an object")
         self.place = place
-        self._left = {name: value for name, value in given.items() if value is not None}
+        self._unread = {name: value for name, value in given.items() if value is not None}
         self._known: set[str] = set()
 
     def name(self, field: str) -> str:
@@ -26,7 +26,7 @@ class Fields:
 
     def any(self, field: str) -> Any:
         self._known.add(field)
-        return self._left.pop(field, None)
+        return self._unread.pop(field, None)
 
     def take(self, field: str, kind: type[Kind]) -> Kind | None:
         value = self.any(field)
@@ -34,23 +34,24 @@ class Fields:
             raise invalid(self.name(field), f"expected {KINDS[kind]}")
         return value
 
-    def need(self, field: str, kind: type[Kind]) -> Kind:
+    def require(self, field: str, kind: type[Kind]) -> Kind:
         if (value := self.take(field, kind)) is None:
             raise invalid(self.name(field), "it is required")
         return value
 
-    def inner(self, field: str) -> "Fields":
+    def nested_object(self, field: str) -> "Fields":
         return Fields(self.take(field, dict) or {}, self.name(field))
 
     def each(self, field: str) -> Iterator["Fields"]:
         return (Fields(item, f"{self.name(field)}.{index}") for index, item in enumerate(self.take(field, list) or ()))
 
-    def only(self, field: str, *harmless: Any) -> None:
-        """Refuse a feature that we lack, unless it is asked to do nothing."""
+    def refuse_unless(self, field: str, *harmless: Any) -> None:
+        """Refuse a field for an unsupported feature, unless it has one of the `harmless` values."""
         if (value := self.any(field)) is not None and value not in harmless:
             raise unsupported(self.name(field))
 
     def finish(self, ignored: Collection[str] = ()) -> None:
-        for field in self._left.keys() - ignored:
+        """Refuse any field that has not been read and is not `ignored`."""
+        for field in self._unread.keys() - ignored:
             reason = f"this server does not support it{suggestion(field, self._known)}"
             raise unsupported(self.name(field[:LONGEST_ECHO]), reason)

@@ -1,10 +1,10 @@
-"""Turns Chat Completions' messages, and Responses' input items, into ours."""
+"""Converts Chat Completions' messages and Responses' input items to native messages."""
 
 import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
-from warmchat.api.openai.errors import invalid, renamed, unsupported
+from warmchat.api.openai.errors import invalid, renaming_fields, unsupported
 from warmchat.api.openai.fields import Fields
 from warmchat.prompt.history import system_message
 from warmchat.protocol.frames import SentMessage
@@ -15,12 +15,12 @@ VERBOSITY = {"low": "Keep your answers short.", "medium": None, "high": "Answer 
 
 
 def _part(part: Fields) -> dict[str, Any]:
-    kind = part.need("type", str)
+    kind = part.require("type", str)
     if kind in (*TEXT_KINDS, "refusal"):
-        return {"type": "text", "text": part.need("refusal" if kind == "refusal" else "text", str)}
+        return {"type": "text", "text": part.require("refusal" if kind == "refusal" else "text", str)}
     if kind == "input_image":
-        part.only("file_id")
-        return {"type": "image_url", "image_url": {"url": part.need("image_url", str), "detail": part.any("detail")}}
+        part.refuse_unless("file_id")
+        return {"type": "image_url", "image_url": {"url": part.require("image_url", str), "detail": part.any("detail")}}
     if kind == "image_url":
         return {"type": "image_url", "image_url": part.any("image_url")}
     raise unsupported(part.name("type"), "this server takes text and images only")
@@ -37,8 +37,11 @@ def _call(name: str, arguments: str, call_id: str) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class Gathered:
-    """Clients send back whatever they were given, so fields that we do not know are passed over here."""
+class MessageConverter:
+    """Collects native messages and their images.
+
+    Unknown fields are ignored, since clients send back whatever they were given.
+    """
 
     def __init__(self, *, system_is_fixed: bool) -> None:
         self._system_is_fixed = system_is_fixed
@@ -46,14 +49,14 @@ class Gathered:
         self.images: list[tuple[str, ImageUrl]] = []
 
     def add_chat(self, message: Fields) -> None:
-        message.only("audio")
-        message.only("function_call")
+        message.refuse_unless("audio")
+        message.refuse_unless("function_call")
         calls = []
         for call in message.each("tool_calls"):
-            call.only("type", "function")
-            function = call.inner("function")
+            call.refuse_unless("type", "function")
+            function = call.nested_object("function")
             calls.append(
-                _call(function.need("name", str), function.take("arguments", str) or "{}", call.need("id", str))
+                _call(function.require("name", str), function.take("arguments", str) or "{}", call.require("id", str))
             )
         role, content = message.any("role"), _content(message, "content")
         if role == "assistant" and content is None:
@@ -65,20 +68,24 @@ class Gathered:
             added["name"] = name
 
     def add_items(self, items: Iterable[Fields]) -> None:
-        """A reply's reasoning, text and calls are items of their own, and one message of ours."""
+        """Responses has separate items for a reply's reasoning, text and calls. They are merged into one message."""
         reply: dict[str, Any] | None = None
         for item in items:
             kind = item.take("type", str) or "message"
             if kind == "function_call":
-                item.only("namespace")
-                call = _call(item.need("name", str), item.need("arguments", str), item.need("call_id", str))
+                item.refuse_unless("namespace")
+                call = _call(item.require("name", str), item.require("arguments", str), item.require("call_id", str))
                 reply = reply or self._add({"role": "assistant", "content": ""}, {})
                 reply.setdefault("tool_calls", []).append(call)
             elif kind == "reasoning":
                 text = "".join(_part(part).get("text", "") for part in item.each("content"))
                 reply = self._add({"role": "assistant", "content": "", "reasoning": text}, {}) if text else reply
             elif kind == "function_call_output":
-                given = {"role": "tool", "content": _content(item, "output"), "tool_call_id": item.need("call_id", str)}
+                given = {
+                    "role": "tool",
+                    "content": _content(item, "output"),
+                    "tool_call_id": item.require("call_id", str),
+                }
                 self._add(given, {"": item.place, "content": item.name("output")})
                 reply = None
             elif kind == "message":
@@ -91,20 +98,24 @@ class Gathered:
                 raise unsupported(item.name("type"), f"this server takes no {kind[:64]!r} items")
 
     def _add(self, given: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-        with renamed(names):
+        with renaming_fields(names):
             body = SentMessage.parse(given).body()
             if self._system_is_fixed and body["role"] == "system":
                 raise invalid("role", "this server sets the system prompt itself")
         place = names.get("content", f"{names.get('')}.content")
-        for index, part in enumerate(body["content"] if isinstance(body["content"], list) else ()):
-            self.images += [(f"{place}.{index}", image) for image in images_in([part])]
+        if isinstance(body["content"], list):
+            for index, part in enumerate(body["content"]):
+                self.images += [(f"{place}.{index}", image) for image in images_in([part])]
         message = {"id": secrets.token_hex(8), "parent": "", "turn": "", **body}
         self.messages.append(cast(Message, message))
         return message
 
 
 def verbosity_hint(request: Fields) -> str | None:
-    """Open models have no such control, so it is put in words. The Agents SDK asks for `low` unless told otherwise."""
+    """Open models have no verbosity setting, so it becomes an instruction.
+
+    It cannot be refused, because the Agents SDK sends `low` by default.
+    """
     level = request.take("verbosity", str) or "medium"
     if level not in VERBOSITY:
         raise invalid(request.name("verbosity"), "expected low, medium or high")

@@ -1,4 +1,4 @@
-"""A response as it grows, and the events that tell of it."""
+"""Builds a response object, and the streaming events that describe it."""
 
 import itertools
 import time
@@ -17,17 +17,19 @@ Event = dict[str, Any]
 
 
 class ResponseEvents:
-    """Send each event before asking for the next, as it shares its parts with the response."""
+    """Send each event before taking the next, because events refer to parts of the response that later change."""
 
-    def __init__(self, own_id: ResponseId, echo: dict[str, Any], completion: Completion, model: LoadedModel) -> None:
+    def __init__(
+        self, response_id: ResponseId, echo: dict[str, Any], completion: Completion, model: LoadedModel
+    ) -> None:
         options = completion.options
         self._completion, self._vocabulary = completion, model.vocabulary
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         self._output: list[dict[str, Any]] = []
-        self._open: dict[str, Any] | None = None
+        self._current_item: dict[str, Any] | None = None
         self._scores: list[TokenScore] = []  # of text that is still held back
         self.response: dict[str, Any] = {
-            "id": str(own_id),
+            "id": str(response_id),
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
@@ -50,26 +52,26 @@ class ResponseEvents:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
 
-    def take(self, update: ReplyUpdate) -> Iterator[Event]:
+    def on_update(self, update: ReplyUpdate) -> Iterator[Event]:
         self._scores += update.scores
         if update.reasoning:
-            yield from self._write("reasoning", update.reasoning)
+            yield from self._append_text("reasoning", update.reasoning)
         if update.text:
-            yield from self._write("message", update.text)
+            yield from self._append_text("message", update.text)
         if end := update.end:
             if not end.calls and end.reason == "stop" and all(item["type"] != "message" for item in self._output):
-                yield from self._enter("message")
-            yield from self._leave("incomplete" if end.reason == "length" and not end.calls else "completed")
+                yield from self._open_item("message")
+            yield from self._close_item("incomplete" if end.reason == "length" and not end.calls else "completed")
             for call in end.calls:
                 yield from self._call(call)
 
     def finish(self) -> None:
         usage = self._completion.usage
-        is_cut = any(output.end and output.end.reason == "length" for output in self._completion.outputs)
+        is_truncated = any(output.end and output.end.reason == "length" for output in self._completion.outputs)
         self.response |= {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "completed_at": None if is_cut else int(time.time()),
+            "status": "incomplete" if is_truncated else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
+            "completed_at": None if is_truncated else int(time.time()),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
@@ -90,70 +92,70 @@ class ResponseEvents:
         fields = error.fields()
         yield fields | {
             "type": "error",
-            "sequence_number": next(self._numbers),
+            "sequence_number": next(self._sequence_numbers),
             "status": error.status,
             "error": fields,
         }
-        if self._open:
-            self._open["status"] = "incomplete"
+        if self._current_item:
+            self._current_item["status"] = "incomplete"
         cause = {"code": "server_error", "message": str(error)}
         self.response |= {"status": "failed", "error": cause, "completed_at": None, "incomplete_details": None}
         yield self.last()
 
     def _event(self, kind: str, **fields: Any) -> Event:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
 
-    def _about_item(self, kind: str, **fields: Any) -> Event:
+    def _item_event(self, kind: str, **fields: Any) -> Event:
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
-    def _add(self, prefix: str, **fields: Any) -> Event:
-        """An item's id holds its response's, so that a reference to it can be followed."""
+    def _add_item(self, prefix: str, **fields: Any) -> Event:
+        """An item's id contains its response's id, so that an `item_reference` can be resolved."""
         index = len(self._output)
         item = {"id": f"{prefix}_{self.response['id'].removeprefix(PREFIX)}_{index}", "status": "in_progress", **fields}
         self._output.append(item)
         return self._event("output_item.added", output_index=index, item=item)
 
-    def _done(self, status: str) -> Event:
+    def _finish_item(self, status: str) -> Event:
         self._output[-1]["status"] = status
         return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
 
-    def _enter(self, kind: str) -> Iterator[Event]:
-        if self._open and self._open["type"] == kind:
+    def _open_item(self, kind: str) -> Iterator[Event]:
+        if self._current_item and self._current_item["type"] == kind:
             return
-        yield from self._leave("completed")
+        yield from self._close_item("completed")
         part: dict[str, Any]
         if kind == "message":
-            yield self._add("msg", type=kind, role="assistant", content=[])
+            yield self._add_item("msg", type=kind, role="assistant", content=[])
             part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         else:
-            yield self._add("rs", type=kind, summary=[], content=[])
+            yield self._add_item("rs", type=kind, summary=[], content=[])
             part = {"type": "reasoning_text", "text": ""}
-        self._open = self._output[-1]
-        self._open["content"].append(part)
-        yield self._about_item("content_part.added", content_index=0, part=part)
+        self._current_item = self._output[-1]
+        self._current_item["content"].append(part)
+        yield self._item_event("content_part.added", content_index=0, part=part)
 
-    def _write(self, kind: str, text: str) -> Iterator[Event]:
-        yield from self._enter(kind)
+    def _append_text(self, kind: str, text: str) -> Iterator[Event]:
+        yield from self._open_item(kind)
         part, scores = self._output[-1]["content"][0], {}
         part["text"] += text
         if kind == "message":
             scores["logprobs"], self._scores = logprobs_of(self._scores, self._vocabulary), []
             part["logprobs"] += scores["logprobs"]
-        yield self._about_item(f"{part['type']}.delta", content_index=0, delta=text, **scores)
+        yield self._item_event(f"{part['type']}.delta", content_index=0, delta=text, **scores)
 
-    def _leave(self, status: str) -> Iterator[Event]:
-        if not self._open:
+    def _close_item(self, status: str) -> Iterator[Event]:
+        if not self._current_item:
             return
-        part, self._open = self._open["content"][0], None
+        part, self._current_item = self._current_item["content"][0], None
         whole = {name: part[name] for name in ("text", "logprobs") if name in part}
-        yield self._about_item(f"{part['type']}.done", content_index=0, **whole)
-        yield self._about_item("content_part.done", content_index=0, part=part)
-        yield self._done(status)
+        yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
+        yield self._item_event("content_part.done", content_index=0, part=part)
+        yield self._finish_item(status)
 
     def _call(self, call: Call) -> Iterator[Event]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        yield self._add("fc", type="function_call", call_id=call["id"], name=name, arguments="")
-        yield self._about_item("function_call_arguments.delta", delta=arguments)
+        yield self._add_item("fc", type="function_call", call_id=call["id"], name=name, arguments="")
+        yield self._item_event("function_call_arguments.delta", delta=arguments)
         self._output[-1]["arguments"] = arguments
-        yield self._about_item("function_call_arguments.done", name=name, arguments=arguments)
-        yield self._done("completed")
+        yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
+        yield self._finish_item("completed")

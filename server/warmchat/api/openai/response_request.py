@@ -1,4 +1,4 @@
-"""Reads a request to create a response."""
+"""Parses a request to create a response."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from warmchat.api.openai.errors import invalid
 from warmchat.api.openai.fields import Fields
 from warmchat.api.openai.messages import verbosity_hint
-from warmchat.api.openai.options import HABITS, Translation
+from warmchat.api.openai.options import IGNORED_FIELDS, OptionTranslator
 from warmchat.protocol.options import Options
 from warmchat.sessions.services import Services
 
@@ -21,11 +21,11 @@ class ResponseRequest:
     store: bool
     generate: bool
     options: Options
-    names: dict[str, str]  # see `renamed`
-    echo: dict[str, Any]  # what the response repeats of it
+    names: dict[str, str]  # see `renaming_fields`
+    echo: dict[str, Any]  # the request's fields that the response echoes
 
 
-def _labels(request: Fields) -> dict[str, Any]:
+def _metadata_fields(request: Fields) -> dict[str, Any]:
     given = request.take("metadata", dict) or {}
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()}
     return {"metadata": metadata} | {
@@ -34,26 +34,26 @@ def _labels(request: Fields) -> dict[str, Any]:
 
 
 def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]:
-    """As they were understood, so that nothing unchecked is stored or sent back."""
+    """Echo these fields from the parsed options, so that nothing unvalidated is stored or sent back."""
     choice: Any = options.tool_choice or "auto"
     if options.allowed_tools and choice != "none":
         allowed = [{"type": "function", "name": name} for name in options.allowed_tools]
         choice = {"type": "allowed_tools", "mode": choice, "tools": allowed}
     elif isinstance(choice, dict):
         choice = {"type": "function", **choice["function"]}
-    shape: dict[str, Any] = {"type": given.get("type") or "text"}
-    if shape["type"] == "json_schema":
-        shape |= {
+    text_format: dict[str, Any] = {"type": given.get("type") or "text"}
+    if text_format["type"] == "json_schema":
+        text_format |= {
             "name": str(given.get("name", "")),
             "description": None,
             "schema": options.json_schema,
             "strict": True,
         }
     tools = [{"type": "function", **tool.function.model_dump()} for tool in options.tools or ()]
-    return {"tools": tools, "tool_choice": choice, "text": {"format": shape}}
+    return {"tools": tools, "tool_choice": choice, "text": {"format": text_format}}
 
 
-def read_request(request: Fields, services: Services) -> ResponseRequest:
+def parse_request(request: Fields, services: Services) -> ResponseRequest:
     items = request.any("input")
     if not isinstance(items, str | list | None):
         raise invalid("input", "expected a string or an array of items")
@@ -62,31 +62,32 @@ def read_request(request: Fields, services: Services) -> ResponseRequest:
         raise invalid("instructions", "this server sets the system prompt itself")
     store = request.take("store", bool) is not False
     generate = request.take("generate", bool) is not False
-    generate &= not request.inner("prompt_cache_options").take("prewarm", bool)
-    ours = Translation(request, services.generator.model)
-    ours.put("max_tokens", request.any("max_output_tokens"), "max_output_tokens")
+    if request.nested_object("prompt_cache_options").take("prewarm", bool):
+        generate = False
+    translator = OptionTranslator(request, services.generator.model)
+    translator.put("max_tokens", request.any("max_output_tokens"), "max_output_tokens")
     truncation = request.take("truncation", str) or "disabled"
     if truncation not in ("auto", "disabled"):
         raise invalid("truncation", "expected auto or disabled")
-    ours.put("overflow", "trim" if truncation == "auto" else None, "truncation")
-    ours.tools(nested=False)
-    text, reasoning = request.inner("text"), request.inner("reasoning")
-    shape = text.take("format", dict) or {}
-    ours.format(Fields(shape, "text.format"), nested=False)
+    translator.put("overflow", "trim" if truncation == "auto" else None, "truncation")
+    translator.tools(nested=False)
+    text, reasoning = request.nested_object("text"), request.nested_object("reasoning")
+    text_format = text.take("format", dict) or {}
+    translator.format(Fields(text_format, "text.format"), nested=False)
     hint = verbosity_hint(text)
     text.finish()
-    ours.effort(reasoning.take("effort", str), "reasoning.effort")
-    reasoning.only("context", "auto")
-    reasoning.only("mode", "standard")
-    reasoning.finish({"summary", "generate_summary"})  # the reasoning itself is given
+    translator.effort(reasoning.take("effort", str), "reasoning.effort")
+    reasoning.refuse_unless("context", "auto")
+    reasoning.refuse_unless("mode", "standard")
+    reasoning.finish({"summary", "generate_summary"})  # no summary is made, since the full reasoning is returned
     count, included = request.take("top_logprobs", int), request.take("include", list) or []
-    ours.logprobs(bool(count) or "message.output_text.logprobs" in included, count)
-    request.only("background", False)
-    request.only("context_management", [])
-    echo = _labels(request)
-    request.finish(HABITS | {"max_tool_calls"})  # that limits built-in tools, of which there are none
-    options = ours.options()
+    translator.logprobs(bool(count) or "message.output_text.logprobs" in included, count)
+    request.refuse_unless("background", False)
+    request.refuse_unless("context_management", [])
+    echo = _metadata_fields(request)
+    request.finish(IGNORED_FIELDS | {"max_tool_calls"})  # that limits built-in tools, of which there are none
+    options = translator.options()
     echo |= {"instructions": instructions, "previous_response_id": previous, "store": store, "truncation": truncation}
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items or []
-    echo |= _tools_and_format(options, shape)
-    return ResponseRequest(items, instructions, hint, previous, store, generate, options, ours.names, echo)
+    echo |= _tools_and_format(options, text_format)
+    return ResponseRequest(items, instructions, hint, previous, store, generate, options, translator.names, echo)

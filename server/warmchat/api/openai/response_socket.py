@@ -20,20 +20,20 @@ from warmchat.api.openai.response_store import ResponseStore
 from warmchat.api.openai.responses import create
 from warmchat.protocol.codecs import JSON
 
-LONGEST_SECONDS = 3600.0  # the specification's limit on a connection
-MOST_WAITING = 64  # requests; together they may be as large as one
+MAX_CONNECTION_SECONDS = 3600.0  # the specification's limit on a connection
+MAX_QUEUED_REQUESTS = 64  # their total size is also limited, by --max-frame
 
 
 class ResponseSocket:
     def __init__(self, websocket: WebSocket, identity: Identity) -> None:
         self._websocket, self._identity, self._backend = websocket, identity, backend_of(websocket)
         self._services = self._backend.services
-        self._kept = ResponseStore(self._backend, identity.name)
+        self._store = ResponseStore(self._backend, identity.name)
         self._waiting: asyncio.Queue[tuple[dict[str, Any], int]] = asyncio.Queue()
         self._waiting_bytes = 0
 
     async def run(self) -> None:
-        left = min(LONGEST_SECONDS, (self._identity.expires or float("inf")) - time.time())
+        left = min(MAX_CONNECTION_SECONDS, (self._identity.expires or float("inf")) - time.time())
         tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._work())]
         try:
             done, _ = await asyncio.wait(tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
@@ -44,7 +44,7 @@ class ResponseSocket:
         with suppress(ClientDisconnect, WebSocketDisconnect, RuntimeError):
             if done:
                 done.pop().result()
-            elif left < LONGEST_SECONDS:
+            elif left < MAX_CONNECTION_SECONDS:
                 await self._refuse(ApiError(401, "invalid_api_key", "the token has expired"))
             else:
                 text = "the connection has been open for 60 minutes: open a new one"
@@ -52,7 +52,7 @@ class ResponseSocket:
             await self._websocket.close()
 
     async def _read(self) -> None:
-        """It goes on during a response, or a hang-up would not be seen."""
+        """Queue requests. This keeps reading during a response, so that a disconnect is noticed."""
         settings = self._services.settings
         rate = RateLimit(settings.max_frame_rate)
         while (message := await self._websocket.receive())["type"] != "websocket.disconnect":
@@ -60,13 +60,13 @@ class ResponseSocket:
             await asyncio.sleep(rate.penalty(len(data)))
             try:
                 request = decoded(data, settings)
-                if self._waiting.qsize() >= MOST_WAITING or self._waiting_bytes + len(data) > settings.max_frame:
+                if self._waiting.qsize() >= MAX_QUEUED_REQUESTS or self._waiting_bytes + len(data) > settings.max_frame:
                     raise ApiError(429, "rate_limit_exceeded", "too many requests are waiting on this connection")
             except Exception as error:
                 await self._refuse(ApiError.of(error))
                 continue
             if request.get("type") == "response.steer":
-                await self._refuse_steering(request)
+                await self._refuse_steer(request)
             else:
                 self._waiting_bytes += len(data)
                 self._waiting.put_nowait((request, len(data)))
@@ -76,42 +76,42 @@ class ResponseSocket:
             request, size = await self._waiting.get()
             self._waiting_bytes -= size
             if not await self._create(request):
-                self._kept.evict(request.get("previous_response_id"))
+                self._store.evict(request.get("previous_response_id"))
 
     async def _create(self, request: dict[str, Any]) -> bool:
-        """Say whether it worked."""
+        """Create one response, and return whether it succeeded."""
         fields = Fields(request)
-        lane: dict[str, str] = {}
+        stream_fields: dict[str, str] = {}
 
         async def emit(events: Iterable[Event]) -> None:
             for event in events:
-                await self._send(event | lane)
+                await self._send(event | stream_fields)
 
         try:
             if name := fields.take("stream_id", str):
-                lane["stream_id"] = name
+                stream_fields["stream_id"] = name
             if fields.any("type") != "response.create":
                 raise invalid("type", "expected response.create")
             fields.any("stream")
             await wait_for_model(self._backend)
-            return not isinstance(await create(self._services, self._kept, self._identity.name, fields, emit), ApiError)
+            return not isinstance(
+                await create(self._services, self._store, self._identity.name, fields, emit), ApiError
+            )
         except ClientDisconnect:
             raise
         except Exception as error:
-            await self._refuse(ApiError.of(error), **lane)
+            await self._refuse(ApiError.of(error), **stream_fields)
             return False
 
-    async def _refuse(self, error: ApiError, **lane: str) -> None:
+    async def _refuse(self, error: ApiError, **stream_fields: str) -> None:
         error.counted(self._backend.metrics)
-        await self._send({"type": "error", "status": error.status, "error": error.fields(), **lane})
+        await self._send({"type": "error", "status": error.status, "error": error.fields(), **stream_fields})
 
-    async def _refuse_steering(self, request: dict[str, Any]) -> None:
+    async def _refuse_steer(self, request: dict[str, Any]) -> None:
         error = ApiError(400, "steering_not_supported", "this server cannot steer a response").fields()
-        logits_processor = {name: request.get(name) for name in ("previous_response_id", "input")}
+        steer = {name: request.get(name) for name in ("previous_response_id", "input")}
         with suppress(ValueError):  # it holds a NaN, and cannot be sent back
-            await self._send(
-                {"type": "response.steer.failed", "sequence_number": 0, "steer": logits_processor, "error": error}
-            )
+            await self._send({"type": "response.steer.failed", "sequence_number": 0, "steer": steer, "error": error})
 
     async def _send(self, event: Event) -> None:
         text = str(JSON.encode(event))
@@ -123,10 +123,10 @@ class ResponseSocket:
 
 
 async def response_socket(websocket: WebSocket) -> None:
-    with ExitStack() as held:
+    with ExitStack() as quota_slot:
         try:
             identity = identify(websocket)
-            held.enter_context(backend_of(websocket).services.quota.socket(identity.name))
+            quota_slot.enter_context(backend_of(websocket).services.quota.socket(identity.name))
         except Exception as error:
             failure = ApiError.of(error).counted(backend_of(websocket).metrics)
             await websocket.send_denial_response(error_response(failure))

@@ -1,4 +1,4 @@
-"""Where one caller's responses are kept: in sessions, and on a WebSocket also in its own memory."""
+"""Finds, stores and deletes one identity's responses. A WebSocket also keeps its unstored responses in memory."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,17 +19,17 @@ from warmchat.sessions.session_kv import cache_name
 from warmchat.sessions.tasks import retrieve_exception
 from warmchat.store.interface import SessionKey, StoreUnavailable
 
-MOST_UNSTORED = 16
+MAX_UNSTORED = 16
 
 
 @dataclass(frozen=True, slots=True)
 class History:
-    """What a response goes on from."""
+    """The conversation that a response continues."""
 
     path: list[Message] = field(default_factory=list)
     size: int = 0
-    stored: ResponseId | None = None  # the response at its end, if that is in a session
-    anchor: ResponseId | None = None  # the last one on its path that is
+    stored: ResponseId | None = None  # the last response, if it is stored
+    last_stored: ResponseId | None = None  # the latest response on the path that is stored
     tokenizer_cache: TokenizerCache | None = None
     today: date = field(default_factory=date.today)
     is_busy: bool = False  # a turn of the native protocol is running in its session
@@ -50,7 +50,9 @@ class ResponseStore:
 
     async def find(self, text: str) -> History | None:
         if unstored := self._unstored.get(text):
-            return unstored if not unstored.anchor or await self.find(str(unstored.anchor)) else None
+            if unstored.last_stored and not await self.find(str(unstored.last_stored)):
+                return None  # it continues a response that has been deleted
+            return unstored
         if not (response := ResponseId.parse(text)):
             return None
         with self._backend.sessions.use(self._key(response)) as session:
@@ -64,7 +66,8 @@ class ResponseStore:
             return History(path, log.meta.size, response, response, session.tokenizer_cache, today, is_busy)
 
     async def item(self, item_id: str) -> dict[str, Any] | None:
-        history = await self.find(chains.PREFIX + [*item_id.split("_"), ""][1])
+        parts = item_id.split("_")  # kind, response and index
+        history = await self.find(chains.PREFIX + parts[1]) if len(parts) > 1 else None
         items = history.path[-1]["response"]["output"] if history else []
         return next((item for item in items if item["id"] == item_id), None)
 
@@ -73,34 +76,42 @@ class ResponseStore:
         self._unstored[str(response)] = replace(
             history, path=[*history.path, *messages], size=size, stored=None, is_busy=False
         )
-        if len(self._unstored) > MOST_UNSTORED:
+        if len(self._unstored) > MAX_UNSTORED:
             del self._unstored[next(iter(self._unstored))]
 
     def evict(self, text: object) -> None:
         if isinstance(text, str):
             self._unstored.pop(text, None)
 
-    async def store(self, response: ResponseId, history: History, messages: Sequence[Message]) -> None:
+    async def save(self, response: ResponseId, history: History, messages: Sequence[Message]) -> None:
         """A history that was not stored becomes part of this response's input."""
-        parent, linked = history.stored.reply if history.stored else ROOT, []
-        for message in [*(() if history.stored else history.path), *messages]:
-            linked.append(own := message.copy())
-            own["parent"], own["turn"], parent = parent, str(response), own["id"]
-            if own["id"] != response.reply:
-                own.pop("response", None)
+        if history.stored:
+            parent = history.stored.reply
+        else:
+            parent, messages = ROOT, [*history.path, *messages]
+        linked = []
+        for original in messages:
+            message = original.copy()
+            message["parent"], message["turn"] = parent, str(response)
+            if message["id"] != response.reply:
+                message.pop("response", None)
+            linked.append(message)
+            parent = message["id"]
         model = self._backend.model.name
         with self._backend.sessions.use(self._key(response)) as session:
             if not await session.amend(partial(chains.add, messages=linked, after=history.stored, model=model)):
                 raise previous_not_found()
 
-    async def tidy(self, response: ResponseId) -> None:
-        """KV was made under this response's session. Drop it if the response was never stored, or is gone."""
+    async def forget_if_unstored(self, response: ResponseId) -> None:
+        """Drop the KV that was cached under this response's session, if the response was never stored or has been
+        deleted.
+        """
         with suppress(StoreUnavailable):
             if not await self.find(str(response)):
                 await self._backend.services.forget(self._key(response))
 
     async def delete(self, text: str) -> bool:
-        """Once begun, it is finished even if the client hangs up."""
+        """Delete a response. Once begun, the deletion finishes even if the client disconnects."""
         if not (response := ResponseId.parse(text)) or not await self.find(text):
             return False
         deleting = self._backend.services.tasks.spawn(self._delete(response))
@@ -112,13 +123,13 @@ class ResponseStore:
         services, key = self._backend.services, self._key(response)
 
         async def remove(log: SessionLog) -> int | None:
-            """Gives the log's end, if nothing is left."""
-            title = chains.own_title(log.transcript)
+            """Returns the log's last sequence number if the session is now empty, and otherwise None."""
+            title = chains.default_title(log.transcript)
             if chains.reply_of(log.transcript, response):
                 await chains.remove(log, response)
-            if chains.own_title(log.transcript) != title:
-                await services.store.rename(key, chains.own_title(log.transcript))
-            return None if chains.needed_without(log.transcript, response) else log.seq
+            if chains.default_title(log.transcript) != title:
+                await services.store.rename(key, chains.default_title(log.transcript))
+            return None if chains.messages_needed_without(log.transcript, response) else log.seq
 
         with self._backend.sessions.use(key) as session:
             end = await session.amend(remove)

@@ -7,11 +7,11 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 
 from warmchat.api.openai.endpoint import ApiCall
-from warmchat.api.openai.errors import ApiError, invalid, renamed, unsupported
+from warmchat.api.openai.errors import ApiError, invalid, renaming_fields, unsupported
 from warmchat.api.openai.fields import Fields
-from warmchat.api.openai.messages import Gathered, with_hint
+from warmchat.api.openai.messages import MessageConverter, with_hint
 from warmchat.api.openai.response_events import Event, ResponseEvents
-from warmchat.api.openai.response_request import ResponseRequest, read_request
+from warmchat.api.openai.response_request import ResponseRequest, parse_request
 from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
 from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.history import system_message
@@ -23,11 +23,11 @@ from warmchat.sessions.services import Services
 
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
 
-# When there is nothing to reply to yet, this lets the template write what comes before a user's text.
-UNASKED = Message(id="unasked", parent="", turn="", role="user", content="?")
+# Ends a cache-warming prompt that has no user message yet, so that the template writes what precedes one.
+DUMMY_MESSAGE = Message(id="unasked", parent="", turn="", role="user", content="?")
 
 
-def _named(item: dict[str, Any]) -> set[str]:
+def _non_null_fields(item: dict[str, Any]) -> set[str]:
     return {name for name, value in item.items() if value is not None}
 
 
@@ -38,29 +38,38 @@ def _check_results(history: History, inputs: list[Message]) -> None:
             raise invalid("input", f"no function call has the call_id {call[:64]!r}")
 
 
-async def _inputs(request: ResponseRequest, kept: ResponseStore, services: Services) -> Gathered:
+async def _inputs(request: ResponseRequest, store: ResponseStore, services: Services) -> MessageConverter:
     items = []
     for index, item in enumerate(request.items):
-        is_reference = isinstance(item, dict) and (item.get("type") == "item_reference" or _named(item) == {"id"})
-        if is_reference and not (item := await kept.item(Fields(item, f"input.{index}").need("id", str))):
+        is_reference = isinstance(item, dict) and (
+            item.get("type") == "item_reference" or _non_null_fields(item) == {"id"}
+        )
+        if is_reference and not (item := await store.item(Fields(item, f"input.{index}").require("id", str))):
             raise ApiError(404, "item_not_found", f"input.{index}: there is no such item", f"input.{index}")
         items.append(Fields(item, f"input.{index}"))
-    gathered = Gathered(system_is_fixed=services.settings.system_prompt is not None)
-    gathered.add_items(items)
-    return gathered
+    converter = MessageConverter(system_is_fixed=services.settings.system_prompt is not None)
+    converter.add_items(items)
+    return converter
 
 
 def _path(request: ResponseRequest, history: History, inputs: list[Message]) -> list[Message]:
     # A response that only warmed the cache has an empty reply, and so has one that was deleted.
-    said = [each for each in history.path if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
-    path = [*([system_message(request.instructions)] if request.instructions else []), *said, *inputs]
+    earlier = [each for each in history.path if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
+    path = [*earlier, *inputs]
+    if request.instructions:
+        path.insert(0, system_message(request.instructions))
     if request.generate and not path:
         raise invalid("input", "there is nothing to reply to")
-    return path if request.generate or (path and path[-1]["role"] in ("user", "tool")) else [*path, UNASKED]
+    awaits_reply = bool(path) and path[-1]["role"] in ("user", "tool")
+    if not request.generate and not awaits_reply:
+        path.append(DUMMY_MESSAGE)
+    return path
 
 
-def _reply(own_id: ResponseId, completion: Completion, response: dict[str, Any]) -> Message:
-    reply = Message(id=own_id.reply, parent="", turn="", role="assistant", content="", reason="stop", response=response)
+def _reply_message(response_id: ResponseId, completion: Completion, response: dict[str, Any]) -> Message:
+    reply = Message(
+        id=response_id.reply, parent="", turn="", role="assistant", content="", reason="stop", response=response
+    )
     for output in completion.outputs:  # one, or none for a request that only warms the cache
         assert output.end
         reply["content"], reply["reason"] = output.text, output.end.finish_reason
@@ -72,46 +81,51 @@ def _reply(own_id: ResponseId, completion: Completion, response: dict[str, Any])
     return reply
 
 
-async def create(services: Services, kept: ResponseStore, owner: str, fields: Fields, emit: Emit) -> Event | ApiError:
-    """Gives the response, or an error that its events have already told of. An earlier error is raised."""
-    request = read_request(fields, services)
-    if not (history := await kept.find(request.previous) if request.previous else History()):
+async def create(services: Services, store: ResponseStore, owner: str, fields: Fields, emit: Emit) -> Event | ApiError:
+    """Returns the response, or an error that has already been sent as an event.
+
+    An error before the first event is raised.
+    """
+    request = parse_request(fields, services)
+    history = await store.find(request.previous) if request.previous else History()
+    if history is None:
         raise previous_not_found()
-    inputs = await _inputs(request, kept, services)
+    inputs = await _inputs(request, store, services)
     _check_results(history, inputs.messages)
     check_size(history.size + size_of(inputs.messages), services.settings)
     if history.is_busy and request.store:
         raise Refusal("busy", "a reply is running in this conversation")
-    own_id = ResponseId.new(history.stored.chain if history.stored else None)
+    response_id = ResponseId.new(history.stored.chain if history.stored else None)
     path = with_hint(_path(request, history, inputs.messages), request.hint)
-    # Deleting a stored response frees the KV of all that goes on from it, stored or not.
-    holder = own_id if request.store and not history.stored else history.anchor
-    cache = kept.cache_name(holder) if holder else NO_SESSION
+    # Cache the KV under the chain's session, so that deleting a stored response also frees the KV of unstored ones that
+    # continue it.
+    kv_owner = response_id if request.store and not history.stored else history.last_stored
+    cache = store.cache_name(kv_owner) if kv_owner else NO_SESSION
     completion_request = CompletionRequest(
         owner,
         path,
         request.options,
         inputs.images,
-        int(request.generate),
+        1 if request.generate else 0,
         cache,
         history.tokenizer_cache,
         history.today,
     )
-    with renamed(request.names | {"content": "input", "messages": "input"}), ExitStack() as afterwards:
-        if holder:
-            afterwards.callback(lambda: services.tasks.spawn(kept.tidy(holder)))
+    with renaming_fields(request.names | {"content": "input", "messages": "input"}), ExitStack() as cleanup:
+        if kv_owner:
+            cleanup.callback(lambda: services.tasks.spawn(store.forget_if_unstored(kv_owner)))
         async with run_completion(services, completion_request) as completion:
-            events = ResponseEvents(own_id, request.echo, completion, services.generator.model)
+            events = ResponseEvents(response_id, request.echo, completion, services.generator.model)
             await emit(events.begin())
             try:
                 async for _, update in completion.updates():
-                    await emit(events.take(update))
+                    await emit(events.on_update(update))
                 events.finish()
-                messages = [*inputs.messages, _reply(own_id, completion, events.response)]
+                messages = [*inputs.messages, _reply_message(response_id, completion, events.response)]
                 if request.store:
-                    await kept.store(own_id, history, messages)
+                    await store.save(response_id, history, messages)
                 else:
-                    kept.remember(own_id, history, messages)
+                    store.remember(response_id, history, messages)
             except ClientDisconnect:
                 raise
             except Exception as error:
@@ -129,10 +143,10 @@ async def post(api_call: ApiCall) -> dict[str, Any] | None:
         if is_streamed:
             await api_call.events(events)
         else:
-            list(events)  # they build the response
+            list(events)  # consuming the events builds the response
 
-    kept = ResponseStore(api_call.backend, api_call.owner)
-    outcome = await create(api_call.backend.services, kept, api_call.owner, fields, emit)
+    store = ResponseStore(api_call.backend, api_call.owner)
+    outcome = await create(api_call.backend.services, store, api_call.owner, fields, emit)
     if is_streamed:
         return None
     if isinstance(outcome, ApiError):
@@ -141,13 +155,13 @@ async def post(api_call: ApiCall) -> dict[str, Any] | None:
 
 
 async def one_response(api_call: ApiCall) -> dict[str, Any]:
-    kept, request = ResponseStore(api_call.backend, api_call.owner), api_call.request
+    store, request = ResponseStore(api_call.backend, api_call.owner), api_call.request
     wanted: str = request.path_params["id"]
     if request.query_params.get("stream", "false").lower() != "false":
         raise unsupported("stream", "a response's events are not kept")
     if request.method == "DELETE":
-        if await kept.delete(wanted):
+        if await store.delete(wanted):
             return {"id": wanted, "object": "response.deleted", "deleted": True}
-    elif history := await kept.find(wanted):
+    elif history := await store.find(wanted):
         return history.path[-1]["response"]
     raise ApiError(404, "not_found", "there is no such response")

@@ -9,7 +9,7 @@ from warmchat.api.openai.endpoint import ApiCall, Endpoint
 from warmchat.api.openai.errors import ApiError
 from warmchat.api.openai.response_socket import response_socket
 
-OTHERS = (
+OPENAI_PATHS = (  # an unknown URL under one of these gets a 404 in OpenAI's format
     "models",
     "chat",
     "responses",
@@ -43,5 +43,5 @@ def openai_routes() -> list[BaseRoute]:
         Route("/v1/responses", Endpoint(responses.post), methods=["POST"]),
         Route("/v1/responses/{id}", Endpoint(responses.one_response), methods=["GET", "DELETE"]),
         WebSocketRoute("/v1/responses", response_socket),
-        *(Route(f"/v1/{start}{{rest:path}}", Endpoint(_unknown)) for start in OTHERS),
+        *(Route(f"/v1/{start}{{rest:path}}", Endpoint(_unknown)) for start in OPENAI_PATHS),
     ]

@@ -1,4 +1,4 @@
-"""Token scores in OpenAI's shape."""
+"""Logprobs in OpenAI's format."""
 
 from collections.abc import Iterable
 from typing import Any

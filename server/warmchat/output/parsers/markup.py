@@ -1,4 +1,4 @@
-"""The common markup of reasoning and tool calls, and what any parser of a reply gives."""
+"""The tags that mark reasoning and tool calls, and the interface of a reply parser."""
 
 import json
 import re
@@ -20,32 +20,33 @@ class Delta(NamedTuple):
 
 
 class Parser(Protocol):
-    """Sorts a reply's text into content, reasoning and calls. The result does not depend on how it is cut."""
+    """Splits a reply's text into content, reasoning and calls. The result does not depend on how it is chunked."""
 
     calls: list[Call]
-    special_tokens: Collection[str]  # the special tokens that it wants spelled out
+    special_tokens: Collection[str]  # the special tokens that it needs to be given as text
 
     def push(self, text: str) -> Delta: ...
 
     def finish(self, *, is_complete: bool) -> Delta:
-        """What is still held. Unless the reply `is_complete`, an unfinished call is dropped."""
+        """Release the buffered text. Unless the reply `is_complete`, an unfinished call is dropped."""
 
 
 class Trimmer:
     """Drops the whitespace around a streamed text."""
 
     def __init__(self, *, leading: bool = True) -> None:
-        self._skipping, self.held = leading, ""
+        self._skipping, self.trailing = leading, ""
 
     def push(self, text: str) -> str:
-        text = text.lstrip() if self._skipping else self.held + text
-        self._skipping &= not text
-        self.held = text[len(text.rstrip()) :]
+        text = text.lstrip() if self._skipping else self.trailing + text
+        if text:
+            self._skipping = False
+        self.trailing = text[len(text.rstrip()) :]
         return text.rstrip()
 
 
 def new_call(function: Any) -> Call:
-    """From `{name, arguments}` as a model wrote it. Raises ValueError if it is anything else."""
+    """Make a call from the `{name, arguments}` that a model wrote. Raises ValueError for anything else."""
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise ValueError("a call has a name")
     arguments = function.get("arguments", function.get("parameters")) or {}
@@ -61,9 +62,10 @@ def new_call(function: Any) -> Call:
 
 
 def call_parts(name: str) -> tuple[str, str]:
-    """What comes between a call's opening tag and its arguments, and what follows those."""
+    """The text between a call's opening tag and its arguments, and the text after the arguments."""
     return f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', f"}}\n{END_CALL}"
 
 
 def opens_reasoning(prompt: str) -> bool:
+    """Whether the prompt ends with an opening `<think>` tag."""
     return re.search(rf"{THINK}\s*$", prompt[-32:]) is not None

@@ -1,4 +1,4 @@
-"""Parses a reply with transformers' response parser, for a tokenizer that declares its model's markup."""
+"""Parses a reply with transformers' response parser, for a tokenizer that has a `response_template`."""
 
 import re
 from collections.abc import Collection
@@ -16,41 +16,41 @@ class TransformersParser:
         self.special_tokens = specials
         self._parser, self._may_call = parser, may_call
         self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self._thought, self._speech = Trimmer(), Trimmer()
-        self._body = ""  # of the call being written
+        self._reasoning_trimmer, self._content_trimmer = Trimmer(), Trimmer()
+        self._call_text = ""  # of the call being written
 
     def push(self, text: str) -> Delta:
         if self._parser is None:
-            return Delta(self._speech.push(self._specials.sub("", text)))
+            return Delta(self._content_trimmer.push(self._specials.sub("", text)))
         try:
-            return self._sort(self._parser.feed(text))
+            return self._to_delta(self._parser.feed(text))
         except (ValueError, LookupError, TypeError, RecursionError):
-            # A malformed call leaves the parser stuck. Its text is not lost, and the rest is plain.
-            body, self._parser, self._body = self._body, None, ""
-            return self.push(body)
+            # A malformed call leaves transformers' parser stuck. Send its text, and all that follows, as content.
+            call_text, self._parser, self._call_text = self._call_text, None, ""
+            return self.push(call_text)
 
     def finish(self, *, is_complete: bool) -> Delta:
-        if self._parser is None or (self._body and not is_complete):
+        if self._parser is None or (self._call_text and not is_complete):
             return Delta()
         try:
-            return self._sort(self._parser.finalize()[1])
+            return self._to_delta(self._parser.finalize()[1])
         except (ValueError, LookupError, TypeError, RecursionError):
-            return Delta(self._speech.push(self._specials.sub("", self._body)))
+            return Delta(self._content_trimmer.push(self._specials.sub("", self._call_text)))
 
-    def _sort(self, events: list[dict[str, Any]]) -> Delta:
+    def _to_delta(self, events: list[dict[str, Any]]) -> Delta:
         text = reasoning = ""
         for event in events:
             chunk = self._specials.sub("", event.get("text", ""))
             if event["field"] in REASONING_FIELDS:
-                reasoning += self._thought.push(chunk)
+                reasoning += self._reasoning_trimmer.push(chunk)
             elif event["field"] != "tool_calls" or not self._may_call:
-                text += self._speech.push(chunk)
+                text += self._content_trimmer.push(chunk)
             elif event["type"] == "region_close":
                 values = event["value"] if isinstance(event["value"], list) else [event["value"]]
                 self.calls += [new_call(_function(value)) for value in values]
-                self._body = ""
+                self._call_text = ""
             else:
-                self._body += chunk
+                self._call_text += chunk
         return Delta(text, reasoning)
 
 

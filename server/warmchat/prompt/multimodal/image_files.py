@@ -16,7 +16,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from warmchat.errors import first_line
 
-# Chosen by signature, as a file's name and MIME type often lie. A phone's MPO is a JPEG with more behind it.
+# Chosen by signature, since a MIME type is often wrong. A phone's MPO file is a JPEG with extra data after it.
 DECODERS = {
     rb"\x89PNG\r\n\x1a\n": PngImageFile,
     rb"\xff\xd8\xff": JpegImageFile,
@@ -31,7 +31,7 @@ OTHER_FORMATS = {
     rb"%PDF": "PDF",
     rb"\s*<(\?xml|svg)": "SVG",
 }
-LONGEST_SIDE = 65535  # as in JPEG and GIF; resizing a longer PNG can take gigabytes, however thin it is
+MAX_SIDE = 65535  # as in JPEG and GIF; resizing a longer PNG can take gigabytes, however thin it is
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -47,7 +47,7 @@ class BadImage(ValueError):
     """The message names the cause."""
 
 
-def file_in(url: str) -> bytes:
+def data_url_bytes(url: str) -> bytes:
     header, comma, body = url.partition(",")
     if not comma or header[:5].lower() != "data:":
         raise BadImage("expected a data URL, such as data:image/png;base64,iVBOR...")
@@ -73,11 +73,11 @@ def _decoder(file: bytes) -> type[ImageFile]:
 def _check_size(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         raise BadImage(f"the image has {width} x {height} pixels, and --max-image-pixels allows {max_pixels} in all")
-    if max(width, height) > LONGEST_SIDE:
-        raise BadImage(f"the image has {width} x {height} pixels, and a side may have at most {LONGEST_SIDE}")
+    if max(width, height) > MAX_SIDE:
+        raise BadImage(f"the image has {width} x {height} pixels, and a side may have at most {MAX_SIDE}")
 
 
-def _upright(image: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
     try:
         return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show a photo whose EXIF is damaged in any way
@@ -85,7 +85,7 @@ def _upright(image: Image.Image) -> Image.Transpose | None:
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which turns nearly everything white."""
+    """Scale 16-bit grey to 8 bits. Pillow's own conversion clips, which turns nearly everything white."""
     levels = np.asarray(image)
     grey = (levels >> 8).astype(np.uint8)
     if "transparency" in image.info:
@@ -99,23 +99,23 @@ def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
-    page = Image.new("RGB", image.size, "white")
-    page.paste(layer, mask=layer)
-    return page
+    background = Image.new("RGB", image.size, "white")
+    background.paste(layer, mask=layer)
+    return background
 
 
 def decode(file: bytes, max_pixels: int) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Decode an image file to RGB. An animation gives its first frame."""
     decoder = _decoder(file)
     try:
         image = decoder(io.BytesIO(file))
         _check_size(*image.size, max_pixels)
         image.load()
-        turn, flat = _upright(image), _on_white(image)
+        transpose, flat = _exif_transpose(image), _on_white(image)
     except BadImage:
         raise
     except Image.DecompressionBombError:  # Pillow has a limit of its own for a GIF's frames
         raise BadImage(f"the image has too many pixels: --max-image-pixels allows {max_pixels}") from None
     except Exception as error:  # a damaged file raises whatever its parser does
         raise BadImage(f"the {decoder.format} image is damaged or cut short: {first_line(error)}") from error
-    return flat if turn is None else flat.transpose(turn)
+    return flat if transpose is None else flat.transpose(transpose)

@@ -1,4 +1,4 @@
-"""Turns a sent image into prompt text, and the embeddings that stand in for its placeholders."""
+"""Turns an image into prompt text with placeholder tokens, and computes their embeddings on demand."""
 
 import hashlib
 import itertools
@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError
-from warmchat.prompt.multimodal.image_files import BadImage, decode, file_in
+from warmchat.prompt.multimodal.image_files import BadImage, data_url_bytes, decode
 
 if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 __all__ = ["BadImage", "ImageEncoder", "PromptImage", "load_image_encoder"]
 
-KEPT_TILES = 64  # whose rows are remembered, so that reading ahead and then a send encode them once
-KEPT_CUTS = 4  # images whose pixels wait for their next tile's turn
-CHECKS_AT_ONCE = 2  # a decoded image can take hundreds of megabytes
+MAX_CACHED_TILES = 64  # tile embeddings are cached, so that a read-ahead and its send encode a tile once
+MAX_TILED_IMAGES = 4  # images whose preprocessed tiles are kept until the last one is encoded
+MAX_CONCURRENT_CHECKS = 2  # a decoded image can take hundreds of megabytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,24 +39,24 @@ class Tile:
 
 
 class ImageEncoder:
-    """Nothing is shared between two `open`s of one image, as timing would reveal that someone else had sent it."""
+    """Two `open`s of the same image share nothing, or timing would reveal that someone else had sent it."""
 
     def __init__(self, vision: "Vision", marker: str, max_pixels: int) -> None:
         self.marker, self.token = marker, vision.token
         self._vision, self._max_pixels = vision, max_pixels
-        self._checks = threading.Semaphore(CHECKS_AT_ONCE)
+        self._checks = threading.Semaphore(MAX_CONCURRENT_CHECKS)
         self._serials = itertools.count()
         self._worker = ThreadPoolExecutor(1, "vision")
-        self._recent: OrderedDict[tuple[int, int], Future[Rows]] = OrderedDict()  # the engine thread's own
-        self._cuts: dict[int, list[Pixels]] = {}  # the worker's own
+        self._tile_cache: OrderedDict[tuple[int, int], Future[Rows]] = OrderedDict()  # used by the engine's thread only
+        self._tiled_images: dict[int, list[Pixels]] = {}  # used by the worker only
 
     def open(self, url: str, *, small: bool = False) -> PromptImage:
-        """Check the whole image, and keep none of its pixels: its KV may well be cached. Safe on any thread.
+        """Validate an image and make its placeholders. Safe on any thread.
 
-        A `small` image is shrunk to one tile.
+        The pixels are not kept, since the image's KV may already be cached. A `small` image is shrunk to one tile.
         """
         with self._checks:
-            file = file_in(url)
+            file = data_url_bytes(url)
             width, height = self._decode(file, small).size
         vision, serial = self._vision, next(self._serials)
         labels = vision.tile_labels(width, height)
@@ -76,20 +76,20 @@ class ImageEncoder:
         return image
 
     def _rows(self, serial: int, url: str, small: bool, index: int) -> Future[Rows]:
-        rows = self._recent.pop((serial, index), None)
+        rows = self._tile_cache.pop((serial, index), None)
         if rows is None or (rows.done() and (rows.cancelled() or rows.exception())):
             rows = self._worker.submit(self._embed, serial, url, small, index)
-        self._recent[serial, index] = rows
-        if len(self._recent) > KEPT_TILES:
-            self._recent.popitem(last=False)
+        self._tile_cache[serial, index] = rows
+        if len(self._tile_cache) > MAX_CACHED_TILES:
+            self._tile_cache.popitem(last=False)
         return rows
 
     def _embed(self, serial: int, url: str, small: bool, index: int) -> Rows:
-        tiles = self._cuts.pop(serial, None) or self._vision.cut(self._decode(file_in(url), small))
+        tiles = self._tiled_images.pop(serial, None) or self._vision.cut(self._decode(data_url_bytes(url), small))
         if index + 1 < len(tiles):
-            self._cuts[serial] = tiles
-        if len(self._cuts) > KEPT_CUTS:
-            del self._cuts[next(iter(self._cuts))]
+            self._tiled_images[serial] = tiles
+        if len(self._tiled_images) > MAX_TILED_IMAGES:
+            del self._tiled_images[next(iter(self._tiled_images))]
         return self._vision.embed(tiles[index])
 
 

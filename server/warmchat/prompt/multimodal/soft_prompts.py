@@ -1,4 +1,4 @@
-"""Loads prompt-tuning tables in PEFT's format, whose rows go before a prompt."""
+"""Loads PEFT prompt-tuning adapters: tables of embeddings that go before a prompt."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 WEIGHTS, CONFIG, TENSOR = "adapter_model.safetensors", "adapter_config.json", "prompt_embeddings"
 PICKLES = (".bin", ".pt", ".pth", ".pkl")
-PLACEHOLDER = 0  # any token will do, as its embedding is replaced
+PLACEHOLDER_TOKEN = 0  # any token will do, as its embedding is replaced
 
 
 class Table:
@@ -41,7 +41,7 @@ def _weights_file(path: Path) -> Path:
 
 
 def _adapter_config(weights: Path) -> dict[str, Any]:
-    """Empty for a bare table."""
+    """The adapter's config, or {} if the weights file has none beside it."""
     file = weights.with_name(CONFIG)
     if not file.exists():
         return {}
@@ -86,7 +86,7 @@ def _read(path: Path, checkpoint: "Checkpoint") -> Rows:
     count = config.get("num_virtual_tokens", len(rows))
     if not (isinstance(count, int) and tables in (1, 2) and count * tables == len(rows)):
         raise ValueError(f"{CONFIG} promises {tables} x {count} virtual tokens, but the table has {len(rows)} rows")
-    if count >= (checkpoint.context or count + 1):
+    if checkpoint.context and count >= checkpoint.context:
         raise ValueError(f"its {count} rows fill the model's context of {checkpoint.context}")
     return rows[:count]
 
@@ -94,12 +94,13 @@ def _read(path: Path, checkpoint: "Checkpoint") -> Rows:
 def _placeholders(rows: Rows) -> dict[int, Placeholder]:
     table, digest = Table(rows), hashlib.sha256(b"soft prompt" + rows.tobytes()).digest()
     return {
-        number: Placeholder(table, row, PLACEHOLDER) for row, number in enumerate(placeholder_ids(digest, len(rows)))
+        number: Placeholder(table, row, PLACEHOLDER_TOKEN)
+        for row, number in enumerate(placeholder_ids(digest, len(rows)))
     }
 
 
 def load_soft_prompts(entries: list[str], checkpoint: "Checkpoint") -> dict[str, dict[int, Placeholder]]:
-    """Each `NAME=PATH`'s stand-ins, in order."""
+    """For each `NAME=PATH`, the placeholders of its virtual tokens, in order."""
     prompts: dict[str, dict[int, Placeholder]] = {}
     for entry in entries:
         name, _, path = entry.partition("=")
