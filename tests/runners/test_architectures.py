@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from tests.support.engines import Driver
-from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import FAMILIES, VOCABULARY, open_runner, save_tiny_model
 from warmchat.cache.interface import CacheKey
 from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
 
-FUSED = ["llama", "qwen2", "qwen3", "mistral"]
-PACKED = [*FUSED, "gemma2", "gemma3_text", "gpt_oss", "gpt2"]
-STOCK = ["phi3", "lfm2", "bloom"]
-CASES = [(name, "fused") for name in FUSED] + [(name, "packed") for name in PACKED]
-CASES += [(name, "stock") for name in [*STOCK, "mistral"]]
+LONG_ROPE = "phi3 with LongRoPE"
+PACKED = [*FAMILIES, "gpt_oss", "gpt2"]
+STOCK = ["lfm2", "bloom"]
+CASES = [(name, "fused") for name in FAMILIES] + [(name, "packed") for name in PACKED]
+CASES += [(name, "stock") for name in [*STOCK, "mistral", LONG_ROPE]]
 
 
 def random_tokens(count, seed=0):
@@ -105,7 +105,7 @@ def test_a_batch_can_override_embeddings_and_rescore_without_writing(subject):
     np.testing.assert_allclose(following, expected[-1:], atol=subject.tolerance)
 
 
-def test_reading_ahead_and_a_round_trip_through_host_memory_match_cold(subject):
+def test_prefetching_and_a_round_trip_through_host_memory_match_cold(subject):
     driver, prompt = Driver(subject.runner, tokens=96), random_tokens(75)
     is_paged = subject.runner.name != "stock"
     if is_paged:
@@ -120,17 +120,18 @@ def test_reading_ahead_and_a_round_trip_through_host_memory_match_cold(subject):
     assert subject.turn(driver, prompt).cached == (74 if is_paged else 0)
 
 
-def test_long_rope_is_rebuilt_at_each_crossing_and_only_for_that_session(tmp_path):
-    subject = Subject(tmp_path, "phi3", "stock")
+@pytest.mark.parametrize("kind", ["fused", "packed", "stock"])
+def test_long_rope_is_rebuilt_at_each_crossing_and_only_for_that_session(tmp_path, kind):
+    subject = Subject(tmp_path, LONG_ROPE, kind)
     driver, prompt, other = Driver(subject.runner), random_tokens(29), random_tokens(10, seed=2)
     subject.turn(driver, other, session="other")
     crossing = subject.turn(driver, prompt, max_tokens=8)
     assert subject.turn(driver, prompt + crossing.tokens + [9]).cached == 36
-    assert subject.turn(driver, prompt[:20]).cached == 0
+    assert subject.turn(driver, prompt[:20]).cached == (0 if kind == "stock" else 19)  # pages of both variants stay
     assert subject.turn(driver, other, session="other").cached == 9
 
 
-@pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("lfm2", "stock"), ("phi3", "stock")])
+@pytest.mark.parametrize(("architecture", "kind"), [("llama", "packed"), ("lfm2", "stock"), (LONG_ROPE, "stock")])
 def test_a_forward_pass_that_raises_halfway_leaves_later_turns_equal_to_cold(tmp_path, architecture, kind):
     subject = Subject(tmp_path, architecture, kind)
     driver, prompt = Driver(subject.runner), random_tokens(40)
@@ -156,7 +157,7 @@ def test_torch_running_out_of_memory_halfway_fails_no_turn(tmp_path, architectur
 
 
 @pytest.mark.parametrize("length", [49, 50])
-def test_a_hybrid_goes_back_to_a_mark_near_the_prompts_end(tmp_path, length):
+def test_a_hybrid_goes_back_to_a_saved_state_near_the_prompts_end(tmp_path, length):
     subject = Subject(tmp_path, "lfm2", "stock")
     driver, prompt = Driver(subject.runner), random_tokens(length)
     subject.turn(driver, prompt)

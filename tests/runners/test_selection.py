@@ -3,7 +3,6 @@ import pytest
 
 from tests.support.models import open_runner, save_tiny_model
 from warmchat.errors import StartupError
-from warmchat.runners.cpu import packed_weights
 from warmchat.runners.cpu import runner as fused
 from warmchat.runners.hf import paged_attention
 from warmchat.runners.interface import Segment
@@ -19,7 +18,8 @@ def logits_of(runner):
     [
         ("gpt2", {}, "not this gpt2"),
         ("llama", {"intermediate_size": 100}, "multiples"),
-        ("llama", {"mlp_bias": True}, "bias"),
+        ("llama", {"hidden_act": "relu"}, "no relu activation"),
+        ("phi3", {"partial_rotary_factor": 0.25}, "multiples"),
     ],
 )
 def test_a_model_that_the_kernels_do_not_cover_runs_packed(tmp_path, caplog, architecture, changes, reason):
@@ -33,13 +33,13 @@ def test_a_model_that_the_kernels_do_not_cover_runs_packed(tmp_path, caplog, arc
 
 def test_a_runner_that_fails_its_probe_gives_way_to_the_next(tmp_path, monkeypatch, caplog):
     save_tiny_model(tmp_path, "llama")
-    rotations = fused._rotations
-    monkeypatch.setattr(fused, "_rotations", lambda *arguments: rotations(*arguments)[::-1].copy())
+    frequencies = fused.rope_frequencies
+    monkeypatch.setattr(fused, "rope_frequencies", lambda spec: frequencies(spec)[..., ::-1].copy())
     assert open_runner(tmp_path).name == "packed"
     visible = paged_attention._visible
     monkeypatch.setattr(paged_attention, "_visible", lambda *arguments: visible(*arguments).flip(1))
     assert open_runner(tmp_path).name == "stock"
-    assert caplog.text.count("differ from the stock forward pass") == 3
+    assert caplog.text.count("its logits differ") == 3
 
 
 def test_a_window_that_lives_only_in_the_mask_is_not_ignored(tmp_path, caplog):
@@ -54,20 +54,3 @@ def test_half_precisions_run_packed_with_half_the_cache(tmp_path, precision):
     half, full = open_runner(tmp_path, precision), open_runner(tmp_path, "float32")
     assert (half.name, 2 * half.token_bytes) == ("packed", full.token_bytes)
     np.testing.assert_allclose(logits_of(half), logits_of(full), atol=0.15)
-
-
-def test_packed_weights_are_reused_unless_damaged_or_outdated(tmp_path, monkeypatch):
-    packings, write = [], packed_weights._write
-    monkeypatch.setattr(packed_weights, "_write", lambda *arguments: packings.append(write(*arguments)))
-    save_tiny_model(tmp_path, "llama")
-    expected = logits_of(open_runner(tmp_path))
-    assert (logits_of(open_runner(tmp_path)) == expected).all()
-    assert len(packings) == 1
-
-    (weights,) = tmp_path.glob("cache/packed/*/weights.bin")
-    weights.write_bytes(b"\x55" + weights.read_bytes()[1:])
-    assert (logits_of(open_runner(tmp_path)) == expected).all()
-    assert len(packings) == 2
-
-    save_tiny_model(tmp_path, "llama", initializer_range=0.11)
-    assert (logits_of(open_runner(tmp_path)) != expected).any()

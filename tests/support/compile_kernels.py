@@ -34,9 +34,9 @@ def compile_in_place_of_running(capability):
     JITFunction.run = run
 
 
-def attend(rows, heads, kv_heads, size, dtype, fused, **params):
-    kv_layout, example = KVLayout(), torch.zeros(kv_heads, 1, size, dtype=dtype)
-    kv_layout.layer(0, example, example)
+def attend(rows, heads, kv_heads, size, dtype, fused, norm=None, rotated=None, **params):
+    kv_layout, example = KVLayout(), torch.zeros(1, kv_heads, size, dtype=dtype)
+    kv_layout.layer(0, example, example, example)
     planner, batch = (
         Planner(heads // kv_heads, kv_heads, 132, size * dtype.itemsize),
         [Segment([0] * rows, 0, [0] * 64)],
@@ -47,7 +47,9 @@ def attend(rows, heads, kv_heads, size, dtype, fused, **params):
     )
     qkv = torch.zeros(rows, heads + 2 * kv_heads, size, dtype=dtype)
     if fused:
-        query = step.place_heads(0, qkv.flatten(1), torch.zeros(rows, size), qkv[0, :2] if rows > 1 else None, 1e-5)
+        rotations = torch.zeros(rows, rotated) if rotated else None
+        head_norm = norm and ops.HeadNorm(norm, torch.zeros(heads + kv_heads, size))
+        query = step.place_heads(0, qkv.flatten(1), rotations, head_norm, 1e-5)
         step.attend(0, query, AttentionParams(0.1))
     else:
         step.attention(*qkv.split([heads, kv_heads, kv_heads], 1), AttentionParams(0.1, **params))
@@ -57,12 +59,17 @@ def main(capability):
     compile_in_place_of_running(capability)
     half = torch.bfloat16
     for rows in (DECODE, EXTEND, PROMPT):
-        attend(rows, 32, 8, 128, half, fused=True)  # Llama 3.1 8B
+        attend(rows, 32, 8, 128, half, fused=True, rotated=128)  # Llama 3.1 8B
+    attend(DECODE, 32, 8, 128, half, fused=True, norm="head", rotated=96)  # Qwen3's norm, and Phi-4's partial RoPE
+    attend(DECODE, 32, 8, 128, half, fused=True, norm="projection")  # OLMo's norm, and a SmolLM3 layer without RoPE
     attend(PROMPT, 16, 8, 256, half, fused=False, window=4096, softcap=50.0)  # Gemma 2
     attend(DECODE, 64, 8, 64, torch.float16, fused=False, window=128, sinks=torch.zeros(64, dtype=half))  # gpt-oss
     hidden = torch.zeros(2, 4096, dtype=half)
-    ops.add_and_norm(hidden, hidden, hidden[0], 1e-5)
-    ops.gate(torch.zeros(2, 2 * 14336, dtype=half))
+    gain = torch.zeros(4096)
+    ops.add_and_norm(hidden, ops.Update(hidden), gain, 1e-5)
+    ops.add_and_norm(hidden, ops.Update(hidden, gain), None, 1e-5)
+    for activation in ("silu", "gelu_tanh"):
+        ops.gate(torch.zeros(2, 2 * 14336, dtype=half), activation)
     torch.Tensor.gather = lambda self, *_: self  # no kernel has run, so its indices are garbage
     DeviceSamples(torch.zeros(2, 128256, dtype=half), [(SamplingParams(), 0)] * 2)
 

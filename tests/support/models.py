@@ -1,5 +1,7 @@
 """Tiny random models of real architectures."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -39,15 +41,41 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-ARCHITECTURES = {
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 32}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+BOTH_LAYER_TYPES = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **BOTH_LAYER_TYPES}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0, "attention_multiplier": 0.1}
+DENSE_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 256, **GRANITE}
+
+
+def rope_by_layer_type(full):
+    return {"rope_parameters": {"sliding_attention": PLAIN_ROPE, "full_attention": full}}
+
+
+# A tiny config for each family that has a `ModelSpec`, as "MODEL_TYPE" or "MODEL_TYPE VARIANT".
+FAMILIES = {
     "llama": {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
+    "llama biased": {"attention_bias": True, "mlp_bias": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
     "qwen3": {"head_dim": 64, "num_attention_heads": 6},
     "mistral": {"sliding_window": 16, "num_key_value_heads": 1},
-    "gemma2": {"head_dim": 32, "sliding_window": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
-    "gemma3_text": {"head_dim": 32, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "ministral3": {"head_dim": 32, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **BOTH_LAYER_TYPES},
+    "granite": GRANITE,
+    "granitemoehybrid": {"position_embedding_type": "rope", **DENSE_GRANITE_4},
+    "granitemoehybrid without RoPE": {"position_embedding_type": "nope", **DENSE_GRANITE_4},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **GEMMA},
+    "gemma3_text": GEMMA | rope_by_layer_type(LINEAR_ROPE),
+    "phi3": {"hidden_size": 192, "num_attention_heads": 2, "sliding_window": 20},
+    "phi3 with LongRoPE": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32},
+    "phi3 partly rotated": {"num_attention_heads": 1, "num_key_value_heads": 1, "partial_rotary_factor": 0.75},
+    "olmo2": {},
+    "olmo3": BOTH_LAYER_TYPES | rope_by_layer_type(YARN),
+}
+ARCHITECTURES = FAMILIES | {
     "gpt_oss": {"head_dim": 32, "sliding_window": 16, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32},
     "gpt2": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
@@ -61,10 +89,15 @@ def _exact_in_int8(weights):
     return ((groups / scales).round() * scales).reshape(weights.shape)
 
 
+def tiny_config(architecture, **changes):
+    fields = copy.deepcopy(SIZES | ARCHITECTURES[architecture] | changes)
+    return AutoConfig.for_model(architecture.split()[0], **fields)
+
+
 def save_tiny_model(folder, architecture, **changes):
     """Write a checkpoint with a tokenizer, and return the model as transformers runs it."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(architecture, **SIZES | ARCHITECTURES[architecture] | changes)
+    config = tiny_config(architecture, **changes)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():

@@ -13,7 +13,7 @@ from warmchat.cache.interface import Cache
 from warmchat.sampling.params import Choice, Draw
 from warmchat.sampling.sampler import choose
 
-FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # the middle two need the first
+FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # "layers" and "graphs" need "attention"
 
 
 class DeviceLost(Exception):
@@ -30,12 +30,13 @@ class Segment:
 
     tokens: Sequence[int]
     start: int
-    pages: Sequence[int]  # from the sequence's lease
-    logits: int = 1  # how many of the last rows' logits are wanted
+    pages: Sequence[int]  # the sequence's page table
+    logits: int = 1  # how many of the last tokens have their logits wanted
     rope_variant: int = 0  # see `Runner.regime`
-    prompt_length: int = 0  # a runner that cannot go back to just any length saves its state near here
+    prompt_length: int = 0  # a runner with recurrent state saves a copy of it near this position
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
     read_only: bool = False  # score tokens that are already cached, and write nothing
+    rope_offset: int = 0  # added to positions for RoPE alone, so that a check can skip to far positions
 
     @property
     def end(self) -> int:
@@ -95,7 +96,7 @@ class Runner(Protocol):
         """Drop any KV, and set aside at most `memory` bytes for it."""
 
     def rope_variant(self, length: int) -> int:
-        """Names the position encoding of a sequence this long. KV is only good within its own regime."""
+        """Which RoPE table a sequence of this length uses. KV computed under one variant is wrong under another."""
 
     def submit(self, batch: Sequence[Segment]) -> StepOutput:
         """Collect the result before submitting again."""
@@ -104,7 +105,7 @@ class Runner(Protocol):
 
 
 class Accelerated(Runner, ABC):
-    """A runner with fast parts, each of which can be off."""
+    """A runner with optional fast parts (see FAST_PARTS), each of which can be switched off."""
 
     parts: dict[str, bool]
 
@@ -113,7 +114,11 @@ class Accelerated(Runner, ABC):
 
     @abstractmethod
     def rehearse(self) -> None:
-        """Do whatever would slow the first steps on the present cache."""
+        """Compile, capture and allocate now whatever would otherwise slow the first steps on the open cache."""
+
+    @abstractmethod
+    def check_layers(self) -> None:
+        """Raise `Unsuitable` unless the part "layers" gets the model's windows and RoPE tables right."""
 
     @abstractmethod
     def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:

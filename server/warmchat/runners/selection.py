@@ -80,7 +80,7 @@ def choose_runner(
         raise StartupError(f"--precision int8 cannot run {checkpoint.name}: it is {kind}")
     if device == "cpu" and precision in ("auto", "int8") and not kind:
         try:
-            return load_fused_runner(checkpoint, context, threads, cache_dir, progress)
+            return load_fused_runner(checkpoint, threads, cache_dir, progress)
         except (Unsuitable, OSError) as error:
             if precision == "int8":
                 raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {error}") from error

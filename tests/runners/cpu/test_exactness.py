@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import FAMILIES, VOCABULARY, open_runner, save_tiny_model
 from tests.support.servers import REPOSITORY
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.interface import Segment
@@ -19,11 +19,11 @@ TOKENS = random.Random(0).choices(range(VOCABULARY), k=LENGTH)
 PAGES = -(-LENGTH // target.PAGE)
 
 
-def read(runner, sizes, pages=range(PAGES)):
+def prefill(runner, sizes, pages=range(PAGES)):
     rows, start = [], 0
     while start < LENGTH:
         tokens = TOKENS[start : start + next(sizes)]
-        rows.append(runner.submit([Segment(tokens, start, pages, len(tokens))]).collect())
+        rows.append(runner.submit([Segment(tokens, start, pages, len(tokens), runner.rope_variant(LENGTH))]).collect())
         start += len(tokens)
     return np.concatenate(rows)
 
@@ -31,7 +31,7 @@ def read(runner, sizes, pages=range(PAGES)):
 def in_large_chunks(folder, threads=2):
     runner = open_runner(folder, "int8", threads)
     runner.open_cache(4096 * runner.token_bytes)
-    return runner, read(runner, iter(lambda: 256, None))
+    return runner, prefill(runner, iter(lambda: 256, None))
 
 
 def in_another_process(folder, **environment):
@@ -43,7 +43,7 @@ def in_another_process(folder, **environment):
     return np.load(folder / "logits.npy")
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen2", "qwen3", "mistral"])
+@pytest.fixture(scope="module", params=FAMILIES)
 def fused(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     model = save_tiny_model(folder, request.param)
@@ -60,8 +60,8 @@ def test_a_long_prompt_is_close_to_transformers_at_every_position(fused):
 def test_chunking_and_page_placement_change_nothing(fused):
     *_, runner, expected = fused
     rng = random.Random(1)
-    assert (read(runner, iter(lambda: 1, None)) == expected).all()
-    assert (read(runner, iter(lambda: rng.randint(1, 70), None), rng.sample(range(128), PAGES)) == expected).all()
+    assert (prefill(runner, iter(lambda: 1, None)) == expected).all()
+    assert (prefill(runner, iter(lambda: rng.randint(1, 70), None), rng.sample(range(128), PAGES)) == expected).all()
 
 
 def test_batching_changes_nothing(fused):
@@ -71,7 +71,8 @@ def test_batching_changes_nothing(fused):
         batch = []
         for index, start in enumerate(places):
             if tokens := TOKENS[start : start + rng.choice([1, 1, 2, 13, 50])]:
-                batch.append(Segment(tokens, start, range(index * PAGES, (index + 1) * PAGES)))
+                pages = range(index * PAGES, (index + 1) * PAGES)
+                batch.append(Segment(tokens, start, pages, 1, runner.rope_variant(LENGTH)))
                 places[index] += len(tokens)
         assert (runner.submit(batch).collect() == expected[[segment.end - 1 for segment in batch]]).all()
 
@@ -98,7 +99,7 @@ def test_freshly_compiled_and_cached_kernels_agree_across_processes(tmp_path):
 @pytest.mark.skipif(not target.AVX512, reason="the other tests already run without AVX-512")
 @pytest.mark.long
 def test_the_avx2_kernels_agree_with_the_avx512_ones(tmp_path):
-    save_tiny_model(tmp_path, "qwen2")
+    save_tiny_model(tmp_path, "gemma2", attention_bias=True)
     narrow = in_another_process(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
-    assert len(list(tmp_path.glob("cache/packed/*-16"))) == 1
+    assert len(list(tmp_path.glob("cache/packed/*-16-*"))) == 2  # the model and its miniature
     np.testing.assert_allclose(narrow, in_large_chunks(tmp_path)[1], atol=0.02)

@@ -10,6 +10,7 @@ from tests.support.device import DEVICE, DTYPES, ERROR, require_triton
 
 require_triton()
 
+from warmchat.runners.batch import flatten
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.layout import Planner
 from warmchat.runners.cuda.sampler import DeviceSamples
@@ -22,7 +23,7 @@ from warmchat.sampling.sampler import choose
 # Each sequence's cached tokens and new ones.
 BATCHES = {
     "decode": [(0, 1), (31, 1), (32, 1), (63, 1), (400, 1)],
-    "guesses": [(254, 4), (30, 3), (7, 1)],
+    "drafts": [(254, 4), (30, 3), (7, 1)],
     "extend": [(290, 37), (64, 1)],
     "prompts": [(0, 200), (33, 63), (5, 1)],
 }
@@ -45,9 +46,9 @@ def close(actual, expected, dtype):
 
 def poisoned_pool(pages, kv_heads, size, dtype):
     """Of two layers, so that pages have a stride. A read of any slot that was not written gives NaN."""
-    kv_layout, example = KVLayout(), normal(kv_heads, 1, size, dtype=dtype)
+    kv_layout, example = KVLayout(), normal(1, kv_heads, size, dtype=dtype)
     for index in range(2):
-        kv_layout.layer(index, example, example)
+        kv_layout.layer(index, example, example, example)
     pool = Pool(kv_layout, pages)
     pool.memory.fill_(torch.nan)
     return pool
@@ -57,7 +58,7 @@ def kernel_step(pool, batch, group, processors=4):
     planner = Planner(group, pool.layers[0][0].shape[1], processors, 64)
     bucket = planner.bucket_for(batch) or planner.exact(batch)
     array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
-    planner.fill(bucket, batch, array)
+    planner.fill(bucket, flatten(batch, PAGE), array)
     return ops.KernelAttention(pool, bucket, bucket.fields(torch.from_numpy(array).to(DEVICE)), calls=1)
 
 
@@ -75,7 +76,7 @@ def exact_attention(query, keys, values, params):
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [(shape, "float32") for shape in BATCHES] + [("guesses", dtype) for dtype in DTYPES[1:]]
+    ("shape", "dtype"), [(shape, "float32") for shape in BATCHES] + [("drafts", dtype) for dtype in DTYPES[1:]]
 )
 def test_attention_on_scattered_pages_matches_float64_and_padding_touches_none(shape, layer, dtype):
     torch.manual_seed(0)
@@ -93,7 +94,7 @@ def test_attention_on_scattered_pages_matches_float64_and_padding_touches_none(s
         states.append((normal(count, heads, size, dtype=dtype), *kv))
     step, counts = kernel_step(pool, batch, heads // kv_heads), [count for _, count in BATCHES[shape]]
     new = [torch.cat([own[index][-count:] for own, count in zip(states, counts, strict=True)]) for index in range(3)]
-    padded = [torch.cat([part, part.new_ones(step.bucket.rows - len(part), *part.shape[1:])]) for part in new]
+    padded = [torch.cat([part, part.new_ones(step.bucket.tokens - len(part), *part.shape[1:])]) for part in new]
 
     out = step.attention(*padded, params)
     close(out[: sum(counts)], torch.cat([exact_attention(*own, params) for own in states]), dtype)
@@ -119,46 +120,56 @@ def test_any_batch_fits_the_bucket_that_is_chosen_for_it(seed):
         batch.append(Segment([0] * count, start, range(-(-(start + count) // PAGE)), count))
     bucket = planner.bucket_for(batch) or planner.exact(batch)
     array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
-    planner.fill(bucket, batch, array)
+    planner.fill(bucket, flatten(batch, PAGE), array)
     fields = bucket.fields(array)
-    rows, items = fields.rows.reshape(-1, 3), fields.items.reshape(-1, 6)
+    rows, items = fields.token_items.reshape(-1, 3), fields.items.reshape(-1, 6)
     for row, (first, splits, place) in enumerate(rows[: sum(len(segment.tokens) for segment in batch)]):
         own = items[first : first + splits]
-        assert splits <= bucket.splits and own[0, 4] == 0 and own[-1, 5] > fields.positions[row]
+        assert splits <= bucket.splits and own[0, 4] == 0 and own[-1, 5] > fields.rope_positions[row]
         assert (own[1:, 4] == own[:-1, 5]).all() and (own[:, 0] + place == row).all()
 
 
+def rms_normed(values, epsilon=1e-6):
+    return values * (values.square().mean(-1, True) + epsilon).rsqrt()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_small_steps_match_float64(dtype):
-    stream, change, gain = normal(3, 200, dtype=dtype), normal(3, 200, dtype=dtype), normal(200, dtype=dtype)
-    total = stream.double() + change.double()
-    close(
-        ops.add_and_norm(stream, change, gain, 1e-5),
-        total * (total.square().mean(1, True) + 1e-5).rsqrt() * gain,
-        dtype,
-    )
-    close(stream, total, dtype)
+@pytest.mark.parametrize(("norms_update", "norms_sum"), [(False, True), (True, True), (True, False)])
+def test_an_update_joins_the_residual_stream_as_in_float64(dtype, norms_update, norms_sum):
+    residual, values = normal(2, 3, 200, dtype=dtype)
+    update_gain, gain = (normal(200, dtype="float32") if is_on else None for is_on in (norms_update, norms_sum))
+    total = residual.double() + 0.5 * (rms_normed(values.double()) * update_gain if norms_update else values.double())
+    out = ops.add_and_norm(residual, ops.Update(values, update_gain, 0.5), gain, 1e-6)
+    close(out, rms_normed(total) * gain if norms_sum else total, dtype)
+    close(residual, total, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("name", "exact"), [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh"))])
+def test_gated_activations_match_float64(dtype, name, exact):
     wide = normal(2, 2 * 1100, dtype=dtype)
-    close(ops.gate(wide), torch.nn.functional.silu(wide[:, :1100].double()) * wide[:, 1100:].double(), dtype)
+    close(ops.gate(wide, name), exact(wide[:, :1100].double()) * wide[:, 1100:].double(), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("normed", [False, True])
-def test_heads_are_normed_rotated_and_written_to_their_slots(dtype, normed):
+@pytest.mark.parametrize(("norm", "half"), [(None, 12), ("head", 12), ("projection", 9), (None, 0)])
+def test_heads_are_normed_rotated_and_written_to_their_slots(dtype, norm, half):
     pool, qkv = poisoned_pool(3, 1, 24, dtype), normal(4, 4 * 24, dtype=dtype)
-    gains, angles = normal(2, 24, dtype=dtype) if normed else None, normal(4, 12, dtype="float32")
+    gains, angles = normal(3, 24, dtype="float32"), normal(4, half, dtype="float32")
     expected = qkv.double().view(4, 4, 24).clone()
-    turned = expected[:, :3]
-    if normed:
-        turned *= (turned.square().mean(-1, True) + 1e-6).rsqrt() * gains[[0, 0, 1]]
-    spun = torch.complex(turned[..., :12], turned[..., 12:]) * torch.exp(1j * angles.double())[:, None]
-    expected[:, :3] = torch.cat([spun.real, spun.imag], -1)
+    if norm:
+        queries = rms_normed(expected[:, :2] if norm == "head" else expected[:, :2].flatten(1)).view(4, 2, 24)
+        expected[:, :3] = torch.cat([queries, rms_normed(expected[:, 2:3])], 1) * gains
+    low, high = expected[:, :3, :half], expected[:, :3, half : 2 * half]
+    rotated = torch.complex(low, high) * torch.exp(1j * angles.double())[:, None]
+    expected[:, :3, : 2 * half] = torch.cat([rotated.real, rotated.imag], -1)
     step = kernel_step(pool, [Segment([0] * 3, 30, [2, 0])], group=2)
 
-    query = step.place_heads(1, qkv, torch.cat([angles.cos(), angles.sin()], 1), gains, 1e-6)
+    rotations = torch.cat([angles.cos(), angles.sin()], 1) if half else None
+    query = step.place_heads(1, qkv, rotations, norm and ops.HeadNorm(norm, gains), 1e-6)
     close(query, expected[:, :2], dtype)
-    for half, head in zip(pool.layers[1], (2, 3), strict=True):
-        close(half[[2, 2, 0], 0, [30, 31, 0]], expected[:3, head], dtype)
+    for pages, head in zip(pool.layers[1], (2, 3), strict=True):
+        close(pages[[2, 2, 0], 0, [30, 31, 0]], expected[:3, head], dtype)
     assert (~pool.memory.isnan()).sum() == 3 * 2 * 24
 
 

@@ -12,15 +12,18 @@ from tests.support.device import DEVICE, require_triton
 require_triton()
 
 from tests.support.engines import Driver
-from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import FAMILIES, VOCABULARY, open_runner, save_tiny_model
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.speculative.lookup import Lookup
-from warmchat.runners.cuda import graphs, ops, part_checks, sampler
+from warmchat.errors import Unsuitable
+from warmchat.runners import probe
+from warmchat.runners.cuda import graphs, layers, ops, part_checks, sampler
 from warmchat.runners.cuda.runner import CudaRunner
 from warmchat.runners.hf import loading
 from warmchat.runners.interface import FAST_PARTS, Segment
 from warmchat.sampling.params import SamplingParams
 
+LONG_ROPE = "phi3 with LongRoPE"
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter's time goes by heads times rows
 
 
@@ -45,12 +48,10 @@ def check(model, prompt, turn):
         np.testing.assert_allclose(scores, row[list(tokens)], atol=5e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("architecture", [*(name for name in FAMILIES if name != LONG_ROPE), "gpt_oss", "gpt2"])
 def test_a_batch_and_a_follow_up_match_the_cold_forward_pass(tmp_path, architecture):
-    is_llama_like = architecture in ("llama", "qwen2", "qwen3", "mistral")
-    model, runner = fast_runner(
-        tmp_path, architecture, [part for part in FAST_PARTS if is_llama_like or part != "layers"]
-    )
+    parts = [part for part in FAST_PARTS if architecture in FAMILIES or part != "layers"]
+    model, runner = fast_runner(tmp_path, architecture, parts)
     driver, prompts = Driver(runner), [random_tokens(43), random_tokens(2, seed=1)]
     turns = [driver.add(prompt, 3, str(len(prompt)), logprobs=20) for prompt in prompts]
     driver.finish()
@@ -59,6 +60,27 @@ def test_a_batch_and_a_follow_up_match_the_cold_forward_pass(tmp_path, architect
     assert turns[-1].cached == 45
     for prompt, turn in zip(prompts, turns, strict=True):
         check(model, prompt, turn)
+
+
+@pytest.mark.parametrize("parts", [FAST_PARTS, ("attention", "graphs")], ids=["fused layers", "own layers"])
+def test_both_long_rope_variants_share_a_batch(tmp_path, parts):
+    model = save_tiny_model(tmp_path, LONG_ROPE, hidden_size=64, **SMALL)
+    runner = CudaRunner(copy.deepcopy(model).to(DEVICE), DEVICE, "float32")
+    for part in parts:
+        runner.switch(part, True)
+    driver, prompts = Driver(runner), [random_tokens(34), random_tokens(5, seed=1)]
+    turns = [driver.add(prompt, 3, str(len(prompt)), logprobs=20) for prompt in prompts]
+    driver.finish()
+    for prompt, turn in zip(prompts, turns, strict=True):
+        check(model, prompt, turn)
+
+
+def test_the_check_of_the_fused_layers_sees_a_window_that_is_ignored(tmp_path, monkeypatch):
+    runner = CudaRunner(save_tiny_model(tmp_path, "mistral", sliding_window=1000).to(DEVICE), DEVICE, "float32")
+    params = layers.AttentionParams
+    monkeypatch.setattr(layers, "AttentionParams", lambda scale, *_: params(scale))
+    with pytest.raises(Unsuitable, match="past a window"):
+        runner.check_layers()
 
 
 @pytest.mark.long
@@ -138,7 +160,7 @@ def fail(*_, **__):
 FAULTS = {
     "none": (None, set()),
     "a kernel does not compile": ((ops.KernelAttention, "attend", fail), {"attention", "layers", "graphs"}),
-    "a kernel is wrong": ((ops, "gate", lambda wide: wide[:, : wide.shape[1] // 2].contiguous()), {"layers"}),
+    "a kernel is wrong": ((ops, "gate", lambda wide, _: wide[:, : wide.shape[1] // 2].contiguous()), {"layers"}),
     "a capture fails": ((graphs.Graphs, "capture", fail), {"graphs"}),
     "a replay does nothing": ((graphs.Graphs, "capture", lambda self, work: work() or (lambda: None)), {"graphs"}),
     "sampling is wrong": ((sampler, "_tokens", lambda logits, _: (logits.argmax(1), logits.amax(1))), {"sampling"}),
@@ -153,6 +175,7 @@ def test_a_part_that_fails_or_disagrees_is_switched_off_with_a_warning(tmp_path,
     if DEVICE == "cpu":  # or the interpreter would take minutes
         monkeypatch.setattr(loading, "packed_runner", CudaRunner)
         monkeypatch.setattr(part_checks, "LONGEST", 4)
+        monkeypatch.setattr(probe, "MINIATURE_LENGTH", 3)
         monkeypatch.setattr(CudaRunner, "rehearse", lambda self: None)
     model = save_tiny_model(tmp_path, "llama", **SMALL)
     runner = open_runner(tmp_path, "float32", device=DEVICE)
@@ -187,5 +210,5 @@ def test_on_cuda_every_part_that_applies_passes_its_check(tmp_path, architecture
     save_tiny_model(tmp_path, architecture)
     runner = open_runner(tmp_path, precision, device="cuda")
     off = {part for part, on in getattr(runner, "parts", {}).items() if not on}
-    assert off == ({"layers"} if architecture in ("gemma2", "gpt2") else set())
+    assert off == ({"layers"} if architecture == "gpt2" else set())
     assert Driver(runner).run(random_tokens(300), 5).reason == "length"

@@ -1,4 +1,4 @@
-"""Moves the fused runner's pages about."""
+"""Copies the fused runner's KV pages: within the pool, and to and from the lower tiers."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,9 @@ from warmchat.runners.cpu.kernels.target import PAGE, PANEL
 
 class FusedPages:
     page_size = PAGE
-    layout = f"kernels {SOURCE_DIGEST}, panels of {PANEL}"
 
-    def __init__(self, pool: NDArray[np.uint16], shape: Shape) -> None:
+    def __init__(self, pool: NDArray[np.uint16], shape: Shape, packing_key: str) -> None:
+        self.layout = f"kernels {SOURCE_DIGEST}, panels of {PANEL}, packed as {packing_key}"
         self._pool, self._shape = pool, shape
         self.page_bytes = pool.shape[0] * pool.shape[2] * pool.itemsize
 

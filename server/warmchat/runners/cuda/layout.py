@@ -7,15 +7,15 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.runners.hf.pool import PAGE
+from warmchat.runners.batch import NO_SLOT, FlatBatch
 from warmchat.runners.interface import Segment
 
-ITEM_FIELDS, ROW_FIELDS = 6, 3  # see `kernels/gpu/attention.py`
+ITEM_FIELDS, TOKEN_FIELDS = 6, 3  # see `kernels/attention.py`
 NARROW, WIDE, TALL = 16, 64, 128  # queries in one item: for decoding, short extends and prompts
-NARROW_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
-WIDE_ROWS = (16, 32, 48, 64, 96, 128, 192, 256)
-MOST_SPLITS = 32
-LEAST_KEYS = 128  # in an item, and a multiple of the keys that a kernel takes at a time
+NARROW_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
+WIDE_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
+MAX_SPLITS = 32
+MIN_KEYS = 128  # in an item, and a multiple of the keys that a kernel takes at a time
 ITEMS_PER_PROCESSOR = 2
 
 Array = TypeVar("Array")
@@ -23,21 +23,24 @@ Array = TypeVar("Array")
 
 class Fields(NamedTuple, Generic[Array]):
     tokens: Array
-    positions: Array
+    rope_positions: Array
+    rope_variants: Array
     slots: Array  # page * PAGE + place in the page, or -1 to write nothing
-    wanted: Array  # rows whose logits are wanted
-    rows: Array
+    wanted: Array  # tokens whose logits are wanted
+    token_items: Array  # which attention items hold each token's results
     items: Array
     tables: Array  # every sequence's pages, end to end
 
 
 @dataclass(frozen=True, slots=True)
 class Bucket:
-    rows: int
+    """The sizes that a batch is padded to."""
+
+    tokens: int
     wanted: int
-    height: int
+    height: int  # queries in one attention item: its tokens times the query heads for one KV head
     items: int
-    splits: int  # items that one row's keys may be spread over
+    splits: int  # items that one token's keys may be spread over
 
     def fields(self, array: Array) -> Fields[Array]:
         """Views of a NumPy array or a tensor. Each starts on 16 bytes, or Triton would compile variants."""
@@ -52,7 +55,7 @@ class Bucket:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        return self.rows, self.rows, self.rows, self.wanted, self.rows * ROW_FIELDS, self.items * ITEM_FIELDS
+        return *[self.tokens] * 4, self.wanted, self.tokens * TOKEN_FIELDS, self.items * ITEM_FIELDS
 
 
 class Planner:
@@ -62,66 +65,57 @@ class Planner:
         self._busy_items = -(-ITEMS_PER_PROCESSOR * processors // kv_heads)  # enough to fill the device
         least, most = 1 << (group - 1).bit_length(), TALL if head_bytes <= 256 else WIDE  # shared memory limits it
         self._narrow, self._wide, self._tall = (max(least, min(height, most)) for height in (NARROW, WIDE, TALL))
-        self.buckets = [self._padded(rows, self._narrow) for rows in NARROW_ROWS]
-        self.buckets += [self._padded(rows, self._wide) for rows in WIDE_ROWS]
+        self.buckets = [self._padded(tokens, self._narrow) for tokens in NARROW_TOKENS]
+        self.buckets += [self._padded(tokens, self._wide) for tokens in WIDE_TOKENS]
 
     def bucket_for(self, batch: Sequence[Segment]) -> Bucket | None:
-        rows, longest = sum(len(segment.tokens) for segment in batch), max(len(segment.tokens) for segment in batch)
+        tokens, longest = sum(len(segment.tokens) for segment in batch), max(len(segment.tokens) for segment in batch)
         heights = [self._narrow] if longest * self._group <= self._narrow else []
         for height in (*heights, self._wide):
-            if fitting := [bucket for bucket in self.buckets if bucket.height == height and bucket.rows >= rows]:
-                return min(fitting, key=lambda bucket: bucket.rows)
+            if fitting := [bucket for bucket in self.buckets if bucket.height == height and bucket.tokens >= tokens]:
+                return min(fitting, key=lambda bucket: bucket.tokens)
         return None
 
     def exact(self, batch: Sequence[Segment]) -> Bucket:
         """For a batch that runs without a graph."""
-        rows, wanted = sum(len(segment.tokens) for segment in batch), sum(segment.logits for segment in batch)
+        tokens, wanted = sum(len(segment.tokens) for segment in batch), sum(segment.logits for segment in batch)
         tiles = self._tiles(batch, self._tall)
-        splits = MOST_SPLITS if tiles < self._busy_items else 1
-        return Bucket(rows, wanted, self._tall, tiles + self._busy_items * (splits > 1), splits)
+        splits = MAX_SPLITS if tiles < self._busy_items else 1
+        return Bucket(tokens, wanted, self._tall, tiles + self._busy_items * (splits > 1), splits)
 
-    def fill(self, bucket: Bucket, batch: Sequence[Segment], array: NDArray[np.int32]) -> None:
-        """Padding rows have no slot and no item, so they neither write nor read a page."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        wanted: list[int] = []
-        rows: list[int] = []
+    def fill(self, bucket: Bucket, batch: FlatBatch, array: NDArray[np.int32]) -> None:
+        """Padding tokens have no slot and no item, so they neither write nor read a page."""
+        token_items: list[int] = []
         items: list[int] = []
-        tables: list[int] = []
-        tile, keys = bucket.height // self._group, self._keys_per_item(bucket, batch)
-        for segment in batch:
-            start, end, pages, row = segment.start, segment.end, segment.pages, len(tokens)
-            if end > len(pages) * PAGE:  # the kernels check no bounds
-                raise ValueError(f"position {end} lies beyond the sequence's pages")
-            tokens += segment.tokens
-            positions += range(start, end)
-            slots += [-1 if segment.read_only else pages[at // PAGE] * PAGE + at % PAGE for at in range(start, end)]
-            wanted += range(len(tokens) - segment.logits, len(tokens))
-            for first in range(start, end, tile):
-                count, first_item = min(tile, end - first), len(items) // ITEM_FIELDS
+        tile, keys = bucket.height // self._group, self._keys_per_item(bucket, batch.segments)
+        for segment, token, table in zip(batch.segments, batch.token_starts, batch.table_starts, strict=True):
+            for first in range(segment.start, segment.end, tile):
+                count, first_item = min(tile, segment.end - first), len(items) // ITEM_FIELDS
                 ranges = range(0, first + count, keys)
                 for key in ranges:
-                    items += (row + first - start, count, first, len(tables), key, key + keys)
+                    items += (token + first - segment.start, count, first, table, key, key + keys)
                 for place in range(count):
-                    rows += (first_item, len(ranges), place)
-            tables += pages
+                    token_items += (first_item, len(ranges), place)
         array[:] = 0
         fields = bucket.fields(array)
-        fields.slots[:] = -1
-        for field, values in zip(fields, (tokens, positions, slots, wanted, rows, items, tables), strict=True):
+        fields.slots[:] = NO_SLOT
+        lists = Fields(
+            batch.tokens, batch.rope_positions, batch.rope_variants, batch.slots, batch.wanted,
+            token_items, items, batch.page_tables,
+        )  # fmt: skip
+        for field, values in zip(fields, lists, strict=True):
             field[: len(values)] = values
 
-    def _padded(self, rows: int, height: int) -> Bucket:
-        return Bucket(rows, rows, height, rows + self._busy_items, MOST_SPLITS)
+    def _padded(self, tokens: int, height: int) -> Bucket:
+        return Bucket(tokens, tokens, height, tokens + self._busy_items, MAX_SPLITS)
 
     def _tiles(self, batch: Sequence[Segment], height: int) -> int:
         return sum(-(-len(segment.tokens) // (height // self._group)) for segment in batch)
 
     def _keys_per_item(self, bucket: Bucket, batch: Sequence[Segment]) -> int:
-        """Each tile has one item, and the spare items go where the keys are, so no history is left to one processor."""
+        """Each tile of queries needs one item. Further items split long histories, to keep every processor busy."""
         tile = bucket.height // self._group
         work = sum(-(-len(segment.tokens) // tile) * segment.end for segment in batch)
         longest = max((segment.end for segment in batch), default=1)
         keys = max(-(-work // self._busy_items), -(-longest // bucket.splits))
-        return -(-keys // LEAST_KEYS) * LEAST_KEYS
+        return -(-keys // MIN_KEYS) * MIN_KEYS

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.errors import Unsuitable, first_line
-from warmchat.runners.hf.internals import llama_obstacle
+from warmchat.models.families import model_spec
 from warmchat.runners.hf.pool import PAGE
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Segment
-from warmchat.runners.probe import TOLERANCE, probe_tokens
+from warmchat.runners.probe import TOLERANCE, probe_tokens, relative_errors
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 
 log = logging.getLogger(__name__)
 
-LONGEST = 300  # beyond every graph's rows, and long enough for split keys
+LONGEST = 300  # more tokens than any graph takes, and long enough for split keys
 SAMPLINGS = [
     SamplingParams(logprobs=2),
     SamplingParams(1.0, seed=-1),
@@ -28,7 +28,7 @@ SAMPLINGS = [
 
 
 def _exercise(runner: Accelerated, context: int) -> list[NDArray[np.float32]]:
-    """A prompt, a short extend, a check of guesses and decoding, for two sequences on interleaved pages."""
+    """A prompt, a short extend, a check of draft tokens, and decoding, for two sequences on interleaved pages."""
     length = min(LONGEST, context)
     pages = -(-length // PAGE)
     runner.open_cache(2 * pages * PAGE * runner.token_bytes)
@@ -46,7 +46,7 @@ def _exercise(runner: Accelerated, context: int) -> list[NDArray[np.float32]]:
 def _check_logits(runner: Accelerated, context: int, expected: list[NDArray[np.float32]]) -> None:
     """Each step by itself, as each takes another path through the kernels."""
     for rows, right in zip(_exercise(runner, context), expected, strict=True):
-        error = float(np.mean((rows - right).std(axis=1) / right.std(axis=1)))
+        error = float(relative_errors(rows, right).mean())
         if not error <= TOLERANCE[runner.precision]:
             raise Unsuitable(f"its logits differ from the reference path's by {error:.1%}")
 
@@ -60,16 +60,26 @@ def _check_sampling(runner: Accelerated, rows: NDArray[np.float32]) -> None:
             raise Unsuitable("it chose other tokens than the host does")
 
 
+def _layers_obstacle(config: Any) -> str | None:
+    try:
+        model_spec(config)
+    except Unsuitable as error:
+        return str(error)
+    return "the checkpoint is quantised" if getattr(config, "quantization_config", None) else None
+
+
 def switch_on_parts(runner: Accelerated, config: Any, context: int, unwanted: Collection[str]) -> None:
     expected = _exercise(runner, context)
     for part in FAST_PARTS:
         if part in unwanted or (part in ("layers", "graphs") and not runner.parts["attention"]):
             continue
-        if part == "layers" and (obstacle := llama_obstacle(config)):
+        if part == "layers" and (obstacle := _layers_obstacle(config)):
             log.info("Running the model's own layers: %s", obstacle)
             continue
         try:
             runner.switch(part, True)
+            if part == "layers":
+                runner.check_layers()
             if part == "sampling":
                 _check_sampling(runner, expected[0])
             else:

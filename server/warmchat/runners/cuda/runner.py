@@ -1,7 +1,7 @@
 """The packed runner, with whichever of its fast parts are switched on."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from warmchat.cache.interface import Cache
 from warmchat.errors import first_line
+from warmchat.models.families import model_spec
+from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cuda.graphs import Graphs, Work
 from warmchat.runners.cuda.layers import FusedLayers
 from warmchat.runners.cuda.layout import Bucket, Planner
@@ -22,6 +24,7 @@ from warmchat.runners.hf.packed import PackedRunner
 from warmchat.runners.hf.pool import PAGE
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_input, staging
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Samples, Segment, StepOutput
+from warmchat.runners.probe import check_miniature
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ class CudaRunner(PackedRunner, Accelerated):
             torch.cuda.get_device_properties(place).multi_processor_count if is_cuda else PROCESSORS_WITHOUT_CUDA
         )
         head_bytes = max(each.shape[3] * each.element_size() for each in keys)
-        self._planner = Planner(self._widest_group, kv_heads, processors, head_bytes)
+        self._planner = Planner(self._kv_layout.widest_group, kv_heads, processors, head_bytes)
         # What the graphs read and write.
         length = max(bucket.length(TABLE_PAGES) for bucket in self._planner.buckets)
         self._input = torch.zeros(length, dtype=torch.int32, device=place)
@@ -51,10 +54,19 @@ class CudaRunner(PackedRunner, Accelerated):
 
     def switch(self, part: str, on: bool) -> None:
         if part == "layers" and on and not self._fused:
-            self._fused = FusedLayers(self._model)
+            self._fused = FusedLayers(self._model, model_spec(self._model.config))
             torch.cuda.empty_cache()  # the weights that it has joined are free now
         self.parts[part] = on
         self._forget_graphs()
+
+    def check_layers(self) -> None:
+        def with_layers(miniature: Any) -> CudaRunner:
+            runner = CudaRunner(miniature.to(self._device), self.device, "float32")
+            for part in ("attention", "layers"):
+                runner.switch(part, True)
+            return runner
+
+        check_miniature(self._model.config, with_layers)
 
     def open_cache(self, memory: int) -> Cache:
         self._forget_graphs()  # they hold the old pool's address
@@ -64,7 +76,7 @@ class CudaRunner(PackedRunner, Accelerated):
         """Capture every graph and take the memory of the largest step. No page is touched."""
         with self._on_device():
             for bucket in self._planner.buckets if self.parts["graphs"] else ():
-                self._replay(bucket, [], None)
+                self._replay(bucket, flatten([], PAGE), None)
         for rows in (self.step_tokens // 8 + 1, self.step_tokens):
             # No position may lie beyond a learned table, which on CUDA is fatal.
             length = min(rows, getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or rows)
@@ -77,9 +89,11 @@ class CudaRunner(PackedRunner, Accelerated):
 
     def submit(self, batch: Sequence[Segment], after: Samples | None = None) -> StepOutput:
         tokens = after.tokens if isinstance(after, DeviceSamples) else None
+        flat = flatten(batch, PAGE)
         with self._on_device():
-            logits = self._run_kernels(batch, tokens) if self.parts["attention"] else self._run_reference(batch)
-        return self._output_of(logits)
+            if self.parts["attention"]:
+                return self._output_of(self._run_kernels(flat, tokens))
+            return self._output_of(self._run_reference(flat, self._pool))
 
     def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:
         return self._output_of(torch.from_numpy(rows).to(self._device, getattr(torch, self.precision)))
@@ -87,9 +101,9 @@ class CudaRunner(PackedRunner, Accelerated):
     def _output_of(self, logits: Tensor) -> StepOutput:
         return DeviceOutput(logits, self._on_device) if self.parts["sampling"] else TorchOutput(logits)
 
-    def _run_kernels(self, batch: Sequence[Segment], tokens: Tensor | None) -> Tensor:
-        is_plain = not any(segment.embeddings for segment in batch) and _pages(batch) <= TABLE_PAGES
-        bucket = self._planner.bucket_for(batch) if self.parts["graphs"] and is_plain else None
+    def _run_kernels(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
+        is_plain = not batch.embeddings and len(batch.page_tables) <= TABLE_PAGES
+        bucket = self._planner.bucket_for(batch.segments) if self.parts["graphs"] and is_plain else None
         logits = self._replay(bucket, batch, tokens) if bucket else None
         return self._run_once(batch, tokens) if logits is None else logits
 
@@ -104,23 +118,23 @@ class CudaRunner(PackedRunner, Accelerated):
         self._graphs = Graphs(self._device)
         self._replays: dict[Bucket, Work] = {}
 
-    def _upload(self, bucket: Bucket, batch: Sequence[Segment], tokens: Tensor | None, into: Tensor) -> None:
-        host = staging((bucket.length(_pages(batch)),), torch.int32, self._device)
+    def _upload(self, bucket: Bucket, batch: FlatBatch, tokens: Tensor | None, into: Tensor) -> None:
+        host = staging((bucket.length(len(batch.page_tables)),), torch.int32, self._device)
         self._planner.fill(bucket, batch, host.numpy())
         into[: len(host)].copy_(host, non_blocking=True)
         if tokens is not None:
             bucket.fields(into).tokens[: len(tokens)].copy_(tokens)
 
-    def _run_once(self, batch: Sequence[Segment], tokens: Tensor | None) -> Tensor:
-        bucket = self._planner.exact(batch)
-        inputs = self._input.new_empty(bucket.length(_pages(batch)))
+    def _run_once(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
+        bucket = self._planner.exact(batch.segments)
+        inputs = self._input.new_empty(bucket.length(len(batch.page_tables)))
         self._upload(bucket, batch, tokens, inputs)
-        return self._forward(bucket, inputs, batch)
+        return self._forward(bucket, inputs, batch.embeddings)
 
-    def _replay(self, bucket: Bucket, batch: Sequence[Segment], tokens: Tensor | None) -> Tensor | None:
+    def _replay(self, bucket: Bucket, batch: FlatBatch, tokens: Tensor | None) -> Tensor | None:
         """None if it cannot be captured. The result is good until the next replay."""
         if bucket not in self._replays and self.parts["graphs"]:
-            self._upload(bucket, [], None, self._input)  # capturing runs it, so it must be all padding
+            self._upload(bucket, flatten([], PAGE), None, self._input)  # capturing runs it, so it must be all padding
             try:
                 self._replays[bucket] = self._graphs.capture(partial(self._forward_in_place, bucket))
             except Exception as error:
@@ -131,17 +145,17 @@ class CudaRunner(PackedRunner, Accelerated):
         self._upload(bucket, batch, tokens, self._input)
         self._replays[bucket]()
         assert self._output is not None
-        return self._output[: sum(segment.logits for segment in batch)]
+        return self._output[: len(batch.wanted)]
 
     def _forward_in_place(self, bucket: Bucket) -> None:
-        logits = self._forward(bucket, self._input, [])
+        logits = self._forward(bucket, self._input, {})
         if self._output is None:  # the first run is never a captured one
             self._output = logits.new_empty((max(each.wanted for each in self._planner.buckets), logits.shape[1]))
         self._output[: len(logits)].copy_(logits)
 
-    def _forward(self, bucket: Bucket, inputs: Tensor, overriding: Sequence[Segment]) -> Tensor:
+    def _forward(self, bucket: Bucket, inputs: Tensor, overrides: Mapping[int, NDArray[np.float32]]) -> Tensor:
         step = KernelAttention(self._pool, bucket, fields := bucket.fields(inputs))
-        given = model_input(self._model, fields.tokens.long()[None], overriding)
+        given = model_input(self._model, fields.tokens.long()[None], overrides)
         if self.parts["layers"] and self._fused:
             embeddings = (
                 given["inputs_embeds"]
@@ -149,10 +163,5 @@ class CudaRunner(PackedRunner, Accelerated):
                 else self._model.get_input_embeddings()(given["input_ids"])
             )
             return self._fused(step, embeddings[0])
-        return self._run_model(
-            step, given | {"position_ids": fields.positions.long()[None], "logits_to_keep": fields.wanted.long()}
-        )
-
-
-def _pages(batch: Sequence[Segment]) -> int:
-    return sum(len(segment.pages) for segment in batch)
+        given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.wanted.long()}
+        return self._run_model(step, given, fields.rope_variants)

@@ -11,6 +11,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint, Progress
+from warmchat.models.families import optional_spec
 from warmchat.models.gptq import is_gptq, load_gptq
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.runners.cuda.part_checks import switch_on_parts
@@ -20,7 +21,7 @@ from warmchat.runners.hf.seq2seq import Seq2SeqRunner, cold_decoder_logits
 from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.hf.torch_model import cold_logits
 from warmchat.runners.interface import Accelerated, Runner
-from warmchat.runners.probe import PROBE_LENGTH, closed_on_failure, probe, probe_tokens
+from warmchat.runners.probe import PROBE_LENGTH, check_miniature, closed_on_failure, probe, probe_length, probe_tokens
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def _encoder_decoder(checkpoint: Checkpoint, device: str, precision: str) -> Run
 
 
 def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
-    """One that can take fast parts, where Triton can run."""
+    """The CUDA runner where Triton can be used, or else the plain packed runner."""
     if device.startswith("cuda"):
         try:
             from warmchat.runners.cuda.runner import CudaRunner
@@ -68,12 +69,14 @@ def load_torch_runner(
     if checkpoint.config.is_encoder_decoder:
         return _encoder_decoder(checkpoint, device, precision)
     model = (load_gptq if is_gptq(checkpoint) else load_causal_lm)(checkpoint, device, precision)
-    length = min(PROBE_LENGTH, checkpoint.context or PROBE_LENGTH, long_rope_limit(model.config) or PROBE_LENGTH)
+    length = probe_length(checkpoint.context, long_rope_limit(model.config))
     expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
     if obstacle := packing_obstacle(model.config):
         log.info("Not using the packed runner: %s", obstacle)
         return _stock(model, device, precision, expected)
     try:
+        if optional_spec(model.config):
+            check_miniature(model.config, lambda small: PackedRunner(small, "cpu", "float32"))
         runner = packed_runner(model, device, precision)
         with closed_on_failure(runner):
             probe(runner, expected)

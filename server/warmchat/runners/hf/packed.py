@@ -1,6 +1,7 @@
-"""The packed runner: the stock model, with every sequence's tokens in one row and attention over our pages."""
+"""The packed runner: transformers' model, with all sequences packed into one, and attention over our pages."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from transformers import AttentionInterface
 from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import Unsuitable
-from warmchat.runners.hf.internals import other_layer_kinds, rope_settings, slides, swap_attention
+from warmchat.models.families import optional_spec
+from warmchat.runners.batch import FlatBatch, flatten
+from warmchat.runners.hf.internals import other_layer_kinds, rope_settings, rotary_modules, slides, swap_attention
 from warmchat.runners.hf.paged_attention import AttentionBatch, ReferenceAttention, paged_attention
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
+from warmchat.runners.hf.rotations import Rotations, rope_replaced
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
 from warmchat.runners.interface import Segment, StepOutput
 
@@ -22,7 +26,8 @@ def packing_obstacle(config: Any) -> str | None:
     """Why packing would be silently wrong for this model, if its config shows that it would."""
     if kinds := other_layer_kinds(config):
         return f"it has {', '.join(sorted(kinds))} layers"
-    if any(rope["rope_type"] in ("dynamic", "longrope") for rope in rope_settings(config)):
+    kinds = {rope["rope_type"] for rope in rope_settings(config)}
+    if "dynamic" in kinds or ("longrope" in kinds and not optional_spec(config)):
         return "its RoPE depends on the batch's largest position"
     return None
 
@@ -37,14 +42,18 @@ class PackedRunner:
         self._model = model
         AttentionInterface.register(ATTENTION, paged_attention)
         self._stock_attention = swap_attention(model, ATTENTION)
-        self._kv_layout, first = KVLayout(), [Segment([0], 0, [0])]
+        self._spec = optional_spec(model.config)
+        is_long_rope = self._spec and self._spec.long_rope_after
+        self._long_rope = Rotations(self._spec.ropes[0], model.device) if self._spec and is_long_rope else None
+        self._rotaries = rotary_modules(model)
+        self._kv_layout = KVLayout()
         try:
             with torch.inference_mode():
-                self._run_model(step := ReferenceAttention(first, self._kv_layout, device), model_inputs(model, first))
+                self._run_reference(flatten([Segment([0], 0, [0])], PAGE), self._kv_layout)
         except Exception:
             self.close()
             raise
-        self._widest_group, self._pool = step.widest_group, Pool(self._kv_layout, 1)
+        self._pool = Pool(self._kv_layout, 1)
         self.token_bytes = self._pool.page_bytes // PAGE
 
     def open_cache(self, memory: int) -> Cache:
@@ -53,21 +62,26 @@ class PackedRunner:
         return PagedCache(pages, self._pool)
 
     def rope_variant(self, length: int) -> int:
-        return 0
+        return self._spec.rope_variant(length) if self._spec else 0
 
     @torch.inference_mode()
     def submit(self, batch: Sequence[Segment]) -> StepOutput:
         with device_errors(self.device):
-            return TorchOutput(self._run_reference(batch))
+            return TorchOutput(self._run_reference(flatten(batch, PAGE), self._pool))
 
     def close(self) -> None:
         swap_attention(self._model, self._stock_attention)
 
-    def _run_reference(self, batch: Sequence[Segment]) -> torch.Tensor:
-        return self._run_model(ReferenceAttention(batch, self._pool, self.device), model_inputs(self._model, batch))
+    def _run_reference(self, batch: FlatBatch, pool: Pool | KVLayout) -> torch.Tensor:
+        step, variants = ReferenceAttention(batch, pool, self.device), torch.tensor(batch.rope_variants)
+        return self._run_model(step, model_inputs(self._model, batch), variants)
 
-    def _run_model(self, step: AttentionBatch, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
+    def _run_model(
+        self, step: AttentionBatch, inputs: dict[str, torch.Tensor], rope_variants: torch.Tensor
+    ) -> torch.Tensor:
+        rotations = self._long_rope(inputs["position_ids"][0], rope_variants) if self._long_rope else None
+        with nullcontext() if rotations is None else rope_replaced(self._rotaries, rotations):
+            logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
         if not step.calls:
             raise Unsuitable("the model does not use transformers' attention interface")
         if not step.saw_window and slides(self._model.config):

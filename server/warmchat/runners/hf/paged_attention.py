@@ -1,17 +1,17 @@
 """The attention function that the packed runner gives to transformers, and the reference path behind it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from warmchat.errors import Unsuitable
+from warmchat.runners.batch import NO_SLOT, FlatBatch
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
-from warmchat.runners.interface import Segment
 
-# Keywords that reach an attention function without bearing on its result.
+# Keywords that reach an attention function without affecting its result.
 HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
 
@@ -26,89 +26,93 @@ class AttentionParams:
 
 
 class AttentionBatch(Protocol):
-    """Where a batch's rows and pages lie. It is worked out once, and every layer uses it."""
+    """Attention for one batch. Where its tokens and pages lie is worked out once, and every layer uses that."""
 
     calls: int
     saw_window: bool
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Write the next layer's KV and attend. All are `[row, head, size]`."""
+        """Write the next layer's KV and attend. All are `[token, head, size]`."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Span:
-    rows: slice
+    """One segment of the batch."""
+
+    tokens: slice
+    start: int
     end: int
     pages: Tensor  # of the whole sequence
-    written: tuple[Tensor, Tensor] | None  # each row's page, and its place there
 
 
 class ReferenceAttention:
     """Plain torch, one sequence at a time, on any device."""
 
-    def __init__(self, batch: Sequence[Segment], pool: Pool | KVLayout, device: str) -> None:
+    def __init__(self, batch: FlatBatch, pool: Pool | KVLayout, device: str) -> None:
         self._pool = pool
         self.calls, self.saw_window = 0, False
-        self.widest_group = 1  # query heads for one KV head
-        self._spans: list[_Span] = []
-        row = 0
-        for segment in batch:
-            pages = torch.tensor(segment.pages[: -(-segment.end // PAGE)], device=device)
-            positions = torch.arange(segment.start, segment.end, device=device)
-            written = None if segment.read_only else (pages[positions // PAGE], positions % PAGE)
-            self._spans.append(_Span(slice(row, row + len(segment.tokens)), segment.end, pages, written))
-            row += len(segment.tokens)
+        tables, slots = torch.tensor(batch.page_tables, device=device), torch.tensor(batch.slots)
+        written = (slots != NO_SLOT).nonzero()[:, 0]
+        self._written = slice(None) if len(written) == len(slots) else written.to(device)
+        self._pages, self._places = (slots[written] // PAGE).to(device), (slots[written] % PAGE).to(device)
+        self._spans = [
+            _Span(slice(first, first + len(each.tokens)), each.start, each.end, tables[table:][: -(-each.end // PAGE)])
+            for each, first, table in zip(batch.segments, batch.token_starts, batch.table_starts, strict=True)
+        ]
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        layer = self._pool.layer(self.calls, key.transpose(0, 1), value.transpose(0, 1))
-        self.widest_group = max(self.widest_group, query.shape[1] // key.shape[1])
+        layer = self._pool.layer(self.calls, query, key, value)
+        for pool, states in zip(layer, (key, value), strict=True):
+            pool[self._pages, :, self._places] = states[self._written]
         outputs = []
         for span in self._spans:
-            count = span.rows.stop - span.rows.start
-            if span.written:
-                for pool, states in zip(layer, (key, value), strict=True):
-                    pool[span.written[0], :, span.written[1]] = states[span.rows]
-            first = max(0, span.end - count - params.window + 1) if params.window else 0
-            # Select along dimension 0: along dimension 1, torch would first copy the whole pool.
-            keys, values = (
-                pool.index_select(0, span.pages[first // PAGE :])
-                .transpose(0, 1)
-                .flatten(1, 2)[:, first % PAGE :][:, : span.end - first]
-                for pool in layer
-            )
-            mask = _visible(count, span.end - first, params.window, query.device)
-            outputs.append(_attend(query[span.rows].transpose(0, 1), keys, values, mask, params))
-        return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()
+            first = max(0, span.start - params.window + 1) if params.window else 0
+            pages = span.pages[first // PAGE :]
+            keys, values = (_gather(pool, pages).narrow(1, first % PAGE, span.end - first) for pool in layer)
+            outputs.append(_attend(query[span.tokens], keys, values, params))
+        return torch.cat(outputs)
+
+
+def _gather(pool: Tensor, pages: Tensor) -> Tensor:
+    """These pages as `[KV head, position, size]`, in one copy.
+
+    It selects along dimension 0, as along any other torch would first copy the whole pool.
+    """
+    out = pool.new_empty((pool.shape[1], len(pages), PAGE, pool.shape[3]))
+    torch.index_select(pool, 0, pages, out=out.transpose(0, 1))
+    return out.flatten(1, 2)
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """The queries are the last positions. SDPA's own `is_causal` would take them for the first."""
+    """The mask for queries at the last positions. SDPA's own `is_causal` would take them for the first."""
     distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     return (distance >= 0) & (distance < (window or keys))
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
+    """`query` and the result are `[token, head, size]`."""
+    count, heads, size = query.shape
     scale, softcap, sinks = params.scale, params.softcap, params.sinks
-    plain, decoding = softcap is None and sinks is None, len(mask) == 1  # a lone row sees every key that it is given
+    is_plain = softcap is None and sinks is None
+    if is_plain and count == 1:
+        # A lone token sees every key that it is given. Its grouped heads go in as queries, and share each read.
+        grouped = query.reshape(1, len(keys), -1, size)
+        return scaled_dot_product_attention(grouped, keys[None], values[None], scale=scale).reshape(1, heads, -1)
+    query, mask = query.transpose(0, 1), _visible(count, keys.shape[1], params.window, query.device)
     # On CUDA, grouped heads together with a mask would select the kernel that holds every score in memory.
-    if not (plain and (decoding or query.is_cpu)):
-        keys, values = (states.repeat_interleave(len(query) // len(states), 0) for states in (keys, values))
-    if plain:
-        return torch.nn.functional.scaled_dot_product_attention(
-            query[None],
-            keys[None],
-            values[None],
-            None if decoding else mask,
-            scale=scale,
-            enable_gqa=len(keys) < len(query),
-        )[0]
+    if not (is_plain and query.is_cpu):
+        keys, values = (states.repeat_interleave(heads // len(states), 0) for states in (keys, values))
+    if is_plain:
+        return scaled_dot_product_attention(
+            query[None], keys[None], values[None], mask, scale=scale, enable_gqa=len(keys) < heads
+        )[0].transpose(0, 1)
     scores = (query @ keys.mT).float() * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores.masked_fill(~mask, -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
-    return scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype) @ values
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, count, 1)], dim=-1)
+    return (scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype) @ values).transpose(0, 1)
 
 
 def paged_attention(

@@ -16,15 +16,18 @@ Layers = list[tuple[Tensor, Tensor]]  # keys and values as `[page, KV head, PAGE
 
 
 class KVLayout:
-    """Stands in for a pool during one forward pass, to learn its layers' shapes, which differ within some models."""
+    """Takes a pool's place for one forward pass, to learn the layers' shapes, which differ within some models."""
 
     def __init__(self) -> None:
         self.layers: Layers = []
+        self.widest_group = 1  # the most query heads for one KV head
 
-    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = (states.new_zeros((1, states.shape[0], PAGE, states.shape[2])) for states in (keys, values))
-        self.layers.append((first, second))
-        return self.layers[index]
+    def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The states are `[token, head, size]`."""
+        keys, values = (states.new_zeros((1, states.shape[1], PAGE, states.shape[2])) for states in (key, value))
+        self.layers.append((keys, values))
+        self.widest_group = max(self.widest_group, query.shape[1] // key.shape[1])
+        return keys, values
 
 
 class Pool:
@@ -41,21 +44,21 @@ class Pool:
         self.layers: Layers = list(zip(parts[0::2], parts[1::2], strict=True))
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
         self.layout = f"pages of {PAGE} on {example.device.type}, {versions}"
-        self._side = torch.cuda.Stream(example.device) if example.is_cuda else None
+        self._side_stream = torch.cuda.Stream(example.device) if example.is_cuda else None
         self._copied: torch.cuda.Event | None = None
 
-    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.layers[index]
 
     @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
         self.memory[target].copy_(self.memory[source])
-        if self._side:
+        if self._side_stream:
             self._copied = torch.cuda.current_stream(self.memory.device).record_event()
 
     @torch.inference_mode()
     def export(self, page: int, count: int) -> Bytes:
-        with self._beside_the_steps():
+        with self._on_side_stream():
             host = torch.empty(self.memory.shape[1], dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
             host.copy_(self.memory[page], non_blocking=True)
         for part in self._parts(host[None]) if count < PAGE else ():
@@ -64,7 +67,7 @@ class Pool:
 
     @torch.inference_mode()
     def load(self, page: int, data: Bytes) -> None:
-        with self._beside_the_steps():
+        with self._on_side_stream():
             self.memory[page].copy_(torch.from_numpy(data).view(self.memory.dtype), non_blocking=True)
 
     def _parts(self, memory: Tensor) -> list[Tensor]:
@@ -72,15 +75,15 @@ class Pool:
         return [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
     @contextmanager
-    def _beside_the_steps(self) -> Iterator[None]:
-        """Every step that used an idle page has been collected, so only a copy between pages can be outstanding."""
-        if self._side is None:
+    def _on_side_stream(self) -> Iterator[None]:
+        """Copy without waiting for running steps: none uses an idle page. Only a page-to-page copy may be pending."""
+        if self._side_stream is None:
             yield
             return
-        torch.cuda.set_device(self.memory.device)  # for good: leaving the stream would wake device 0 on this thread
-        with torch.cuda.stream(self._side):
+        torch.cuda.set_device(self.memory.device)  # never undone, or this thread would start up device 0
+        with torch.cuda.stream(self._side_stream):
             if copied := self._copied:
-                self._side.wait_event(copied)
+                self._side_stream.wait_event(copied)
             yield
-            done = self._side.record_event()
+            done = self._side_stream.record_event()
         done.synchronize()

@@ -1,7 +1,7 @@
 """The stock runner for encoder-decoder models.
 
 A sequence is the encoder's input, then the id `vocabulary`, then the decoder's tokens. Each encoder position depends
-on all the others, so a prefix's KV is of no use to a longer prompt, and nothing is kept once a lease ends.
+on all the others, so a prefix's KV is of no use to a longer prompt, and nothing is kept once its turn ends.
 """
 
 import inspect
@@ -107,7 +107,7 @@ class Seq2SeqRunner:
         state = self._slots.pop(slot) if segment.start else _State(Segment([], 0, []))
         if state.length != segment.start:
             raise ValueError(f"the cache holds {state.length} tokens and cannot continue from {segment.start}")
-        target = self._read_source(state, segment) if state.encoded is None else segment.tokens
+        target = self._take_source(state, segment) if state.encoded is None else segment.tokens
         rows = torch.zeros((segment.logits, self.vocabulary), device=self.device)
         if target:
             logits = self._decode(state, target)
@@ -117,7 +117,7 @@ class Seq2SeqRunner:
         self._slots[slot] = state
         return rows
 
-    def _read_source(self, state: _State, segment: Segment) -> Sequence[int]:
+    def _take_source(self, state: _State, segment: Segment) -> Sequence[int]:
         """Hold the encoder's part of `segment`, and run the encoder if it ends there. Returns the decoder's part."""
         tokens = list(segment.tokens)
         end = tokens.index(self.vocabulary) if self.vocabulary in tokens else len(tokens)
@@ -130,7 +130,7 @@ class Seq2SeqRunner:
         if end == len(tokens):
             return []
         ids = torch.tensor([state.source.tokens], device=self.device)
-        state.encoded = self._encoder(**model_input(self._encoder, ids, [state.source]))
+        state.encoded = self._encoder(**model_input(self._encoder, ids, state.source.embeddings))
         state.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         return [*self._opening, *tokens[end + 1 :]]
 

@@ -10,14 +10,16 @@ import torch
 
 from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
-from warmchat.runners.hf.internals import StockCache, long_rope_limit, rope_reaching, rotary_modules
+from warmchat.runners.batch import flatten
+from warmchat.runners.hf.internals import long_rope_limit, rope_reaching, rotary_modules
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
+from warmchat.runners.hf.stock_cache import StockCache
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
 from warmchat.runners.interface import Segment, StepOutput
 
-# How far before a prompt's end a recurrent state is saved. The near mark serves a regenerate, and a reply that is
+# How far before a prompt's end a recurrent state is saved. The near point serves a regenerate, and a reply that is
 # tokenised differently next time. The far one serves templates that open a reply with text that history leaves out.
-MARKS = (16, 1)
+SAVE_POINTS = (16, 1)
 TOKEN_BY_TOKEN_STEPS = (32, 4)  # each token is a forward pass, and a cancel waits for the whole step
 
 
@@ -50,8 +52,8 @@ class StockRunner:
         sizes = []
         for start in (0, 2):
             self.submit([Segment([0, 0], start, [0])])
-            for _ in MARKS:
-                self._slots[0].mark()
+            for _ in SAVE_POINTS:
+                self._slots[0].save_state()
             sizes.append(self._slots[0].size())
         self.token_bytes = max(1, (sizes[1] - sizes[0]) // 2)
         self.state_bytes = max(0, sizes[0] - 2 * self.token_bytes)  # what a session costs whatever its length
@@ -99,17 +101,23 @@ class StockRunner:
         if state.length != segment.start:
             raise ValueError(f"the cache holds {state.length} tokens and cannot continue from {segment.start}")
         count = len(segment.tokens)
-        marks = set() if state.croppable else {segment.prompt_length - back - segment.start for back in MARKS}
-        ends = [end for end in range(1, count + 1) if self._token_by_token or end == count or end in marks]
+        save_points = (
+            set() if state.croppable else {segment.prompt_length - back - segment.start for back in SAVE_POINTS}
+        )
+        ends = [end for end in range(1, count + 1) if self._token_by_token or end == count or end in save_points]
         rows = []
         for first, end in zip([0, *ends], ends, strict=False):
             rows.append(self._forward(state, _part(segment, first, end)))
-            if end in marks:
-                state.mark()
+            if end in save_points:
+                state.save_state()
         return rows
 
     def _forward(self, state: StockCache, segment: Segment) -> torch.Tensor:
-        inputs = {key: value for key, value in model_inputs(self._model, [segment]).items() if key in self._parameters}
+        inputs = {
+            key: value
+            for key, value in model_inputs(self._model, flatten([segment])).items()
+            if key in self._parameters
+        }
         with (
             rope_reaching(self._rotaries, self._rope_limit)
             if segment.rope_variant and self._rope_limit

@@ -1,8 +1,7 @@
 """What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
 
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from warmchat.errors import first_line
-from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples, Segment
+from warmchat.runners.batch import FlatBatch
+from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples
 from warmchat.sampling.params import Draw
 
 
@@ -69,14 +69,10 @@ def step_sizes(device: str) -> tuple[int, int]:
     return (2048, 192) if device.startswith("cuda") else (256, 32)
 
 
-def model_input(model: Any, tokens: torch.Tensor, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
-    """The row of `tokens` as the model takes it, with any embeddings that the batch overrides."""
-    starts = itertools.accumulate((len(segment.tokens) for segment in batch), initial=0)
-    overrides = {
-        start + index: vector
-        for segment, start in zip(batch, starts, strict=False)
-        for index, vector in segment.embeddings.items()
-    }
+def model_input(
+    model: Any, tokens: torch.Tensor, overrides: Mapping[int, NDArray[np.float32]]
+) -> dict[str, torch.Tensor]:
+    """`tokens` as the model takes them. `overrides` are embeddings, by index, in place of those tokens' own."""
     if not overrides:
         return {"input_ids": tokens}
     embeddings = model.get_input_embeddings()(tokens)
@@ -84,18 +80,11 @@ def model_input(model: Any, tokens: torch.Tensor, batch: Sequence[Segment]) -> d
     return {"inputs_embeds": embeddings}
 
 
-def model_inputs(model: Any, batch: Sequence[Segment]) -> dict[str, torch.Tensor]:
-    """The batch as one row."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    wanted: list[int] = []
-    for segment in batch:
-        tokens += segment.tokens
-        positions += range(segment.start, segment.end)
-        wanted += range(len(tokens) - segment.logits, len(tokens))
-    return model_input(model, torch.tensor([tokens], device=model.device), batch) | {
-        "position_ids": torch.tensor([positions], device=model.device),
-        "logits_to_keep": torch.tensor(wanted, dtype=torch.long, device=model.device),
+def model_inputs(model: Any, batch: FlatBatch) -> dict[str, torch.Tensor]:
+    """The batch as one sequence of the model's."""
+    return model_input(model, torch.tensor([batch.tokens], device=model.device), batch.embeddings) | {
+        "position_ids": torch.tensor([batch.rope_positions], device=model.device),
+        "logits_to_keep": torch.tensor(batch.wanted, dtype=torch.long, device=model.device),
     }
 
 

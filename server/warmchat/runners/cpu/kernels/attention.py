@@ -1,26 +1,29 @@
 """Attention over float16 pages.
 
-Each block of BLOCK positions gets a softmax of its own, and the blocks are folded from first to last. The arithmetic
-is the same whether one task folds them all, as in prefill, or each block is a task, as in decode.
+Each block of BLOCK positions gets a softmax of its own, and the blocks are merged from first to last. The arithmetic
+is the same whether one task merges them all, as in prefill, or each block is a task, as in decode.
 """
 
 import numpy as np
 
+from warmchat.runners.cpu.kernels.activations import LOG2_E, softcap
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import (
     END_BLOCK,
     FIRST_BLOCK,
     FIRST_PARTIAL,
-    FIRST_ROW,
+    FIRST_POSITION,
+    FIRST_TOKEN,
     PAGE_TABLE,
-    PARTIALS_PER_ROW,
-    ROW_COUNT,
+    PARTIALS_PER_TOKEN,
+    TOKEN_COUNT,
+    Batch,
     Floats,
     Model,
-    Rows,
     Scratch,
     Shape,
 )
+from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, PAGE, PANEL
 from warmchat.runners.cpu.kernels.tiles import half_tile
 from warmchat.runners.cpu.kernels.vector import (
@@ -38,13 +41,13 @@ from warmchat.runners.cpu.kernels.vector import (
     sum_lanes,
 )
 
-NOTHING = -1e30  # the top score of no keys; finite, so that differences are never NaN
+LOWEST_SCORE = -1e30  # the top score of no keys; finite, so that differences are never NaN
 RESULTS = ATTENTION_ROWS * BLOCK  # where a tile's results follow its scores in a thread's private memory
 
 
 @kernel
-def _fold(partials: Floats, into: int, source: Floats, start: int, size: int) -> None:
-    """Fold one partial result into another."""
+def _merge(partials: Floats, into: int, source: Floats, start: int, size: int) -> None:
+    """Merge the partial result at `source[start]` into the one at `partials[into]`, as an online softmax does."""
     old_top, new_top = load(partials, into + size), load(source, start + size)
     top = larger(old_top, new_top)
     old, new = exp2(subtract(old_top, top)), exp2(subtract(new_top, top))
@@ -54,13 +57,13 @@ def _fold(partials: Floats, into: int, source: Floats, start: int, size: int) ->
 
 
 @kernel
-def _soften(private: Floats, scores: int, length: int, low: int, high: int, result: int) -> None:
+def _softmax(private: Floats, scores: int, length: int, low: int, high: int, result: int) -> None:
     """Turn `length` scores into weights that are zero outside `low:high`, and note their top and sum at `result`."""
     for i in range(min(low, length)):
         private[scores + i] = -np.inf
     for i in range(max(high, 0), length):
         private[scores + i] = -np.inf
-    left, right = splat(NOTHING), splat(NOTHING)
+    left, right = splat(LOWEST_SCORE), splat(LOWEST_SCORE)
     for i in range(scores, scores + length, 2 * LANES):
         left, right = larger(load(private, i), left), larger(load(private, i + LANES), right)
     top = splat(largest_lane(larger(left, right)))
@@ -74,13 +77,15 @@ def _soften(private: Floats, scores: int, length: int, low: int, high: int, resu
 
 
 @kernel
-def attend(shape: Shape, model: Model, rows: Rows, scratch: Scratch, layer: int, task: int, private: Floats) -> None:
+def attend(
+    op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, task: int, private: Floats
+) -> None:
     """Run one item for one KV head. The query heads of its group share each read of a page."""
-    item, kv_head = rows.items[task // shape.kv_heads], task % shape.kv_heads
+    item, kv_head = batch.items[task // shape.kv_heads], task % shape.kv_heads
     size, group = shape.head_size, shape.heads // shape.kv_heads
-    record, window, pool = size + 2 * LANES, model.windows[layer], model.pool[layer]
-    queries = (kv_head * len(rows.positions) + item[FIRST_ROW]) * group * size
-    count, position = item[ROW_COUNT] * group, rows.positions[item[FIRST_ROW]]
+    record, window, pool = size + 2 * LANES, op["window"], model.pool[op["layer"]]
+    queries = (kv_head * len(batch.slots) + item[FIRST_TOKEN]) * group * size
+    count, position = item[TOKEN_COUNT] * group, item[FIRST_POSITION]
     keys, values = kv_head * 2 * PAGE * size, (kv_head * 2 + 1) * PAGE * size
 
     for block in range(item[FIRST_BLOCK], item[END_BLOCK]):
@@ -94,42 +99,45 @@ def attend(shape: Shape, model: Model, rows: Rows, scratch: Scratch, layer: int,
             for i in range(0, pages * PAGE, PANEL):
                 half_tile(
                     height, scratch.queries, queries + first * size, size,
-                    pool, keys + i % PAGE * size, rows.pages, page + i // PAGE, 1, size, PAGE * size,
+                    pool, keys + i % PAGE * size, batch.pages, page + i // PAGE, 1, size, PAGE * size,
                     private, i, BLOCK,
                 )  # fmt: skip
             for i in range(height):
                 seen = position + (first + i) // group + 1 - start
-                _soften(private, i * BLOCK, pages * PAGE, seen - window, seen, RESULTS + i * record + size)
+                if op["softcap"]:
+                    for j in range(i * BLOCK, i * BLOCK + pages * PAGE, LANES):
+                        store(private, j, softcap(load(private, j), op["softcap"] * LOG2_E))
+                _softmax(private, i * BLOCK, pages * PAGE, seen - window, seen, RESULTS + i * record + size)
             ahead = PAGE * size
-            if kv_head == shape.kv_heads - 1 and page + pages < len(rows.pages):
-                ahead = rows.pages[page + pages] - rows.pages[page] - values
+            if kv_head == shape.kv_heads - 1 and page + pages < len(batch.pages):
+                ahead = batch.pages[page + pages] - batch.pages[page] - values
             for i in range(0, size, PANEL):
                 half_tile(
                     height, private, 0, BLOCK,
-                    pool, values + i * PAGE, rows.pages, page, pages, PAGE, ahead,
+                    pool, values + i * PAGE, batch.pages, page, pages, PAGE, ahead,
                     private, RESULTS + i, record,
                 )  # fmt: skip
 
             for i in range(height):
-                row, head = (first + i) // group, kv_head * group + (first + i) % group
-                partial = item[FIRST_PARTIAL] + row * item[PARTIALS_PER_ROW]
+                token, head = (first + i) // group, kv_head * group + (first + i) % group
+                partial = item[FIRST_PARTIAL] + token * item[PARTIALS_PER_TOKEN]
                 into, result = (partial * shape.heads + head) * record, RESULTS + i * record
                 if block == item[FIRST_BLOCK]:
                     for j in range(0, record, LANES):
                         store(scratch.partials, into + j, load(private, result + j))
                 else:
-                    _fold(scratch.partials, into, private, result, size)
+                    _merge(scratch.partials, into, private, result, size)
 
 
 @kernel
-def gather_heads(shape: Shape, rows: Rows, scratch: Scratch, row: int, out: Floats) -> None:
-    """Fold a row's partial results, and write its attention output to `out`."""
+def gather_heads(shape: Shape, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
+    """Merge a token's partial results, and write its attention output to `out`."""
     size, partials = shape.head_size, scratch.partials
-    record, first = size + 2 * LANES, rows.partial_starts[row]
+    record, first = size + 2 * LANES, batch.partial_starts[token]
     for head in range(shape.heads):
         into = (first * shape.heads + head) * record
-        for partial in range(first + 1, rows.partial_starts[row + 1]):
-            _fold(partials, into, partials, (partial * shape.heads + head) * record, size)
+        for partial in range(first + 1, batch.partial_starts[token + 1]):
+            _merge(partials, into, partials, (partial * shape.heads + head) * record, size)
         inverse = divide(splat(1.0), load(partials, into + size + LANES))
         for i in range(0, size, LANES):
             store(out, head * size + i, multiply(load(partials, into + i), inverse))

@@ -15,53 +15,54 @@ Ints = NDArray[np.int64]
 
 HUGE_PAGE = 2 << 20
 
-# The columns of `Rows.items`. An item is attention for some rows of one sequence over a range of its blocks.
-FIRST_ROW, ROW_COUNT, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PARTIALS_PER_ROW, PAGE_TABLE = range(7)
+# The columns of `Batch.items`. An item is attention for some tokens of one sequence over a range of its KV blocks.
+FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PARTIALS_PER_TOKEN, PAGE_TABLE = range(
+    8
+)
 
 
 class Shape(NamedTuple):
-    layers: int
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
-    mlp: int
-    vocab: int  # rounded up to whole panels
 
 
 class Model(NamedTuple):
-    weights: NDArray[np.int8]  # per layer QKV, output, gate/up and down, then the head; see `pack_matrix`
-    norms: Floats  # [2 * layers + 1, hidden]
-    qkv_bias: Floats  # [layers, QKV outputs], or no columns
-    head_norms: Floats  # [2 * layers, head_size] for queries and keys, or no columns
-    windows: Ints  # [layers], the number of tokens that a query sees
-    rotations: Floats  # [position, head_size]: cosines, then sines
+    operations: NDArray[np.void]  # see `operations.py`
+    weights: NDArray[np.int8]  # every matrix, in order of use; see `pack_matrix`
+    vectors: Floats  # every norm's gains and every bias, end to end
+    frequencies: Floats  # [RoPE table, RoPE variant, pair of rotated elements]
     epsilon: float
+    growth_rate: float  # see `QueryGrowth`
+    growth_period: int
     # float16 bits as [layer, page, KV head, keys then values]. Keys lie as [PAGE / PANEL, head_size, PANEL] and
     # values as [head_size / PANEL, PAGE, PANEL], so both products read their matrix in order.
     pool: NDArray[np.uint16]
 
 
-class Rows(NamedTuple):
+class Batch(NamedTuple):
     """One step's tokens."""
 
-    hidden: Floats  # flat [row, hidden]: embeddings on entry, then the residual stream
-    positions: Ints
+    hidden: Floats  # flat [token, hidden]: embeddings on entry, then the residual stream
+    rope_positions: Ints
+    rope_variants: Ints
     slots: Ints  # page * PAGE + place in the page, or -1 to write nothing
-    partial_starts: Ints  # row `i` owns the partial attention results from entry `i` to entry `i + 1`
+    partial_starts: Ints  # token `i` owns the partial attention results from entry `i` to entry `i + 1`
     items: Ints
     pages: Ints  # all page tables, as offsets into one layer of the pool
-    wanted: Ints  # rows whose logits are wanted
-    logits: Floats  # flat [wanted, vocab]
+    wanted: Ints  # tokens whose logits are wanted
+    logits: Floats  # flat [wanted, vocabulary rounded up to whole panels]
 
 
 class Scratch(NamedTuple):
-    quantised: NDArray[np.int16]  # the next product's input, in rows of that product's width
-    row_scales: Floats
-    wide: Floats  # a product's output, in rows of that product's width
-    queries: Floats  # [KV head, row, query head of that group, head_size]
+    quantised: NDArray[np.int16]  # the next product's input, a row for each token
+    row_scales: Floats  # what each of those rows is to be multiplied by
+    product: Floats  # the last product's output, a row for each token
+    rotations: Floats  # [RoPE table, token, cosines then sines]
+    queries: Floats  # [KV head, token, query head of that group, head_size]
     partials: Floats  # [partial, head]: weighted values, then the top score and the sum of weights, a vector each
-    private: Floats  # [thread, room for one tile or row]
+    private: Floats  # [thread, room for one tile or one token's row]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -75,21 +76,26 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
-def new_pool(shape: Shape, pages: int) -> NDArray[np.uint16]:
-    return aligned_zeros((shape.layers, pages, shape.kv_heads * 2 * PAGE * shape.head_size), np.uint16)
+def new_pool(shape: Shape, layers: int, pages: int) -> NDArray[np.uint16]:
+    return aligned_zeros((layers, pages, shape.kv_heads * 2 * PAGE * shape.head_size), np.uint16)
 
 
-def new_scratch(shape: Shape, rows: int, partials: int, threads: int) -> Scratch:
-    widest = max(shape.hidden, shape.mlp, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+def new_scratch(shape: Shape, widest: int, ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
+    """`widest` is the longest row that any product reads or stores."""
     private = max(widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES))
     return Scratch(
-        quantised=aligned_zeros((rows * widest,), np.int16),
-        row_scales=np.zeros(rows, np.float32),
-        wide=aligned_zeros((rows * widest,), np.float32),
-        queries=aligned_zeros((rows * shape.heads * shape.head_size,), np.float32),
+        quantised=aligned_zeros((tokens * widest,), np.int16),
+        row_scales=np.zeros(tokens, np.float32),
+        product=aligned_zeros((tokens * widest,), np.float32),
+        rotations=aligned_zeros((ropes, tokens, shape.head_size), np.float32),
+        queries=aligned_zeros((tokens * shape.heads * shape.head_size,), np.float32),
         partials=aligned_zeros((partials * shape.heads * (shape.head_size + 2 * LANES),), np.float32),
         private=aligned_zeros((threads, private), np.float32),
     )
+
+
+def packed_bytes(outputs: int, inputs: int) -> int:
+    return -(-outputs // PANEL) * (inputs // GROUP) * GROUP_BYTES
 
 
 def pack_matrix(matrix: Floats) -> NDArray[np.int8]:
@@ -111,7 +117,7 @@ def pack_matrix(matrix: Floats) -> NDArray[np.int8]:
     return packed.reshape(-1)
 
 
-def interleave(gate: Floats, up: Floats) -> Floats:
-    """One matrix whose every panel holds matching gate and up outputs, so that a tile can apply the activation."""
-    width = gate.shape[1]
-    return np.stack([gate.reshape(-1, LANES, width), up.reshape(-1, LANES, width)], axis=1).reshape(-1, width)
+def interleave(gate_and_up: Floats) -> Floats:
+    """Reorder the outputs so that each panel holds matching gate and up outputs, for the gated activation."""
+    halves = gate_and_up.reshape(2, -1, LANES, *gate_and_up.shape[1:])
+    return halves.swapaxes(0, 1).reshape(gate_and_up.shape)

@@ -1,27 +1,27 @@
 """Attention over the page pool, for a ragged batch.
 
-An item is a few consecutive rows of one sequence against one range of its keys. A long history is split over several
+An item is a few consecutive tokens of one sequence against one range of its keys. A long history is split over several
 items, so that one sequence can keep the whole device busy, and `merge` then joins their partial results.
 """
 
 import triton
 import triton.language as tl
 
-NOTHING = tl.constexpr(-1e30)  # the top score of no keys; finite, so that differences are never NaN
-ITEM_FIELDS = tl.constexpr(6)  # first row, rows, the first one's position, page table, first key, end of keys
-ROW_FIELDS = tl.constexpr(3)  # first item, items, place among the item's rows
+LOWEST_SCORE = tl.constexpr(-1e30)  # the top score of no keys; finite, so that differences are never NaN
+ITEM_FIELDS = tl.constexpr(6)  # first token, tokens, the first one's position, page table, first key, end of keys
+TOKEN_FIELDS = tl.constexpr(3)  # first item, items, place among the item's tokens
 
 
 @triton.jit(do_not_specialize=["window"])
 def attend(
-    queries: tl.tensor,  # [row, head, SIZE], with the strides given
+    queries: tl.tensor,  # [token, head, SIZE], with the strides given
     keys: tl.tensor,  # [page, KV head, PAGE, SIZE], with PAGE_STRIDE between pages
     values: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
     partials: tl.tensor,  # [item, KV head, HEIGHT, SIZE]
     log_sums: tl.tensor,  # [item, KV head, HEIGHT]
-    row_stride: tl.tensor,
+    token_stride: tl.tensor,
     head_stride: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
@@ -32,7 +32,7 @@ def attend(
     WIDTH: tl.constexpr,  # SIZE, rounded up to a power of two
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
-    HEIGHT: tl.constexpr,  # rows times GROUP, at most
+    HEIGHT: tl.constexpr,  # tokens times GROUP, at most
     KEYS: tl.constexpr,
 ) -> None:
     item, kv_head = tl.program_id(0), tl.program_id(1)
@@ -45,14 +45,14 @@ def attend(
 
         lines, across = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
         is_query = (lines < count * GROUP)[:, None] & (across < SIZE)[None, :]
-        query_at = (tl.load(fields) + lines // GROUP) * row_stride + (kv_head * GROUP + lines % GROUP) * head_stride
+        query_at = (tl.load(fields) + lines // GROUP) * token_stride + (kv_head * GROUP + lines % GROUP) * head_stride
         query = tl.load(queries + query_at[:, None] + across[None, :], is_query, other=0.0)
         position = first_position + lines // GROUP
 
-        top = tl.full([HEIGHT], NOTHING, tl.float32)
+        top = tl.full([HEIGHT], LOWEST_SCORE, tl.float32)
         total = tl.zeros([HEIGHT], tl.float32)
         result = tl.zeros([HEIGHT, WIDTH], tl.float32)
-        # Pages are looked up one turn early, so that the compiler can fetch their keys during the products.
+        # Pages are looked up one iteration early, so that the compiler can fetch their keys during the products.
         at = start + tl.arange(0, KEYS)
         coming = tl.load(table + at // PAGE, at < end, other=0)
         for first in range(start, end, KEYS):
@@ -82,26 +82,26 @@ def attend(
 def merge(
     partials: tl.tensor,
     log_sums: tl.tensor,
-    rows: tl.tensor,
+    token_items: tl.tensor,
     sinks: tl.tensor,  # [head]: a score that takes weight and has no value
-    out: tl.tensor,  # [row, head, SIZE]
+    out: tl.tensor,  # [token, head, SIZE]
     SINKS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
-    SPLITS: tl.constexpr,  # items for one row, at most
+    SPLITS: tl.constexpr,  # items for one token, at most
 ) -> None:
-    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    fields, split, across = rows + row * ROW_FIELDS, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    fields, split, across = token_items + token * TOKEN_FIELDS, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     is_split = split < tl.load(fields + 1)
     block = (tl.load(fields) + split) * (heads // GROUP) + head // GROUP
     line_at = block * HEIGHT + tl.load(fields + 2) * GROUP + head % GROUP
     log_sum = tl.load(log_sums + line_at, is_split, other=float("-inf"))
-    sink = tl.load(sinks + head).to(tl.float32) if SINKS else NOTHING
+    sink = tl.load(sinks + head).to(tl.float32) if SINKS else LOWEST_SCORE
     top = tl.maximum(tl.max(log_sum, 0), sink)
     weights = tl.exp(log_sum - top)
     is_value = is_split[:, None] & (across < SIZE)[None, :]
     parts = tl.load(partials + line_at[:, None] * SIZE + across[None, :], is_value, other=0.0)
     result = tl.sum(parts * weights[:, None], 0) / (tl.sum(weights, 0) + tl.exp(sink - top))
-    tl.store(out + (row * heads + head) * SIZE + across, result.to(out.dtype.element_ty), across < SIZE)
+    tl.store(out + (token * heads + head) * SIZE + across, result.to(out.dtype.element_ty), across < SIZE)

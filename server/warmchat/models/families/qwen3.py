@@ -1,0 +1,13 @@
+"""Qwen3: Qwen2 with a norm on each query head and key head."""
+
+from dataclasses import replace
+from typing import Any
+
+from warmchat.models.families import qwen2
+from warmchat.models.spec import ModelSpec
+
+
+def describe(config: Any) -> ModelSpec:
+    spec = qwen2.describe(config)
+    layers = [replace(layer, attention=replace(layer.attention, qk_norm="head")) for layer in spec.layers]
+    return replace(spec, layers=tuple(layers))

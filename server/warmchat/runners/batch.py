@@ -1,0 +1,57 @@
+"""A batch's segments laid end to end. A runner flattens each batch once, and all its parts read the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmchat.runners.interface import Segment
+
+NO_SLOT = -1  # the token's keys and values are not written
+
+
+@dataclass(slots=True)
+class FlatBatch:
+    segments: Sequence[Segment]
+
+    # One entry for each token in the batch.
+    tokens: list[int] = field(default_factory=list)
+    rope_positions: list[int] = field(default_factory=list)
+    rope_variants: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # page * page size + place in the page, or NO_SLOT
+
+    # One entry for each segment.
+    token_starts: list[int] = field(default_factory=list)  # where its tokens begin
+    table_starts: list[int] = field(default_factory=list)  # where its page table begins in `page_tables`
+
+    page_tables: list[int] = field(default_factory=list)
+    wanted: list[int] = field(default_factory=list)  # indexes of the tokens whose logits are wanted
+    embeddings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
+
+
+def flatten(batch: Sequence[Segment], page_size: int | None = None) -> FlatBatch:
+    """A runner that has no pages gives no `page_size`, and gets no slots or page tables."""
+    flat = FlatBatch(batch)
+    for segment in batch:
+        first, count = len(flat.tokens), len(segment.tokens)
+        flat.token_starts.append(first)
+        flat.tokens += segment.tokens
+        flat.rope_positions += range(segment.start + segment.rope_offset, segment.end + segment.rope_offset)
+        flat.rope_variants += [segment.rope_variant] * count
+        flat.wanted += range(first + count - segment.logits, first + count)
+        for index, embedding in segment.embeddings.items():
+            flat.embeddings[first + index] = embedding
+        if page_size:
+            flat.slots += _slots(segment, page_size)
+            flat.table_starts.append(len(flat.page_tables))
+            flat.page_tables += segment.pages
+    return flat
+
+
+def _slots(segment: Segment, page_size: int) -> list[int]:
+    if segment.end > len(segment.pages) * page_size:  # the kernels check no bounds
+        raise ValueError(f"position {segment.end} lies beyond the sequence's pages")
+    if segment.read_only:
+        return [NO_SLOT] * len(segment.tokens)
+    return [segment.pages[at // page_size] * page_size + at % page_size for at in range(segment.start, segment.end)]

@@ -1,0 +1,41 @@
+"""The table of operations that a step runs in order. `runners/cpu/program.py` writes it from a `ModelSpec`."""
+
+import numpy as np
+
+# The kinds of operation. MATMUL and ATTEND are split into tasks of their own, and the others into one for each token.
+(
+    ROTATIONS,  # work out the cosines and sines of one RoPE table
+    NORM,  # RMS-norm the residual stream, if there are gains, and make it the next product's input
+    MATMUL,
+    PLACE_HEADS,  # norm and rotate queries and keys, and write keys and values to their page
+    ATTEND,
+    GATHER_HEADS,  # merge the partial attention results, and make them the next product's input
+    QUANTISE,  # make the last product's output the next one's input
+    ADD_NORMED,  # RMS-norm the last product's output, and add it to the residual stream
+) = range(8)
+
+# What a MATMUL does with its result, its epilogue. The two activations take a panel's gate and up outputs together.
+STORE, ADD_TO_RESIDUAL, SILU, GELU_TANH, LOGITS = range(5)
+
+ABSENT = -1  # in `vector` and `rope`
+NO_WINDOW = 1 << 40
+
+OPERATION = np.dtype(
+    [
+        ("kind", np.int64),
+        ("wanted_only", np.int64),  # 1 to run on only the tokens whose logits are wanted
+        ("layer", np.int64),  # of the KV pool
+        ("inputs", np.int64),  # values in each token's input
+        ("outputs", np.int64),
+        ("matrix", np.int64),  # where a MATMUL's weights begin in `Model.weights`
+        ("vector", np.int64),  # where a norm's gains or a MATMUL's bias begin in `Model.vectors`
+        ("epilogue", np.int64),
+        ("rope", np.int64),  # which RoPE table
+        ("rotated", np.int64),  # elements of each head that RoPE rotates
+        ("norm_all_heads", np.int64),  # 1 if PLACE_HEADS norms all query heads together, and all key heads
+        ("window", np.int64),
+        ("scale", np.float64),  # multiplies the operation's result; in PLACE_HEADS, only the queries
+        ("softcap", np.float64),  # of attention scores or logits; 0 for none
+    ]
+)
+Operation = np.void  # one record of the table

@@ -1,0 +1,25 @@
+"""What `tests/runners` cannot show of the families, as it compares each of them with transformers."""
+
+import pytest
+
+from tests.support.models import FAMILIES, tiny_config
+from warmchat.errors import Unsuitable
+from warmchat.models.families import family_names, model_spec
+
+
+def test_every_family_has_a_tiny_model_in_the_tests():
+    assert set(family_names()) == {name.split()[0] for name in FAMILIES}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "without Mamba layers"),
+        ("granitemoehybrid", {"num_local_experts": 2}, "and experts"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "causal attention only"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "no dynamic RoPE"),
+    ],
+)
+def test_a_config_that_a_spec_cannot_describe_is_refused_with_the_reason(family, changes, reason):
+    with pytest.raises(Unsuitable, match=reason):
+        model_spec(tiny_config(family, **changes))
