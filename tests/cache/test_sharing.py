@@ -56,7 +56,7 @@ def test_another_identity_finds_only_the_servers_own_tokens(replica):
 def test_a_short_follow_up_looks_for_nothing(replica):
     pool = replica()
     pool.reused(text(0, 30))
-    assert pool.cache.look_for(text(0, 30 + PAGE), CacheKey(b"a", "s")) is None
+    assert pool.cache.find_on_disk(text(0, 30 + PAGE), CacheKey(b"a", "s")) is None
 
 
 def test_a_replica_evicts_its_own_pages_and_not_those_that_have_moved_on(replica):
@@ -90,7 +90,7 @@ def test_files_that_vanish_once_found_are_recomputed(replica):
     here, there = replica(), replica()
     here.reused(text(0))
     here.flush()
-    there.cache.look_for(text(0), CacheKey(b"a", "s")).result()
+    there.cache.find_on_disk(text(0), CacheKey(b"a", "s")).result()
     shutil.rmtree(here.files.folder)
     assert there.reused(text(0)) == 0
 
@@ -109,7 +109,7 @@ def test_a_stuck_disk_is_waited_for_only_once(replica):
     pool.files.stamp_of = lambda *_: stuck.wait() and 0
     try:
         assert pool.reused(text(0)) == 0
-        assert pool.cache.look_for(text(1), CacheKey(b"a", "s")) is None
+        assert pool.cache.find_on_disk(text(1), CacheKey(b"a", "s")) is None
     finally:
         stuck.set()
 

@@ -45,12 +45,12 @@ def test_searches_in_one_batch_equal_generate(architecture, tmp_path):
 def test_beams_share_pages_stream_what_they_agree_on_and_leave_the_winner_warm(llama):
     model, runner = llama
     driver, tokens = Driver(runner), prompt(1, 300)
-    search, held, said = driver.add(tokens, 30, search=BeamSearch(4, 1), logprobs=0), [], []
+    search, held, emitted = driver.add(tokens, 30, search=BeamSearch(4, 1), logprobs=0), [], []
     while driver.step():
         held.append(driver.cache.allocated)
-        said.append(len(search.tokens))
+        emitted.append(len(search.tokens))
     assert max(held) < 2 * len(tokens)
-    assert 0 < said[-2] < said[-1] == 30
+    assert 0 < emitted[-2] < emitted[-1] == 30
     with torch.no_grad():
         scores = model(torch.tensor([tokens + search.tokens])).logits[0, len(tokens) - 1 : -1].log_softmax(-1)
     expected = scores[range(30), search.tokens].tolist()
@@ -73,11 +73,11 @@ def test_a_cancelled_search_keeps_what_was_agreed_and_frees_its_pages(llama):
     assert search.tokens == whole.tokens[: len(search.tokens)] != whole.tokens
 
 
-def test_a_search_that_is_run_again_says_only_the_rest(llama):
+def test_a_search_that_is_run_again_emits_only_the_rest(llama):
     driver = Driver(llama[1])
     whole = driver.run(prompt(3), 20, search=BeamSearch(3, 1)).tokens
-    assert driver.run(prompt(3), 20, search=BeamSearch(3, 1, said=whole[:7])).tokens == whole[7:]
-    contradicted = driver.run(prompt(3), 20, search=BeamSearch(3, 1, said=[whole[0] + 1]))
+    assert driver.run(prompt(3), 20, search=BeamSearch(3, 1, emitted=whole[:7])).tokens == whole[7:]
+    contradicted = driver.run(prompt(3), 20, search=BeamSearch(3, 1, emitted=[whole[0] + 1]))
     assert (contradicted.tokens, contradicted.reason) == ([], "cancelled")
 
 

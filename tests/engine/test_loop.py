@@ -23,14 +23,14 @@ def test_a_follow_up_computes_only_the_new_suffix(driver):
     assert (second.cached, second.tokens) == (24, cold(prompt, 2))
 
 
-def test_a_long_paste_is_read_in_short_steps_that_each_give_others_a_token(driver):
-    talker = driver.add([1], 500, "talker")
+def test_a_long_paste_is_prefilled_in_short_steps_that_each_give_others_a_token(driver):
+    decoding = driver.add([1], 500, "decoding")
     driver.step()
     paste = driver.add([2] * 200, 1, "paste")
     while not paste.reason:
-        before = len(talker.tokens)
+        before = len(decoding.tokens)
         driver.step()
-        assert len(talker.tokens) == before + 1
+        assert len(decoding.tokens) == before + 1
         assert sum(count for _, count in driver.runner.batches[-1]) <= 1 + driver.runner.shared_step_tokens
     assert paste.progress[:2] == [(8, 200), (16, 200)]
 
@@ -119,9 +119,9 @@ def test_a_sequence_whose_listener_has_no_room_pauses_alone(driver):
     assert paused.tokens == cold([1], 5)
 
 
-def test_a_suspected_sequence_runs_alone_until_its_next_token(driver):
+def test_an_isolated_sequence_runs_alone_until_its_next_token(driver):
     driver.add([1], 9, "other")
-    driver.add([2] * 40, 9, "suspect", run_alone=True)
+    driver.add([2] * 40, 9, "isolated", run_alone=True)
     driver.finish()
     assert driver.runner.batches[:3] == [[(0, 32)], [(32, 8)], [(0, 1), (40, 1)]]
 
@@ -144,7 +144,7 @@ def test_two_owners_whose_restores_do_not_fit_together_both_finish():
     assert [(turn.cached, turn.tokens) for turn in turns] == [(44, cold([number] * 45, 3)) for number in (1, 2)]
 
 
-def test_a_turn_waits_for_a_slow_restore_of_a_reading_and_is_not_evicted():
+def test_a_turn_waits_for_a_slow_restore_of_a_prefetch_and_is_not_preempted():
     driver, loaded = Driver(ScriptedRunner(), tokens=64), threading.Event()
     driver.cache.add_tiers(100, None, 0, 64)
     driver.run([1] * 45, 1, "cold")
@@ -175,31 +175,31 @@ def test_a_lost_device_makes_the_engine_unhealthy():
     driver.engine.close()
 
 
-class Cramped(ScriptedRunner):
-    most = 5
+class ShortOfMemory(ScriptedRunner):
+    max_batch_tokens = 5
 
     def submit(self, batch):
-        if sum(len(segment.tokens) for segment in batch) > self.most:
+        if sum(len(segment.tokens) for segment in batch) > self.max_batch_tokens:
             raise OutOfMemory("no room")
         return super().submit(batch)
 
 
 def test_running_out_of_memory_shrinks_the_steps_for_a_while_and_fails_no_turn():
-    driver = Driver(Cramped())
+    driver = Driver(ShortOfMemory())
     turns = [driver.add([number] * 30, 20, str(number)) for number in range(8)]
     driver.finish()
     assert [turn.tokens for turn in turns] == [cold([number] * 30, 20) for number in range(8)]
-    driver.runner.most = 32
+    driver.runner.max_batch_tokens = 32
     driver.run([1], 900)
     driver.run([99] * 64, 1)
     assert driver.runner.batches[-1] == [(32, 32)]
 
 
 def test_a_step_of_one_token_that_cannot_fit_fails_only_its_turn():
-    driver = Driver(Cramped())
-    driver.runner.most = 0
+    driver = Driver(ShortOfMemory())
+    driver.runner.max_batch_tokens = 0
     assert driver.run(range(30), 5).reason == "error"
-    driver.runner.most = 32
+    driver.runner.max_batch_tokens = 32
     assert driver.run(range(30), 5).tokens == cold(range(30), 5)
 
 
@@ -212,7 +212,7 @@ def test_a_failure_of_the_cache_ends_its_turns_and_the_engine_goes_on(driver):
     assert (following.cached, following.tokens, driver.cache.allocated) == (0, cold(range(10), 3), 0)
 
 
-def test_a_turn_that_waits_for_its_reader_gives_up_its_memory_to_another():
+def test_a_back_pressured_turn_is_preempted_for_another():
     driver = Driver(ScriptedRunner(), tokens=64)
     stalled = driver.add(range(40), 10, "a", b"one")
     while not stalled.tokens:

@@ -29,7 +29,7 @@ def cold(prompt, count):
 
 
 class LongRope(ScriptedRunner):
-    """What it says depends on the variant that each cached token was computed under."""
+    """Its output depends on the variant that each cached token was computed under."""
 
     def __init__(self, limit=LIMIT, script=next_token):
         super().__init__(script)

@@ -20,15 +20,15 @@ def quote(tokens):
 
 
 class Chain(ScriptedRunner):
-    """Real distributions over four tokens, which depend on the last two. `blur` makes it a worse copy of itself."""
+    """Real distributions over four tokens, which depend on the last two. With noise, it is a worse copy."""
 
-    def __init__(self, blur=0.0):
+    def __init__(self, noise_scale=0.0):
         super().__init__(vocabulary=4)
-        self.blur = blur
+        self.noise_scale = noise_scale
 
     def logits(self, tokens):
         own, noise = np.random.default_rng(zlib.crc32(bytes(tokens[-2:]))).normal(size=(2, 4))
-        return 1.5 * own + self.blur * noise
+        return 1.5 * own + self.noise_scale * noise
 
     def score(self, row, tokens):
         row[:] = self.logits(tokens)
@@ -44,7 +44,7 @@ def speculating(runner, proposer, token_cost=0.05, **others):
 
 @pytest.fixture(params=["lookup", "draft"])
 def proposer(request):
-    return Lookup() if request.param == "lookup" else drafting(Chain(blur=0.5))
+    return Lookup() if request.param == "lookup" else drafting(Chain(noise_scale=0.5))
 
 
 def test_a_quotation_takes_few_steps():
@@ -68,7 +68,7 @@ def test_a_seed_gives_the_same_tokens_and_scores_with_speculation_on_or_off_in_a
 def test_penalties_give_the_same_tokens_and_scores_with_speculation_on_or_off(proposer):
     options = Options(repetition_penalty=1.5, frequency_penalty=0.05, min_tokens=40, logit_bias={"1": 0.5})
     logits_processor = OptionsProcessor(options, [0], [3], None, 4)
-    plain, guessed, unsteered = (
+    plain, speculated, unprocessed = (
         driver.run([0], 60, ends=[3], temperature=0.5, logprobs=2, logits_processor=own)
         for driver, own in (
             (Driver(Chain()), logits_processor),
@@ -76,8 +76,8 @@ def test_penalties_give_the_same_tokens_and_scores_with_speculation_on_or_off(pr
             (Driver(Chain()), None),
         )
     )
-    assert plain.choices == guessed.choices != unsteered.choices
-    assert guessed.counts.accepted > 5 and len(guessed.tokens) > 40
+    assert plain.choices == speculated.choices != unprocessed.choices
+    assert speculated.counts.accepted > 5 and len(speculated.tokens) > 40
 
 
 def test_the_output_distribution_is_the_targets(proposer):
@@ -107,13 +107,13 @@ def test_an_end_token_inside_an_accepted_block_ends_tokens_counts_and_cache_ther
 
 
 @pytest.mark.parametrize("kind", ["lookup", "draft"])
-def test_guessing_dies_down_when_it_is_wrong(kind):
+def test_drafting_dies_down_when_it_is_wrong(kind):
     proposer = Lookup() if kind == "lookup" else drafting(ScriptedRunner(lambda tokens: 0))
     turn = speculating(ScriptedRunner(babble), proposer, token_cost=0.2).run([70, 71], 500)
     assert 0 < turn.counts.proposed < 125
 
 
-def test_guessing_stops_under_load_and_when_it_is_switched_off():
+def test_drafting_stops_under_load_and_when_it_is_switched_off():
     driver = speculating(ScriptedRunner(quote), Lookup(), token_cost=0.3)
     crowd = [driver.add([*TEXT[:4], 100], 150, str(number)) for number in range(16)]
     while not all(turn.tokens for turn in crowd):

@@ -12,6 +12,8 @@ from warmchat.sampling.params import SamplingParams
 
 
 class Recorder:
+    """A listener that keeps all that the engine reports of one sequence."""
+
     def __init__(self, max_tokens, ends=()):
         self.criterion = StoppingCriterion(max_tokens, ends)
         self.prompt_choices = {}
@@ -71,13 +73,14 @@ class Driver:
         return recorder
 
     def finish(self):
+        """Step until there is no work left, and wait for any restores."""
         for _ in range(100_000):
             if not self.step():
                 core = self.engine._core
                 if not (core.scheduler.restoring or core.prefetcher.prefetches or self.cache.is_restoring):
                     return
                 time.sleep(0.001)
-        raise AssertionError("the engine never came to rest")
+        raise AssertionError("the engine never became idle")
 
     def prefetch(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
         self.engine.prefetch(Prefetch(list(tokens), CacheKey(owner, session, purpose=purpose), whole))

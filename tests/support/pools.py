@@ -23,7 +23,7 @@ class Pool:
 
     def start(self, tokens, salt=b"a", session="s", **claimed):
         cache_key = CacheKey(salt, session, **claimed)
-        wait(filter(None, [self.cache.look_for(tokens, cache_key)]))
+        wait(filter(None, [self.cache.find_on_disk(tokens, cache_key)]))
         wait(self.cache.restore(tokens, cache_key))
         self.cache.poll()
         if allocation := self.cache.acquire(tokens, cache_key):

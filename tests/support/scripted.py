@@ -1,7 +1,7 @@
 """A runner for tests that must choose the tokens.
 
 Its KV is the token ids themselves, kept in real pages. It reads the history back from those pages, so any mistake
-in the cache changes what it says.
+in the cache changes its output.
 """
 
 import time
@@ -22,7 +22,7 @@ def babble(tokens, choices=range(70, 90)):
 
 
 def cold(prompt, count):
-    """What babbling gives with no cache at all."""
+    """The reply that `babble` gives with no cache at all."""
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(babble(tokens))

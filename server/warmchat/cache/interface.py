@@ -1,4 +1,4 @@
-"""What the scheduler asks of a KV cache. One thread makes all calls but `look_for`, between steps."""
+"""What the scheduler asks of a KV cache. One thread makes all calls but `find_on_disk`, between steps."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -96,7 +96,7 @@ class Cache(Protocol):
     def usage(self) -> tuple[TierUse, ...]:
         """Empty for a cache that has no pages."""
 
-    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+    def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         """Start to find what other replicas have left of `tokens`, if that is worth a wait. `restore` then knows it."""
 
     def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:

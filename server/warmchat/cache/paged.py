@@ -87,8 +87,8 @@ class PagedCache:
             TierUse("disk", len(tiers.disk), tiers.disk_pages, hits["disk"]),
         )
 
-    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
-        return self._finder.look_for(tokens[:-1], cache_key) if self._finder else None
+    def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+        return self._finder.find_on_disk(tokens[:-1], cache_key) if self._finder else None
 
     def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
         while self._finder and not self._finder.found.empty():

@@ -54,7 +54,7 @@ class SlotCache:
     def usage(self) -> tuple[TierUse, ...]:
         return ()
 
-    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+    def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         return None
 
     def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:

@@ -1,1 +1,1 @@
-"""The step loop. It knows token ids, and nothing of text, sockets or stores."""
+"""The inference engine. It knows token ids, and nothing of text, sockets or stores."""

@@ -1,4 +1,4 @@
-"""Moves a sequence on by what a step gave it. Each function returns the reason why it has ended, if it has."""
+"""Applies a step's output to a sequence. A function returns the finish reason, or None if the sequence goes on."""
 
 from functools import partial
 
@@ -11,76 +11,88 @@ from warmchat.sampling.sampler import scored
 
 
 def advance(outcome: Outcome) -> Reason | None:
-    sequence, rows = outcome.sequence, outcome.logits
+    sequence, logits = outcome.sequence, outcome.logits
     if sequence.beam_count:
-        return _search(sequence, rows)
+        return _advance_search(sequence, logits)
     sequence.computed += outcome.extended
     if sequence.scoring:
-        _score(sequence, rows)
-        rows = rows[-1:]
+        _score_prompt(sequence, logits)
+        logits = logits[-1:]
     if sequence.pending:
         sequence.request.listener.on_prefill(sequence.computed, len(sequence.tokens))
         return None
-    if not sequence.request.criterion.max_tokens:
+    if not sequence.request.criterion.max_tokens:  # the request was for a prefill or for scores alone
         return "stop"
     if sequence.search:
-        return _search(sequence, rows)
-    return _check(sequence, outcome.picks or [partial(sequence.sample, row) for row in rows])
+        return _advance_search(sequence, logits)
+    return _sample_and_verify(sequence, outcome.picks or [partial(sequence.sample, row) for row in logits])
 
 
 def emit(sequence: Sequence, choice: Choice) -> Reason | None:
-    stopped = sequence.request.listener.on_token(choice)
+    """Append a token, and give it to the listener."""
+    request = sequence.request
+    stopped = request.listener.on_token(choice)
     sequence.tokens.append(choice.token)
     sequence.run_alone = False
-    return "stop" if stopped else sequence.request.criterion.after(choice.token, sequence.generated)
+    return "stop" if stopped else request.criterion.after(choice.token, sequence.generated)
 
 
 def emit_agreed(sequence: Sequence) -> Reason | None:
+    """Give the listener the new tokens that all beams of a search have in common."""
     assert sequence.search
     sequence.follow_leading_beam()
-    if (agreed := sequence.search.take_agreed()) is None:
+    agreed = sequence.search.take_agreed()
+    if agreed is None:
         return "cancelled"
-    sequence.run_alone &= not agreed
-    return "stop" if any(map(sequence.request.listener.on_token, agreed)) else sequence.search.leader.reason
+    for choice in agreed:
+        sequence.run_alone = False
+        if sequence.request.listener.on_token(choice):
+            return "stop"
+    return sequence.search.leader.reason
 
 
-def _score(sequence: Sequence, rows: list[LogitsRow]) -> None:
-    scoring = sequence.scoring
+def _score_prompt(sequence: Sequence, logits: list[LogitsRow]) -> None:
+    scoring, request = sequence.scoring, sequence.request
     assert scoring
-    for row in rows[: sequence.prompt_length - scoring.position]:
+    for row in logits[: sequence.prompt_length - scoring.position]:
         token = sequence.tokens[scoring.position]
-        token = sequence.request.placeholders.token(token) if sequence.request.placeholders else token
-        sequence.request.listener.on_prompt_token(scoring.position, scored(row, token, scoring.sampling))
+        if request.placeholders:
+            token = request.placeholders.token(token)
+        request.listener.on_prompt_token(scoring.position, scored(row, token, scoring.sampling))
         scoring.position += 1
     if scoring.position >= sequence.prompt_length:
         sequence.scoring = None
 
 
-def _search(sequence: Sequence, rows: list[LogitsRow]) -> Reason | None:
+def _advance_search(sequence: Sequence, logits: list[LogitsRow]) -> Reason | None:
     assert sequence.search and sequence.allocation
-    sequence.search.advance(
-        rows,
-        sequence.allocation,
-        sequence.request.sampling,
-        sequence.request.criterion,
-        sequence.request.logits_processor,
-    )
+    request = sequence.request
+    sequence.search.advance(logits, sequence.allocation, request.sampling, request.criterion, request.logits_processor)
     return emit_agreed(sequence)
 
 
-def _check(sequence: Sequence, picks: list[Pick]) -> Reason | None:
-    """Emit a token from each row, until one differs from the guess that the next row rests on."""
-    draft, sequence.draft.tokens = sequence.draft.tokens, []
-    sequence.counts.proposed += sequence.draft.scheduled
-    sequence.draft.scheduled = 0
-    sequence.draft.acceptance.age()
+def _sample_and_verify(sequence: Sequence, picks: list[Pick]) -> Reason | None:
+    """Emit a token for each pick, and stop after the first that differs from the draft token at its position.
+
+    The later picks come from logits that were computed on top of that rejected draft token.
+    """
+    draft = sequence.draft
+    draft_tokens, scheduled = draft.tokens, draft.scheduled
+    draft.clear()
+    draft.acceptance.decay()
+    sequence.counts.proposed += scheduled
     for index, pick in enumerate(picks):
-        choice, guess = pick(), draft[index] if index < len(draft) else None
-        if guess:  # even one that was not worth a row says how good its kind is
-            sequence.draft.acceptance.note(guess.kind, guess.token == choice.token)
-        is_accepted = guess is not None and guess.token == choice.token and index + 1 < len(picks)
-        sequence.counts.accepted += is_accepted
-        if (reason := emit(sequence, choice)) or not is_accepted:
+        choice = pick()
+        is_accepted = False
+        if index < len(draft_tokens):
+            is_match = draft_tokens[index].token == choice.token
+            # The first draft token that was left out of the batch still tells how good its kind is.
+            draft.acceptance.record(draft_tokens[index].kind, is_match)
+            is_accepted = is_match and index < scheduled
+        if is_accepted:
+            sequence.counts.accepted += 1
+        reason = emit(sequence, choice)
+        if reason or not is_accepted:
             return reason
-        sequence.computed += 1
+        sequence.computed += 1  # this step computed the accepted token's KV
     return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,121 +17,147 @@ from warmchat.sampling.sampler import NoChoice, log_total, scored
 class Beam:
     tokens: list[int]  # of the reply
     choices: list[Choice]
-    score: float
-    allocation: Allocation  # has KV for all but the last token; siblings have the same one until `allocate`
+    score: float  # the sum of its log-probabilities
+    allocation: Allocation  # has KV for all but the last token; siblings share their parent's until `allocate`
     reason: Reason | None = None
 
 
+class _Candidate(NamedTuple):
+    score: float
+    parent: int  # an index into the running beams
+    token: int
+
+
 class BeamSearch:
+    """The state of one sequence's search. Tokens are streamed as soon as every beam agrees on them."""
+
     def __init__(
         self,
         width: int,
         length_penalty: float,
-        ends: Callable[[Sequence[int], int], bool] = lambda reply, agreed: False,
-        said: Sequence[int] = (),
+        ends_in_stop: Callable[[Sequence[int], int], bool] = lambda reply, agreed: False,
+        emitted: Sequence[int] = (),
     ) -> None:
-        """`ends` says whether a reply's last token completes a stop string, and is told how much of it is agreed on.
+        """`ends_in_stop(reply, agreed)` says whether the last token of `reply` completes a stop string. All beams
+        share its first `agreed` tokens.
 
-        `said` has been given out already.
+        `emitted` is what the client already has of a reply that is being resumed.
         """
-        self._width, self._length_penalty, self._ends = width, length_penalty, ends
-        self.said = list(said)
+        self._width, self._length_penalty, self._ends_in_stop = width, length_penalty, ends_in_stop
+        self._emitted = list(emitted)
         self.running: list[Beam] = []  # best first
-        self._best: Beam | None = None  # of those that have ended
-        self._scores: list[float] = []  # of the best few of those
+        self._best_finished: Beam | None = None
+        self._finished_scores: list[float] = []  # the best `width` of them, length penalty included, best first
         self._allocations: list[Allocation] = []
 
     @property
     def leader(self) -> Beam:
-        """The winner, once the search is over."""
-        return self._best if self._best and not self.running else self.running[0]
+        """The best running beam, or the winner once the search is over."""
+        if self._best_finished and not self.running:
+            return self._best_finished
+        return self.running[0]
 
     def advance(
         self,
-        rows: Sequence[LogitsRow],
+        logits: Sequence[LogitsRow],
         allocation: Allocation,
         sampling: SamplingParams,
         criterion: StoppingCriterion,
         logits_processor: LogitsProcessor | None,
     ) -> None:
-        """Take a row for each running beam. At first there is one, which follows the prompt in `allocation`."""
+        """Take the logits of each running beam. The first call has those of the prompt, whose KV is in `allocation`."""
         if not self.running:
-            self.running, self._allocations = [Beam([], [], 0.0, allocation)], [allocation]
-        parents = self.running
+            self.running = [Beam([], [], 0.0, allocation)]
+            self._allocations = [allocation]
         running: list[Beam] = []
-        count = max(2, 1 + len(criterion.end_tokens)) * self._width
-        for rank, (score, index, token) in enumerate(self._candidates(rows, count, logits_processor)):
+        count = max(2, 1 + len(criterion.end_tokens)) * self._width  # so that `width` are left if every beam can end
+        for rank, (score, index, token) in enumerate(self._candidates(logits, count, logits_processor)):
             if len(running) == self._width:
                 break
-            parent = parents[index]
-            tokens, choices = [*parent.tokens, token], [*parent.choices, scored(rows[index], token, sampling)]
-            reason = "stop" if self._ends(tokens, len(self.said)) else criterion.after(token, len(tokens))
+            parent = self.running[index]
+            tokens = [*parent.tokens, token]
+            choices = [*parent.choices, scored(logits[index], token, sampling)]
+            reason = "stop" if self._ends_in_stop(tokens, len(self._emitted)) else criterion.after(token, len(tokens))
             beam = Beam(tokens, choices, score, parent.allocation, reason)
             if not reason:
                 running.append(beam)
             elif rank < self._width:
                 self._finish(beam)
-        if not (running or self._best):
+        if not running and not self._best_finished:
             raise NoChoice
-        is_settled = running and len(self._scores) == self._width and self._final(running[0]) <= self._scores[-1]
-        self.running = [] if is_settled else running
+        self.running = running if running and self._may_improve(running[0]) else []
 
     def cut_short(self) -> None:
+        """End the search, as if the leader had reached the length limit."""
         self._finish(replace(self.running[0], reason="length"))
         self.running = []
 
     def take_agreed(self) -> list[Choice] | None:
-        """What has become certain. None if that contradicts what was said, as a search run again may on a GPU."""
-        tokens, start = self.leader.tokens, len(self.said)
-        rivals = [*self.running, *filter(None, [self._best])]
-        agreed = min(common_prefix(tokens, beam.tokens) for beam in rivals)
-        if common_prefix(tokens, self.said) < (min(agreed, start) if self.running else start):
+        """The tokens that all beams share and that have not been emitted yet.
+
+        None if the search contradicts what was emitted, as a restarted one may on a GPU, whose logits can vary.
+        """
+        tokens, start = self.leader.tokens, len(self._emitted)
+        agreed = min(common_prefix(tokens, beam.tokens) for beam in self._live_beams())
+        must_match = min(agreed, start) if self.running else start
+        if common_prefix(tokens, self._emitted) < must_match:
             return None
-        self.said += tokens[start:agreed]
+        self._emitted += tokens[start:agreed]
         return self.leader.choices[start:agreed]
 
     def allocate(self, cache: Cache, prompt_length: int) -> bool:
-        """Give each beam a lease of its own, with room for its last token. False if memory is short."""
-        self._release(cache, [beam.allocation for beam in (*self.running, *filter(None, [self._best]))])
+        """Give each running beam its own allocation, with room for its last token. Return False if memory is short."""
+        self._release_except(cache, [beam.allocation for beam in self._live_beams()])
         length = prompt_length + len(self.running[0].tokens)
         for index, beam in enumerate(self.running):
             if any(other.allocation is beam.allocation for other in self.running[:index]):
-                if not (twin := cache.fork(beam.allocation, length - 1)):
+                forked = cache.fork(beam.allocation, length - 1)
+                if not forked:
                     return False
-                beam.allocation = twin
-                self._allocations.append(twin)
+                beam.allocation = forked
+                self._allocations.append(forked)
             if not cache.grow(beam.allocation, length):
                 return False
         return True
 
     def reset(self, cache: Cache, keep: Allocation) -> None:
-        """The search starts again if it is ever run again."""
-        self._release(cache, [keep])
-        self.running, self._best, self._scores, self._allocations = [], None, [], []
+        """Release every allocation but `keep`. If the search runs again, it starts from the prompt."""
+        self._release_except(cache, [keep])
+        self.running, self._best_finished, self._finished_scores, self._allocations = [], None, [], []
 
-    def _release(self, cache: Cache, kept: list[Allocation]) -> None:
-        for allocation in [allocation for allocation in self._allocations if allocation not in kept]:
-            self._allocations.remove(allocation)
-            cache.release(allocation, [])
+    def _live_beams(self) -> list[Beam]:
+        """The beams that can still win."""
+        return [*self.running, self._best_finished] if self._best_finished else self.running
+
+    def _release_except(self, cache: Cache, kept: list[Allocation]) -> None:
+        for allocation in list(self._allocations):
+            if allocation not in kept:
+                self._allocations.remove(allocation)
+                cache.release(allocation, [])
 
     def _candidates(
-        self, rows: Sequence[LogitsRow], count: int, logits_processor: LogitsProcessor | None
-    ) -> list[tuple[float, int, int]]:
-        """The best continuations: score, beam and token."""
-        found = []
-        for index, (beam, row) in enumerate(zip(self.running, rows, strict=True)):
-            scores = row - np.float32(log_total(row))
-            scores = (logits_processor.apply(scores, beam.tokens) if logits_processor else scores) + np.float32(
-                beam.score
-            )
+        self, logits: Sequence[LogitsRow], count: int, logits_processor: LogitsProcessor | None
+    ) -> list[_Candidate]:
+        """The best `count` continuations of the running beams, best first."""
+        candidates = []
+        for index, (beam, row) in enumerate(zip(self.running, logits, strict=True)):
+            logprobs = row - np.float32(log_total(row))
+            if logits_processor:
+                logprobs = logits_processor.apply(logprobs, beam.tokens)
+            scores = logprobs + np.float32(beam.score)
             best = np.argpartition(scores, -min(count, len(scores)))[-count:].tolist()
-            found += [(float(scores[token]), index, token) for token in best if np.isfinite(scores[token])]
-        return sorted(found, key=lambda each: (-each[0], *each[1:]))[:count]
+            candidates += [_Candidate(float(scores[each]), index, each) for each in best if np.isfinite(scores[each])]
+        return sorted(candidates, key=lambda each: (-each.score, each.parent, each.token))[:count]
 
-    def _final(self, beam: Beam) -> float:
+    def _may_improve(self, beam: Beam) -> bool:
+        """transformers' heuristic: go on until `width` finished beams all score as well as this one does now."""
+        return len(self._finished_scores) < self._width or self._penalized_score(beam) > self._finished_scores[-1]
+
+    def _penalized_score(self, beam: Beam) -> float:
         return float(beam.score / len(beam.tokens) ** self._length_penalty)
 
     def _finish(self, beam: Beam) -> None:
-        if not self._best or self._final(beam) > self._scores[0]:
-            self._best = beam
-        self._scores = sorted([*self._scores, self._final(beam)], reverse=True)[: self._width]
+        score = self._penalized_score(beam)
+        if not self._best_finished or score > self._finished_scores[0]:
+            self._best_finished = beam
+        self._finished_scores = sorted([*self._finished_scores, score], reverse=True)[: self._width]

@@ -1,4 +1,4 @@
-"""What a step costs, in units of a step of one row."""
+"""A model of how long a step takes, in units of a step of one token."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,17 @@ EARLY_TOKENS = 4
 
 @dataclass(frozen=True, slots=True)
 class TokenCost:
-    """The first few rows hide behind the wait for the weights. Later ones are bound by arithmetic."""
+    """What one more token adds to a step.
 
-    early: float = 1.0  # at 1, nothing is worth guessing
+    Up to `EARLY_TOKENS`, a step is bound by memory bandwidth, so tokens are cheap. Later ones are bound by compute.
+    """
+
+    early: float = 1.0  # at 1, no draft token is worth verifying
     late: float = 1.0
 
-    def of_step(self, rows: int) -> float:
-        return 1 + self.early * (min(rows, EARLY_TOKENS) - 1) + self.late * max(0, rows - EARLY_TOKENS)
+    def of_step(self, batch_tokens: int) -> float:
+        return 1 + self.early * (min(batch_tokens, EARLY_TOKENS) - 1) + self.late * max(0, batch_tokens - EARLY_TOKENS)
 
-    def of_next(self, rows: int) -> float:
-        return self.early if rows < EARLY_TOKENS else self.late
+    def of_next(self, batch_tokens: int) -> float:
+        """The cost of adding a token to a batch of this size."""
+        return self.early if batch_tokens < EARLY_TOKENS else self.late

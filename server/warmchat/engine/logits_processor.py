@@ -1,4 +1,4 @@
-"""What the engine is handed to bend a reply's choices."""
+"""The engine's view of a logits processor: penalties, biases and grammars."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,10 +7,10 @@ from warmchat.sampling.params import LogitsRow
 
 
 class LogitsProcessor(Protocol):
-    """Its answers depend on the reply that it is shown alone, so guesses, beams and recovery need no care."""
+    """Its results depend only on its arguments, so draft tokens, beams and resumed replies need no special care."""
 
     def apply(self, logits: LogitsRow, reply: Sequence[int]) -> LogitsRow:
-        """A changed copy of the logits that follow `reply`."""
+        """Process the logits that follow `reply`, without changing them in place."""
 
     def forced(self, reply: Sequence[int]) -> list[int]:
-        """The next tokens, as far as there is no choice."""
+        """The tokens that must come after `reply`, up to the first position that has a choice."""

@@ -68,7 +68,7 @@ class Engine:
             raise ValueError(f"a sequence of up to {max_length} tokens cannot fit a cache of {self.cache.capacity}")
         sequence = Sequence.from_request(request, self.runner.rope_variant(len(request.prompt) + len(request.replay)))
         # Started on the caller's thread, so that the disk is searched while the engine finishes its step.
-        disk_lookup = None if sequence.scoring else self.cache.look_for(sequence.tokens, sequence.cache_key)
+        disk_lookup = None if sequence.scoring else self.cache.find_on_disk(sequence.tokens, sequence.cache_key)
         self._post(partial(self._core.add, sequence, disk_lookup))
 
     def prefetch(self, prefetch: Prefetch) -> None:

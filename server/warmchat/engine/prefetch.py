@@ -1,8 +1,9 @@
-"""Work that nobody is waiting for yet: prompts that are likely to come. It gets only what turns leave over."""
+"""Read-ahead: prefills prompts that are likely to be sent, with only the time and memory that requests leave over."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from warmchat.cache.interface import Allocation, Cache, CacheKey
 from warmchat.engine.costs import TokenCost
@@ -10,131 +11,163 @@ from warmchat.engine.placeholders import PlaceholderEmbeddings, WakeWhenDone
 from warmchat.runners.interface import Runner, Segment
 from warmchat.sampling.params import LogitsRow
 
-MOST_READINGS = 256
-MOST_ANSWERS = 64
-BUSY_SHARE = 0.04  # of the engine's time, while replies are running
-LEAST_CREDIT = 3.0  # tokens; smaller chunks would spend it all on reading their history
+MAX_PREFETCHES = 256
+MAX_KEPT_LOGITS = 64
+BUSY_SHARE = 0.04  # of the engine's time, while sequences are decoding
+MIN_CREDIT = 3.0  # in tokens; smaller chunks would spend all their time attending to their history
 HISTORY_PER_TOKEN = 1000  # attending to this much history costs about as much as one more token
 
 
 @dataclass(slots=True, eq=False)
 class Prefetch:
     tokens: list[int]
-    cache_key: CacheKey
-    is_whole: bool = False  # it is a whole prompt, so its last logits are kept
+    cache_key: CacheKey  # the prefetcher sets the namespace
+    is_whole: bool = False  # a complete prompt and not just the start of one, so its last logits are kept
     placeholders: PlaceholderEmbeddings | None = None
 
-    # The reader's own.
+    # The prefetcher's state. Each list is None until that stage has started.
     computed: int = 0
-    lookups: list[Future[None]] | None = None
-    restoring: list[Future[bool]] | None = None
+    disk_lookups: list[Future[None]] | None = None
+    loads: list[Future[bool]] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class PrefetchChunk:
+    """A prefetch's part of one step."""
+
     prefetch: Prefetch
     allocation: Allocation
     segment: Segment
 
 
-class Prefetcher:
-    """It holds no lease between steps, so a turn never has to wait for its memory."""
+class _KeptLogits(NamedTuple):
+    prompt: list[int]
+    logits: LogitsRow
 
-    def __init__(self, runner: Runner, cache: Cache, token_cost: TokenCost, watch: WakeWhenDone) -> None:
-        self._runner, self._cache, self._token_cost, self._watch = runner, cache, token_cost, watch
-        self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # a turn that arrives waits for this many
+
+class Prefetcher:
+    """It holds no allocation between steps, so a request never has to wait for its memory."""
+
+    def __init__(self, runner: Runner, cache: Cache, token_cost: TokenCost, wake_when_done: WakeWhenDone) -> None:
+        self._runner, self._cache, self._token_cost, self._wake_when_done = runner, cache, token_cost, wake_when_done
+        self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # few, as a new request must wait for the step
         self.prefetches: dict[str, Prefetch] = {}  # by session, oldest first
-        self._answers: dict[str, tuple[list[int], LogitsRow]] = {}
-        self._credit = 0.0
+        self._kept_logits: dict[str, _KeptLogits] = {}  # likewise
+        self._credit = 0.0  # tokens that may be prefetched beside decodes, earned at `BUSY_SHARE`
 
     def add(self, prefetch: Prefetch) -> None:
-        """It replaces the session's last one."""
-        self.drop(session := prefetch.cache_key.session)
+        """It replaces the session's earlier prefetch."""
+        session = prefetch.cache_key.session
+        self.drop(session)
         self.prefetches[session] = prefetch
-        if len(self.prefetches) > MOST_READINGS:
+        if len(self.prefetches) > MAX_PREFETCHES:
             del self.prefetches[next(iter(self.prefetches))]
 
     def drop(self, session: str) -> None:
         self.prefetches.pop(session, None)
-        self._answers.pop(session, None)
+        self._kept_logits.pop(session, None)
 
     def take_logits(self, session: str, tokens: list[int]) -> LogitsRow | None:
-        """The logits that follow `tokens`, if those were read whole. The session's reading ends either way."""
-        read, logits = self._answers.get(session, (None, None))
+        """The logits after `tokens`, if just that prompt was prefetched whole. Drops the session's prefetch too."""
+        kept = self._kept_logits.get(session)
         self.drop(session)
-        return logits if read == tokens else None
+        return kept.logits if kept and kept.prompt == tokens else None
 
-    def schedule(self, rows: int, room: int) -> list[PrefetchChunk]:
-        """Chunks for a step in which turns have `rows`, with `room` for more. Each must go to `finish`."""
-        budget = float(min(self._idle_tokens, room))
-        if rows:
-            earned = BUSY_SHARE * self._token_cost.of_step(rows) / self._token_cost.late
-            self._credit = min(self._credit + earned, max(LEAST_CREDIT, min(budget, 2 * LEAST_CREDIT + earned)))
-            budget = min(self._credit, room) if self._credit >= LEAST_CREDIT else 0
+    def schedule(self, batch_tokens: int, room: int) -> list[PrefetchChunk]:
+        """Chunks for a step that has `batch_tokens` already and `room` for more. Pass each to `finish` afterwards."""
+        is_busy = batch_tokens > 0
+        budget = self._earn_credit(batch_tokens, room) if is_busy else min(self._idle_tokens, room)
         chunks = []
-        for prefetch in sorted(
-            self.prefetches.values(), key=lambda each: each.computed and len(each.tokens) - each.computed
-        ):
-            if self._is_restored(prefetch) and budget >= 1 and (chunk := self._chunk(prefetch, int(budget), rows)):
+        for prefetch in sorted(self.prefetches.values(), key=_priority):
+            if not self._restore(prefetch) or budget < 1:
+                continue
+            if chunk := self._next_chunk(prefetch, int(budget), is_busy):
                 chunks.append(chunk)
                 cost = len(chunk.segment.tokens) + chunk.segment.start / HISTORY_PER_TOKEN
                 budget -= cost
-                self._credit -= cost if rows else 0
+                if is_busy:
+                    self._credit -= cost
         return chunks
 
     def finish(self, chunk: PrefetchChunk, logits: Sequence[LogitsRow] | None) -> None:
-        """`logits` are None if the step failed."""
+        """`logits` is None if the step failed, and empty unless the chunk completes a whole prompt."""
         prefetch, session = chunk.prefetch, chunk.prefetch.cache_key.session
-        prefetch.computed = chunk.allocation.reused if logits is None else chunk.segment.end
+        failed = logits is None
+        prefetch.computed = chunk.allocation.reused if failed else chunk.segment.end
         self._cache.release(chunk.allocation, prefetch.tokens[: prefetch.computed])
-        if logits is None or prefetch.computed == len(prefetch.tokens):
+        if failed or prefetch.computed == len(prefetch.tokens):
             del self.prefetches[session]
         if logits:
-            self._answers[session] = (prefetch.tokens, logits[0].copy())
-            if len(self._answers) > MOST_ANSWERS:
-                del self._answers[next(iter(self._answers))]
+            self._kept_logits[session] = _KeptLogits(prefetch.tokens, logits[0].copy())
+            if len(self._kept_logits) > MAX_KEPT_LOGITS:
+                del self._kept_logits[next(iter(self._kept_logits))]
 
-    def _wanted(self, prefetch: Prefetch) -> tuple[list[int], CacheKey]:
-        """The cache never reuses a last token, so one is added where no logits are needed."""
+    def _earn_credit(self, batch_tokens: int, room: int) -> float:
+        """Add this step's share to the credit, and return how many tokens the step may prefetch."""
+        earned = BUSY_SHARE * self._token_cost.of_step(batch_tokens) / self._token_cost.late
+        max_credit = max(MIN_CREDIT, min(self._idle_tokens, room, 2 * MIN_CREDIT + earned))
+        self._credit = min(self._credit + earned, max_credit)
+        return min(self._credit, room) if self._credit >= MIN_CREDIT else 0
+
+    def _cache_query(self, prefetch: Prefetch) -> tuple[list[int], CacheKey]:
+        """The tokens and key to ask the cache with.
+
+        The cache never reuses a last token, as its logits are needed. The start of a prompt needs none, so it gets a
+        dummy token at its end. That also gives it the RoPE variant of the shortest prompt that can follow from it.
+        """
         tokens = prefetch.tokens if prefetch.is_whole else [*prefetch.tokens, 0]
         return tokens, replace(prefetch.cache_key, namespace=self._runner.rope_variant(len(tokens)))
 
-    def _is_restored(self, prefetch: Prefetch) -> bool:
-        if prefetch.lookups is None:
-            lookup = self._cache.look_for(*self._wanted(prefetch))
-            prefetch.lookups = [lookup] if lookup else []
-            self._watch(prefetch.lookups)
-        if not all(map(Future.done, prefetch.lookups)):
+    def _restore(self, prefetch: Prefetch) -> bool:
+        """Look its pages up on disk, then load them from lower tiers, without blocking. True once both are done."""
+        if prefetch.disk_lookups is None:
+            lookup = self._cache.find_on_disk(*self._cache_query(prefetch))
+            prefetch.disk_lookups = [lookup] if lookup else []
+            self._wake_when_done(prefetch.disk_lookups)
+        if not all(lookup.done() for lookup in prefetch.disk_lookups):
             return False
-        if prefetch.restoring is None:
-            self._watch(restoring := self._cache.restore(*self._wanted(prefetch)))
-            prefetch.restoring = restoring
-        if prefetch.restoring and all(load.done() for load in prefetch.restoring):
-            self._cache.poll()  # they may have finished since it was last tended, and would still hold their pages
-            prefetch.restoring = []
-        return not prefetch.restoring
+        if prefetch.loads is None:
+            prefetch.loads = self._cache.restore(*self._cache_query(prefetch))
+            self._wake_when_done(prefetch.loads)
+        if prefetch.loads and all(load.done() for load in prefetch.loads):
+            self._cache.poll()  # loads that have finished since the last poll still hold their pages
+            prefetch.loads = []
+        return not prefetch.loads
 
-    def _chunk(self, prefetch: Prefetch, most: int, rows: int) -> PrefetchChunk | None:
-        tokens, allocation = prefetch.tokens, self._cache.acquire(*self._wanted(prefetch))
-        # If what it had read is gone, memory is too short for it.
-        if allocation is None or not prefetch.computed <= allocation.reused < len(tokens):
-            if allocation:
-                self._cache.release(allocation, tokens[: allocation.reused])
-            del self.prefetches[prefetch.cache_key.session]
+    def _next_chunk(self, prefetch: Prefetch, max_tokens: int, is_busy: bool) -> PrefetchChunk | None:
+        """None if it cannot run in this step. If it never can, it is dropped as well."""
+        session, placeholders = prefetch.cache_key.session, prefetch.placeholders
+        allocation = self._cache.acquire(*self._cache_query(prefetch))
+        if allocation is None:
+            del self.prefetches[session]
             return None
-        own, placeholders = tokens[allocation.reused : allocation.reused + most], prefetch.placeholders
-        # Encoding an image is beyond any budget. It is begun only for someone who is typing, while no turn runs.
-        is_typed = prefetch.cache_key.purpose == "unsent"
-        if placeholders and not (own := own[: placeholders.ready(own, self._watch if is_typed and not rows else None)]):
-            self._cache.release(allocation, tokens[: allocation.reused])
-            if placeholders.failure or not is_typed:
-                del self.prefetches[prefetch.cache_key.session]
+        start = allocation.reused
+        was_evicted = start < prefetch.computed  # so memory is too short to keep what it computes
+        if was_evicted or start >= len(prefetch.tokens):
+            self._cache.release(allocation, prefetch.tokens[:start])
+            del self.prefetches[session]
             return None
-        logits = int(prefetch.is_whole and allocation.reused + len(own) == len(tokens))
-        own, embeddings = placeholders.resolve(own) if placeholders else (own, {})
-        rope_variant = allocation.cache_key.namespace
-        return PrefetchChunk(
-            prefetch,
-            allocation,
-            Segment(own, allocation.reused, allocation.pages, logits, rope_variant, embeddings=embeddings),
+        tokens = prefetch.tokens[start : start + max_tokens]
+        if placeholders:
+            # Encoding an image is beyond any budget. Start it only for a user who is typing, while the engine is idle.
+            is_typing = prefetch.cache_key.purpose == "unsent"
+            may_encode = is_typing and not is_busy
+            tokens = tokens[: placeholders.ready(tokens, self._wake_when_done if may_encode else None)]
+            if not tokens:
+                self._cache.release(allocation, prefetch.tokens[:start])
+                if placeholders.failure or not is_typing:
+                    del self.prefetches[session]
+                return None
+        logits = 1 if prefetch.is_whole and start + len(tokens) == len(prefetch.tokens) else 0
+        tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
+        segment = Segment(
+            tokens, start, allocation.pages, logits, allocation.cache_key.namespace, embeddings=embeddings
         )
+        return PrefetchChunk(prefetch, allocation, segment)
+
+
+def _priority(prefetch: Prefetch) -> int:
+    """Fewest remaining tokens first. A new prefetch goes before all, as most of it may be cached already."""
+    if not prefetch.computed:
+        return 0
+    return len(prefetch.tokens) - prefetch.computed

@@ -9,7 +9,7 @@ Reason = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass(slots=True)
 class StoppingCriterion:
-    """Belongs to one turn. Any thread may interrupt it, and the engine looks before every step."""
+    """Belongs to one reply. Any thread may interrupt it, and the engine checks before every step."""
 
     max_tokens: int
     end_tokens: Collection[int] = ()
@@ -19,6 +19,7 @@ class StoppingCriterion:
         self.interrupted = True
 
     def after(self, token: int, generated: int) -> Reason | None:
+        """Why the reply ends at `token`, if it does. `generated` includes that token."""
         if token in self.end_tokens:
             return "stop"
         return "length" if generated >= self.max_tokens else None

@@ -35,7 +35,7 @@ class Finder:
         """After a wait runs out there is none until that search is done, so a slow disk cannot slow replies."""
         return self._overdue is not None and not self._overdue.done()
 
-    def look_for(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+    def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         unknown = (link for link in self._links(tokens, cache_key) if not self._is_known(link[2]))
         first = list(itertools.islice(unknown, LEAST_PAGES))
         if len(first) < LEAST_PAGES or self._is_stuck:

@@ -1,47 +1,49 @@
-"""Guessed tokens, and how often a reply's guesses have been right."""
+"""Draft tokens, and how often a sequence's draft tokens have been accepted."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-PRIOR_WEIGHT = 3.0
-MEMORY = 0.97  # for each step; a kind that is no longer tried drifts back to its prior, and gets tried again
+PRIOR_WEIGHT = 3.0  # a kind's prior counts as this many observations
+DECAY = 0.97  # per step; a kind that is no longer proposed drifts back to its prior, and so is tried again
 
 
-class Kind(NamedTuple):
-    """Guesses that are about equally likely to be right."""
+class DraftKind(NamedTuple):
+    """A class of draft tokens that are about equally likely to be accepted."""
 
     name: str
-    prior: float
-    wider: "Kind | None" = None  # a kind that counts these too
+    prior: float  # the acceptance rate to assume before any are seen
+    parent: "DraftKind | None" = None  # a broader kind, whose rate includes these
 
 
 class DraftToken(NamedTuple):
     token: int
-    kind: Kind
-    chance: float  # if those before it are right
+    kind: DraftKind
+    chance: float  # of being accepted, given that those before it are
 
 
 @dataclass(slots=True)
 class AcceptanceRates:
-    _counts: dict[Kind, tuple[float, float]] = field(default_factory=dict)  # right, and tried
+    """A running estimate for each kind."""
 
-    def chance(self, kind: Kind) -> float:
-        right, tried = self._counts.get(kind, (0, 0))
-        return (right + PRIOR_WEIGHT * kind.prior) / (tried + PRIOR_WEIGHT)
+    _counts: dict[DraftKind, tuple[float, float]] = field(default_factory=dict)  # accepted, and tried
 
-    def note(self, kind: Kind, was_right: bool) -> None:
-        right, tried = self._counts.get(kind, (0, 0))
-        self._counts[kind] = (right + was_right, tried + 1)
-        if kind.wider:
-            self.note(kind.wider, was_right)
+    def chance(self, kind: DraftKind) -> float:
+        accepted, tried = self._counts.get(kind, (0, 0))
+        return (accepted + PRIOR_WEIGHT * kind.prior) / (tried + PRIOR_WEIGHT)
 
-    def age(self) -> None:
-        self._counts = {kind: (right * MEMORY, tried * MEMORY) for kind, (right, tried) in self._counts.items()}
+    def record(self, kind: DraftKind, is_match: bool) -> None:
+        accepted, tried = self._counts.get(kind, (0, 0))
+        self._counts[kind] = (accepted + int(is_match), tried + 1)
+        if kind.parent:
+            self.record(kind.parent, is_match)
+
+    def decay(self) -> None:
+        self._counts = {kind: (accepted * DECAY, tried * DECAY) for kind, (accepted, tried) in self._counts.items()}
 
 
 @dataclass(slots=True)
 class DraftState:
-    """One sequence's speculative decoding."""
+    """One sequence's state for speculative decoding."""
 
     tokens: list[DraftToken] = field(default_factory=list)  # proposed for the coming step
     scheduled: int = 0  # how many of those are in the batch

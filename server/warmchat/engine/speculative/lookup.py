@@ -1,43 +1,36 @@
-"""Guesses that a reply goes on as it did the last time that the conversation had the same few tokens."""
-
-from collections.abc import Sequence as Many
+"""Prompt lookup (n-gram) drafts: proposes what followed the last time that the sequence had its last few tokens."""
 
 from warmchat.engine.sequence import Sequence
-from warmchat.engine.speculative.draft_tokens import DraftToken, Kind
+from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
 from warmchat.engine.speculative.speculator import DraftBudget
 
-# How many tokens match, and how often the next one does too.
+# By the length of the matching n-gram. The prior is how often the token after such a match is right too.
 KINDS = {
-    length: Kind(f"lookup {length}", prior)
+    length: DraftKind(f"lookup {length}", prior)
     for length, prior in ((1, 0.15), (2, 0.3), (3, 0.45), (5, 0.6), (8, 0.75), (16, 0.88))
 }
 
 
 class Lookup:
-    def __init__(self, least_chance: float = 0.0) -> None:
-        """A first guess with less than `least_chance` is left to the next proposer."""
-        self._least_chance = least_chance
+    def __init__(self, min_chance: float = 0.0) -> None:
+        """If the first draft token's chance is below `min_chance`, the sequence is left to the next proposer."""
+        self._min_chance = min_chance
         self._texts: dict[Sequence, str] = {}  # one character for each token, as strings are searched in C
 
-    def propose(self, sequences: Many[Sequence], budget: DraftBudget) -> None:
+    def propose(self, sequences: list[Sequence], budget: DraftBudget) -> None:
         for sequence in sequences:
-            # Not in the server's own tokens: the count of guesses would tell a client what they are.
-            text = self._texts.get(sequence, "")
-            new = sequence.tokens[max(sequence.request.shared_length, sequence.request.hidden_length) + len(text) :]
-            text = self._texts[sequence] = text + "".join(map(chr, _plain(sequence, new)))
-            length, place = _longest_match(text)
-            if not length or sequence.draft.acceptance.chance(KINDS[length]) < self._least_chance:
+            draft, text = sequence.draft, self._update_text(sequence)
+            length, end = _longest_match(text)
+            if not length or draft.acceptance.chance(KINDS[length]) < self._min_chance:
                 continue
-            period, chance = text[place:], 1.0
-            while len(sequence.draft.tokens) < budget.most[sequence] and budget.is_worth(
-                chance, len(sequence.draft.tokens)
-            ):
-                count = len(sequence.draft.tokens)
+            continuation, chance = text[end:], 1.0
+            for count in range(budget.max_tokens[sequence]):
+                if not budget.is_worthwhile(chance, count):
+                    break
+                token = ord(continuation[count % len(continuation)])  # past its end, assume that it repeats
                 kind = KINDS[max(known for known in KINDS if known <= length + count)]
-                sequence.draft.tokens.append(
-                    DraftToken(ord(period[count % len(period)]), kind, sequence.draft.acceptance.chance(kind))
-                )
-                chance *= sequence.draft.tokens[-1].chance
+                draft.tokens.append(DraftToken(token, kind, draft.acceptance.chance(kind)))
+                chance *= draft.tokens[-1].chance
 
     def end(self, sequence: Sequence) -> None:
         self._texts.pop(sequence, None)
@@ -48,16 +41,24 @@ class Lookup:
     def close(self) -> None:
         self._texts.clear()
 
-
-def _plain(sequence: Sequence, tokens: list[int]) -> list[int]:
-    return list(map(sequence.request.placeholders.token, tokens)) if sequence.request.placeholders else tokens
+    def _update_text(self, sequence: Sequence) -> str:
+        """The server's own tokens are left out: the count of draft tokens in the usage would reveal them."""
+        request, text = sequence.request, self._texts.get(sequence, "")
+        new = sequence.tokens[max(request.shared_length, request.hidden_length) + len(text) :]
+        if request.placeholders:
+            new = [request.placeholders.token(token) for token in new]
+        text += "".join(map(chr, new))
+        self._texts[sequence] = text
+        return text
 
 
 def _longest_match(text: str) -> tuple[int, int]:
-    """How much of the text's end it has had before, and where the latest such match ends."""
+    """The longest length in `KINDS` for which the text's suffix occurs earlier, and where it last ends. Or zeros."""
     best, end = (0, 0), len(text) - 1
     for length in KINDS:
-        if (start := text.rfind(text[-length:], 0, end)) < 0 or length >= len(text):
+        start = text.rfind(text[-length:], 0, end)
+        if start < 0 or length >= len(text):
             break
-        best, end = (length, start + length), start + length
+        end = start + length  # a longer match cannot end any later
+        best = (length, end)
     return best
