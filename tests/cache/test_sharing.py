@@ -38,7 +38,7 @@ def replica(tmp_path):
 
 
 @pytest.mark.parametrize("session", ["s", NO_SESSION])
-def test_a_history_stays_warm_as_it_moves_to_and_fro(replica, session):
+def test_a_history_stays_warm_as_it_moves_between_replicas(replica, session):
     here, there = replica(), replica()
     for pool, length, reused in [(here, 14, 0), (there, 26, 14), (here, 39, 26), (there, 42, 39)]:
         assert pool.reused(text(0, length), session=session, shared_length=6) == reused
@@ -124,7 +124,7 @@ async def test_a_chat_completions_history_that_moves_is_restored(start_server, t
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > first["usage"]["total_tokens"] - PAGE
 
 
-async def test_a_running_reply_is_carried_on_from_the_kv_that_its_server_left(start_server, redis_server):
+async def test_a_running_reply_is_resumed_from_the_kv_that_its_server_left(start_server, redis_server):
     shared = {"disk_cache": "64MB", "redis_url": redis_server.url, "no_read_ahead": False}
     here, there = await start_server(Parrot(0.002), **shared), await start_server(**shared)
     wire = await Wire.open(here)

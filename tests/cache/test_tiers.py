@@ -44,7 +44,7 @@ def test_evicted_sessions_come_back_whole(on_disk, tier):
     assert [pool.reused(text(number, 20), session=str(number)) for number in range(10)] == [14] * 10
 
 
-def test_each_tier_keeps_to_its_budget_and_gives_up_the_oldest(on_disk, tmp_path):
+def test_each_tier_keeps_to_its_budget_and_evicts_the_oldest(on_disk, tmp_path):
     pool = on_disk(host=6, disk=16)
     for number in range(10):
         pool.reused(text(number), session=str(number))
@@ -63,17 +63,17 @@ def test_files_are_private_and_a_turns_old_last_page_does_not_pile_up(on_disk, t
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in [tmp_path / "kv", *tmp_path.glob("kv/**/*")])
 
 
-@pytest.mark.parametrize("harm", ["flip", "cut", "empty", "swap", "remove"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "empty", "swap", "remove"])
 @pytest.mark.parametrize("restart", [False, True])
-def test_a_damaged_file_is_discarded_and_recomputed(on_disk, tmp_path, harm, restart):
+def test_a_damaged_file_is_discarded_and_recomputed(on_disk, tmp_path, damage, restart):
     pool = on_disk(pages=4)
     pool.reused(text(0))
     pool.flush()
     paths = {node.depth: pool.files._path(node, "s") for node in pool.files.scan()}
     data = bytearray(paths[2].read_bytes())
     data[-1] ^= 1
-    paths[2].write_bytes({"flip": data, "cut": data[:-9], "swap": paths[1].read_bytes()}.get(harm, b""))
-    if harm == "remove":
+    paths[2].write_bytes({"flip": data, "cut": data[:-9], "swap": paths[1].read_bytes()}.get(damage, b""))
+    if damage == "remove":
         paths[2].unlink()
     pool = on_disk(pages=4) if restart else pool
     pool.reused(text(1, 16), session="other")
@@ -118,7 +118,7 @@ def test_deleting_a_session_catches_its_copies_in_flight(on_disk, tmp_path):
     assert pool.reused(text(0), session="new") == 0
 
 
-def test_a_last_page_that_is_taken_up_again_before_it_is_written_still_gets_to_disk(on_disk):
+def test_a_last_page_that_is_reused_before_it_is_written_still_gets_to_disk(on_disk):
     pool = on_disk()
     pool.reused(text(0))
     pool.end(pool.start([*text(0), 0]), text(0))
@@ -134,7 +134,7 @@ def test_the_pages_that_go_to_host_memory_are_those_that_will_be_evicted():
     assert pool.reused(text(1, 32), session="1") == 31
 
 
-def test_a_stuck_disk_holds_up_no_turn(on_disk):
+def test_a_stuck_disk_blocks_no_turn(on_disk):
     pool, stuck = on_disk(), threading.Event()
     pool.files.write = lambda *_: stuck.wait()
     assert [pool.reused(text(number), session=str(number)) for number in [*range(200), 0]] == [0] * 201

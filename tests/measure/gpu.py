@@ -140,7 +140,7 @@ class Trial:
             for _ in range(2):
                 first_token(self.tokens(scale.history), 0)
             driver.cache.forget("nobody").result()
-            assert not any(node.tokens == history[:32] for node in driver.cache._index.by_digest.values())
+            assert not any(node.tokens == history[:32] for node in driver.cache.device.index.by_digest.values())
             return first_token(history + self.tokens(1), scale.history)
 
         driver = engine(scale.sessions * (scale.session_history + scale.reply + 64) + scale.history)

@@ -249,8 +249,8 @@ async def test_a_deletion_reaches_a_replica_that_no_longer_has_the_session_open(
     await wire.turn("say hi")
     wire.drop()
     await until(lambda: not here.backend.sessions._open)
-    assert here.cache._pages and (await there.http.delete("/v1/sessions/s")).status_code == 204
-    await until(lambda: not here.cache._pages)
+    assert here.cache.device.contents and (await there.http.delete("/v1/sessions/s")).status_code == 204
+    await until(lambda: not here.cache.device.contents)
 
 
 async def test_responses_chain_and_fork_across_replicas(replica):

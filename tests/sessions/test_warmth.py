@@ -180,7 +180,7 @@ async def test_a_deletion_on_another_server_empties_this_ones_cache_too(start_wa
     await wire.turn("x" * 100)
     await there.http.delete("/v1/sessions/s")
     assert (await wire.closed()).code == 4404
-    await until(lambda: not here.cache.tiers.index.by_digest and not here.cache._index.by_digest)
+    await until(lambda: not here.cache.tiers.index.by_digest and not here.cache.device.index.by_digest)
 
 
 async def test_a_stop_string_early_in_an_accepted_block_ends_text_scores_and_usage_there(start_warm):

@@ -21,8 +21,9 @@ class Pool:
         self.files = PageFiles(folder, identity, self.memory.page_bytes) if folder else None
         self.cache.add_tiers(host, self.files, disk, pages * PAGE)
 
-    def start(self, tokens, salt=b"a", session="s", **claimed):
-        cache_key = CacheKey(salt, session, **claimed)
+    def start(self, tokens, salt=b"a", session="s", **key_fields):
+        """Restore and acquire as the scheduler does, and write the KV that was not reused."""
+        cache_key = CacheKey(salt, session, **key_fields)
         wait(filter(None, [self.cache.find_on_disk(tokens, cache_key)]))
         wait(self.cache.restore(tokens, cache_key))
         self.cache.poll()
@@ -34,16 +35,18 @@ class Pool:
         return allocation
 
     def end(self, allocation, tokens):
+        """Check the KV of every token, and release it."""
         for position in range(len(tokens)):
             assert self.memory.pool[allocation.pages[position // PAGE], position % PAGE] == kv_of(
                 tokens, position, allocation.cache_key
             )
         self.cache.release(allocation, tokens)
 
-    def reused(self, tokens, **names):
-        allocation = self.start(list(tokens), **names)
+    def reused(self, tokens, **key_fields):
+        allocation = self.start(list(tokens), **key_fields)
         self.end(allocation, list(tokens))
         return allocation.reused
 
     def flush(self):
+        """Wait for all pending copies, as deleting any session does."""
         self.cache.forget("nobody").result()

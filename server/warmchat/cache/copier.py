@@ -1,4 +1,4 @@
-"""The thread that copies pages out of the pool and looks after their files, strictly in order."""
+"""The thread that copies pages out of the pool and writes their files. It runs jobs strictly in order."""
 
 import logging
 import threading
@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
 
-DELAY_SECONDS = 0.5  # lets a follow-up that comes at once have the cores, and replace a page before it is written
-PATIENCE_SECONDS = 0.25
+# Each job waits this long, so that an immediate follow-up has the cores, and replaces a page before it is written.
+DELAY_SECONDS = 0.5
+MAX_WAIT_SECONDS = 0.25
 
 Result = TypeVar("Result")
 
@@ -21,11 +22,11 @@ class Copier:
         self._jobs: SimpleQueue[tuple[float, Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._hurried = threading.Condition()
         self._hurried_at = 0.0
-        self._overdue: Future[Any] | None = None
+        self._timed_out: Future[Any] | None = None
         self._thread: threading.Thread | None = None
 
     def submit(self, job: Callable[[], Result]) -> Future[Result | None]:
-        """A job that fails gives None."""
+        """If the job raises, its result is None."""
         if not self._thread:
             self._thread = threading.Thread(target=self._run, name="kv-out", daemon=True)
             self._thread.start()
@@ -34,16 +35,19 @@ class Copier:
         return future
 
     def hurry(self) -> None:
-        """Do the jobs submitted so far without delay."""
+        """Skip the delay for the jobs submitted so far."""
         with self._hurried:
             self._hurried_at = time.monotonic()
             self._hurried.notify()
 
     def wait_for(self, future: Future[Any]) -> None:
-        """After a wait runs out there is none until that job is done, so a slow disk cannot slow replies."""
-        if not future.done() and (self._overdue is None or self._overdue.done()):
-            self.hurry()
-            self._overdue = future if wait([future], PATIENCE_SECONDS).not_done else None
+        """Wait briefly. After a timeout, never wait until that job is done, so that a slow disk cannot slow replies."""
+        is_stuck = self._timed_out is not None and not self._timed_out.done()
+        if future.done() or is_stuck:
+            return
+        self.hurry()
+        if wait([future], MAX_WAIT_SECONDS).not_done:
+            self._timed_out = future
 
     def close(self, seconds: float) -> None:
         if self._thread:
@@ -52,7 +56,7 @@ class Copier:
             self._thread.join(seconds)
 
     def _run(self) -> None:
-        failing = False
+        has_warned = False
         while item := self._jobs.get():
             submitted, job, future = item
             with self._hurried:
@@ -61,7 +65,7 @@ class Copier:
             try:
                 result = job()
             except Exception as error:
-                if not failing:
+                if not has_warned:
                     log.warning("Could not keep a copy of the KV cache: %s", error)
-                result, failing = None, True
+                result, has_warned = None, True
             future.set_result(result)

@@ -1,4 +1,4 @@
-"""What the scheduler asks of a KV cache. One thread makes all calls but `find_on_disk`, between steps."""
+"""What the scheduler asks of a KV cache. The engine's thread makes every call but `find_on_disk`, between steps."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from warmchat.cache.disk.files import PageFiles
 
-NO_SESSION = ""  # KV that no session's deletion frees. It expires instead.
-NO_SALT = b""  # the salt of the server's own tokens
+NO_SESSION = ""  # for KV that belongs to no session, so that it expires and is never deleted with one
+NO_SALT = b""  # for the server's own tokens, whose KV every identity shares
 
-# Unsent KV is only ever seen by its own session, and stays on the device. Spare work evicts no attached session.
+# Why KV is computed:
+# - turn: for a request.
+# - unsent: a prefetch of text that is being typed. Only its own session can reuse it, and it stays on the device.
+# - background: any other prefetch. It never evicts the KV of an attached session (one with a connected client).
 Purpose = Literal["turn", "unsent", "background"]
 Tier = Literal["device", "host", "disk"]
 Bytes = NDArray[np.uint8]
@@ -22,11 +25,11 @@ Bytes = NDArray[np.uint8]
 
 @dataclass(frozen=True, slots=True)
 class CacheKey:
-    """Whose tokens these are."""
+    """What decides, besides its tokens, which cached KV a sequence may reuse."""
 
-    salt: bytes  # only claims with the same one share KV
-    session: str  # fit to be a folder's name
-    shared_length: int = 0  # leading tokens that are the server's own, whose KV everyone shares
+    salt: bytes  # one for each identity; past `shared_length`, only keys with the same salt share KV
+    session: str  # must be safe as a folder's name
+    shared_length: int = 0  # leading tokens that are the server's own (its system prompt), and so are not salted
     purpose: Purpose = "turn"
     # The same tokens have different KV in different namespaces, so nothing is reused across them: not even the pages
     # that the salt leaves out. The engine puts the RoPE variant here.
@@ -35,11 +38,11 @@ class CacheKey:
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """A running sequence's hold on KV memory."""
+    """The KV memory that a running sequence holds."""
 
     cache_key: CacheKey
     pages: list[int]
-    reused: int  # leading tokens that already had KV when the lease was made
+    reused: int  # leading tokens that already had KV when it was acquired
 
 
 class Capabilities(NamedTuple):
@@ -50,7 +53,7 @@ class Capabilities(NamedTuple):
 
 
 class TierUse(NamedTuple):
-    """In pages."""
+    """One tier's figures, all in pages."""
 
     tier: Tier
     pages: int
@@ -62,7 +65,7 @@ class PageMemory(Protocol):
     """A runner's pool. `export` and `load` are called from other threads, on pages that no step is writing."""
 
     page_size: int  # in tokens
-    layout: str  # changes whenever the same tokens might give other bytes
+    layout: str  # names the format; it must change whenever the same tokens might give other bytes
 
     @property
     def page_bytes(self) -> int: ...
@@ -88,7 +91,7 @@ class Cache(Protocol):
 
     @property
     def allocated(self) -> int:
-        """Tokens of room that running sequences hold."""
+        """The memory that running sequences hold, in tokens."""
 
     @property
     def is_restoring(self) -> bool: ...
@@ -97,10 +100,13 @@ class Cache(Protocol):
         """Empty for a cache that has no pages."""
 
     def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
-        """Start to find what other replicas have left of `tokens`, if that is worth a wait. `restore` then knows it."""
+        """Start to look for pages of `tokens` that other replicas have written. None if that is not worth a wait.
+
+        Call `restore` once the future is done.
+        """
 
     def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
-        """Start to bring back what lower tiers have of `tokens`. Call `acquire` once the results are done."""
+        """Start to load the pages of `tokens` from lower tiers. Call `acquire` once the futures are done."""
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
         """Make room for all of `tokens`, evicting idle KV, or return None if running sequences hold too much.
@@ -109,31 +115,35 @@ class Cache(Protocol):
         """
 
     def grow(self, allocation: Allocation, length: int) -> bool:
-        """Make room for `length` tokens, if there is any."""
+        """Make room for `length` tokens. Return False if running sequences hold too much."""
 
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
-        """Another lease with the KV of all `length` tokens of this one and room for one more, if that fits."""
+        """A new allocation with the KV of this one's `length` tokens and room for one more, if that fits."""
 
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
-        """End the lease. The KV of the `computed` tokens stays warm until its room is needed."""
+        """End the allocation. The KV of the `computed` tokens stays cached until its memory is needed."""
 
     def set_attached(self, session: str, attached: bool) -> None:
-        """An attached session is evicted last. Its unsent pages go when it is no longer one."""
+        """An attached session's KV is evicted last. Detaching drops its unsent pages."""
 
     def forget(self, session: str) -> Future[None]:
-        """Drop the KV that only this session used, in every tier. It must hold no lease."""
+        """Drop the KV that only this session used, in every tier. The session must hold no allocation."""
 
     def free_idle(self) -> bool:
         """Give idle KV's memory back to the device, and say whether there was any to give."""
 
     def poll(self) -> None:
-        """Take in finished copies and drop what has expired. Call it before each step."""
+        """Complete the restores that have loaded, and drop expired pages. Call it before each step."""
 
     def clear(self) -> None:
-        """Drop all leases, and all KV on the device."""
+        """Drop all allocations, and all KV on the device."""
 
     def close(self) -> None: ...
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """How many leading tokens are equal."""
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))

@@ -1,4 +1,4 @@
-"""Finds pages by the tokens that lead up to and fill them."""
+"""The prefix index: finds a page by its own tokens and all those before it, through a chain of hashes."""
 
 import bisect
 import hashlib
@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from warmchat.cache.interface import NO_SESSION, CacheKey, common_prefix
 
@@ -20,65 +20,84 @@ def root_digest(cache_key: CacheKey) -> bytes:
     return cache_key.namespace.to_bytes(16, "little")
 
 
-def chain(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """A page's digest. The salt is mixed in on the way, so equal digests mean equal KV and the same owner."""
+def page_digest(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Equal digests mean equal KV and, past the shared tokens, the same salt."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
-def parent_for(cache_key: CacheKey, previous: bytes, depth: int, page_size: int) -> bytes:
-    """The salt comes in at the first page that is not wholly the server's own."""
+def salted_parent(cache_key: CacheKey, previous: bytes, depth: int, page_size: int) -> bytes:
+    """The parent digest of the page at `depth`: the previous page's, salted at the first page not wholly shared."""
     if cache_key.salt and depth == cache_key.shared_length // page_size:
         return hashlib.blake2b(previous + cache_key.salt, digest_size=16, person=b"salt").digest()
     return previous
 
 
+def page_session(cache_key: CacheKey, depth: int, page_size: int) -> str:
+    """The session that the page at `depth` is kept for. A wholly shared page belongs to none."""
+    return NO_SESSION if depth < cache_key.shared_length // page_size else cache_key.session
+
+
 @dataclass(slots=True, eq=False)
 class Node:
-    """A page's worth of KV, wherever it is."""
+    """One page of KV, in any tier."""
 
     parent: bytes
-    tokens: list[int]  # fewer than a page's worth at the end of a sequence
+    tokens: list[int]  # fewer than a full page at the end of a sequence
     digest: bytes
-    depth: int  # pages before it
+    depth: int  # how many pages come before it
     sessions: set[str] = field(default_factory=set)  # those that have used it
-    used: float = field(default_factory=time.time)
+    last_used: float = field(default_factory=time.time)
 
     def has_expired(self, now: float) -> bool:
-        return now - self.used > (LIFETIME_WITHOUT_SESSION if self.sessions == {NO_SESSION} else LIFETIME)
+        return now - self.last_used > (LIFETIME_WITHOUT_SESSION if self.sessions == {NO_SESSION} else LIFETIME)
 
 
-Kind = TypeVar("Kind", bound=Node)
+NodeT = TypeVar("NodeT", bound=Node)
 BY_TOKENS = attrgetter("tokens")
 
 
-class PrefixIndex(Generic[Kind]):
+class Match(NamedTuple, Generic[NodeT]):
+    node: NodeT
+    length: int  # how many of its leading tokens match
+
+
+class PrefixIndex(Generic[NodeT]):
     def __init__(self) -> None:
-        self.by_digest: dict[bytes, Kind] = {}
-        self._children: dict[bytes, list[Kind]] = {}  # sorted, so the nearest to any tokens is a neighbour
+        self.by_digest: dict[bytes, NodeT] = {}
+        # By parent digest. Sorted by tokens, so the best match for any tokens is next to where they would go.
+        self._children: dict[bytes, list[NodeT]] = {}
 
-    def nearest(self, parent: bytes, tokens: list[int]) -> tuple[Kind | None, int]:
-        """The page after `parent` that shares the most leading `tokens`, and how many it shares."""
+    def nodes(self) -> list[NodeT]:
+        """A copy, so the caller may remove nodes while it iterates."""
+        return list(self.by_digest.values())
+
+    def best_match(self, parent: bytes, tokens: list[int]) -> Match[NodeT] | None:
+        """The child of `parent` that shares the most leading `tokens`, if one shares any."""
         children = self._children.get(parent, [])
-        place = bisect.bisect_left(children, tokens, key=BY_TOKENS)
-        best, shared = None, 0
-        for node in children[max(0, place - 1) : place + 1]:
-            if (length := common_prefix(node.tokens, tokens)) > shared:
-                best, shared = node, length
-        return best, shared
+        position = bisect.bisect_left(children, tokens, key=BY_TOKENS)
+        best, best_length = None, 0
+        for node in children[max(0, position - 1) : position + 1]:
+            length = common_prefix(node.tokens, tokens)
+            if length > best_length:
+                best, best_length = Match(node, length), length
+        return best
 
-    def outgrown_by(self, node: Node) -> Kind | None:
-        """A shorter page that `node` begins with, and that no other session has used."""
+    def superseded_by(self, node: Node) -> NodeT | None:
+        """A partial page whose tokens `node` begins with, and that no other session has used."""
         children = self._children.get(node.parent, [])
-        place = bisect.bisect_left(children, node.tokens, key=BY_TOKENS)
-        if place and (before := children[place - 1]).sessions <= node.sessions:
-            return before if node.tokens[: len(before.tokens)] == before.tokens else None
+        position = bisect.bisect_left(children, node.tokens, key=BY_TOKENS)
+        if position == 0:
+            return None
+        shorter = children[position - 1]
+        if shorter.sessions <= node.sessions and node.tokens[: len(shorter.tokens)] == shorter.tokens:
+            return shorter
         return None
 
-    def add(self, node: Kind) -> None:
+    def add(self, node: NodeT) -> None:
         self.by_digest[node.digest] = node
         bisect.insort(self._children.setdefault(node.parent, []), node, key=BY_TOKENS)
 
-    def remove(self, node: Kind) -> None:
+    def remove(self, node: NodeT) -> None:
         del self.by_digest[node.digest]
         siblings = self._children[node.parent]
         del siblings[bisect.bisect_left(siblings, node.tokens, key=BY_TOKENS)]
@@ -86,23 +105,25 @@ class PrefixIndex(Generic[Kind]):
             del self._children[node.parent]
 
 
-def follow(
-    indexes: Sequence[PrefixIndex[Kind]], tokens: Sequence[int], cache_key: CacheKey, page_size: int
-) -> Iterator[tuple[Kind, int]]:
-    """The pages that begin `tokens`, with how many of them each holds. Where they tie, the earlier index wins."""
+def match_prefix(
+    indexes: Sequence[PrefixIndex[NodeT]], tokens: Sequence[int], cache_key: CacheKey, page_size: int
+) -> Iterator[Match[NodeT]]:
+    """The cached pages that `tokens` begin with. Only the last may be partial. In a tie, the earlier index wins."""
     previous = root_digest(cache_key)
     for depth, start in enumerate(range(0, len(tokens), page_size)):
-        own, parent = list(tokens[start : start + page_size]), parent_for(cache_key, previous, depth, page_size)
-        digest = chain(parent, own)
-        whole = next((index.by_digest[digest] for index in indexes if digest in index.by_digest), None)
-        if whole and len(own) == page_size:
-            yield whole, page_size
+        page_tokens = list(tokens[start : start + page_size])
+        parent = salted_parent(cache_key, previous, depth, page_size)
+        digest = page_digest(parent, page_tokens)
+        node = next((index.by_digest[digest] for index in indexes if digest in index.by_digest), None)
+        if node and len(page_tokens) == page_size:
+            yield Match(node, page_size)
             previous = digest
             continue
-        found = [index.nearest(parent, own) for index in indexes]
-        if parent != previous:  # the end of the server's own tokens, and never more
-            found += [index.nearest(previous, own[: cache_key.shared_length % page_size]) for index in indexes]
-        node, count = max(found, key=lambda match: match[1])
-        if node:
-            yield node, count
+        candidates = [index.best_match(parent, page_tokens) for index in indexes]
+        if parent != previous:
+            # The salt starts at this page. An unsalted page may still supply its shared tokens, but never more.
+            shared_tokens = page_tokens[: cache_key.shared_length % page_size]
+            candidates += [index.best_match(previous, shared_tokens) for index in indexes]
+        if matches := [match for match in candidates if match]:
+            yield max(matches, key=attrgetter("length"))
         return

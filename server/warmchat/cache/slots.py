@@ -1,6 +1,6 @@
-"""The cache for runners whose state cannot be paged: one slot for each session, whose number is its lease's page.
+"""The cache for runners whose state cannot be paged: one slot for each session.
 
-It has no lower tiers, and sessions share nothing.
+An allocation's only page is its slot's number. There are no lower tiers, and sessions share nothing.
 """
 
 import itertools
@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, Capabilities, TierUse, common_prefix
 
-NAMELESS = "#"  # begins the name of an idle slot that has no session
+SESSIONLESS_PREFIX = "#"  # begins the name of an idle slot that has no session
 
 
 @dataclass(frozen=True, slots=True)
-class _Idle:
+class _IdleSlot:
     slot: int
     cache_key: CacheKey
     tokens: Sequence[int]
@@ -32,15 +32,15 @@ class SlotCache:
     def __init__(
         self, tokens: int, overhead: int, rewind: Callable[[int, int], int], clone: Callable[[int, int], None]
     ) -> None:
-        """A slot costs its tokens plus `overhead`.
+        """`tokens` is the budget for all slots. Each costs its length plus `overhead`, its fixed state in tokens.
 
         `rewind(slot, length)` cuts a slot to at most `length` tokens and returns how many are left. At 0 it is freed.
         `clone(source, target)` copies a slot.
         """
         self.capacity = max(0, tokens - overhead)
-        self._room, self._overhead, self._rewind, self._clone = tokens, overhead, rewind, clone
-        self._idle: dict[str, _Idle] = {}  # by session, least recently used first
-        self._running: dict[int, int] = {}  # each slot's cost
+        self._budget, self._overhead, self._rewind, self._clone = tokens, overhead, rewind, clone
+        self._idle: dict[str, _IdleSlot] = {}  # by session, least recently used first
+        self._running: dict[int, int] = {}  # the cost of each slot that is allocated
         self._attached: set[str] = set()
         self._slots = itertools.count()
 
@@ -61,11 +61,12 @@ class SlotCache:
         return []
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
-        spared = self._attached - {cache_key.session} if cache_key.purpose == "background" else set()
-        kept = sum(self._cost(idle) for session, idle in self._idle.items() if session in spared)
-        if self.allocated + kept + len(tokens) + self._overhead > self._room:
+        protected = self._attached - {cache_key.session} if cache_key.purpose == "background" else set()
+        kept = sum(self._cost(idle) for session, idle in self._idle.items() if session in protected)
+        if self.allocated + kept + len(tokens) + self._overhead > self._budget:
             return None
-        if idle := self._idle.pop(cache_key.session or self._nearest(tokens, cache_key), None):
+        name = cache_key.session or self._best_sessionless_slot(tokens, cache_key)
+        if idle := self._idle.pop(name, None):
             shared = common_prefix(idle.tokens, tokens[:-1]) if idle.is_usable_by(cache_key) else 0
             allocation = Allocation(cache_key, [idle.slot], self._rewind(idle.slot, shared))
         else:
@@ -75,33 +76,37 @@ class SlotCache:
 
     def grow(self, allocation: Allocation, length: int) -> bool:
         slot, cost = allocation.pages[0], length + self._overhead
-        spare = self._room - self.allocated + self._running.get(slot, 0) - cost
-        if spare < 0:
+        free = self._budget - self.allocated + self._running.get(slot, 0) - cost
+        if free < 0:
             return False
         self._running[slot] = cost
-        spare -= sum(map(self._cost, self._idle.values()))
-        while spare < 0:
-            session = min(self._idle, key=self._attached.__contains__)
-            spare += self._cost(self._idle[session])
-            self._evict(session)
+        free -= sum(map(self._cost, self._idle.values()))
+        while free < 0:
+            name = self._eviction_order()[0]
+            free += self._cost(self._idle[name])
+            self._evict(name)
         return True
 
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
-        twin = Allocation(allocation.cache_key, [next(self._slots)], allocation.reused)
-        if not self.grow(twin, length + 1):
+        forked = Allocation(allocation.cache_key, [next(self._slots)], allocation.reused)
+        if not self.grow(forked, length + 1):
             return None
-        self._clone(allocation.pages[0], twin.pages[0])
-        return twin
+        self._clone(allocation.pages[0], forked.pages[0])
+        return forked
 
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         slot = allocation.pages.pop()
         del self._running[slot]
-        self._evict(name := allocation.cache_key.session or f"{NAMELESS}{slot}")
+        name = allocation.cache_key.session or f"{SESSIONLESS_PREFIX}{slot}"
+        self._evict(name)
         if kept := self._rewind(slot, len(computed)):
-            self._idle[name] = _Idle(slot, allocation.cache_key, computed[:kept])
+            self._idle[name] = _IdleSlot(slot, allocation.cache_key, computed[:kept])
 
     def set_attached(self, session: str, attached: bool) -> None:
-        (self._attached.add if attached else self._attached.discard)(session)
+        if attached:
+            self._attached.add(session)
+        else:
+            self._attached.discard(session)
 
     def forget(self, session: str) -> Future[None]:
         self._evict(session)
@@ -110,9 +115,9 @@ class SlotCache:
         return done
 
     def free_idle(self) -> bool:
-        older_half = sorted(self._idle, key=self._attached.__contains__)[: (len(self._idle) + 1) // 2]
-        for session in older_half:
-            self._evict(session)
+        older_half = self._eviction_order()[: (len(self._idle) + 1) // 2]
+        for name in older_half:
+            self._evict(name)
         return bool(older_half)
 
     def poll(self) -> None:
@@ -126,20 +131,26 @@ class SlotCache:
     def close(self) -> None:
         pass
 
-    def _nearest(self, tokens: Sequence[int], cache_key: CacheKey) -> str:
-        """The idle slot without a session that `tokens` go on from. One that they would mostly undo is left alone."""
-        own = {
-            name: idle
-            for name, idle in self._idle.items()
-            if name.startswith(NAMELESS) and idle.is_usable_by(cache_key)
-        }
-        shared = {name: common_prefix(idle.tokens, tokens) for name, idle in own.items()}
-        worthwhile = (name for name, idle in own.items() if 2 * shared[name] >= len(idle.tokens))
-        return max(worthwhile, key=shared.__getitem__, default=NO_SESSION)
+    def _best_sessionless_slot(self, tokens: Sequence[int], cache_key: CacheKey) -> str:
+        """The name of the one that shares the longest prefix with `tokens`, or `NO_SESSION`, which names no slot.
 
-    def _cost(self, idle: _Idle) -> int:
+        A slot that would lose more than half of its tokens is left alone, as it is probably another conversation's.
+        """
+        shared = {}
+        for name, idle in self._idle.items():
+            if name.startswith(SESSIONLESS_PREFIX) and idle.is_usable_by(cache_key):
+                length = common_prefix(idle.tokens, tokens)
+                if 2 * length >= len(idle.tokens):
+                    shared[name] = length
+        return max(shared, key=lambda name: shared[name], default=NO_SESSION)
+
+    def _eviction_order(self) -> list[str]:
+        """The idle slots' names, least recently used first, with those of attached sessions last."""
+        return sorted(self._idle, key=lambda name: name in self._attached)
+
+    def _cost(self, idle: _IdleSlot) -> int:
         return len(idle.tokens) + self._overhead
 
-    def _evict(self, session: str) -> None:
-        if idle := self._idle.pop(session, None):
+    def _evict(self, name: str) -> None:
+        if idle := self._idle.pop(name, None):
             self._rewind(idle.slot, 0)

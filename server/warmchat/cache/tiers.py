@@ -1,8 +1,9 @@
-"""Copies of pages in host memory and on disk.
+"""The lower tiers: copies of pages in host memory and on disk.
 
 A page is written to disk as soon as it is idle, so that it survives a kill, and to host memory when it nears eviction.
-The books here count a copy from the moment it is asked for. If it then fails, so does its load, and it is computed.
-The same holds for a file that another replica has removed, and a page in use whose file has gone is written again.
+
+A copy is recorded from the moment that it is requested. If the copy then fails, so does its load, and the KV is
+recomputed. The same happens if another replica has removed a file. A page in use whose file has gone is written again.
 """
 
 import logging
@@ -11,43 +12,28 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from warmchat.cache.copier import Copier
-from warmchat.cache.disk.files import Filed, PageFiles
-from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory, Tier
+from warmchat.cache.device import DevicePage
+from warmchat.cache.disk.files import DiskPage, PageFiles
+from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory
+from warmchat.cache.lru import LruOrder
 from warmchat.cache.prefix import Node, PrefixIndex
-from warmchat.cache.recency import Recency
 
 log = logging.getLogger(__name__)
 
-LOADERS = 2
-FLUSH_SECONDS = 3.0
+LOADER_THREADS = 2
+FLUSH_SECONDS = 3.0  # how long closing waits for pending writes
 RENEW_SECONDS = 60  # a page in use has its file checked and stamped at most this often
 
 
 @dataclass(slots=True, eq=False)
-class Resident(Node):
-    """KV on the device."""
+class OffloadedPage(DiskPage):
+    """A page of KV in host memory, on disk, or both."""
 
-    page: int = -1
-    origin: Tier = "device"  # where it was restored from, until a turn has used it
-    live: bool = True  # made False before anything else is written to the page
-    loading: Future[bool] | None = None
-    copying: Future[Any] | None = None  # the last copy that was asked for
-
-    @property
-    def ready(self) -> bool:
-        return self.loading is None or (self.loading.done() and self.loading.result())
-
-
-@dataclass(slots=True, eq=False)
-class Offloaded(Filed):
-    """KV in host memory, on disk, or both."""
-
-    in_host: Future[Bytes | None] | None = None
-    source: Resident | None = None  # the page that is yet to be written to disk
-    renewed: float = 0.0  # when its file was last due to be written or stamped
+    host_copy: Future[Bytes | None] | None = None
+    write_from: DevicePage | None = None  # set until its file has been written
+    last_renewed: float = 0.0  # when a write or a stamp of its file was last requested
 
 
 class Tiers:
@@ -59,154 +45,188 @@ class Tiers:
         files: PageFiles | None = None,
         disk_pages: int = 0,
     ) -> None:
-        self._memory, self._files = memory, files
-        self.host_pages, self.disk_pages = host_pages, disk_pages if files else 0
-        self.index: PrefixIndex[Offloaded] = PrefixIndex()
-        self.host: Recency[Offloaded] = Recency(lambda offloaded: not attached.isdisjoint(offloaded.sessions))
-        self.disk: Recency[Offloaded] = Recency(self.host.spared)
+        """`attached` is the cache's live set of attached sessions. Pages that are in `files` already are adopted."""
+        self._memory, self._attached, self._files = memory, attached, files
+        self.host_pages = host_pages
+        self.disk_pages = disk_pages if files else 0
+        self.index: PrefixIndex[OffloadedPage] = PrefixIndex()
+        self.host = LruOrder(self._is_protected)
+        self.disk = LruOrder(self._is_protected)
         self._copier = Copier()
-        self._loaders = ThreadPoolExecutor(LOADERS, "kv-in")
-        self.adopt(files.scan() if files else ())
+        self._loaders = ThreadPoolExecutor(LOADER_THREADS, "kv-in")
+        if files:
+            self.adopt(files.scan())
 
-    def adopt(self, pages: Iterable[Filed]) -> None:
-        """Count these files against the budget, the first of them to be evicted first."""
+    def adopt(self, pages: Iterable[DiskPage]) -> None:
+        """Add existing files to the disk tier and its budget. The first of them is evicted first."""
         for page in pages:
             if page.digest not in self.index.by_digest:
-                self.disk.touch(offloaded := self._offloaded(page))
-                offloaded.used, offloaded.stamp = page.used, page.stamp
-        self._fit()
+                offloaded = self._record(page)
+                offloaded.last_used, offloaded.stamp = page.last_used, page.stamp
+                self.disk.touch(offloaded)
+        self._evict_over_budget()
 
-    def keep(self, chain: Sequence[Resident], session: str) -> None:
-        """A sequence of this session has just used these pages."""
-        unwritten, due, now = [], [], time.time()
-        for resident in reversed(chain):  # so that a page is evicted before those that lead to it
-            if not (self.disk_pages or resident.digest in self.index.by_digest):
+    def write_through(self, nodes: Sequence[DevicePage], session: str) -> None:
+        """A sequence of `session` has just used these pages. Mark their copies as used, and write missing files."""
+        to_write, to_renew, now = [], [], time.time()
+        for node in reversed(nodes):  # so that a page is evicted before the pages that lead to it
+            if not self.disk_pages and node.digest not in self.index.by_digest:
                 continue
-            offloaded = self._offloaded(resident)
+            offloaded = self._record(node)
             if offloaded in self.host:
                 self.host.touch(offloaded)
-            if self.disk_pages and (offloaded not in self.disk or offloaded.source not in (None, resident)):
-                unwritten.append((resident, offloaded))
-                offloaded.source, offloaded.renewed = resident, now
-            elif self.disk_pages and now - offloaded.renewed > RENEW_SECONDS:
-                due.append((resident, offloaded, tuple(offloaded.sessions)))
-                offloaded.renewed = now
-            if self.disk_pages:
-                self.disk.touch(offloaded)
-        self._fit()
-        for resident, offloaded in reversed(unwritten):
-            resident.copying = self._copier.submit(partial(self._write, resident, offloaded, tuple(offloaded.sessions)))
-        for resident, offloaded, sessions in reversed(due):
+            if not self.disk_pages:
+                continue
+            # A pending write from an earlier device page with this KV would fail, as that page is no longer valid.
+            has_stale_write = offloaded.write_from is not None and offloaded.write_from is not node
+            if offloaded not in self.disk or has_stale_write:
+                to_write.append((node, offloaded))
+                offloaded.write_from, offloaded.last_renewed = node, now
+            elif now - offloaded.last_renewed > RENEW_SECONDS:
+                to_renew.append((node, offloaded, tuple(offloaded.sessions)))
+                offloaded.last_renewed = now
+            self.disk.touch(offloaded)
+        self._evict_over_budget()
+        for node, offloaded in reversed(to_write):
+            node.copying = self._copier.submit(partial(self._write, node, offloaded, tuple(offloaded.sessions)))
+        for node, offloaded, sessions in reversed(to_renew):
             if offloaded in self.disk:
                 user = session if session in sessions else NO_SESSION
-                self._copier.submit(partial(self._renew, resident, offloaded, sessions, user))
+                self._copier.submit(partial(self._renew, node, offloaded, sessions, user))
 
-    def offload(self, next_to_evict: Sequence[Resident]) -> None:
-        """These pages may soon be evicted from the device."""
-        for resident in next_to_evict:
-            if self.host_pages and resident.ready and (offloaded := self._offloaded(resident)) not in self.host:
-                offloaded.in_host = self._copier.submit(partial(self._export, resident))
-                resident.copying = self._copier.submit(lambda: None)  # which, unlike that result, holds no memory
+    def offload(self, next_to_evict: Sequence[DevicePage]) -> None:
+        """These pages may soon be evicted from the device. Copy them to host memory, and hurry their writes to disk."""
+        for node in next_to_evict:
+            if not self.host_pages or not node.is_ready:
+                continue
+            offloaded = self._record(node)
+            if offloaded not in self.host:
+                offloaded.host_copy = self._copier.submit(partial(self._export, node))
+                # Jobs run in order, so this is done when the copy is. Unlike that future, it keeps no memory alive.
+                node.copying = self._copier.submit(lambda: None)
                 self.host.touch(offloaded)
-        self._fit()
-        if any(resident.copying and not resident.copying.done() for resident in next_to_evict):
+        self._evict_over_budget()
+        if any(node.copying and not node.copying.done() for node in next_to_evict):
             self._copier.hurry()
 
-    def let_go(self, resident: Resident) -> None:
+    def wait_for_copy(self, node: DevicePage) -> None:
         """The page is about to be evicted. Give a copy that is under way a moment to finish."""
-        if resident.copying:
-            self._copier.wait_for(resident.copying)
+        if node.copying:
+            self._copier.wait_for(node.copying)
 
-    def load(self, offloaded: Offloaded, page: int) -> Future[bool]:
-        return self._loaders.submit(self._load, offloaded, offloaded.in_host, tuple(offloaded.sessions), page)
+    def load(self, offloaded: OffloadedPage, page: int) -> Future[bool]:
+        """Start to load it into a page of the pool. The result says whether that worked."""
+        return self._loaders.submit(self._load, offloaded, offloaded.host_copy, tuple(offloaded.sessions), page)
 
     def discard(self, digest: bytes) -> None:
         if offloaded := self.index.by_digest.get(digest):
-            self._leave_host(offloaded)
-            self._leave_disk(offloaded)
+            self._remove_from_host(offloaded)
+            self._remove_from_disk(offloaded)
 
     def forget(self, session: str) -> Future[None]:
-        """It is done after every copy that was under way."""
-        for offloaded in [offloaded for offloaded in self.index.by_digest.values() if session in offloaded.sessions]:
-            offloaded.sessions.remove(session)
-            if not offloaded.sessions:
-                self.discard(offloaded.digest)
-        done = self._copier.submit(lambda: self._files.remove_session(session) if self._files else None)
+        """Drop the pages that only this session used. The future is done after every copy requested before it."""
+        for offloaded in self.index.nodes():
+            if session in offloaded.sessions:
+                offloaded.sessions.remove(session)
+                if not offloaded.sessions:
+                    self.discard(offloaded.digest)
+        done = self._copier.submit(partial(self._remove_session_files, session))
         self._copier.hurry()
         return done
 
     def expire(self, now: float) -> None:
-        for offloaded in [offloaded for offloaded in self.index.by_digest.values() if offloaded.has_expired(now)]:
-            self.discard(offloaded.digest)
+        for offloaded in self.index.nodes():
+            if offloaded.has_expired(now):
+                self.discard(offloaded.digest)
 
     def close(self) -> None:
         self._copier.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
         self._loaders.shutdown(cancel_futures=True)
 
-    def _offloaded(self, node: Node) -> Offloaded:
-        """The record of this page, made if there is none. The caller puts a new one in a tier."""
-        if not (offloaded := self.index.by_digest.get(node.digest)):
-            if outgrown := self.index.outgrown_by(node):
-                self.discard(outgrown.digest)
-            self.index.add(offloaded := Offloaded(node.parent, node.tokens, node.digest, node.depth))
+    def _is_protected(self, offloaded: OffloadedPage) -> bool:
+        return not self._attached.isdisjoint(offloaded.sessions)
+
+    def _record(self, node: Node) -> OffloadedPage:
+        """Find or add this page's entry, and give it the node's sessions. The caller must put a new one in a tier."""
+        offloaded = self.index.by_digest.get(node.digest)
+        if offloaded is None:
+            if superseded := self.index.superseded_by(node):
+                self.discard(superseded.digest)
+            offloaded = OffloadedPage(node.parent, node.tokens, node.digest, node.depth)
+            self.index.add(offloaded)
         if self._files and offloaded in self.disk:
             for session in node.sessions - offloaded.sessions:
                 self._copier.submit(partial(self._files.share, offloaded, tuple(offloaded.sessions), session))
         offloaded.sessions |= node.sessions
-        offloaded.used = time.time()
+        offloaded.last_used = time.time()
         return offloaded
 
-    def _fit(self) -> None:
+    def _evict_over_budget(self) -> None:
         while len(self.host) > self.host_pages:
-            self._leave_host(self.host.pop())
+            self._remove_from_host(self.host.pop())
         while len(self.disk) > self.disk_pages:
-            self._leave_disk(self.disk.pop())
+            self._remove_from_disk(self.disk.pop())
 
-    def _leave_host(self, offloaded: Offloaded) -> None:
+    def _remove_from_host(self, offloaded: OffloadedPage) -> None:
         self.host.discard(offloaded)
-        offloaded.in_host = None
-        self._unlist_if_nowhere(offloaded)
+        offloaded.host_copy = None
+        self._unindex_if_in_no_tier(offloaded)
 
-    def _leave_disk(self, offloaded: Offloaded) -> None:
+    def _remove_from_disk(self, offloaded: OffloadedPage) -> None:
         self.disk.discard(offloaded)
-        offloaded.source = None
+        offloaded.write_from = None
         if self._files:
             self._copier.submit(partial(self._files.remove, offloaded, tuple(offloaded.sessions)))
-        self._unlist_if_nowhere(offloaded)
+        self._unindex_if_in_no_tier(offloaded)
 
-    def _unlist_if_nowhere(self, offloaded: Offloaded) -> None:
+    def _unindex_if_in_no_tier(self, offloaded: OffloadedPage) -> None:
         if offloaded not in self.host and offloaded not in self.disk and offloaded.digest in self.index.by_digest:
             self.index.remove(offloaded)
 
-    # The rest runs on other threads.
+    # The rest runs on the copier's and the loaders' threads.
 
-    def _export(self, resident: Resident) -> Bytes | None:
-        data = self._memory.export(resident.page, len(resident.tokens)) if resident.live else None
-        return data if resident.live else None  # or else it was overwritten as we read it
+    def _export(self, node: DevicePage) -> Bytes | None:
+        if not node.is_valid:
+            return None
+        data = self._memory.export(node.page, len(node.tokens))
+        return data if node.is_valid else None  # the page may have been overwritten during the copy
 
-    def _write(self, resident: Resident, offloaded: Offloaded, sessions: tuple[str, ...]) -> None:
-        if self._files and offloaded.source is resident and (data := self._export(resident)) is not None:
-            offloaded.source = None
-            self._files.write(offloaded, sessions[0], data)
-            for session in sessions[1:]:
-                self._files.share(offloaded, sessions[:1], session)
-            self._files.stamp(offloaded, sessions)
+    def _write(self, node: DevicePage, offloaded: OffloadedPage, sessions: tuple[str, ...]) -> None:
+        assert self._files
+        if offloaded.write_from is not node:  # it has been evicted since, or a later write has replaced this one
+            return
+        data = self._export(node)
+        if data is None:
+            return
+        offloaded.write_from = None
+        self._files.write(offloaded, sessions[0], data)
+        for session in sessions[1:]:
+            self._files.share(offloaded, sessions[:1], session)
+        self._files.stamp(offloaded, sessions)
 
-    def _renew(self, resident: Resident, offloaded: Offloaded, sessions: tuple[str, ...], user: str) -> None:
-        """Only its user gets a lost file back: the other sessions may have been deleted through another replica."""
+    def _renew(self, node: DevicePage, offloaded: OffloadedPage, sessions: tuple[str, ...], user: str) -> None:
+        """Stamp its files. If the file of `user`, the session that has just used it, has gone, write that again.
+
+        The other sessions get no new file, as they may have been deleted through another replica.
+        """
         assert self._files
         if not self._files.stamp_of(offloaded, user):
-            if (data := self._export(resident)) is None:
-                offloaded.renewed = 0.0
+            data = self._export(node)
+            if data is None:
+                offloaded.last_renewed = 0.0  # try again at its next use
                 return
             self._files.write(offloaded, user, data)
         self._files.stamp(offloaded, sessions)
 
+    def _remove_session_files(self, session: str) -> None:
+        if self._files:
+            self._files.remove_session(session)
+
     def _load(
-        self, offloaded: Offloaded, in_host: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int
+        self, offloaded: OffloadedPage, host_copy: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int
     ) -> bool:
         try:
-            data = in_host.result() if in_host and in_host.done() else None
+            data = host_copy.result() if host_copy and host_copy.done() else None
             if data is None and self._files:
                 data = self._files.read(offloaded, sessions)
             if data is not None:

@@ -80,7 +80,7 @@ async def test_a_response_that_outlives_its_chain_leaves_no_kv(start_server, end
     elif ending == "unstored":
         await following
     following.cancel()
-    await until(lambda: not (server.cache._pages or server.cache.allocated))
+    await until(lambda: not (server.cache.device.contents or server.cache.allocated))
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
 
 

@@ -1,10 +1,10 @@
 """Pages on disk, as `kv/v1-KEY/SESSION/DIGEST`.
 
 A page that several sessions use is one file with a hard link in each one's folder. So removing a session's folder
-frees what only it held, whichever process does it and whatever model it runs.
+frees the pages that no other session uses, whichever process does it and whatever model it runs.
 
-Replicas may share the folder. A file's time of change is its stamp: the replica that uses a page stamps it, and none
-evicts a page that has been stamped since it last looked.
+Replicas may share the folder. A file's modification time is called its stamp. A replica stamps the pages that it
+uses, and does not delete a file that another has stamped since.
 """
 
 import hashlib
@@ -24,23 +24,22 @@ import numpy as np
 import xxhash
 
 from warmchat.cache.interface import NO_SESSION, Bytes
-from warmchat.cache.prefix import LIFETIME, Node, chain
+from warmchat.cache.prefix import LIFETIME, Node, page_digest
 
 FORMAT = 1  # also in the folder's name, so each version only ever opens its own files
 MAGIC = b"WCKV"
-HEADER = struct.Struct(
-    "<4sI16s16sIIQ"
-)  # magic, format, key, parent, depth, token count, checksum; tokens and KV follow
-NOBODY = "_"  # the folder of NO_SESSION
-UNFINISHED = ".part"
-ABANDONED_SECONDS = 3600  # a younger unfinished file may be a live replica's
+# Magic, format, key, parent digest, depth, token count and checksum. The tokens and then the KV follow.
+HEADER = struct.Struct("<4sI16s16sIIQ")
+NO_SESSION_FOLDER = "_"
+UNFINISHED_SUFFIX = ".part"
+ABANDONED_SECONDS = 3600  # a live replica may still be writing a younger unfinished file
 
 
 @dataclass(slots=True, eq=False)
-class Filed(Node):
+class DiskPage(Node):
     """A page that may have a file."""
 
-    stamp: int = 0  # the file's, when it was last seen or set here
+    stamp: int = 0  # the file's, in nanoseconds, as this process last saw or set it
 
 
 def remove_session(cache_dir: Path, session: str) -> None:
@@ -49,7 +48,7 @@ def remove_session(cache_dir: Path, session: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _private_folder(folder: Path) -> None:
+def _make_private_folder(folder: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.stat()
     if os.name == "posix" and status.st_uid != os.getuid():
@@ -67,12 +66,12 @@ class PageFiles:
         self._page_bytes = page_bytes
         self.folder = cache_dir / "kv" / f"v{FORMAT}-{self._key.hex()}"
         cache_dir.mkdir(parents=True, exist_ok=True)
-        _private_folder(self.folder.parent)
-        _private_folder(self.folder)
+        _make_private_folder(self.folder.parent)
+        _make_private_folder(self.folder)
 
-    def scan(self) -> list[Filed]:
-        """The pages on disk, the next to evict first. Whatever else lies in our folder is removed."""
-        nodes: dict[str, Filed] = {}
+    def scan(self) -> list[DiskPage]:
+        """The pages on disk, the next to evict first. Stray files and expired sessions' folders are removed."""
+        nodes: dict[str, DiskPage] = {}
         for folder in self.folder.parent.glob(f"v{FORMAT}-*/*/"):
             with suppress(OSError):
                 used = folder.stat().st_mtime
@@ -80,31 +79,35 @@ class PageFiles:
                     shutil.rmtree(folder)
                 elif folder.parent == self.folder:
                     self._scan_session(folder, used, nodes)
-        return sorted(nodes.values(), key=lambda node: (node.used, -node.depth))
+        return sorted(nodes.values(), key=lambda node: (node.last_used, -node.depth))
 
     def write(self, node: Node, session: str, data: Bytes) -> None:
         path = self._path(node, session, create=True)
         header = HEADER.pack(MAGIC, FORMAT, self._key, node.parent, node.depth, len(node.tokens), _checksum(node, data))
-        unfinished = path.with_name(secrets.token_hex(8) + UNFINISHED)
+        unfinished = path.with_name(secrets.token_hex(8) + UNFINISHED_SUFFIX)
         try:
             with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(header + array("i", node.tokens).tobytes())
                 file.write(data.data)
-            unfinished.replace(path)  # no fsync: after a power cut the checksum tells
+            unfinished.replace(path)  # no fsync: the checksum catches a file that a power cut has damaged
         finally:
             unfinished.unlink(missing_ok=True)
 
-    def share(self, node: Node, holders: Iterable[str], session: str) -> None:
-        """Without hard links the page goes with its first session, which costs only time."""
-        for holder in holders:
+    def share(self, node: Node, sessions: Iterable[str], new_session: str) -> None:
+        """Link the file that one of `sessions` has into the folder of `new_session`.
+
+        On a file system without hard links the page is deleted with its first session, which costs only time.
+        """
+        for session in sessions:
             with suppress(OSError):
-                self._path(node, session, create=True).hardlink_to(self._path(node, holder))
+                self._path(node, new_session, create=True).hardlink_to(self._path(node, session))
                 return
 
-    def read(self, node: Node, holders: Iterable[str]) -> Bytes | None:
+    def read(self, node: Node, sessions: Iterable[str]) -> Bytes | None:
+        """The KV from the first of these sessions' files that is intact."""
         data = np.empty(self._page_bytes, np.uint8)
-        for holder in holders:
-            with suppress(OSError, struct.error), self._path(node, holder).open("rb", buffering=0) as file:
+        for session in sessions:
+            with suppress(OSError, struct.error), self._path(node, session).open("rb", buffering=0) as file:
                 magic, version, key, *_, checksum = HEADER.unpack(file.read(HEADER.size))
                 file.seek(4 * len(node.tokens), os.SEEK_CUR)
                 is_ours = (magic, version, key) == (MAGIC, FORMAT, self._key)
@@ -112,62 +115,63 @@ class PageFiles:
                     return data
         return None
 
-    def stamp_of(self, node: Node, holder: str) -> int:
+    def stamp_of(self, node: Node, session: str) -> int:
         """0 if there is no such file."""
         try:
-            return self._path(node, holder).stat().st_mtime_ns
+            return self._path(node, session).stat().st_mtime_ns
         except OSError:
             return 0
 
-    def stamp(self, page: Filed, holders: Iterable[str]) -> None:
-        """Make it this process's to evict."""
+    def stamp(self, page: DiskPage, sessions: Iterable[str]) -> None:
+        """Mark the page as last used by this process, which may then delete it."""
         now = time.time_ns()
-        for holder in holders:
+        for session in sessions:
             with suppress(OSError):
-                os.utime(self._path(page, holder), ns=(now, now))
-            page.stamp = max(page.stamp, self.stamp_of(page, holder))  # a volume may round times, or set its own
+                os.utime(self._path(page, session), ns=(now, now))
+            page.stamp = max(page.stamp, self.stamp_of(page, session))  # a volume may round times, or set its own
 
-    def remove(self, page: Filed, holders: Iterable[str]) -> None:
-        """Unless another replica has stamped it since."""
-        for holder in holders:
-            if self.stamp_of(page, holder) <= page.stamp:
+    def remove(self, page: DiskPage, sessions: Iterable[str]) -> None:
+        """Delete its files, unless another replica has stamped them since."""
+        for session in sessions:
+            if self.stamp_of(page, session) <= page.stamp:
                 with suppress(OSError):
-                    self._path(page, holder).unlink()
-                    self._path(page, holder).parent.rmdir()  # if that was its last
+                    self._path(page, session).unlink()
+                    self._path(page, session).parent.rmdir()  # fails unless that was the session's last page
 
     def remove_session(self, session: str) -> None:
-        shutil.rmtree(self.folder / (session or NOBODY), ignore_errors=True)
+        shutil.rmtree(self.folder / (session or NO_SESSION_FOLDER), ignore_errors=True)
 
     def _path(self, node: Node, session: str, *, create: bool = False) -> Path:
-        folder = self.folder / (session or NOBODY)
+        folder = self.folder / (session or NO_SESSION_FOLDER)
         if create and not folder.exists():
             for level in (self.folder.parent, self.folder, folder):  # the cache may be emptied while we run
                 level.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder / node.digest.hex()
 
-    def _scan_session(self, folder: Path, used: float, nodes: dict[str, Filed]) -> None:
+    def _scan_session(self, folder: Path, used: float, nodes: dict[str, DiskPage]) -> None:
         for path in folder.iterdir():
             with suppress(OSError):
                 status = path.stat()
-                if node := nodes.get(path.name) or self._describe(path):
+                if node := nodes.get(path.name) or self._read_header(path):
                     nodes[path.name] = node
-                    node.sessions.add(NO_SESSION if folder.name == NOBODY else folder.name)
+                    node.sessions.add(NO_SESSION if folder.name == NO_SESSION_FOLDER else folder.name)
                     node.stamp = max(node.stamp, status.st_mtime_ns)
-                    node.used = max(node.used, used)
-                elif path.suffix != UNFINISHED or time.time() - status.st_mtime > ABANDONED_SECONDS:
+                    node.last_used = max(node.last_used, used)
+                elif path.suffix != UNFINISHED_SUFFIX or time.time() - status.st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
-    def _describe(self, path: Path) -> Filed | None:
+    def _read_header(self, path: Path) -> DiskPage | None:
+        """None unless the header, the size and the name all fit a page of this model."""
         with suppress(OSError, struct.error, ValueError), path.open("rb", buffering=0) as file:
             magic, version, key, parent, depth, count, _ = HEADER.unpack(file.read(HEADER.size))
             size = HEADER.size + 4 * count + self._page_bytes
             if (magic, version, key, size) == (MAGIC, FORMAT, self._key, os.fstat(file.fileno()).st_size):
                 tokens = array("i", file.read(4 * count)).tolist()
-                if (digest := chain(parent, tokens)).hex() == path.name:
-                    return Filed(parent, tokens, digest, depth, used=0)
+                if (digest := page_digest(parent, tokens)).hex() == path.name:
+                    return DiskPage(parent, tokens, digest, depth, last_used=0)
         return None
 
 
 def _checksum(node: Node, data: Bytes) -> int:
-    """Seeded with the digest, so that a sound file under the wrong name fails too."""
+    """Seeded with the digest, so that an intact file under the wrong name fails too."""
     return xxhash.xxh3_64_intdigest(data.data, seed=int.from_bytes(node.digest[:8], "little"))

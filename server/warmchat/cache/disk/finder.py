@@ -1,98 +1,114 @@
 """Finds the pages that other replicas have written to the cache folder.
 
 A page's file is named after its digest, which follows from the prompt. So nothing is listed or read, a miss costs one
-`stat`, and an identity can only come upon its own pages.
+`stat`, and an identity can find only its own pages and the shared ones.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
+from typing import NamedTuple
 
-from warmchat.cache.disk.files import Filed, PageFiles
-from warmchat.cache.interface import NO_SESSION, CacheKey
-from warmchat.cache.prefix import chain, parent_for, root_digest
+from warmchat.cache.disk.files import DiskPage, PageFiles
+from warmchat.cache.interface import CacheKey
+from warmchat.cache.prefix import page_digest, page_session, root_digest, salted_parent
 
 THREADS = 4
-LEAST_PAGES = 2  # fewer are not worth a wait, so the usual follow-up never touches the disk
-PATIENCE_SECONDS = 0.25  # for the disk's next answer
+MIN_UNKNOWN_PAGES = 2  # fewer are not worth a wait, so the usual follow-up never touches the disk
+MAX_WAIT_SECONDS = 0.25  # for the search to find its next page
 
-Link = tuple[int, bytes, bytes]  # a whole page's depth, parent and digest
+
+class _FullPage(NamedTuple):
+    depth: int
+    parent: bytes
+    digest: bytes
 
 
 class Finder:
     """Any thread may call its methods."""
 
     def __init__(self, files: PageFiles, page_size: int, is_known: Callable[[bytes], bool]) -> None:
-        self._files, self._size, self._is_known = files, page_size, is_known
-        self.found: SimpleQueue[list[Filed]] = SimpleQueue()  # chains, each put here before its search is done
+        """`is_known` says whether the cache already has the page with this digest, in any tier."""
+        self._files, self._page_size, self._is_known = files, page_size, is_known
+        self.found: SimpleQueue[list[DiskPage]] = SimpleQueue()  # each search's pages, put before its future is done
         self._searchers = ThreadPoolExecutor(THREADS, "kv-find")
         self._watchers = ThreadPoolExecutor(THREADS, "kv-watch")  # a `stat` cannot time out by itself
-        self._overdue: Future[None] | None = None
+        self._timed_out: Future[None] | None = None
 
     @property
     def _is_stuck(self) -> bool:
-        """After a wait runs out there is none until that search is done, so a slow disk cannot slow replies."""
-        return self._overdue is not None and not self._overdue.done()
+        """After a search times out, none starts until it ends, so that a slow disk cannot slow replies."""
+        return self._timed_out is not None and not self._timed_out.done()
 
-    def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
-        unknown = (link for link in self._links(tokens, cache_key) if not self._is_known(link[2]))
-        first = list(itertools.islice(unknown, LEAST_PAGES))
-        if len(first) < LEAST_PAGES or self._is_stuck:
+    def find(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+        """Start a search for the pages of `tokens` that the cache lacks. Return None if it is not worth a wait."""
+        unknown = (page for page in self._full_pages(tokens, cache_key) if not self._is_known(page.digest))
+        first = list(itertools.islice(unknown, MIN_UNKNOWN_PAGES))
+        if len(first) < MIN_UNKNOWN_PAGES or self._is_stuck:
             return None
+        search = self._search(tokens, cache_key, itertools.chain(first, unknown))
         try:
-            return self._watchers.submit(self._watch, self._search(tokens, cache_key, itertools.chain(first, unknown)))
-        except RuntimeError:  # it has been closed
+            return self._watchers.submit(self._run_with_timeout, search)
+        except RuntimeError:  # the finder has been closed
             return None
 
     def close(self) -> None:
         self._watchers.shutdown(wait=False)
         self._searchers.shutdown(wait=False)
 
-    def _links(self, tokens: Sequence[int], cache_key: CacheKey) -> Iterator[Link]:
-        digest = root_digest(cache_key)
-        for depth in range(len(tokens) // self._size):
-            parent = parent_for(cache_key, digest, depth, self._size)
-            digest = chain(parent, tokens[depth * self._size : (depth + 1) * self._size])
-            yield depth, parent, digest
+    def _page_tokens(self, tokens: Sequence[int], depth: int) -> Sequence[int]:
+        return tokens[depth * self._page_size : (depth + 1) * self._page_size]
 
-    def _watch(self, search: Iterator[Filed]) -> None:
+    def _full_pages(self, tokens: Sequence[int], cache_key: CacheKey) -> Iterator[_FullPage]:
+        digest = root_digest(cache_key)
+        for depth in range(len(tokens) // self._page_size):
+            parent = salted_parent(cache_key, digest, depth, self._page_size)
+            digest = page_digest(parent, self._page_tokens(tokens, depth))
+            yield _FullPage(depth, parent, digest)
+
+    def _run_with_timeout(self, search: Iterator[DiskPage]) -> None:
+        """Run the search on another thread, wait for as long as it makes progress, and report what it has found."""
         if self._is_stuck:
             return
-        pages: list[Filed] = []
-        searching, seen = self._searchers.submit(lambda: _collect(search, pages)), 0
-        while wait([searching], PATIENCE_SECONDS).not_done:
+        pages: list[DiskPage] = []
+        searching = self._searchers.submit(_collect, search, pages)
+        seen = 0
+        while wait([searching], MAX_WAIT_SECONDS).not_done:
             if len(pages) == seen:
-                self._overdue = searching
+                self._timed_out = searching
                 break
             seen = len(pages)
         if pages:
-            self.found.put(pages[:])
+            self.found.put(list(pages))
 
-    def _search(self, tokens: Sequence[int], cache_key: CacheKey, unknown: Iterator[Link]) -> Iterator[Filed]:
+    def _search(self, tokens: Sequence[int], cache_key: CacheKey, unknown: Iterator[_FullPage]) -> Iterator[DiskPage]:
         last = None
         for depth, parent, _ in unknown:
-            if not (
-                page := self._find(tokens[depth * self._size : (depth + 1) * self._size], cache_key, depth, parent)
-            ):
+            page = self._stat_page(self._page_tokens(tokens, depth), cache_key, depth, parent)
+            if page is None:
                 break
-            yield (last := page)
-        if last:  # the turn that wrote these most likely ended inside the next page
-            depth = last.depth + 1
-            parent = parent_for(cache_key, last.digest, depth, self._size)
-            rest = tokens[depth * self._size : (depth + 1) * self._size - 1]
-            ends = (
-                self._find(rest[:count], cache_key, depth, parent) for count in range(len(rest), self._size // 4, -1)
-            )
-            yield from itertools.islice(filter(None, ends), 1)
+            last = page
+            yield page
+        if last is None:
+            return
+        # The sequence that wrote these most likely ended inside the next page. Try each length, longest first.
+        depth = last.depth + 1
+        parent = salted_parent(cache_key, last.digest, depth, self._page_size)
+        rest = self._page_tokens(tokens, depth)[: self._page_size - 1]
+        for length in range(len(rest), self._page_size // 4, -1):
+            if page := self._stat_page(rest[:length], cache_key, depth, parent):
+                yield page
+                return
 
-    def _find(self, tokens: Sequence[int], cache_key: CacheKey, depth: int, parent: bytes) -> Filed | None:
-        session = NO_SESSION if depth < cache_key.shared_length // self._size else cache_key.session
-        page = Filed(parent, list(tokens), chain(parent, tokens), depth, {session})
+    def _stat_page(self, tokens: Sequence[int], cache_key: CacheKey, depth: int, parent: bytes) -> DiskPage | None:
+        session = page_session(cache_key, depth, self._page_size)
+        page = DiskPage(parent, list(tokens), page_digest(parent, tokens), depth, {session})
         page.stamp = self._files.stamp_of(page, session)
         return page if page.stamp else None
 
 
-def _collect(search: Iterator[Filed], pages: list[Filed]) -> None:
+def _collect(search: Iterator[DiskPage], pages: list[DiskPage]) -> None:
+    """Append one page at a time, so that another thread can watch the progress."""
     for page in search:
         pages.append(page)

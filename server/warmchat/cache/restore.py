@@ -1,0 +1,85 @@
+"""Brings a prompt's pages back to the device from host memory or disk."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from warmchat.cache.device import DevicePage, DeviceTier
+from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.disk.finder import Finder
+from warmchat.cache.interface import CacheKey
+from warmchat.cache.prefix import PrefixIndex, match_prefix
+from warmchat.cache.tiers import OffloadedPage, Tiers
+
+
+class Restorer:
+    def __init__(self, device: DeviceTier, tiers: Tiers, files: PageFiles | None = None) -> None:
+        """With `files`, it also finds the pages that other replicas write there."""
+        self._device, self._tiers = device, tiers
+        self._finder = Finder(files, device.page_size, self._is_known) if files else None
+        self._restores: list[list[DevicePage]] = []  # each is a prompt's pages, all held until the last has loaded
+
+    @property
+    def is_restoring(self) -> bool:
+        return bool(self._restores)
+
+    def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
+        return self._finder.find(tokens[:-1], cache_key) if self._finder else None
+
+    def start(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
+        """Start to load the offloaded pages of `tokens`, if they fit. Return all of their loads that are under way."""
+        device, tiers = self._device, self._tiers
+        while self._finder and not self._finder.found.empty():
+            tiers.adopt(reversed(self._finder.found.get()))
+        if not tiers.index.by_digest:
+            return []
+        indexes: list[PrefixIndex[Any]] = [device.index, tiers.index]
+        matches = match_prefix(indexes, tokens[:-1], cache_key, device.page_size)
+        nodes = [node for node, count in matches if count > device.page_size // 4]  # fewer are not worth a wait
+        on_device = [node.page for node in nodes if isinstance(node, DevicePage)]
+        if len(on_device) < len(nodes) and device.has_room(len(tokens), on_device, cache_key):
+            for page in on_device:
+                device.hold(page)
+            nodes = [self._start_load(node) if isinstance(node, OffloadedPage) else node for node in nodes]
+            self._restores.append(nodes)
+        return [node.loading for node in nodes if isinstance(node, DevicePage) and node.loading]
+
+    def poll(self) -> None:
+        """Release the pages of finished restores. A page that failed to load is dropped from every tier."""
+        finished = [nodes for nodes in self._restores if all(load.done() for load in _loads(nodes))]
+        for nodes in finished:
+            self._restores.remove(nodes)
+            for node in reversed(nodes):  # so that a page is evicted before the pages that lead to it
+                if node.is_ready:
+                    node.loading = None
+                elif node.is_valid:
+                    self._device.invalidate(node.page)
+                    self._tiers.discard(node.digest)
+                self._device.release(node.page)
+
+    def abandon(self) -> None:
+        """Wait until no load is writing to the pool, and forget all restores. The caller clears the device tier."""
+        wait([load for nodes in self._restores for load in _loads(nodes)])
+        self._restores = []
+
+    def close(self) -> None:
+        if self._finder:
+            self._finder.close()
+
+    def _start_load(self, offloaded: OffloadedPage) -> DevicePage:
+        node = DevicePage(
+            offloaded.parent, offloaded.tokens, offloaded.digest, offloaded.depth, set(offloaded.sessions)
+        )
+        node.page = self._device.take()
+        node.origin = "host" if offloaded in self._tiers.host else "disk"
+        node.loading = self._tiers.load(offloaded, node.page)
+        self._device.add(node)
+        return node
+
+    def _is_known(self, digest: bytes) -> bool:
+        """The finder's threads call it with no lock. An answer that is out of date costs only time."""
+        return digest in self._device.index.by_digest or digest in self._tiers.index.by_digest
+
+
+def _loads(nodes: list[DevicePage]) -> list[Future[bool]]:
+    return [node.loading for node in nodes if node.loading]
