@@ -15,11 +15,12 @@ from warmchat.sampling.params import Draw, LogitsRow
 class Step:
     """The input of one forward pass."""
 
-    plan: Plan  # in batch order: the runner samples the first logits, so the sequences that it samples for go first
+    plan: Plan  # in the scheduler's order, which is kept if the step is retried
+    batch: Plan  # reordered: the runner samples the first logits, so the sequences that it samples for go first
     chunks: list[PrefetchChunk]  # last in the batch
     segments: list[Segment]
-    logit_counts: list[int]  # rows of logits, for each entry of the plan
-    runner_sampled: int  # how many entries of the plan the runner samples for
+    logit_counts: list[int]  # rows of logits, for each entry of `batch`
+    runner_sampled: int  # how many entries of `batch` the runner samples for
     draws: list[Draw]  # one for each of their rows of logits
     overlap_depth: int = 0  # steps since the last one that went through the scheduler
 
@@ -60,7 +61,7 @@ class SubmittedStep:
         logits_left = iter(() if is_all_sampled else self.output.collect(len(picks)))
         picks_left = iter(picks)
         outcomes = []
-        for index, ((sequence, extended), count) in enumerate(zip(step.plan, step.logit_counts, strict=True)):
+        for index, ((sequence, extended), count) in enumerate(zip(step.batch, step.logit_counts, strict=True)):
             if index < step.runner_sampled:
                 outcomes.append(Outcome(sequence, extended, [], list(islice(picks_left, count))))
             else:
@@ -73,10 +74,10 @@ def build_step(plan: Plan, chunks: list[PrefetchChunk]) -> Step:
     on_host: Plan = []
     for sequence, count in plan:
         (on_host if sequence.needs_host_logits else on_runner).append((sequence, count))
-    plan = on_runner + on_host
+    batch = on_runner + on_host
     segments: list[Segment] = []
     logit_counts = []
-    for sequence, count in plan:
+    for sequence, count in batch:
         own = _beam_segments(sequence) if sequence.beam_count else [_segment(sequence, count)]
         segments += own
         logit_counts.append(sum(segment.logits for segment in own))
@@ -86,7 +87,7 @@ def build_step(plan: Plan, chunks: list[PrefetchChunk]) -> Step:
         for (sequence, _), count in zip(on_runner, logit_counts, strict=False)
         for index in range(count)
     ]
-    return Step(plan, chunks, segments, logit_counts, len(on_runner), draws)
+    return Step(plan, batch, chunks, segments, logit_counts, len(on_runner), draws)
 
 
 def submit(runner: Runner, step: Step) -> SubmittedStep:
@@ -100,7 +101,7 @@ def submit_overlapped(runner: Accelerated, previous: SubmittedStep) -> Submitted
     The host has not seen the tokens that `previous` samples, so the runner puts them in place of the dummy ids here.
     """
     segments, draws = [], []
-    for sequence, _ in previous.step.plan:
+    for sequence, _ in previous.step.batch:
         assert sequence.allocation
         segments.append(Segment([0], len(sequence.tokens), sequence.allocation.pages, 1, sequence.rope_variant))
         draws.append((sequence.request.sampling, sequence.generated + 1))
