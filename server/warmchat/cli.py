@@ -83,7 +83,7 @@ def chat(
     token: Token = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     options: Annotated[str, typer.Option(help='Options for every turn, such as {"temperature": 0}.')] = "{}",
-    read_ahead: Annotated[bool, typer.Option(help="Let the server read while you type.")] = True,
+    read_ahead: Annotated[bool, typer.Option(help="Let the server prefill while you type.")] = True,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops a reply, and Ctrl-D leaves."""
     from warmchat.client import ChatError

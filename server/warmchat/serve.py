@@ -35,7 +35,7 @@ def _listen(settings: Settings) -> socket.socket:
         raise StartupError(
             f"cannot listen on {settings.host}:{settings.port}: {cause}; choose another --port or --host"
         ) from None
-    # asyncio sets this only on sockets that name their protocol. Without it, deltas wait for delayed ACKs.
+    # asyncio sets this only on sockets created with IPPROTO_TCP. Without it, deltas wait for delayed ACKs.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # A closed socket keeps its unsent frames until the peer reads them, which a stalled one never does.
@@ -49,8 +49,8 @@ def _allow_many_sockets() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = 10240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+        limit = 10240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
 
 
 async def _show_progress(backend: Backend, console: Console) -> None:
@@ -91,11 +91,12 @@ def _tiers(model: LoadedModel) -> dict[str, str]:
     return {name: f"{pages * size:,} tokens ({pages * page_bytes >> 20:,}MB)" for name, pages in tiers.items() if pages}
 
 
-def _facts(backend: Backend, address: str) -> dict[str, str]:
+def _banner(backend: Backend, address: str) -> dict[str, str]:
     model, settings = backend.services.generator.model, backend.services.settings
     runner, capacity = model.runner, model.cache.capacity
     return {
         "model": model.name,
+        **model.notes,
         "device": runner.device,
         "runner": runner.name,
         **_parts(fast_parts(runner)),
@@ -115,16 +116,16 @@ async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.s
     if backend.failed:
         server.should_exit = True
         return
-    # The libraries' million objects live for ever. Unfrozen, each full collection would stall every reply.
+    # The libraries hold a million long-lived objects. Unless frozen, each full collection of them stalls every reply.
     gc.collect()
     gc.freeze()
     host, port = listener.getsockname()[:2]
     address = f"{f'[{host}]' if ':' in host else host}:{port}"
-    facts, ready = _facts(backend, address), f"warmchat is ready at ws://{address}"
+    banner, ready = _banner(backend, address), f"warmchat is ready at ws://{address}"
     if is_json:
-        log.info("%s", ready, extra={name.lower().replace(" ", "_"): value for name, value in facts.items()})
+        log.info("%s", ready, extra={name.lower().replace(" ", "_"): value for name, value in banner.items()})
     else:
-        print(*(f"  {name:<10} {value}" for name, value in facts.items()), ready, sep="\n", flush=True)
+        print(*(f"  {name:<10} {value}" for name, value in banner.items()), ready, sep="\n", flush=True)
 
 
 async def _run(app: Starlette, settings: Settings, listener: socket.socket, console: Console) -> None:

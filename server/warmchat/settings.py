@@ -76,7 +76,10 @@ def _flag(panel: str, default: Any, description: str, *, secret: bool = False) -
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, hide_input_in_errors=True)
 
-    model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face model name, or a folder.")
+    model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face name or a folder, of a model or a LoRA adapter.")
+    revision: Annotated[str, Field(pattern=r"^\S+$")] | None = _flag(
+        "Model", None, "The branch, tag or commit of a Hugging Face model. By default, main."
+    )
     device: Annotated[str, AfterValidator(_device)] = _flag("Model", "auto", "auto, cpu, mps, cuda or cuda:N.")
     precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = _flag(
         "Model", "auto", "auto, int8, float32, bfloat16 or float16."
@@ -95,13 +98,13 @@ class Settings(BaseModel):
     )
 
     kv_memory: Size | None = _flag("Speed", None, "Device memory for the KV cache, such as 512MB.")
-    host_cache: Budget | None = _flag("Speed", None, "Host memory for KV that leaves the device; 0 for none.")
+    host_cache: Budget | None = _flag("Speed", None, "Host memory for offloaded KV; 0 for none.")
     disk_cache: Budget | None = _flag("Speed", None, "Disk space for KV; 0 for none.")
-    draft_model: str | None = _flag("Speed", None, "A smaller model with the same tokenizer, to speculate with.")
+    draft_model: str | None = _flag("Speed", None, "A smaller model with the same tokenizer, for speculation.")
     without: list[Literal["attention", "layers", "graphs", "sampling"]] = _flag(
         "Speed", [], "A fast part of the CUDA path to leave off: attention, layers, graphs or sampling. Repeats."
     )
-    no_read_ahead: bool = _flag("Speed", False, "Compute nothing until a turn is sent.")
+    no_read_ahead: bool = _flag("Speed", False, "Prefill nothing until a turn is sent.")
 
     data_dir: Folder = _flag("Storage", platformdirs.user_data_path("warmchat"), "Where SQLite keeps the sessions.")
     cache_dir: Folder = _flag(
@@ -111,7 +114,7 @@ class Settings(BaseModel):
     redis_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] = _flag(
         "Storage", "warmchat", "What the Redis keys begin with."
     )
-    lease: Seconds = _flag("Storage", "5s", "How long a silent replica keeps a reply before another carries it on.")
+    lease: Seconds = _flag("Storage", "5s", "How long a replica may be silent before another takes over its replies.")
     session_ttl: Seconds | None = _flag("Storage", None, "Delete a session this long after its last turn, such as 30d.")
 
     host: str = _flag("Access", "127.0.0.1", "The address to listen on.")

@@ -34,7 +34,7 @@ SCHEMES = {
 
 
 def leave_little_memory(monkeypatch):
-    memory = psutil.virtual_memory()._replace(available=500_000)
+    memory = psutil.virtual_memory()._replace(available=900_000)  # enough for the quantised weights only
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
 
 

@@ -1,155 +1,250 @@
-"""Finds or downloads a model's files, and reads its tensors one at a time."""
+"""A model's config and tensors as the runners see them: the text model, with any LoRA adapter merged in."""
 
 import copy
-import hashlib
-import io
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
-from safetensors import SafetensorError, safe_open
-from tqdm import tqdm
-from transformers import AutoConfig
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
+from warmchat.models import files, wrapped
+from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
+from warmchat.models.hub import fetch_snapshot
+from warmchat.models.lora import Lora, load_lora
+from warmchat.models.lora_config import is_soft_prompt, read_lora_config
+from warmchat.models.progress import Progress
+from warmchat.models.skeleton import Skeleton, build_skeleton
 
-Progress = Callable[[str, int, int], None]  # stage, done, total (0 when unknown)
+__all__ = ["Checkpoint", "Progress", "find_checkpoint"]
 
-SMALL_FILES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
-# In these families an image is only embeddings for an ordinary language model, so the runners see that model alone.
-VISION_FAMILIES = ("idefics3", "smolvlm")
-TEXT_PREFIX = "model.text_model."
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SeparateAdapter:
+    """An adapter that is not in its base model's folder."""
+
+    folder: Path
+    base_name: str
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    folder: Path
+    folder: Path  # of the base model
+    separate_adapter: SeparateAdapter | None = None
+    cache_dir: Path | None = None  # where the files' hashes are remembered
 
     @cached_property
     def whole_config(self) -> Any:
+        """config.json as it is, with the vision tower's settings if there is one."""
         try:
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
+        except Exception as error:  # each family validates its fields in its own way
             raise StartupError(f"cannot read the config of {self.name}: {first_line(error)}") from error
 
     @property
+    def is_wrapped(self) -> bool:
+        return wrapped.is_wrapped(self.whole_config)
+
+    @property
     def has_vision(self) -> bool:
-        return self.whole_config.model_type in VISION_FAMILIES
+        """Whether the server runs the checkpoint's vision tower."""
+        return self.whole_config.model_type in wrapped.VISION_FAMILIES
 
     @cached_property
     def config(self) -> Any:
-        """Of the model that a runner runs."""
-        if not self.has_vision:
-            return self.whole_config
-        text = copy.deepcopy(self.whole_config.text_config)
-        text.tie_word_embeddings = self.whole_config.tie_word_embeddings
-        if quantisation := getattr(self.whole_config, "quantization_config", None):
-            text.quantization_config = quantisation
-        return text
+        """The config of the model that a runner runs."""
+        if not self.lora:
+            return self._base_config
+        config = copy.deepcopy(self._base_config)
+        config.get_text_config().vocab_size = self.lora.vocab_size
+        if self.lora.unties_head:
+            config.tie_word_embeddings = False
+        return config
 
     @property
     def context(self) -> int | None:
-        """The longest sequence that the model was made for, if it says."""
+        """The longest sequence that the model was made for, if its config says."""
         text = self.config.get_text_config()
         return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
     @cached_property
+    def skeleton(self) -> Skeleton:
+        """The base model's parameters, with those of a vision tower that is run. It needs no weight files."""
+        auto_class: Any = AutoModelForSeq2SeqLM if self._base_config.is_encoder_decoder else AutoModelForCausalLM
+        try:
+            if self.has_vision:
+                return build_skeleton(AutoModelForImageTextToText, self._config_with_tower(), self._text_name)
+            return build_skeleton(auto_class, self._base_config, self._text_name)
+        except Exception as error:  # a family's code can fail in any way on a config that it was not written for
+            raise StartupError(f"cannot load {self.name}: {first_line(error)}") from error
+
+    @cached_property
+    def adapter_folder(self) -> Path | None:
+        """Where the adapter to merge is, if there is one. A soft prompt beside the weights is not one."""
+        if self.separate_adapter:
+            return self.separate_adapter.folder
+        return self.folder if _has_adapter(self.folder) else None
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        if not self.adapter_folder:
+            return None
+        with _adapter_errors(self.name):
+            if getattr(self._base_config, "quantization_config", None):
+                raise ValueError("its base model is quantised, and merging needs unquantised weights")
+            return load_lora(self.adapter_folder, self.skeleton, self._text_name)
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where to look for a tokenizer, chat template or generation config. An adapter's own comes first."""
+        return [self.separate_adapter.folder, self.folder] if self.separate_adapter else [self.folder]
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Changes when the config or the weights do. The Hub's cache names each file after its content."""
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in _weight_files(self.folder):
-            real, status = path.resolve(), path.stat()
-            identity = real.name if real.parent.name == "blobs" else f"{real} {status.st_mtime_ns}"
-            digest.update(f"{identity} {status.st_size}".encode())
-        return digest.hexdigest()[:24]
+        """Depends on the content of the config, the weights and the adapter, and on nothing else."""
+        paths = [self.folder / files.CONFIG, *files.weight_files(self.folder)]
+        if self.adapter_folder:
+            paths += [self.adapter_folder / files.ADAPTER_CONFIG, self.adapter_folder / files.ADAPTER_WEIGHTS]
+        return fingerprint_files(paths, self.cache_dir)
+
+    @property
+    def legacy_fingerprint(self) -> str | None:
+        """What older servers called this model. They ignored adapters, so a merged model had no name."""
+        return None if self.adapter_folder else location_fingerprint(self.folder)
 
     @cached_property
     def tensor_files(self) -> dict[str, tuple[Path, str]]:
-        """Each tensor's file, and its name there."""
-        files: dict[str, tuple[Path, str]] = {}
-        for path in _weight_files(self.folder):
-            with safe_open(path, "pt") as tensors:
-                names = tensors.keys()
-            files.update({name.replace(TEXT_PREFIX, "model."): (path, name) for name in names})
-        return files
+        """For each tensor of the text-only model, the file that holds its base value and its name in that file."""
+        stored = files.stored_tensors(self.folder)
+        found = {name: (path, key) for key, path in stored.items() if (name := self._text_name(key))}
+        return found | self._adapted_tensor_files(found)
 
     def tensor(self, name: str) -> torch.Tensor:
-        """One tensor, in float32."""
+        """One tensor in float32, with the adapter merged in. Nothing else is read, and nothing is kept."""
         if name == "lm_head.weight" and name not in self.tensor_files and self.config.tie_word_embeddings:
             name = "model.embed_tokens.weight"
         if name not in self.tensor_files:
             raise Unsuitable(f"the checkpoint has no tensor {name}")
-        path, stored_name = self.tensor_files[name]
+        if self.lora and name in self.lora.patches:
+            return self.lora.patches[name].apply(lambda: self.stored_tensor(name).to(torch.float32, copy=True))
+        return self.stored_tensor(name).float()
+
+    def stored_tensor(self, name: str) -> torch.Tensor:
+        """One tensor of the base model, in the dtype that it is stored in."""
+        path, key = self.tensor_files[name]
         with safe_open(path, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(stored_name)
-        return tensor.float()
+            tensor: torch.Tensor = tensors.get_tensor(key)
+        return tensor
+
+    @cached_property
+    def _base_config(self) -> Any:
+        if not self.is_wrapped:
+            return self.whole_config
+        return wrapped.text_config(self.whole_config, files.known_tensor_names(self.folder))
+
+    def _config_with_tower(self) -> Any:
+        config = copy.deepcopy(self.whole_config)
+        config.tie_word_embeddings = self._base_config.tie_word_embeddings
+        return config
+
+    def _text_name(self, name: str) -> str | None:
+        return wrapped.text_name(self.whole_config, name)
+
+    def _adapted_tensor_files(self, found: dict[str, tuple[Path, str]]) -> dict[str, tuple[Path, str]]:
+        """Where the base value of each parameter that the adapter changes is stored."""
+        adapted = {}
+        for name in self.lora.patches if self.lora else ():
+            # A tied parameter is stored once, and GPT-2's checkpoints leave out the first part of each name.
+            source = self.skeleton.tied.get(name, name)
+            candidates = (name, name.partition(".")[2], source, source.partition(".")[2])
+            if not (key := next((key for key in candidates if key in found), None)):
+                raise StartupError(f"cannot merge the adapter of {self.name}: the base weights have no tensor {name}")
+            adapted[name] = found[key]
+        return adapted
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return [folder / name for name in sorted(set(names))]
-
-
-def _has_model(folder: Path) -> bool:
-    return (folder / "config.json").exists() and all(path.exists() for path in _weight_files(folder))
-
-
-def _download(name: str, progress: Progress) -> Path:
-    class Reporter(tqdm):  # type: ignore[misc]
-        """Takes the place of the Hub's own progress bar."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            progress(f"Downloading {self.desc.rstrip(': ')}", int(self.n), int(self.total or 0))
-
-    progress("Downloading", 0, 0)
-    files = [file for file in list_repo_files(name) if "/" not in file]
-    folder = snapshot_download(name, allow_patterns=[file for file in files if file.endswith(SMALL_FILES)] or "*.json")
-    # The weights come last, so that having them means having everything.
-    for file in files:
-        if file.startswith("model") and file.endswith(".safetensors"):
-            hf_hub_download(name, file, revision=Path(folder).name, tqdm_class=Reporter)
-    return Path(folder)
-
-
-def _from_hub(name: str, progress: Progress) -> Path:
+@contextmanager
+def _adapter_errors(name: str) -> Iterator[None]:
     try:
-        cached = Path(snapshot_download(name, local_files_only=True, allow_patterns=["config.json"]))
-        if _has_model(cached):
-            return cached
-    except errors.HFValidationError:
-        raise StartupError(f"model {name!r} is neither a folder nor a Hugging Face name such as owner/model") from None
-    except errors.LocalEntryNotFoundError:
-        pass
-    try:
-        return _download(name, progress)
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code in (401, 403, 404):
-            raise StartupError(
-                f"model {name!r} was not found on Hugging Face: check the name, or set HF_TOKEN if it is gated"
-            ) from None
-        raise StartupError(f"cannot download {name!r}: {first_line(error)}") from error
-    except Exception as error:  # the Hub's client lets its transport's errors through
-        raise StartupError(f"cannot download {name!r}: {first_line(error)}") from error
+        yield
+    except ValueError as error:
+        raise StartupError(f"cannot merge the adapter of {name}: {error}") from error
 
 
-def find_checkpoint(name: str, progress: Progress) -> Checkpoint:
-    """A folder, or a model on the Hugging Face Hub. One that was downloaded before needs no network."""
-    local = Path(name).expanduser()
-    folder = local if local.is_dir() else _from_hub(name, progress)
-    checkpoint = Checkpoint(name, folder)
+def _has_adapter(folder: Path) -> bool:
+    names = files.file_names(folder)
+    if files.ADAPTER_WEIGHTS in names and files.ADAPTER_CONFIG not in names:
+        log.warning("%s in %s is not merged, as it has no %s", files.ADAPTER_WEIGHTS, folder, files.ADAPTER_CONFIG)
+    return files.ADAPTER_CONFIG in names and not is_soft_prompt(folder)
+
+
+def find_checkpoint(
+    name: str,
+    progress: Progress,
+    *,
+    revision: str | None = None,
+    cache_dir: Path | None = None,
+    before_download: Callable[[Checkpoint], None] = lambda _: None,
+) -> Checkpoint:
+    """The model or adapter in a folder, or on the Hugging Face Hub.
+
+    `before_download` gets a checkpoint that has its config but no weights yet, and can raise to refuse it.
+    """
+    if revision and Path(name).expanduser().is_dir():
+        raise StartupError(f"--revision applies to a Hugging Face name, but {name!r} is a folder")
+    in_folder = partial(Checkpoint, name, cache_dir=cache_dir)
+    checkpoint = in_folder(_find_folder(name, revision, progress, lambda folder: before_download(in_folder(folder))))
+    if files.is_lone_adapter(files.file_names(checkpoint.folder)):
+        checkpoint = _with_base(checkpoint, progress, before_download)
+    if not checkpoint.tensor_files:
+        raise StartupError(f"the weights of {name} hold no tensors")
+    return checkpoint
+
+
+def _find_folder(name: str, revision: str | None, progress: Progress, before_weights: Callable[[Path], None]) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.exists():
+        folder = fetch_snapshot(name, revision, progress, before_weights)
+    elif not folder.is_dir():
+        raise files.refuse_file(name, folder)
+    names = files.file_names(folder)
+    files.check_file_names(name, names)
+    if not files.is_lone_adapter(names):
+        files.check_shards(name, folder)
+    return folder
+
+
+def _with_base(adapter: Checkpoint, progress: Progress, before_download: Callable[[Checkpoint], None]) -> Checkpoint:
+    """The checkpoint for a folder that holds only an adapter, whose config names the base model."""
+    with _adapter_errors(adapter.name):
+        config = read_lora_config(adapter.folder)
+        if not (base_name := config.base_model_name_or_path):
+            raise ValueError(f"its {files.ADAPTER_CONFIG} has no base_model_name_or_path")
+    merged = replace(adapter, separate_adapter=SeparateAdapter(adapter.folder, base_name))
+    source = _base_source(base_name, adapter.folder)
     try:
-        if _has_model(folder) and checkpoint.tensor_files:
-            return checkpoint
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise StartupError(f"cannot read the weights of {name}: {first_line(error)}") from error
-    raise StartupError(f"model {name!r} needs a config.json and weights in safetensors format")
+        base = _find_folder(
+            source, config.revision, progress, lambda folder: before_download(replace(merged, folder=folder))
+        )
+    except StartupError as error:
+        raise StartupError(f"the adapter {adapter.name} needs its base model: {error}") from error
+    if _has_adapter(base):
+        raise StartupError(f"the base model of {adapter.name}, {base_name}, has an adapter too: only one can be merged")
+    return replace(merged, folder=base)
+
+
+def _base_source(base_name: str, adapter: Path) -> str:
+    """PEFT records a relative path as it was typed, which may have been in the adapter's folder or beside it."""
+    places = (Path(base_name).expanduser(), adapter / base_name, adapter.parent / base_name)
+    return next(
+        (str(place) for place in places if place.is_dir() and files.has_weights(files.file_names(place))), base_name
+    )

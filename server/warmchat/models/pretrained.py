@@ -1,25 +1,28 @@
-"""Loads a checkpoint through whichever of transformers' classes its family needs."""
+"""Loads a checkpoint as a transformers model."""
 
-import copy
-import re
+from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from warmchat.errors import StartupError, first_line
-from warmchat.models.checkpoint import TEXT_PREFIX, Checkpoint
+from warmchat.models.checkpoint import Checkpoint
 
 
 def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str, **options: Any) -> Any:
+    dtype = getattr(torch, precision)
+    options |= {"dtype": dtype, "output_loading_info": True, "generation_config": _generation_config(checkpoint)}
     try:
-        model, report = auto_class.from_pretrained(
-            checkpoint.folder,
-            dtype=getattr(torch, precision),
-            trust_remote_code=False,
-            output_loading_info=True,
-            **options,
-        )
+        if checkpoint.is_wrapped or checkpoint.lora:
+            # Given the folder, transformers would load the vision tower, and apply the adapter again if PEFT is there.
+            config, tensors = checkpoint.config, _state_dict(checkpoint, dtype)
+            model_class: Any = (
+                MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if checkpoint.has_vision else checkpoint.skeleton.model_class
+            )
+            model, report = model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
+        else:
+            model, report = auto_class.from_pretrained(checkpoint.folder, trust_remote_code=False, **options)
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise ValueError(f"its weights lack {min(report['missing_keys'])}")
         return model.to(device).eval()
@@ -28,6 +31,25 @@ def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precis
 
 
 def load_causal_lm(checkpoint: Checkpoint, device: str, precision: str) -> Any:
-    text_only = {"config": copy.deepcopy(checkpoint.config), "key_mapping": {re.escape(TEXT_PREFIX): "model."}}
-    options = text_only if checkpoint.has_vision else {}
-    return load_pretrained(AutoModelForCausalLM, checkpoint, device, precision, **options)
+    return load_pretrained(AutoModelForCausalLM, checkpoint, device, precision)
+
+
+def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Only the merged tensors take memory. The others are mapped from their files until transformers converts them."""
+    merged = checkpoint.lora.patches if checkpoint.lora else {}
+    # One stored tensor may be listed twice: under its own name, and under the full name that the adapter uses.
+    merged_sources = {checkpoint.tensor_files[name] for name in merged}
+    return {
+        name: checkpoint.tensor(name).to(dtype) if name in merged else checkpoint.stored_tensor(name)
+        for name, source in checkpoint.tensor_files.items()
+        if name in merged or source not in merged_sources
+    }
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    """Only an encoder-decoder runner reads it. transformers refuses values in it that the server has no use for."""
+    if not checkpoint.config.is_encoder_decoder:
+        return GenerationConfig()
+    with suppress(OSError, ValueError, TypeError):
+        return GenerationConfig.from_pretrained(checkpoint.folder)
+    return GenerationConfig.from_model_config(checkpoint.config)

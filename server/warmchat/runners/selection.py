@@ -1,8 +1,9 @@
 """Picks the fastest runner that gets a model right on this machine."""
 
+import gc
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,22 @@ import torch
 from warmchat.errors import StartupError, Unsuitable
 from warmchat.models.checkpoint import Checkpoint, Progress
 from warmchat.models.gptq import is_gptq
+from warmchat.models.memory_check import LoadPlan, check_fit
 from warmchat.runners.cpu.loading import load_fused_runner
+from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.hf.loading import load_torch_runner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
 
 log = logging.getLogger(__name__)
 
-MOST_THREADS = 16  # decoding is bound by memory long before this
+MAX_THREADS = 16  # decoding is bound by memory bandwidth long before this
+FLOAT_FALLBACK = "Running in float32, as the fused int8 runner cannot be used: %s"
 
 
 def default_threads() -> int:
     """The physical cores that this process may use."""
-    limits = [psutil.cpu_count(logical=False) or 1, MOST_THREADS]
+    limits = [psutil.cpu_count(logical=False) or 1, MAX_THREADS]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):  # no control group, or no quota
@@ -46,14 +50,46 @@ def resolve_device(device: str) -> str:
     return device
 
 
-def free_memory(device: str) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else psutil.virtual_memory().available
-
-
 def _float_precision(config: Any, device: str) -> str:
     if device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0):
         return "bfloat16"
-    return "float32" if device == "cpu" or config.is_encoder_decoder else "float16"  # in which T5 overflows
+    return "float32" if device == "cpu" or config.is_encoder_decoder else "float16"  # T5 overflows in float16
+
+
+def _needs_transformers(checkpoint: Checkpoint) -> str | None:
+    """Why the fused runner is not even a candidate for this kind of checkpoint, if it is not."""
+    if is_gptq(checkpoint):
+        return "it is a GPTQ checkpoint"
+    return "it is an encoder-decoder model" if checkpoint.config.is_encoder_decoder else None
+
+
+def _float_plan(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
+    """The plan for a runner on transformers' model code."""
+    half = "bfloat16" if device == "cpu" else _float_precision(checkpoint.config, device)
+    return LoadPlan(
+        checkpoint, _float_precision(checkpoint.config, device) if precision == "auto" else precision, [half]
+    )
+
+
+def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
+    """The precision that a model will be tried in first. It needs only the config, so it can precede a download."""
+    if precision == "int8" and device != "cpu":
+        raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
+    obstacle = _needs_transformers(checkpoint)
+    plan = _float_plan(checkpoint, device, precision)
+    if device != "cpu":
+        return plan
+    if obstacle := obstacle or fused_obstacle(checkpoint.config):
+        if precision == "int8":
+            raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {obstacle}")
+        return plan
+    return LoadPlan(checkpoint, "int8" if precision == "auto" else precision, ["int8", *plan.alternatives])
+
+
+def check_memory(checkpoints: Sequence[Checkpoint], device: str, precision: str) -> None:
+    """Raise unless a model, and its draft model if that follows it, fit in memory together."""
+    device = resolve_device(device)
+    check_fit([plan_load(checkpoint, device, precision) for checkpoint in checkpoints], device)
 
 
 def choose_runner(
@@ -67,29 +103,29 @@ def choose_runner(
     progress: Progress,
     without: Collection[str] = (),
 ) -> Runner:
+    """Load the checkpoint on the first runner that covers it, fits in memory and passes its start-up check."""
     device, threads = resolve_device(device), threads or default_threads()
     torch.set_num_threads(threads)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length of history
-    if precision == "int8" and device != "cpu":
-        raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
-    config = checkpoint.config
-    kind = (
-        "a GPTQ checkpoint" if is_gptq(checkpoint) else "an encoder-decoder model" if config.is_encoder_decoder else ""
-    )
-    if kind and precision == "int8":
-        raise StartupError(f"--precision int8 cannot run {checkpoint.name}: it is {kind}")
-    if device == "cpu" and precision in ("auto", "int8") and not kind:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a new plan for every sequence length
+    plan = plan_load(checkpoint, device, precision)
+    check_fit([plan], device)
+    if plan.precision == "int8":
         try:
             return load_fused_runner(checkpoint, threads, cache_dir, progress)
         except (Unsuitable, OSError) as error:
             if precision == "int8":
                 raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {error}") from error
-            log.warning("Running in float32, as the fused int8 runner cannot be used: %s", error)
-    if precision == "auto":
-        precision = _float_precision(config, device)
+            log.warning(FLOAT_FALLBACK, str(error))
+        except MemoryError:
+            raise StartupError(f"{checkpoint.name} does not fit in memory: an allocation failed at int8") from None
+        gc.collect()  # the failed runner's weights must not count against the next one
+        plan = _float_plan(checkpoint, device, precision)
+        check_fit([plan], device)
+    elif device == "cpu" and precision == "auto" and not _needs_transformers(checkpoint):
+        log.warning(FLOAT_FALLBACK, fused_obstacle(checkpoint.config))
     try:
         with device_errors(device):
-            return load_torch_runner(checkpoint, device, precision, without, progress)
+            return load_torch_runner(checkpoint, device, plan.precision, without, progress)
     except OutOfMemory as error:
         raise StartupError(f"{checkpoint.name} does not fit in the memory of {device}: {error}") from None
     except DeviceLost as error:

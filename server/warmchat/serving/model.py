@@ -44,6 +44,8 @@ class LoadedModel:
     response_parser: Callable[..., Any] | None = None
     draft: LoadedDraft | None = None
     token_cost: TokenCost = field(default_factory=TokenCost)
+    legacy_fingerprint: str | None = None  # as older servers wrote it in a running turn's record
+    notes: dict[str, str] = field(default_factory=dict)  # further lines for the start-up banner
 
     def proposers(self) -> list[Proposer]:
         """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""

@@ -118,7 +118,9 @@ class Turn:
             )
         except Refusal:
             return None
-        same = (model.fingerprint, prompt_digest(job.prompt)) == (record.model, record.prompt)
+        same = record.model in (model.fingerprint, model.legacy_fingerprint) and record.prompt == prompt_digest(
+            job.prompt
+        )
         return job if same and len(job.prompt.tokens) + len(self._tokens) < model.context else None
 
     async def _give_up(self, reason: Reason, error: str | None = None) -> None:

@@ -1,0 +1,143 @@
+"""The files that make up a model in a folder, and the reason when some are missing."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from warmchat.errors import StartupError, first_line
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+VOCABULARY_SUFFIXES = (".model", ".tiktoken")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+NO_GGUF = "GGUF is not supported, so use the safetensors model that it was made from"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if the file does not exist."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {path}: expected a JSON object, got {type(content).__name__}")
+    return content
+
+
+def file_names(folder: Path) -> set[str]:
+    """The files directly in a folder. A broken link, as a pruned Hub cache may have, does not count."""
+    try:
+        return {path.name for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise StartupError(f"cannot read {folder}: {error.strerror}") from error
+
+
+def has_weights(names: Collection[str]) -> bool:
+    return WEIGHTS in names or INDEX in names
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return any(name in VOCABULARY_FILES or name.endswith(VOCABULARY_SUFFIXES) for name in names)
+
+
+def is_lone_adapter(names: Collection[str]) -> bool:
+    """Whether these files are an adapter whose base model is elsewhere. Some trainers save a config.json with it."""
+    return ADAPTER_CONFIG in names and not has_weights(names)
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not (isinstance(shards, dict) and shards and all(isinstance(shard, str) for shard in shards.values())):
+        raise StartupError(f"cannot read {folder / INDEX}: it has no weight_map from tensors to files")
+    return shards
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The files that should hold the weights. As in transformers, a single file takes precedence over an index."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    return sorted(set(_weight_map(folder).values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [folder / name for name in weight_names(folder)]
+
+
+def stored_tensors(folder: Path) -> dict[str, Path]:
+    """The file of each tensor, by the name that it is stored under. Only the files' headers are read."""
+    files: dict[str, Path] = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "pt") as tensors:
+                files |= dict.fromkeys(tensors.keys(), path)
+        except (OSError, SafetensorError) as error:
+            cause = "it is a Git LFS pointer: run git lfs pull" if _is_lfs_pointer(path) else first_line(error)
+            raise StartupError(f"cannot read the weights in {path}: {cause}") from error
+    return files
+
+
+def known_tensor_names(folder: Path) -> Collection[str]:
+    """The stored tensors' names, as far as they are known: before a download, only an index lists them."""
+    if (folder / WEIGHTS).exists():
+        return stored_tensors(folder)
+    return _weight_map(folder) if (folder / INDEX).exists() else ()
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(64).startswith(b"version https://git-lfs")
+    except OSError:
+        return False
+
+
+def check_file_names(name: str, names: Collection[str]) -> None:
+    """Raise unless a folder or Hub repository with these files holds a model or an adapter."""
+    if is_lone_adapter(names):
+        return
+    if not has_weights(names):
+        raise StartupError(f"model {name!r} {_why_no_weights(names)}")
+    if CONFIG not in names:
+        raise StartupError(f"model {name!r} has weights but no {CONFIG}")
+
+
+def _why_no_weights(names: Collection[str]) -> str:
+    def first(*suffixes: str) -> str | None:
+        return min((name for name in names if name.endswith(suffixes) and name != "training_args.bin"), default=None)
+
+    if ADAPTER_WEIGHTS in names:
+        return f"has {ADAPTER_WEIGHTS} but no {ADAPTER_CONFIG}"
+    if found := first(".safetensors"):
+        return f"has {found}, but neither {WEIGHTS} nor the {INDEX} that lists its shards"
+    if found := first(*PICKLE_SUFFIXES):
+        return f"has only pickled weights ({found}), which can run code when read: convert them to safetensors"
+    if found := first(".gguf"):
+        return f"has only GGUF weights ({found}): {NO_GGUF}"
+    if CONFIG in names:
+        return f"has a {CONFIG} but no weights: expected {WEIGHTS} or {INDEX}"
+    return f"has neither a {CONFIG} nor weights: expected the folder that holds {CONFIG} and {WEIGHTS}"
+
+
+def check_shards(name: str, folder: Path, available: Collection[str] = ()) -> None:
+    """Raise unless each weight file is in the folder, or among those that are `available` to download."""
+    shards = weight_names(folder)
+    if missing := [shard for shard in shards if shard not in available and not (folder / shard).is_file()]:
+        raise StartupError(f"model {name!r} lacks {len(missing)} of its {len(shards)} shards, such as {min(missing)}")
+
+
+def refuse_file(name: str, path: Path) -> StartupError:
+    """The error for a model name that is the path of a file."""
+    if path.suffix == ".gguf":
+        return StartupError(f"model {name!r} is a GGUF file: {NO_GGUF}")
+    if path.with_name(CONFIG).exists() or path.with_name(ADAPTER_CONFIG).exists():
+        return StartupError(f"model {name!r} is a file: give its folder, {path.absolute().parent}")
+    return StartupError(f"model {name!r} is a file: expected a folder with {CONFIG} and safetensors weights")

@@ -1,0 +1,96 @@
+"""Refuses a model that cannot fit in memory, before its weights are downloaded or loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from warmchat.errors import StartupError
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.memory import format_size, free_memory
+
+BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03}  # int8 has a scale for each group
+HEADROOM = 1.1  # for activations and the smallest useful KV cache
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    checkpoint: Checkpoint
+    precision: str
+    alternatives: Sequence[str] = ()  # other precisions that could run it on this device, the best first
+
+
+def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
+    """The memory that the loaded weights take. It is worked out from the config, so it needs no weight files."""
+    skeleton, width = checkpoint.skeleton, BYTES_PER_PARAMETER[precision]
+    parameters = skeleton.parameters
+    is_tied = skeleton.head in skeleton.tied
+    if is_tied and checkpoint.lora and checkpoint.lora.unties_head:
+        parameters, is_tied = parameters + skeleton.size(skeleton.head), False
+    if precision == "int8" and not is_tied:
+        parameters -= skeleton.size(skeleton.embedding)  # it is mapped from disk, but a tied head is still held
+    if not (quantisation := getattr(checkpoint.config, "quantization_config", None)):
+        return int(parameters * width)
+    # GPTQ stores the layers' matrices in a few bits, with a float16 scale and a zero point for each group.
+    quantised = sum(skeleton.size(name) for name in skeleton.linear - {skeleton.head})
+    bits, group = quantisation.get("bits", 4), quantisation.get("group_size", 128)
+    bits += (16 + bits) / group if group > 0 else 0
+    return int((parameters - quantised) * width + quantised * bits / 8)
+
+
+def check_fit(plans: Sequence[LoadPlan], device: str) -> None:
+    """Raise unless the models fit in the device's free memory together. The first is the main model."""
+    free = free_memory(device)
+    if (needed := _needed(plans)) > free:
+        where = f"on {device}" if device.startswith("cuda") else "in memory"
+        raise StartupError(
+            f"{_names(plans)} does not fit {where}: it needs {format_size(needed)} at {_precisions(plans)}, "
+            f"and {format_size(free)} is free; {_advice(plans, free)}"
+        )
+    if device.startswith("cuda"):
+        for plan in plans:
+            _check_conversion(plan, device)
+
+
+def _needed(plans: Sequence[LoadPlan], precision: str | None = None) -> float:
+    return HEADROOM * sum(weight_bytes(plan.checkpoint, precision or plan.precision) for plan in plans)
+
+
+def _names(plans: Sequence[LoadPlan]) -> str:
+    return " with the draft model ".join(plan.checkpoint.name for plan in plans)
+
+
+def _precisions(plans: Sequence[LoadPlan]) -> str:
+    return " and ".join(dict.fromkeys(plan.precision for plan in plans))
+
+
+def _advice(plans: Sequence[LoadPlan], free: int) -> str:
+    main = plans[0]
+    if len(plans) > 1 and _needed([main]) <= free:
+        return f"it would fit without --draft-model, in {format_size(_needed([main]))}"
+    shared = [each for each in main.alternatives if all(each in plan.alternatives for plan in plans)]
+    for precision in shared:
+        if (needed := _needed(plans, precision)) <= free:
+            return f"it would fit with --precision {precision}, in {format_size(needed)}"
+    smallest = min([main.precision, *main.alternatives], key=BYTES_PER_PARAMETER.__getitem__)
+    parameters = main.checkpoint.skeleton.parameters
+    fitting = parameters * free / _needed([main], smallest)
+    return f"about {_count(fitting)} parameters would fit at {smallest}, and this model has {_count(parameters)}"
+
+
+def _count(parameters: float) -> str:
+    if parameters >= 1e9:
+        return f"{parameters / 1e9:.1f}B"
+    return f"{parameters / 1e6:.0f}M" if parameters >= 1e6 else f"{parameters / 1e3:.0f}K"
+
+
+def _check_conversion(plan: LoadPlan, device: str) -> None:
+    """Weights go to a GPU straight from their mapped files, unless they must first be converted on the host."""
+    checkpoint, stored = plan.checkpoint, plan.checkpoint.config.dtype
+    if stored in (None, getattr(torch, plan.precision)) or getattr(checkpoint.config, "quantization_config", None):
+        return
+    if (needed := weight_bytes(checkpoint, plan.precision)) > (free := free_memory("cpu")):
+        raise StartupError(
+            f"{checkpoint.name} needs {format_size(needed)} of host memory on its way to {device}, to be converted to "
+            f"{plan.precision}, and {format_size(free)} is free; a copy saved in {plan.precision} would need none"
+        )

@@ -1,0 +1,46 @@
+"""The names and shapes of a model's parameters, worked out from its config with no weights."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    model_class: Any
+    shapes: dict[str, tuple[int, ...]]
+    tied: dict[str, str]  # each further name of a shared parameter, with its first name
+    linear: frozenset[str]  # the weights of linear layers
+    transposed: frozenset[str]  # those among them that are stored as [inputs, outputs], as GPT-2's are
+    embedding: str  # the token embedding table
+    head: str
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.size(name) for name in self.shapes if name not in self.tied)
+
+    def size(self, name: str) -> int:
+        return math.prod(self.shapes[name])
+
+
+def build_skeleton(auto_class: Any, config: Any, rename: Callable[[str], str | None]) -> Skeleton:
+    """Build the model on the meta device, where it takes no memory. `rename` maps its parameters' names to ours."""
+    with torch.device("meta"):
+        model = auto_class.from_config(copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False)
+    parameters = {rename(name) or name: value for name, value in model.named_parameters(remove_duplicate=False)}
+    first_names = {id(value): name for name, value in reversed(parameters.items())}
+    weight_names = {module: rename(f"{name}.weight") or name for name, module in model.named_modules()}
+    return Skeleton(
+        model_class=type(model),
+        shapes={name: tuple(value.shape) for name, value in parameters.items()},
+        tied={name: first_names[id(value)] for name, value in parameters.items() if first_names[id(value)] != name},
+        linear=frozenset(name for module, name in weight_names.items() if isinstance(module, torch.nn.Linear | Conv1D)),
+        transposed=frozenset(name for module, name in weight_names.items() if isinstance(module, Conv1D)),
+        embedding=weight_names.get(model.get_input_embeddings(), ""),
+        head=weight_names.get(model.get_output_embeddings(), ""),
+    )

@@ -1,0 +1,129 @@
+"""Free memory inside a container, and the refusal of a model that cannot fit."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.gptq import save_tiny_gptq
+from tests.support.loading import edit_json, set_free_memory
+from tests.support.models import open_runner, save_tiny_model
+from warmchat.errors import StartupError, Unsuitable
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.memory import free_host_memory
+from warmchat.models.memory_check import weight_bytes
+from warmchat.runners import selection
+
+GB = 1 << 30
+V2 = ("cgroup2 cgroup2 rw", "0::", "memory.max", "memory.current", "", "max")
+V1 = ("cgroup cgroup rw,memory", "4:memory:", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", 2**63 - 4096)
+# Llama 3.1 8B, which has 8.03 billion parameters, 0.53 billion of them in its embedding table.
+EIGHT_B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+
+
+@pytest.mark.parametrize("version", [V1, V2], ids=["v1", "v2"])
+@pytest.mark.parametrize(
+    ("root", "groups", "free"),
+    [
+        ("/", {"pod/app": (None, 3, 0)}, 16),
+        ("/", {"pod/app": (64, 3, 0)}, 16),
+        ("/", {"pod/app": (8, 3, 0)}, 5),
+        ("/", {"pod/app": (8, 8, 6)}, 6),
+        ("/", {"pod/app": (8, 9, 0)}, 0),
+        ("/", {"pod/app": (8, 1, 0), "pod": (10, 8, 0), "other": (1, 1, 0)}, 2),
+        ("/", {"pod/app": (None, 1, 0), "": (4, 1, 0)}, 3),
+        ("/pod/app", {"": (4, 1, 0)}, 3),
+        ("/pod", {"app": (4, 1, 0)}, 3),
+    ],
+)
+def test_free_memory_is_the_least_that_any_enclosing_group_has_left(tmp_path, monkeypatch, version, root, groups, free):
+    filesystem, membership, limit_file, usage_file, prefix, unlimited = version
+    set_free_memory(monkeypatch, 16 * GB)
+    (tmp_path / "cgroup").write_text(f"5:cpu,cpuacct:/other\n{membership}/pod/app\n")
+    mounts = f"1 0 0:1 / / rw - ext4 /dev/a rw\n2 1 0:2 {root} {tmp_path}/groups rw shared:9 - {filesystem}\n"
+    (tmp_path / "mountinfo").write_text(mounts)
+    for path, (limit, usage, cache) in groups.items():
+        (group := tmp_path / "groups" / path).mkdir(parents=True, exist_ok=True)
+        (group / limit_file).write_text(f"{limit * GB if limit else unlimited}\n")
+        (group / usage_file).write_text(f"{usage * GB}\n")
+        half = cache * GB // 2
+        (group / "memory.stat").write_text(f"shmem {GB}\n{prefix}active_file {half}\n{prefix}inactive_file {half}\n")
+    assert free_host_memory(tmp_path) == free * GB
+
+
+def test_without_control_groups_the_machines_memory_counts(tmp_path, monkeypatch):
+    set_free_memory(monkeypatch, GB)
+    assert free_host_memory(tmp_path) == GB
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "gpt_oss"])
+def test_the_estimate_is_what_transformers_holds(tmp_path, architecture):
+    model = save_tiny_model(tmp_path, architecture)
+    assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == sum(each.nbytes for each in model.parameters())
+
+
+def test_the_estimate_for_gptq_is_close_to_its_stored_size(tmp_path):
+    save_tiny_gptq(tmp_path)
+    stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
+    assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == pytest.approx(stored, rel=0.03)
+
+
+@pytest.fixture
+def big(tmp_path):
+    """Only its config is that large, so a test that tried to load it would fail in another way."""
+    save_tiny_model(tmp_path, "llama")
+    edit_json(tmp_path / "config.json", **EIGHT_B)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("precision", "free", "words"),
+    [
+        ("float32", 10, "needs 32.9GB at float32, and 10.0GB is free; it would fit with --precision int8, in 7.9GB"),
+        ("auto", 4, "needs 7.9GB at int8, and 4.0GB is free; about 4.1B parameters would fit at int8, .* has 8.0B"),
+        ("bfloat16", 4, "needs 16.5GB at bfloat16, and 4.0GB is free; about 4.1B parameters would fit at int8"),
+    ],
+)
+def test_the_refusal_says_what_is_needed_what_is_free_and_what_would_fit(big, monkeypatch, precision, free, words):
+    set_free_memory(monkeypatch, free * GB)
+    with pytest.raises(StartupError, match=words):
+        open_runner(big, precision)
+
+
+@pytest.mark.parametrize("known_from_config", [True, False])
+def test_the_fall_back_from_int8_is_checked_too(big, monkeypatch, known_from_config):
+    def fail_check(*_):
+        raise Unsuitable("its logits differ")
+
+    set_free_memory(monkeypatch, 20 * GB)
+    monkeypatch.setattr(selection, "load_fused_runner", fail_check)
+    if known_from_config:
+        monkeypatch.setattr(selection, "fused_obstacle", lambda _: "this CPU is too old")
+    with pytest.raises(StartupError, match=r"needs 32\.9GB at float32.*would fit with --precision bfloat16"):
+        open_runner(big)
+
+
+@pytest.mark.parametrize(
+    ("precision", "device_free", "words"),
+    [
+        ("auto", 8, "on cuda: it needs 16.5GB at bfloat16, and 8.0GB is free; about 3.9B parameters"),
+        ("float32", 24, "would fit with --precision bfloat16"),
+        ("float16", 24, "needs 15.0GB of host memory on its way to cuda"),
+    ],
+)
+def test_on_cuda_the_devices_memory_counts(big, monkeypatch, precision, device_free, words):
+    set_free_memory(monkeypatch, 4 * GB)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (device_free * GB, 24 * GB))
+    with pytest.raises(StartupError, match=words):
+        selection.check_memory([Checkpoint("big", big)], "cuda", precision)

@@ -1,0 +1,76 @@
+"""The text model inside a Gemma 3 or Mistral 3 checkpoint, against transformers' whole model."""
+
+import json
+
+import pytest
+
+from tests.support.loading import assert_same_scores, edit_json, load
+from tests.support.models import open_runner
+from tests.support.servers import ServerProcess
+from tests.support.tokenizers import CHATML
+from tests.support.wire import Wire
+from tests.support.wrapped import as_published, save_wrapped_model
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.tokenizer import load_tokenizer
+
+
+@pytest.mark.parametrize("rename", [as_published, str], ids=["published names", "transformers' names"])
+@pytest.mark.parametrize(
+    ("family", "tied", "text"),
+    [
+        ("gemma3", True, {}),
+        ("gemma3", False, {}),
+        ("mistral3", False, {}),
+        ("mistral3", True, {"model_type": "ministral3"}),
+    ],
+)
+def test_the_text_model_equals_the_whole_model(tmp_path, family, tied, text, rename):
+    model = save_wrapped_model(tmp_path, family, tied, rename, text)
+    runner = open_runner(tmp_path, "float32")
+    assert runner.name == "packed"
+    assert_same_scores(runner, model)
+
+
+def test_the_fused_runner_reads_a_wrapped_model(tmp_path):
+    model = save_wrapped_model(tmp_path, "mistral3", tied=False)
+    assert_same_scores(open_runner(tmp_path, "int8"), model, 0.25)
+
+
+def test_a_stored_head_is_used_though_the_outer_config_ties_it_by_default(tmp_path):
+    model = save_wrapped_model(tmp_path, "mistral3", tied=False)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert not Checkpoint("tiny", tmp_path).config.tie_word_embeddings
+    assert_same_scores(open_runner(tmp_path, "float32"), model)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral3"])
+def test_the_tower_is_neither_listed_nor_counted(tmp_path, family):
+    text = save_wrapped_model(tmp_path, family).model.language_model
+    checkpoint = Checkpoint("tiny", tmp_path)
+    assert set(checkpoint.tensor_files) == {f"model.{name}" for name, _ in text.named_parameters()}
+    assert checkpoint.skeleton.parameters == text.num_parameters()
+
+
+def test_the_outer_configs_end_tokens_end_a_reply(tmp_path):
+    save_wrapped_model(tmp_path, "gemma3", eos_token_id=[1, 106])
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 1}')
+    assert load(tmp_path, tmp_path / "cache").end_tokens == {1, 3, 106}
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_template_kept_with_the_processor_is_found(tmp_path, file):
+    save_wrapped_model(tmp_path, "mistral3")
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / file).write_text(json.dumps({"chat_template": CHATML}))
+    assert load_tokenizer(Checkpoint("tiny", tmp_path)).chat_template == CHATML
+
+
+async def test_the_server_answers_and_says_that_images_are_off(tmp_path):
+    save_wrapped_model(tmp_path / "model", "gemma3")
+    flags = "--model", tmp_path / "model", "--kv-memory", "16MB", "--precision", "float32"
+    with ServerProcess(tmp_path, *flags) as server:
+        wire = await Wire.open(server)
+        reply = await wire.turn("hello", options={"max_tokens": 3, "min_tokens": 3})
+        await wire.socket.close()
+    assert reply["reason"] == "length"
+    assert "images     off: only the text model of this gemma3" in server.log.read_text()
