@@ -39,6 +39,10 @@ class Generator:
         self.engine.start()
 
     @property
+    def healthy(self) -> bool:
+        return self.engine.healthy
+
+    @property
     def can_share_kv(self) -> bool:
         return self.model.cache.capabilities.can_share
 
@@ -98,6 +102,10 @@ class Generator:
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders))
+
+    def set_attached(self, session: str, attached: bool) -> None:
+        """Tell the engine whether the session has a socket, and so is likely to send another turn."""
+        self.engine.set_attached(session, attached)
 
     def prefetch_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())

@@ -32,13 +32,11 @@ class Ownership:
         on_change: Callable[[], None],
     ) -> None:
         """`on_change` is called when a turn starts or stops running here."""
-        self._services, self._log, self._sockets, self._lock, self._on_change = (
-            services,
-            session_log,
-            sockets,
-            lock,
-            on_change,
-        )
+        self._services = services
+        self._log = session_log
+        self._sockets = sockets
+        self._lock = lock
+        self._on_change = on_change
         self._local: tuple[Turn, asyncio.Task[None]] | None = None
         self._cancelled_turn: str | None = None  # the last turn that was cancelled through this server
         # The last turn whose lease we lost while alive, so that its recovery does not suspect it of a crash.

@@ -46,7 +46,7 @@ class ReadAhead:
         if attached == self._attached:
             return
         self._attached = attached
-        self._services.generator.engine.set_attached(self._name, attached)
+        self._services.generator.set_attached(self._name, attached)
         self.stop()
         self.schedule(0)
 

@@ -100,16 +100,15 @@ async def create(services: Services, store: ResponseStore, owner: str, fields: F
     # Cache the KV under the chain's session, so that deleting a stored response also frees the KV of unstored ones that
     # continue it.
     kv_owner = response_id if request.store and not history.stored else history.last_stored
-    cache = store.cache_name(kv_owner) if kv_owner else NO_SESSION
     completion_request = CompletionRequest(
         owner,
         path,
         request.options,
         inputs.images,
-        1 if request.generate else 0,
-        cache,
-        history.tokenizer_cache,
-        history.today,
+        n=1 if request.generate else 0,
+        cache_name=store.cache_name(kv_owner) if kv_owner else NO_SESSION,
+        tokenizer_cache=history.tokenizer_cache,
+        today=history.today,
     )
     with renaming_fields(request.names | {"content": "input", "messages": "input"}), ExitStack() as cleanup:
         if kv_owner:
