@@ -1,4 +1,4 @@
-"""Mean KL of the default precision from float32: `python -m tests.measure.accuracy QUESTIONS.jsonl`.
+"""Mean KL of the default precision from float32: `python -m tests.measure.accuracy QUESTIONS.jsonl [MODEL]`.
 
 Each line has `turns`, a list of user messages. The model answers them, and every position of the conversation counts.
 """
@@ -14,7 +14,7 @@ from tests.support.engines import Driver
 from warmchat.cache.interface import CacheKey
 from warmchat.runners.interface import Segment
 from warmchat.serving.loading import load_model
-from warmchat.settings import Settings
+from warmchat.settings import DEFAULT_MODEL, Settings
 
 REPLY_TOKENS = 64
 
@@ -41,8 +41,8 @@ def all_logits(driver, tokens):
 
 
 @torch.no_grad()
-def main(path):
-    settings = Settings(device="cpu")
+def main(path, model=DEFAULT_MODEL):
+    settings = Settings(device="cpu", model=model)
     driver = Driver(load_model(settings, lambda *_: None).runner, 8192)
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
     reference = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
@@ -61,4 +61,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,9 +1,10 @@
-"""Start time, peak memory and the share of memory bandwidth: `python -m tests.measure.footprint`. Linux only."""
+"""Start time, peak memory and the share of memory bandwidth: `python -m tests.measure.footprint [MODEL]`. Linux only."""
 
 import asyncio
 import random
 import re
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,8 +17,9 @@ from warmchat.bench import scenarios
 from warmchat.bench.samples import Setup
 from warmchat.bench.targets import Native
 from warmchat.runners.selection import default_threads
+from warmchat.settings import DEFAULT_MODEL
 
-STARTS, ROUNDS = 5, 25
+STARTS, ROUNDS = 3, 12
 
 
 def spread(values, digits=1):
@@ -30,12 +32,15 @@ def timed_start(server):
     return time.perf_counter() - started
 
 
+def peak_gigabytes(server):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024 / 1e9
+
+
 async def measure(server, weight_bytes):
     async with httpx.AsyncClient(trust_env=False) as http:
         target = Native(server.url, None, http)
         await scenarios.long(target, random.Random(0), await scenarios.calibrate(target, Setup(2000, 128)))
-        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
-        print(f"peak memory with one 2,000-token chat: {int(peak) * 1024 / 1e9:.2f} GB")
+        print(f"peak memory with one 2,000-token chat: {peak_gigabytes(server):.2f} GB")
         reader, rates, ceilings = Reader(default_threads(), weight_bytes), [], []
         for number in range(ROUNDS):
             (sample,) = await scenarios.short(target, random.Random(number), Setup(2000, 64))
@@ -46,17 +51,19 @@ async def measure(server, weight_bytes):
     print(f"share of the ceiling: {spread([100 * a / b for a, b in zip(rates, ceilings, strict=True)], 0)} %")
 
 
-def main():
+def main(model=DEFAULT_MODEL):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with ServerProcess(folder, "--device", "cpu") as server:
+        started = time.perf_counter()
+        with ServerProcess(folder, "--device", "cpu", "--model", model) as server:
+            print(f"first start: {time.perf_counter() - started:.0f} s, with a peak of {peak_gigabytes(server):.2f} GB")
             seconds = []
             for _ in range(STARTS):
                 server.kill()
                 seconds.append(timed_start(server))
             print(f"second start to ready: {spread(seconds)} s")
-            asyncio.run(measure(server, next(folder.glob("cache/packed/*/weights.bin")).stat().st_size))
+            asyncio.run(measure(server, max(file.stat().st_size for file in folder.glob("cache/packed/*/weights.bin"))))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
