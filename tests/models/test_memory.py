@@ -1,14 +1,18 @@
 """Free memory inside a container, and the refusal of a model that cannot fit."""
 
+import json
+
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support.gptq import save_tiny_gptq
-from tests.support.loading import edit_json, set_free_memory
+from tests.support.loading import edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
 from warmchat.errors import StartupError, Unsuitable
-from warmchat.models.checkpoint import Checkpoint
+from warmchat.models import memory
+from warmchat.models.checkpoint import Checkpoint, find_checkpoint
 from warmchat.models.memory import free_host_memory
 from warmchat.models.memory_check import weight_bytes
 from warmchat.runners import selection
@@ -60,6 +64,14 @@ def test_free_memory_is_the_least_that_any_enclosing_group_has_left(tmp_path, mo
     assert free_host_memory(tmp_path) == free * GB
 
 
+def test_the_default_kv_pool_takes_half_of_what_the_container_has_left(tmp_path, monkeypatch, tiny_llama):
+    (tmp_path / "memory.max").write_text(str(GB + (8 << 20)))
+    (tmp_path / "memory.current").write_text(str(GB))
+    monkeypatch.setattr(memory, "_memory_cgroups", lambda _: [(tmp_path, memory.CGROUP_V2)])
+    model = load(tiny_llama[0], tmp_path / "cache", kv_memory=None)
+    assert model.cache.capacity * model.runner.token_bytes == pytest.approx(4 << 20, rel=0.02)
+
+
 def test_without_control_groups_the_machines_memory_counts(tmp_path, monkeypatch):
     set_free_memory(monkeypatch, GB)
     assert free_host_memory(tmp_path) == GB
@@ -75,6 +87,23 @@ def test_the_estimate_for_gptq_is_close_to_its_stored_size(tmp_path):
     save_tiny_gptq(tmp_path)
     stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
     assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == pytest.approx(stored, rel=0.03)
+
+
+def test_a_tensor_can_be_read_from_a_file_that_is_larger_than_memory(tmp_path):
+    save_tiny_model(tmp_path, "llama")
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    spans = {"small": (0, 4), "huge": (4, 4 + size)}
+    header = json.dumps(
+        {
+            name: {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
+            for name, (start, end) in spans.items()
+        }
+    ).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header + bytes([1, 2, 3, 4]))
+        file.truncate(file.tell() + size)  # sparse, so it takes no disk
+    assert find_checkpoint(str(tmp_path), lambda *_: None).tensor("small").tolist() == [1, 2, 3, 4]
+    (tmp_path / "model.safetensors").unlink()
 
 
 @pytest.fixture

@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from tests.support.loading import assert_same_scores, edit_json, load
 from tests.support.models import open_runner
 from tests.support.servers import ServerProcess
-from tests.support.tokenizers import CHATML
+from tests.support.tokenizers import CHATML, for_transformers
 from tests.support.wire import Wire
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.models.checkpoint import Checkpoint
@@ -31,8 +32,9 @@ def test_the_text_model_equals_the_whole_model(tmp_path, family, tied, text, ren
     assert_same_scores(runner, model)
 
 
-def test_the_fused_runner_reads_a_wrapped_model(tmp_path):
-    model = save_wrapped_model(tmp_path, "mistral3", tied=False)
+@pytest.mark.parametrize(("family", "tied"), [("gemma3", True), ("mistral3", False)])
+def test_the_fused_runner_reads_a_wrapped_model(tmp_path, family, tied):
+    model = save_wrapped_model(tmp_path, family, tied)
     assert_same_scores(open_runner(tmp_path, "int8"), model, 0.25)
 
 
@@ -63,6 +65,17 @@ def test_a_template_kept_with_the_processor_is_found(tmp_path, file):
     (tmp_path / "chat_template.jinja").unlink()
     (tmp_path / file).write_text(json.dumps({"chat_template": CHATML}))
     assert load_tokenizer(Checkpoint("tiny", tmp_path)).chat_template == CHATML
+
+
+def test_the_split_pattern_that_mistral_3_was_published_with_is_corrected(tmp_path):
+    save_wrapped_model(tmp_path, "mistral3")
+    edit_json(tmp_path / "config.json", transformers_version="4.50.0")
+    backend = Tokenizer(models.BPE({f"t{index}": index for index in range(131_072)}, []))
+    contractions = pre_tokenizers.Split(Regex(r"(?i:'t)|\p{L}+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([contractions, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    for_transformers(backend).save_pretrained(tmp_path)
+    splitter = load_tokenizer(Checkpoint("tiny", tmp_path)).backend_tokenizer.pre_tokenizer
+    assert [piece for piece, _ in splitter.pre_tokenize_str("'The'")] == ["'The", "'"]
 
 
 async def test_the_server_answers_and_says_that_images_are_off(tmp_path):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
@@ -135,15 +134,14 @@ class Checkpoint:
         if name not in self.tensor_files:
             raise Unsuitable(f"the checkpoint has no tensor {name}")
         if self.lora and name in self.lora.patches:
-            return self.lora.patches[name].apply(lambda: self.stored_tensor(name).to(torch.float32, copy=True))
-        return self.stored_tensor(name).float()
+            return self.lora.patches[name].apply(lambda: self._base_tensor(name))
+        return self._base_tensor(name)
 
-    def stored_tensor(self, name: str) -> torch.Tensor:
-        """One tensor of the base model, in the dtype that it is stored in."""
+    def _base_tensor(self, name: str) -> torch.Tensor:
         path, key = self.tensor_files[name]
-        with safe_open(path, "pt") as tensors:
+        with files.open_weights(path) as tensors:
             tensor: torch.Tensor = tensors.get_tensor(key)
-        return tensor
+        return tensor.float()
 
     @cached_property
     def _base_config(self) -> Any:

@@ -72,12 +72,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in weight_names(folder)]
 
 
+def open_weights(path: Path) -> Any:
+    """Open a safetensors file without mapping it, as Linux refuses torch's kind of mapping if it exceeds memory."""
+    return safe_open(path, "pt", backend="pread")
+
+
 def stored_tensors(folder: Path) -> dict[str, Path]:
     """The file of each tensor, by the name that it is stored under. Only the files' headers are read."""
     files: dict[str, Path] = {}
     for path in weight_files(folder):
         try:
-            with safe_open(path, "pt") as tensors:
+            with open_weights(path) as tensors:
                 files |= dict.fromkeys(tensors.keys(), path)
         except (OSError, SafetensorError) as error:
             cause = "it is a Git LFS pointer: run git lfs pull" if _is_lfs_pointer(path) else first_line(error)

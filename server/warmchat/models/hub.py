@@ -121,7 +121,7 @@ def _download(name: str, revision: str | None, progress: Progress, before_weight
     sizes = _cached_listing(name, folder)
     _check_disk_space(name, folder, sum(sizes.get(shard, 0) for shard in missing))
     for shard in missing:
-        hf_hub_download(name, shard, revision=folder.name, tqdm_class=_progress_bar(progress))
+        hf_hub_download(name, shard, revision=folder.name, tqdm_class=_progress_bar(shard, progress))
     return folder
 
 
@@ -133,7 +133,7 @@ def _check_disk_space(name: str, folder: Path, needed: int) -> None:
         )
 
 
-def _progress_bar(progress: Progress) -> Any:
+def _progress_bar(file: str, progress: Progress) -> Any:
     """A tqdm class that reports to `progress` and prints nothing."""
 
     class Reporter(tqdm):  # type: ignore[misc]
@@ -141,7 +141,7 @@ def _progress_bar(progress: Progress) -> Any:
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, *_: Any, **__: Any) -> None:
-            progress(f"Downloading {self.desc.rstrip(': ')}", int(self.n), int(self.total or 0))
+            progress(f"Downloading {file}", int(self.n), int(self.total or 0))
 
     return Reporter
 
@@ -162,7 +162,9 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
         return f"model {name!r} has no revision {revision or 'main'!r}: expected a branch, a tag or a commit hash"
     # To a caller with no token, the Hub answers 401 for both a missing repository and a private one.
     if status == 404 or (status == 401 and "Invalid credentials" not in (error.server_message or "")):
-        return f"model {name!r} was not found on Hugging Face: check the name, or set HF_TOKEN if it is private"
+        # A mirror may give a bare 404 for a wrong revision too.
+        suspects = f"the name and the revision {revision!r}" if revision and status == 404 else "the name"
+        return f"model {name!r} was not found on Hugging Face: check {suspects}, or set HF_TOKEN if it is private"
     if status in (401, 403):
         return f"Hugging Face refused access to {name!r}; check HF_TOKEN: {error.server_message or first_line(error)}"
     return f"cannot download {name!r}: {first_line(error)}"

@@ -4,10 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files import weight_files
 
 
 def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str, **options: Any) -> Any:
@@ -37,12 +39,13 @@ def load_causal_lm(checkpoint: Checkpoint, device: str, precision: str) -> Any:
 def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Only the merged tensors take memory. The others are mapped from their files until transformers converts them."""
     merged = checkpoint.lora.patches if checkpoint.lora else {}
+    mapped = {path: load_file(path) for path in weight_files(checkpoint.folder)}
     # One stored tensor may be listed twice: under its own name, and under the full name that the adapter uses.
     merged_sources = {checkpoint.tensor_files[name] for name in merged}
     return {
-        name: checkpoint.tensor(name).to(dtype) if name in merged else checkpoint.stored_tensor(name)
-        for name, source in checkpoint.tensor_files.items()
-        if name in merged or source not in merged_sources
+        name: checkpoint.tensor(name).to(dtype) if name in merged else mapped[path][key]
+        for name, (path, key) in checkpoint.tensor_files.items()
+        if name in merged or (path, key) not in merged_sources
     }
 
 

@@ -17,8 +17,10 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """An adapter's own tokenizer and template are preferred to its base's, each on its own."""
     source = next((folder for folder in checkpoint.folders if has_tokenizer(file_names(folder))), checkpoint.folder)
     config = checkpoint.whole_config
+    # Mistral 3 was published with a pre-tokenizer pattern that it was not trained with. transformers can correct it.
+    options = {"fix_mistral_regex": True} if config.model_type == "mistral3" else {}
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **options)
     except Exception as error:  # a damaged file raises whatever its parser does
         cause = first_line(error) if has_tokenizer(file_names(source)) else "it has no tokenizer.json"
         raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {cause}") from error
