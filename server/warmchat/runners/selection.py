@@ -65,17 +65,16 @@ def _needs_transformers(checkpoint: Checkpoint) -> str | None:
 
 def _float_plan(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
     """The plan for a runner on transformers' model code."""
-    half = "bfloat16" if device == "cpu" else _float_precision(checkpoint.config, device)
-    return LoadPlan(
-        checkpoint, _float_precision(checkpoint.config, device) if precision == "auto" else precision, [half]
-    )
+    default = _float_precision(checkpoint.config, device)
+    smallest = "bfloat16" if device == "cpu" else default
+    return LoadPlan(checkpoint, default if precision == "auto" else precision, alternatives=[smallest])
 
 
 def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
     """The precision that a model will be tried in first. It needs only the config, so it can precede a download."""
     if precision == "int8" and device != "cpu":
         raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
-    obstacle = _needs_transformers(checkpoint)
+    obstacle = _needs_transformers(checkpoint)  # on any device, this refuses an unsupported quantisation
     plan = _float_plan(checkpoint, device, precision)
     if device != "cpu":
         return plan
@@ -83,7 +82,7 @@ def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
         if precision == "int8":
             raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {obstacle}")
         return plan
-    return LoadPlan(checkpoint, "int8" if precision == "auto" else precision, ["int8", *plan.alternatives])
+    return LoadPlan(checkpoint, "int8" if precision == "auto" else precision, alternatives=["int8", *plan.alternatives])
 
 
 def check_memory(checkpoints: Sequence[Checkpoint], device: str, precision: str) -> None:
