@@ -1,4 +1,4 @@
-"""Start time, peak memory and the share of memory bandwidth: `python -m tests.measure.footprint [MODEL]`. Linux only."""
+"""Start time, peak memory and share of bandwidth, on Linux: `python -m tests.measure.footprint [MODEL]`."""
 
 import asyncio
 import random

@@ -192,8 +192,7 @@ if __name__ == "__main__":
         sys.exit("This benchmark needs a CUDA device.")
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
     found = measure(LLAMA_8B)
-    print(f"decode: {found['decode as a share of the ceiling, %']:.0f}% of the ceiling (target 75%), ", end="")
-    print(f"{found['decode, tokens/s'] / found['generate(): decode, tokens/s']:.1f}x generate() (target 3x)")
+    print(f"decode: {found['decode as a share of the ceiling, %']:.0f}% of the ceiling, ", end="")
+    print(f"{found['decode, tokens/s'] / found['generate(): decode, tokens/s']:.1f}x generate()")
     sooner = found["recomputing the history, ms"] / found["bringing it back from host memory, ms"]
-    print(f"host memory: {sooner:.1f}x sooner than recomputing (target 4x)")
-    print("Other targets: a follow-up's first token in 15 ms; many sessions at 5,000 tokens/s")
+    print(f"host memory: {sooner:.1f}x sooner than recomputing")

@@ -115,7 +115,6 @@ def open_runner(folder, precision="auto", threads=2, device="cpu"):
         Checkpoint(folder.name, folder),
         device=device,
         precision=precision,
-        context=CONTEXT,
         threads=threads,
         cache_dir=folder / "cache",
         progress=lambda *_: None,

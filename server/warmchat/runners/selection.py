@@ -96,7 +96,6 @@ def choose_runner(
     *,
     device: str,
     precision: str,
-    context: int,
     threads: int | None,
     cache_dir: Path,
     progress: Progress,

@@ -52,12 +52,11 @@ def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
         raise StartupError(f"the tokenizer's response_template cannot be used: {first_line(error)}") from None
 
 
-def _load_runner(checkpoint: Checkpoint, settings: Settings, context: int, progress: Progress) -> Runner:
+def _load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress) -> Runner:
     return choose_runner(
         checkpoint,
         device=settings.device,
         precision=settings.precision,
-        context=context,
         threads=settings.threads,
         cache_dir=settings.cache_dir,
         progress=progress,
@@ -164,8 +163,8 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     draft_checkpoint = None
     if settings.draft_model:
         draft_checkpoint = _find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress)
-    runner = _load_runner(checkpoint, settings, context, progress)
-    draft_runner = _load_runner(draft_checkpoint, settings, context, progress) if draft_checkpoint else None
+    runner = _load_runner(checkpoint, settings, progress)
+    draft_runner = _load_runner(draft_checkpoint, settings, progress) if draft_checkpoint else None
     image_encoder = load_image_encoder(
         checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels
     )
@@ -191,7 +190,7 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
         draft = replace(draft, context=min(draft.context, draft_checkpoint.context or context), step_cost=step_cost)
     return replace(
         model,
-        token_cost=costs.row,
+        token_cost=costs.token,
         draft=draft,
         legacy_fingerprint=checkpoint.legacy_fingerprint,
         notes=_banner_notes(checkpoint, settings.revision),

@@ -18,7 +18,7 @@ MIN_EARLY_COST, MIN_LATE_COST = 0.03, 0.005  # every token also costs time on th
 @dataclass(frozen=True, slots=True)
 class StepCosts:
     step: float  # seconds for a step of one token
-    row: TokenCost
+    token: TokenCost
 
 
 def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
