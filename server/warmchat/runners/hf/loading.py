@@ -16,6 +16,7 @@ from warmchat.models.gptq import is_gptq, load_gptq
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.runners.cuda.part_checks import switch_on_parts
 from warmchat.runners.hf.internals import long_rope_limit
+from warmchat.runners.hf.onednn import use_onednn_linears
 from warmchat.runners.hf.packed import PackedRunner, packing_obstacle
 from warmchat.runners.hf.seq2seq import Seq2SeqRunner, cold_decoder_logits
 from warmchat.runners.hf.stock import StockRunner
@@ -59,6 +60,8 @@ def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
             log.warning("Running the reference path, as Triton cannot be used: %s", first_line(error))
         else:
             return CudaRunner(model, device, precision)
+    # An unknown family's code may use a layer's weight without calling the layer.
+    use_onednn_linears(model, reorder=optional_spec(model.config) is not None)
     return PackedRunner(model, device, precision)
 
 

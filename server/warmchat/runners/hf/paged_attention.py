@@ -1,6 +1,6 @@
 """The attention function that the packed runner gives to transformers, and the reference path behind it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -43,6 +43,15 @@ class _Span:
     start: int
     end: int
     pages: Tensor  # of the whole sequence
+    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)  # made once, for all layers
+
+    def mask(self, keys: Tensor, window: int | None, group: int) -> Tensor | None:
+        """What to add to the scores of `[group, token]` queries. A lone token sees every key that it is given."""
+        count = self.end - self.start
+        if count > 1 and (window, group) not in self.masks:
+            hidden = ~_visible(count, keys.shape[1], window, keys.device)
+            self.masks[window, group] = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(group, 1)
+        return self.masks.get((window, group))
 
 
 class ReferenceAttention:
@@ -69,7 +78,8 @@ class ReferenceAttention:
             first = max(0, span.start - params.window + 1) if params.window else 0
             pages = span.pages[first // PAGE :]
             keys, values = (_gather(pool, pages).narrow(1, first % PAGE, span.end - first) for pool in layer)
-            outputs.append(_attend(query[span.tokens], keys, values, params))
+            mask = span.mask(keys, params.window, query.shape[1] // len(keys))
+            outputs.append(_attend(query[span.tokens], keys, values, mask, params))
         return torch.cat(outputs)
 
 
@@ -89,30 +99,24 @@ def _visible(queries: int, keys: int, window: int | None, device: torch.device) 
     return (distance >= 0) & (distance < (window or keys))
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, params: AttentionParams) -> Tensor:
     """`query` and the result are `[token, head, size]`."""
     count, heads, size = query.shape
-    scale, softcap, sinks = params.scale, params.softcap, params.sinks
-    is_plain = softcap is None and sinks is None
-    if is_plain and count == 1:
-        # A lone token sees every key that it is given. Its grouped heads go in as queries, and share each read.
-        grouped = query.reshape(1, len(keys), -1, size)
-        return scaled_dot_product_attention(grouped, keys[None], values[None], scale=scale).reshape(1, heads, -1)
-    query, mask = query.transpose(0, 1), _visible(count, keys.shape[1], params.window, query.device)
-    # On CUDA, grouped heads together with a mask would select the kernel that holds every score in memory.
-    if not (is_plain and query.is_cpu):
-        keys, values = (states.repeat_interleave(heads // len(states), 0) for states in (keys, values))
-    if is_plain:
-        return scaled_dot_product_attention(
-            query[None], keys[None], values[None], mask, scale=scale, enable_gqa=len(keys) < heads
-        )[0].transpose(0, 1)
-    scores = (query @ keys.mT).float() * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores = scores.masked_fill(~mask, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, count, 1)], dim=-1)
-    return (scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype) @ values).transpose(0, 1)
+    # The query heads of one KV head go in as further queries, so that they share each read of its keys.
+    grouped = query.transpose(0, 1).reshape(len(keys), -1, size)
+    if params.softcap is None and params.sinks is None:
+        attended = scaled_dot_product_attention(grouped[None], keys[None], values[None], mask, scale=params.scale)
+        return attended.reshape(heads, count, -1).transpose(0, 1)
+    scores = (grouped @ keys.mT).float() * params.scale
+    if params.softcap is not None:
+        scores = torch.tanh(scores / params.softcap) * params.softcap
+    if mask is not None:
+        scores += mask
+    if params.sinks is not None:
+        sinks = params.sinks.float().repeat_interleave(count).view(len(keys), -1, 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., : keys.shape[1]].to(values.dtype)
+    return (weights @ values).view(heads, count, -1).transpose(0, 1)
 
 
 def paged_attention(
