@@ -6,6 +6,8 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 from rich.console import Console
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 0.1
 STOP_SECONDS = 2
 STALLED_SECONDS = 60
+LOADING_GC_THRESHOLD = 100_000  # new objects between collections
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -110,9 +113,21 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
     }
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Importing torch and transformers makes little garbage, and searching it for cycles takes half a second."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(LOADING_GC_THRESHOLD)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
     is_json = backend.services.settings.log_format == "json"
-    await (_log_progress(backend) if is_json else _show_progress(backend, console))
+    with _rare_collections():
+        await (_log_progress(backend) if is_json else _show_progress(backend, console))
     if backend.failed:
         server.should_exit = True
         return
