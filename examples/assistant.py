@@ -18,7 +18,7 @@ from typing import Any
 from warmchat.client import Chat, ChatError, Reply, connect, tool_result
 
 OPERATIONS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
-MOST_ROUNDS = 4  # rounds of tool calls for one question, after which the model must answer
+MAX_ROUNDS = 4  # rounds of tool calls for one question, after which the model must answer
 OPTIONS = {"temperature": 0, "max_tokens": 300}
 
 
@@ -91,7 +91,7 @@ async def show(reply: Reply) -> None:
 
 
 async def answer(chat: Chat, question: str, must_call: bool) -> None:
-    choices = ["required" if must_call else "auto", *["auto"] * (MOST_ROUNDS - 1), "none"]
+    choices = ["required" if must_call else "auto", *["auto"] * (MAX_ROUNDS - 1), "none"]
     messages = [{"role": "user", "content": question}]
     for choice in choices:
         reply = await chat.send(messages=messages, options={**OPTIONS, "tool_choice": choice})

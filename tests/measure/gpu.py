@@ -116,7 +116,7 @@ class Trial:
         def engine(tokens):
             driver = Driver(runner, tokens)
             if DEVICE == "cuda":
-                runner.rehearse()
+                runner.warm_up()
             return driver
 
         def arrivals(prompts, count, **sampling):

@@ -49,7 +49,7 @@ def attend(rows, heads, kv_heads, size, dtype, fused, norm=None, rotated=None, *
     if fused:
         rotations = torch.zeros(rows, rotated) if rotated else None
         head_norm = norm and ops.HeadNorm(norm, torch.zeros(heads + kv_heads, size))
-        query = step.place_heads(0, qkv.flatten(1), rotations, head_norm, 1e-5)
+        query = step.rope_and_write_kv(0, qkv.flatten(1), rotations, head_norm, 1e-5)
         step.attend(0, query, AttentionParams(0.1))
     else:
         step.attention(*qkv.split([heads, kv_heads, kv_heads], 1), AttentionParams(0.1, **params))

@@ -31,7 +31,7 @@ PARTS = CHATML.replace(
 class BlankVision:
     """A vision tower that turns any image into two zero embeddings. Its placeholder token is `<s>`."""
 
-    token, tile_rows, side, closing, recipe = 1, 2, 512, "", ""
+    token, tokens_per_tile, side, closing, preprocessing = 1, 2, 512, "", ""
 
     def tile_labels(self, width, height):
         return [""]
@@ -43,7 +43,7 @@ class BlankVision:
         return [None]
 
     def embed(self, tile):
-        return np.zeros((self.tile_rows, 1), np.float32)
+        return np.zeros((self.tokens_per_tile, 1), np.float32)
 
 
 class Parrot(ScriptedRunner):

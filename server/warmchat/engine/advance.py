@@ -5,7 +5,7 @@ from functools import partial
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.step import Outcome
 from warmchat.engine.stopping import Reason
-from warmchat.runners.interface import Pick
+from warmchat.runners.interface import LazySample
 from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.sampling.sampler import scored
 
@@ -71,7 +71,7 @@ def _advance_search(sequence: Sequence, logits: list[LogitsRow]) -> Reason | Non
     return emit_agreed(sequence)
 
 
-def _sample_and_verify(sequence: Sequence, picks: list[Pick]) -> Reason | None:
+def _sample_and_verify(sequence: Sequence, picks: list[LazySample]) -> Reason | None:
     """Emit a token for each pick, and stop after the first that differs from the draft token at its position.
 
     The later picks come from logits that were computed on top of that rejected draft token.

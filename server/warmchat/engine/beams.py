@@ -10,7 +10,7 @@ from warmchat.cache.interface import Allocation, Cache, common_prefix
 from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
-from warmchat.sampling.sampler import NoChoice, log_total, scored
+from warmchat.sampling.sampler import NoChoice, logsumexp, scored
 
 
 @dataclass(slots=True)
@@ -141,7 +141,7 @@ class BeamSearch:
         """The best `count` continuations of the running beams, best first."""
         candidates = []
         for index, (beam, row) in enumerate(zip(self.running, logits, strict=True)):
-            logprobs = row - np.float32(log_total(row))
+            logprobs = row - np.float32(logsumexp(row))
             if logits_processor:
                 logprobs = logits_processor.apply(logprobs, beam.tokens)
             scores = logprobs + np.float32(beam.score)

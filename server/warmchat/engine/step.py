@@ -7,8 +7,8 @@ from typing import NamedTuple
 from warmchat.engine.prefetch import PrefetchChunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
-from warmchat.runners.interface import Accelerated, Pick, Runner, Samples, Segment, StepOutput
-from warmchat.sampling.params import Draw, LogitsRow
+from warmchat.runners.interface import Accelerated, LazySample, Runner, Samples, Segment, StepOutput
+from warmchat.sampling.params import LogitsRow, SampleRequest
 
 
 @dataclass(slots=True)
@@ -21,7 +21,7 @@ class Step:
     segments: list[Segment]
     logit_counts: list[int]  # rows of logits, for each entry of `batch`
     runner_sampled: int  # how many entries of `batch` the runner samples for
-    draws: list[Draw]  # one for each of their rows of logits
+    draws: list[SampleRequest]  # one for each of their rows of logits
     overlap_depth: int = 0  # steps since the last one that went through the scheduler
 
     @property
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     sequence: Sequence
     extended: int  # tokens that the plan gave it, not counting draft tokens
     logits: list[LogitsRow]
-    picks: list[Pick]
+    picks: list[LazySample]
 
 
 class StepResult(NamedTuple):

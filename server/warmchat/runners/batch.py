@@ -26,7 +26,7 @@ class FlatBatch:
     table_starts: list[int] = field(default_factory=list)  # where its page table begins in `page_tables`
 
     page_tables: list[int] = field(default_factory=list)
-    wanted: list[int] = field(default_factory=list)  # indexes of the tokens whose logits are wanted
+    logits_indices: list[int] = field(default_factory=list)  # indexes of the tokens whose logits are wanted
     embeddings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
 
 
@@ -39,7 +39,7 @@ def flatten(batch: Sequence[Segment], page_size: int | None = None) -> FlatBatch
         flat.tokens += segment.tokens
         flat.rope_positions += range(segment.start + segment.rope_offset, segment.end + segment.rope_offset)
         flat.rope_variants += [segment.rope_variant] * count
-        flat.wanted += range(first + count - segment.logits, first + count)
+        flat.logits_indices += range(first + count - segment.logits, first + count)
         for index, embedding in segment.embeddings.items():
             flat.embeddings[first + index] = embedding
         if page_size:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import Cache
-from warmchat.sampling.params import Choice, Draw
+from warmchat.sampling.params import Choice, SampleRequest
 from warmchat.sampling.sampler import choose
 
 FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # "layers" and "graphs" need "attention"
@@ -32,7 +32,7 @@ class Segment:
     start: int
     pages: Sequence[int]  # the sequence's page table
     logits: int = 1  # how many of the last tokens have their logits wanted
-    rope_variant: int = 0  # see `Runner.regime`
+    rope_variant: int = 0  # see `Runner.rope_variant`
     prompt_length: int = 0  # a runner with recurrent state saves a copy of it near this position
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
     read_only: bool = False  # score tokens that are already cached, and write nothing
@@ -43,14 +43,14 @@ class Segment:
         return self.start + len(self.tokens)
 
 
-Pick = Callable[[], Choice]  # gives one row's token, or raises if its logits are not finite
+LazySample = Callable[[], Choice]  # gives one row's token, or raises if its logits are not finite
 
 
 class Samples(Protocol):
     """The tokens chosen from a step's logits. The device may still be choosing them."""
 
-    def collect(self) -> list[Pick]:
-        """One for each row. The host samples a row only when its pick is called, so a rejected draft costs nothing."""
+    def collect(self) -> list[LazySample]:
+        """One for each row. The host samples a row only when its entry is called, so a rejected draft costs nothing."""
 
 
 class StepOutput(Protocol):
@@ -59,16 +59,16 @@ class StepOutput(Protocol):
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         """The wanted rows in batch order from `first` on, as `[rows, vocabulary]`."""
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
+    def sample(self, draws: Sequence[SampleRequest]) -> Samples:
         """Choose a token from each of the first `len(draws)` rows, wherever the runner does that fastest."""
 
 
 @dataclass(frozen=True, slots=True)
 class HostSamples:
     output: StepOutput
-    draws: Sequence[Draw]
+    draws: Sequence[SampleRequest]
 
-    def collect(self) -> list[Pick]:
+    def collect(self) -> list[LazySample]:
         return [partial(choose, row, *draw) for row, draw in zip(self.output.collect(), self.draws, strict=False)]
 
 
@@ -79,7 +79,7 @@ class HostOutput:
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return self.rows[first:]
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
+    def sample(self, draws: Sequence[SampleRequest]) -> Samples:
         return HostSamples(self, draws)
 
 
@@ -113,7 +113,7 @@ class Accelerated(Runner, ABC):
     def switch(self, part: str, on: bool) -> None: ...
 
     @abstractmethod
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Compile, capture and allocate now whatever would otherwise slow the first steps on the open cache."""
 
     @abstractmethod

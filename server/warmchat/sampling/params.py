@@ -27,4 +27,4 @@ class Choice:
     logits: LogitsRow | None = field(default=None, compare=False)
 
 
-Draw = tuple[SamplingParams, int]  # and the position in the reply
+SampleRequest = tuple[SamplingParams, int]  # the parameters, and the token's position in the reply

@@ -40,7 +40,7 @@ def logit_floor(logits: LogitsRow, top: float, sampling: SamplingParams) -> floa
     return floor
 
 
-def log_total(logits: LogitsRow) -> float:
+def logsumexp(logits: LogitsRow) -> float:
     """What is taken from each logit to give its log-probability."""
     if not np.isfinite(top := float(logits.max())):
         raise FloatingPointError(NOT_FINITE)
@@ -48,20 +48,20 @@ def log_total(logits: LogitsRow) -> float:
 
 
 def scored(logits: LogitsRow, token: int, sampling: SamplingParams) -> Choice:
-    """`token`, with whatever `sampling` asks to know of the model's own opinion."""
+    """`token`, with the logprobs and raw logits that `sampling` asks for."""
     row = logits.copy() if sampling.logits else None
     if sampling.logprobs is None:
         return Choice(token, logits=row)
-    offset, count = log_total(logits), min(sampling.logprobs, len(logits))
+    offset, count = logsumexp(logits), min(sampling.logprobs, len(logits))
     best = np.argpartition(logits, -count)[-count:].tolist() if count else []
     scores = [(other, float(logits[other]) - offset) for other in best if np.isfinite(logits[other])]
     scores.sort(key=lambda pair: (-pair[1], pair[0]))
     return Choice(token, max(LOWEST, float(logits[token]) - offset), tuple(scores), row)
 
 
-def choose(logits: LogitsRow, sampling: SamplingParams, position: int, steered: LogitsRow | None = None) -> Choice:
-    """`position` counts from the start of the reply. The token is drawn from `steered`, if that is given."""
-    drawn = logits if steered is None else steered
+def choose(logits: LogitsRow, sampling: SamplingParams, position: int, processed: LogitsRow | None = None) -> Choice:
+    """`position` counts from the start of the reply. `processed` is a logits processor's output, to draw from."""
+    drawn = logits if processed is None else processed
     token = int(drawn.argmax())  # a NaN wins
     top = float(drawn[token])
     if not np.isfinite(top):

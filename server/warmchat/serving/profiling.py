@@ -23,7 +23,7 @@ class StepCosts:
 
 def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
     if isinstance(runner, Accelerated):
-        runner.rehearse()
+        runner.warm_up()
     max_tokens = min(EARLY_TOKENS + LATE_TOKENS, cache.capacity, runner.step_tokens)
     best, deadline = dict.fromkeys((1, EARLY_TOKENS, max_tokens), float("inf")), time.monotonic() + MAX_SECONDS
     for attempt in range(TRIES):

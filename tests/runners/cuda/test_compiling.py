@@ -10,7 +10,7 @@ from tests.support.device import require_triton
 
 require_triton()
 
-KERNELS = {"attend", "merge", "write_kv", "place_heads", "add_and_norm", "gate", "find_floors", "best_of_blocks"}
+KERNELS = {"attend", "merge", "write_kv", "rope_and_write_kv", "add_and_norm", "gate", "find_floors", "best_of_blocks"}
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # for one block; sm_86 and sm_89 run sm_80's tiles, and have the least
 
 

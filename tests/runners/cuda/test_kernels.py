@@ -54,8 +54,8 @@ def poisoned_pool(pages, kv_heads, size, dtype):
     return pool
 
 
-def kernel_step(pool, batch, group, processors=4):
-    planner = Planner(group, pool.layers[0][0].shape[1], processors, 64)
+def kernel_step(pool, batch, group, sm_count=4):
+    planner = Planner(group, pool.layers[0][0].shape[1], sm_count, 64)
     bucket = planner.bucket_for(batch) or planner.exact(batch)
     array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
     planner.fill(bucket, flatten(batch, PAGE), array)
@@ -104,7 +104,7 @@ def test_attention_on_scattered_pages_matches_float64_and_padding_touches_none(s
 
 def test_one_long_history_is_split_across_the_device():
     pool = poisoned_pool(1, 8, 16, "float32")
-    step = kernel_step(pool, [Segment([0], 7999, range(250))], group=4, processors=132)
+    step = kernel_step(pool, [Segment([0], 7999, range(250))], group=4, sm_count=132)
     assert (step.fields.items.view(-1, 6)[:, 1] > 0).sum() * 8 >= 132
 
 
@@ -166,7 +166,7 @@ def test_heads_are_normed_rotated_and_written_to_their_slots(dtype, norm, half):
     step = kernel_step(pool, [Segment([0] * 3, 30, [2, 0])], group=2)
 
     rotations = torch.cat([angles.cos(), angles.sin()], 1) if half else None
-    query = step.place_heads(1, qkv, rotations, norm and ops.HeadNorm(norm, gains), 1e-6)
+    query = step.rope_and_write_kv(1, qkv, rotations, norm and ops.HeadNorm(norm, gains), 1e-6)
     close(query, expected[:, :2], dtype)
     for pages, head in zip(pool.layers[1], (2, 3), strict=True):
         close(pages[[2, 2, 0], 0, [30, 31, 0]], expected[:3, head], dtype)

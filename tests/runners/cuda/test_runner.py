@@ -98,10 +98,10 @@ def test_running_ahead_and_speculating_give_the_reference_paths_tokens(tmp_path)
     assert [turn.tokens for turn in turns] == [expected[0], expected[1][: expected[1].index(expected[1][4]) + 1]]
     assert sum(ahead) >= 5 and driver.cache.allocated == 0
     quoting = [*prompts[0], *expected[0], *prompts[0]]
-    plain, guessed = (
+    plain, speculated = (
         Driver(runner, proposers=own, token_cost=0.1).run(quoting, 5, **options) for own in ([], [Lookup()])
     )
-    assert guessed.tokens == plain.tokens and guessed.counts.proposed
+    assert speculated.tokens == plain.tokens and speculated.counts.proposed
 
 
 def test_turns_that_need_their_logits_run_beside_those_sampled_on_the_device(tmp_path):
@@ -176,7 +176,7 @@ def test_a_part_that_fails_or_disagrees_is_switched_off_with_a_warning(tmp_path,
         monkeypatch.setattr(loading, "packed_runner", CudaRunner)
         monkeypatch.setattr(part_checks, "LONGEST", 4)
         monkeypatch.setattr(probe, "MINIATURE_LENGTH", 3)
-        monkeypatch.setattr(CudaRunner, "rehearse", lambda self: None)
+        monkeypatch.setattr(CudaRunner, "warm_up", lambda self: None)
     model = save_tiny_model(tmp_path, "llama", **SMALL)
     runner = open_runner(tmp_path, "float32", device=DEVICE)
     assert {part for part, on in runner.parts.items() if not on} == broken
@@ -184,22 +184,22 @@ def test_a_part_that_fails_or_disagrees_is_switched_off_with_a_warning(tmp_path,
     check(model, [5, 6], Driver(runner).run([5, 6], 2, logprobs=5))
 
 
-def test_rehearsing_captures_every_bucket_and_writes_to_no_page(tmp_path):
+def test_warming_up_captures_every_bucket_and_writes_to_no_page(tmp_path):
     _, runner = fast_runner(tmp_path, "llama")
     runner.open_cache(32 * runner.token_bytes)
     with torch.inference_mode():
         runner._pool.memory.fill_(3)
     if DEVICE == "cpu":
         runner.step_tokens, runner._planner.buckets = 8, runner._planner.buckets[:3]
-    runner.rehearse()
+    runner.warm_up()
     assert set(runner._replays) == set(runner._planner.buckets) and (runner._pool.memory == 3).all()
 
 
-def test_rehearsing_stays_inside_a_table_of_learned_positions(tmp_path):
+def test_warming_up_stays_inside_a_table_of_learned_positions(tmp_path):
     model = save_tiny_model(tmp_path, "gpt2", max_position_embeddings=32).to(DEVICE)
     runner, rows = CudaRunner(model, DEVICE, "float32"), []
     model.register_forward_pre_hook(lambda _, __, given: rows.append(given["position_ids"].shape[1]), with_kwargs=True)
-    runner.rehearse()
+    runner.warm_up()
     assert max(rows) == runner.step_tokens
 
 

@@ -61,9 +61,9 @@ class ImageEncoder:
         vision, serial = self._vision, next(self._serials)
         labels = vision.tile_labels(width, height)
         tiles = [Tile(partial(self._rows, serial, url, small, index)) for index in range(len(labels))]
-        placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tile_rows)]
+        placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tokens_per_tile)]
         digest = hashlib.sha256(f"{vision.recipe} {vision.size_setting(width, height)}".encode() + file).digest()
-        text = "".join(label + self.marker * vision.tile_rows for label in labels) + vision.closing
+        text = "".join(label + self.marker * vision.tokens_per_tile for label in labels) + vision.closing
         return PromptImage(text, dict(zip(placeholder_ids(digest, len(placeholders)), placeholders, strict=True)))
 
     def close(self) -> None:

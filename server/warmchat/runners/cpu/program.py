@@ -70,9 +70,9 @@ class _Builder:
         for index, layer in enumerate(spec.layers):
             self._attention(index, layer, spec.layer_prefix(index))
             self._mlp(layer, spec.layer_prefix(index))
-        self._add(ops.NORM, wanted_only=1, inputs=spec.hidden, vector=self._gains("", spec.final_norm, spec.hidden))
+        self._add(ops.NORM, logits_only=1, inputs=spec.hidden, vector=self._gains("", spec.final_norm, spec.hidden))
         self._matmul([spec.head], spec.hidden, spec.vocabulary, ops.LOGITS, spec.logit_scale)
-        self._program.operations[-1] |= {"wanted_only": 1, "softcap": spec.logit_softcap or 0}
+        self._program.operations[-1] |= {"logits_only": 1, "softcap": spec.logit_softcap or 0}
         return self._program
 
     def _attention(self, index: int, layer: LayerSpec, prefix: str) -> None:
@@ -88,9 +88,9 @@ class _Builder:
             names = tuple(f"{prefix}{name}.weight" for name in attention.qk_norms)
             gains = Part(names, (queries + keys if all_heads else 2 * spec.head_size,), offset=spec.norm_offset)
             place |= {"vector": self._vector(gains), "norm_all_heads": all_heads}
-        self._add(ops.PLACE_HEADS, **place)
+        self._add(ops.ROPE_AND_WRITE_KV, **place)
         self._add(ops.ATTEND, layer=index, window=attention.window or ops.NO_WINDOW, softcap=attention.softcap or 0)
-        self._add(ops.GATHER_HEADS, inputs=queries)
+        self._add(ops.MERGE_PARTIALS, inputs=queries)
         self._add_to_residual(prefix, attention.output, queries, layer.norms.after_attention)
 
     def _mlp(self, layer: LayerSpec, prefix: str) -> None:

@@ -84,8 +84,8 @@ class FusedRunner:
             partial_starts=np.array(attention.partial_starts, np.int64),
             items=np.array(attention.items, np.int64),
             pages=np.array(flat.page_tables, np.int64) * self._model.pool.shape[2],
-            wanted=np.array(flat.wanted, np.int64),
-            logits=np.empty(len(flat.wanted) * padded(self.vocabulary), np.float32),
+            logits_indices=np.array(flat.logits_indices, np.int64),
+            logits=np.empty(len(flat.logits_indices) * padded(self.vocabulary), np.float32),
         )
 
     def _embed(self, flat: FlatBatch) -> Floats:

@@ -98,7 +98,7 @@ class FusedLayers:
             attention = layer.spec.attention
             qkv = linear(ops.add_and_norm(residual, update, layer.before_attention, epsilon), *layer.qkv)
             rotation = None if layer.rope is None else rotations[layer.rope]
-            query = step.place_heads(index, qkv, rotation, layer.head_norm, epsilon)
+            query = step.rope_and_write_kv(index, qkv, rotation, layer.head_norm, epsilon)
             if growth is not None:
                 query *= growth
             attended = step.attend(index, query, AttentionParams(attention.scale, attention.window, attention.softcap))
@@ -107,7 +107,7 @@ class FusedLayers:
             gate_up = linear(ops.add_and_norm(residual, update, layer.before_mlp, epsilon), *layer.gate_up)
             gated = ops.gate(gate_up, layer.spec.mlp.activation)
             update = Update(linear(gated, *layer.down), layer.after_mlp, spec.residual_scale)
-        return self._logits(ops.add_and_norm(residual, update, self._final_gain, epsilon)[fields.wanted])
+        return self._logits(ops.add_and_norm(residual, update, self._final_gain, epsilon)[fields.logits_indices])
 
     def _query_growth(self, positions: Tensor) -> Tensor | None:
         growth = self._spec.query_growth

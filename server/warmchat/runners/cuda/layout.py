@@ -16,7 +16,7 @@ NARROW_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 WIDE_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
 MAX_SPLITS = 32
 MIN_KEYS = 128  # in an item, and a multiple of the keys that a kernel takes at a time
-ITEMS_PER_PROCESSOR = 2
+ITEMS_PER_SM = 2
 
 Array = TypeVar("Array")
 
@@ -26,7 +26,7 @@ class Fields(NamedTuple, Generic[Array]):
     rope_positions: Array
     rope_variants: Array
     slots: Array  # page * PAGE + place in the page, or -1 to write nothing
-    wanted: Array  # tokens whose logits are wanted
+    logits_indices: Array  # tokens whose logits are wanted
     token_items: Array  # which attention items hold each token's results
     items: Array
     tables: Array  # every sequence's pages, end to end
@@ -37,7 +37,7 @@ class Bucket:
     """The sizes that a batch is padded to."""
 
     tokens: int
-    wanted: int
+    logits_indices: int
     height: int  # queries in one attention item: its tokens times the query heads for one KV head
     items: int
     splits: int  # items that one token's keys may be spread over
@@ -55,14 +55,14 @@ class Bucket:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        return *[self.tokens] * 4, self.wanted, self.tokens * TOKEN_FIELDS, self.items * ITEM_FIELDS
+        return *[self.tokens] * 4, self.logits_indices, self.tokens * TOKEN_FIELDS, self.items * ITEM_FIELDS
 
 
 class Planner:
-    def __init__(self, group: int, kv_heads: int, processors: int, head_bytes: int) -> None:
+    def __init__(self, group: int, kv_heads: int, sm_count: int, head_bytes: int) -> None:
         """`group` is the most query heads for one KV head in any layer, and `head_bytes` the largest head."""
         self._group = group
-        self._busy_items = -(-ITEMS_PER_PROCESSOR * processors // kv_heads)  # enough to fill the device
+        self._items_to_fill_gpu = -(-ITEMS_PER_SM * sm_count // kv_heads)  # enough to fill the device
         least, most = 1 << (group - 1).bit_length(), TALL if head_bytes <= 256 else WIDE  # shared memory limits it
         self._narrow, self._wide, self._tall = (max(least, min(height, most)) for height in (NARROW, WIDE, TALL))
         self.buckets = [self._padded(tokens, self._narrow) for tokens in NARROW_TOKENS]
@@ -78,10 +78,10 @@ class Planner:
 
     def exact(self, batch: Sequence[Segment]) -> Bucket:
         """For a batch that runs without a graph."""
-        tokens, wanted = sum(len(segment.tokens) for segment in batch), sum(segment.logits for segment in batch)
+        tokens, logits_indices = sum(len(segment.tokens) for segment in batch), sum(segment.logits for segment in batch)
         tiles = self._tiles(batch, self._tall)
-        splits = MAX_SPLITS if tiles < self._busy_items else 1
-        return Bucket(tokens, wanted, self._tall, tiles + self._busy_items * (splits > 1), splits)
+        splits = MAX_SPLITS if tiles < self._items_to_fill_gpu else 1
+        return Bucket(tokens, logits_indices, self._tall, tiles + self._items_to_fill_gpu * (splits > 1), splits)
 
     def fill(self, bucket: Bucket, batch: FlatBatch, array: NDArray[np.int32]) -> None:
         """Padding tokens have no slot and no item, so they neither write nor read a page."""
@@ -100,14 +100,14 @@ class Planner:
         fields = bucket.fields(array)
         fields.slots[:] = NO_SLOT
         lists = Fields(
-            batch.tokens, batch.rope_positions, batch.rope_variants, batch.slots, batch.wanted,
+            batch.tokens, batch.rope_positions, batch.rope_variants, batch.slots, batch.logits_indices,
             token_items, items, batch.page_tables,
         )  # fmt: skip
         for field, values in zip(fields, lists, strict=True):
             field[: len(values)] = values
 
     def _padded(self, tokens: int, height: int) -> Bucket:
-        return Bucket(tokens, tokens, height, tokens + self._busy_items, MAX_SPLITS)
+        return Bucket(tokens, tokens, height, tokens + self._items_to_fill_gpu, MAX_SPLITS)
 
     def _tiles(self, batch: Sequence[Segment], height: int) -> int:
         return sum(-(-len(segment.tokens) // (height // self._group)) for segment in batch)
@@ -117,5 +117,5 @@ class Planner:
         tile = bucket.height // self._group
         work = sum(-(-len(segment.tokens) // tile) * segment.end for segment in batch)
         longest = max((segment.end for segment in batch), default=1)
-        keys = max(-(-work // self._busy_items), -(-longest // bucket.splits))
+        keys = max(-(-work // self._items_to_fill_gpu), -(-longest // bucket.splits))
         return -(-keys // MIN_KEYS) * MIN_KEYS

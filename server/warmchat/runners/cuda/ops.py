@@ -61,7 +61,7 @@ class KernelAttention:
         )  # fmt: skip
         return self.attend(self.calls, _packed_heads(query), params)
 
-    def place_heads(
+    def rope_and_write_kv(
         self, layer: int, qkv: Tensor, rotations: Tensor | None, norm: HeadNorm | None, epsilon: float
     ) -> Tensor:
         """Write the keys and values in `qkv` to their pages, and return its queries."""
@@ -69,7 +69,7 @@ class KernelAttention:
         _, kv_heads, _, size = keys.shape
         heads = qkv.shape[1] // size - 2 * kv_heads
         queries = qkv.new_empty((len(qkv), heads, size))
-        rowwise.place_heads[len(qkv), heads + kv_heads](
+        rowwise.rope_and_write_kv[len(qkv), heads + kv_heads](
             qkv, rotations, norm and norm.gains, queries, keys, values, self.fields.slots, epsilon,
             NORM=norm and norm.over, ROTATED=0 if rotations is None else rotations.shape[1],
             HEADS=heads, KV_HEADS=kv_heads, SIZE=size, WIDTH=_width(size), ALL_WIDTH=_width(heads * size),

@@ -88,7 +88,7 @@ def switch_on_parts(runner: Accelerated, config: Any, context: int, unwanted: Co
             log.warning("The fast part %r failed its check, and is switched off: %s", part, first_line(error))
             runner.switch(part, False)
     try:
-        runner.rehearse()
+        runner.warm_up()
     except Exception as error:
         if not runner.parts["attention"]:
             raise

@@ -29,7 +29,7 @@ from warmchat.runners.probe import check_miniature
 log = logging.getLogger(__name__)
 
 TABLE_PAGES = 1 << 20  # in a graph's page tables; a batch with more runs without a graph
-PROCESSORS_WITHOUT_CUDA = 2  # under Triton's interpreter
+SMS_WITHOUT_CUDA = 2  # under Triton's interpreter
 
 
 class CudaRunner(PackedRunner, Accelerated):
@@ -41,11 +41,9 @@ class CudaRunner(PackedRunner, Accelerated):
         keys = [keys for keys, _ in self._pool.layers]
         kv_heads = min(each.shape[1] for each in keys)
         is_cuda = place.type == "cuda"
-        processors = (
-            torch.cuda.get_device_properties(place).multi_processor_count if is_cuda else PROCESSORS_WITHOUT_CUDA
-        )
+        sm_count = torch.cuda.get_device_properties(place).multi_processor_count if is_cuda else SMS_WITHOUT_CUDA
         head_bytes = max(each.shape[3] * each.element_size() for each in keys)
-        self._planner = Planner(self._kv_layout.widest_group, kv_heads, processors, head_bytes)
+        self._planner = Planner(self._kv_layout.widest_group, kv_heads, sm_count, head_bytes)
         # What the graphs read and write.
         length = max(bucket.length(TABLE_PAGES) for bucket in self._planner.buckets)
         self._input = torch.zeros(length, dtype=torch.int32, device=place)
@@ -72,7 +70,7 @@ class CudaRunner(PackedRunner, Accelerated):
         self._forget_graphs()  # they hold the old pool's address
         return super().open_cache(memory)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Capture every graph and take the memory of the largest step. No page is touched."""
         with self._on_device():
             for bucket in self._planner.buckets if self.parts["graphs"] else ():
@@ -145,12 +143,14 @@ class CudaRunner(PackedRunner, Accelerated):
         self._upload(bucket, batch, tokens, self._input)
         self._replays[bucket]()
         assert self._output is not None
-        return self._output[: len(batch.wanted)]
+        return self._output[: len(batch.logits_indices)]
 
     def _forward_in_place(self, bucket: Bucket) -> None:
         logits = self._forward(bucket, self._input, {})
         if self._output is None:  # the first run is never a captured one
-            self._output = logits.new_empty((max(each.wanted for each in self._planner.buckets), logits.shape[1]))
+            self._output = logits.new_empty(
+                (max(each.logits_indices for each in self._planner.buckets), logits.shape[1])
+            )
         self._output[: len(logits)].copy_(logits)
 
     def _forward(self, bucket: Bucket, inputs: Tensor, overrides: Mapping[int, NDArray[np.float32]]) -> Tensor:
@@ -163,5 +163,5 @@ class CudaRunner(PackedRunner, Accelerated):
                 else self._model.get_input_embeddings()(given["input_ids"])
             )
             return self._fused(step, embeddings[0])
-        given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.wanted.long()}
+        given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.logits_indices.long()}
         return self._run_model(step, given, fields.rope_variants)

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from warmchat.runners.cuda.kernels import sampling as kernels
 from warmchat.runners.hf.torch_model import device_errors, rows_to_host, staging
-from warmchat.runners.interface import Pick
-from warmchat.sampling.params import Choice, Draw
+from warmchat.runners.interface import LazySample
+from warmchat.sampling.params import Choice, SampleRequest
 from warmchat.sampling.sampler import NOT_FINITE
 
 FLOOR_BLOCK, NOISE_BLOCK = 4096, 1024
 SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19}  # of the float32 that holds one
 
 
-def _upload(draws: Sequence[Draw], device: torch.device) -> Tensor:
+def _upload(draws: Sequence[SampleRequest], device: torch.device) -> Tensor:
     host = staging((len(draws), 6), torch.int64, device)
     table = host.numpy()
     table[:, :3] = [(each.seed, position, each.top_k) for each, position in draws]
@@ -48,7 +48,7 @@ def _tokens(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class DeviceSamples:
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, logits: Tensor, draws: Sequence[SampleRequest]) -> None:
         logits = logits.contiguous()
         self._counts = [each.logprobs for each, _ in draws]
         self.tokens, tops = _tokens(logits, _upload(draws, logits.device))
@@ -60,7 +60,7 @@ class DeviceSamples:
         self._table = staging(table.shape, table.dtype, logits.device).copy_(table, non_blocking=True)
         self._arrived = torch.cuda.current_stream().record_event() if logits.is_cuda else None
 
-    def collect(self) -> list[Pick]:
+    def collect(self) -> list[LazySample]:
         if self._arrived:
             with device_errors(self.tokens.device):
                 self._arrived.synchronize()
@@ -77,7 +77,7 @@ class DeviceOutput:
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return rows_to_host(self.rows[first:])
 
-    def sample(self, draws: Sequence[Draw]) -> DeviceSamples:
+    def sample(self, draws: Sequence[SampleRequest]) -> DeviceSamples:
         with self.on_device():
             return DeviceSamples(self.rows[: len(draws)], draws)
 

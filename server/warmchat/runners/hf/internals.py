@@ -28,7 +28,7 @@ def rotary_modules(model: Any) -> list[torch.nn.Module]:
 
 
 @contextmanager
-def rope_reaching(modules: Sequence[torch.nn.Module], position: int) -> Iterator[None]:
+def force_long_rope(modules: Sequence[torch.nn.Module], position: int) -> Iterator[None]:
     """Encode as if the batch also held `position`, so that an early chunk of a long prompt gets the long factors."""
 
     def append(_module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -53,7 +53,7 @@ def other_layer_kinds(config: Any) -> set[str]:
     return set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYERS
 
 
-def slides(config: Any) -> bool:
+def has_sliding_window(config: Any) -> bool:
     """Whether any layer attends through a sliding window."""
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"]

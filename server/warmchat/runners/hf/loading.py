@@ -18,9 +18,9 @@ from warmchat.runners.cuda.part_checks import switch_on_parts
 from warmchat.runners.hf.internals import long_rope_limit
 from warmchat.runners.hf.onednn import use_onednn_linears
 from warmchat.runners.hf.packed import PackedRunner, packing_obstacle
-from warmchat.runners.hf.seq2seq import Seq2SeqRunner, cold_decoder_logits
+from warmchat.runners.hf.seq2seq import Seq2SeqRunner, uncached_decoder_logits
 from warmchat.runners.hf.stock import StockRunner
-from warmchat.runners.hf.torch_model import cold_logits
+from warmchat.runners.hf.torch_model import uncached_logits
 from warmchat.runners.interface import Accelerated, Runner
 from warmchat.runners.probe import PROBE_LENGTH, check_miniature, closed_on_failure, probe, probe_length, probe_tokens
 
@@ -45,7 +45,7 @@ def _encoder_decoder(checkpoint: Checkpoint, device: str, precision: str) -> Run
         runner = Seq2SeqRunner(model, device, precision)
         target = probe_tokens(runner.vocabulary, PROBE_LENGTH)
         source = target[::-1]
-        probe(runner, cold_decoder_logits(model, source, target), lead=[*source, runner.vocabulary])
+        probe(runner, uncached_decoder_logits(model, source, target), lead=[*source, runner.vocabulary])
     except Exception as error:  # an architecture can fail in any way on inputs that it was not written for
         raise StartupError(f"cannot run {checkpoint.name} in {precision}: {first_line(error)}") from error
     return runner
@@ -73,7 +73,7 @@ def load_torch_runner(
         return _encoder_decoder(checkpoint, device, precision)
     model = (load_gptq if is_gptq(checkpoint) else load_causal_lm)(checkpoint, device, precision)
     length = probe_length(checkpoint.context, long_rope_limit(model.config))
-    expected = cold_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
+    expected = uncached_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
     if obstacle := packing_obstacle(model.config):
         log.info("Not using the packed runner: %s", obstacle)
         return _stock(model, device, precision, expected)

@@ -12,7 +12,13 @@ from warmchat.cache.paged import PagedCache
 from warmchat.errors import Unsuitable
 from warmchat.models.families import optional_spec
 from warmchat.runners.batch import FlatBatch, flatten
-from warmchat.runners.hf.internals import other_layer_kinds, rope_settings, rotary_modules, slides, swap_attention
+from warmchat.runners.hf.internals import (
+    has_sliding_window,
+    other_layer_kinds,
+    rope_settings,
+    rotary_modules,
+    swap_attention,
+)
 from warmchat.runners.hf.paged_attention import AttentionBatch, ReferenceAttention, paged_attention
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.hf.rotations import Rotations, rope_replaced
@@ -84,6 +90,6 @@ class PackedRunner:
             logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
         if not step.calls:
             raise Unsuitable("the model does not use transformers' attention interface")
-        if not step.saw_window and slides(self._model.config):
+        if not step.saw_window and has_sliding_window(self._model.config):
             raise Unsuitable("the model's sliding window lives only in its mask")
         return logits

@@ -51,7 +51,7 @@ def decoder_opening(model: Any) -> list[int]:
 
 
 @torch.inference_mode()
-def cold_decoder_logits(model: Any, source: Sequence[int], target: Sequence[int]) -> NDArray[np.float32]:
+def uncached_decoder_logits(model: Any, source: Sequence[int], target: Sequence[int]) -> NDArray[np.float32]:
     """The plain forward pass's row for each token of `target`."""
     rows = [torch.tensor([tokens], device=model.device) for tokens in (source, [*decoder_opening(model), *target])]
     logits = model(input_ids=rows[0], decoder_input_ids=rows[1], use_cache=False).logits

@@ -11,7 +11,7 @@ import torch
 from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
 from warmchat.runners.batch import flatten
-from warmchat.runners.hf.internals import long_rope_limit, rope_reaching, rotary_modules
+from warmchat.runners.hf.internals import force_long_rope, long_rope_limit, rotary_modules
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
 from warmchat.runners.hf.stock_cache import StockCache
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
@@ -119,7 +119,7 @@ class StockRunner:
             if key in self._parameters
         }
         with (
-            rope_reaching(self._rotaries, self._rope_limit)
+            force_long_rope(self._rotaries, self._rope_limit)
             if segment.rope_variant and self._rope_limit
             else nullcontext()
         ):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from warmchat.errors import first_line
 from warmchat.runners.batch import FlatBatch
 from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples
-from warmchat.sampling.params import Draw
+from warmchat.sampling.params import SampleRequest
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TorchOutput:
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return self._on_host[first:]
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
+    def sample(self, draws: Sequence[SampleRequest]) -> Samples:
         return HostSamples(self, draws)
 
     @cached_property
@@ -60,7 +60,7 @@ def device_errors(device: str | torch.device) -> Iterator[None]:
 
 
 def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory for one transfer that nobody waits for. torch reuses it only once that is done."""
+    """A pinned buffer for one asynchronous copy. torch reuses its memory only once the copy is done."""
     return torch.empty(tuple(shape), dtype=dtype, pin_memory=device.type == "cuda")
 
 
@@ -84,10 +84,10 @@ def model_inputs(model: Any, batch: FlatBatch) -> dict[str, torch.Tensor]:
     """The batch as one sequence of the model's."""
     return model_input(model, torch.tensor([batch.tokens], device=model.device), batch.embeddings) | {
         "position_ids": torch.tensor([batch.rope_positions], device=model.device),
-        "logits_to_keep": torch.tensor(batch.wanted, dtype=torch.long, device=model.device),
+        "logits_to_keep": torch.tensor(batch.logits_indices, dtype=torch.long, device=model.device),
     }
 
 
 @torch.inference_mode()
-def cold_logits(model: Any, tokens: Sequence[int]) -> NDArray[np.float32]:
+def uncached_logits(model: Any, tokens: Sequence[int]) -> NDArray[np.float32]:
     return TorchOutput(model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]).collect()

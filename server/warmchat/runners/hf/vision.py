@@ -50,8 +50,10 @@ class Vision:
             raise StartupError(f"cannot load the vision tower of {checkpoint.name}: {first_line(error)}") from error
         self.side: int = self._processor.max_image_size["longest_edge"]
         self.token: int = config.image_token_id
-        self.tile_rows: int = (self.side // config.vision_config.patch_size // config.scale_factor) ** 2
-        self.recipe = f"{self._dtype} {self._processor.to_json_string()}"  # with the weights, what decides the rows
+        self.tokens_per_tile: int = (self.side // config.vision_config.patch_size // config.scale_factor) ** 2
+        self.preprocessing = (
+            f"{self._dtype} {self._processor.to_json_string()}"  # with the weights, what decides the rows
+        )
 
     def size_setting(self, width: int, height: int) -> dict[str, int]:
         """The processor would enlarge any image to its full size, which adds tiles and no detail."""

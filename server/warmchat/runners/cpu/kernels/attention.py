@@ -130,7 +130,7 @@ def attend(
 
 
 @kernel
-def gather_heads(shape: Shape, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
+def merge_partials(shape: Shape, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
     """Merge a token's partial results, and write its attention output to `out`."""
     size, partials = shape.head_size, scratch.partials
     record, first = size + 2 * LANES, batch.partial_starts[token]

@@ -1,4 +1,4 @@
-"""Takes one token from the QKV product to attention: head norms, RoPE, and the write to its KV page."""
+"""Takes one token from the QKV matmul to attention: head norms, RoPE, and the write to its KV page."""
 
 import math
 
@@ -45,7 +45,7 @@ def _norm_heads(op: Operation, shape: Shape, model: Model, qkv: Floats, start: i
 
 
 @kernel
-def place_heads(op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, token: int) -> None:
+def rope_and_write_kv(op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, token: int) -> None:
     """Finish a token's queries, keys and values, and put each where attention reads it."""
     size, qkv, start = shape.head_size, scratch.product, token * op["inputs"]
     if op["vector"] != ABSENT:

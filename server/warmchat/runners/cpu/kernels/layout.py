@@ -37,7 +37,7 @@ class Model(NamedTuple):
     growth_rate: float  # see `QueryGrowth`
     growth_period: int
     # float16 bits as [layer, page, KV head, keys then values]. Keys lie as [PAGE / PANEL, head_size, PANEL] and
-    # values as [head_size / PANEL, PAGE, PANEL], so both products read their matrix in order.
+    # values as [head_size / PANEL, PAGE, PANEL], so both matmuls read their matrix in order.
     pool: NDArray[np.uint16]
 
 
@@ -51,14 +51,14 @@ class Batch(NamedTuple):
     partial_starts: Ints  # token `i` owns the partial attention results from entry `i` to entry `i + 1`
     items: Ints
     pages: Ints  # all page tables, as offsets into one layer of the pool
-    wanted: Ints  # tokens whose logits are wanted
-    logits: Floats  # flat [wanted, vocabulary rounded up to whole panels]
+    logits_indices: Ints  # tokens whose logits are wanted
+    logits: Floats  # flat [logits index, vocabulary rounded up to whole panels]
 
 
 class Scratch(NamedTuple):
-    quantised: NDArray[np.int16]  # the next product's input, a row for each token
+    quantised: NDArray[np.int16]  # the next matmul's input, a row for each token
     row_scales: Floats  # what each of those rows is to be multiplied by
-    product: Floats  # the last product's output, a row for each token
+    product: Floats  # the last matmul's output, a row for each token
     rotations: Floats  # [RoPE table, token, cosines then sines]
     queries: Floats  # [KV head, token, query head of that group, head_size]
     partials: Floats  # [partial, head]: weighted values, then the top score and the sum of weights, a vector each
@@ -81,7 +81,7 @@ def new_pool(shape: Shape, layers: int, pages: int) -> NDArray[np.uint16]:
 
 
 def new_scratch(shape: Shape, widest: int, ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
-    """`widest` is the longest row that any product reads or stores."""
+    """`widest` is the longest row that any matmul reads or stores."""
     private = max(widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES))
     return Scratch(
         quantised=aligned_zeros((tokens * widest,), np.int16),

@@ -1,4 +1,4 @@
-"""One panel of a matrix product. The epilogue runs on each tile while that is still in the L1 cache."""
+"""One panel of a matmul. The epilogue runs on each tile while that is still in the L1 cache."""
 
 from warmchat.runners.cpu.kernels.activations import gelu_tanh, silu, softcap
 from warmchat.runners.cpu.kernels.jit import kernel

@@ -5,13 +5,13 @@ import numpy as np
 # The kinds of operation. MATMUL and ATTEND are split into tasks of their own, and the others into one for each token.
 (
     ROTATIONS,  # work out the cosines and sines of one RoPE table
-    NORM,  # RMS-norm the residual stream, if there are gains, and make it the next product's input
+    NORM,  # RMS-norm the residual stream, if there are gains, and make it the next matmul's input
     MATMUL,
-    PLACE_HEADS,  # norm and rotate queries and keys, and write keys and values to their page
+    ROPE_AND_WRITE_KV,  # norm and rotate queries and keys, and write keys and values to their page
     ATTEND,
-    GATHER_HEADS,  # merge the partial attention results, and make them the next product's input
-    QUANTISE,  # make the last product's output the next one's input
-    ADD_NORMED,  # RMS-norm the last product's output, and add it to the residual stream
+    MERGE_PARTIALS,  # merge the partial attention results, and make them the next matmul's input
+    QUANTISE,  # make the last matmul's output the next one's input
+    ADD_NORMED,  # RMS-norm the last matmul's output, and add it to the residual stream
 ) = range(8)
 
 # What a MATMUL does with its result, its epilogue. The two activations take a panel's gate and up outputs together.
@@ -23,7 +23,7 @@ NO_WINDOW = 1 << 40
 OPERATION = np.dtype(
     [
         ("kind", np.int64),
-        ("wanted_only", np.int64),  # 1 to run on only the tokens whose logits are wanted
+        ("logits_only", np.int64),  # 1 to run on only the tokens whose logits are wanted
         ("layer", np.int64),  # of the KV pool
         ("inputs", np.int64),  # values in each token's input
         ("outputs", np.int64),
@@ -32,9 +32,9 @@ OPERATION = np.dtype(
         ("epilogue", np.int64),
         ("rope", np.int64),  # which RoPE table
         ("rotated", np.int64),  # elements of each head that RoPE rotates
-        ("norm_all_heads", np.int64),  # 1 if PLACE_HEADS norms all query heads together, and all key heads
+        ("norm_all_heads", np.int64),  # 1 if ROPE_AND_WRITE_KV norms all query heads together, and all key heads
         ("window", np.int64),
-        ("scale", np.float64),  # multiplies the operation's result; in PLACE_HEADS, only the queries
+        ("scale", np.float64),  # multiplies the operation's result; in ROPE_AND_WRITE_KV, only the queries
         ("softcap", np.float64),  # of attention scores or logits; 0 for none
     ]
 )

@@ -1,4 +1,4 @@
-"""Norms and quantising: the work on one token's row between the matrix products."""
+"""Norms and quantising: the work on one token's row between the matmuls."""
 
 import math
 
@@ -24,7 +24,7 @@ from warmchat.runners.cpu.kernels.vector import (
 
 @kernel
 def quantise(source: Floats, start: int, width: int, scratch: Scratch, row: int) -> None:
-    """Make `source[start:start + width]` row `row` of the next product's input."""
+    """Make `source[start:start + width]` row `row` of the next matmul's input."""
     peaks = splat(1e-20)
     for i in range(0, width, LANES):
         peaks = larger(absolute(load(source, start + i)), peaks)
@@ -50,7 +50,7 @@ def rms_norm(model: Model, gains: int, width: int, source: Floats, start: int, o
 @kernel
 def norm_input(op: Operation, model: Model, batch: Batch, scratch: Scratch, row: int, private: Floats) -> None:
     width = op["inputs"]
-    start = (batch.wanted[row] if op["wanted_only"] else row) * width
+    start = (batch.logits_indices[row] if op["logits_only"] else row) * width
     if op["vector"] == ABSENT:
         quantise(batch.hidden, start, width, scratch, row)
     else:

@@ -1,18 +1,18 @@
 """A whole forward pass as one compiled call, which every thread makes. It walks the model's table of operations."""
 
-from warmchat.runners.cpu.kernels.attention import attend, gather_heads
-from warmchat.runners.cpu.kernels.heads import fill_rotations, place_heads
+from warmchat.runners.cpu.kernels.attention import attend, merge_partials
+from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Ints, Model, Scratch, Shape
 from warmchat.runners.cpu.kernels.matmul import multiply_panel
 from warmchat.runners.cpu.kernels.operations import (
     ADD_NORMED,
     ATTEND,
-    GATHER_HEADS,
     MATMUL,
+    MERGE_PARTIALS,
     NORM,
-    PLACE_HEADS,
     QUANTISE,
+    ROPE_AND_WRITE_KV,
     ROTATIONS,
     Operation,
 )
@@ -30,10 +30,10 @@ def _run_for_token(
     kind, width = op["kind"], op["inputs"]
     if kind == NORM:
         norm_input(op, model, batch, scratch, token, private)
-    elif kind == PLACE_HEADS:
-        place_heads(op, shape, model, batch, scratch, token)
-    elif kind == GATHER_HEADS:
-        gather_heads(shape, batch, scratch, token, private)
+    elif kind == ROPE_AND_WRITE_KV:
+        rope_and_write_kv(op, shape, model, batch, scratch, token)
+    elif kind == MERGE_PARTIALS:
+        merge_partials(shape, batch, scratch, token, private)
         quantise(private, 0, width, scratch, token)
     elif kind == QUANTISE:
         quantise(scratch.product, token * width, width, scratch, token)
@@ -50,7 +50,7 @@ def run_step(shape: Shape, model: Model, batch: Batch, scratch: Scratch, queue: 
     for index in range(len(model.operations)):
         op = model.operations[index]
         kind, panels = op["kind"], op["outputs"] // PANEL
-        tasks = tokens = len(batch.wanted) if op["wanted_only"] else len(batch.slots)
+        tasks = tokens = len(batch.logits_indices) if op["logits_only"] else len(batch.slots)
         if kind == MATMUL:
             tasks = (tokens + BAND - 1) // BAND * panels
         elif kind == ATTEND:

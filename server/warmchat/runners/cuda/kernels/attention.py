@@ -43,39 +43,39 @@ def attend(
         start = tl.maximum(tl.load(fields + 4), first_position - window + 1)
         end = tl.minimum(tl.load(fields + 5), first_position + count)
 
-        lines, across = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
-        is_query = (lines < count * GROUP)[:, None] & (across < SIZE)[None, :]
-        query_at = (tl.load(fields) + lines // GROUP) * token_stride + (kv_head * GROUP + lines % GROUP) * head_stride
-        query = tl.load(queries + query_at[:, None] + across[None, :], is_query, other=0.0)
-        position = first_position + lines // GROUP
+        rows, dims = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)
+        is_query = (rows < count * GROUP)[:, None] & (dims < SIZE)[None, :]
+        query_at = (tl.load(fields) + rows // GROUP) * token_stride + (kv_head * GROUP + rows % GROUP) * head_stride
+        query = tl.load(queries + query_at[:, None] + dims[None, :], is_query, other=0.0)
+        position = first_position + rows // GROUP
 
-        top = tl.full([HEIGHT], LOWEST_SCORE, tl.float32)
+        row_max = tl.full([HEIGHT], LOWEST_SCORE, tl.float32)
         total = tl.zeros([HEIGHT], tl.float32)
         result = tl.zeros([HEIGHT, WIDTH], tl.float32)
         # Pages are looked up one iteration early, so that the compiler can fetch their keys during the products.
         at = start + tl.arange(0, KEYS)
-        coming = tl.load(table + at // PAGE, at < end, other=0)
+        next_pages = tl.load(table + at // PAGE, at < end, other=0)
         for first in range(start, end, KEYS):
             at = first + tl.arange(0, KEYS)
-            page = coming.to(tl.int64)
-            coming = tl.load(table + (at + KEYS) // PAGE, at + KEYS < end, other=0)
-            place = (page * PAGE_STRIDE + (kv_head * PAGE + at % PAGE) * SIZE)[:, None] + across[None, :]
-            is_key = (at < end)[:, None] & (across < SIZE)[None, :]  # what lies beyond may be NaN
+            page = next_pages.to(tl.int64)
+            next_pages = tl.load(table + (at + KEYS) // PAGE, at + KEYS < end, other=0)
+            place = (page * PAGE_STRIDE + (kv_head * PAGE + at % PAGE) * SIZE)[:, None] + dims[None, :]
+            is_key = (at < end)[:, None] & (dims < SIZE)[None, :]  # what lies beyond may be NaN
             scores = tl.dot(query, tl.trans(tl.load(keys + place, is_key, other=0.0)), input_precision="ieee") * scale
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
             distance = position[:, None] - at[None, :]
             scores = tl.where((distance >= 0) & (distance < window) & (at < end)[None, :], scores, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
             value = tl.load(values + place, is_key, other=0.0)
-            result = tl.dot(weights.to(value.dtype), value, result * fade[:, None], input_precision="ieee")
-            top, total = new_top, total * fade + tl.sum(weights, 1)
+            result = tl.dot(weights.to(value.dtype), value, result * rescale[:, None], input_precision="ieee")
+            row_max, total = new_max, total * rescale + tl.sum(weights, 1)
 
         total = tl.maximum(total, 1e-30)
-        line_at = (item * tl.num_programs(1) + kv_head) * HEIGHT + lines
-        tl.store(partials + line_at[:, None] * SIZE + across[None, :], result / total[:, None], is_query)
-        tl.store(log_sums + line_at, top + tl.log(total), lines < count * GROUP)
+        row_at = (item * tl.num_programs(1) + kv_head) * HEIGHT + rows
+        tl.store(partials + row_at[:, None] * SIZE + dims[None, :], result / total[:, None], is_query)
+        tl.store(log_sums + row_at, row_max + tl.log(total), rows < count * GROUP)
 
 
 @triton.jit
@@ -93,15 +93,15 @@ def merge(
     SPLITS: tl.constexpr,  # items for one token, at most
 ) -> None:
     token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    fields, split, across = token_items + token * TOKEN_FIELDS, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    fields, split, dims = token_items + token * TOKEN_FIELDS, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     is_split = split < tl.load(fields + 1)
     block = (tl.load(fields) + split) * (heads // GROUP) + head // GROUP
-    line_at = block * HEIGHT + tl.load(fields + 2) * GROUP + head % GROUP
-    log_sum = tl.load(log_sums + line_at, is_split, other=float("-inf"))
+    row_at = block * HEIGHT + tl.load(fields + 2) * GROUP + head % GROUP
+    log_sum = tl.load(log_sums + row_at, is_split, other=float("-inf"))
     sink = tl.load(sinks + head).to(tl.float32) if SINKS else LOWEST_SCORE
-    top = tl.maximum(tl.max(log_sum, 0), sink)
-    weights = tl.exp(log_sum - top)
-    is_value = is_split[:, None] & (across < SIZE)[None, :]
-    parts = tl.load(partials + line_at[:, None] * SIZE + across[None, :], is_value, other=0.0)
-    result = tl.sum(parts * weights[:, None], 0) / (tl.sum(weights, 0) + tl.exp(sink - top))
-    tl.store(out + (token * heads + head) * SIZE + across, result.to(out.dtype.element_ty), across < SIZE)
+    row_max = tl.maximum(tl.max(log_sum, 0), sink)
+    weights = tl.exp(log_sum - row_max)
+    is_value = is_split[:, None] & (dims < SIZE)[None, :]
+    parts = tl.load(partials + row_at[:, None] * SIZE + dims[None, :], is_value, other=0.0)
+    result = tl.sum(parts * weights[:, None], 0) / (tl.sum(weights, 0) + tl.exp(sink - row_max))
+    tl.store(out + (token * heads + head) * SIZE + dims, result.to(out.dtype.element_ty), dims < SIZE)

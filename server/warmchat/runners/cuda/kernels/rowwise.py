@@ -42,7 +42,7 @@ def write_kv(
 
 
 @triton.jit
-def place_heads(
+def rope_and_write_kv(
     qkv: tl.tensor,  # [token, HEADS + 2 * KV_HEADS, SIZE]
     rotations: tl.tensor,  # [token, ROTATED]: cosines, then sines
     gains: tl.tensor,  # [HEADS + KV_HEADS, SIZE]

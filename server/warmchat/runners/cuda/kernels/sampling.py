@@ -1,9 +1,10 @@
-"""The sampling of `runners/sampling.py`, with the same noise, for a batch of rows and with no sorting."""
+"""The sampling of `sampling/sampler.py`, with the same noise, for a batch of rows and with no sorting."""
 
 import triton
 import triton.language as tl
 
-FIELDS = tl.constexpr(6)  # of a row's draw, as int64: seed, position, top_k; as float64: temperature, top_p, widest gap
+# For each row, as int64: seed, position, top_k. Then as float64: temperature, top_p, and min_p as a margin in logits.
+FIELDS = tl.constexpr(6)
 LOWEST_RANK = tl.constexpr(-(2**31))
 
 
@@ -29,16 +30,16 @@ def _mass(
     row: tl.tensor,
     floor: tl.tensor,
     top: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The weight of the tokens whose rank is at least `floor`. At a sharpness of 0, it is their number."""
+    """The weight of the tokens whose rank is at least `floor`. At an inverse temperature of 0, their number."""
     total = tl.zeros([BLOCK], tl.float32)
     for first in range(0, VOCABULARY, BLOCK):
         logits = _load(row, first + tl.arange(0, BLOCK), VOCABULARY)
         counts = (_rank(logits) >= floor) & (logits > float("-inf"))
-        total += tl.where(counts, tl.exp(tl.where(counts, logits - top, 0.0) * sharpness), 0.0)
+        total += tl.where(counts, tl.exp(tl.where(counts, logits - top, 0.0) * inverse_temperature), 0.0)
     return tl.sum(total, 0)
 
 
@@ -47,15 +48,15 @@ def _highest_floor(
     row: tl.tensor,
     needed: tl.tensor,
     top: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     BITS: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """That leaves at least the `needed` mass, found one bit at a time."""
+    """The highest threshold that keeps the `needed` mass, found one bit at a time."""
     floor, step = tl.full([], LOWEST_RANK, tl.int64), tl.full([], 2**31, tl.int64)
     for _ in range(BITS):
-        floor += tl.where(_mass(row, floor + step, top, sharpness, VOCABULARY, BLOCK) >= needed, step, 0)
+        floor += tl.where(_mass(row, floor + step, top, inverse_temperature, VOCABULARY, BLOCK) >= needed, step, 0)
         step = step >> 1
     return floor
 
@@ -64,7 +65,7 @@ def _highest_floor(
 def find_floors(
     logits: tl.tensor,
     draws: tl.tensor,
-    tops: tl.tensor,  # NaN for a row that has one
+    tops: tl.tensor,  # each row's highest logit, or NaN if any of its logits is NaN
     floors: tl.tensor,
     BITS: tl.constexpr,  # leading bits of a float32 that the logits' own type can fill
     VOCABULARY: tl.constexpr,
@@ -83,9 +84,11 @@ def find_floors(
         if (top_k > 0) & (top_k < VOCABULARY):
             floor = _highest_floor(row, top_k.to(tl.float32), top, 0.0, BITS, VOCABULARY, BLOCK)
         if top_p < 1:
-            sharpness = 1 / tl.maximum(temperature.to(tl.float32), 1e-30)
-            needed = tl.maximum(top_p.to(tl.float32) * _mass(row, floor, top, sharpness, VOCABULARY, BLOCK), 1e-30)
-            floor = tl.maximum(floor, _highest_floor(row, needed, top, sharpness, BITS, VOCABULARY, BLOCK))
+            inverse_temperature = 1 / tl.maximum(temperature.to(tl.float32), 1e-30)
+            needed = tl.maximum(
+                top_p.to(tl.float32) * _mass(row, floor, top, inverse_temperature, VOCABULARY, BLOCK), 1e-30
+            )
+            floor = tl.maximum(floor, _highest_floor(row, needed, top, inverse_temperature, BITS, VOCABULARY, BLOCK))
     tl.store(tops + index, tl.where(tl.max(broken, 0) > 0, float("nan"), top))
     tl.store(floors + index, floor)
 
