@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.models import FAMILIES, tiny_config
+from tests.support.models import FAMILIES, YARN, tiny_config
 from warmchat.errors import Unsuitable
 from warmchat.models.families import family_names, model_spec
 
@@ -17,6 +17,7 @@ def test_every_family_has_a_tiny_model_in_the_tests():
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "without Mamba layers"),
         ("granitemoehybrid", {"num_local_experts": 2}, "and experts"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "causal attention only"),
+        ("ministral3", {"rope_parameters": YARN}, "lacks a field .*llama_4_scaling_beta"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "no dynamic RoPE"),
     ],
 )

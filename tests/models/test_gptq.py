@@ -12,10 +12,11 @@ import torch
 
 from tests.support.device import DEVICE
 from tests.support.engines import Driver
-from tests.support.gptq import save_tiny_gptq
+from tests.support.gptq import quantise_checkpoint, save_tiny_gptq
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
+from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.gptq import load_gptq
@@ -56,6 +57,13 @@ def test_a_checkpoint_runs_packed_and_equals_its_float_model(tmp_path, scheme):
     model, runner = save_tiny_gptq(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path)
     assert (runner.name, runner.precision) == ("packed", "float32")
     check_two_sessions(runner, model, 2e-4)
+
+
+@needs_extra
+def test_a_text_model_that_is_wrapped_in_an_image_model_loads(tmp_path):
+    model = save_wrapped_model(tmp_path, "gemma3", True, as_published)
+    quantise_checkpoint(tmp_path, model.model.language_model.layers, "language_model.model.layers")
+    check_two_sessions(open_runner(tmp_path), model, 2e-4)
 
 
 @needs_extra

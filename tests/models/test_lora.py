@@ -237,3 +237,11 @@ def test_the_served_model_names_its_adapter_and_takes_its_defaults(adapter, tmp_
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 7}))
     model = load(folder, tmp_path / "cache")
     assert (model.notes, model.defaults.top_k) == ({"adapter": f"{folder}, merged into base"}, 7)
+
+
+def test_an_adapter_config_that_was_left_beside_merged_weights_is_ignored_with_a_warning(tmp_path, caplog):
+    save_tiny_model(tmp_path, "llama")
+    plain = Checkpoint("tiny", tmp_path).fingerprint
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
+    assert find_checkpoint(str(tmp_path), lambda *_: None).fingerprint == plain
+    assert "No adapter is merged" in caplog.text

@@ -156,3 +156,21 @@ def test_on_cuda_the_devices_memory_counts(big, monkeypatch, precision, device_f
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (device_free * GB, 24 * GB))
     with pytest.raises(StartupError, match=words):
         selection.check_memory([Checkpoint("big", big)], "cuda", precision)
+
+
+def test_the_check_can_be_switched_off(tmp_path, monkeypatch, tiny_llama):
+    set_free_memory(monkeypatch, 100_000)
+    with pytest.raises(StartupError, match="--no-memory-check"):
+        load(tiny_llama[0], tmp_path)
+    assert load(tiny_llama[0], tmp_path, no_memory_check=True, kv_memory="1MB").runner.name == "packed"
+
+
+def test_packing_a_large_vocabulary_counts(big):
+    edit_json(big / "config.json", num_hidden_layers=1)
+    assert weight_bytes(Checkpoint("big", big), "int8") == 6 * 128256 * 4096
+
+
+def test_a_config_whose_dtype_is_not_a_float_can_be_measured(tmp_path):
+    model = save_tiny_model(tmp_path, "llama")
+    edit_json(tmp_path / "config.json", dtype="int8")
+    assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == sum(each.nbytes for each in model.parameters())

@@ -4,11 +4,16 @@ import importlib
 from dataclasses import replace
 
 import pytest
+from transformers import AutoConfig
 
 from tests.support.models import LLAMA3_ROPE, LONG_ROPE, YARN, open_runner, save_tiny_model
-from warmchat.errors import StartupError
+from warmchat.errors import StartupError, Unsuitable
+from warmchat.models.miniature import Miniature
 from warmchat.models.spec import QueryGrowth
+from warmchat.runners.cpu.packed_weights import load_packed
+from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.hf import paged_attention
+from warmchat.runners.probe import miniature_logits, probe_miniature
 
 FAR = {"max_position_embeddings": 131072}
 WIDE_WINDOW = FAR | {"sliding_window": 4096}
@@ -70,6 +75,16 @@ def test_a_wrong_description_keeps_a_model_off_the_fused_runner(tmp_path, monkey
     monkeypatch.setattr(module, "describe", lambda config: break_spec(describe(config)))
     with pytest.raises(StartupError, match="past a window or at far positions"):
         open_runner(tmp_path, "int8")
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("gemma3_text", 62), ("olmo3", 64), ("qwen2", 80)])
+def test_the_deepest_real_models_raise_no_false_alarm(tmp_path, model_type, layers):
+    miniature = Miniature(AutoConfig.for_model(model_type, num_hidden_layers=layers, head_dim=128, **FAR))
+    expected = miniature_logits(miniature)
+    packed = load_packed(miniature, "deep", miniature.spec, lambda: expected, tmp_path, lambda *_: None)
+    probe_miniature(FusedRunner(packed, threads=1), miniature.spec, expected)
+    with pytest.raises(Unsuitable):
+        probe_miniature(FusedRunner(packed, threads=1), miniature.spec, expected[::-1])
 
 
 def test_an_ignored_window_keeps_a_model_off_the_packed_runner(tmp_path, monkeypatch, caplog):

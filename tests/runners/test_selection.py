@@ -43,9 +43,14 @@ def test_a_runner_that_fails_its_probe_gives_way_to_the_next(tmp_path, monkeypat
 
 
 def test_a_window_that_lives_only_in_the_mask_is_not_ignored(tmp_path, caplog):
-    save_tiny_model(tmp_path, "llama", sliding_window=500)
+    save_tiny_model(tmp_path, "gpt2", sliding_window=500)
     assert open_runner(tmp_path, "float32").name == "stock"
     assert "only in its mask" in caplog.text
+
+
+def test_a_window_that_llama_ignores_does_not_cost_it_the_packed_runner(tmp_path):
+    save_tiny_model(tmp_path, "llama", sliding_window=500)
+    assert open_runner(tmp_path, "float32").name == "packed"
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

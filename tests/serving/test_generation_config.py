@@ -13,7 +13,8 @@ UNSET = {"temperature": 0.7, "draft_tokens": 15}
     ("config", "meaning"),
     [
         ({"top_k": -1}, {"top_k": 0}),
-        ({"top_k": 0, "top_p": 0}, {"top_k": 0, "top_p": 1}),
+        ({"top_k": 0}, {"top_k": 0}),
+        ({"top_k": 50, "top_p": 0}, {"top_k": 1, "top_p": 1}),
         ({"top_p": -1, "min_p": -1, "repetition_penalty": 0}, {"top_p": 1, "min_p": 0, "repetition_penalty": 1}),
         ({"top_k": 40.0}, {"top_k": 40}),
         ({"top_k": False}, {"top_k": 0}),
@@ -38,4 +39,4 @@ def test_a_strange_file_does_not_stop_the_start(tmp_path, tiny_llama, given, end
     config = {"top_k": -1, "top_p": 0, "max_new_tokens": -1, "eos_token_id": given}
     (folder / "generation_config.json").write_text(json.dumps(config))
     model = load(folder, tmp_path / "cache")
-    assert (model.defaults.top_k, model.defaults.top_p, model.end_tokens) == (0, 1, end_tokens)
+    assert (model.defaults.top_k, model.defaults.top_p, model.end_tokens) == (1, 1, end_tokens)

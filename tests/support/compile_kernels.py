@@ -64,6 +64,8 @@ def main(capability):
     attend(DECODE, 32, 8, 128, half, fused=True, norm="projection")  # OLMo's norm, and a SmolLM3 layer without RoPE
     attend(PROMPT, 16, 8, 256, half, fused=False, window=4096, softcap=50.0)  # Gemma 2
     attend(DECODE, 64, 8, 64, torch.float16, fused=False, window=128, sinks=torch.zeros(64, dtype=half))  # gpt-oss
+    for size in (128, 256):  # the start-up check's miniature, which is in float32
+        attend(16, 2, 1, size, torch.float32, fused=True, rotated=size)
     hidden = torch.zeros(2, 4096, dtype=half)
     gain = torch.zeros(4096)
     ops.add_and_norm(hidden, ops.Update(hidden), gain, 1e-5)

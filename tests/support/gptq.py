@@ -37,10 +37,16 @@ def _quantise(weights, bits, group_size, desc_act, sym, checkpoint_format):
 
 def save_tiny_gptq(folder, architecture="llama", **changes):
     """Write a checkpoint, and return the float model with the weights that it stands for."""
-    scheme = {"bits": 4, "group_size": 32, "desc_act": False, "sym": True, "checkpoint_format": "gptq"} | changes
     model = save_tiny_model(folder, architecture)
+    quantise_checkpoint(folder, model.model.layers, "model.layers", **changes)
+    return model
+
+
+def quantise_checkpoint(folder, layers, prefix, **changes):
+    """Rewrite the saved tensors of `layers`, and give those the weights that the new tensors stand for."""
+    scheme = {"bits": 4, "group_size": 32, "desc_act": False, "sym": True, "checkpoint_format": "gptq"} | changes
     tensors = load_file(folder / "model.safetensors")
-    for name, module in model.model.layers.named_modules(prefix="model.layers"):
+    for name, module in layers.named_modules(prefix=prefix):
         if isinstance(module, torch.nn.Linear):
             stored, rounded = _quantise(tensors.pop(f"{name}.weight").T, **scheme)
             tensors |= {f"{name}.{part}": tensor.contiguous() for part, tensor in stored.items()}
@@ -55,4 +61,3 @@ def save_tiny_gptq(folder, architecture="llama", **changes):
     (folder / "config.json").write_text(
         json.dumps(config | {"quantization_config": {"quant_method": "gptq", **scheme}})
     )
-    return model

@@ -182,7 +182,14 @@ def _has_adapter(folder: Path) -> bool:
     names = files.file_names(folder)
     if files.ADAPTER_WEIGHTS in names and files.ADAPTER_CONFIG not in names:
         log.warning("%s in %s is not merged, as it has no %s", files.ADAPTER_WEIGHTS, folder, files.ADAPTER_CONFIG)
-    return files.ADAPTER_CONFIG in names and not is_soft_prompt(folder)
+    if files.ADAPTER_CONFIG not in names or is_soft_prompt(folder):
+        return False
+    if not any(name.startswith("adapter_model.") for name in names):  # as after merging one into the weights
+        log.warning(
+            "No adapter is merged, as %s has an %s but no %s", folder, files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS
+        )
+        return False
+    return True
 
 
 def find_checkpoint(

@@ -31,7 +31,7 @@ def is_gptq(checkpoint: Checkpoint) -> bool:
     method = quantisation.get("quant_method", "an unnamed method")
     if method != "gptq":
         raise StartupError(f"{checkpoint.name} is quantised with {method}: use a GPTQ or an unquantised checkpoint")
-    if config.is_encoder_decoder or checkpoint.is_wrapped:
+    if config.is_encoder_decoder or checkpoint.has_vision:
         raise StartupError(f"{checkpoint.name} is a GPTQ checkpoint, which works only for decoder models of plain text")
     return True
 
@@ -63,7 +63,7 @@ def load_gptq(checkpoint: Checkpoint, device: str, precision: str) -> Any:
     """The GPTQ kernel dequantises each layer in every step, so on a CPU with enough memory it is done once, here."""
     _import_quietly(checkpoint.name)
     torch.compiler.set_stance("force_eager")  # or the kernel needs a C++ compiler, and stalls on each new shape
-    config = copy.deepcopy(checkpoint.config)
+    config = copy.deepcopy(checkpoint.whole_config)  # the quantiser finds its layers by their stored names
     config.quantization_config |= {"backend": KERNEL, "act_group_aware": False}  # the latter is only for quantising
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         model = load_pretrained(

@@ -10,6 +10,7 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.memory import format_size, free_memory
 
 BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03}  # int8 has a scale for each group
+PACKING_BYTES = 6  # for each value of the tensor that is being packed: as it is stored, and in float32
 HEADROOM = 1.1  # for activations and the smallest useful KV cache
 
 
@@ -29,6 +30,8 @@ def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
         parameters, is_tied = parameters + skeleton.size(skeleton.head), False
     if precision == "int8" and not is_tied:
         parameters -= skeleton.size(skeleton.embedding)  # it is mapped from disk, but a tied head is still held
+    if precision == "int8":
+        return int(max(parameters * width, PACKING_BYTES * max(map(skeleton.size, skeleton.shapes))))
     if not (quantisation := getattr(checkpoint.config, "quantization_config", None)):
         return int(parameters * width)
     # GPTQ stores the layers' matrices in a few bits, with a float16 scale and a zero point for each group.
@@ -45,7 +48,7 @@ def check_fit(plans: Sequence[LoadPlan], device: str) -> None:
         where = f"on {device}" if device.startswith("cuda") else "in memory"
         raise StartupError(
             f"{_names(plans)} does not fit {where}: it needs {format_size(needed)} at {_precisions(plans)}, "
-            f"and {format_size(free)} is free; {_advice(plans, free)}"
+            f"and {format_size(free)} is free; {_advice(plans, free)} (--no-memory-check tries anyway)"
         )
     if device.startswith("cuda"):
         for plan in plans:

@@ -13,10 +13,11 @@ from warmchat.models.files import weight_files
 
 
 def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str, **options: Any) -> Any:
+    """With a `config` among the options, the folder is loaded whole, as transformers would load it."""
     dtype = getattr(torch, precision)
     options |= {"dtype": dtype, "output_loading_info": True, "generation_config": _generation_config(checkpoint)}
     try:
-        if checkpoint.is_wrapped or checkpoint.lora:
+        if (checkpoint.is_wrapped or checkpoint.lora) and "config" not in options:
             # Given the folder, transformers would load the vision tower, and apply the adapter again if PEFT is there.
             config, tensors = checkpoint.config, _state_dict(checkpoint, dtype)
             model_class: Any = (

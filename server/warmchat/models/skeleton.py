@@ -31,7 +31,9 @@ class Skeleton:
 def build_skeleton(auto_class: Any, config: Any, rename: Callable[[str], str | None]) -> Skeleton:
     """Build the model on the meta device, where it takes no memory. `rename` maps its parameters' names to ours."""
     with torch.device("meta"):
-        model = auto_class.from_config(copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False)
+        model = auto_class.from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
     parameters = {rename(name) or name: value for name, value in model.named_parameters(remove_duplicate=False)}
     first_names = {id(value): name for name, value in reversed(parameters.items())}
     weight_names = {module: rename(f"{name}.weight") or name for name, module in model.named_modules()}

@@ -117,8 +117,8 @@ class Accelerated(Runner, ABC):
         """Compile, capture and allocate now whatever would otherwise slow the first steps on the open cache."""
 
     @abstractmethod
-    def check_layers(self) -> None:
-        """Raise `Unsuitable` unless the part "layers" gets the model's windows and RoPE tables right."""
+    def check_positions(self) -> None:
+        """Raise `Unsuitable` unless the kernels that are switched on get the model's windows and RoPE tables right."""
 
     @abstractmethod
     def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from warmchat.errors import StartupError, Unsuitable
+from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint, Progress
 from warmchat.models.gptq import is_gptq
 from warmchat.models.memory_check import LoadPlan, check_fit
@@ -53,7 +53,8 @@ def resolve_device(device: str) -> str:
 def _float_precision(config: Any, device: str) -> str:
     if device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0):
         return "bfloat16"
-    return "float32" if device == "cpu" or config.is_encoder_decoder else "float16"  # T5 overflows in float16
+    overflows_float16 = config.is_encoder_decoder or config.model_type == "gemma3_text"  # T5 is an encoder-decoder
+    return "float32" if device == "cpu" or overflows_float16 else "float16"
 
 
 def _needs_transformers(checkpoint: Checkpoint) -> str | None:
@@ -100,25 +101,29 @@ def choose_runner(
     cache_dir: Path,
     progress: Progress,
     without: Collection[str] = (),
+    must_fit: bool = True,
 ) -> Runner:
     """Load the checkpoint on the first runner that covers it, fits in memory and passes its start-up check."""
     device, threads = resolve_device(device), threads or default_threads()
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a new plan for every sequence length
     plan = plan_load(checkpoint, device, precision)
-    check_fit([plan], device)
+    if must_fit:
+        check_fit([plan], device)
     if plan.precision == "int8":
         try:
-            return load_fused_runner(checkpoint, threads, cache_dir, progress)
-        except (Unsuitable, OSError) as error:
-            if precision == "int8":
-                raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {error}") from error
-            log.warning(FLOAT_FALLBACK, str(error))
-        except MemoryError:
+            with device_errors(device):
+                return load_fused_runner(checkpoint, threads, cache_dir, progress)
+        except (MemoryError, OutOfMemory):
             raise StartupError(f"{checkpoint.name} does not fit in memory: an allocation failed at int8") from None
+        except (Unsuitable, OSError, RuntimeError, ValueError) as error:  # the last two are transformers' and torch's
+            if precision == "int8":
+                raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {first_line(error)}") from error
+            log.warning(FLOAT_FALLBACK, first_line(error))
         gc.collect()  # the failed runner's weights must not count against the next one
         plan = _float_plan(checkpoint, device, precision)
-        check_fit([plan], device)
+        if must_fit:
+            check_fit([plan], device)
     elif device == "cpu" and precision == "auto" and not _needs_transformers(checkpoint):
         log.warning(FLOAT_FALLBACK, fused_obstacle(checkpoint.config))
     try:

@@ -31,6 +31,8 @@ def read_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def sampling_defaults(config: dict[str, Any]) -> Options:
     """The model's default options. A value that cannot be used is left out, with a warning."""
+    if config.get("top_p") == 0 and config["top_p"] is not False:  # transformers then keeps only the likeliest token
+        config = config | {"top_p": 1.0, "top_k": 1}
     options = Options(temperature=DEFAULT_TEMPERATURE, draft_tokens=DEFAULT_DRAFT_TOKENS)
     for name in SAMPLING_OPTIONS:
         try:

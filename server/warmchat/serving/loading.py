@@ -61,7 +61,13 @@ def _load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress)
         cache_dir=settings.cache_dir,
         progress=progress,
         without=settings.without,
+        must_fit=not settings.no_memory_check,
     )
+
+
+def _check_fit(checkpoints: list[Checkpoint], settings: Settings) -> None:
+    if not settings.no_memory_check:
+        check_memory(checkpoints, settings.device, settings.precision)
 
 
 def _find_model(settings: Settings, progress: Progress) -> Checkpoint:
@@ -70,7 +76,7 @@ def _find_model(settings: Settings, progress: Progress) -> Checkpoint:
         progress,
         revision=settings.revision,
         cache_dir=settings.cache_dir,
-        before_download=lambda model: check_memory([model], settings.device, settings.precision),
+        before_download=lambda model: _check_fit([model], settings),
     )
 
 
@@ -78,7 +84,7 @@ def _find_draft_model(
     name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress
 ) -> Checkpoint:
     def check_both_fit(draft: Checkpoint) -> None:
-        check_memory([target, draft], settings.device, settings.precision)
+        _check_fit([target, draft], settings)
 
     checkpoint = find_checkpoint(name, progress, cache_dir=settings.cache_dir, before_download=check_both_fit)
     target_vocabulary, draft_vocabulary = tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab()

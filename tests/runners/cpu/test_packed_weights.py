@@ -55,9 +55,14 @@ def test_changed_weights_are_packed_again(tmp_path, packings):
     assert (logits_of(tmp_path) != before).any() and len(packings) == 2
 
 
-def test_a_changed_packer_replaces_the_old_copy(tmp_path, packings, monkeypatch):
+def test_a_changed_packer_packs_again_and_old_copies_go_after_a_day(tmp_path, packings, monkeypatch):
     logits_of(tmp_path)
     monkeypatch.setattr(packed_weights, "PACKER_MODULES", (*packed_weights.PACKER_MODULES, pytest))
+    (tmp_path / "cache/packed/v1-0123-32").mkdir()
+    logits_of(tmp_path)
+    assert (len(packings), len(packed_copies(tmp_path))) == (2, 3)
+    for folder in packed_copies(tmp_path):
+        os.utime(folder, (0, 0))
     logits_of(tmp_path)
     assert (len(packings), len(packed_copies(tmp_path))) == (2, 1)
 

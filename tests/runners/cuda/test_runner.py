@@ -79,8 +79,10 @@ def test_the_check_of_the_fused_layers_sees_a_window_that_is_ignored(tmp_path, m
     runner = CudaRunner(save_tiny_model(tmp_path, "mistral", sliding_window=1000).to(DEVICE), DEVICE, "float32")
     params = layers.AttentionParams
     monkeypatch.setattr(layers, "AttentionParams", lambda scale, *_: params(scale))
+    for part in ("attention", "layers"):
+        runner.switch(part, True)
     with pytest.raises(Unsuitable, match="past a window"):
-        runner.check_layers()
+        runner.check_positions()
 
 
 @pytest.mark.long

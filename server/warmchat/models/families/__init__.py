@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from warmchat.errors import Unsuitable
+from warmchat.errors import Unsuitable, first_line
 from warmchat.models.spec import ModelSpec
 
 
@@ -16,7 +16,11 @@ def model_spec(config: Any) -> ModelSpec:
     """Describe the text model that has this transformers config. Raises `Unsuitable` if a spec cannot."""
     if config.model_type not in family_names():
         raise Unsuitable(f"the fused kernels cover {', '.join(family_names())}, not this {config.model_type}")
-    spec: ModelSpec = importlib.import_module(f"{__name__}.{config.model_type}").describe(config)
+    family = importlib.import_module(f"{__name__}.{config.model_type}")
+    try:
+        spec: ModelSpec = family.describe(config)
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        raise Unsuitable(f"its config lacks a field or has a bad one: {first_line(error)}") from error
     return spec
 
 

@@ -5,8 +5,10 @@ the packer's source and transformers' version. So an upgrade packs again, and no
 """
 
 import json
+import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from warmchat.models import miniature, reference
+from warmchat.models import checkpoint, lora, miniature, reference, wrapped
 from warmchat.models.checkpoint import Progress
 from warmchat.models.spec import ModelSpec
 from warmchat.runners import probe
@@ -27,9 +29,10 @@ from warmchat.runners.cpu.kernels import layout, operations, target
 from warmchat.runners.cpu.kernels.layout import Floats, aligned_zeros
 from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, OPERATIONS, VECTORS, WEIGHTS, WeightSource
 
-PACKER_MODULES = (packing, program, operations, layout, target, probe, miniature, reference)
+PACKER_MODULES = (packing, program, operations, layout, target, probe, miniature, reference, checkpoint, lora, wrapped)
 CHECKSUMS, LOCK, PARTIAL = "checksums.json", "packing.lock", "partial-"
 READ_BYTES = 1 << 20
+UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of both may run during an upgrade
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,15 @@ def load_packed(
     """Read the packed model, packing it first if its copy is missing or damaged. `name` identifies the weights."""
     root, prefix, key = cache_dir / "packed", f"{name}-{target.PANEL}-", _key(spec)
     folder = root / f"{prefix}{key}"
+    with suppress(OSError):
+        os.utime(folder)  # marks it as in use, for other versions' sweeps
     with suppress(OSError), FileLock(root / LOCK, blocking=False):  # another server is packing, or it is read-only
-        _remove(root, f"{PARTIAL}*")
+        _sweep(root, prefix)
     if not _is_whole(folder):
+        progress("Waiting to pack weights", 0, 0)
         with FileLock(root / LOCK):
             if not _is_whole(folder):  # another server may have packed it while we waited
-                _remove(root, f"{prefix}*")  # damaged, or left by another version
+                shutil.rmtree(folder, ignore_errors=True)
                 with tempfile.TemporaryDirectory(dir=root, prefix=PARTIAL) as temporary:
                     (partial := Path(temporary, "model")).mkdir()
                     packing.write_packed(source, spec, expected_logits, partial, progress)
@@ -80,9 +86,11 @@ def _key(spec: ModelSpec) -> str:
     return xxhash.xxh3_64_hexdigest(sources + f"{spec} {transformers.__version__}".encode())
 
 
-def _remove(root: Path, pattern: str) -> None:
-    """The caller holds the lock, so no live server is writing these folders."""
-    for folder in root.glob(pattern):
+def _sweep(root: Path, prefix: str) -> None:
+    """Remove what killed servers left, and outdated copies. The caller holds the lock, so nobody is packing."""
+    copies = [*root.glob(f"{prefix}*"), *root.glob("v1-*")]  # the second is how the first release named them
+    outdated = [folder for folder in copies if time.time() - folder.stat().st_mtime > UNUSED_SECONDS]
+    for folder in (*root.glob(f"{PARTIAL}*"), *outdated):
         shutil.rmtree(folder, ignore_errors=True)
 
 

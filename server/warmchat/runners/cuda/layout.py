@@ -63,7 +63,8 @@ class Planner:
         """`group` is the most query heads for one KV head in any layer, and `head_bytes` the largest head."""
         self._group = group
         self._items_to_fill_gpu = -(-ITEMS_PER_SM * sm_count // kv_heads)  # enough to fill the device
-        least, most = 1 << (group - 1).bit_length(), TALL if head_bytes <= 256 else WIDE  # shared memory limits it
+        least = 1 << (group - 1).bit_length()
+        most = TALL if head_bytes <= 256 else WIDE if head_bytes <= 512 else NARROW  # shared memory limits it
         self._narrow, self._wide, self._tall = (max(least, min(height, most)) for height in (NARROW, WIDE, TALL))
         self.buckets = [self._padded(tokens, self._narrow) for tokens in NARROW_TOKENS]
         self.buckets += [self._padded(tokens, self._wide) for tokens in WIDE_TOKENS]

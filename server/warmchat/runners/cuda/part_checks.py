@@ -78,8 +78,8 @@ def switch_on_parts(runner: Accelerated, config: Any, context: int, unwanted: Co
             continue
         try:
             runner.switch(part, True)
-            if part == "layers":
-                runner.check_layers()
+            if part in ("attention", "layers"):
+                runner.check_positions()
             if part == "sampling":
                 _check_sampling(runner, expected[0])
             else:

@@ -57,14 +57,15 @@ class CudaRunner(PackedRunner, Accelerated):
         self.parts[part] = on
         self._forget_graphs()
 
-    def check_layers(self) -> None:
-        def with_layers(miniature: Any) -> CudaRunner:
+    def check_positions(self) -> None:
+        def with_our_kernels(miniature: Any) -> CudaRunner:
             runner = CudaRunner(miniature.to(self._device), self.device, "float32")
             for part in ("attention", "layers"):
-                runner.switch(part, True)
+                runner.switch(part, self.parts[part])
             return runner
 
-        check_miniature(self._model.config, with_layers)
+        if self._spec:
+            check_miniature(self._model.config, with_our_kernels)
 
     def open_cache(self, memory: int) -> Cache:
         self._forget_graphs()  # they hold the old pool's address

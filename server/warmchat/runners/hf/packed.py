@@ -51,6 +51,12 @@ class PackedRunner:
         self._spec = optional_spec(model.config)
         is_long_rope = self._spec and self._spec.long_rope_after
         self._long_rope = Rotations(self._spec.ropes[0], model.device) if self._spec and is_long_rope else None
+        # A config may carry a window that its family ignores, which only a spec can tell.
+        self._has_window = (
+            any(layer.attention.window for layer in self._spec.layers)
+            if self._spec
+            else has_sliding_window(model.config)
+        )
         self._rotaries = rotary_modules(model)
         self._kv_layout = KVLayout()
         try:
@@ -90,6 +96,6 @@ class PackedRunner:
             logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
         if not step.calls:
             raise Unsuitable("the model does not use transformers' attention interface")
-        if not step.saw_window and has_sliding_window(self._model.config):
+        if not step.saw_window and self._has_window:
             raise Unsuitable("the model's sliding window lives only in its mask")
         return logits
