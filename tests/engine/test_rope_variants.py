@@ -48,7 +48,7 @@ class LongRope(ScriptedRunner):
 
 class Overlapping(LongRope, Accelerated):
     can_overlap, overlapped = True, 0
-    switch = warm_up = upload_logits = None
+    check_positions = switch = warm_up = upload_logits = None
 
     def submit(self, batch, after=None):
         if after:

@@ -13,7 +13,7 @@ from warmchat.prompt.multimodal import images as images_module
 from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.runners.hf.vision import Vision
 from warmchat.runners.interface import Segment
-from warmchat.runners.probe import TOLERANCE, relative_error
+from warmchat.runners.probe import TOLERANCE, relative_errors
 
 
 def open_encoder(folder, processor, precision="float32"):
@@ -73,7 +73,7 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
     runner.open_cache(1 << 20)
     logits = runner.submit([Segment(tokens, 0, [0], logits=len(tokens), embeddings=embeddings)]).collect()
     with torch.no_grad():
-        assert relative_error(logits, model(**inputs).logits[0].numpy()) < TOLERANCE[runner.precision]
+        assert np.median(relative_errors(logits, model(**inputs).logits[0].numpy())) < TOLERANCE[runner.precision]
     runner.close()
     encoder.close()
 

@@ -62,7 +62,7 @@ class ImageEncoder:
         labels = vision.tile_labels(width, height)
         tiles = [Tile(partial(self._rows, serial, url, small, index)) for index in range(len(labels))]
         placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tokens_per_tile)]
-        digest = hashlib.sha256(f"{vision.recipe} {vision.size_setting(width, height)}".encode() + file).digest()
+        digest = hashlib.sha256(f"{vision.preprocessing} {vision.size_setting(width, height)}".encode() + file).digest()
         text = "".join(label + self.marker * vision.tokens_per_tile for label in labels) + vision.closing
         return PromptImage(text, dict(zip(placeholder_ids(digest, len(placeholders)), placeholders, strict=True)))
 
