@@ -9,7 +9,8 @@ from tests.support.redis_server import free_port
 from warmchat.bench import keeping_warm, reading_ahead, run
 from warmchat.bench.report import summarise
 from warmchat.bench.samples import Sample, Setup
-from warmchat.bench.targets import BenchError, Timed
+from warmchat.bench.scenarios import one_reply
+from warmchat.bench.targets import BenchError, Native, Timed
 from warmchat.sessions import read_ahead
 
 
@@ -107,3 +108,9 @@ def test_a_ratio_above_one_means_that_warmchat_is_faster():
 def test_decode_speed_leaves_out_the_first_token():
     timed = Timed(sent=10, arrivals=[12, 12.5, 13], completion_tokens=21)
     assert (timed.first_token_ms(), timed.decode_rate()) == (2000, 20)
+
+
+async def test_a_reply_that_is_all_reasoning_is_timed(start_server):
+    server = await start_server(delay=0.002)
+    timed = await one_reply(Native(server.url, None, server.http), f"say <think>{'hm' * 50}</think>Yes", 80)
+    assert timed.first_token_ms() > 0 and timed.completion_tokens == 80

@@ -13,13 +13,14 @@ import httpx
 
 from tests.measure.bandwidth import Reader
 from tests.support.servers import ServerProcess
-from warmchat.bench import scenarios
+from warmchat.bench import scenarios, texts
 from warmchat.bench.samples import Setup
 from warmchat.bench.targets import Native
+from warmchat.client import connect
 from warmchat.runners.selection import default_threads
 from warmchat.settings import DEFAULT_MODEL
 
-STARTS, ROUNDS = 3, 12
+STARTS, ROUNDS = 5, 10
 
 
 def spread(values, digits=1):
@@ -36,6 +37,15 @@ def peak_gigabytes(server):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024 / 1e9
 
 
+async def decode_rate(server, prompt):
+    """From the server's own timing, as a client does not see when a token without text, such as `<think>`, came."""
+    async with connect(server.url) as chat:
+        reply = await chat.send(prompt, options={"max_tokens": 64, "temperature": 0, "draft_tokens": 0})
+        message = await reply.result()
+    milliseconds = message["timing"]["total_ms"] - message["timing"]["first_token_ms"]
+    return (message["usage"]["completion_tokens"] - 1) * 1000 / milliseconds
+
+
 async def measure(server, weight_bytes):
     async with httpx.AsyncClient(trust_env=False) as http:
         target = Native(server.url, None, http)
@@ -43,8 +53,7 @@ async def measure(server, weight_bytes):
         print(f"peak memory with one 2,000-token chat: {peak_gigabytes(server):.2f} GB")
         reader, rates, ceilings = Reader(default_threads(), weight_bytes), [], []
         for number in range(ROUNDS):
-            (sample,) = await scenarios.short(target, random.Random(number), Setup(2000, 64))
-            rates.append(sample.value)
+            rates.append(await decode_rate(server, texts.opening(random.Random(number), 1)))
             ceilings.append(reader.passes_a_second(64))
     print(f"read bandwidth: {spread([ceiling * weight_bytes / 1e9 for ceiling in ceilings])} GB/s")
     print(f"ceiling for {weight_bytes / 1e6:.0f} MB of weights: {spread(ceilings)} tokens/s; decode: {spread(rates)}")

@@ -106,7 +106,7 @@ class NativeConversation:
         messages, self._preamble = [*self._preamble, {"role": "user", "content": text}], []
         timed = Timed()
         reply = await (await self.open()).send(messages=messages, options=options)
-        async for _ in reply:
+        async for _ in reply.with_reasoning():
             timed.arrivals.append(time.perf_counter())
         message = await reply.result()
         if "error" in message:
