@@ -32,11 +32,8 @@ def fingerprint_files(paths: Iterable[Path], cache_dir: Path | None) -> str:
 
 
 def _hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()  # it keeps up with the disk, which SHA-256 does not
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # it keeps up with the disk, unlike SHA-256
 
 
 def _remembered_hash(path: Path, cache_dir: Path) -> str:

@@ -4,12 +4,14 @@ NAME says which model and which CPU a folder is for. KEY is a digest of all else
 the packer's source and transformers' version. So an upgrade packs again, and nobody keeps a format number by hand.
 """
 
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +33,7 @@ from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, OPERATIONS
 
 PACKER_MODULES = (packing, program, operations, layout, target, probe, miniature, reference, checkpoint, lora, wrapped)
 CHECKSUMS, LOCK, PARTIAL = "checksums.json", "packing.lock", "partial-"
-READ_BYTES = 1 << 20
+READERS, PIECE_BYTES = 4, 32 << 20
 UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of both may run during an upgrade
 
 
@@ -61,24 +63,49 @@ def load_packed(
         os.utime(folder)  # marks it as in use, for other versions' sweeps
     with suppress(OSError), FileLock(root / LOCK, blocking=False):  # another server is packing, or it is read-only
         _sweep(root, prefix)
-    if not _is_whole(folder):
-        progress("Waiting to pack weights", 0, 0)
-        with FileLock(root / LOCK):
-            if not _is_whole(folder):  # another server may have packed it while we waited
-                shutil.rmtree(folder, ignore_errors=True)
-                with tempfile.TemporaryDirectory(dir=root, prefix=PARTIAL) as temporary:
-                    (partial := Path(temporary, "model")).mkdir()
-                    packing.write_packed(source, spec, expected_logits, partial, progress)
-                    (partial / CHECKSUMS).write_text(json.dumps(_checksums(partial)))
-                    partial.rename(folder)
     progress("Loading weights", 0, 0)
-    # Copied, not mapped: on huge pages the weights stream faster.
-    weights = aligned_zeros(((folder / WEIGHTS).stat().st_size,), np.int8)
-    with (folder / WEIGHTS).open("rb") as file:
-        file.readinto(weights.data)
+    if packed := _read_checked(folder, spec, key):
+        return packed
+    progress("Waiting to pack weights", 0, 0)
+    with FileLock(root / LOCK):
+        if not _is_whole(folder):  # another server may have packed it while we waited
+            shutil.rmtree(folder, ignore_errors=True)
+            with tempfile.TemporaryDirectory(dir=root, prefix=PARTIAL) as temporary:
+                (partial := Path(temporary, "model")).mkdir()
+                packing.write_packed(source, spec, expected_logits, partial, progress)
+                (partial / CHECKSUMS).write_text(json.dumps({name: _checksum(partial / name) for name in FILES}))
+                partial.rename(folder)
+    progress("Loading weights", 0, 0)
+    if packed := _read_checked(folder, spec, key):
+        return packed
+    raise OSError(f"the weights that were packed into {folder} cannot be read back")
+
+
+def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None:
+    """None if the folder is missing or damaged."""
+    try:
+        weights = _read_weights(folder / WEIGHTS)
+    except OSError:
+        return None
+    if not _is_whole(folder, weights):
+        return None
     embeddings = np.asarray(np.load(folder / EMBEDDINGS, mmap_mode="r"))
     table, vectors, expected = (np.load(folder / name) for name in (OPERATIONS, VECTORS, EXPECTED))
     return PackedModel(spec, key, table, weights, vectors, embeddings, expected)
+
+
+def _read_weights(path: Path) -> NDArray[np.int8]:
+    """Copied, not mapped, as they stream faster from huge pages. Several threads share the page faults."""
+    weights = aligned_zeros((path.stat().st_size,), np.int8)
+
+    def read_piece(start: int) -> None:
+        with path.open("rb") as file:
+            file.seek(start)
+            file.readinto(weights[start : start + PIECE_BYTES].data)
+
+    with ThreadPoolExecutor(READERS) as readers:
+        list(readers.map(read_piece, range(0, len(weights), PIECE_BYTES)))
+    return weights
 
 
 def _key(spec: ModelSpec) -> str:
@@ -94,19 +121,16 @@ def _sweep(root: Path, prefix: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    sums = {}
-    for name in FILES:
-        digest = xxhash.xxh3_64()
-        with (folder / name).open("rb") as file:
-            while piece := file.read(READ_BYTES):
-                digest.update(piece)
-        sums[name] = digest.hexdigest()
-    return sums
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, weights: NDArray[np.int8] | None = None) -> bool:
+    """Give `weights` if that file has been read already."""
     try:
-        return bool(json.loads((folder / CHECKSUMS).read_text()) == _checksums(folder))
+        sums = {} if weights is None else {WEIGHTS: xxhash.xxh3_64_hexdigest(weights.data)}
+        sums |= {name: _checksum(folder / name) for name in FILES if name not in sums}
+        return bool(json.loads((folder / CHECKSUMS).read_text()) == sums)
     except (OSError, ValueError):
         return False
