@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from warmchat.errors import StartupError
-from warmchat.models.checkpoint import find_checkpoint
+from warmchat.models.locate import find_checkpoint
 
 
 def refusal(path, **options):

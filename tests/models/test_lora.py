@@ -15,7 +15,8 @@ from tests.support.tokenizers import byte_fallback, for_transformers
 from tests.support.vision import save_tiny_vision_model
 from tests.support.wrapped import save_wrapped_model
 from warmchat.errors import StartupError
-from warmchat.models.checkpoint import Checkpoint, find_checkpoint
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.locate import find_checkpoint
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.tokenizer import load_tokenizer
 

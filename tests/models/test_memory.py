@@ -12,7 +12,8 @@ from tests.support.loading import edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
 from warmchat.errors import StartupError, Unsuitable
 from warmchat.models import memory
-from warmchat.models.checkpoint import Checkpoint, find_checkpoint
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.locate import find_checkpoint
 from warmchat.models.memory import free_host_memory
 from warmchat.models.memory_check import weight_bytes
 from warmchat.runners import selection

@@ -2,10 +2,10 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models import files, wrapped
 from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
-from warmchat.models.hub import fetch_snapshot
 from warmchat.models.lora import Lora, load_lora
-from warmchat.models.lora_config import is_soft_prompt, read_lora_config
-from warmchat.models.progress import Progress
+from warmchat.models.lora_config import is_soft_prompt
+from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.skeleton import Skeleton, build_skeleton
-
-__all__ = ["Checkpoint", "Progress", "find_checkpoint"]
 
 log = logging.getLogger(__name__)
 
@@ -91,13 +88,13 @@ class Checkpoint:
         """Where the adapter to merge is, if there is one. A soft prompt beside the weights is not one."""
         if self.separate_adapter:
             return self.separate_adapter.folder
-        return self.folder if _has_adapter(self.folder) else None
+        return self.folder if has_adapter(self.folder) else None
 
     @cached_property
     def lora(self) -> Lora | None:
         if not self.adapter_folder:
             return None
-        with _adapter_errors(self.name):
+        with adapter_errors(self.name):
             if getattr(self._base_config, "quantization_config", None):
                 raise ValueError("its base model is quantised, and merging needs unquantised weights")
             return load_lora(self.adapter_folder, self.skeleton, self._text_name)
@@ -126,6 +123,20 @@ class Checkpoint:
         stored = files.stored_tensors(self.folder)
         found = {name: (path, key) for key, path in stored.items() if (name := self._text_name(key))}
         return found | self._adapted_tensor_files(found)
+
+    @property
+    def quantisation(self) -> str | None:
+        """What users call the format of the stored weights, such as Q4_K_M. None for a plain float checkpoint."""
+        return None
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the weights as they are stored. It is asked only of a checkpoint with a `quantisation`."""
+        return sum(path.stat().st_size for path in files.weight_files(self.folder))
+
+    def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
+        """One tensor with its own integers and scales if it is quantised, or else as floats."""
+        return self.tensor(name)
 
     def tensor(self, name: str) -> torch.Tensor:
         """One tensor in float32, with the adapter merged in. Nothing else is read, and nothing is kept."""
@@ -171,14 +182,14 @@ class Checkpoint:
 
 
 @contextmanager
-def _adapter_errors(name: str) -> Iterator[None]:
+def adapter_errors(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise StartupError(f"cannot merge the adapter of {name}: {error}") from error
 
 
-def _has_adapter(folder: Path) -> bool:
+def has_adapter(folder: Path) -> bool:
     names = files.file_names(folder)
     if files.ADAPTER_WEIGHTS in names and files.ADAPTER_CONFIG not in names:
         log.warning("%s in %s is not merged, as it has no %s", files.ADAPTER_WEIGHTS, folder, files.ADAPTER_CONFIG)
@@ -190,66 +201,3 @@ def _has_adapter(folder: Path) -> bool:
         )
         return False
     return True
-
-
-def find_checkpoint(
-    name: str,
-    progress: Progress,
-    *,
-    revision: str | None = None,
-    cache_dir: Path | None = None,
-    before_download: Callable[[Checkpoint], None] = lambda _: None,
-) -> Checkpoint:
-    """The model or adapter in a folder, or on the Hugging Face Hub.
-
-    `before_download` gets a checkpoint that has its config but no weights yet, and can raise to refuse it.
-    """
-    if revision and Path(name).expanduser().is_dir():
-        raise StartupError(f"--revision applies to a Hugging Face name, but {name!r} is a folder")
-    in_folder = partial(Checkpoint, name, cache_dir=cache_dir)
-    checkpoint = in_folder(_find_folder(name, revision, progress, lambda folder: before_download(in_folder(folder))))
-    if files.is_lone_adapter(files.file_names(checkpoint.folder)):
-        checkpoint = _with_base(checkpoint, progress, before_download)
-    if not checkpoint.tensor_files:
-        raise StartupError(f"the weights of {name} hold no tensors")
-    return checkpoint
-
-
-def _find_folder(name: str, revision: str | None, progress: Progress, before_weights: Callable[[Path], None]) -> Path:
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        folder = fetch_snapshot(name, revision, progress, before_weights)
-    elif not folder.is_dir():
-        raise files.refuse_file(name, folder)
-    names = files.file_names(folder)
-    files.check_file_names(name, names)
-    if not files.is_lone_adapter(names):
-        files.check_shards(name, folder)
-    return folder
-
-
-def _with_base(adapter: Checkpoint, progress: Progress, before_download: Callable[[Checkpoint], None]) -> Checkpoint:
-    """The checkpoint for a folder that holds only an adapter, whose config names the base model."""
-    with _adapter_errors(adapter.name):
-        config = read_lora_config(adapter.folder)
-        if not (base_name := config.base_model_name_or_path):
-            raise ValueError(f"its {files.ADAPTER_CONFIG} has no base_model_name_or_path")
-    merged = replace(adapter, separate_adapter=SeparateAdapter(adapter.folder, base_name))
-    source = _base_source(base_name, adapter.folder)
-    try:
-        base = _find_folder(
-            source, config.revision, progress, lambda folder: before_download(replace(merged, folder=folder))
-        )
-    except StartupError as error:
-        raise StartupError(f"the adapter {adapter.name} needs its base model: {error}") from error
-    if _has_adapter(base):
-        raise StartupError(f"the base model of {adapter.name}, {base_name}, has an adapter too: only one can be merged")
-    return replace(merged, folder=base)
-
-
-def _base_source(base_name: str, adapter: Path) -> str:
-    """PEFT records a relative path as it was typed, which may have been in the adapter's folder or beside it."""
-    places = (Path(base_name).expanduser(), adapter / base_name, adapter.parent / base_name)
-    return next(
-        (str(place) for place in places if place.is_dir() and files.has_weights(files.file_names(place))), base_name
-    )

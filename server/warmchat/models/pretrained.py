@@ -17,7 +17,7 @@ def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precis
     dtype = getattr(torch, precision)
     options |= {"dtype": dtype, "output_loading_info": True, "generation_config": _generation_config(checkpoint)}
     try:
-        if (checkpoint.is_wrapped or checkpoint.lora) and "config" not in options:
+        if (checkpoint.is_wrapped or checkpoint.lora or checkpoint.quantisation) and "config" not in options:
             # Given the folder, transformers would load the vision tower, and apply the adapter again if PEFT is there.
             config, tensors = checkpoint.config, _state_dict(checkpoint, dtype)
             model_class: Any = (
@@ -38,7 +38,9 @@ def load_causal_lm(checkpoint: Checkpoint, device: str, precision: str) -> Any:
 
 
 def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Only the merged tensors take memory. The others are mapped from their files until transformers converts them."""
+    """Only merged or dequantised tensors take memory. The others are mapped until transformers converts them."""
+    if checkpoint.quantisation:
+        return {name: checkpoint.tensor(name).to(dtype) for name in checkpoint.tensor_files}
     merged = checkpoint.lora.patches if checkpoint.lora else {}
     mapped = {path: load_file(path) for path in weight_files(checkpoint.folder)}
     # One stored tensor may be listed twice: under its own name, and under the full name that the adapter uses.

@@ -12,9 +12,10 @@ import psutil
 import torch
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models.checkpoint import Checkpoint, Progress
+from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.gptq import is_gptq
 from warmchat.models.memory_check import LoadPlan, check_fit
+from warmchat.models.progress import Progress
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.hf.loading import load_torch_runner

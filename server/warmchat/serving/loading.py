@@ -9,8 +9,10 @@ from transformers.utils import logging as transformers_logging
 from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.errors import StartupError, first_line
 from warmchat.logs import gather_library_logs
-from warmchat.models.checkpoint import Checkpoint, Progress, find_checkpoint
+from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import ADAPTER_WEIGHTS
+from warmchat.models.locate import find_checkpoint
+from warmchat.models.progress import Progress
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder

@@ -3,8 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from warmchat.models.checkpoint import Checkpoint, Progress
+from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.miniature import Miniature
+from warmchat.models.progress import Progress
 from warmchat.models.reference import reference_logits
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.runner import FusedRunner

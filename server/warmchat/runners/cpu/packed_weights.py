@@ -23,7 +23,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from warmchat.models import checkpoint, lora, miniature, reference, wrapped
-from warmchat.models.checkpoint import Progress
+from warmchat.models.progress import Progress
 from warmchat.models.spec import ModelSpec
 from warmchat.runners import probe
 from warmchat.runners.cpu import packing, program

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from warmchat.errors import Unsuitable
-from warmchat.models.checkpoint import Progress
+from warmchat.models.progress import Progress
 from warmchat.models.spec import ModelSpec
 from warmchat.runners.cpu.kernels.layout import Floats, interleave, pack_matrix
 from warmchat.runners.cpu.program import Part, Program, build_program, padded

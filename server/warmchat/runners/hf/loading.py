@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from transformers import AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, first_line
-from warmchat.models.checkpoint import Checkpoint, Progress
+from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.families import optional_spec
 from warmchat.models.gptq import is_gptq, load_gptq
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
+from warmchat.models.progress import Progress
 from warmchat.runners.cuda.part_checks import switch_on_parts
 from warmchat.runners.hf.internals import long_rope_limit
 from warmchat.runners.hf.onednn import use_onednn_linears

@@ -1,0 +1,72 @@
+"""A quantised matrix in one form, whichever file or quantiser it came from.
+
+The inputs of each output are cut into blocks, and each block into groups. A weight is
+
+    scale[block] * scale_step[group] * (level(code) - zero)  -  offset[block] * offset_step[group]
+
+A step that a format lacks counts as 1, and an offset that it lacks as 0.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmchat.models.weight_format import ROTATION, WeightFormat
+
+ARRAYS = ("codes", "scales", "scale_steps", "offsets", "offset_steps")  # the fields that have a row for each output
+
+
+@dataclass(frozen=True)
+class QuantisedMatrix:
+    format: WeightFormat
+    codes: NDArray[np.uint8]  # [output, input]
+    scales: NDArray[np.float16]  # [output, block]
+    scale_steps: NDArray[np.int8] | None = None  # [output, group]
+    offsets: NDArray[np.float16] | None = None  # [output, block]
+    offset_steps: NDArray[np.int8] | None = None  # [output, group]
+    input_order: NDArray[np.int64] | None = None  # column `i` multiplies input `input_order[i]`, as in GPTQ's act-order
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def rows(self, index: slice | NDArray[np.int64]) -> "QuantisedMatrix":
+        return self._with_arrays(lambda name: getattr(self, name)[index])
+
+    def can_join(self, other: "QuantisedMatrix") -> bool:
+        return self.format == other.format and np.array_equal(self.input_order, other.input_order)  # type: ignore[arg-type]
+
+    def joined(self, others: Sequence["QuantisedMatrix"]) -> "QuantisedMatrix":
+        """This matrix's outputs, then those of the others. Each must pass `can_join`."""
+        return self._with_arrays(lambda name: np.concatenate([getattr(each, name) for each in (self, *others)]))
+
+    def dequantise(self) -> torch.Tensor:
+        """The weights in float32, as transformers would hold them: not rotated, and with the inputs in order."""
+        codes = np.array(self.format.levels, np.uint8)[self.codes] if self.format.levels else self.codes
+        weights = torch.tensor(codes, dtype=torch.float32)
+        groups = weights.view(len(weights), -1, self.format.group)
+        groups.sub_(self.format.zero).mul_(self._for_each_group(self.scales, self.scale_steps))
+        if self.offsets is not None:
+            groups.sub_(self._for_each_group(self.offsets, self.offset_steps))
+        if self.format.rotated:
+            weights = rotate(weights)
+        return weights if self.input_order is None else weights[:, np.argsort(self.input_order)]
+
+    def _for_each_group(self, factors: NDArray[np.float16], steps: NDArray[np.int8] | None) -> torch.Tensor:
+        repeated = factors.astype(np.float32).repeat(self.format.groups, axis=1)
+        return torch.from_numpy(repeated if steps is None else repeated * steps)[..., None]
+
+    def _with_arrays(self, make: Callable[[str], Any]) -> "QuantisedMatrix":
+        return replace(self, **{name: make(name) for name in ARRAYS if getattr(self, name) is not None})
+
+
+def rotate(rows: torch.Tensor) -> torch.Tensor:
+    """Multiply each run of ROTATION inputs by the orthonormal Hadamard matrix. A second call undoes the first."""
+    hadamard = torch.ones(1, 1)
+    while len(hadamard) < ROTATION:
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+    return torch.matmul(rows.reshape(-1, ROTATION), hadamard / ROTATION**0.5).reshape(rows.shape)
