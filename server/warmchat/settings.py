@@ -81,8 +81,8 @@ class Settings(BaseModel):
         "Model", None, "The branch, tag or commit of a Hugging Face model. By default, main."
     )
     device: Annotated[str, AfterValidator(_device)] = _flag("Model", "auto", "auto, cpu, mps, cuda or cuda:N.")
-    precision: Literal["auto", "int8", "float32", "bfloat16", "float16"] = _flag(
-        "Model", "auto", "auto, int8, float32, bfloat16 or float16."
+    precision: Literal["auto", "int8", "int4", "float32", "bfloat16", "float16"] = _flag(
+        "Model", "auto", "auto, int8, int4, float32, bfloat16 or float16."
     )
     context: Annotated[int, Field(ge=8)] | None = _flag("Model", None, "The most tokens in a prompt and its reply.")
     no_memory_check: bool = _flag("Model", False, "Load a model even if it seems not to fit in the free memory.")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.engines import Driver
-from tests.support.models import FAMILIES, VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import FAMILIES, VOCABULARY, open_runner, open_unquantised, save_tiny_model
 from warmchat.cache.interface import CacheKey
 from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
@@ -29,7 +29,7 @@ class Subject:
         if kind == "stock" and architecture not in STOCK:
             self.runner = StockRunner(self.model, "cpu", "float32")
         else:
-            self.runner = open_runner(folder, "auto" if kind == "fused" else "float32")
+            self.runner = open_unquantised(folder) if kind == "fused" else open_runner(folder, "float32")
         assert self.runner.name == kind
         self.runner.step_tokens, self.runner.shared_step_tokens = 24, 8
         self.tolerance = 0.015 if kind == "fused" else 2e-4  # the fused runner's KV is float16
@@ -167,6 +167,6 @@ def test_a_hybrid_goes_back_to_a_saved_state_near_the_prompts_end(tmp_path, leng
 
 def test_the_fused_runner_ignores_a_window_that_llama_ignores(tmp_path):
     model, tokens = save_tiny_model(tmp_path, "llama", sliding_window=32), random_tokens(100)
-    turn = Driver(open_runner(tmp_path, "int8")).run(tokens, 1, logprobs=0)
+    turn = Driver(open_unquantised(tmp_path)).run(tokens, 1, logprobs=0)
     expected = model(torch.tensor([tokens]), use_cache=False).logits[0, -1].log_softmax(-1).max().item()
     assert turn.choices[0].logprob == pytest.approx(expected, abs=0.015)

@@ -11,6 +11,7 @@ from warmchat.errors import StartupError, Unsuitable
 from warmchat.models.miniature import Miniature
 from warmchat.models.spec import QueryGrowth
 from warmchat.runners.cpu.packed_weights import load_packed
+from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.hf import paged_attention
 from warmchat.runners.probe import miniature_logits, probe_miniature
@@ -81,10 +82,12 @@ def test_a_wrong_description_keeps_a_model_off_the_fused_runner(tmp_path, monkey
 def test_the_deepest_real_models_raise_no_false_alarm(tmp_path, model_type, layers):
     miniature = Miniature(AutoConfig.for_model(model_type, num_hidden_layers=layers, head_dim=128, **FAR))
     expected = miniature_logits(miniature)
-    packed = load_packed(miniature, "deep", miniature.spec, lambda: expected, tmp_path, lambda *_: None)
-    probe_miniature(FusedRunner(packed, threads=1), miniature.spec, expected)
+    packed = load_packed(
+        Weights(miniature, miniature.spec, "stored"), "deep", lambda _: expected, tmp_path, lambda *_: None
+    )
+    probe_miniature(FusedRunner(packed, "float32", threads=1), miniature.spec, expected)
     with pytest.raises(Unsuitable):
-        probe_miniature(FusedRunner(packed, threads=1), miniature.spec, expected[::-1])
+        probe_miniature(FusedRunner(packed, "float32", threads=1), miniature.spec, expected[::-1])
 
 
 def test_an_ignored_window_keeps_a_model_off_the_packed_runner(tmp_path, monkeypatch, caplog):

@@ -7,6 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tokenizers import byte_level, for_transformers
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.memory_check import AS_STORED, LoadPlan
+from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.selection import choose_runner
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,13 +84,6 @@ ARCHITECTURES = FAMILIES | {
 }
 
 
-def _exact_in_int8(weights):
-    """Weights that quantising leaves as they are, so that the fused runner can be held to a tight tolerance."""
-    groups = weights.reshape(-1, 64)
-    scales = (groups.abs().amax(1, keepdim=True) / 127).half().float().clamp(min=2**-14)
-    return ((groups / scales).round() * scales).reshape(weights.shape)
-
-
 def tiny_config(architecture, **changes):
     fields = copy.deepcopy(SIZES | ARCHITECTURES[architecture] | changes)
     return AutoConfig.for_model(architecture.split()[0], **fields)
@@ -103,8 +98,6 @@ def save_tiny_model(folder, architecture, **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # biases and gains start as zeros and ones, which would hide their loss
                 parameter += torch.randn_like(parameter) * 0.2
-            elif parameter.shape[-1] % 64 == 0:
-                parameter.copy_(_exact_in_int8(parameter))
     model.save_pretrained(folder)
     for_transformers(byte_level(VOCABULARY)).save_pretrained(folder)
     return model
@@ -119,3 +112,12 @@ def open_runner(folder, precision="auto", threads=2, device="cpu"):
         cache_dir=folder / "cache",
         progress=lambda *_: None,
     )
+
+
+def open_as_stored(checkpoint, threads=2):
+    """The fused runner with nothing quantised on the way, so that it can be held to a tight tolerance."""
+    return load_fused_runner(LoadPlan(checkpoint, AS_STORED), threads, checkpoint.folder / "cache", lambda *_: None)
+
+
+def open_unquantised(folder):
+    return open_as_stored(Checkpoint(folder.name, folder))

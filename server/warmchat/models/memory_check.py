@@ -9,9 +9,12 @@ from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.memory import format_size, free_memory
 
-BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03}  # int8 has a scale for each group
+AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
+FUSED_PRECISIONS = (AS_STORED, "int8", "int4")
+BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03, "int4": 0.6}  # with their scales
 PACKING_BYTES = 6  # for each value of the tensor that is being packed: as it is stored, and in float32
 HEADROOM = 1.1  # for activations and the smallest useful KV cache
+COMFORTABLE_SHARE = 0.75  # of free memory; weights that need more leave too little for long chats
 
 
 @dataclass(frozen=True)
@@ -20,18 +23,32 @@ class LoadPlan:
     precision: str
     alternatives: Sequence[str] = ()  # other precisions that could run it on this device, the best first
 
+    @property
+    def is_fused(self) -> bool:
+        return self.precision in FUSED_PRECISIONS
+
+    @property
+    def label(self) -> str:
+        return _label(self.checkpoint, self.precision)
+
+
+def _label(checkpoint: Checkpoint, precision: str) -> str:
+    return str(checkpoint.quantisation) if precision == AS_STORED else precision
+
 
 def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     """The memory that the loaded weights take. It is worked out from the config, so it needs no weight files."""
-    skeleton, width = checkpoint.skeleton, BYTES_PER_PARAMETER[precision]
-    parameters = skeleton.parameters
+    skeleton = checkpoint.skeleton
+    packing = PACKING_BYTES * max(map(skeleton.size, skeleton.shapes))
+    if precision == AS_STORED:
+        return max(checkpoint.stored_bytes, packing)
+    parameters, width = skeleton.parameters, BYTES_PER_PARAMETER[precision]
     is_tied = skeleton.head in skeleton.tied
     if is_tied and checkpoint.lora and checkpoint.lora.unties_head:
         parameters, is_tied = parameters + skeleton.size(skeleton.head), False
-    if precision == "int8" and not is_tied:
-        parameters -= skeleton.size(skeleton.embedding)  # it is mapped from disk, but a tied head is still held
-    if precision == "int8":
-        return int(max(parameters * width, PACKING_BYTES * max(map(skeleton.size, skeleton.shapes))))
+    if precision in FUSED_PRECISIONS:
+        mapped = 0 if is_tied else skeleton.size(skeleton.embedding)  # from disk, but a tied head is still held
+        return int(max((parameters - mapped) * width, packing))
     if not (quantisation := getattr(checkpoint.config, "quantization_config", None)):
         return int(parameters * width)
     # GPTQ stores the layers' matrices in a few bits, with a float16 scale and a zero point for each group.
@@ -39,6 +56,13 @@ def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     bits, group = quantisation.get("bits", 4), quantisation.get("group_size", 128)
     bits += (16 + bits) / group if group > 0 else 0
     return int((parameters - quantised) * width + quantised * bits / 8)
+
+
+def comfortable_precision(checkpoint: Checkpoint, precisions: Sequence[str]) -> str:
+    """The first of these that fits in host memory with room to spare, or else the first of the smallest."""
+    sizes = {precision: HEADROOM * weight_bytes(checkpoint, precision) for precision in precisions}
+    limit = max(COMFORTABLE_SHARE * free_memory("cpu"), min(sizes.values()))
+    return next(precision for precision, size in sizes.items() if size <= limit)
 
 
 def check_fit(plans: Sequence[LoadPlan], device: str) -> None:
@@ -64,7 +88,7 @@ def _names(plans: Sequence[LoadPlan]) -> str:
 
 
 def _precisions(plans: Sequence[LoadPlan]) -> str:
-    return " and ".join(dict.fromkeys(plan.precision for plan in plans))
+    return " and ".join(dict.fromkeys(plan.label for plan in plans))
 
 
 def _advice(plans: Sequence[LoadPlan], free: int) -> str:
@@ -74,11 +98,13 @@ def _advice(plans: Sequence[LoadPlan], free: int) -> str:
     shared = [each for each in main.alternatives if all(each in plan.alternatives for plan in plans)]
     for precision in shared:
         if (needed := _needed(plans, precision)) <= free:
-            return f"it would fit with --precision {precision}, in {format_size(needed)}"
-    smallest = min([main.precision, *main.alternatives], key=BYTES_PER_PARAMETER.__getitem__)
+            flag = "auto" if precision == AS_STORED else precision
+            return f"it would fit with --precision {flag}, in {format_size(needed)}"
+    smallest = min([main.precision, *main.alternatives], key=lambda each: _needed([main], each))
     parameters = main.checkpoint.skeleton.parameters
     fitting = parameters * free / _needed([main], smallest)
-    return f"about {_count(fitting)} parameters would fit at {smallest}, and this model has {_count(parameters)}"
+    label = _label(main.checkpoint, smallest)
+    return f"about {_count(fitting)} parameters would fit at {label}, and this model has {_count(parameters)}"
 
 
 def _count(parameters: float) -> str:

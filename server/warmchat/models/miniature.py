@@ -2,7 +2,7 @@
 
 On the real weights such a fault appears only after thousands of tokens, and may hide in the noise of quantising. The
 miniature keeps the config's layers, head size and RoPE parameters. Its window is short, its attention is sharp, and
-its weights are exact in int8, so a few dozen tokens and a tight tolerance are enough.
+its weights are exact in any float type, so a few dozen tokens and a tight tolerance are enough.
 """
 
 import copy
@@ -17,7 +17,6 @@ from warmchat.models.reference import model_without_weights
 from warmchat.models.spec import ModelSpec
 
 HEADS, WIDTH, WINDOW = 2, 64, 12
-INT8_MAX = 127
 
 
 class Miniature:
@@ -56,6 +55,8 @@ class Miniature:
     def tensor(self, name: str) -> torch.Tensor:
         return self.tensor_files[name]
 
+    stored = tensor
+
     def torch_model(self) -> Any:
         model = model_without_weights(self.config)
         model.load_state_dict(self.tensor_files, assign=True)
@@ -73,4 +74,4 @@ class Miniature:
         elif name.removesuffix(".weight").endswith(attention.qkv):
             spread /= (attention.scale**2 * spec.head_size) ** 0.25  # scores then have a spread of 1
         signs = 2 * torch.randint(2, shape, generator=generator) - 1
-        return signs.float() * (INT8_MAX * 2.0 ** round(math.log2(spread / INT8_MAX)))
+        return signs.float() * 2.0 ** round(math.log2(spread))

@@ -7,9 +7,7 @@ The inputs of each output are cut into blocks, and each block into groups. A wei
 A step that a format lacks counts as 1, and an offset that it lacks as 0.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,14 +33,7 @@ class QuantisedMatrix:
         return self.codes.shape
 
     def rows(self, index: slice | NDArray[np.int64]) -> "QuantisedMatrix":
-        return self._with_arrays(lambda name: getattr(self, name)[index])
-
-    def can_join(self, other: "QuantisedMatrix") -> bool:
-        return self.format == other.format and np.array_equal(self.input_order, other.input_order)  # type: ignore[arg-type]
-
-    def joined(self, others: Sequence["QuantisedMatrix"]) -> "QuantisedMatrix":
-        """This matrix's outputs, then those of the others. Each must pass `can_join`."""
-        return self._with_arrays(lambda name: np.concatenate([getattr(each, name) for each in (self, *others)]))
+        return replace(self, **{name: array[index] for name in ARRAYS if (array := getattr(self, name)) is not None})
 
     def dequantise(self) -> torch.Tensor:
         """The weights in float32, as transformers would hold them: not rotated, and with the inputs in order."""
@@ -59,9 +50,6 @@ class QuantisedMatrix:
     def _for_each_group(self, factors: NDArray[np.float16], steps: NDArray[np.int8] | None) -> torch.Tensor:
         repeated = factors.astype(np.float32).repeat(self.format.groups, axis=1)
         return torch.from_numpy(repeated if steps is None else repeated * steps)[..., None]
-
-    def _with_arrays(self, make: Callable[[str], Any]) -> "QuantisedMatrix":
-        return replace(self, **{name: make(name) for name in ARRAYS if getattr(self, name) is not None})
 
 
 def rotate(rows: torch.Tensor) -> torch.Tensor:

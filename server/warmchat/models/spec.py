@@ -100,6 +100,12 @@ class ModelSpec:
         """The distinct RoPE tables, in order of first use."""
         return list(dict.fromkeys(layer.attention.rope for layer in self.layers if layer.attention.rope))
 
+    @property
+    def matrix_values(self) -> int:
+        """The weights that one token is multiplied by."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        return self.hidden * (self.vocabulary + sum(attention + 3 * layer.mlp.width for layer in self.layers))
+
     def rope_variant(self, length: int) -> int:
         """1 if a sequence of this length uses the long frequencies, or else 0."""
         return int(self.long_rope_after is not None and length > self.long_rope_after)

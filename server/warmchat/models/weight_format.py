@@ -19,6 +19,7 @@ class WeightFormat:
     has_offset_steps: bool = False
     step_bits: int = 8  # 8 for signed steps, or 6 for steps from 0 to 63
     rotated: bool = False  # the weights were rotated before quantising, so the activations must be rotated too
+    float_type: str | None = None  # torch's name for the type of weights that are not quantised; see `float_format`
 
     @property
     def groups(self) -> int:
@@ -29,6 +30,11 @@ class WeightFormat:
     def bits_per_weight(self) -> float:
         steps = (self.has_scale_steps + self.has_offset_steps) * self.step_bits
         return self.bits + steps / self.group + 16 * (1 + self.has_offsets) / self.block
+
+
+def float_format(float_type: str) -> WeightFormat:
+    """The kernels multiply such weights by float32 activations."""
+    return WeightFormat(bits=32 if float_type == "float32" else 16, group=64, block=64, float_type=float_type)
 
 
 # What `--precision int8` makes. Rotating spreads an outlier over its block, which keeps int8 activations accurate.

@@ -21,7 +21,8 @@ from warmchat.runners.interface import Runner, Segment
 PROBE_LENGTH = 24
 PROBE_MEMORY_TOKENS = 1024
 # The largest error, as a share of the logits' spread. A wrong tensor or mask gives far more.
-TOLERANCE = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.15, "int8": 0.15}
+TOLERANCE = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.15}
+QUANTISED_TOLERANCE = 0.15
 
 MINIATURE_LENGTH = 48  # more than a page, and several of the miniature's windows
 MINIATURE_TOLERANCE = 0.02  # for the worst token; float16 KV is the only noise
@@ -71,7 +72,7 @@ def probe(runner: Runner, expected: NDArray[np.float32], state_bytes: int = 0, l
         ]
         rows.append(runner.submit(batch).collect()[end - start :])
     error = float(np.median(relative_errors(np.concatenate(rows)[len(lead) :], expected)))
-    if not error <= TOLERANCE[runner.precision]:
+    if not error <= TOLERANCE.get(runner.precision, QUANTISED_TOLERANCE):
         raise Unsuitable(f"its logits differ from the stock forward pass by {error:.1%}")
 
 

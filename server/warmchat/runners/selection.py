@@ -14,7 +14,7 @@ import torch
 from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.gptq import is_gptq
-from warmchat.models.memory_check import LoadPlan, check_fit
+from warmchat.models.memory_check import AS_STORED, FUSED_PRECISIONS, LoadPlan, check_fit, comfortable_precision
 from warmchat.models.progress import Progress
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cpu.support import fused_obstacle
@@ -25,7 +25,8 @@ from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
 log = logging.getLogger(__name__)
 
 MAX_THREADS = 16  # decoding is bound by memory bandwidth long before this
-FLOAT_FALLBACK = "Running in float32, as the fused int8 runner cannot be used: %s"
+FLOAT_FALLBACK = "Running in float32, as the fused runner cannot be used: %s"
+FLOAT_FILES = ("F32", "F16", "BF16")  # GGUF types that are not quantised
 
 
 def default_threads() -> int:
@@ -72,19 +73,44 @@ def _float_plan(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan
     return LoadPlan(checkpoint, default if precision == "auto" else precision, alternatives=[smallest])
 
 
+def _fused_precisions(checkpoint: Checkpoint) -> list[str]:
+    """The most accurate first. Weights that are already quantised are never quantised again."""
+    if checkpoint.quantisation is None:
+        return ["int8", "int4"]
+    return [AS_STORED, "int8", "int4"] if checkpoint.quantisation in FLOAT_FILES else [AS_STORED]
+
+
+def _fused_plan(checkpoint: Checkpoint, precision: str) -> LoadPlan:
+    precisions = _fused_precisions(checkpoint)
+    chosen = precision if precision in precisions else comfortable_precision(checkpoint, precisions)
+    return LoadPlan(checkpoint, chosen, alternatives=precisions)
+
+
+def _explain_choice(plan: LoadPlan, asked: str) -> None:
+    name, best = plan.checkpoint.name, LoadPlan(plan.checkpoint, plan.alternatives[0])
+    if asked not in ("auto", plan.precision):
+        log.warning("%s is already quantised, so it runs as %s and not as %s", name, plan.label, asked)
+    elif asked == "auto" and plan.precision != best.precision:
+        log.warning("Running %s at %s, as %s would leave too little memory free", name, plan.label, best.label)
+
+
 def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
     """The precision that a model will be tried in first. It needs only the config, so it can precede a download."""
-    if precision == "int8" and device != "cpu":
-        raise StartupError("--precision int8 runs on the CPU only: add --device cpu, or choose another precision")
+    if precision in FUSED_PRECISIONS and device != "cpu":
+        raise StartupError(
+            f"--precision {precision} runs on the CPU only: add --device cpu, or choose another precision"
+        )
     obstacle = _needs_transformers(checkpoint)  # on any device, this refuses an unsupported quantisation
     plan = _float_plan(checkpoint, device, precision)
     if device != "cpu":
         return plan
     if obstacle := obstacle or fused_obstacle(checkpoint.config):
-        if precision == "int8":
-            raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {obstacle}")
+        if precision in FUSED_PRECISIONS:
+            raise StartupError(f"--precision {precision} cannot run {checkpoint.name}: {obstacle}")
         return plan
-    return LoadPlan(checkpoint, "int8" if precision == "auto" else precision, alternatives=["int8", *plan.alternatives])
+    if precision == "auto" or precision in FUSED_PRECISIONS:
+        return _fused_plan(checkpoint, precision)
+    return LoadPlan(checkpoint, precision, alternatives=[*_fused_precisions(checkpoint), *plan.alternatives])
 
 
 def check_memory(checkpoints: Sequence[Checkpoint], device: str, precision: str) -> None:
@@ -111,15 +137,18 @@ def choose_runner(
     plan = plan_load(checkpoint, device, precision)
     if must_fit:
         check_fit([plan], device)
-    if plan.precision == "int8":
+    if plan.is_fused:
+        _explain_choice(plan, precision)
         try:
             with device_errors(device):
-                return load_fused_runner(checkpoint, threads, cache_dir, progress)
+                return load_fused_runner(plan, threads, cache_dir, progress)
         except (MemoryError, OutOfMemory):
-            raise StartupError(f"{checkpoint.name} does not fit in memory: an allocation failed at int8") from None
+            problem = f"an allocation failed at {plan.label}"
+            raise StartupError(f"{checkpoint.name} does not fit in memory: {problem}") from None
         except (Unsuitable, OSError, RuntimeError, ValueError) as error:  # the last two are transformers' and torch's
-            if precision == "int8":
-                raise StartupError(f"--precision int8 cannot run {checkpoint.name}: {first_line(error)}") from error
+            if precision != "auto":
+                problem = first_line(error)
+                raise StartupError(f"--precision {precision} cannot run {checkpoint.name}: {problem}") from error
             log.warning(FLOAT_FALLBACK, first_line(error))
         gc.collect()  # the failed runner's weights must not count against the next one
         plan = _float_plan(checkpoint, device, precision)

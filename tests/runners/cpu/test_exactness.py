@@ -4,15 +4,19 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support.models import FAMILIES, VOCABULARY, open_runner, save_tiny_model
+from tests.support.formats import FORMATS, RandomlyQuantised
+from tests.support.models import FAMILIES, VOCABULARY, open_as_stored, open_runner, open_unquantised, save_tiny_model
 from tests.support.servers import REPOSITORY
+from warmchat.models.reference import reference_logits
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.interface import Segment
+from warmchat.runners.probe import relative_errors
 
 LENGTH = 600  # more than two blocks of attention
 TOKENS = random.Random(0).choices(range(VOCABULARY), k=LENGTH)
@@ -28,33 +32,53 @@ def prefill(runner, sizes, pages=range(PAGES)):
     return np.concatenate(rows)
 
 
-def in_large_chunks(folder, threads=2):
-    runner = open_runner(folder, "int8", threads)
+def in_large_chunks(runner):
     runner.open_cache(4096 * runner.token_bytes)
-    return runner, prefill(runner, iter(lambda: 256, None))
+    return prefill(runner, iter(lambda: 256, None))
 
 
-def in_another_process(folder, **environment):
+def open_random(folder, formats, has_input_orders=False, architecture="llama biased"):
+    save_tiny_model(folder, architecture, hidden_size=256, intermediate_size=512, num_attention_heads=8)
+    checkpoint = RandomlyQuantised("random", folder, formats=tuple(formats), has_input_orders=has_input_orders)
+    return checkpoint, partial(open_as_stored, checkpoint)
+
+
+def in_another_process(folder, opener, **environment):
     program = (
-        "import sys, numpy, pathlib; from tests.runners.cpu.test_exactness import in_large_chunks;"
-        "numpy.save(sys.argv[1] + '/logits.npy', in_large_chunks(pathlib.Path(sys.argv[1]))[1])"
+        f"import sys, numpy, pathlib; from tests.runners.cpu.test_exactness import in_large_chunks, {opener};"
+        f"numpy.save(sys.argv[1] + '/logits.npy', in_large_chunks({opener}(pathlib.Path(sys.argv[1]))))"
     )
     subprocess.run([sys.executable, "-c", program, folder], check=True, cwd=REPOSITORY, env=os.environ | environment)
     return np.load(folder / "logits.npy")
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, *FORMATS])
 def fused(request, tmp_path_factory):
+    """Each family at int8, and one family in each format."""
     folder = tmp_path_factory.mktemp("model")
-    model = save_tiny_model(folder, request.param)
-    return folder, model, *in_large_chunks(folder)
+    if request.param in FAMILIES:
+        save_tiny_model(folder, request.param)
+        reopen = partial(open_runner, folder, "int8")
+    else:
+        _, reopen = open_random(folder, [FORMATS[request.param]])
+    runner = reopen(2)
+    return reopen, runner, in_large_chunks(runner)
 
 
-def test_a_long_prompt_is_close_to_transformers_at_every_position(fused):
-    _, model, _, logits = fused
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_prompt_is_close_to_transformers_at_every_position(tmp_path, family):
     with torch.no_grad():
-        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
-    assert ((logits - expected).std(axis=1) / expected.std(axis=1)).max() < 0.005
+        expected = save_tiny_model(tmp_path, family)(torch.tensor([TOKENS])).logits[0].numpy()
+    assert relative_errors(in_large_chunks(open_unquantised(tmp_path)), expected).max() < 0.005
+    assert relative_errors(in_large_chunks(open_runner(tmp_path, "int8")), expected).mean() < 0.05
+
+
+@pytest.mark.parametrize("has_input_orders", [False, True])
+@pytest.mark.parametrize("architecture", ["llama biased", "phi3 with LongRoPE"])  # the second has joined projections
+def test_each_matrix_can_have_a_format_and_an_input_order_of_its_own(tmp_path, architecture, has_input_orders):
+    checkpoint, reopen = open_random(tmp_path, FORMATS.values(), has_input_orders, architecture)
+    expected = reference_logits(checkpoint.config, checkpoint.tensor, TOKENS, range(LENGTH))
+    assert relative_errors(in_large_chunks(reopen()), expected).max() < 0.05
 
 
 def test_chunking_and_page_placement_change_nothing(fused):
@@ -79,27 +103,29 @@ def test_batching_changes_nothing(fused):
 
 @pytest.mark.parametrize("threads", [1, 5])
 def test_the_number_of_threads_changes_nothing(fused, threads):
-    folder, *_, expected = fused
-    assert (in_large_chunks(folder, threads)[1] == expected).all()
+    reopen, _, expected = fused
+    assert (in_large_chunks(reopen(threads)) == expected).all()
 
 
 def test_positions_beyond_a_sequences_pages_are_refused(fused):
     with pytest.raises(ValueError, match="beyond the sequence's pages"):
-        fused[2].submit([Segment([1, 2], target.PAGE - 1, [0])])
+        fused[1].submit([Segment([1, 2], target.PAGE - 1, [0])])
 
 
 @pytest.mark.long
 def test_freshly_compiled_and_cached_kernels_agree_across_processes(tmp_path):
     save_tiny_model(tmp_path, "qwen3")
-    fresh = in_another_process(tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "kernels"))
+    fresh = in_another_process(tmp_path, "open_runner", NUMBA_CACHE_DIR=str(tmp_path / "kernels"))
     assert list(tmp_path.glob("kernels/*/*run_step*.nbc"))
-    assert (fresh == in_large_chunks(tmp_path)[1]).all()
+    assert (fresh == in_large_chunks(open_runner(tmp_path, "int8"))).all()
 
 
-@pytest.mark.skipif(not target.AVX512, reason="the other tests already run without AVX-512")
+@pytest.mark.skipif(target.LANES != 16, reason="the other tests already run without AVX-512")
 @pytest.mark.long
 def test_the_avx2_kernels_agree_with_the_avx512_ones(tmp_path):
     save_tiny_model(tmp_path, "gemma2", attention_bias=True)
-    narrow = in_another_process(tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    narrow = in_another_process(
+        tmp_path, "open_unquantised", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c"
+    )
     assert len(list(tmp_path.glob("cache/packed/*-16-*"))) == 2  # the model and its miniature
-    np.testing.assert_allclose(narrow, in_large_chunks(tmp_path)[1], atol=0.02)
+    np.testing.assert_allclose(narrow, in_large_chunks(open_unquantised(tmp_path)), atol=0.02)

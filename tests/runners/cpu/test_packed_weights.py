@@ -30,10 +30,10 @@ def packings(tmp_path, monkeypatch):
     save_tiny_model(tmp_path, "llama")
     sources, write = [], packing.write_packed
 
-    def counted(source, *arguments):
-        if not isinstance(source, Miniature):
-            sources.append(source)
-        write(source, *arguments)
+    def counted(weights, *arguments):
+        if not isinstance(weights.source, Miniature):
+            sources.append(weights.source)
+        write(weights, *arguments)
 
     monkeypatch.setattr(packing, "write_packed", counted)
     return sources
@@ -57,7 +57,7 @@ def test_changed_weights_are_packed_again(tmp_path, packings):
 
 def test_a_changed_packer_packs_again_and_old_copies_go_after_a_day(tmp_path, packings, monkeypatch):
     logits_of(tmp_path)
-    monkeypatch.setattr(packed_weights, "PACKER_MODULES", (*packed_weights.PACKER_MODULES, pytest))
+    monkeypatch.setattr(packed_weights, "PACKER_SOURCES", (*packed_weights.PACKER_SOURCES, REPOSITORY / "README.md"))
     (tmp_path / "cache/packed/v1-0123-32").mkdir()
     logits_of(tmp_path)
     assert (len(packings), len(packed_copies(tmp_path))) == (2, 3)
@@ -75,7 +75,7 @@ def test_what_a_kill_while_packing_leaves_is_removed_unless_another_server_is_pa
     (other / "cache").symlink_to(tmp_path / "cache")
     program = (
         "import os, pathlib, sys; from tests.support.models import open_runner;"
-        "from warmchat.runners.cpu import packing; packing.pack_matrix = lambda _: os.kill(os.getpid(), 9);"
+        "from warmchat.runners.cpu import packing; packing.pack_matrix = lambda *_: os.kill(os.getpid(), 9);"
         "open_runner(pathlib.Path(sys.argv[1]))"
     )
     assert subprocess.run([sys.executable, "-c", program, other], cwd=REPOSITORY, env=os.environ).returncode == -9

@@ -1,13 +1,14 @@
 """Builds the fused runner for a checkpoint, and checks it."""
 
-from functools import partial
 from pathlib import Path
 
-from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.memory_check import LoadPlan
 from warmchat.models.miniature import Miniature
 from warmchat.models.progress import Progress
 from warmchat.models.reference import reference_logits
+from warmchat.models.spec import ModelSpec
 from warmchat.runners.cpu.packed_weights import load_packed
+from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.cpu.support import fused_spec
 from warmchat.runners.interface import Runner
@@ -21,22 +22,35 @@ from warmchat.runners.probe import (
 )
 
 
-def load_fused_runner(checkpoint: Checkpoint, threads: int, cache_dir: Path, progress: Progress) -> Runner:
+def load_fused_runner(plan: LoadPlan, threads: int, cache_dir: Path, progress: Progress) -> Runner:
     """Raises `Unsuitable`. The miniature is checked first, as that takes no time and packing may take minutes."""
-    spec = fused_spec(checkpoint.config)
+    checkpoint, config = plan.checkpoint, plan.checkpoint.config
+    spec = fused_spec(config)
     progress("Preparing kernels", 0, 0)
-    _check_miniature(checkpoint, cache_dir)
+    _check_miniature(Miniature(config), f"{checkpoint.fingerprint}-miniature", cache_dir)
     tokens = probe_tokens(spec.vocabulary, probe_length(spec.max_positions, spec.long_rope_after))
-    expected = partial(reference_logits, checkpoint.config, checkpoint.tensor, tokens, range(len(tokens)))
-    packed = load_packed(checkpoint, checkpoint.fingerprint, spec, expected, cache_dir, progress)
-    runner = FusedRunner(packed, threads)
+    packed = load_packed(
+        _weights(plan, spec),
+        checkpoint.fingerprint,
+        lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens))),
+        cache_dir,
+        progress,
+    )
+    runner = FusedRunner(packed, plan.label, threads)
     with closed_on_failure(runner):
         probe(runner, packed.expected_logits)
     return runner
 
 
-def _check_miniature(checkpoint: Checkpoint, cache_dir: Path) -> None:
-    miniature, name = Miniature(checkpoint.config), f"{checkpoint.fingerprint}-miniature"
-    expected = partial(miniature_logits, miniature)
-    packed = load_packed(miniature, name, miniature.spec, expected, cache_dir, lambda *_: None)
-    probe_miniature(FusedRunner(packed, threads=1), miniature.spec, packed.expected_logits)
+def _weights(plan: LoadPlan, spec: ModelSpec) -> Weights:
+    if plan.precision == "int4":
+        return Weights(plan.checkpoint, spec, "int4")
+    # GPTQ and its like leave the head in floats, which a step would take as long to read as many layers.
+    has_float_head = hasattr(plan.checkpoint.config, "quantization_config")
+    return Weights(plan.checkpoint, spec, "int8" if plan.precision == "int8" or has_float_head else "stored")
+
+
+def _check_miniature(miniature: Miniature, name: str, cache_dir: Path) -> None:
+    weights = Weights(miniature, miniature.spec, "stored")
+    packed = load_packed(weights, name, lambda _: miniature_logits(miniature), cache_dir, lambda *_: None)
+    probe_miniature(FusedRunner(packed, "float32", threads=1), miniature.spec, packed.expected_logits)

@@ -1,6 +1,6 @@
 """The cache of packed models under `--cache-dir`, as `packed/NAME-KEY/`.
 
-NAME says which model and which CPU a folder is for. KEY is a digest of all else that decides its bytes: the spec,
+NAME says which model, precision and CPU a folder is for. KEY is a digest of all else that decides its bytes: the spec,
 the packer's source and transformers' version. So an upgrade packs again, and nobody keeps a format number by hand.
 """
 
@@ -22,16 +22,23 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from warmchat.models import checkpoint, lora, miniature, reference, wrapped
+from warmchat import models
 from warmchat.models.progress import Progress
+from warmchat.models.reference import ReadTensor
 from warmchat.models.spec import ModelSpec
+from warmchat.models.weight_format import WeightFormat
 from warmchat.runners import probe
-from warmchat.runners.cpu import packing, program
-from warmchat.runners.cpu.kernels import layout, operations, target
-from warmchat.runners.cpu.kernels.layout import Floats, aligned_zeros
-from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, OPERATIONS, VECTORS, WEIGHTS, WeightSource
+from warmchat.runners.cpu import packing, panels, program, quantising
+from warmchat.runners.cpu.kernels import operations, target
+from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
+from warmchat.runners.cpu.kernels.tiles import layout
+from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, INPUT_ORDERS, OPERATIONS, VECTORS, WEIGHTS
+from warmchat.runners.cpu.quantising import Weights
 
-PACKER_MODULES = (packing, program, operations, layout, target, probe, miniature, reference, checkpoint, lora, wrapped)
+PACKER_SOURCES = (
+    *(Path(str(module.__file__)) for module in (packing, panels, program, quantising, operations, layout, probe)),
+    *sorted(path for path in Path(models.__file__).parent.rglob("*") if path.suffix in (".py", ".txt")),
+)
 CHECKSUMS, LOCK, PARTIAL = "checksums.json", "packing.lock", "partial-"
 READERS, PIECE_BYTES = 4, 32 << 20
 UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of both may run during an upgrade
@@ -42,22 +49,24 @@ class PackedModel:
     spec: ModelSpec
     key: str
     operations: NDArray[np.void]
-    weights: NDArray[np.int8]
+    formats: list[WeightFormat]
+    weights: NDArray[np.uint8]
+    input_orders: Ints
     vectors: Floats
     embeddings: NDArray[np.float16]  # mapped from disk, as a chat touches few of its rows
     expected_logits: Floats  # transformers' own, for the start-up check
 
 
 def load_packed(
-    source: WeightSource,
+    weights: Weights,
     name: str,
-    spec: ModelSpec,
-    expected_logits: Callable[[], Floats],
+    expected_logits: Callable[[ReadTensor], Floats],
     cache_dir: Path,
     progress: Progress,
 ) -> PackedModel:
     """Read the packed model, packing it first if its copy is missing or damaged. `name` identifies the weights."""
-    root, prefix, key = cache_dir / "packed", f"{name}-{target.PANEL}-", _key(spec)
+    root, spec, key = cache_dir / "packed", weights.spec, _key(weights)
+    prefix = f"{name}-{weights.floats_as}-{target.PANEL}-"
     folder = root / f"{prefix}{key}"
     with suppress(OSError):
         os.utime(folder)  # marks it as in use, for other versions' sweeps
@@ -72,7 +81,7 @@ def load_packed(
             shutil.rmtree(folder, ignore_errors=True)
             with tempfile.TemporaryDirectory(dir=root, prefix=PARTIAL) as temporary:
                 (partial := Path(temporary, "model")).mkdir()
-                packing.write_packed(source, spec, expected_logits, partial, progress)
+                packing.write_packed(weights, expected_logits, partial, progress)
                 (partial / CHECKSUMS).write_text(json.dumps({name: _checksum(partial / name) for name in FILES}))
                 partial.rename(folder)
     progress("Loading weights", 0, 0)
@@ -90,13 +99,15 @@ def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None
     if not _is_whole(folder, weights):
         return None
     embeddings = np.asarray(np.load(folder / EMBEDDINGS, mmap_mode="r"))
-    table, vectors, expected = (np.load(folder / name) for name in (OPERATIONS, VECTORS, EXPECTED))
-    return PackedModel(spec, key, table, weights, vectors, embeddings, expected)
+    table, orders, vectors, expected = (
+        np.load(folder / each) for each in (OPERATIONS, INPUT_ORDERS, VECTORS, EXPECTED)
+    )
+    return PackedModel(spec, key, table, packing.read_formats(folder), weights, orders, vectors, embeddings, expected)
 
 
-def _read_weights(path: Path) -> NDArray[np.int8]:
+def _read_weights(path: Path) -> NDArray[np.uint8]:
     """Copied, not mapped, as they stream faster from huge pages. Several threads share the page faults."""
-    weights = aligned_zeros((path.stat().st_size,), np.int8)
+    weights = aligned_zeros((path.stat().st_size,), np.uint8)
 
     def read_piece(start: int) -> None:
         with path.open("rb") as file:
@@ -108,9 +119,9 @@ def _read_weights(path: Path) -> NDArray[np.int8]:
     return weights
 
 
-def _key(spec: ModelSpec) -> str:
-    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in PACKER_MODULES)
-    return xxhash.xxh3_64_hexdigest(sources + f"{spec} {transformers.__version__}".encode())
+def _key(weights: Weights) -> str:
+    sources = b"".join(path.read_bytes() for path in PACKER_SOURCES)
+    return xxhash.xxh3_64_hexdigest(sources + f"{weights.spec} {weights.floats_as} {transformers.__version__}".encode())
 
 
 def _sweep(root: Path, prefix: str) -> None:
@@ -126,7 +137,7 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def _is_whole(folder: Path, weights: NDArray[np.int8] | None = None) -> bool:
+def _is_whole(folder: Path, weights: NDArray[np.uint8] | None = None) -> bool:
     """Give `weights` if that file has been read already."""
     try:
         sums = {} if weights is None else {WEIGHTS: xxhash.xxh3_64_hexdigest(weights.data)}

@@ -1,63 +1,116 @@
-"""Quantises a model's tensors and writes them in the order in which the fused kernels read them."""
+"""Writes a model's tensors in the order in which the fused kernels read them."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO
 
 import numpy as np
 import torch
 
 from warmchat.errors import Unsuitable
 from warmchat.models.progress import Progress
+from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.reference import ReadTensor
 from warmchat.models.spec import ModelSpec
-from warmchat.runners.cpu.kernels.layout import Floats, interleave, pack_matrix
-from warmchat.runners.cpu.program import Part, Program, build_program, padded
+from warmchat.models.weight_format import WeightFormat
+from warmchat.runners.cpu.kernels.layout import Floats, Ints
+from warmchat.runners.cpu.kernels.operations import ABSENT
+from warmchat.runners.cpu.kernels.target import PANEL
+from warmchat.runners.cpu.panels import Matrix, format_of, pack_matrix, rows_of
+from warmchat.runners.cpu.program import PackedMatrix, build_operations, padded
+from warmchat.runners.cpu.quantising import Weights
 
-FILES = ("operations.npy", "weights.bin", "vectors.npy", "embeddings.npy", "expected.npy")
-OPERATIONS, WEIGHTS, VECTORS, EMBEDDINGS, EXPECTED = FILES
-SLICE = 4096  # outputs quantised at a time, which bounds the memory used
-
-
-class WeightSource(Protocol):
-    """A `Checkpoint` or a `Miniature`."""
-
-    @property
-    def tensor_files(self) -> Mapping[str, object]: ...
-
-    def tensor(self, name: str) -> torch.Tensor: ...
-
-
-def _read(source: WeightSource, part: Part) -> Floats:
-    tensors = [source.tensor(name).numpy() for name in part.names]
-    if sum(map(len, tensors)) != part.shape[0] or any(tensor.shape[1:] != part.shape[1:] for tensor in tensors):
-        raise Unsuitable(f"the checkpoint's {part.names[0]} does not have the shape that its config gives")
-    joined = np.concatenate(tensors) if len(tensors) > 1 else tensors[0]
-    return interleave(joined) if part.is_gate_and_up else joined
-
-
-def _write_weights(source: WeightSource, program: Program, path: Path, progress: Progress) -> None:
-    with path.open("wb") as file:
-        for part in program.matrices:
-            progress("Packing weights", file.tell(), program.weight_bytes)
-            matrix = _read(source, part)
-            for first in range(0, len(matrix), SLICE):
-                file.write(pack_matrix(matrix[first : first + SLICE]).data)
+FILES = ("operations.npy", "formats.json", "weights.bin", "orders.npy", "vectors.npy", "embeddings.npy", "expected.npy")
+OPERATIONS, FORMATS, WEIGHTS, INPUT_ORDERS, VECTORS, EMBEDDINGS, EXPECTED = FILES
+SLICE = 1024  # outputs packed at a time, which bounds the memory used
 
 
 def write_packed(
-    source: WeightSource,
-    spec: ModelSpec,
-    expected_logits: Callable[[], Floats],
-    folder: Path,
-    progress: Progress,
+    weights: Weights, expected_logits: Callable[[ReadTensor], Floats], folder: Path, progress: Progress
 ) -> None:
     """Write FILES. The logits for the start-up check are kept too, so that later starts need not run transformers."""
-    program = build_program(spec, source.tensor_files)
-    np.save(folder / OPERATIONS, program.table())
-    _write_weights(source, program, folder / WEIGHTS, progress)
-    vectors = [_read(source, part) + np.float32(part.offset) for part in program.vectors]
-    np.save(folder / VECTORS, np.concatenate([np.pad(each, (0, padded(len(each)) - len(each))) for each in vectors]))
-    table = Part((f"{spec.embeddings}.weight",), (spec.vocabulary, spec.hidden))
-    np.save(folder / EMBEDDINGS, torch.from_numpy(_read(source, table)).half().numpy())
-    progress("Checking weights", 0, 0)
-    np.save(folder / EXPECTED, expected_logits())
+    spec = weights.spec
+    with weights.open(folder, progress) as (read_matrix, read_reference), (folder / WEIGHTS).open("wb") as file:
+        packer = _Packer(weights, read_matrix, file, progress)
+        np.save(folder / OPERATIONS, build_operations(spec, packer))
+        (folder / FORMATS).write_text(json.dumps([asdict(each) for each in packer.formats]))
+        np.save(folder / INPUT_ORDERS, np.concatenate([np.zeros(0, np.int64), *packer.input_orders]))
+        np.save(folder / VECTORS, np.concatenate(packer.vectors))
+        np.save(folder / EMBEDDINGS, _embeddings(weights, spec).numpy())
+        progress("Checking weights", 0, 0)
+        np.save(folder / EXPECTED, expected_logits(read_reference))
+
+
+def read_formats(folder: Path) -> list[WeightFormat]:
+    fields = json.loads((folder / FORMATS).read_text())
+    return [WeightFormat(**each | {"levels": tuple(each["levels"])}) for each in fields]
+
+
+def _embeddings(weights: Weights, spec: ModelSpec) -> torch.Tensor:
+    name = f"{spec.embeddings}.weight"
+    table = weights.source.tensor(name)
+    _check_shapes([name], [table], (spec.vocabulary, spec.hidden))
+    return table.half()
+
+
+def _check_shapes(names: Sequence[str], tensors: Sequence[Matrix], joined: tuple[int, ...]) -> None:
+    if any(each.shape[1:] != joined[1:] for each in tensors) or sum(each.shape[0] for each in tensors) != joined[0]:
+        raise Unsuitable(f"the checkpoint's {names[0]} does not have the shape that its config gives")
+
+
+class _Packer:
+    """See `program.Packer`."""
+
+    def __init__(
+        self, weights: Weights, read_matrix: Callable[[str], Matrix], file: BinaryIO, progress: Progress
+    ) -> None:
+        self._source, self._read_matrix, self._file, self._progress = weights.source, read_matrix, file, progress
+        self._values_done, self._values = 0, weights.spec.matrix_values
+        self.formats: list[WeightFormat] = []
+        self.input_orders: list[Ints] = []
+        self.vectors: list[Floats] = []
+
+    def has(self, name: str) -> bool:
+        return name in self._source.tensor_files
+
+    def add_vector(self, names: Sequence[str], length: int, offset: float = 0.0) -> int:
+        tensors, start = [self._source.tensor(name) for name in names], sum(map(len, self.vectors))
+        _check_shapes(names, tensors, (length,))
+        self.vectors.append(np.pad(torch.cat(tensors).numpy() + np.float32(offset), (0, padded(length) - length)))
+        return start
+
+    def add_matrices(self, names: Sequence[str], outputs: int, inputs: int, cut: int = 0) -> Iterator[PackedMatrix]:
+        matrices = [self._read_matrix(name) for name in names]
+        _check_shapes(names, matrices, (outputs, inputs))
+        if cut and len(matrices) == 1:
+            matrices = [rows_of(matrices[0], slice(cut)), rows_of(matrices[0], slice(cut, None))]
+        if any(each.shape[0] % PANEL for each in matrices[:-1]):
+            raise Unsuitable(f"the checkpoint's {names[0]} does not have the shape that its config gives")
+        joined, *others = map(self._write, matrices)
+        for other in others:
+            if not cut and (other.format, other.input_order) == (joined.format, joined.input_order):
+                joined = joined._replace(outputs=joined.outputs + other.outputs)
+            else:
+                yield joined
+                joined = other
+        yield joined
+
+    def _write(self, matrix: Matrix) -> PackedMatrix:
+        format, start, (outputs, inputs) = format_of(matrix), self._file.tell(), matrix.shape
+        if format not in self.formats:
+            self.formats.append(format)
+        for first in range(0, outputs, SLICE):
+            self._file.write(pack_matrix(rows_of(matrix, slice(first, first + SLICE)), PANEL).data)
+        self._values_done += outputs * inputs
+        self._progress("Packing weights", self._values_done, self._values)
+        return PackedMatrix(start, outputs, self.formats.index(format), self._add_input_order(matrix))
+
+    def _add_input_order(self, matrix: Matrix) -> int:
+        """Matrices that have the same input usually have the same order, and then share it."""
+        if not isinstance(matrix, QuantisedMatrix) or matrix.input_order is None:
+            return ABSENT
+        if not self.input_orders or not np.array_equal(self.input_orders[-1], matrix.input_order):
+            self.input_orders.append(matrix.input_order)
+        return sum(map(len, self.input_orders[:-1]))

@@ -1,4 +1,4 @@
-"""The fused CPU runner: int8 weights, float16 pages, and one compiled call for each step."""
+"""The fused CPU runner: quantised weights, float16 pages, and one compiled call for each step."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,9 @@ from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cpu.attention_plan import SPARE_PARTIALS, plan_attention
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Shape, new_pool, new_scratch
 from warmchat.runners.cpu.kernels.step import run_step
-from warmchat.runners.cpu.kernels.target import PAGE
+from warmchat.runners.cpu.kernels.target import HOST, PAGE
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
+from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
 from warmchat.runners.cpu.packed_weights import PackedModel
 from warmchat.runners.cpu.pages import FusedPages
@@ -25,18 +26,20 @@ TOUCHED_BYTES = 128 << 20  # of the pool, at the start
 class FusedRunner:
     name = "fused"
     device = "cpu"
-    precision = "int8"
     step_tokens = 256
     shared_step_tokens = 64
 
-    def __init__(self, packed: PackedModel, threads: int) -> None:
+    def __init__(self, packed: PackedModel, precision: str, threads: int) -> None:
+        self.precision = precision
         self._packed, self._spec = packed, (spec := packed.spec)
         self._shape = shape = Shape(spec.hidden, spec.heads, spec.kv_heads, spec.head_size)
         self.token_bytes = len(spec.layers) * spec.kv_heads * spec.head_size * 2 * 2  # keys and values, in float16
         self.vocabulary = spec.vocabulary
         self._model = Model(
             operations=packed.operations,
+            formats=compile_formats(packed.formats, HOST),
             weights=packed.weights,
+            input_orders=packed.input_orders,
             vectors=packed.vectors,
             frequencies=rope_frequencies(spec),
             epsilon=float(spec.norm_epsilon),

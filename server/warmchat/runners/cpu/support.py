@@ -5,6 +5,7 @@ from typing import Any
 from warmchat.errors import Unsuitable
 from warmchat.models.families import model_spec
 from warmchat.models.spec import ModelSpec
+from warmchat.models.weight_format import INT8
 from warmchat.runners.cpu.kernels import target
 
 HEAD_MULTIPLE = 32  # one panel on AVX-512, and asked of every CPU, so that a model gets the same runner on all
@@ -15,13 +16,11 @@ def fused_spec(config: Any) -> ModelSpec:
     if reason := target.unsupported_reason():
         raise Unsuitable(reason)
     spec = model_spec(config)
-    if getattr(config, "quantization_config", None):
-        raise Unsuitable("the checkpoint is already quantised")
     widths = [spec.hidden, spec.heads * spec.head_size, *(layer.mlp.width for layer in spec.layers)]
     head_sizes = [spec.head_size, *(2 * len(rope.frequencies) for rope in spec.ropes)]
-    if any(width % target.GROUP for width in widths) or any(size % HEAD_MULTIPLE for size in head_sizes):
+    if any(width % INT8.block for width in widths) or any(size % HEAD_MULTIPLE for size in head_sizes):
         raise Unsuitable(
-            f"the fused kernels need widths in multiples of {target.GROUP}, and heads in multiples of {HEAD_MULTIPLE}"
+            f"the fused kernels need widths in multiples of {INT8.block}, and heads in multiples of {HEAD_MULTIPLE}"
         )
     return spec
 

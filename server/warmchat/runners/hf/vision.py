@@ -19,7 +19,7 @@ AROUND, WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
 def _tower_dtype(precision: str) -> torch.dtype:
-    if precision != "int8":
+    if precision in ("float32", "bfloat16", "float16"):
         dtype: torch.dtype = getattr(torch, precision)
         return dtype
     # bfloat16 takes half the time on a CPU that has instructions for it, and far longer on any other.

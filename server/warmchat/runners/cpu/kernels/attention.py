@@ -7,6 +7,7 @@ is the same whether one task merges them all, as in prefill, or each block is a 
 import numpy as np
 
 from warmchat.runners.cpu.kernels.activations import LOG2_E, softcap
+from warmchat.runners.cpu.kernels.attention_tile import half_tile
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import (
     END_BLOCK,
@@ -25,7 +26,6 @@ from warmchat.runners.cpu.kernels.layout import (
 )
 from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, PAGE, PANEL
-from warmchat.runners.cpu.kernels.tiles import half_tile
 from warmchat.runners.cpu.kernels.vector import (
     add,
     divide,

@@ -7,8 +7,8 @@ import numpy as np
 from warmchat.runners.cpu.kernels.activations import LOG2_E
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch, Shape
+from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
-from warmchat.runners.cpu.kernels.rowwise import rms_norm
 from warmchat.runners.cpu.kernels.target import LANES, PAGE, PANEL
 from warmchat.runners.cpu.kernels.vector import add, load, multiply, splat, store, store_halves, subtract
 

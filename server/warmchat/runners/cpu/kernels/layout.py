@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, GROUP, GROUP_BYTES, LANES, PAGE, PANEL
+from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, PAGE
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -30,7 +30,9 @@ class Shape(NamedTuple):
 
 class Model(NamedTuple):
     operations: NDArray[np.void]  # see `operations.py`
-    weights: NDArray[np.int8]  # every matrix, in order of use; see `pack_matrix`
+    formats: NDArray[np.void]  # see `tiles/compiler.py`
+    weights: NDArray[np.uint8]  # every matrix, in order of use; see `tiles/layout.py`
+    input_orders: Ints  # of the matrices that take their inputs in another order, end to end
     vectors: Floats  # every norm's gains and every bias, end to end
     frequencies: Floats  # [RoPE table, RoPE variant, pair of rotated elements]
     epsilon: float
@@ -56,13 +58,12 @@ class Batch(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    quantised: NDArray[np.int16]  # the next matmul's input, a row for each token
-    row_scales: Floats  # what each of those rows is to be multiplied by
+    records: NDArray[np.uint8]  # the next matmul's input; see `tiles/layout.py`
     product: Floats  # the last matmul's output, a row for each token
     rotations: Floats  # [RoPE table, token, cosines then sines]
     queries: Floats  # [KV head, token, query head of that group, head_size]
     partials: Floats  # [partial, head]: weighted values, then the top score and the sum of weights, a vector each
-    private: Floats  # [thread, room for one tile or one token's row]
+    private: Floats  # [thread, room for one tile, or one token's row twice]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -82,42 +83,12 @@ def new_pool(shape: Shape, layers: int, pages: int) -> NDArray[np.uint16]:
 
 def new_scratch(shape: Shape, widest: int, ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
     """`widest` is the longest row that any matmul reads or stores."""
-    private = max(widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES))
+    private = max(2 * widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES))
     return Scratch(
-        quantised=aligned_zeros((tokens * widest,), np.int16),
-        row_scales=np.zeros(tokens, np.float32),
+        records=aligned_zeros((tokens * widest * 4,), np.uint8),  # the largest are float32
         product=aligned_zeros((tokens * widest,), np.float32),
         rotations=aligned_zeros((ropes, tokens, shape.head_size), np.float32),
         queries=aligned_zeros((tokens * shape.heads * shape.head_size,), np.float32),
         partials=aligned_zeros((partials * shape.heads * (shape.head_size + 2 * LANES),), np.float32),
         private=aligned_zeros((threads, private), np.float32),
     )
-
-
-def packed_bytes(outputs: int, inputs: int) -> int:
-    return -(-outputs // PANEL) * (inputs // GROUP) * GROUP_BYTES
-
-
-def pack_matrix(matrix: Floats) -> NDArray[np.int8]:
-    """Quantise `[outputs, inputs]` into the order in which `int8_tile` reads it.
-
-    That order is: panel, group of inputs, then the group's weights as [pair of inputs, output, 2] and its scales.
-    """
-    padded = np.pad(matrix, ((0, -len(matrix) % PANEL), (0, 0)))
-    groups = padded.reshape(len(padded) // PANEL, PANEL, -1, GROUP).transpose(0, 2, 1, 3)
-    exact = np.abs(groups).max(axis=-1) / 127
-    nearest = exact.astype(np.float16)
-    # Never rounded down, or the largest weight would not fit, and never zero.
-    scales = np.where((nearest < exact) | (nearest == 0), np.nextafter(nearest, np.float16(np.inf)), nearest)
-    steps = np.rint(groups / scales[..., None].astype(np.float32)).astype(np.int8)
-    paired = steps.reshape(*scales.shape, GROUP // 2, 2).transpose(0, 1, 3, 2, 4)
-    packed = np.empty((*scales.shape[:2], GROUP_BYTES), np.int8)
-    packed[..., : GROUP * PANEL] = paired.reshape(*scales.shape[:2], -1)
-    packed[..., GROUP * PANEL :] = np.ascontiguousarray(scales).view(np.int8)
-    return packed.reshape(-1)
-
-
-def interleave(gate_and_up: Floats) -> Floats:
-    """Reorder the outputs so that each panel holds matching gate and up outputs, for the gated activation."""
-    halves = gate_and_up.reshape(2, -1, LANES, *gate_and_up.shape[1:])
-    return halves.swapaxes(0, 1).reshape(gate_and_up.shape)

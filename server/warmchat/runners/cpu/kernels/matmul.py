@@ -1,41 +1,63 @@
-"""One panel of a matmul. The epilogue runs on each tile while that is still in the L1 cache."""
+"""A matmul's input, and one panel of its result. The loops that depend on the weight format are in `tiles/`."""
+
+from typing import Any
+
+from llvmlite import ir
 
 from warmchat.runners.cpu.kernels.activations import gelu_tanh, silu, softcap
-from warmchat.runners.cpu.kernels.jit import kernel
+from warmchat.runners.cpu.kernels.jit import kernel, operation
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.operations import ABSENT, ADD_TO_RESIDUAL, GELU_TANH, LOGITS, SILU, Operation
-from warmchat.runners.cpu.kernels.target import GROUP, GROUP_BYTES, LANES, MATMUL_ROWS, PANEL
-from warmchat.runners.cpu.kernels.tiles import int8_tile
-from warmchat.runners.cpu.kernels.vector import add, fma, load, multiply, splat, store
+from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.vector import add, load, multiply, splat, store
+
+WEIGHTS_AHEAD = 4096  # bytes between the weights in use and those being fetched
+
+
+@operation()
+def _call(builder: Any, address: Any, *arguments: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(builder.inttoptr(address, signature.as_pointer()), arguments)
+
+
+@kernel
+def set_input(op: Operation, model: Model, scratch: Scratch, row: int, values: Floats, private: Floats) -> None:
+    """Make `values` a row of the next matmul's input. They may lie at the start of `private`."""
+    format, width = model.formats[op["format"]], op["inputs"]
+    blocks, place = width // format["block"], row % MATMUL_ROWS
+    if op["input_order"] != ABSENT:
+        for i in range(width):
+            private[width + i] = values[model.input_orders[op["input_order"] + i]]
+        values = private[width:]
+    _call(
+        format["prepare"], values, blocks, scratch.records[((row - place) * blocks + place) * format["record_bytes"] :]
+    )
 
 
 @kernel
 def multiply_panel(
     op: Operation, model: Model, batch: Batch, scratch: Scratch, panel: int, first_row: int, end_row: int, tile: Floats
 ) -> None:
-    """Multiply these rows of `scratch.quantised` by one panel of the operation's matrix."""
-    inputs, outputs, epilogue = op["inputs"], op["outputs"], op["epilogue"]
-    weights = op["matrix"] + panel * (inputs // GROUP * GROUP_BYTES)
+    """Multiply these rows of the input by one panel. The epilogue runs on each tile while it is in the L1 cache."""
+    format, epilogue = model.formats[op["format"]], op["epilogue"]
+    blocks = op["inputs"] // format["block"]
+    weights = model.weights[op["matrix"] + panel * blocks * format["block_bytes"] :]
     out = batch.hidden if epilogue == ADD_TO_RESIDUAL else batch.logits if epilogue == LOGITS else scratch.product
-    scale, left_bias, right_bias = splat(op["scale"]), splat(0.0), splat(0.0)
-    if op["vector"] != ABSENT:
-        left_bias = load(model.vectors, op["vector"] + panel * PANEL)
-        right_bias = load(model.vectors, op["vector"] + panel * PANEL + LANES)
     for row in range(first_row, end_row, MATMUL_ROWS):
-        height = min(MATMUL_ROWS, end_row - row)
-        int8_tile(height, scratch.quantised, row * inputs, inputs, model.weights, weights, tile)
-        for i in range(height):
-            row_scale = splat(scratch.row_scales[row + i])
-            left = multiply(fma(load(tile, i * PANEL), row_scale, left_bias), scale)
-            right = multiply(fma(load(tile, i * PANEL + LANES), row_scale, right_bias), scale)
-            if epilogue in (SILU, GELU_TANH):
-                gate = silu(left) if epilogue == SILU else gelu_tanh(left)
-                store(out, (row + i) * (outputs // 2) + panel * LANES, multiply(gate, right))
-                continue
-            at = (row + i) * outputs + panel * PANEL
-            if epilogue == ADD_TO_RESIDUAL:
-                left, right = add(left, load(out, at)), add(right, load(out, at + LANES))
+        height, records = min(MATMUL_ROWS, end_row - row), scratch.records[row * blocks * format["record_bytes"] :]
+        _call(format["tile"], height, records, weights, blocks, WEIGHTS_AHEAD, tile)
+        for i in range(0, height * PANEL, LANES):
+            output, result = panel * PANEL + i % PANEL, load(tile, i)
+            if op["vector"] != ABSENT:
+                result = add(result, load(model.vectors, op["vector"] + output))
+            result = multiply(result, splat(op["scale"]))
+            at = (row + i // PANEL) * op["result_width"] + op["first_output"] + output
+            if epilogue == SILU:
+                result = multiply(result, silu(load(out, at)))
+            elif epilogue == GELU_TANH:
+                result = multiply(result, gelu_tanh(load(out, at)))
+            elif epilogue == ADD_TO_RESIDUAL:
+                result = add(result, load(out, at))
             elif op["softcap"]:
-                left, right = softcap(left, op["softcap"]), softcap(right, op["softcap"])
-            store(out, at, left)
-            store(out, at + LANES, right)
+                result = softcap(result, op["softcap"])
+            store(out, at, result)

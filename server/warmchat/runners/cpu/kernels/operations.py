@@ -14,10 +14,11 @@ import numpy as np
     ADD_NORMED,  # RMS-norm the last matmul's output, and add it to the residual stream
 ) = range(8)
 
-# What a MATMUL does with its result, its epilogue. The two activations take a panel's gate and up outputs together.
+# What a MATMUL does with its result, its epilogue. An activation is applied to the gate that the MATMUL before stored,
+# and multiplied by the result.
 STORE, ADD_TO_RESIDUAL, SILU, GELU_TANH, LOGITS = range(5)
 
-ABSENT = -1  # in `vector` and `rope`
+ABSENT = -1  # in `vector`, `rope` and `input_order`
 NO_WINDOW = 1 << 40
 
 OPERATION = np.dtype(
@@ -26,7 +27,11 @@ OPERATION = np.dtype(
         ("logits_only", np.int64),  # 1 to run on only the tokens whose logits are wanted
         ("layer", np.int64),  # of the KV pool
         ("inputs", np.int64),  # values in each token's input
-        ("outputs", np.int64),
+        ("outputs", np.int64),  # of a MATMUL
+        ("first_output", np.int64),  # where those begin in each token's result, which several MATMULs may share
+        ("result_width", np.int64),
+        ("format", np.int64),  # of a MATMUL's weights, or of the one whose input is being made
+        ("input_order", np.int64),  # where that MATMUL's order of inputs begins in `Model.input_orders`
         ("matrix", np.int64),  # where a MATMUL's weights begin in `Model.weights`
         ("vector", np.int64),  # where a norm's gains or a MATMUL's bias begin in `Model.vectors`
         ("epilogue", np.int64),

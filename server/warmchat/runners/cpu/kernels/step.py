@@ -4,7 +4,8 @@ from warmchat.runners.cpu.kernels.attention import attend, merge_partials
 from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Ints, Model, Scratch, Shape
-from warmchat.runners.cpu.kernels.matmul import multiply_panel
+from warmchat.runners.cpu.kernels.matmul import multiply_panel, set_input
+from warmchat.runners.cpu.kernels.norms import add_normed, norm_input
 from warmchat.runners.cpu.kernels.operations import (
     ADD_NORMED,
     ATTEND,
@@ -16,7 +17,6 @@ from warmchat.runners.cpu.kernels.operations import (
     ROTATIONS,
     Operation,
 )
-from warmchat.runners.cpu.kernels.rowwise import add_normed, norm_input, quantise
 from warmchat.runners.cpu.kernels.target import PANEL
 from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
 
@@ -34,9 +34,9 @@ def _run_for_token(
         rope_and_write_kv(op, shape, model, batch, scratch, token)
     elif kind == MERGE_PARTIALS:
         merge_partials(shape, batch, scratch, token, private)
-        quantise(private, 0, width, scratch, token)
+        set_input(op, model, scratch, token, private, private)
     elif kind == QUANTISE:
-        quantise(scratch.product, token * width, width, scratch, token)
+        set_input(op, model, scratch, token, scratch.product[token * width :], private)
     elif kind == ADD_NORMED:
         add_normed(op, model, batch, scratch, token, private)
     elif kind == ROTATIONS:

@@ -2,28 +2,47 @@
 
 import platform
 import sys
+from dataclasses import dataclass
 
 from llvmlite import binding
 from numba import config
+from numpy._core._multiarray_umath import __cpu_features__
+
+from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet, best_instruction_set
 
 
-def _features() -> frozenset[str]:
-    listed = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
-    return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))
+@dataclass(frozen=True, slots=True)
+class Cpu:
+    """As LLVM describes one."""
+
+    triple: str
+    name: str
+    features: str  # such as "+avx2,-avx512f"
+
+    @property
+    def instructions(self) -> InstructionSet:
+        return best_instruction_set(frozenset(each[1:] for each in self.features.split(",") if each.startswith("+")))
 
 
-FEATURES = _features()
+def _host() -> Cpu:
+    """NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override what is found, for all the kernels."""
+    features = binding.get_host_cpu_features().flatten()
+    if __cpu_features__.get("ASIMDDP"):  # LLVM does not look for Arm's dot product
+        features = ",".join(filter(None, (features, "+neon,+dotprod")))
+    return Cpu(
+        binding.get_process_triple(),
+        binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME,
+        features if config.CPU_FEATURES is None else config.CPU_FEATURES,
+    )
+
+
+HOST = _host()
 X86 = platform.machine().lower() in ("x86_64", "amd64")
-AVX512 = "avx512bw" in FEATURES
 
-LANES = 16 if AVX512 else 8  # float32 values in a vector
-PANEL = 2 * LANES  # outputs of one register tile
-GROUP = 64  # inputs that share one weight scale
-GROUP_BYTES = PANEL * (GROUP + 2)  # one group of one panel: int8 weights, then float16 scales
-
-# As many rows as leave the accumulators in registers: AVX-512 has 32 and AVX2 has 16.
-MATMUL_ROWS = 8 if AVX512 else 4
-ATTENTION_ROWS = 12 if AVX512 else 6
+LANES = HOST.instructions.lanes  # float32 values in a vector
+PANEL = HOST.instructions.panel  # outputs of one register tile
+MATMUL_ROWS = HOST.instructions.rows
+ATTENTION_ROWS = 12 if LANES == 16 else 6  # as many as leave the sums in registers: AVX-512 has 32 and AVX2 has 16
 
 PAGE = 32  # tokens in a KV page
 BLOCK = 256  # tokens whose softmax is taken together
@@ -33,6 +52,6 @@ def unsupported_reason() -> str | None:
     """Why the fused step cannot run on this machine, if it cannot."""
     if sys.platform == "win32":
         return "the fused kernels need Linux or macOS"
-    if X86 and not {"avx2", "fma", "f16c"} <= FEATURES:
+    if X86 and HOST.instructions.dot == "portable":
         return "the fused kernels need a CPU with AVX2, FMA and F16C"
     return None

@@ -95,11 +95,6 @@ multiply = operation(VECTOR)(lambda builder, a, b: builder.fmul(a, b))
 divide = operation(VECTOR)(lambda builder, a, b: builder.fdiv(a, b))
 
 
-@operation(VECTOR)
-def absolute(builder: Any, value: Any) -> Any:
-    return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
-
-
 @operation(types.float32)
 def sum_lanes(builder: Any, value: Any) -> Any:
     return _reduce(builder, value, builder.fadd)
@@ -108,12 +103,6 @@ def sum_lanes(builder: Any, value: Any) -> Any:
 @operation(types.float32)
 def largest_lane(builder: Any, value: Any) -> Any:
     return _reduce(builder, value, lambda a, b: _larger(builder, a, b))
-
-
-@operation()
-def store_rounded(builder: Any, base: Any, offset: Any, value: Any) -> None:
-    """Store as int16. The caller keeps the lanes in range."""
-    emit_store(builder, base, offset, builder.trunc(builder.fptosi(_round(builder, value), INTS), SHORTS))
 
 
 @operation()

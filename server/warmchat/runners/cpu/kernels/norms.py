@@ -1,38 +1,13 @@
-"""Norms and quantising: the work on one token's row between the matmuls."""
+"""The RMS norms of one token's row."""
 
 import math
 
-import numpy as np
-
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
+from warmchat.runners.cpu.kernels.matmul import set_input
 from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
 from warmchat.runners.cpu.kernels.target import LANES
-from warmchat.runners.cpu.kernels.vector import (
-    absolute,
-    fma,
-    larger,
-    largest_lane,
-    load,
-    multiply,
-    splat,
-    store,
-    store_rounded,
-    sum_lanes,
-)
-
-
-@kernel
-def quantise(source: Floats, start: int, width: int, scratch: Scratch, row: int) -> None:
-    """Make `source[start:start + width]` row `row` of the next matmul's input."""
-    peaks = splat(1e-20)
-    for i in range(0, width, LANES):
-        peaks = larger(absolute(load(source, start + i)), peaks)
-    scale = largest_lane(peaks) / np.float32(32767)
-    scratch.row_scales[row] = scale
-    inverse = splat(1 / scale)
-    for i in range(0, width, LANES):
-        store_rounded(scratch.quantised, row * width + i, multiply(load(source, start + i), inverse))
+from warmchat.runners.cpu.kernels.vector import fma, load, multiply, splat, store, sum_lanes
 
 
 @kernel
@@ -52,10 +27,10 @@ def norm_input(op: Operation, model: Model, batch: Batch, scratch: Scratch, row:
     width = op["inputs"]
     start = (batch.logits_indices[row] if op["logits_only"] else row) * width
     if op["vector"] == ABSENT:
-        quantise(batch.hidden, start, width, scratch, row)
+        set_input(op, model, scratch, row, batch.hidden[start:], private)
     else:
         rms_norm(model, op["vector"], width, batch.hidden, start, private, 0)
-        quantise(private, 0, width, scratch, row)
+        set_input(op, model, scratch, row, private, private)
 
 
 @kernel

@@ -1,0 +1,58 @@
+"""Compiles the matmul's two functions for a weight format."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numpy.typing import NDArray
+
+from warmchat.models.weight_format import WeightFormat
+from warmchat.runners.cpu.kernels.target import Cpu
+from warmchat.runners.cpu.kernels.tiles.inputs import emit_prepare
+from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
+from warmchat.runners.cpu.kernels.tiles.tile import emit_tile
+
+# What the step's kernels know of a format: the addresses of its two functions, and the sizes in its `BlockLayout`.
+COMPILED_FORMAT = np.dtype([(name, np.int64) for name in ("prepare", "tile", "block", "block_bytes", "record_bytes")])
+
+
+def compile_formats(formats: Sequence[WeightFormat], cpu: Cpu) -> NDArray[np.void]:
+    """A COMPILED_FORMAT for each. The addresses stay valid for the life of the process."""
+    table = np.zeros(len(formats), COMPILED_FORMAT)
+    for index, format in enumerate(formats):
+        layout = BlockLayout(format, cpu.instructions)
+        prepare, tile = map(_engine(layout, cpu).get_function_address, ("prepare", "tile"))
+        table[index] = prepare, tile, format.block, layout.block_bytes, layout.record_bytes
+    return table
+
+
+def target_machine(cpu: Cpu) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(cpu.triple).create_target_machine(cpu.name, cpu.features, opt=2, jit=True)
+
+
+def build_module(layout: BlockLayout, machine: Any) -> Any:
+    """It has the functions `prepare` and `tile`."""
+    source = ir.Module()
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    emit_prepare(source, "prepare", layout)
+    emit_tile(source, "tile", layout)
+    module = binding.parse_assembly(str(source))
+    # The code is already unrolled and vectorised. More passes would only cost time at each start.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module
+
+
+@cache  # an engine owns its machine code, which a late thread may still run after its runner has closed
+def _engine(layout: BlockLayout, cpu: Cpu) -> Any:
+    machine = target_machine(cpu)
+    engine = binding.create_mcjit_compiler(build_module(layout, machine), machine)
+    engine.finalize_object()
+    return engine

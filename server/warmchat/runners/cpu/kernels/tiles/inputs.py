@@ -1,0 +1,62 @@
+"""Generates the function that turns one row of activations into a tile's input records."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from warmchat.models.weight_format import ROTATION
+from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64, call
+from warmchat.runners.cpu.kernels.tiles.dot import LARGEST_ACTIVATION
+from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
+from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
+
+SMALLEST_PEAK = 1e-20  # so that a block of zeros has a scale
+
+
+def emit_prepare(module: Any, name: str, layout: BlockLayout) -> None:
+    """`name(floats, blocks, records)`, where `records` is the row's record for its first block."""
+    builder = Builder(module, name, BYTES, I64, BYTES)
+    floats, blocks, records = builder.function.args
+    width = layout.format.block
+    with builder.loop(blocks) as block:
+        values = builder.read(vector(F32, width), builder.at(floats, block, 4 * width))
+        record = builder.at(records, block, layout.instructions.rows * layout.record_bytes)
+        if layout.format.float_type:
+            builder.write(values, record)
+        else:
+            _quantise(builder, values, record, layout)
+    builder.ret_void()
+
+
+def _quantise(builder: Builder, values: Value, record: Value, layout: BlockLayout) -> None:
+    format, width = layout.format, layout.format.block
+    if format.rotated:
+        values = _rotate(builder, values)
+    # Positive floats are ordered as their bits are. A NaN is the largest, so it reaches the result through the scale.
+    magnitudes = builder.and_(builder.bitcast(values, vector(I32, width)), filled(vector(I32, width), 2**31 - 1))
+    peak = builder.bitcast(call(builder, f"llvm.vector.reduce.smax.v{width}i32", I32, magnitudes), F32)
+    scale = builder.fmul(builder.fadd(peak, F32(SMALLEST_PEAK)), F32(1 / LARGEST_ACTIVATION))
+    scaled = builder.fmul(values, builder.splat(builder.fdiv(F32(1), scale), width))
+    integers = builder.fptosi(call(builder, f"llvm.rint.v{width}f32", values.type, scaled), vector(I32, width))
+    if layout.is_wide:
+        order = [first + place for first in range(0, width, 4) for place in (0, 2, 1, 3)]
+        builder.write(builder.pick(builder.trunc(integers, vector(I16, width)), order), record)
+    else:
+        builder.write(builder.trunc(integers, vector(I8, width)), record)
+    builder.write(scale, record, layout.record_scale_start)
+    for group in range(format.groups):
+        members = builder.pick(integers, range(group * format.group, (group + 1) * format.group))
+        total = call(builder, f"llvm.vector.reduce.add.v{format.group}i32", I32, members)
+        # The tile multiplies the first by a group's offset, and starts a group's sum from the second.
+        term = builder.sitofp(builder.neg(total), F32) if format.has_offsets else builder.mul(total, I32(-format.zero))
+        builder.write(term, record, layout.record_sums_start + 4 * group)
+
+
+def _rotate(builder: Builder, values: Value) -> Value:
+    """The fast Walsh-Hadamard transform of each ROTATION values, as `models.quantised.rotate` does to weights."""
+    lanes, distance = range(values.type.count), 1
+    while distance < ROTATION:
+        signs = ir.Constant(values.type, [-1.0 if lane & distance else 1.0 for lane in lanes])
+        values = builder.multiply_add(values, signs, builder.pick(values, [lane ^ distance for lane in lanes]))
+        distance *= 2
+    return builder.fmul(values, filled(values.type, ROTATION**-0.5))

@@ -1,0 +1,45 @@
+"""Decides what format each of a model's matrices has on the fused runner."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+import torch
+
+from warmchat.models.int8 import quantise_int8
+from warmchat.models.progress import Progress
+from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.reference import ReadTensor
+from warmchat.models.spec import ModelSpec
+from warmchat.runners.cpu.panels import Matrix
+
+Readers = tuple[Callable[[str], Matrix], ReadTensor]
+
+
+class WeightSource(Protocol):
+    """A `Checkpoint` or a `Miniature`."""
+
+    @property
+    def tensor_files(self) -> Mapping[str, object]: ...
+
+    def tensor(self, name: str) -> torch.Tensor: ...
+
+    def stored(self, name: str) -> Matrix: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: WeightSource
+    spec: ModelSpec
+    floats_as: Literal["stored", "int8", "int4"]  # a matrix that is already quantised keeps its own values
+
+    @contextmanager
+    def open(self, folder: Path, progress: Progress) -> Iterator[Readers]:
+        """Gives the matrices to pack, and the tensors for transformers to check them with. `folder` is for scratch."""
+        yield (self._as_int8 if self.floats_as == "int8" else self.source.stored), self.source.tensor
+
+    def _as_int8(self, name: str) -> Matrix:
+        matrix = self.source.stored(name)
+        return matrix if isinstance(matrix, QuantisedMatrix) else quantise_int8(matrix)

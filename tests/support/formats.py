@@ -1,0 +1,79 @@
+"""Random matrices in each weight format, and checkpoints made of them."""
+
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.weight_format import INT8, WeightFormat, float_format
+
+LEVELS = (0, 20, 45, 63, 79, 93, 106, 118, 128, 141, 153, 166, 181, 197, 217, 255)
+TWO_STEPS = WeightFormat(4, 32, 256, has_scale_steps=True, has_offsets=True, has_offset_steps=True, step_bits=6)
+FORMATS = {
+    "int8": INT8,
+    "8 bits": WeightFormat(8, 32, 32, zero=128),
+    "4 bits": WeightFormat(4, 32, 32, zero=8),
+    "5 bits with offsets": WeightFormat(5, 32, 32, has_offsets=True),
+    "4 bits with both steps": TWO_STEPS,
+    "5 bits with both steps, rotated": replace(TWO_STEPS, bits=5, rotated=True),
+    "6 bits with signed steps": WeightFormat(6, 16, 256, zero=32, has_scale_steps=True),
+    "levels with steps": WeightFormat(4, 32, 256, zero=128, levels=LEVELS, has_scale_steps=True),
+    "4 bits with zero points": WeightFormat(4, 128, 128, has_offsets=True, has_offset_steps=True),
+    "8 bits with zero points": WeightFormat(8, 64, 64, has_offsets=True, has_offset_steps=True),
+    **{name: float_format(name) for name in ("float16", "bfloat16", "float32")},
+}
+
+
+def random_matrix(format, outputs, inputs, seed=0):
+    """Its first two outputs have the format's lowest and highest code throughout."""
+    rng = np.random.default_rng(seed)
+    if format.float_type:
+        return torch.from_numpy(rng.normal(size=(outputs, inputs))).to(getattr(torch, format.float_type))
+    codes = rng.integers(2**format.bits, size=(outputs, inputs), dtype=np.uint8)
+    codes[0], codes[1] = 0, 2**format.bits - 1
+    low, high = (0, 64) if format.step_bits == 6 else (-128, 128)
+
+    def halves():
+        return rng.normal(scale=0.01, size=(outputs, inputs // format.block)).astype(np.float16)
+
+    def steps(is_present):
+        return rng.integers(low, high, (outputs, inputs // format.group), np.int8) if is_present else None
+
+    offsets = halves() if format.has_offsets else None
+    return QuantisedMatrix(
+        format, codes, halves(), steps(format.has_scale_steps), offsets, steps(format.has_offset_steps)
+    )
+
+
+def as_floats(matrix):
+    return matrix.dequantise() if isinstance(matrix, QuantisedMatrix) else matrix.float()
+
+
+@dataclass(frozen=True)
+class RandomlyQuantised(Checkpoint):
+    """Each matrix but the embeddings is replaced by a random one. Its name picks one of `formats`."""
+
+    formats: tuple = ()
+    has_input_orders: bool = False
+
+    @property
+    def quantisation(self):
+        return "random"
+
+    def stored(self, name):
+        tensor, seed = super().tensor(name), zlib.crc32(name.encode())
+        if tensor.ndim == 1 or "embed_tokens" in name:
+            return tensor
+        matrix = random_matrix(self.formats[seed % len(self.formats)], len(tensor) + 2, tensor.shape[1], seed)
+        factor = tensor.shape[1] ** -0.5 / as_floats(matrix)[2:].std().item()
+        if not isinstance(matrix, QuantisedMatrix):
+            return matrix[2:] * factor
+        order = np.random.default_rng(seed).permutation(tensor.shape[1]) if self.has_input_orders else None
+        offsets = None if matrix.offsets is None else matrix.offsets * factor
+        return replace(matrix, scales=matrix.scales * factor, offsets=offsets, input_order=order).rows(slice(2, None))
+
+    def tensor(self, name):
+        return as_floats(self.stored(name))
