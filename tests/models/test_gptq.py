@@ -1,6 +1,5 @@
-"""GPTQ checkpoints, against the float model with the weights that they stand for."""
+"""GPTQ checkpoints with the `gptq` extra, against the float model with the weights that they stand for."""
 
-import json
 import logging
 import sys
 from importlib.util import find_spec
@@ -12,14 +11,14 @@ import torch
 
 from tests.support.device import DEVICE
 from tests.support.engines import Driver
-from tests.support.gptq import quantise_checkpoint, save_tiny_gptq
-from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import VOCABULARY, open_runner
+from tests.support.prequantised import quantise_checkpoint, save_tiny_quantised
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.gptq import load_gptq
+from warmchat.models.gptq import load_gptq, uses_gptq_extra
 from warmchat.runners.cuda.part_checks import switch_on_parts
 
 needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
@@ -54,22 +53,41 @@ def check_two_sessions(runner, model, tolerance):
 @needs_extra
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_checkpoint_runs_packed_and_equals_its_float_model(tmp_path, scheme):
-    model, runner = save_tiny_gptq(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path)
+    model, runner = save_tiny_quantised(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path, "float32")
     assert (runner.name, runner.precision) == ("packed", "float32")
     check_two_sessions(runner, model, 2e-4)
 
 
 @needs_extra
+@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme != "2 bits"])
+def test_the_library_reads_the_same_weights_as_the_server_does_without_it(tmp_path, scheme):
+    save_tiny_quantised(tmp_path, **SCHEMES[scheme])
+    checkpoint = Checkpoint("tiny", tmp_path)
+    for name, weights in load_gptq(checkpoint, "cpu", "float32").state_dict().items():
+        torch.testing.assert_close(checkpoint.tensor(name), weights, rtol=0, atol=0)
+
+
+@needs_extra
+def test_the_library_is_used_only_where_it_adds_something(tmp_path):
+    save_tiny_quantised(tmp_path / "gptq")
+    save_tiny_quantised(tmp_path / "awq", method="awq")
+    gptq, awq = Checkpoint("gptq", tmp_path / "gptq"), Checkpoint("awq", tmp_path / "awq")
+    assert uses_gptq_extra(gptq, "cuda", "float16")
+    assert not uses_gptq_extra(gptq, "cpu", "float32")
+    assert not uses_gptq_extra(awq, "cuda", "float16")
+
+
+@needs_extra
 def test_a_text_model_that_is_wrapped_in_an_image_model_loads(tmp_path):
     model = save_wrapped_model(tmp_path, "gemma3", True, as_published)
-    quantise_checkpoint(tmp_path, model.model.language_model.layers, "language_model.model.layers")
+    quantise_checkpoint(tmp_path, model.model.language_model.layers, "language_model.model.layers", bits=2)
     check_two_sessions(open_runner(tmp_path), model, 2e-4)
 
 
 @needs_extra
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.01), ("bfloat16", 0.2)])
 def test_weights_stay_quantised_where_memory_is_short(tmp_path, monkeypatch, caplog, precision, tolerance):
-    model = save_tiny_gptq(tmp_path, desc_act=True, sym=False)
+    model = save_tiny_quantised(tmp_path, desc_act=True, sym=False)
     leave_little_memory(monkeypatch)
     runner = open_runner(tmp_path, precision)
     assert (runner.name, runner._model.model.layers[0].mlp.up_proj.qweight.dtype) == ("packed", torch.int32)
@@ -82,7 +100,7 @@ def test_weights_stay_quantised_where_memory_is_short(tmp_path, monkeypatch, cap
 @needs_extra
 def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplog):
     gpu = pytest.importorskip("warmchat.runners.cuda.runner")
-    save_tiny_gptq(tmp_path)
+    save_tiny_quantised(tmp_path)
     leave_little_memory(monkeypatch)
     model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
     runner = gpu.CudaRunner(model, DEVICE, "float32")
@@ -94,14 +112,14 @@ def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplo
 
 @needs_extra
 def test_a_scheme_that_the_library_lacks_is_a_start_up_error(tmp_path):
-    save_tiny_gptq(tmp_path, group_size=8)
+    save_tiny_quantised(tmp_path, group_size=8)
     with pytest.raises(StartupError, match=r"cannot load .*group.size"):
         open_runner(tmp_path)
 
 
 @needs_extra
 async def test_a_server_hides_the_librarys_chatter_and_reuses_its_cache(tmp_path):
-    save_tiny_gptq(tmp_path / "model", desc_act=True)
+    save_tiny_quantised(tmp_path / "model", desc_act=True, bits=2)
     with ServerProcess(tmp_path, "--model", tmp_path / "model", "--kv-memory", "16MB") as server:
         wire = await Wire.open(server)
         first, second = [await wire.turn(text, options={"temperature": 0}) for text in ("hello", "more")]
@@ -115,17 +133,14 @@ async def test_a_server_hides_the_librarys_chatter_and_reuses_its_cache(tmp_path
 
 
 def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
-    save_tiny_gptq(tmp_path)
+    save_tiny_quantised(tmp_path, bits=2)
     monkeypatch.setitem(sys.modules, "gptqmodel", None)
-    with pytest.raises(StartupError, match=r"pip install 'warmchat\[gptq\]'"):
+    with pytest.raises(StartupError, match=r"gptq at 2 bits, which needs an extra: pip install 'warmchat\[gptq\]'"):
         open_runner(tmp_path)
+
+
+def test_int8_is_refused_for_a_checkpoint_that_only_the_library_reads(tmp_path, monkeypatch):
+    save_tiny_quantised(tmp_path, bits=2)
+    monkeypatch.setattr("warmchat.models.gptq._is_extra_installed", lambda: True)
     with pytest.raises(StartupError, match=r"--precision int8 .* GPTQ"):
         open_runner(tmp_path, "int8")
-
-
-def test_another_method_is_refused_by_name(tmp_path):
-    save_tiny_model(tmp_path, "llama")
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
-    with pytest.raises(StartupError, match="quantised with awq: use a GPTQ"):
-        open_runner(tmp_path)

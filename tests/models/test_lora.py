@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from tests.support.gptq import save_tiny_gptq
 from tests.support.loading import assert_same_scores, edit_json, load
 from tests.support.lora import Adapter
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.prequantised import save_tiny_quantised
 from tests.support.seq2seq import save_tiny_seq2seq
 from tests.support.tokenizers import byte_fallback, for_transformers
 from tests.support.vision import save_tiny_vision_model
@@ -197,7 +197,7 @@ def test_an_adapter_without_readable_weights_is_refused(adapter, tmp_path):
 
 
 def test_a_quantised_base_and_a_second_adapter_are_refused(adapter, tmp_path):
-    save_tiny_gptq(tmp_path / "gptq")
+    save_tiny_quantised(tmp_path / "gptq")
     with pytest.raises(StartupError, match="its base model is quantised"):
         find(adapter.save(tmp_path / "adapter", tmp_path / "gptq"))
     with pytest.raises(StartupError, match="has an adapter too"):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.gptq import save_tiny_gptq
 from tests.support.loading import edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
+from tests.support.prequantised import save_tiny_quantised
 from warmchat.errors import StartupError, Unsuitable
 from warmchat.models import memory
 from warmchat.models.checkpoint import Checkpoint
@@ -85,7 +85,7 @@ def test_the_estimate_is_what_transformers_holds(tmp_path, architecture):
 
 
 def test_the_estimate_for_gptq_is_close_to_its_stored_size(tmp_path):
-    save_tiny_gptq(tmp_path)
+    save_tiny_quantised(tmp_path)
     stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
     assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == pytest.approx(stored, rel=0.03)
 

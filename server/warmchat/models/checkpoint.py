@@ -17,6 +17,10 @@ from warmchat.models import files, wrapped
 from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
 from warmchat.models.lora import Lora, load_lora
 from warmchat.models.lora_config import is_soft_prompt
+from warmchat.models.prequantised.grouped import GroupedMatrix
+from warmchat.models.prequantised.layouts import plain_name
+from warmchat.models.prequantised.scheme import Scheme, read_scheme
+from warmchat.models.prequantised.weights import PrequantisedWeights
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.skeleton import Skeleton, build_skeleton
 
@@ -121,21 +125,29 @@ class Checkpoint:
     def tensor_files(self) -> dict[str, tuple[Path, str]]:
         """For each tensor of the text-only model, the file that holds its base value and its name in that file."""
         stored = files.stored_tensors(self.folder)
-        found = {name: (path, key) for key, path in stored.items() if (name := self._text_name(key))}
+        found = {name: (path, key) for key, path in stored.items() if (name := self._tensor_name(key))}
         return found | self._adapted_tensor_files(found)
 
     @property
     def quantisation(self) -> str | None:
-        """What users call the format of the stored weights, such as Q4_K_M. None for a plain float checkpoint."""
-        return None
+        """What users call the format of the stored weights, such as Q4_K_M or gptq-int4. It needs only the config.
+
+        None for a float checkpoint, and for one that is quantised in a way that `stored` and `tensor` cannot read.
+        """
+        return self._scheme.label if self._scheme else None
 
     @property
     def stored_bytes(self) -> int:
         """The size of the weights as they are stored. It is asked only of a checkpoint with a `quantisation`."""
-        return sum(path.stat().st_size for path in files.weight_files(self.folder))
+        paths = files.weight_files(self.folder)
+        if self._scheme and not all(path.exists() for path in paths):  # before the download
+            return self._scheme.estimate_bytes(self.skeleton)
+        return sum(path.stat().st_size for path in paths)
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
-        """One tensor with its own integers and scales if it is quantised, or else as floats."""
+        """One tensor with its own integers and scales if a `WeightFormat` holds them, or else as floats."""
+        if matrix := self._grouped_matrix(name):
+            return matrix.as_quantised() or matrix.dequantise()
         return self.tensor(name)
 
     def tensor(self, name: str) -> torch.Tensor:
@@ -149,16 +161,43 @@ class Checkpoint:
         return self._base_tensor(name)
 
     def _base_tensor(self, name: str) -> torch.Tensor:
+        if matrix := self._grouped_matrix(name):
+            # GPT-2's checkpoints leave out the first part of each name.
+            is_transposed = any(name in (each, each.partition(".")[2]) for each in self.skeleton.transposed)
+            return matrix.dequantise().T.contiguous() if is_transposed else matrix.dequantise()
         path, key = self.tensor_files[name]
         with files.open_weights(path) as tensors:
             tensor: torch.Tensor = tensors.get_tensor(key)
         return tensor.float()
 
+    def _grouped_matrix(self, name: str) -> GroupedMatrix | None:
+        if not self._prequantised or name not in self.tensor_files:
+            return None
+        _, key = self.tensor_files[name]
+        return self._prequantised.matrix(key)
+
+    @cached_property
+    def _scheme(self) -> Scheme | None:
+        settings = getattr(self._base_config, "quantization_config", None)
+        try:
+            return read_scheme(settings) if settings else None
+        except Unsuitable:  # `needs_gptq_extra` gives the reason
+            return None
+
+    @cached_property
+    def _prequantised(self) -> PrequantisedWeights | None:
+        if not self._scheme:
+            return None
+        weights = PrequantisedWeights(self.name, self._scheme, files.stored_tensors(self.folder))
+        weights.check_parts()
+        return weights
+
     @cached_property
     def _base_config(self) -> Any:
         if not self.is_wrapped:
             return self.whole_config
-        return wrapped.text_config(self.whole_config, files.known_tensor_names(self.folder))
+        names = [plain_name(key) or key for key in files.known_tensor_names(self.folder)]
+        return wrapped.text_config(self.whole_config, names)
 
     def _config_with_tower(self) -> Any:
         config = copy.deepcopy(self.whole_config)
@@ -167,6 +206,10 @@ class Checkpoint:
 
     def _text_name(self, name: str) -> str | None:
         return wrapped.text_name(self.whole_config, name)
+
+    def _tensor_name(self, key: str) -> str | None:
+        name = plain_name(key) if self._scheme else key
+        return self._text_name(name) if name else None
 
     def _adapted_tensor_files(self, found: dict[str, tuple[Path, str]]) -> dict[str, tuple[Path, str]]:
         """Where the base value of each parameter that the adapter changes is stored."""

@@ -1,4 +1,4 @@
-"""Loads GPTQ checkpoints, through the libraries of the `gptq` extra."""
+"""Loads GPTQ checkpoints through the libraries of the `gptq` extra, where `prequantised` does not serve."""
 
 import copy
 import importlib
@@ -11,34 +11,68 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from warmchat.errors import StartupError, first_line
+from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.families import optional_spec
 from warmchat.models.memory import free_host_memory
+from warmchat.models.prequantised.scheme import GPTQ, read_scheme
 from warmchat.models.pretrained import load_pretrained
 
 log = logging.getLogger(__name__)
 
 LIBRARIES = ("gptqmodel", "optimum")
 INSTALL = "pip install 'warmchat[gptq]'"
+ALTERNATIVES = "use a 4-bit GGUF, GPTQ, AWQ or compressed-tensors checkpoint, or an unquantised one"
 KERNEL = "gptq_torch"  # the other backends need a compiler or a download, or cover only some schemes
 
 
-def is_gptq(checkpoint: Checkpoint) -> bool:
-    """Raises for a checkpoint that is quantised in a way that cannot be loaded."""
-    config = checkpoint.config
-    if not (quantisation := getattr(config, "quantization_config", None)):
+def needs_gptq_extra(checkpoint: Checkpoint) -> bool:
+    """Whether only the extra can read the weights. Raises if it is not installed, or if nothing can read them."""
+    if not (settings := getattr(checkpoint.config, "quantization_config", None)):
         return False
-    method = quantisation.get("quant_method", "an unnamed method")
-    if method != "gptq":
-        raise StartupError(f"{checkpoint.name} is quantised with {method}: use a GPTQ or an unquantised checkpoint")
-    if config.is_encoder_decoder or checkpoint.has_vision:
-        raise StartupError(f"{checkpoint.name} is a GPTQ checkpoint, which works only for decoder models of plain text")
-    return True
+    try:
+        read_scheme(settings)
+    except Unsuitable as error:
+        problem = f"{checkpoint.name} is quantised with {error}"
+        if not _suits_extra(checkpoint):
+            raise StartupError(f"{problem}, which is not supported: {ALTERNATIVES}") from None
+        if not _is_extra_installed():
+            raise StartupError(f"{problem}, which needs an extra: {INSTALL}") from None
+        return True
+    return False
 
 
-def _import_quietly(name: str) -> None:
-    if not all(map(find_spec, LIBRARIES)):
-        raise StartupError(f"{name} is a GPTQ checkpoint, which needs an extra: {INSTALL}")
+def can_stay_quantised(checkpoint: Checkpoint) -> bool:
+    """Whether a runner on transformers' model code can keep the weights at their stored size."""
+    return _suits_extra(checkpoint) and _is_extra_installed()
+
+
+def uses_gptq_extra(checkpoint: Checkpoint, device: str, precision: str) -> bool:
+    """Whether to load a transformers model with `load_gptq`, and not from dequantised tensors."""
+    if needs_gptq_extra(checkpoint):
+        return True
+    if not can_stay_quantised(checkpoint):
+        return False
+    if device != "cpu" or not optional_spec(checkpoint.config):  # gptqmodel knows more families' layers
+        return True
+    return not _has_room_to_dequantise(checkpoint.skeleton.parameters * getattr(torch, precision).itemsize)
+
+
+def _suits_extra(checkpoint: Checkpoint) -> bool:
+    settings = getattr(checkpoint.config, "quantization_config", None)
+    is_gptq = isinstance(settings, dict) and settings.get("quant_method") == GPTQ
+    return is_gptq and not checkpoint.config.is_encoder_decoder and not checkpoint.has_vision
+
+
+def _is_extra_installed() -> bool:
+    return all(map(find_spec, LIBRARIES))
+
+
+def _has_room_to_dequantise(size: int) -> bool:
+    return size <= free_host_memory() // 2
+
+
+def _import_quietly() -> None:
     variables = set(os.environ)
     try:
         importlib.import_module("logbar").LogBar.shared().setLevel(logging.ERROR)
@@ -61,7 +95,7 @@ def _dequantize(layers: dict[str, Any], model: Any) -> None:
 
 def load_gptq(checkpoint: Checkpoint, device: str, precision: str) -> Any:
     """The GPTQ kernel dequantises each layer in every step, so on a CPU with enough memory it is done once, here."""
-    _import_quietly(checkpoint.name)
+    _import_quietly()
     torch.compiler.set_stance("force_eager")  # or the kernel needs a C++ compiler, and stalls on each new shape
     config = copy.deepcopy(checkpoint.whole_config)  # the quantiser finds its layers by their stored names
     config.quantization_config |= {"backend": KERNEL, "act_group_aware": False}  # the latter is only for quantising
@@ -72,7 +106,7 @@ def load_gptq(checkpoint: Checkpoint, device: str, precision: str) -> Any:
     if device == "cpu":
         layers = {name: module for name, module in model.named_modules() if hasattr(module, "qweight")}
         size = sum(layer.in_features * layer.out_features for layer in layers.values()) * model.dtype.itemsize
-        if size <= free_host_memory() // 2:
+        if _has_room_to_dequantise(size):
             _dequantize(layers, model)
         else:
             log.warning(

@@ -1,5 +1,6 @@
 """Loads a checkpoint as a transformers model."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +20,8 @@ def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precis
     try:
         if (checkpoint.is_wrapped or checkpoint.lora or checkpoint.quantisation) and "config" not in options:
             # Given the folder, transformers would load the vision tower, and apply the adapter again if PEFT is there.
-            config, tensors = checkpoint.config, _state_dict(checkpoint, dtype)
+            config, tensors = copy.deepcopy(checkpoint.config), _state_dict(checkpoint, dtype)
+            vars(config).pop("quantization_config", None)  # the tensors are dequantised
             model_class: Any = (
                 MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if checkpoint.has_vision else checkpoint.skeleton.model_class
             )

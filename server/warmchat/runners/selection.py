@@ -13,7 +13,7 @@ import torch
 
 from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.gptq import is_gptq
+from warmchat.models.gptq import needs_gptq_extra
 from warmchat.models.memory_check import AS_STORED, FUSED_PRECISIONS, LoadPlan, check_fit, comfortable_precision
 from warmchat.models.progress import Progress
 from warmchat.runners.cpu.loading import load_fused_runner
@@ -61,8 +61,8 @@ def _float_precision(config: Any, device: str) -> str:
 
 def _needs_transformers(checkpoint: Checkpoint) -> str | None:
     """Why the fused runner is not even a candidate for this kind of checkpoint, if it is not."""
-    if is_gptq(checkpoint):
-        return "it is a GPTQ checkpoint"
+    if needs_gptq_extra(checkpoint):
+        return "only the gptq extra reads this kind of GPTQ checkpoint"
     return "it is an encoder-decoder model" if checkpoint.config.is_encoder_decoder else None
 
 

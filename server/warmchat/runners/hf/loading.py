@@ -12,7 +12,7 @@ from transformers import AutoModelForSeq2SeqLM
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.families import optional_spec
-from warmchat.models.gptq import is_gptq, load_gptq
+from warmchat.models.gptq import load_gptq, uses_gptq_extra
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.progress import Progress
 from warmchat.runners.cuda.part_checks import switch_on_parts
@@ -72,7 +72,8 @@ def load_torch_runner(
     progress("Loading weights", 0, 0)
     if checkpoint.config.is_encoder_decoder:
         return _encoder_decoder(checkpoint, device, precision)
-    model = (load_gptq if is_gptq(checkpoint) else load_causal_lm)(checkpoint, device, precision)
+    load = load_gptq if uses_gptq_extra(checkpoint, device, precision) else load_causal_lm
+    model = load(checkpoint, device, precision)
     length = probe_length(checkpoint.context, long_rope_limit(model.config))
     expected = uncached_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
     if obstacle := packing_obstacle(model.config):
