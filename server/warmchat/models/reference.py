@@ -26,13 +26,19 @@ def model_without_weights(config: Any) -> Any:
     return model.eval()
 
 
-def reference_logits(
-    config: Any, read_tensor: ReadTensor, tokens: Sequence[int], positions: Sequence[int]
-) -> NDArray[np.float32]:
-    """A row for each token. Only one module's weights are in memory at a time, so a large model needs little."""
+def streamed_model(config: Any, read_tensor: ReadTensor) -> Any:
+    """Only one module's weights are in memory at a time, so a large model needs little."""
     model = model_without_weights(config)
     for prefix, module in model.named_modules():
         _load_weights_for_each_call(module, prefix, read_tensor)
+    return model
+
+
+def reference_logits(
+    config: Any, read_tensor: ReadTensor, tokens: Sequence[int], positions: Sequence[int]
+) -> NDArray[np.float32]:
+    """A row for each token."""
+    model = streamed_model(config, read_tensor)
     inputs = torch.tensor([tokens])
     with torch.no_grad():
         # Without a mask, transformers would take a gap in the positions for the start of another sequence.

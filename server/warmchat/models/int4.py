@@ -1,0 +1,52 @@
+"""Quantises a float checkpoint for `--precision int4`, one matrix at a time."""
+
+from functools import cached_property
+
+import torch
+
+from warmchat.errors import Unsuitable
+from warmchat.models.calibration import calibration_tokens, measure_hessians
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.error_feedback import round_with_feedback
+from warmchat.models.int4_formats import choose_formats
+from warmchat.models.progress import Progress
+from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.spec import ModelSpec
+from warmchat.models.weight_format import WeightFormat
+
+
+def int4_bytes(spec: ModelSpec) -> int:
+    """The size of the layers' matrices and the head. An embedding table that is not tied to the head is left out."""
+    return sum(projection.bytes_in(weight_format) for projection, weight_format in choose_formats(spec).items())
+
+
+class Int4Quantiser:
+    """The first matrix takes longest, as the model is calibrated then. The order of the calls changes no result."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, progress: Progress) -> None:
+        self._checkpoint = checkpoint
+        self._spec = spec
+        self._progress = progress
+
+    @cached_property
+    def formats(self) -> dict[str, WeightFormat]:
+        """By tensor name, for each matrix of the layers and for the head. It needs no weights."""
+        return {
+            f"{module}.weight": weight_format
+            for projection, weight_format in choose_formats(self._spec).items()
+            for module in projection.modules
+        }
+
+    def quantise(self, name: str) -> QuantisedMatrix:
+        """`name` is one of `formats`."""
+        weight_format, hessian = self.formats[name], self._hessians[name]
+        matrix = round_with_feedback(self._checkpoint.tensor(name), hessian, weight_format)
+        if not torch.from_numpy(matrix.scales).isfinite().all():
+            raise Unsuitable(f"{name} has weights that are too large for a float16 scale, or are not numbers")
+        return matrix
+
+    @cached_property
+    def _hessians(self) -> dict[str, torch.Tensor]:
+        checkpoint, spec = self._checkpoint, self._spec
+        sequences = calibration_tokens(checkpoint, spec)
+        return measure_hessians(checkpoint.config, spec, checkpoint.tensor, sequences, self._progress)
