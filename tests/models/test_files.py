@@ -22,7 +22,8 @@ def refusal(path, **options):
         (["config.json"], "a config.json but no weights"),
         (["config.json", "training_args.bin"], "a config.json but no weights"),
         (["config.json", "pytorch_model.bin"], "only pickled weights (pytorch_model.bin)"),
-        (["model-Q4_K_M.gguf"], "only GGUF weights (model-Q4_K_M.gguf)"),
+        (["model-Q4_K_M.gguf"], "model-Q4_K_M.gguf: it is not a GGUF file"),
+        (["mmproj-F16.gguf"], "has mmproj-F16.gguf, which is not a language model"),
         (["model.safetensors"], "weights but no config.json"),
         (["params.json", "consolidated.safetensors"], "has consolidated.safetensors, but neither model.safetensors"),
         (["adapter_model.safetensors"], "but no adapter_config.json"),
@@ -52,7 +53,7 @@ def test_a_file_is_not_looked_for_on_the_hub(tmp_path, tiny_llama, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("model.gguf", "notes.txt"):
         (tmp_path / name).touch()
-    assert "'model.gguf' is a GGUF file" in refusal("model.gguf")
+    assert "cannot read model.gguf: it is empty" in refusal("model.gguf")
     assert "'notes.txt' is a file: expected a folder" in refusal("notes.txt")
     assert f"give its folder, {tiny_llama[0]}" in refusal(tiny_llama[0] / "model.safetensors")
 

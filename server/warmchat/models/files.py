@@ -17,7 +17,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 VOCABULARY_SUFFIXES = (".model", ".tiktoken")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-NO_GGUF = "GGUF is not supported, so use the safetensors model that it was made from"
+LFS_POINTER = "it is a Git LFS pointer: run git lfs pull"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -47,6 +47,10 @@ def has_weights(names: Collection[str]) -> bool:
 
 def has_tokenizer(names: Collection[str]) -> bool:
     return any(name in VOCABULARY_FILES or name.endswith(VOCABULARY_SUFFIXES) for name in names)
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def is_lone_adapter(names: Collection[str]) -> bool:
@@ -85,7 +89,7 @@ def stored_tensors(folder: Path) -> dict[str, Path]:
             with open_weights(path) as tensors:
                 files |= dict.fromkeys(tensors.keys(), path)
         except (OSError, SafetensorError) as error:
-            cause = "it is a Git LFS pointer: run git lfs pull" if _is_lfs_pointer(path) else first_line(error)
+            cause = LFS_POINTER if is_lfs_pointer(path) else first_line(error)
             raise StartupError(f"cannot read the weights in {path}: {cause}") from error
     return files
 
@@ -97,7 +101,7 @@ def known_tensor_names(folder: Path) -> Collection[str]:
     return _weight_map(folder) if (folder / INDEX).exists() else ()
 
 
-def _is_lfs_pointer(path: Path) -> bool:
+def is_lfs_pointer(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(64).startswith(b"version https://git-lfs")
@@ -126,7 +130,7 @@ def _why_no_weights(names: Collection[str]) -> str:
     if found := first(*PICKLE_SUFFIXES):
         return f"has only pickled weights ({found}), which can run code when read: convert them to safetensors"
     if found := first(".gguf"):
-        return f"has only GGUF weights ({found}): {NO_GGUF}"
+        return f"has {found}, which is not a language model, and no other weights"
     if CONFIG in names:
         return f"has a {CONFIG} but no weights: expected {WEIGHTS} or {INDEX}"
     return f"has neither a {CONFIG} nor weights: expected the folder that holds {CONFIG} and {WEIGHTS}"
@@ -140,9 +144,7 @@ def check_shards(name: str, folder: Path, available: Collection[str] = ()) -> No
 
 
 def refuse_file(name: str, path: Path) -> StartupError:
-    """The error for a model name that is the path of a file."""
-    if path.suffix == ".gguf":
-        return StartupError(f"model {name!r} is a GGUF file: {NO_GGUF}")
+    """The error for a model name that is the path of a file other than a GGUF."""
     if path.with_name(CONFIG).exists() or path.with_name(ADAPTER_CONFIG).exists():
         return StartupError(f"model {name!r} is a file: give its folder, {path.absolute().parent}")
-    return StartupError(f"model {name!r} is a file: expected a folder with {CONFIG} and safetensors weights")
+    return StartupError(f"model {name!r} is a file: expected a folder with {CONFIG} and safetensors weights, or a GGUF")

@@ -5,6 +5,8 @@ import io
 import logging
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from tqdm import tqdm
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models import files
+from warmchat.models.gguf.names import USUAL_TAG, choose_parts, has_only_gguf
 from warmchat.models.memory import format_size
 from warmchat.models.progress import Progress
 
@@ -23,18 +26,28 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 TIMEOUT_SECONDS = 10
 
 
-def fetch_snapshot(name: str, revision: str | None, progress: Progress, before_weights: Callable[[Path], None]) -> Path:
-    """The folder of a Hub model's files. If the cache has all of them, the Hub is not contacted.
+@dataclass(frozen=True)
+class DownloadChecks:
+    """Each is called before any weights are downloaded, and can raise to prevent that."""
 
-    `before_weights` is called with the folder once the config is in it, and can raise to prevent the download.
+    folder: Callable[[Path], None]  # gets a safetensors model's folder, once the config is in it
+    gguf: Callable[[int], None]  # gets a GGUF's size in bytes, which is all that is known of it
+
+
+def fetch_model(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
+    """The folder of a Hub model's files, or its first file if it is a GGUF. A `tag` chooses among GGUF files.
+
+    If the cache has all that is needed, the Hub is not contacted.
     """
     cached = _cached_snapshot(name, revision)
-    if cached and _is_complete(name, cached):
+    if cached and (gguf := _cached_gguf(name, tag, cached)):
+        return gguf
+    if cached and not tag and _is_complete(name, cached):
         return cached
-    has_weights = cached is not None and _has_all_weights(cached)
+    has_weights = cached is not None and not tag and _has_all_weights(cached)
     try:
         # Cached weights are completed from their own commit. The branch may have moved on to other weights.
-        return _download(name, cached.name if cached and has_weights else revision, progress, before_weights)
+        return _download(name, tag, cached.name if cached and has_weights else revision, progress, checks)
     except StartupError:
         raise
     except Exception as error:  # the Hub's client lets the errors of its transport through
@@ -105,10 +118,23 @@ def _is_complete(name: str, folder: Path) -> bool:
     return has_template_file or "chat_template" in files.read_json(folder / "tokenizer_config.json")
 
 
-def _download(name: str, revision: str | None, progress: Progress, before_weights: Callable[[Path], None]) -> Path:
+def _cached_gguf(name: str, tag: str | None, folder: Path) -> Path | None:
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    listing = _cached_listing(name, folder)
+    if tag or has_only_gguf(listing):
+        with suppress(StartupError):  # the file may have been added to the repository since
+            parts = choose_parts(name, listing or present, tag, default=USUAL_TAG)
+            if present.issuperset(parts):
+                return folder / parts[0]
+    return None
+
+
+def _download(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
     progress("Downloading", 0, 0)
     # Asked first because `snapshot_download` hides some of the Hub's errors, and would wait for ever.
     listing = {file.rfilename for file in model_info(name, revision=revision, timeout=TIMEOUT_SECONDS).siblings or ()}
+    if tag or has_only_gguf(listing):
+        return _download_gguf(name, choose_parts(name, listing, tag, default=USUAL_TAG), revision, progress, checks)
     files.check_file_names(name, {file for file in listing if "/" not in file or file.endswith(".gguf")})
     patterns = [glob.escape(file) for file in _small_files(listing)]
     folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
@@ -117,12 +143,28 @@ def _download(name: str, revision: str | None, progress: Progress, before_weight
         return folder
     if files.WEIGHTS not in listing:
         files.check_shards(name, folder, listing)
-    before_weights(folder)
+    checks.folder(folder)
+    _download_weights(name, folder, missing, progress)
+    return folder
+
+
+def _download_gguf(
+    name: str, parts: list[str], revision: str | None, progress: Progress, checks: DownloadChecks
+) -> Path:
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))  # this fetches only the listing
+    folder.mkdir(parents=True, exist_ok=True)
+    if missing := [part for part in parts if not (folder / part).exists()]:
+        sizes = _cached_listing(name, folder)
+        checks.gguf(sum(sizes.get(part, 0) for part in parts))
+        _download_weights(name, folder, missing, progress)
+    return folder / parts[0]
+
+
+def _download_weights(name: str, folder: Path, missing: list[str], progress: Progress) -> None:
     sizes = _cached_listing(name, folder)
     _check_disk_space(name, folder, sum(sizes.get(shard, 0) for shard in missing))
     for shard in missing:
         hf_hub_download(name, shard, revision=folder.name, tqdm_class=_progress_bar(shard, progress))
-    return folder
 
 
 def _check_disk_space(name: str, folder: Path, needed: int) -> None:

@@ -1,4 +1,4 @@
-"""Turns the name that a user gave into a checkpoint, in a folder or on the Hugging Face Hub."""
+"""Turns the name that a user gave into a checkpoint, on this machine or on the Hugging Face Hub."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,10 @@ from pathlib import Path
 from warmchat.errors import StartupError
 from warmchat.models import files
 from warmchat.models.checkpoint import Checkpoint, SeparateAdapter, adapter_errors, has_adapter
-from warmchat.models.hub import fetch_snapshot
+from warmchat.models.gguf.checkpoint import open_checkpoint
+from warmchat.models.gguf.header import is_gguf
+from warmchat.models.gguf.names import check_parts, choose_parts, has_only_gguf, part_names
+from warmchat.models.hub import DownloadChecks, fetch_model
 from warmchat.models.lora_config import read_lora_config
 from warmchat.models.progress import Progress
 
@@ -20,33 +23,63 @@ def find_checkpoint(
     revision: str | None = None,
     cache_dir: Path | None = None,
     before_download: Callable[[Checkpoint], None] = lambda _: None,
+    before_gguf_download: Callable[[int], None] = lambda _: None,
 ) -> Checkpoint:
-    """The model or adapter in a folder, or on the Hugging Face Hub.
+    """The model or adapter in a folder, in a GGUF file, or on the Hugging Face Hub.
 
-    `before_download` gets a checkpoint that has its config but no weights yet, and can raise to refuse it.
+    `before_download` gets a checkpoint that has its config but no weights yet, and can raise to refuse it. A GGUF has
+    its config in the same file as its weights, so `before_gguf_download` gets only their size in bytes.
     """
-    if revision and Path(name).expanduser().is_dir():
-        raise StartupError(f"--revision applies to a Hugging Face name, but {name!r} is a folder")
+    source, tag = _split_tag(name)
+    if revision and (local := Path(source).expanduser()).exists():
+        kind = "folder" if local.is_dir() else "file"
+        raise StartupError(f"--revision applies to a Hugging Face name, but {source!r} is a {kind}")
     in_folder = partial(Checkpoint, name, cache_dir=cache_dir)
-    checkpoint = in_folder(_find_folder(name, revision, progress, lambda folder: before_download(in_folder(folder))))
-    if files.is_lone_adapter(files.file_names(checkpoint.folder)):
+    checks = DownloadChecks(lambda folder: before_download(in_folder(folder)), before_gguf_download)
+    path = _find_path(source, tag, revision, progress, checks)
+    checkpoint = in_folder(path) if path.is_dir() else open_checkpoint(name, _gguf_parts(name, path), cache_dir)
+    if path.is_dir() and files.is_lone_adapter(files.file_names(path)):
         checkpoint = _with_base(checkpoint, progress, before_download)
     if not checkpoint.tensor_files:
         raise StartupError(f"the weights of {name} hold no tensors")
     return checkpoint
 
 
-def _find_folder(name: str, revision: str | None, progress: Progress, before_weights: Callable[[Path], None]) -> Path:
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        folder = fetch_snapshot(name, revision, progress, before_weights)
-    elif not folder.is_dir():
-        raise files.refuse_file(name, folder)
-    names = files.file_names(folder)
+def _split_tag(name: str) -> tuple[str, str | None]:
+    """`owner/repo:Q4_K_M` or `folder:Q4_K_M` as its two parts. A path that exists may have a colon of its own."""
+    source, _, tag = name.rpartition(":")
+    is_source = "/" in source or Path(source).expanduser().is_dir()
+    return (source, tag) if source and tag and is_source and not Path(name).expanduser().exists() else (name, None)
+
+
+def _find_path(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
+    """A folder with a model or an adapter, or one file of a GGUF model."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if path.suffix == ".gguf" and not tag:
+            raise StartupError(f"there is no file {name!r}; for one on Hugging Face, write owner/repo:{path.name}")
+        path, tag = fetch_model(name, tag, revision, progress, checks), None
+    if not path.is_dir():
+        if not is_gguf(path):
+            raise files.refuse_file(name, path)
+        if tag:
+            raise StartupError(f"model {name!r} is a file, so leave out :{tag}")
+        return path
+    names = files.file_names(path)
+    if tag:  # a repository may keep each quantisation in a folder of its own
+        names |= {file.relative_to(path).as_posix() for file in path.glob("*/*") if file.is_file()}
+    if tag or has_only_gguf(names):
+        return path / choose_parts(name, names, tag)[0]
     files.check_file_names(name, names)
     if not files.is_lone_adapter(names):
-        files.check_shards(name, folder)
-    return folder
+        files.check_shards(name, path)
+    return path
+
+
+def _gguf_parts(name: str, any_part: Path) -> list[Path]:
+    parts = part_names(any_part.name)
+    check_parts(name, parts, [part for part in parts if any_part.with_name(part).is_file()])
+    return [any_part.with_name(part) for part in parts]
 
 
 def _with_base(adapter: Checkpoint, progress: Progress, before_download: Callable[[Checkpoint], None]) -> Checkpoint:
@@ -57,10 +90,15 @@ def _with_base(adapter: Checkpoint, progress: Progress, before_download: Callabl
             raise ValueError(f"its {files.ADAPTER_CONFIG} has no base_model_name_or_path")
     merged = replace(adapter, separate_adapter=SeparateAdapter(adapter.folder, base_name))
     source = _base_source(base_name, adapter.folder)
+
+    def refuse_gguf(*_: object) -> None:
+        raise StartupError(f"{base_name!r} is a GGUF, and merging needs safetensors weights")
+
+    checks = DownloadChecks(lambda folder: before_download(replace(merged, folder=folder)), refuse_gguf)
     try:
-        base = _find_folder(
-            source, config.revision, progress, lambda folder: before_download(replace(merged, folder=folder))
-        )
+        base = _find_path(source, None, config.revision, progress, checks)
+        if not base.is_dir():
+            refuse_gguf()
     except StartupError as error:
         raise StartupError(f"the adapter {adapter.name} needs its base model: {error}") from error
     if has_adapter(base):

@@ -12,6 +12,7 @@ from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import ADAPTER_WEIGHTS
 from warmchat.models.locate import find_checkpoint
+from warmchat.models.memory import format_size, free_memory
 from warmchat.models.progress import Progress
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Runner
-from warmchat.runners.selection import check_memory, choose_runner
+from warmchat.runners.selection import check_memory, choose_runner, resolve_device
 from warmchat.serving.generation_config import end_token_ids, read_generation_config, sampling_defaults
 from warmchat.serving.job import build_job
 from warmchat.serving.kv_memory import add_tiers, open_caches
@@ -72,6 +73,15 @@ def _check_fit(checkpoints: list[Checkpoint], settings: Settings) -> None:
         check_memory(checkpoints, settings.device, settings.precision)
 
 
+def _check_gguf_fits(name: str, size: int, settings: Settings) -> None:
+    """Before a download, only the size is known. No precision makes the weights smaller than they are in the file."""
+    if not settings.no_memory_check and size > (free := free_memory(resolve_device(settings.device))):
+        raise StartupError(
+            f"{name} does not fit in memory: its weights are {format_size(size)}, and {format_size(free)} is free; "
+            "choose a smaller quantisation or model (--no-memory-check tries anyway)"
+        )
+
+
 def _find_model(settings: Settings, progress: Progress) -> Checkpoint:
     return find_checkpoint(
         settings.model,
@@ -79,6 +89,7 @@ def _find_model(settings: Settings, progress: Progress) -> Checkpoint:
         revision=settings.revision,
         cache_dir=settings.cache_dir,
         before_download=lambda model: _check_fit([model], settings),
+        before_gguf_download=lambda size: _check_gguf_fits(settings.model, size, settings),
     )
 
 
@@ -88,7 +99,13 @@ def _find_draft_model(
     def check_both_fit(draft: Checkpoint) -> None:
         _check_fit([target, draft], settings)
 
-    checkpoint = find_checkpoint(name, progress, cache_dir=settings.cache_dir, before_download=check_both_fit)
+    checkpoint = find_checkpoint(
+        name,
+        progress,
+        cache_dir=settings.cache_dir,
+        before_download=check_both_fit,
+        before_gguf_download=lambda size: _check_gguf_fits(name, size, settings),
+    )
     target_vocabulary, draft_vocabulary = tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab()
     # A family's larger models may have a few more control tokens.
     if len(target_vocabulary.items() ^ draft_vocabulary.items()) > len(target_vocabulary) // 100:

@@ -1,0 +1,173 @@
+"""The transformers config of each GGUF architecture that the fused runner covers.
+
+transformers' own mapping lacks half of these. For the others it drops RoPE scaling, biases, soft caps and head sizes,
+which gives wrong logits with no error. Where a file leaves a setting out, the default here is llama.cpp's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from warmchat.models.gguf.file import GgufFile
+from warmchat.models.gguf.rope import DEFAULT_THETA, plain_rope, rope_parameters
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config_fields: Callable[[GgufFile], Fields]
+    interleaves_rope: bool = False  # the rows of each query and key head are reordered, so that RoPE pairs neighbours
+    norm_offset: float = 0.0  # the converter has added this to the weights of every norm
+
+
+def _decoder(file: GgufFile, model_type: str) -> Fields:
+    if file.get("expert_count"):
+        raise ValueError(f"it is a {file.architecture} model with experts, which transformers cannot read from GGUF")
+    if file.get("attention.causal") is False:
+        raise ValueError("its attention is not causal, so it is an embedding model and cannot chat")
+    heads, (vocabulary, hidden) = _same_in_all_layers(file, "attention.head_count"), file.shape("token_embd.weight")
+    fields = {
+        "model_type": model_type,
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": file.shape("blk.0.ffn_down.weight")[-1],  # Granite 4's metadata has its experts' width
+        "num_hidden_layers": file.require("block_count"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": _same_in_all_layers(file, "attention.head_count_kv", heads),
+        "head_dim": file.get("attention.key_length", hidden // heads),
+        "max_position_embeddings": file.require("context_length"),
+        "rms_norm_eps": file.require("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope_parameters(file),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+    if fields["num_hidden_layers"] > len(file.tensors):
+        raise ValueError("its block_count is more than its tensors can fill")
+    if (rotated := file.get("rope.dimension_count", fields["head_dim"])) != fields["head_dim"]:
+        if model_type != "phi3":
+            raise ValueError(f"its RoPE covers only part of each head, which transformers' {model_type} cannot do")
+        fields["rope_parameters"]["partial_rotary_factor"] = rotated / fields["head_dim"]
+    return fields
+
+
+def _same_in_all_layers(file: GgufFile, key: str, default: int | None = None) -> int:
+    value = file.get(key, default) or file.require(key)
+    if isinstance(value, list) and len(set(value)) != 1:
+        raise ValueError(f"its layers differ in {key}, as in a hybrid model, which transformers cannot read from GGUF")
+    return int(value[0] if isinstance(value, list) else value)
+
+
+def _biases(file: GgufFile) -> Fields:
+    return {"attention_bias": "blk.0.attn_q.bias" in file.tensors, "mlp_bias": "blk.0.ffn_up.bias" in file.tensors}
+
+
+def _all_but_each(period: int, file: GgufFile) -> list[bool]:
+    """True for each layer but the last of every `period`."""
+    return [(layer + 1) % period != 0 for layer in range(file.require("block_count"))]
+
+
+def _windows(file: GgufFile, default_period: int, default_window: int | None = None) -> Fields:
+    window = file.get("attention.sliding_window", default_window)
+    pattern = file.get("attention.sliding_window_pattern", default_period)
+    slides = pattern if isinstance(pattern, list) else _all_but_each(pattern, file)
+    return {
+        "sliding_window": window or file.require("context_length"),
+        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
+    }
+
+
+def _rope_by_layer_type(file: GgufFile, default_sliding_theta: float) -> Fields:
+    sliding = plain_rope(file.get("rope.freq_base_swa", default_sliding_theta))
+    return {"rope_parameters": {"full_attention": rope_parameters(file), "sliding_attention": sliding}}
+
+
+def _llama(file: GgufFile) -> Fields:
+    """Mistral's files have this architecture too, and do not record a sliding window."""
+    return _decoder(file, "llama") | _biases(file)
+
+
+def _mistral3(file: GgufFile) -> Fields:
+    if not (growth := file.get("attention.temperature_scale")):  # Mistral Small 3, whose text model is a plain Mistral
+        return _llama(file)
+    fields = _decoder(file, "ministral3")
+    fields["rope_parameters"]["llama_4_scaling_beta"] = growth
+    return fields
+
+
+def _qwen2(file: GgufFile) -> Fields:
+    return _decoder(file, "qwen2")
+
+
+def _qwen3(file: GgufFile) -> Fields:
+    return _decoder(file, "qwen3") | {"attention_bias": _biases(file)["attention_bias"]}
+
+
+def _smollm3(file: GgufFile) -> Fields:
+    has_rope = file.get("attention.rope_pattern") or _all_but_each(4, file)
+    return _decoder(file, "smollm3") | _biases(file) | {"no_rope_layers": list(map(int, has_rope))}
+
+
+def _granite(file: GgufFile) -> Fields:
+    """A Granite 4 with neither Mamba layers nor experts is stored as a Granite 3, and computes the same."""
+    fields = _decoder(file, "granite") | _biases(file)
+    if not file.get("rope.scaling.finetuned", True):  # llama.cpp uses this key as Granite's switch for RoPE
+        raise ValueError("it is a Granite without RoPE, which transformers cannot read from GGUF")
+    return fields | {
+        "attention_multiplier": file.get("attention.scale") or fields["head_dim"] ** -0.5,
+        "embedding_multiplier": file.get("embedding_scale") or 1.0,
+        "residual_multiplier": file.get("residual_scale") or 1.0,
+        "logits_scaling": file.get("logit_scale") or 1.0,
+    }
+
+
+def _gemma(file: GgufFile, model_type: str, layers_of_27b: int) -> Fields:
+    """The file does not record the attention scale. Only in the 27B models does it not follow from the head size."""
+    fields = _decoder(file, model_type)
+    is_27b = fields["num_hidden_layers"] == layers_of_27b
+    scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
+    return fields | {"query_pre_attn_scalar": scalar}
+
+
+def _gemma2(file: GgufFile) -> Fields:
+    soft_caps = {
+        "attn_logit_softcapping": file.get("attn_logit_softcapping", 50.0),
+        "final_logit_softcapping": file.get("final_logit_softcapping", 30.0),
+    }
+    return _gemma(file, "gemma2", layers_of_27b=46) | _windows(file, 2, default_window=4096) | soft_caps
+
+
+def _gemma3(file: GgufFile) -> Fields:
+    fields = _gemma(file, "gemma3_text", layers_of_27b=62) | _windows(file, 6)
+    soft_cap = {"final_logit_softcapping": file.get("final_logit_softcapping") or None}
+    return fields | _rope_by_layer_type(file, DEFAULT_THETA) | soft_cap
+
+
+def _phi3(file: GgufFile) -> Fields:
+    return _decoder(file, "phi3") | {
+        "sliding_window": file.get("attention.sliding_window") or None,
+        "original_max_position_embeddings": file.get("rope.scaling.original_context_length")
+        or file.require("context_length"),
+    }
+
+
+def _olmo2(file: GgufFile) -> Fields:
+    """OLMo 3's files have this architecture too, with a sliding window."""
+    if not file.get("attention.sliding_window"):
+        return _decoder(file, "olmo2")
+    theta = file.get("rope.freq_base", DEFAULT_THETA)
+    return _decoder(file, "olmo3") | _windows(file, 4) | _rope_by_layer_type(file, theta)
+
+
+ARCHITECTURES = {
+    "gemma2": Architecture(_gemma2, norm_offset=1.0),
+    "gemma3": Architecture(_gemma3, norm_offset=1.0),
+    "granite": Architecture(_granite, interleaves_rope=True),
+    "granitehybrid": Architecture(_granite, interleaves_rope=True),
+    "llama": Architecture(_llama, interleaves_rope=True),
+    "mistral3": Architecture(_mistral3, interleaves_rope=True),
+    "olmo2": Architecture(_olmo2),
+    "phi3": Architecture(_phi3),
+    "qwen2": Architecture(_qwen2),
+    "qwen3": Architecture(_qwen3),
+    "smollm3": Architecture(_smollm3, interleaves_rope=True),
+}

@@ -1,0 +1,70 @@
+"""A GGUF model's metadata and tensors under llama.cpp's names, whether it is one file or a split set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import dequantize
+from numpy.typing import NDArray
+
+from warmchat.errors import StartupError
+from warmchat.models.gguf.header import TensorEntry, read_header
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    paths: tuple[Path, ...]
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorEntry]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata["general.architecture"])
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """One of the architecture's own values, such as `block_count`. An array of numbers comes as a list."""
+        value = self.metadata.get(f"{self.architecture}.{key}", default)
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    def require(self, key: str) -> Any:
+        if (value := self.get(key)) is None:
+            raise ValueError(f"its metadata lacks {self.architecture}.{key}")
+        return value
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.tensors:
+            raise ValueError(f"it lacks the tensor {name}")
+        return self.tensors[name].shape
+
+    def read_bytes(self, name: str) -> NDArray[np.uint8]:
+        """A tensor as it is stored, with the bytes of each row on the last axis. The file is not mapped."""
+        entry = self.tensors[name]
+        try:
+            content = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
+        except OSError as error:
+            raise StartupError(f"cannot read {entry.path}: {error.strerror}") from error
+        if len(content) < entry.size:
+            raise StartupError(f"cannot read {entry.path}: it was truncated while it was being read")
+        return content.reshape(*entry.shape[:-1], -1)
+
+    def read_floats(self, name: str) -> NDArray[np.float32]:
+        return dequantize(self.read_bytes(name), self.tensors[name].type)
+
+
+def open_gguf(paths: Sequence[Path]) -> GgufFile:
+    """`paths` are all the parts, in order. Only the first has the model's metadata."""
+    headers = [read_header(path) for path in paths]
+    metadata, first = headers[0].metadata, paths[0]
+    tensors = {entry.name: entry for header in headers for entry in header.tensors}
+    if (parts := metadata.get("split.count") or 1) != len(paths):
+        raise StartupError(
+            f"cannot read {first}: its metadata counts {parts!r:.20} parts and its name {len(paths)}: "
+            "the parts of a split model must keep names that end like -00001-of-00002.gguf"
+        )
+    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise StartupError(f"cannot read {first}: its other parts belong to a different split of the model")
+    if "general.architecture" not in metadata:
+        raise StartupError(f"cannot read {first}: its metadata lacks general.architecture")
+    return GgufFile(tuple(paths), metadata, tensors)

@@ -1,0 +1,139 @@
+"""Reads an architecture that only transformers' runners cover, with transformers' own GGUF mappings.
+
+`from_pretrained(gguf_file=...)` would need the `accelerate` package and cannot read a split set, so the mappings are
+applied here, one parameter at a time. transformers has two sets of them: `GGUF_ARCHS` is the newer.
+"""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.gguf import GGUF_ARCHS, GGUF_CONFIG_ARCHS, get_gguf_config, read_gguf_metadata
+from transformers.modeling_gguf_pytorch_utils import (
+    GGUF_SUPPORTED_ARCHITECTURES,
+    TENSOR_PROCESSORS,
+    TensorProcessor,
+    get_gguf_hf_weights_map,
+    load_gguf_checkpoint,
+)
+
+from warmchat.models.gguf.file import GgufFile
+from warmchat.models.gguf.rope import rope_parameters
+from warmchat.models.skeleton import Skeleton
+
+# Settings that transformers' older mapping leaves at the config's default, which is right for one model at most.
+OMITTED_SETTINGS = {
+    "gpt2": {"context_length": "n_positions", "feed_forward_length": "n_inner"},
+    "qwen2moe": {
+        "expert_feed_forward_length": "moe_intermediate_size",
+        "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    },
+    "qwen3moe": {"expert_feed_forward_length": "moe_intermediate_size"},
+}
+
+
+def transformers_reads(architecture: str) -> bool:
+    def letters(name: str) -> str:
+        return name.replace("_", "").replace("-", "")  # llama.cpp's qwen2moe is transformers' qwen2_moe
+
+    older = set(GGUF_SUPPORTED_ARCHITECTURES) - {"general", "tokenizer"}
+    return architecture in GGUF_CONFIG_ARCHS or letters(architecture) in map(letters, older)
+
+
+def config_fields(file: GgufFile) -> dict[str, Any]:
+    first_part = str(file.paths[0])
+    if file.architecture in GGUF_CONFIG_ARCHS:
+        return get_gguf_config(read_gguf_metadata(first_part)[0], tuple(file.tensors))
+    fields: dict[str, Any] = load_gguf_checkpoint(first_part)["config"]
+    fields["tie_word_embeddings"] = "output.weight" not in file.tensors
+    for key, name in OMITTED_SETTINGS.get(file.architecture, {}).items():
+        if value := file.get(key):
+            fields[name] = value
+    if file.get("rope.freq_base") and not file.get("rope.freq_base_swa"):
+        fields.pop("rope_scaling", None)
+        fields["rope_parameters"] = rope_parameters(file)
+    if file.architecture in ("stablelm", "nemotron"):
+        head_size = fields["hidden_size"] // fields["num_attention_heads"]
+        fields["partial_rotary_factor"] = file.require("rope.dimension_count") / head_size
+    return fields
+
+
+class ConvertedWeights:
+    """For an architecture in `GGUF_ARCHS`, whose mapping is a list of renamings and conversions."""
+
+    def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
+        self._file, self._skeleton = file, skeleton
+        transforms = GGUF_ARCHS[file.architecture](config)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+
+    @cached_property
+    def sources(self) -> dict[str, list[str]]:
+        sources = defaultdict(list)
+        for source in self._file.tensors:
+            name, _ = rename_source_key(source, self._renamings, self._converters)
+            if name in self._skeleton.shapes:
+                sources[name].append(source)
+        return dict(sources)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        values: dict[Any, Any] = {}  # by the converter's pattern that matched, or None if no converter did
+        for source in self.sources[name]:
+            _, pattern = rename_source_key(source, self._renamings, self._converters)
+            values[pattern] = torch.from_numpy(self._file.read_floats(source))
+        if converter := next((each for each in self._converters if pattern in each.source_patterns), None):
+            for operation in converter.operations:
+                values = operation.convert(values, source_patterns=converter.source_patterns, target_patterns=[name])
+        tensor: torch.Tensor
+        (tensor,) = values.values()
+        return tensor
+
+    def stored(self, name: str) -> torch.Tensor:
+        return self.tensor(name)
+
+
+class ProcessedWeights:
+    """For the other architectures, whose mapping is a table of names and a `TensorProcessor`."""
+
+    def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
+        self._file, self._config, self._skeleton = file, config, skeleton
+        self._processor = TENSOR_PROCESSORS.get(file.architecture, TensorProcessor)(config.to_dict())
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        with torch.device("meta"):
+            model = self._skeleton.model_class(self._config)
+        names: dict[str, str] = get_gguf_hf_weights_map(model, self._processor)
+        return names
+
+    @cached_property
+    def sources(self) -> dict[str, list[str]]:
+        sources = defaultdict(list)
+        for source in self._file.tensors:
+            # transformers holds a layer's experts in a parameter whose name has no suffix.
+            if name := self._names.get(source) or self._names.get(source.removesuffix(".weight")):
+                sources[name].append(source)
+        return dict(sources)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        made: dict[str, torch.Tensor] = {}  # where a processor puts a parameter that it builds itself
+        for source in self.sources[name]:
+            result = self._processor.process(
+                weights=self._file.read_floats(source),
+                name=source,
+                tensor_key_mapping=self._names,
+                parsed_parameters={"tensors": made},
+            )
+            if result.name:
+                made[name] = torch.from_numpy(np.ascontiguousarray(result.weights))
+        return made[name]
+
+    def stored(self, name: str) -> torch.Tensor:
+        return self.tensor(name)
+
+
+def open_weights(file: GgufFile, config: Any, skeleton: Skeleton) -> ConvertedWeights | ProcessedWeights:
+    return (ConvertedWeights if file.architecture in GGUF_ARCHS else ProcessedWeights)(file, config, skeleton)

@@ -1,0 +1,63 @@
+"""The vocabulary in a GGUF's metadata: its tokens, which of them are special, and which end a reply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from warmchat.models.gguf.file import GgufFile
+from warmchat.models.gguf.header import StringArray
+
+# A file has one `eos_token_id`, where a model may have several. llama.cpp knows the others by their text.
+END_OF_TURN = frozenset(
+    {
+        *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
+        *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"),
+        *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<EOT>", "[EOT]", "[EOS]", "[e~["),
+        "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    }
+)
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """It is large, so build it where it is needed and do not keep it."""
+
+    tokens: list[str]
+    types: list[int]  # a `TokenType` for each token
+    metadata: dict[str, Any]
+
+    def id_of(self, role: str) -> int | None:
+        """The token that the file gives a role such as `bos`. Some files use an id out of range to mean none."""
+        token = self.metadata.get(f"tokenizer.ggml.{role}_token_id")
+        return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
+
+    def text_of(self, role: str) -> str | None:
+        return None if (token := self.id_of(role)) is None else self.tokens[token]
+
+    def end_tokens(self) -> set[int]:
+        by_text = {
+            text: token
+            for token, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
+            # In Qwen's and Gemma's vocabularies, `</s>` is only a closing HTML tag.
+            if (kind != TokenType.NORMAL and text in END_OF_TURN) or (kind == TokenType.CONTROL and text == "</s>")
+        }
+        if "<|call|>" in by_text or "<|calls|>" in by_text:  # there, `<|end|>` closes one message of a longer reply
+            by_text.pop("<|end|>", None)
+        declared = (self.id_of(role) for role in ("eos", "eot", "eom"))
+        return {*by_text.values(), *(token for token in declared if token is not None)}
+
+
+def read_strings(file: GgufFile, key: str) -> list[str]:
+    if not isinstance(strings := file.metadata.get(key), StringArray):
+        raise ValueError(f"its metadata lacks {key}")
+    return strings.read()
+
+
+def read_token_table(file: GgufFile) -> TokenTable:
+    tokens = read_strings(file, "tokenizer.ggml.tokens")
+    types = file.metadata.get("tokenizer.ggml.token_type", np.full(len(tokens), TokenType.NORMAL))
+    if len(types) != len(tokens):
+        raise ValueError(f"it has {len(tokens)} tokens but {len(types)} token types")
+    return TokenTable(tokens, types.tolist(), file.metadata)
