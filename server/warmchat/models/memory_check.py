@@ -7,11 +7,14 @@ import torch
 
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.families import optional_spec
+from warmchat.models.gptq import can_stay_quantised
+from warmchat.models.int4 import int4_bytes
 from warmchat.models.memory import format_size, free_memory
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
 FUSED_PRECISIONS = (AS_STORED, "int8", "int4")
-BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03, "int4": 0.6}  # with their scales
+BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03}  # the last has scales too
 PACKING_BYTES = 6  # for each value of the tensor that is being packed: as it is stored, and in float32
 HEADROOM = 1.1  # for activations and the smallest useful KV cache
 COMFORTABLE_SHARE = 0.75  # of free memory; weights that need more leave too little for long chats
@@ -42,20 +45,27 @@ def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     packing = PACKING_BYTES * max(map(skeleton.size, skeleton.shapes))
     if precision == AS_STORED:
         return max(checkpoint.stored_bytes, packing)
-    parameters, width = skeleton.parameters, BYTES_PER_PARAMETER[precision]
+    parameters, width = skeleton.parameters, _bytes_per_parameter(checkpoint, precision)
     is_tied = skeleton.head in skeleton.tied
     if is_tied and checkpoint.lora and checkpoint.lora.unties_head:
         parameters, is_tied = parameters + skeleton.size(skeleton.head), False
     if precision in FUSED_PRECISIONS:
         mapped = 0 if is_tied else skeleton.size(skeleton.embedding)  # from disk, but a tied head is still held
         return int(max((parameters - mapped) * width, packing))
-    if not (quantisation := getattr(checkpoint.config, "quantization_config", None)):
+    if not can_stay_quantised(checkpoint):
         return int(parameters * width)
+    quantisation = checkpoint.config.quantization_config
     # GPTQ stores the layers' matrices in a few bits, with a float16 scale and a zero point for each group.
     quantised = sum(skeleton.size(name) for name in skeleton.linear - {skeleton.head})
     bits, group = quantisation.get("bits", 4), quantisation.get("group_size", 128)
     bits += (16 + bits) / group if group > 0 else 0
     return int((parameters - quantised) * width + quantised * bits / 8)
+
+
+def _bytes_per_parameter(checkpoint: Checkpoint, precision: str) -> float:
+    if precision == "int4" and (spec := optional_spec(checkpoint.config)):
+        return int4_bytes(spec) / spec.matrix_values
+    return BYTES_PER_PARAMETER[precision]
 
 
 def comfortable_precision(checkpoint: Checkpoint, precisions: Sequence[str]) -> str:
@@ -116,7 +126,8 @@ def _count(parameters: float) -> str:
 def _check_conversion(plan: LoadPlan, device: str) -> None:
     """Weights go to a GPU straight from their mapped files, unless they must first be converted on the host."""
     checkpoint, stored = plan.checkpoint, plan.checkpoint.config.dtype
-    if stored in (None, getattr(torch, plan.precision)) or getattr(checkpoint.config, "quantization_config", None):
+    is_ready = not checkpoint.quantisation and stored in (None, getattr(torch, plan.precision))
+    if is_ready or can_stay_quantised(checkpoint):
         return
     if (needed := weight_bytes(checkpoint, plan.precision)) > (free := free_memory("cpu")):
         raise StartupError(

@@ -80,13 +80,10 @@ def test_the_product_is_that_of_the_dequantised_matrix(format):
     assert (np.abs(on_this_cpu(format) - rows @ weights.T) <= (1e-4 if format.float_type else 0.04) * typical).all()
 
 
-@pytest.mark.parametrize("instructions", filter(host_has, INSTRUCTION_SETS), ids=lambda each: each.name)
+@pytest.mark.parametrize("instructions", [*filter(host_has, INSTRUCTION_SETS)], ids=lambda each: each.name)
 def test_neither_the_instruction_set_nor_the_tiles_height_changes_a_bit(format, instructions):
-    if instructions.dot == "portable" and X86:
-        # Without these, LLVM calls its run-time library for float16 and for fused multiply-adds.
-        cpu = Cpu(HOST.triple, "", "+fma,+f16c")
-    else:
-        cpu = cpu_with(instructions)
+    # Without these two features, LLVM calls its run-time library for float16 and for fused multiply-adds.
+    cpu = Cpu(HOST.triple, "", "+fma,+f16c") if instructions.dot == "portable" and X86 else cpu_with(instructions)
     layout, expected = BlockLayout(format, instructions), on_this_cpu(format)
     for height in range(1, instructions.rows + 1):
         assert (multiply(compiler._engine(layout, cpu), layout, height) == expected).all()
@@ -163,8 +160,8 @@ def test_the_arm_code_gives_the_same_bits_under_emulation(format, tmp_path):
     pack_matrix(random_matrix(format, OUTPUTS, INPUTS), ARM.panel).tofile(tmp_path / "panels")
     for height in range(1, ARM.rows + 1):
         (tmp_path / "main.s").write_text(arm_program(layout, height))
-        build = "aarch64-linux-gnu-as kernels.s -o k.o && aarch64-linux-gnu-as main.s -o m.o && aarch64-linux-gnu-ld k.o m.o"
-        subprocess.run(build, shell=True, check=True, cwd=tmp_path)
+        for command in ("as kernels.s -o kernels.o", "as main.s -o main.o", "ld kernels.o main.o"):
+            subprocess.run(f"aarch64-linux-gnu-{command}".split(), check=True, cwd=tmp_path)
         output = subprocess.run(["qemu-aarch64", "a.out"], check=True, cwd=tmp_path, stdout=subprocess.PIPE).stdout
         tiles = np.frombuffer(output, np.float32).reshape(-1, height, ARM.panel)
         assert (np.hstack(tiles) == on_this_cpu(format)[:height]).all()

@@ -129,7 +129,7 @@ class ProcessedWeights:
             )
             if result.name:
                 made[name] = torch.from_numpy(np.ascontiguousarray(result.weights))
-        return made[name]
+        return made[name].reshape(self._skeleton.shapes[name])  # ggml drops an axis of size one
 
     def stored(self, name: str) -> torch.Tensor:
         return self.tensor(name)

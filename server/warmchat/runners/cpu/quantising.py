@@ -1,13 +1,17 @@
 """Decides what format each of a model's matrices has on the fused runner."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Protocol
 
 import torch
 
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.int4 import Int4Quantiser
 from warmchat.models.int8 import quantise_int8
 from warmchat.models.progress import Progress
 from warmchat.models.quantised import QuantisedMatrix
@@ -38,8 +42,37 @@ class Weights:
     @contextmanager
     def open(self, folder: Path, progress: Progress) -> Iterator[Readers]:
         """Gives the matrices to pack, and the tensors for transformers to check them with. `folder` is for scratch."""
-        yield (self._as_int8 if self.floats_as == "int8" else self.source.stored), self.source.tensor
+        if self.floats_as != "int4":
+            yield (self._as_int8 if self.floats_as == "int8" else self.source.stored), self.source.tensor
+            return
+        assert isinstance(self.source, Checkpoint)
+        with TemporaryDirectory(dir=folder) as scratch:
+            int4 = _Int4Weights(self.source, Int4Quantiser(self.source, self.spec, progress), Path(scratch))
+            yield int4.matrix, int4.tensor
 
     def _as_int8(self, name: str) -> Matrix:
         matrix = self.source.stored(name)
         return matrix if isinstance(matrix, QuantisedMatrix) else quantise_int8(matrix)
+
+
+@dataclass(frozen=True)
+class _Int4Weights:
+    """Four bits move the logits so far that a fault could hide in the difference from the float model.
+
+    So transformers checks the kernels with the quantised matrices, which wait on disk until it needs them.
+    """
+
+    checkpoint: Checkpoint
+    quantiser: Int4Quantiser
+    scratch: Path
+
+    def matrix(self, name: str) -> QuantisedMatrix:
+        matrix = self.quantiser.quantise(name)
+        (self.scratch / name).write_bytes(pickle.dumps(matrix))
+        return matrix
+
+    def tensor(self, name: str) -> torch.Tensor:
+        if name not in self.quantiser.formats:
+            return self.checkpoint.tensor(name)
+        matrix: QuantisedMatrix = pickle.loads((self.scratch / name).read_bytes())
+        return matrix.dequantise()
