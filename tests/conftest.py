@@ -1,9 +1,12 @@
 import logging
+import threading
 from contextlib import AsyncExitStack
 
 import pytest
+from huggingface_hub import constants, hf_api
 from hypothesis import settings
 
+from tests.support.hub import Hub
 from tests.support.needs import missing
 from tests.support.parrot import Parrot
 from tests.support.redis_server import RedisServer
@@ -54,6 +57,23 @@ async def start_server(tmp_path, caplog):
 async def server(start_server, each_store):
     """A server on each store, slow enough for a test to act in the middle of a reply."""
     return await start_server(delay=0.001, **each_store)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty Hugging Face Hub on loopback, which the real client talks to."""
+    with Hub() as hub:
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,10 @@
 """Downloads from a Hub on loopback, through the real client."""
 
 import shutil
-import threading
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
-from tests.support.hub import Hub
 from tests.support.loading import edit_json, load, set_free_memory
 from tests.support.lora import Adapter
 from tests.support.models import save_tiny_model
@@ -25,20 +23,9 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, source):
-    with Hub() as hub:
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        hub.publish(NAME, source)
-        yield hub
-        hub.shutdown()
+def hub(hub, source):
+    hub.publish(NAME, source)
+    return hub
 
 
 def find(name=NAME, **options):

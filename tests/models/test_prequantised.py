@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.loading import assert_same_scores, edit_json
-from tests.support.models import open_runner, save_tiny_model
+from tests.support.models import logits_of, open_runner, save_tiny_model
 from tests.support.prequantised import Quantiser, quantise_checkpoint, save_tensors, save_tiny_quantised
 from tests.support.seq2seq import save_tiny_seq2seq
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.quantised import QuantisedMatrix
+from warmchat.runners.probe import relative_errors
 from warmchat.runners.selection import check_memory
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
@@ -70,6 +71,15 @@ def test_a_float_precision_runs_the_dequantised_weights(tmp_path, scheme):
     model, runner = save_tiny_quantised(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path, "float32", 1)
     assert runner.name == "packed"
     assert_same_scores(runner, model)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_by_default_it_runs_on_the_fused_runner(tmp_path, scheme):
+    model, runner, tokens = save_tiny_quantised(tmp_path, "qwen2", **scheme), open_runner(tmp_path), list(range(10, 60))
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0].numpy()
+    assert (runner.name, runner.precision) == ("fused", Checkpoint("tiny", tmp_path).quantisation)
+    assert relative_errors(logits_of(runner, tokens), expected).mean() < 0.05
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -1,16 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.support.models import open_runner, save_tiny_model
+from tests.support.models import logits_of, open_runner, save_tiny_model
 from warmchat.errors import StartupError
 from warmchat.runners.cpu import runner as fused
 from warmchat.runners.hf import paged_attention
-from warmchat.runners.interface import Segment
-
-
-def logits_of(runner):
-    runner.open_cache(1 << 20)
-    return runner.submit([Segment([5, 6, 7], 0, [0])]).collect()
 
 
 @pytest.mark.parametrize(
@@ -58,4 +52,4 @@ def test_half_precisions_run_packed_with_half_the_cache(tmp_path, precision):
     save_tiny_model(tmp_path, "llama")
     half, full = open_runner(tmp_path, precision), open_runner(tmp_path, "float32")
     assert (half.name, 2 * half.token_bytes) == ("packed", full.token_bytes)
-    np.testing.assert_allclose(logits_of(half), logits_of(full), atol=0.15)
+    np.testing.assert_allclose(logits_of(half, [5, 6, 7])[-1], logits_of(full, [5, 6, 7])[-1], atol=0.15)

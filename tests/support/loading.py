@@ -8,8 +8,13 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY
+from warmchat.models.locate import find_checkpoint
 from warmchat.serving.loading import load_model
 from warmchat.settings import Settings
+
+
+def find(name, **options):
+    return find_checkpoint(str(name), lambda *_: None, **options)
 
 
 def load(model, cache_dir, **changes):

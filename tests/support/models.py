@@ -7,8 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tokenizers import byte_level, for_transformers
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.locate import find_checkpoint
 from warmchat.models.memory_check import AS_STORED, LoadPlan
 from warmchat.runners.cpu.loading import load_fused_runner
+from warmchat.runners.interface import Segment
 from warmchat.runners.selection import choose_runner
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,6 +83,7 @@ ARCHITECTURES = FAMILIES | {
     "gpt2": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
+    "starcoder2": {},
 }
 
 
@@ -103,15 +106,23 @@ def save_tiny_model(folder, architecture, **changes):
     return model
 
 
-def open_runner(folder, precision="auto", threads=2, device="cpu"):
+def open_runner(path, precision="auto", threads=2, device="cpu"):
+    """`path` is a folder or a GGUF file."""
+    checkpoint = Checkpoint(path.name, path) if path.is_dir() else find_checkpoint(str(path), lambda *_: None)
     return choose_runner(
-        Checkpoint(folder.name, folder),
+        checkpoint,
         device=device,
         precision=precision,
         threads=threads,
-        cache_dir=folder / "cache",
+        cache_dir=checkpoint.folder / "cache",
         progress=lambda *_: None,
     )
+
+
+def logits_of(runner, tokens):
+    """A row for each token, from one step of a paged runner."""
+    runner.open_cache(256 * runner.token_bytes)
+    return runner.submit([Segment(tokens, 0, range(8), len(tokens), runner.rope_variant(len(tokens)))]).collect()
 
 
 def open_as_stored(checkpoint, threads=2):
