@@ -11,7 +11,7 @@ from tests.support.loading import edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
 from tests.support.prequantised import save_tiny_quantised
 from warmchat.errors import StartupError, Unsuitable
-from warmchat.models import memory
+from warmchat.models import gptq, memory
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.locate import find_checkpoint
 from warmchat.models.memory import free_host_memory
@@ -84,9 +84,12 @@ def test_the_estimate_is_what_transformers_holds(tmp_path, architecture):
     assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == sum(each.nbytes for each in model.parameters())
 
 
-def test_the_estimate_for_gptq_is_close_to_its_stored_size(tmp_path):
-    save_tiny_quantised(tmp_path)
+def test_gptq_counts_as_floats_unless_the_extra_can_keep_it_at_its_stored_size(tmp_path, monkeypatch):
+    floats = sum(each.nbytes for each in save_tiny_quantised(tmp_path).parameters())
     stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
+    monkeypatch.setattr(gptq, "_is_extra_installed", lambda: False)
+    assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == floats
+    monkeypatch.setattr(gptq, "_is_extra_installed", lambda: True)
     assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == pytest.approx(stored, rel=0.03)
 
 
@@ -119,8 +122,9 @@ def big(tmp_path):
     ("precision", "free", "words"),
     [
         ("float32", 10, "needs 32.9GB at float32, and 10.0GB is free; it would fit with --precision int8, in 7.9GB"),
-        ("auto", 4, "needs 7.9GB at int8, and 4.0GB is free; about 4.1B parameters would fit at int8, .* has 8.0B"),
-        ("bfloat16", 4, "needs 16.5GB at bfloat16, and 4.0GB is free; about 4.1B parameters would fit at int8"),
+        ("auto", 4, "needs 4.7GB at int4, and 4.0GB is free; about 6.9B parameters would fit at int4, .* has 8.0B"),
+        ("bfloat16", 4, "needs 16.5GB at bfloat16, and 4.0GB is free; about 6.9B parameters would fit at int4"),
+        ("int8", 6, "needs 7.9GB at int8, and 6.0GB is free; it would fit with --precision int4, in 4.7GB"),
     ],
 )
 def test_the_refusal_says_what_is_needed_what_is_free_and_what_would_fit(big, monkeypatch, precision, free, words):

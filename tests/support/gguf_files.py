@@ -43,7 +43,8 @@ def tokenizer_metadata(tokenizer):
     fields = {"tokens": tokens, "bos_token_id": 1, "eos_token_id": 3}
     if model["byte_fallback"]:
         types = [TokenType.BYTE if text.startswith("<0x") else kind for text, kind in zip(tokens, types, strict=True)]
-        fields |= {"model": "llama", "scores": [-float(token) for token in range(len(tokens))], "unknown_token_id": 0}
+        ranks = {"".join(merge): rank for rank, merge in enumerate(model["merges"])}
+        fields |= {"model": "llama", "scores": [-float(ranks.get(text, 0)) for text in tokens], "unknown_token_id": 0}
     else:
         fields |= {"model": "gpt2", "pre": "gpt-2", "merges": [" ".join(merge) for merge in model["merges"]]}
     fields["token_type"] = list(map(int, types))

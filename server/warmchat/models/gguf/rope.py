@@ -8,6 +8,7 @@ import numpy as np
 from warmchat.models.gguf.file import GgufFile
 
 DEFAULT_THETA = 10000.0
+ROUNDING = 1e-4  # more than float32 factors can be off by
 LLAMA3_FACTORS = "rope_freqs.weight"
 LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
 ROPE_TENSORS = (LLAMA3_FACTORS, LONG_FACTORS, SHORT_FACTORS)
@@ -82,10 +83,10 @@ def _llama3(file: GgufFile, theta: float) -> dict[str, Any]:
         return {}
     cycles = theta ** -(np.arange(len(divisors)) / len(divisors)) / (2 * math.pi)
     kept = (factor / divisors - 1) / (factor - 1)
-    blended = (kept > 0) & (kept < 1)
+    blended = (kept > ROUNDING) & (kept < 1 - ROUNDING)
     if blended.sum() >= 2:
         slope, intercept = np.polyfit(cycles[blended], kept[blended], 1).tolist()
-        if intercept < 0 and np.allclose(kept, np.clip(slope * cycles + intercept, 0, 1), atol=1e-4):
+        if intercept < 0 and np.allclose(kept, np.clip(slope * cycles + intercept, 0, 1), atol=ROUNDING):
             return {
                 "rope_type": "llama3",
                 "factor": factor,
