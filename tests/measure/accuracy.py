@@ -1,10 +1,13 @@
-"""Mean KL of the default precision from float32: `python -m tests.measure.accuracy QUESTIONS.jsonl [MODEL]`.
+"""Mean KL from float32: `python -m tests.measure.accuracy QUESTIONS.jsonl [MODEL [CANDIDATE ...]]`.
 
 Each line has `turns`, a list of user messages. The model answers them, and every position of the conversation counts.
+A candidate is a precision, or a GGUF file of the same model. The default is `int8`.
 """
 
 import json
 import sys
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -19,6 +22,11 @@ from warmchat.settings import DEFAULT_MODEL, Settings
 REPLY_TOKENS = 64
 
 
+def open_candidate(model, candidate):
+    choice = {"model": candidate} if candidate.endswith(".gguf") else {"model": model, "precision": candidate}
+    return closing(load_model(Settings(device="cpu", **choice), lambda *_: None).runner)
+
+
 def converse(driver, tokenizer, turns):
     history = []
     for turn in turns:
@@ -28,6 +36,21 @@ def converse(driver, tokenizer, turns):
         reply = reply[: reply.index(tokenizer.eos_token_id)] if tokenizer.eos_token_id in reply else reply
         history.append({"role": "assistant", "content": tokenizer.decode(reply)})
     return tokenizer.apply_chat_template(history)["input_ids"]
+
+
+def write_conversations(path, model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    with open_candidate(model, "int8") as runner:
+        driver = Driver(runner, 8192)
+        return [converse(driver, tokenizer, json.loads(line)["turns"]) for line in Path(path).read_text().splitlines()]
+
+
+@torch.no_grad()
+def save_references(model, conversations, folder):
+    """They wait on disk, so that only one model is in memory at a time."""
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for index, tokens in enumerate(conversations):
+        torch.save(reference(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1), folder / str(index))
 
 
 def all_logits(driver, tokens):
@@ -40,24 +63,27 @@ def all_logits(driver, tokens):
     return torch.cat([torch.from_numpy(row) for row in rows])
 
 
-@torch.no_grad()
-def main(path, model=DEFAULT_MODEL):
-    settings = Settings(device="cpu", model=model)
-    driver = Driver(load_model(settings, lambda *_: None).runner, 8192)
-    tokenizer = AutoTokenizer.from_pretrained(settings.model)
-    reference = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
+def compare(model, candidate, conversations, folder):
     divergences, agreements = [], []
-    for line in Path(path).read_text().splitlines():
-        tokens = converse(driver, tokenizer, json.loads(line)["turns"])
-        ours = all_logits(driver, tokens).log_softmax(-1)
-        exact = reference(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
-        divergences.append((exact.exp() * (exact - ours)).sum(-1))
-        agreements.append(exact.argmax(-1) == ours.argmax(-1))
+    with open_candidate(model, candidate) as runner:
+        driver = Driver(runner, 8192)
+        for index, tokens in enumerate(conversations):
+            ours, exact = all_logits(driver, tokens).log_softmax(-1), torch.load(folder / str(index))
+            divergences.append((exact.exp() * (exact - ours)).sum(-1))
+            agreements.append(exact.argmax(-1) == ours.argmax(-1))
     divergence, agreement = torch.cat(divergences), torch.cat(agreements).float()
     print(
-        f"{len(divergence)} positions: mean KL {divergence.mean():.5f}, 99th percentile {divergence.quantile(0.99):.4f}"
+        f"{candidate}, {len(divergence)} positions: mean KL {divergence.mean():.5f}, "
+        f"99th percentile {divergence.quantile(0.99):.4f}, same top token at {agreement.mean():.1%}"
     )
-    print(f"same top token at {agreement.mean():.1%}")
+
+
+def main(path, model=DEFAULT_MODEL, *candidates):
+    conversations = write_conversations(path, model)
+    with tempfile.TemporaryDirectory() as name:
+        save_references(model, conversations, Path(name))
+        for candidate in candidates or ["int8"]:
+            compare(model, candidate, conversations, Path(name))
 
 
 if __name__ == "__main__":

@@ -48,13 +48,15 @@ FAMILIES = {
     "gemma3_text": (
         "gemma3",
         {"config": GEMMA,
-         "metadata": WINDOW | {"attention.sliding_window_pattern": 2, "rope.freq_base": 1e6, "rope.scaling.factor": 8.0}},
+         "metadata": WINDOW | {"attention.sliding_window_pattern": 2, "rope.freq_base": 1e6,
+                               "rope.scaling.factor": 8.0}},
     ),
     "phi3": ("phi3", {"metadata": {"attention.sliding_window": 20}}),
     "phi3 with LongRoPE": (
         "phi3",
         {"metadata": {"rope.scaling.original_context_length": 32, "rope.scaling.attn_factor": 2**0.5},
-         "tensors": {f"rope_factors_{each}.weight": np.float32(LONG_ROPE[f"{each}_factor"]) for each in ("long", "short")}},
+         "tensors": {f"rope_factors_{each}.weight": np.float32(LONG_ROPE[f"{each}_factor"])
+                     for each in ("long", "short")}},
     ),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo2", {"metadata": WINDOW | YARN_KEYS | {"attention.sliding_window_pattern": [True, False]}}),

@@ -44,9 +44,9 @@ def test_a_tag_chooses_among_a_folders_files(folder):
     for tag in ("f16", "BF16", "Q4_K_S", "tiny-Q4_K_M.gguf"):
         assert find(f"{folder}:{tag}").file.paths[0].name.lower().count(f"-{tag.lower().removeprefix('tiny-')}") == 1
     assert len(find(f"{folder}:Q8_0").file.paths) == 2
-    with pytest.raises(StartupError, match="several GGUF files: add :TAG .*'BF16', 'F16', 'Q4_K_M', 'Q4_K_S'$"):
+    with pytest.raises(StartupError, match=r"several GGUF files: add :TAG .*'BF16', 'F16', 'Q4_K_M', 'Q4_K_S'$"):
         find(folder)
-    with pytest.raises(StartupError, match="no GGUF file for 'Q4_K': it has .*'Q4_K_M'"):
+    with pytest.raises(StartupError, match=r"no GGUF file for 'Q4_K': it has .*'Q4_K_M'"):
         find(f"{folder}:Q4_K")
 
 
@@ -69,7 +69,7 @@ def test_only_the_chosen_file_is_downloaded_and_only_once(hub, folder, tmp_path,
 def test_a_file_larger_than_memory_is_not_downloaded(hub, folder, tmp_path, monkeypatch):
     hub.publish(REPOSITORY, folder)
     set_free_memory(monkeypatch, 100_000)
-    with pytest.raises(StartupError, match="does not fit in memory: its weights are .* choose a smaller quantisation"):
+    with pytest.raises(StartupError, match=r"does not fit in memory: its weights are .* choose a smaller quantisation"):
         load(f"{REPOSITORY}:Q4_K_M", tmp_path / "cache")
     assert hub.downloads == []
 

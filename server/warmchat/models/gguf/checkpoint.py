@@ -94,7 +94,7 @@ class GgufCheckpoint(Checkpoint):
     def generation_config(self) -> dict[str, Any]:
         """The end tokens and sampling defaults, under the names that generation_config.json has for them."""
         with _reading(f"the tokenizer of {self.name}"):
-            settings = {"eos_token_id": sorted(read_token_table(self.file).end_tokens())}
+            settings: dict[str, Any] = {"eos_token_id": sorted(read_token_table(self.file).end_tokens())}
         for key, name in SAMPLING_KEYS.items():
             if isinstance(value := self.file.metadata.get(f"general.sampling.{key}"), int | float):
                 settings[name] = value

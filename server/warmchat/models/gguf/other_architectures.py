@@ -87,9 +87,8 @@ class ConvertedWeights:
         if converter := next((each for each in self._converters if pattern in each.source_patterns), None):
             for operation in converter.operations:
                 values = operation.convert(values, source_patterns=converter.source_patterns, target_patterns=[name])
-        tensor: torch.Tensor
         (tensor,) = values.values()
-        return tensor
+        return torch.as_tensor(tensor)
 
     def stored(self, name: str) -> torch.Tensor:
         return self.tensor(name)
@@ -100,7 +99,8 @@ class ProcessedWeights:
 
     def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
         self._file, self._config, self._skeleton = file, config, skeleton
-        self._processor = TENSOR_PROCESSORS.get(file.architecture, TensorProcessor)(config.to_dict())
+        processor_class: Any = TENSOR_PROCESSORS.get(file.architecture, TensorProcessor)
+        self._processor = processor_class(config.to_dict())
 
     @cached_property
     def _names(self) -> dict[str, str]:

@@ -32,7 +32,7 @@ class GgufTokenizer(TokenizersBackend):
 
     def __init__(self, backend: Tokenizer, **settings: Any) -> None:
         self._tokenizer = backend
-        super().__init__(**settings)
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
 
 
 def build_tokenizer(file: GgufFile) -> GgufTokenizer:

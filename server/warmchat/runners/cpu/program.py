@@ -112,7 +112,8 @@ class _Builder:
         self, make_input: Fields, modules: list[str], outputs: int, fields: Fields, cut: int = 0
     ) -> list[Fields]:
         """Add these modules' MATMULs, and return them. `make_input` runs again whenever the input's form changes."""
-        inputs, first_output, last_form, matmuls = int(make_input["inputs"]), 0, {}, []
+        inputs, first_output, matmuls = int(make_input["inputs"]), 0, []
+        last_form: dict[str, int] = {}
         weights, biases = ([f"{module}.{part}" for module in modules] for part in ("weight", "bias"))
         bias = self._packer.add_vector(biases, outputs) if self._packer.has(biases[0]) else None
         for matrix in self._packer.add_matrices(weights, outputs, inputs, cut):
