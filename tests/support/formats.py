@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.quantised import QuantisedMatrix, rotate
 from warmchat.models.weight_format import INT8, WeightFormat, float_format
 
 LEVELS = (0, 20, 45, 63, 79, 93, 106, 118, 128, 141, 153, 166, 181, 197, 217, 255)
@@ -22,7 +22,6 @@ FORMATS = {
     "6 bits with signed steps": WeightFormat(6, 16, 256, zero=32, has_scale_steps=True),
     "levels with steps": WeightFormat(4, 32, 256, zero=128, levels=LEVELS, has_scale_steps=True),
     "4 bits with zero points": WeightFormat(4, 128, 128, has_offsets=True, has_offset_steps=True),
-    "8 bits with zero points": WeightFormat(8, 64, 64, has_offsets=True, has_offset_steps=True),
     **{name: float_format(name) for name in ("float16", "bfloat16", "float32")},
 }
 
@@ -50,6 +49,28 @@ def random_matrix(format, outputs, inputs, seed=0):
 
 def as_floats(matrix):
     return matrix.dequantise() if isinstance(matrix, QuantisedMatrix) else matrix.float()
+
+
+def round_activations(matrix, values):
+    """What the kernels make of a matrix's inputs, [token, input], in plain torch."""
+    if not isinstance(matrix, QuantisedMatrix):
+        return values
+    turn = rotate if matrix.format.rotated else torch.clone  # the rotation is its own inverse
+    order = torch.arange(values.shape[1]) if matrix.input_order is None else torch.from_numpy(matrix.input_order)
+    blocks = turn(values[:, order]).unflatten(1, (-1, matrix.format.block))
+    scales = (blocks.abs().amax(-1, keepdim=True) + 1e-20) / 127  # the padding token is all zeros
+    return turn(((blocks / scales).round() * scales).flatten(1))[:, order.argsort()]
+
+
+@torch.no_grad()
+def simulate(model, read_matrix):
+    """Change a transformers model to compute as the kernels should, which shows how much error a format must cause."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            matrix = read_matrix(f"{name}.weight")
+            module.weight = torch.nn.Parameter(as_floats(matrix))
+            module.register_forward_pre_hook(lambda _, args, matrix=matrix: round_activations(matrix, args[0][0])[None])
+    return model
 
 
 @dataclass(frozen=True)

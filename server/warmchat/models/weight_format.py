@@ -21,6 +21,10 @@ class WeightFormat:
     rotated: bool = False  # the weights were rotated before quantising, so the activations must be rotated too
     float_type: str | None = None  # torch's name for the type of weights that are not quantised; see `float_format`
 
+    def __post_init__(self) -> None:
+        if (self.bits == 8 or self.levels) and (self.zero != 128 or self.has_offsets):
+            raise ValueError("levels that fill a byte must have a zero of 128, which Arm's signed product relies on")
+
     @property
     def groups(self) -> int:
         """In one block."""

@@ -9,10 +9,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from tests.support.formats import FORMATS, RandomlyQuantised
+from tests.support.formats import FORMATS, RandomlyQuantised, simulate
 from tests.support.models import FAMILIES, VOCABULARY, open_as_stored, open_runner, open_unquantised, save_tiny_model
 from tests.support.servers import REPOSITORY
+from warmchat.models.int8 import quantise_int8
 from warmchat.models.reference import reference_logits
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.interface import Segment
@@ -35,6 +37,17 @@ def prefill(runner, sizes, pages=range(PAGES)):
 def in_large_chunks(runner):
     runner.open_cache(4096 * runner.token_bytes)
     return prefill(runner, iter(lambda: 256, None))
+
+
+@torch.no_grad()
+def torch_logits(model):
+    return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+def assert_only_rounding_differs(logits, simulated, exact):
+    ours, unavoidable = relative_errors(logits, exact), relative_errors(simulated, exact)
+    assert ours.mean() == pytest.approx(unavoidable.mean(), rel=0.1)
+    assert ours.max() < 2 * unavoidable.max()
 
 
 def open_random(folder, formats, has_input_orders=False, architecture="llama biased"):
@@ -67,10 +80,11 @@ def fused(request, tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_long_prompt_is_close_to_transformers_at_every_position(tmp_path, family):
-    with torch.no_grad():
-        expected = save_tiny_model(tmp_path, family)(torch.tensor([TOKENS])).logits[0].numpy()
+    expected = torch_logits(model := save_tiny_model(tmp_path, family))
     assert relative_errors(in_large_chunks(open_unquantised(tmp_path)), expected).max() < 0.005
-    assert relative_errors(in_large_chunks(open_runner(tmp_path, "int8")), expected).mean() < 0.05
+    weights = model.state_dict()
+    simulated = torch_logits(simulate(model, lambda name: quantise_int8(weights[name])))
+    assert_only_rounding_differs(in_large_chunks(open_runner(tmp_path, "int8")), simulated, expected)
 
 
 @pytest.mark.parametrize("has_input_orders", [False, True])
@@ -78,7 +92,8 @@ def test_a_long_prompt_is_close_to_transformers_at_every_position(tmp_path, fami
 def test_each_matrix_can_have_a_format_and_an_input_order_of_its_own(tmp_path, architecture, has_input_orders):
     checkpoint, reopen = open_random(tmp_path, FORMATS.values(), has_input_orders, architecture)
     expected = reference_logits(checkpoint.config, checkpoint.tensor, TOKENS, range(LENGTH))
-    assert relative_errors(in_large_chunks(reopen()), expected).max() < 0.05
+    simulated = torch_logits(simulate(AutoModelForCausalLM.from_pretrained(tmp_path), checkpoint.stored))
+    assert_only_rounding_differs(in_large_chunks(reopen()), simulated, expected)
 
 
 def test_chunking_and_page_placement_change_nothing(fused):

@@ -33,6 +33,8 @@ OMITTED_SETTINGS = {
     },
     "qwen3moe": {"expert_feed_forward_length": "moe_intermediate_size"},
 }
+# transformers lists gpt-oss, but misreads its RoPE settings and expects other names for its experts than files have.
+MISREAD = ("gpt-oss",)
 
 
 def transformers_reads(architecture: str) -> bool:
@@ -40,7 +42,8 @@ def transformers_reads(architecture: str) -> bool:
         return name.replace("_", "").replace("-", "")  # llama.cpp's qwen2moe is transformers' qwen2_moe
 
     older = set(GGUF_SUPPORTED_ARCHITECTURES) - {"general", "tokenizer"}
-    return architecture in GGUF_CONFIG_ARCHS or letters(architecture) in map(letters, older)
+    is_listed = architecture in GGUF_CONFIG_ARCHS or letters(architecture) in map(letters, older)
+    return is_listed and architecture not in MISREAD
 
 
 def config_fields(file: GgufFile) -> dict[str, Any]:
