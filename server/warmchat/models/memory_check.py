@@ -50,8 +50,8 @@ def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     if is_tied and checkpoint.lora and checkpoint.lora.unties_head:
         parameters, is_tied = parameters + skeleton.size(skeleton.head), False
     if precision in FUSED_PRECISIONS:
-        mapped = 0 if is_tied else skeleton.size(skeleton.embedding)  # from disk, but a tied head is still held
-        return int(max((parameters - mapped) * width, packing))
+        on_disk = 0 if is_tied else skeleton.size(skeleton.embedding)  # a tied head is still held
+        return int(max((parameters - on_disk) * width, packing))
     if not can_stay_quantised(checkpoint):
         return int(parameters * width)
     quantisation = checkpoint.config.quantization_config

@@ -12,7 +12,7 @@ from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import ADAPTER_WEIGHTS
 from warmchat.models.locate import find_checkpoint
-from warmchat.models.memory import format_size, free_memory
+from warmchat.models.memory import format_size, free_memory, release_freed_memory
 from warmchat.models.progress import Progress
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
@@ -194,6 +194,7 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
         checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels
     )
     progress("Warming up", 0, 0)
+    release_freed_memory()  # before the caches are sized from what is free
     multimodal = MultimodalInputs(image_encoder, soft_prompts)
     model = assemble(
         settings,

@@ -29,6 +29,7 @@ from warmchat.models.spec import ModelSpec
 from warmchat.models.weight_format import WeightFormat
 from warmchat.runners import probe
 from warmchat.runners.cpu import packing, panels, program, quantising
+from warmchat.runners.cpu.embeddings import EmbeddingTable
 from warmchat.runners.cpu.kernels import operations, target
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
 from warmchat.runners.cpu.kernels.tiles import layout
@@ -53,7 +54,7 @@ class PackedModel:
     weights: NDArray[np.uint8]
     input_orders: Ints
     vectors: Floats
-    embeddings: NDArray[np.float16]  # mapped from disk, as a chat touches few of its rows
+    embeddings: EmbeddingTable
     expected_logits: Floats  # transformers' own, for the start-up check
 
 
@@ -98,7 +99,7 @@ def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None
         return None
     if not _is_whole(folder, weights):
         return None
-    embeddings = np.asarray(np.load(folder / EMBEDDINGS, mmap_mode="r"))
+    embeddings = EmbeddingTable(folder / EMBEDDINGS)
     table, orders, vectors, expected = (
         np.load(folder / each) for each in (OPERATIONS, INPUT_ORDERS, VECTORS, EXPECTED)
     )

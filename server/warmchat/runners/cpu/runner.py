@@ -92,7 +92,7 @@ class FusedRunner:
         )
 
     def _embed(self, flat: FlatBatch) -> Floats:
-        hidden = self._packed.embeddings[flat.tokens].astype(np.float32)
+        hidden = self._packed.embeddings.rows(flat.tokens)
         hidden *= self._spec.embedding_scale
         for index, embedding in flat.embeddings.items():
             hidden[index] = embedding
