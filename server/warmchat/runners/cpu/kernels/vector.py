@@ -48,8 +48,9 @@ def emit_store(builder: Any, base: Any, offset: Any, value: Any) -> None:
 
 
 def emit_prefetch(builder: Any, base: Any, offset: Any) -> None:
-    read, nearest_cache, data = I32(0), I32(3), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, nearest_cache, data)
+    """Into the L2 cache, which can wait for more lines at once than L1 can."""
+    read, level_2, data = I32(0), I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, level_2, data)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:

@@ -51,10 +51,6 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def multiply_add(self, a: Value, b: Value, addend: Value) -> Value:
         return call(self, f"llvm.fma.v{a.type.count}f32", a.type, a, b, addend)
 
-    def prefetch(self, address: Value) -> None:
-        read, nearest_cache, data = I32(0), I32(3), I32(1)
-        call(self, "llvm.prefetch.p0", ir.VoidType(), address, read, nearest_cache, data)
-
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
         """Gives the index. A loop of one turn is left out."""

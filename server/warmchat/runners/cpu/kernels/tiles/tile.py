@@ -9,6 +9,7 @@ from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64
 from warmchat.runners.cpu.kernels.tiles.dot import DotProducts
 from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.layout import RUN_INPUTS, RUN_VECTORS, BlockLayout, bit_fields
+from warmchat.runners.cpu.kernels.vector import emit_prefetch
 
 SIDES = (0, 1)  # the two vectors of a panel
 CACHE_LINE = 64
@@ -59,7 +60,7 @@ class _Tile:
 
     def prefetch(self, start: Value, size: int) -> None:
         for offset in range(0, size, CACHE_LINE):
-            self.builder.prefetch(self.builder.at(self.builder.at(start, self._ahead), offset))
+            emit_prefetch(self.builder, self.builder.at(start, self._ahead), offset)
 
 
 class _FloatTile(_Tile):
