@@ -149,7 +149,7 @@ async def test_smolvlm_names_what_it_sees_on_the_fused_runner(start):
     server = await start(model="HuggingFaceTB/SmolVLM-256M-Instruct", precision="auto", context=512)
     assert server.backend.services.generator.model.runner.name == "fused"
     image = Image.new("RGBA", (300, 200))
-    ImageDraw.SampleRequest(image).ellipse((90, 40, 210, 160), fill="red")
+    ImageDraw.Draw(image).ellipse((90, 40, 210, 160), fill="red")
     wire = await Wire.open(server)
     reply = await wire.turn([part(image), text("What shape and colour is this?")], options={"temperature": 0})
     assert {"red", "circle"} <= set(reply["content"].replace(".", " ").split())

@@ -13,7 +13,7 @@ from warmchat.prompt.multimodal import images as images_module
 from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.runners.hf.vision import Vision
 from warmchat.runners.interface import Segment
-from warmchat.runners.probe import TOLERANCE, relative_errors
+from warmchat.runners.probe import QUANTISED_TOLERANCE, TOLERANCE, relative_errors
 
 
 def open_encoder(folder, processor, precision="float32"):
@@ -54,14 +54,14 @@ def test_text_and_rows_are_the_processors_at_the_smallest_size_that_loses_nothin
 
 
 @pytest.mark.parametrize(
-    ("family", "tied", "precision", "name"),
+    ("family", "tied", "precision", "name", "limit"),
     [
-        ("idefics3", True, "auto", "fused"),
-        ("smolvlm", False, "float32", "packed"),
-        ("smolvlm", True, "float32", "packed"),
+        ("idefics3", True, "auto", "fused", QUANTISED_TOLERANCE),
+        ("smolvlm", False, "float32", "packed", TOLERANCE["float32"]),
+        ("smolvlm", True, "float32", "packed", TOLERANCE["float32"]),
     ],
 )
-def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, tied, precision, name):
+def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, tied, precision, name, limit):
     model, processor = save_tiny_vision_model(tmp_path, family, tie_word_embeddings=tied)
     runner, image = open_runner(tmp_path, precision, threads=1), noise(30, 30)
     assert runner.name == name
@@ -73,7 +73,7 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
     runner.open_cache(1 << 20)
     logits = runner.submit([Segment(tokens, 0, [0], logits=len(tokens), embeddings=embeddings)]).collect()
     with torch.no_grad():
-        assert np.median(relative_errors(logits, model(**inputs).logits[0].numpy())) < TOLERANCE[runner.precision]
+        assert np.median(relative_errors(logits, model(**inputs).logits[0].numpy())) < limit
     runner.close()
     encoder.close()
 
