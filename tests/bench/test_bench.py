@@ -1,4 +1,5 @@
 import json
+import math
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +19,8 @@ class Completions(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append(request)
+        if len(self.server.requests) > self.server.answers:
+            return
         self.send_response(200)
         self.end_headers()
         chunks = [
@@ -32,7 +35,7 @@ class Completions(BaseHTTPRequestHandler):
 @pytest.fixture
 def peer():
     with ThreadingHTTPServer(("127.0.0.1", 0), Completions) as server:
-        server.requests = []
+        server.requests, server.answers = [], math.inf
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -92,6 +95,17 @@ async def test_a_peer_that_is_down_is_named(start_server):
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(BenchError, match=f"the peer at {url} failed"):
         await run.run_bench((await start_server()).url, None, [url], None, ["short"], 1, Setup(100, 4), None)
+
+
+async def test_a_peer_that_dies_leaves_what_was_measured(start_server, peer, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(run, "REST_SECONDS", 0)
+    peer.answers = 3  # its warm-up and two rounds
+    server, url = await start_server(delay=0.001), f"http://127.0.0.1:{peer.server_port}"
+    with pytest.raises(BenchError, match=f"the peer at {url} failed"):
+        await run.run_bench(server.url, None, [url], None, ["short"], 5, Setup(100, 20), tmp_path / "out.json")
+    (measure,) = json.loads((tmp_path / "out.json").read_text())["measures"]
+    assert [len(result["rounds"]) for result in measure["servers"].values()] == [3, 2]
+    assert "decode, short chat" in capsys.readouterr().out
 
 
 def test_a_ratio_above_one_means_that_warmchat_is_faster():

@@ -4,14 +4,16 @@ import asyncio
 import json
 import random
 import secrets
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 from rich.console import Console
 
 from warmchat.bench import keeping_warm, reading_ahead, report, speculating, texts
-from warmchat.bench.samples import Scenario, Setup
+from warmchat.bench.samples import Sample, Scenario, Setup
 from warmchat.bench.scenarios import busy, calibrate, long, many, short
 from warmchat.bench.targets import BenchError, Native, Peer, Target
 
@@ -41,8 +43,10 @@ def _prompts(path: Path) -> tuple[str, ...]:
     return prompts
 
 
-async def _measure(targets: list[Target], names: list[str], rounds: int, setup: Setup, log: Console) -> report.Samples:
-    samples: report.Samples = {}
+async def _measure(
+    targets: list[Target], names: list[str], rounds: int, setup: Setup
+) -> AsyncIterator[tuple[Target, Sample]]:
+    log = Console(stderr=True)
     run = secrets.token_hex(8)
     for target in targets:
         await short(target, random.Random(run), replace(setup, reply=4))  # warms it up
@@ -55,8 +59,16 @@ async def _measure(targets: list[Target], names: list[str], rounds: int, setup: 
                 # Two ways into one server share its cache, so they must not be given the same text.
                 own = isinstance(target, Peer) and target.is_ours
                 for sample in await SCENARIOS[name](target, random.Random(f"{run} {name} {number} {own}"), setup):
-                    samples.setdefault(sample.measure, {}).setdefault(target.name, []).append(sample)
-    return samples
+                    yield target, sample
+
+
+def _report(samples: report.Samples, server: dict[str, Any], json_path: Path | None) -> None:
+    measures = report.summarise(samples)
+    console = Console()
+    console.width = console.width if console.is_terminal else 140
+    console.print(report.table(measures))
+    if json_path:
+        json_path.write_text(json.dumps({"format": 1, "server": server, "measures": measures}, indent=1) + "\n")
 
 
 async def run_bench(
@@ -83,9 +95,10 @@ async def run_bench(
         targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http, ours) for peer in peers)]
         names = scenarios or USUAL
         setup = await calibrate(ours, replace(setup, cache_tokens=server["cache_tokens"]))
-        measures = report.summarise(await _measure(targets, names, rounds, setup, Console(stderr=True)))
-    console = Console()
-    console.width = console.width if console.is_terminal else 140
-    console.print(report.table(measures))
-    if json_path:
-        json_path.write_text(json.dumps({"format": 1, "server": server, "measures": measures}, indent=1) + "\n")
+        samples: report.Samples = {}
+        try:
+            async for target, sample in _measure(targets, names, rounds, setup):
+                samples.setdefault(sample.measure, {}).setdefault(target.name, []).append(sample)
+        finally:
+            if samples:  # a run can take an hour, so one that fails or is interrupted still reports what it has
+                _report(samples, server, json_path)
