@@ -16,20 +16,29 @@ from warmchat.sessions import read_ahead
 
 
 class Completions(BaseHTTPRequestHandler):
+    """Offers to keep a connection alive, and then drops its second request, as a server's idle timeout can."""
+
+    protocol_version = "HTTP/1.1"
+    has_answered = False
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.requests.append(request)
-        if len(self.server.requests) > self.server.answers:
+        if self.has_answered or len(self.server.requests) > self.server.answers:
+            self.close_connection = True
             return
-        self.send_response(200)
-        self.end_headers()
+        self.has_answered = True
         chunks = [
             {"choices": [{"delta": delta}]} for delta in ({"role": "assistant"}, {"content": "a"}, {"content": "b"})
         ]
-        for chunk in [*chunks, {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2}}]:
-            self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        chunks.append({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2}})
+        events = [f"data: {data}\n\n".encode() for data in [*map(json.dumps, chunks), "[DONE]"]]
+        self.send_response(200)
+        self.send_header("content-length", sum(map(len, events)))
+        self.end_headers()
+        for event in events:
+            self.wfile.write(event)
             time.sleep(0.002)
-        self.wfile.write(b"data: [DONE]\n\n")
 
 
 @pytest.fixture

@@ -89,7 +89,9 @@ async def run_bench(
         raise BenchError(f"--scenario: expected one of {', '.join(SCENARIOS)}, got {min(unknown)!r}")
     if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
         raise BenchError(f"--json: cannot write {json_path}")
-    async with httpx.AsyncClient(timeout=TIMEOUT_SECONDS, trust_env=False) as http:
+    # A peer may close an idle connection just as the next request is sent on it, so none is used twice.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    async with httpx.AsyncClient(timeout=TIMEOUT_SECONDS, limits=limits, trust_env=False) as http:
         ours = Native(url, token, http)
         server = await ours.describe()
         targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http, ours) for peer in peers)]
