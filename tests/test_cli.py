@@ -55,7 +55,7 @@ def test_a_wrong_model_name(tmp_path):
     ("flags", "words"),
     [
         (["--kv-memory", "lots"], "--kv-memory: expected a size"),
-        (["--precision", "int4"], "--precision: Input should be 'auto'"),
+        (["--precision", "int3"], "--precision: Input should be 'auto'"),
         (["--port", "http"], "--port: Input should be a valid integer"),
         (["--allow-origin", "example.com"], "--allow-origin: expected an origin"),
         (["--default-options", '{"temp": 1}'], "did you mean 'temperature'"),
