@@ -11,7 +11,7 @@ from warmchat.runners.cpu.kernels.operations import ABSENT, ADD_TO_RESIDUAL, GEL
 from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
 from warmchat.runners.cpu.kernels.vector import add, load, multiply, splat, store
 
-WEIGHTS_AHEAD = 8192  # bytes between the weights in use and those being fetched
+WEIGHTS_AHEAD = 6144  # bytes between the weights in use and those being fetched
 
 
 @operation()

@@ -44,6 +44,9 @@ PANEL = HOST.instructions.panel  # outputs of one register tile
 MATMUL_ROWS = HOST.instructions.rows
 ATTENTION_ROWS = 12 if LANES == 16 else 6  # as many as leave the sums in registers: AVX-512 has 32 and AVX2 has 16
 
+# AMD's cores stream fastest when they prefetch into L1 (3). On Intel's, L2 (2) can wait for more lines at once.
+PREFETCH_LOCALITY = 3 if HOST.name.startswith("znver") else 2
+
 PAGE = 32  # tokens in a KV page
 BLOCK = 256  # tokens whose softmax is taken together
 

@@ -9,7 +9,7 @@ from numba.core import types
 from numba.extending import models, register_model
 
 from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, call, operation, pointer_to
-from warmchat.runners.cpu.kernels.target import LANES
+from warmchat.runners.cpu.kernels.target import LANES, PREFETCH_LOCALITY
 
 FLOATS = ir.VectorType(F32, LANES)
 HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -48,9 +48,8 @@ def emit_store(builder: Any, base: Any, offset: Any, value: Any) -> None:
 
 
 def emit_prefetch(builder: Any, base: Any, offset: Any) -> None:
-    """Into the L2 cache, which can wait for more lines at once than L1 can."""
-    read, level_2, data = I32(0), I32(2), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, level_2, data)
+    read, locality, data = I32(0), I32(PREFETCH_LOCALITY), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, locality, data)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:

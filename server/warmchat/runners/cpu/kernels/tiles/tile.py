@@ -58,8 +58,10 @@ class _Tile:
     def read_halves(self, base: Value, offset: int) -> Value:
         return self.builder.fpext(self.builder.read(vector(ir.HalfType(), self.lanes), base, offset), self.floats)
 
-    def prefetch(self, start: Value, size: int) -> None:
-        for offset in range(0, size, CACHE_LINE):
+    def prefetch(self, start: Value, size: int, part: int = 0, parts: int = 1) -> None:
+        """One of `parts` equal shares of the cache lines in `size` bytes."""
+        lines = range(0, size, CACHE_LINE)
+        for offset in lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]:
             emit_prefetch(self.builder, self.builder.at(start, self._ahead), offset)
 
 
@@ -138,14 +140,16 @@ class _IntegerTile(_Tile):
         }
         with builder.loop(runs) as run:
             stored = builder.at(codes, run, run_bytes)
-            self.prefetch(stored, run_bytes)
             self._add_run(sums, stored, builder.at(activations, run, RUN_INPUTS * self.layout.activation_bytes))
         return {cell: builder.load(total) for cell, total in sums.items()}
 
     def _add_run(self, sums: dict[Cell, Value], stored: Value, activations: Value) -> None:
         """Add the products of RUN_INPUTS inputs. A quad is the four inputs that share a 32-bit lane."""
         builder, dot = self.builder, self._dot
-        for first in range(0, RUN_INPUTS // 4, dot.terms):
+        firsts = range(0, RUN_INPUTS // 4, dot.terms)
+        for part, first in enumerate(firsts):
+            # A burst of prefetches would fill the queue of misses, and stall the loads that follow it.
+            self.prefetch(stored, self.format.bits * self._bytes.count, part, len(firsts))
             quads = range(first, first + dot.terms)
             codes = [[self._unpack(stored, self.format.bits, 2 * quad + side) for quad in quads] for side in SIDES]
             weights = [[part for each in codes[side] for part in dot.weights(each)] for side in SIDES]
