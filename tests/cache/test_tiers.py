@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.pools import PAGE, Pool
-from warmchat.cache import paged
+from warmchat.cache import pool as tiered_pool
 from warmchat.cache.disk import files
 from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
 from warmchat.cache.prefix import DAY
@@ -178,7 +178,7 @@ def test_pages_with_no_session_expire_first(on_disk, tmp_path, monkeypatch):
     pool.flush()
     later = time.time() + 2 * DAY
     with monkeypatch.context() as patched:
-        patched.setattr(paged.time, "time", lambda: later)
+        patched.setattr(tiered_pool.time, "time", lambda: later)
         pool.cache.poll()
     pool.flush()
     assert {path.parent.name for path in page_files(tmp_path)} == {"s"}

@@ -2,20 +2,20 @@
 
 import pytest
 
-from tests.support.models import FAMILIES, YARN, tiny_config
+from tests.support.models import FAMILIES, HYBRIDS, MIXTURES, YARN, tiny_config
 from warmchat.errors import Unsuitable
 from warmchat.models.families import family_names, model_spec
 
 
 def test_every_family_has_a_tiny_model_in_the_tests():
-    assert set(family_names()) == {name.split()[0] for name in FAMILIES}
+    assert set(family_names()) == {name.split()[0] for name in FAMILIES | MIXTURES | HYBRIDS}
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "without Mamba layers"),
-        ("granitemoehybrid", {"num_local_experts": 2}, "and experts"),
+        ("granitemoehybrid with Mamba", {"time_step_limit": [0.0, 0.1]}, "no limit on its time step"),
+        ("qwen3_5_text", {"hidden_act": "gelu_pytorch_tanh"}, "no gated delta net with the gelu"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "causal attention only"),
         ("ministral3", {"rope_parameters": YARN}, "lacks a field .*llama_4_scaling_beta"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "no dynamic RoPE"),

@@ -29,7 +29,7 @@ def in_attention(change):
 
     def broken(spec):
         first, *others = spec.layers
-        return replace(spec, layers=(replace(first, attention=change(first.attention)), *others))
+        return replace(spec, layers=(replace(first, mixer=change(first.mixer)), *others))
 
     return broken
 

@@ -49,9 +49,9 @@ class Recorder:
 
 
 class Driver:
-    def __init__(self, runner, tokens=4096, proposers=(), token_cost=1.0):
+    def __init__(self, runner, tokens=4096, proposers=(), token_cost=1.0, states=4):
         self.runner = runner
-        self.cache = runner.open_cache(tokens * runner.token_bytes + 4 * getattr(runner, "state_bytes", 0))
+        self.cache = runner.open_cache(tokens * runner.token_bytes + states * runner.state_bytes)
         self.engine = Engine(runner, self.cache, proposers=proposers, token_cost=TokenCost(token_cost, token_cost))
         self.step = self.engine.step
 
@@ -82,8 +82,8 @@ class Driver:
                 time.sleep(0.001)
         raise AssertionError("the engine never became idle")
 
-    def prefetch(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me"):
-        self.engine.prefetch(Prefetch(list(tokens), CacheKey(owner, session, purpose=purpose), whole))
+    def prefetch(self, tokens, session="s", purpose="unsent", whole=False, owner=b"me", **key):
+        self.engine.prefetch(Prefetch(list(tokens), CacheKey(owner, session, purpose=purpose, **key), whole))
 
     def run(self, *arguments, **options):
         recorder = self.add(*arguments, **options)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tokenizers import byte_level, for_transformers
+from warmchat.cache.interface import StatePlan
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.locate import find_checkpoint
 from warmchat.models.memory_check import AS_STORED, LoadPlan
@@ -78,10 +79,40 @@ FAMILIES = {
     "olmo2": {},
     "olmo3": BOTH_LAYER_TYPES | rope_by_layer_type(YARN),
 }
-ARCHITECTURES = FAMILIES | {
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GRANITE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
+SPARSE_DELTA_NET = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
+MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 32}
+MAMBA |= {"mamba_chunk_size": 32}
+# Likewise, the families that have experts and no recurrent layers, and those that have recurrent layers.
+MIXTURES = {
+    "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True},
+    "qwen3_moe partly dense": QWEN_EXPERTS | {"mlp_only_layers": [0]},
+    "granitemoe": GRANITE | GRANITE_EXPERTS,
+}
+HYBRIDS = {
+    "qwen3_5_text": DELTA_NET | {"attention_bias": True},
+    "qwen3_5_moe_text": SPARSE_DELTA_NET,
+    "qwen3_next": SPARSE_DELTA_NET | {"mlp_only_layers": [1]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2 biased": {"layer_types": ["full_attention", "conv"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "granitemoehybrid with Mamba": DENSE_GRANITE_4 | MAMBA | {"mamba_proj_bias": True},
+    "granitemoehybrid with experts": DENSE_GRANITE_4 | MAMBA | GRANITE_EXPERTS,
+}
+ARCHITECTURES = FAMILIES | MIXTURES | HYBRIDS
+ARCHITECTURES |= {
     "gpt_oss": {"head_dim": 32, "sliding_window": 16, "num_local_experts": 2, "num_experts_per_tok": 1},
     "gpt2": {},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
     "starcoder2": {},
 }
@@ -121,8 +152,9 @@ def open_runner(path, precision="auto", threads=2, device="cpu"):
 
 def logits_of(runner, tokens):
     """A row for each token, from one step of a paged runner."""
-    runner.open_cache(256 * runner.token_bytes)
-    return runner.submit([Segment(tokens, 0, range(8), len(tokens), runner.rope_variant(len(tokens)))]).collect()
+    runner.open_cache(256 * runner.token_bytes + 4 * runner.state_bytes)
+    variant = runner.rope_variant(len(tokens))
+    return runner.submit([Segment(tokens, 0, range(8), len(tokens), variant, states=StatePlan(0, {}))]).collect()
 
 
 def open_as_stored(checkpoint, threads=2):

@@ -50,7 +50,7 @@ class TokenPages:
 
 class ScriptedRunner:
     name, device, precision = "scripted", "cpu", "float32"
-    token_bytes, step_tokens, shared_step_tokens = TOKEN_BYTES, 32, 8
+    token_bytes, state_bytes, step_tokens, shared_step_tokens = TOKEN_BYTES, 0, 32, 8
 
     def __init__(self, script=babble, vocabulary=260, delay=0.0):
         self.script, self.vocabulary, self.delay = script, vocabulary, delay

@@ -39,3 +39,15 @@ class Scrape(Collector):
             capacity.add_metric([use.tier], use.capacity)
             hits.add_metric([use.tier], use.hits)
         yield from (queue, pages, capacity, hits)
+        yield from _checkpoint_metrics(load)
+
+
+def _checkpoint_metrics(load: Load) -> Iterator[Metric]:
+    used = GaugeMetricFamily("warmchat_checkpoint_bytes", "Recurrent states that are kept.", labels=["tier"])
+    budget = GaugeMetricFamily("warmchat_checkpoint_budget_bytes", "Recurrent states that fit.", labels=["tier"])
+    hits = CounterMetricFamily("warmchat_checkpoint_hits", "Checkpoints that turns resumed from.", labels=["tier"])
+    for use in load.checkpoint_tiers:
+        used.add_metric([use.tier], use.pages)
+        budget.add_metric([use.tier], use.capacity)
+        hits.add_metric([use.tier], use.hits)
+    yield from (used, budget, hits)

@@ -17,6 +17,7 @@ class DevicePage(Node):
     page: int = -1  # its number in the pool
     origin: Tier = "device"  # the tier that it was restored from, until that has been counted as a hit
     is_valid: bool = True  # cleared before other KV is written to the page, so that a copying thread can tell
+    may_offload: bool = True
     loading: Future[bool] | None = None  # its load from a lower tier
     copying: Future[Any] | None = None  # its latest copy to a lower tier
 

@@ -1,14 +1,15 @@
 """What the scheduler asks of a KV cache. The engine's thread makes every call but `find_on_disk`, between steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    from warmchat.cache.checkpoints import CheckpointPool
     from warmchat.cache.disk.files import PageFiles
 
 NO_SESSION = ""  # for KV that belongs to no session, so that it expires and is never deleted with one
@@ -34,6 +35,7 @@ class CacheKey:
     # The same tokens have different KV in different namespaces, so nothing is reused across them: not even the pages
     # that the salt leaves out. The engine puts the RoPE variant here.
     namespace: int = 0
+    boundaries: tuple[int, ...] = ()  # lengths near which a recurrent state is worth saving for later prompts
 
 
 @dataclass(slots=True, eq=False)
@@ -43,12 +45,21 @@ class Allocation:
     cache_key: CacheKey
     pages: list[int]
     reused: int  # leading tokens that already had KV when it was acquired
+    states: dict[int, int] = field(default_factory=dict)  # slots of recurrent state, by the tokens that each has seen
+
+
+class StatePlan(NamedTuple):
+    """Where a step finds a sequence's recurrent state, and where it puts later ones."""
+
+    source: int  # a slot, which is not read at the start of a sequence
+    targets: Mapping[int, int]  # slots, by the sequence's length; `source` may be among them
 
 
 class Capabilities(NamedTuple):
     """What a cache can do beyond keeping each session's own KV."""
 
-    can_rewind: bool  # drop any number of a sequence's last tokens, which speculative decoding needs
+    can_verify: bool  # drop the draft tokens of the last step that were rejected
+    can_rewind: bool  # drop any number of a sequence's last tokens, which a draft model needs
     can_share: bool  # reuse one session's KV for another that has the same prefix
 
 
@@ -86,6 +97,10 @@ class Cache(Protocol):
     def memory(self) -> PageMemory | None:
         """The pages behind the cache. Without any, it cannot offload to host memory or disk."""
 
+    @property
+    def checkpoints(self) -> "CheckpointPool | None":
+        """Where it keeps recurrent states beside its pages, if it does."""
+
     def add_tiers(self, host_pages: int, files: "PageFiles | None", disk_pages: int, context: int) -> None:
         """Give a cache that has `memory` its host and disk tiers."""
 
@@ -116,6 +131,14 @@ class Cache(Protocol):
 
     def grow(self, allocation: Allocation, length: int) -> bool:
         """Make room for `length` tokens. Return False if running sequences hold too much."""
+
+    def plan_states(
+        self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0
+    ) -> StatePlan | None:
+        """Call it before a step computes the positions in `span`. None unless the cache has `checkpoints`.
+
+        Of the `drafts` draft tokens that would follow, only those that get a target may be run.
+        """
 
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
         """A new allocation with the KV of this one's `length` tokens and room for one more, if that fits."""

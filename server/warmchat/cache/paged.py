@@ -1,13 +1,13 @@
 """The paged KV cache. Sequences share whole pages by prefix, and get their own copy of a page that they will write."""
 
 import itertools
-import math
 import time
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
-from warmchat.cache.device import DevicePage, DeviceTier
+from warmchat.cache.checkpoints import CheckpointPool
+from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.interface import (
     NO_SESSION,
@@ -15,56 +15,41 @@ from warmchat.cache.interface import (
     CacheKey,
     Capabilities,
     PageMemory,
-    Tier,
-    TierUse,
+    StatePlan,
     common_prefix,
 )
-from warmchat.cache.prefix import match_prefix, page_digest, page_session, root_digest, salted_parent
-from warmchat.cache.restore import Restorer
-from warmchat.cache.tiers import Tiers
+from warmchat.cache.pool import TieredPool
+from warmchat.cache.prefix import Match, match_prefix, page_digest, page_session, root_digest, salted_parent
 
-EXPIRY_INTERVAL_SECONDS = 600
 MAX_OFFLOAD_AHEAD_TOKENS = 16384
 
 
-class PagedCache:
+class _Reuse(NamedTuple):
+    """The KV on the device that some tokens begin with."""
+
+    length: int
+    pages: list[int]  # that can be held as they are
+    partial: Match[DevicePage] | None  # the page after those, which the sequence needs a copy of
+    indexed: list[DevicePage]
+
+
+class PagedCache(TieredPool):
     """See `Cache` for what its methods promise."""
 
-    capabilities = Capabilities(can_rewind=True, can_share=True)
+    capabilities = Capabilities(can_verify=True, can_rewind=True, can_share=True)
+    checkpoints: CheckpointPool | None = None
 
     def __init__(self, pages: int, memory: PageMemory) -> None:
-        self.memory, self._page_size = memory, memory.page_size
+        super().__init__(pages, memory)
         self.capacity = pages * self._page_size
-        self._attached: set[str] = set()
-        self.tiers = Tiers(memory, self._attached)
-        self.device = DeviceTier(pages, self._page_size, self._attached, self._before_evict)
-        self._restorer = Restorer(self.device, self.tiers)
-        self._offload_ahead = 0  # how many of the pages that are next to be evicted are copied out at once
-        self._last_expiry = 0.0
-        self._hits: Counter[Tier] = Counter()
 
     def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
-        self.tiers = Tiers(self.memory, self._attached, host_pages, files, disk_pages)
-        self._restorer = Restorer(self.device, self.tiers, files if disk_pages else None)
-        # Enough for the longest prompt to evict no page without a copy, but no more than half of the host tier.
-        limit = math.ceil(host_pages / 2) if host_pages else disk_pages
-        self._offload_ahead = min(self.device.pages_for(min(context, MAX_OFFLOAD_AHEAD_TOKENS)), limit)
+        # Enough for the longest prompt to evict no page without a copy.
+        self._open_tiers(host_pages, files, disk_pages, self.device.pages_for(min(context, MAX_OFFLOAD_AHEAD_TOKENS)))
 
     @property
     def allocated(self) -> int:
         return len(self.device.allocator.ref_counts) * self._page_size
-
-    @property
-    def is_restoring(self) -> bool:
-        return self._restorer.is_restoring
-
-    def usage(self) -> tuple[TierUse, ...]:
-        allocator, tiers, hits = self.device.allocator, self.tiers, self._hits
-        return (
-            TierUse("device", len(allocator.ref_counts) + len(allocator.idle), self.device.page_count, hits["device"]),
-            TierUse("host", len(tiers.host), tiers.host_pages, hits["host"]),
-            TierUse("disk", len(tiers.disk), tiers.disk_pages, hits["disk"]),
-        )
 
     def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         return self._restorer.find_on_disk(tokens, cache_key)
@@ -73,29 +58,12 @@ class PagedCache:
         return self._restorer.start(tokens, cache_key)
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
-        device, reusable = self.device, tokens[:-1]
-        all_matches = match_prefix([device.index], reusable, cache_key, self._page_size)
-        matches = list(itertools.takewhile(lambda match: match.node.is_ready, all_matches))
-        reused = sum(match.length for match in matches)
-        pages = [match.node.page for match in matches if match.length == self._page_size]
-        partial = matches[-1] if reused % self._page_size else None
-        unsent_length, unsent_pages = self._match_unsent(reusable, cache_key, len(pages))
-        if unsent_length > reused:
-            pages += unsent_pages
-            reused, partial = unsent_length, None
-        if not device.has_room(len(tokens), pages, cache_key):
-            return None
-        for page in pages:
-            device.hold(page)
-        device.drop_unsent(cache_key.session)
-        if cache_key.purpose == "turn":
-            self._count_hits([match.node for match in matches], reused)
-        if partial:
-            pages.append(self._copy_on_write(partial.node, partial.length, cache_key))
-        allocation = Allocation(cache_key, pages, reused)
-        self.grow(allocation, len(tokens))
-        self._offload()
-        return allocation
+        return self._acquire(tokens, len(tokens) - 1, cache_key)
+
+    def plan_states(
+        self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0
+    ) -> StatePlan | None:
+        return None
 
     def grow(self, allocation: Allocation, length: int) -> bool:
         missing = self.device.pages_for(length) - len(allocation.pages)
@@ -127,44 +95,39 @@ class PagedCache:
             self.device.release(allocation.pages.pop())
         self._offload()
 
-    def set_attached(self, session: str, attached: bool) -> None:
-        if attached:
-            self._attached.add(session)
-            return
-        self._attached.discard(session)
-        self.device.drop_unsent(session)
-        for order in (self.device.allocator.idle, self.tiers.host, self.tiers.disk):
-            order.recheck_protected()
-
-    def forget(self, session: str) -> Future[None]:
-        self.device.drop_unsent(session)
-        for node in self.device.index.nodes():
-            if session in node.sessions:
-                node.sessions.remove(session)
-                if not node.sessions:
-                    self.device.free(node.page)
-        return self.tiers.forget(session)
-
     def free_idle(self) -> bool:
         return False  # the pool is one block of memory, which is never given back
 
-    def poll(self) -> None:
-        self._restorer.poll()
-        now = time.time()
-        if now - self._last_expiry > EXPIRY_INTERVAL_SECONDS:
-            self._last_expiry = now
-            self.tiers.expire(now)
-            for node in self.device.index.nodes():
-                if node.has_expired(now):
-                    self.device.free(node.page)
+    def _has_room(self, tokens: Sequence[int], reusable: int, cache_key: CacheKey) -> bool:
+        return self.device.has_room(len(tokens), self._match(tokens[:reusable], cache_key).pages, cache_key)
 
-    def clear(self) -> None:
-        self._restorer.abandon()
-        self.device.clear()
+    def _acquire(self, tokens: Sequence[int], reusable: int, cache_key: CacheKey) -> Allocation | None:
+        """Reuse the KV of no more than the first `reusable` tokens."""
+        device = self.device
+        reused, pages, partial, indexed = self._match(tokens[:reusable], cache_key)
+        if not device.has_room(len(tokens), pages, cache_key):
+            return None
+        for page in pages:
+            device.hold(page)
+        device.drop_unsent(cache_key.session)
+        if cache_key.purpose == "turn":
+            self._count_hits(indexed, reused)
+        if partial:
+            pages.append(self._copy_on_write(partial.node, partial.length, cache_key))
+        allocation = Allocation(cache_key, pages, reused)
+        self.grow(allocation, len(tokens))
+        self._offload()
+        return allocation
 
-    def close(self) -> None:
-        self._restorer.close()
-        self.tiers.close()
+    def _match(self, tokens: Sequence[int], cache_key: CacheKey) -> _Reuse:
+        all_matches = match_prefix([self.device.index], tokens, cache_key, self._page_size)
+        matches = list(itertools.takewhile(lambda match: match.node.is_ready, all_matches))
+        length, indexed = sum(match.length for match in matches), [match.node for match in matches]
+        pages = [match.node.page for match in matches if match.length == self._page_size]
+        unsent_length, unsent_pages = self._match_unsent(tokens, cache_key, len(pages))
+        if unsent_length > length:
+            return _Reuse(unsent_length, pages + unsent_pages, None, indexed)
+        return _Reuse(length, pages, matches[-1] if length % self._page_size else None, indexed)
 
     def _match_unsent(self, tokens: Sequence[int], cache_key: CacheKey, depth: int) -> tuple[int, list[int]]:
         """How many leading `tokens` the session's unsent KV covers, and its pages for them after the first `depth`."""
@@ -224,10 +187,3 @@ class PagedCache:
                     device.free(superseded.page)
             published.append(node)
         self.tiers.write_through([node for node in published if node.is_ready], cache_key.session)
-
-    def _offload(self) -> None:
-        contents = [self.device.contents[page] for page in self.device.allocator.next_to_evict(self._offload_ahead)]
-        self.tiers.offload([content for content in contents if isinstance(content, DevicePage)])
-
-    def _before_evict(self, node: DevicePage) -> None:
-        self.tiers.wait_for_copy(node)

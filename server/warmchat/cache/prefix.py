@@ -71,6 +71,10 @@ class PrefixIndex(Generic[NodeT]):
         """A copy, so the caller may remove nodes while it iterates."""
         return list(self.by_digest.values())
 
+    def children(self, parent: bytes) -> list[NodeT]:
+        """Also a copy."""
+        return list(self._children.get(parent, ()))
+
     def best_match(self, parent: bytes, tokens: list[int]) -> Match[NodeT] | None:
         """The child of `parent` that shares the most leading `tokens`, if one shares any."""
         children = self._children.get(parent, [])
@@ -103,6 +107,16 @@ class PrefixIndex(Generic[NodeT]):
         del siblings[bisect.bisect_left(siblings, node.tokens, key=BY_TOKENS)]
         if not siblings:
             del self._children[node.parent]
+
+
+def whole_pages(tokens: Sequence[int], cache_key: CacheKey, page_size: int) -> Iterator[Node]:
+    """What identifies each page that `tokens` fill, whether or not it is cached."""
+    digest = root_digest(cache_key)
+    for depth in range(len(tokens) // page_size):
+        page_tokens = list(tokens[depth * page_size : (depth + 1) * page_size])
+        parent = salted_parent(cache_key, digest, depth, page_size)
+        digest = page_digest(parent, page_tokens)
+        yield Node(parent, page_tokens, digest, depth, {page_session(cache_key, depth, page_size)})
 
 
 def match_prefix(

@@ -1,6 +1,6 @@
 """Brings a prompt's pages back to the device from host memory or disk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -8,7 +8,7 @@ from warmchat.cache.device import DevicePage, DeviceTier
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.disk.finder import Finder
 from warmchat.cache.interface import CacheKey
-from warmchat.cache.prefix import PrefixIndex, match_prefix
+from warmchat.cache.prefix import Node, PrefixIndex, match_prefix
 from warmchat.cache.tiers import OffloadedPage, Tiers
 
 
@@ -22,6 +22,11 @@ class Restorer:
     @property
     def is_restoring(self) -> bool:
         return bool(self._restores)
+
+    def on_found(self, callback: Callable[[Node], None]) -> None:
+        """See `Finder.on_found`."""
+        if self._finder:
+            self._finder.on_found = callback
 
     def find_on_disk(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         return self._finder.find(tokens[:-1], cache_key) if self._finder else None
@@ -38,11 +43,17 @@ class Restorer:
         nodes = [node for node, count in matches if count > device.page_size // 4]  # fewer are not worth a wait
         on_device = [node.page for node in nodes if isinstance(node, DevicePage)]
         if len(on_device) < len(nodes) and device.has_room(len(tokens), on_device, cache_key):
-            for page in on_device:
-                device.hold(page)
-            nodes = [self._start_load(node) if isinstance(node, OffloadedPage) else node for node in nodes]
-            self._restores.append(nodes)
-        return [node.loading for node in nodes if isinstance(node, DevicePage) and node.loading]
+            return self.load(nodes)
+        return _loads([node for node in nodes if isinstance(node, DevicePage)])
+
+    def load(self, nodes: Sequence[DevicePage | OffloadedPage]) -> list[Future[bool]]:
+        """Hold them all on the device until the offloaded ones have loaded. The caller has checked that they fit."""
+        for node in nodes:
+            if isinstance(node, DevicePage):
+                self._device.hold(node.page)
+        held = [self._start_load(node) if isinstance(node, OffloadedPage) else node for node in nodes]
+        self._restores.append(held)
+        return _loads(held)
 
     def poll(self) -> None:
         """Release the pages of finished restores. A page that failed to load is dropped from every tier."""

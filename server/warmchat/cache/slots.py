@@ -25,8 +25,8 @@ class _IdleSlot:
 
 
 class SlotCache:
-    capabilities = Capabilities(can_rewind=False, can_share=False)
-    memory = None
+    capabilities = Capabilities(can_verify=False, can_rewind=False, can_share=False)
+    memory = checkpoints = None
     is_restoring = False
 
     def __init__(
@@ -86,6 +86,9 @@ class SlotCache:
             free += self._cost(self._idle[name])
             self._evict(name)
         return True
+
+    def plan_states(self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0) -> None:
+        return None
 
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
         forked = Allocation(allocation.cache_key, [next(self._slots)], allocation.reused)

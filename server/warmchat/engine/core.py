@@ -25,6 +25,7 @@ class Load(NamedTuple):
     running: int = 0
     waiting: int = 0
     tiers: tuple[TierUse, ...] = ()
+    checkpoint_tiers: tuple[TierUse, ...] = ()  # in bytes, but for the hits
 
 
 class EngineCore:
@@ -49,7 +50,7 @@ class EngineCore:
         self._sessions_to_forget: list[tuple[str, Future[None]]] = []
         self._in_flight: SubmittedStep | None = None  # an overlapped step, which the device is working on
         self._emitted_prefetched_token = False
-        self.load = Load(tiers=cache.usage())  # always replaced whole, so other threads may read it
+        self.update_load()
 
     @property
     def has_work(self) -> bool:
@@ -101,13 +102,16 @@ class EngineCore:
             if not plan and not chunks:
                 return finished_any
             self.update_load()  # now, as a step of a long prefill can take seconds
-            step = build_step(plan, chunks)
+            step = build_step(self._cache, plan, chunks)
         if result := self._run(step):
             self._apply(step, result)
         return True
 
     def update_load(self) -> None:
-        self.load = Load(len(self.scheduler.running), self.scheduler.waiting_or_restoring, self._cache.usage())
+        """`load` is always replaced whole, so other threads may read it."""
+        scheduler, checkpoints = self.scheduler, self._cache.checkpoints
+        states = checkpoints.usage_in_bytes() if checkpoints else ()
+        self.load = Load(len(scheduler.running), scheduler.waiting_or_restoring, self._cache.usage(), states)
 
     def reset(self, error: Exception) -> None:
         """Fail every sequence and empty the cache."""

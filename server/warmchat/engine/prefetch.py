@@ -160,9 +160,9 @@ class Prefetcher:
                 return None
         logits = 1 if prefetch.is_whole and start + len(tokens) == len(prefetch.tokens) else 0
         tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
-        segment = Segment(
-            tokens, start, allocation.pages, logits, allocation.cache_key.namespace, embeddings=embeddings
-        )
+        states = self._cache.plan_states(allocation, prefetch.tokens, range(start, start + len(tokens)))
+        variant = allocation.cache_key.namespace
+        segment = Segment(tokens, start, allocation.pages, logits, variant, embeddings=embeddings, states=states)
         return PrefetchChunk(prefetch, allocation, segment)
 
 

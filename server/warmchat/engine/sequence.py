@@ -55,6 +55,7 @@ class EngineRequest:
     replay: tuple[int, ...] = ()  # the start of a reply that is being resumed; a beam search is given its own
     run_alone: bool = False  # batch it with nothing else until its next token, to see whether it causes a failure
     shared_length: int = 0  # leading tokens that are the server's system prompt, whose KV all owners share
+    boundaries: tuple[int, ...] = ()  # see `CacheKey`
     hidden_length: int = 0  # leading tokens that the client must learn nothing about
     max_draft_tokens: int = 0  # per step
     logits_processor: LogitsProcessor | None = None
@@ -119,7 +120,9 @@ class Sequence:
     @property
     def cache_key(self) -> CacheKey:
         request = self.request
-        return CacheKey(request.owner, request.session, request.shared_length, namespace=self.rope_variant)
+        return CacheKey(
+            request.owner, request.session, request.shared_length, "turn", self.rope_variant, request.boundaries
+        )
 
     @property
     def generated(self) -> int:

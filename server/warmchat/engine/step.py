@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
+from warmchat.cache.interface import Cache
 from warmchat.engine.prefetch import PrefetchChunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
@@ -69,7 +70,7 @@ class SubmittedStep:
         return StepResult(outcomes, [list(islice(logits_left, count)) for count in chunk_counts])
 
 
-def build_step(plan: Plan, chunks: list[PrefetchChunk]) -> Step:
+def build_step(cache: Cache, plan: Plan, chunks: list[PrefetchChunk]) -> Step:
     on_runner: Plan = []
     on_host: Plan = []
     for sequence, count in plan:
@@ -78,7 +79,7 @@ def build_step(plan: Plan, chunks: list[PrefetchChunk]) -> Step:
     segments: list[Segment] = []
     logit_counts = []
     for sequence, count in batch:
-        own = _beam_segments(sequence) if sequence.beam_count else [_segment(sequence, count)]
+        own = _beam_segments(cache, sequence) if sequence.beam_count else [_segment(cache, sequence, count)]
         segments += own
         logit_counts.append(sum(segment.logits for segment in own))
     segments += [chunk.segment for chunk in chunks]
@@ -110,10 +111,13 @@ def submit_overlapped(runner: Accelerated, previous: SubmittedStep) -> Submitted
     return SubmittedStep(step, output, output.sample(draws))
 
 
-def _segment(sequence: Sequence, count: int) -> Segment:
+def _segment(cache: Cache, sequence: Sequence, count: int) -> Segment:
     """The sequence's next `count` tokens, followed by its scheduled draft tokens."""
     assert sequence.allocation
     start, end = sequence.computed, sequence.computed + count
+    states = cache.plan_states(sequence.allocation, sequence.tokens, range(start, end), sequence.draft.scheduled)
+    if states:
+        sequence.draft.scheduled = max(states.targets) - end
     drafted = [draft.token for draft in sequence.draft.tokens[: sequence.draft.scheduled]]
     tokens = sequence.tokens[start:end] + drafted
     logits = 1 + len(drafted) if count == sequence.pending else 0
@@ -121,13 +125,15 @@ def _segment(sequence: Sequence, count: int) -> Segment:
         logits = max(logits, end - (sequence.scoring.position - 1))
     placeholders = sequence.request.placeholders
     tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
-    pages = sequence.allocation.pages
-    return Segment(tokens, start, pages, logits, sequence.rope_variant, sequence.prompt_length, embeddings)
+    pages, variant = sequence.allocation.pages, sequence.rope_variant
+    return Segment(tokens, start, pages, logits, variant, sequence.prompt_length, embeddings, states=states)
 
 
-def _beam_segments(sequence: Sequence) -> list[Segment]:
+def _beam_segments(cache: Cache, sequence: Sequence) -> list[Segment]:
     assert sequence.search
-    return [
-        Segment(beam.tokens[-1:], sequence.computed, beam.allocation.pages, 1, sequence.rope_variant)
-        for beam in sequence.search.running
-    ]
+    start, segments = sequence.computed, []
+    for beam in sequence.search.running:
+        states = cache.plan_states(beam.allocation, sequence.tokens, range(start, start + 1))
+        pages = beam.allocation.pages
+        segments.append(Segment(beam.tokens[-1:], start, pages, 1, sequence.rope_variant, states=states))
+    return segments

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from warmchat.errors import StartupError, Unsuitable
+from warmchat.models import experts
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.int4_formats import Role, list_projections
 from warmchat.models.progress import Progress
@@ -65,21 +66,24 @@ def measure_hessians(
     model = streamed_model(config, read_tensor)
     hessians: dict[str, torch.Tensor] = {}
 
-    def record(modules: Sequence[str], _: object, inputs: tuple[torch.Tensor]) -> None:
+    def record(names: Sequence[str], _: object, inputs: tuple[torch.Tensor]) -> None:
         hessian = _hessian(inputs[0])
         if not hessian.isfinite().all():
-            raise Unsuitable(f"the inputs of {modules[0]} are not finite numbers, so a weight before it is damaged")
-        hessians.update({f"{module}.weight": hessian for module in modules})
+            raise Unsuitable(f"the inputs of {names[0]} are not finite numbers, so a weight before it is damaged")
+        hessians.update(dict.fromkeys(names, hessian))
 
     for projection in list_projections(spec):
-        if projection.role != Role.HEAD:
-            model.get_submodule(projection.modules[0]).register_forward_pre_hook(partial(record, projection.modules))
+        module, _, parameter = projection.names[0].rpartition(".")
+        if parameter == experts.DOWN:  # each expert sees too few of the tokens, so all its inputs count alike
+            hessians[projection.names[0]] = _hessian(torch.eye(projection.inputs))
+        elif projection.role != Role.HEAD:
+            model.get_submodule(module).register_forward_pre_hook(partial(record, projection.names))
     for index, layer in enumerate(model.get_submodule(spec.layer_names)):
         layer.register_forward_hook(lambda *_, done=index + 1: progress(STAGE, done, len(spec.layers)))
     progress(STAGE, 0, len(spec.layers))
     with torch.no_grad():  # the head is not run, as its logits would be large and are of no use
         final_states = model.base_model(torch.tensor(sequences), use_cache=False).last_hidden_state
-    record([spec.head], None, (final_states,))
+    record([f"{spec.head}.weight"], None, (final_states,))
     return hessians
 
 

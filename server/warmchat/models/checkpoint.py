@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models import files, wrapped
+from warmchat.models import experts, files, wrapped
 from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
 from warmchat.models.lora import Lora, load_lora
 from warmchat.models.lora_config import is_soft_prompt
@@ -155,6 +155,8 @@ class Checkpoint:
         if name == "lm_head.weight" and name not in self.tensor_files and self.config.tie_word_embeddings:
             name = "model.embed_tokens.weight"
         if name not in self.tensor_files:
+            if (assembled := experts.assemble(name, self.tensor_files, self.tensor)) is not None:
+                return assembled
             raise Unsuitable(f"the checkpoint has no tensor {name}")
         if self.lora and name in self.lora.patches:
             return self.lora.patches[name].apply(lambda: self._base_tensor(name))

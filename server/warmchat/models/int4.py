@@ -32,15 +32,15 @@ class Int4Quantiser:
     def formats(self) -> dict[str, WeightFormat]:
         """By tensor name, for each matrix of the layers and for the head. It needs no weights."""
         return {
-            f"{module}.weight": weight_format
+            name: weight_format
             for projection, weight_format in choose_formats(self._spec).items()
-            for module in projection.modules
+            for name in projection.names
         }
 
     def quantise(self, name: str) -> QuantisedMatrix:
         """`name` is one of `formats`."""
         weight_format, hessian = self.formats[name], self._hessians[name]
-        matrix = round_with_feedback(self._checkpoint.tensor(name), hessian, weight_format)
+        matrix = round_with_feedback(self._checkpoint.tensor(name).flatten(0, -2), hessian, weight_format)
         if not torch.from_numpy(matrix.scales).isfinite().all():
             raise Unsuitable(f"{name} has weights that are too large for a float16 scale, or are not numbers")
         return matrix

@@ -1,9 +1,11 @@
 """Chooses a format for each matrix under `--precision int4`, so that the model is no larger than its Q4_K_M file."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from warmchat.models.spec import ModelSpec
+from warmchat.models.experts import DOWN, GATE_UP
+from warmchat.models.spec import ModelSpec, module_of
 from warmchat.models.weight_format import ROTATION, WeightFormat
 
 FORMATS = tuple(WeightFormat(bits, ROTATION, ROTATION, zero=1 << (bits - 1), rotated=True) for bits in (4, 5, 6))
@@ -18,7 +20,7 @@ class Role(IntEnum):
     """In the order in which matrices are given another bit."""
 
     HEAD = 0
-    QKV = 1
+    QKV = 1  # or the input of a recurrent mixer
     ATTENTION_OUTPUT = 2
     DOWN = 3
     GATE_UP = 4
@@ -29,7 +31,7 @@ class Projection:
     """The matrices that multiply one input. They share a format, so that a runner can join them."""
 
     role: Role
-    modules: tuple[str, ...]
+    names: tuple[str, ...]  # of the parameters
     outputs: int  # of all the matrices together
     inputs: int
 
@@ -38,18 +40,25 @@ class Projection:
 
 
 def list_projections(spec: ModelSpec) -> list[Projection]:
-    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-    projections = []
+    """Routers are left out, as they stay in floats."""
+    projections, hidden = [], spec.hidden
+
+    def add(role: Role, index: int, modules: Iterable[str], outputs: int, inputs: int, ending: str = ".weight") -> None:
+        names = dict.fromkeys(spec.layer_prefix(index) + module + ending for module in modules)
+        projections.append(Projection(role, tuple(names), outputs, inputs))
+
     for index, layer in enumerate(spec.layers):
-        for role, names, outputs, inputs in (
-            (Role.QKV, layer.attention.qkv, queries + 2 * keys, spec.hidden),
-            (Role.ATTENTION_OUTPUT, (layer.attention.output,), spec.hidden, queries),
-            (Role.GATE_UP, layer.mlp.gate_up, 2 * layer.mlp.width, spec.hidden),
-            (Role.DOWN, (layer.mlp.down,), spec.hidden, layer.mlp.width),
-        ):
-            modules = tuple(spec.layer_prefix(index) + name for name in names)
-            projections.append(Projection(role, modules, outputs, inputs))
-    return [*projections, Projection(Role.HEAD, (spec.head,), spec.vocabulary, spec.hidden)]
+        parts = spec.mixer_inputs(layer)
+        modules = [module_of(source) for part in parts for source in part.sources]
+        add(Role.QKV, index, modules, sum(part.outputs for part in parts), hidden)
+        add(Role.ATTENTION_OUTPUT, index, [layer.mixer.output], hidden, spec.mixer_width(layer))
+        if mlp := layer.mlp:
+            add(Role.GATE_UP, index, mlp.gate_up, 2 * mlp.width, hidden)
+            add(Role.DOWN, index, [mlp.down], hidden, mlp.width)
+        if experts := layer.experts:
+            add(Role.GATE_UP, index, [experts.module], 2 * experts.count * experts.width, hidden, f".{GATE_UP}")
+            add(Role.DOWN, index, [experts.module], experts.count * hidden, experts.width, f".{DOWN}")
+    return [*projections, Projection(Role.HEAD, (f"{spec.head}.weight",), spec.vocabulary, hidden)]
 
 
 def choose_formats(spec: ModelSpec) -> dict[Projection, WeightFormat]:

@@ -14,9 +14,19 @@ import torch
 
 from warmchat.models.families import model_spec
 from warmchat.models.reference import model_without_weights
-from warmchat.models.spec import ModelSpec
+from warmchat.models.spec import ModelSpec, module_of
 
 HEADS, WIDTH, WINDOW = 2, 64, 12
+SMALL_SIZES = {
+    # Every expert is chosen, as rounding could otherwise turn a close choice and fail the check.
+    **dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"), 3),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), WIDTH),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 32),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "mamba_n_groups": 1,
+    "mamba_n_heads": 2,
+}
 
 
 class Miniature:
@@ -34,6 +44,12 @@ class Miniature:
             config.hidden_size = config.hidden_size // config.num_attention_heads * HEADS
         config.num_attention_heads, config.num_key_value_heads = HEADS, 1
         config.vocab_size = config.intermediate_size = config.shared_intermediate_size = WIDTH
+        for name, size in SMALL_SIZES.items():
+            if getattr(config, name, None):
+                setattr(config, name, size)
+        if hasattr(config, "mamba_n_heads"):
+            config.mamba_d_head = config.mamba_expand * config.hidden_size // config.mamba_n_heads
+        config.block_auto_adjust_ff_dim = False
         config.pad_token_id, config.tie_word_embeddings = None, False
         vars(config).pop("quantization_config", None)
         if getattr(config, "sliding_window", None):
@@ -67,11 +83,11 @@ class Miniature:
         if len(shape) == 1:
             mean = 0 if name.endswith(".bias") else 1 - spec.norm_offset
             return mean + 0.2 * torch.randn(shape, generator=generator)
-        attention = spec.layers[0].attention
-        spread = shape[1] ** -0.5  # outputs are then as large as inputs
+        attention = spec.attentions[0]
+        spread = shape[-1] ** -0.5  # outputs are then as large as inputs
         if name.startswith(spec.embeddings):
             spread = 1 / (spec.embedding_scale * spec.input_scale)
-        elif name.removesuffix(".weight").endswith(attention.qkv):
+        elif name.removesuffix(".weight").endswith(tuple(map(module_of, attention.qkv))):
             spread /= (attention.scale**2 * spec.head_size) ** 0.25  # scores then have a spread of 1
         signs = 2 * torch.randint(2, shape, generator=generator) - 1
         return signs.float() * 2.0 ** round(math.log2(spread))

@@ -30,7 +30,9 @@ def streamed_model(config: Any, read_tensor: ReadTensor) -> Any:
     """Only one module's weights are in memory at a time, so a large model needs little."""
     model = model_without_weights(config)
     for prefix, module in model.named_modules():
-        _load_weights_for_each_call(module, prefix, read_tensor)
+        # A mixer reads its convolution's weights without calling it.
+        user = model.get_submodule(prefix.rpartition(".")[0]) if isinstance(module, torch.nn.Conv1d) else module
+        _load_weights_for_each_call(user, module, prefix, read_tensor)
     return model
 
 
@@ -49,7 +51,9 @@ def reference_logits(
     return logits
 
 
-def _load_weights_for_each_call(module: torch.nn.Module, prefix: str, read_tensor: ReadTensor) -> None:
+def _load_weights_for_each_call(
+    user: torch.nn.Module, module: torch.nn.Module, prefix: str, read_tensor: ReadTensor
+) -> None:
     empty = dict(module.named_parameters(recurse=False))
 
     def load(*_: object) -> None:
@@ -60,5 +64,5 @@ def _load_weights_for_each_call(module: torch.nn.Module, prefix: str, read_tenso
         for name, parameter in empty.items():
             setattr(module, name, parameter)
 
-    module.register_forward_pre_hook(load)
-    module.register_forward_hook(unload)
+    user.register_forward_pre_hook(load)
+    user.register_forward_hook(unload)

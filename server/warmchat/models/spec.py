@@ -1,13 +1,41 @@
-"""A description of a dense decoder model, from which the CPU step and the CUDA layers are both built.
+"""A description of a decoder model, from which the CPU step is built, and for a dense one the CUDA layers too.
 
 Tensor names are transformers' module names, without `.weight` or `.bias`. A layer's names follow `layer_prefix`.
 A projection has a bias if the checkpoint holds one.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Some outputs of a projection whose outputs repeat a pattern, such as a query and then a gate for each head."""
+
+    module: str
+    period: int
+    spans: tuple[tuple[int, int], ...]  # each gives its range of every period, before the next span does
+
+    def indices(self, outputs: int) -> list[int]:
+        periods = range(0, outputs - self.period + 1, self.period)
+        return [start + row for span in self.spans for start in periods for row in range(*span)]
+
+
+Source = str | Rows  # a whole projection, or some of its outputs
+
+
+def module_of(source: Source) -> str:
+    return source if isinstance(source, str) else source.module
+
+
+class Projected(NamedTuple):
+    """Values that one or more projections make from the same input."""
+
+    sources: tuple[Source, ...]  # their outputs are joined
+    outputs: int
+    is_exact: bool = False  # its weights are too few to be worth quantising, and decide much
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +54,109 @@ class AttentionSpec:
     window: int | None = None  # the tokens that a query sees, its own included
     softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
     qk_norm: Literal["head", "projection"] | None = None  # an RMS norm before RoPE, over each head or over them all
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # their outputs are joined
+    qkv: tuple[Source, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # their outputs are joined
+    gate: Source | None = None  # its sigmoid multiplies the heads' results
     qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output: str = "self_attn.o_proj"
+
+
+@dataclass(frozen=True, slots=True)
+class ShortConvSpec:
+    """Projects to b, c and x, and computes output(c * convolution(b * x))."""
+
+    width: int
+    taps: int
+    convolution: str = "conv.conv"
+    output: str = "conv.out_proj"
+
+    @property
+    def channels(self) -> int:
+        return self.width
+
+    @property
+    def projected(self) -> list[Projected]:
+        return [Projected(("conv.in_proj",), 3 * self.width)]
+
+
+@dataclass(frozen=True, slots=True)
+class _MatrixStateSpec:
+    """Each head has a matrix that decays, gains the product of a key and a value, and is read with a query.
+
+    Queries, keys and values first pass through a causal convolution. Neighbouring heads share a query and a key.
+    """
+
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    module: str = ""
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.width
+
+    @property
+    def convolution(self) -> str:
+        return f"{self.module}.conv1d"
+
+    @property
+    def output(self) -> str:
+        return f"{self.module}.out_proj"
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNetSpec(_MatrixStateSpec):
+    """A gated delta net."""
+
+    module: str = "linear_attn"
+    qkv: Source = "linear_attn.in_proj_qkv"
+    gate: Source = "linear_attn.in_proj_z"
+    strength: Source = "linear_attn.in_proj_b"
+    step: Source = "linear_attn.in_proj_a"
+
+    @property
+    def projected(self) -> list[Projected]:
+        sizes = {self.qkv: self.channels, self.gate: self.width, self.strength: self.heads, self.step: self.heads}
+        return [Projected((source,), outputs) for source, outputs in sizes.items()]
+
+
+@dataclass(frozen=True, slots=True)
+class MambaSpec(_MatrixStateSpec):
+    """Mamba2, which calls the query C, the key B and the value x, and has a group for each key head."""
+
+    module: str = "mamba"
+
+    @property
+    def projected(self) -> list[Projected]:
+        """The gate, x, B, C and the time step."""
+        return [Projected((f"{self.module}.in_proj",), self.width + self.channels + self.heads)]
+
+
+RecurrentSpec = ShortConvSpec | DeltaNetSpec | MambaSpec
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsSpec:
+    """A router chooses MLPs for each token, and weights their results by its softmax."""
+
+    count: int
+    chosen: int
+    width: int
+    activation: Activation
+    normalised: bool = True  # the softmax is over the chosen experts alone
+    router: str = "mlp.gate"
+    module: str = "mlp.experts"  # has the parameters that `experts.py` names
+    shared_gate: str | None = None  # its sigmoid multiplies the result of the layer's own MLP
+
+    @property
+    def projected(self) -> list[Projected]:
+        router = Projected((self.router,), self.count, is_exact=True)
+        return [router, Projected((self.shared_gate,), 1, is_exact=True)] if self.shared_gate else [router]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +167,10 @@ class MlpSpec:
     activation: Activation
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # their outputs are joined, the gate's first
     down: str = "mlp.down_proj"
+
+    @property
+    def projected(self) -> list[Projected]:
+        return [Projected(self.gate_up, 2 * self.width)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +188,10 @@ PRE_NORMS = Norms(before_attention="input_layernorm", before_mlp="post_attention
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    attention: AttentionSpec
-    mlp: MlpSpec
+    mixer: AttentionSpec | RecurrentSpec
+    mlp: MlpSpec | None
     norms: Norms = PRE_NORMS
+    experts: ExpertsSpec | None = None  # they have the MLP's input, and their results are added to its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,15 +229,44 @@ class ModelSpec:
         return f"{self.layer_names}.{index}."
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def recurrent_mixers(self) -> list[RecurrentSpec]:
+        return [layer.mixer for layer in self.layers if not isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether every layer is plain attention and an MLP."""
+        is_plain = not self.recurrent_mixers and not any(attention.gate for attention in self.attentions)
+        return is_plain and not any(layer.experts for layer in self.layers)
+
+    @property
     def ropes(self) -> list[RopeSpec]:
         """The distinct RoPE tables, in order of first use."""
-        return list(dict.fromkeys(layer.attention.rope for layer in self.layers if layer.attention.rope))
+        return list(dict.fromkeys(attention.rope for attention in self.attentions if attention.rope))
 
     @property
     def matrix_values(self) -> int:
-        """The weights that one token is multiplied by."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.hidden * (self.vocabulary + sum(attention + 3 * layer.mlp.width for layer in self.layers))
+        """The weights of all matrices but the embedding table."""
+        rows = self.vocabulary  # each of `hidden` weights
+        for layer in self.layers:
+            rows += sum(part.outputs for part in self.mixer_inputs(layer)) + self.mixer_width(layer)
+            rows += 3 * layer.mlp.width if layer.mlp else 0
+            if experts := layer.experts:
+                rows += 3 * experts.count * experts.width + sum(part.outputs for part in experts.projected)
+        return rows * self.hidden
+
+    def mixer_inputs(self, layer: LayerSpec) -> list[Projected]:
+        if not isinstance(mixer := layer.mixer, AttentionSpec):
+            return mixer.projected
+        qkv = Projected(mixer.qkv, (self.heads + 2 * self.kv_heads) * self.head_size)
+        return [qkv, Projected((mixer.gate,), self.mixer_width(layer))] if mixer.gate else [qkv]
+
+    def mixer_width(self, layer: LayerSpec) -> int:
+        """The inputs of the mixer's output projection."""
+        return self.heads * self.head_size if isinstance(layer.mixer, AttentionSpec) else layer.mixer.width
 
     def rope_variant(self, length: int) -> int:
         """1 if a sequence of this length uses the long frequencies, or else 0."""

@@ -8,13 +8,14 @@ from typing import Any
 # An image is only input embeddings for the text model, and the server runs the vision tower that makes them.
 VISION_FAMILIES = ("idefics3", "smolvlm")
 # The vision tower is never loaded, so images are off.
-TEXT_ONLY_FAMILIES = ("gemma3", "mistral3")
+TEXT_ONLY_FAMILIES = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 HEAD = "lm_head.weight"
 # transformers has moved the text model about, and checkpoints and adapters exist with each of these prefixes.
 HEAD_PREFIX = re.compile(r"^(model\.)?language_model\.lm_head\.")
 TEXT_PREFIX = re.compile(r"^(model\.text_model|(model\.)?language_model(\.model)?)\.")
-UNUSED_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+# Qwen3.5 also has `mtp`, an extra layer that predicts further tokens.
+UNUSED_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 
 
 def is_wrapped(config: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import Cache
+from warmchat.cache.interface import Cache, StatePlan
 from warmchat.sampling.params import Choice, SampleRequest
 from warmchat.sampling.sampler import choose
 
@@ -33,10 +33,11 @@ class Segment:
     pages: Sequence[int]  # the sequence's page table
     logits: int = 1  # how many of the last tokens have their logits wanted
     rope_variant: int = 0  # see `Runner.rope_variant`
-    prompt_length: int = 0  # a runner with recurrent state saves a copy of it near this position
+    prompt_length: int = 0  # the stock runner saves a copy of a recurrent state near this position
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
     read_only: bool = False  # score tokens that are already cached, and write nothing
     rope_offset: int = 0  # added to positions for RoPE alone, so that a check can skip to far positions
+    states: StatePlan | None = None  # from `Cache.plan_states`
 
     @property
     def end(self) -> int:
@@ -89,6 +90,7 @@ class Runner(Protocol):
     precision: str
     vocabulary: int  # token ids lie below this
     token_bytes: int  # KV memory for one token
+    state_bytes: int  # what a sequence costs whatever its length
     step_tokens: int  # the most tokens in one batch
     shared_step_tokens: int  # the most prompt tokens in a batch that also decodes
 

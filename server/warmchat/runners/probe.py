@@ -6,12 +6,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import CacheKey
+from warmchat.cache.hybrid import MIN_SLOTS
+from warmchat.cache.interface import CacheKey, StatePlan
 from warmchat.errors import Unsuitable
 from warmchat.models.miniature import Miniature
 from warmchat.models.reference import reference_logits
@@ -53,23 +55,23 @@ def relative_errors(logits: NDArray[np.float32], expected: NDArray[np.float32]) 
     return errors
 
 
-def probe(runner: Runner, expected: NDArray[np.float32], state_bytes: int = 0, lead: Sequence[int] = ()) -> None:
+def probe(runner: Runner, expected: NDArray[np.float32], lead: Sequence[int] = ()) -> None:
     """Raise `Unsuitable` unless the probe's tokens, prefilled in chunks beside another sequence, give `expected`.
 
     `lead` comes before them, and its logits are not checked.
     """
     tokens = probe_tokens(expected.shape[1], len(expected))
-    cache = runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes + 2 * state_bytes)
+    cache = runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes + MIN_SLOTS * runner.state_bytes)
     sequences = [[*lead, *tokens[::-1]], [*lead, *tokens]]
     allocations = [cache.acquire(sequence, CacheKey(b"probe", str(index))) for index, sequence in enumerate(sequences)]
     rows = []
     length = len(lead) + len(tokens)
     for start, end in itertools.pairwise((0, length // 3, length - 1, length)):
-        batch = [
-            Segment(sequence[start:end], start, allocation.pages, logits=end - start)
-            for sequence, allocation in zip(sequences, allocations, strict=True)
-            if allocation
-        ]
+        batch = []
+        for sequence, allocation in zip(sequences, allocations, strict=True):
+            assert allocation
+            states = cache.plan_states(allocation, sequence, range(start, end))
+            batch.append(Segment(sequence[start:end], start, allocation.pages, end - start, states=states))
         rows.append(runner.submit(batch).collect()[end - start :])
     error = float(np.median(relative_errors(np.concatenate(rows)[len(lead) :], expected)))
     if not error <= TOLERANCE.get(runner.precision, QUANTISED_TOLERANCE):
@@ -89,8 +91,9 @@ def miniature_logits(miniature: Miniature) -> NDArray[np.float32]:
 def probe_miniature(runner: Runner, spec: ModelSpec, expected: NDArray[np.float32]) -> None:
     """Raise `Unsuitable` unless a paged runner of the miniature with this `spec` gives `expected`. Closes it."""
     try:
-        runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes)
-        segments = itertools.chain.from_iterable(_miniature_sequences(spec))
+        runner.open_cache(PROBE_MEMORY_TOKENS * runner.token_bytes + MIN_SLOTS * runner.state_bytes)
+        chunks = itertools.chain.from_iterable(_miniature_sequences(spec))
+        segments = [replace(chunk, states=StatePlan(0, {chunk.end: 0})) for chunk in chunks]
         rows = [runner.submit([segment]).collect().copy() for segment in segments]
     finally:
         runner.close()

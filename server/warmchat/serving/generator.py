@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any, Literal
 
-from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
+from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey, Purpose
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.sequence import EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.metrics import Metrics
+from warmchat.prompt.boundaries import message_boundaries
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
 from warmchat.sampling.params import SamplingParams
@@ -78,6 +79,7 @@ class Generator:
                 replay=() if search else tuple(replay),
                 run_alone=alone,
                 shared_length=prompt.shared_length,
+                boundaries=self._boundaries(prompt),
                 max_draft_tokens=options.draft_tokens or 0,
                 hidden_length=prompt.hidden_length,
                 logits_processor=job.logits_processor,
@@ -95,9 +97,9 @@ class Generator:
         more text will be typed there.
         """
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
-        cache_key = CacheKey(
-            self._salt(owner), session, prompt.shared_length, "background" if part == "history" else "unsent"
-        )
+        purpose: Purpose = "background" if part == "history" else "unsent"
+        boundaries = self._boundaries(prompt)
+        cache_key = CacheKey(self._salt(owner), session, prompt.shared_length, purpose, boundaries=boundaries)
         # An encoder is bidirectional, so the KV of a partial prompt would be of no use.
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
@@ -110,7 +112,8 @@ class Generator:
     def prefetch_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
         if tokens and self.can_share_kv:
-            self.engine.prefetch(Prefetch(tokens, CacheKey(NO_SALT, NO_SESSION, len(tokens), "background")))
+            cache_key = CacheKey(NO_SALT, NO_SESSION, len(tokens), "background", boundaries=(len(tokens),))
+            self.engine.prefetch(Prefetch(tokens, cache_key))
 
     def close(self) -> None:
         self.engine.close()
@@ -134,6 +137,11 @@ class Generator:
         stream = ReplyStream(backpressure, meter, interrupt, job.validator, replayed_text)
         listener = ReplyListener(detokenizer, self.model.vocabulary, usage, backpressure, self._batcher, stream.receive)
         return listener, stream
+
+    def _boundaries(self, prompt: Prompt) -> tuple[int, ...]:
+        if not self.model.cache.checkpoints:
+            return ()
+        return message_boundaries(prompt.tokens, self.model.end_tokens, prompt.shared_length)
 
     def _salt(self, owner: str) -> bytes:
         return hashlib.sha256(f"{self.model.fingerprint} {owner}".encode()).digest()

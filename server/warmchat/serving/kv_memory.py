@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Sequence
 
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import Cache
+from warmchat.cache.hybrid import wanted_state_memory
+from warmchat.cache.interface import Cache, PageMemory
 from warmchat.errors import StartupError, first_line
 from warmchat.models.memory import free_host_memory, free_memory
 from warmchat.runners.interface import Runner, fast_parts
@@ -22,8 +23,10 @@ def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> 
     """Open a cache for each runner, all of about the same length. Also returns the context that the first holds."""
     memory, device = settings.kv_memory, runners[0].device
     token_bytes = sum(runner.token_bytes for runner in runners)
+    states = wanted_state_memory(runners[0].state_bytes)
+    needed = (context + 64) * token_bytes + states
     if memory is None:
-        free, wanted_on_cpu = free_memory(device), max(CPU_KV_MEMORY, (context + 64) * token_bytes)
+        free, wanted_on_cpu = free_memory(device), max(CPU_KV_MEMORY, needed)
         # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.
         share = 0.9 if fast_parts(runners[0]).get("attention") else 0.75
         memory = int(free * share) if device.startswith("cuda") else min(wanted_on_cpu, free // 2)
@@ -34,7 +37,7 @@ def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> 
     capacity = caches[0].capacity
     if capacity >= context:
         return caches, context
-    advice = f"a context of {context} needs --kv-memory {((context + 64) * token_bytes >> 20) + 1}MB"
+    advice = f"a context of {context} needs --kv-memory {(needed >> 20) + 1}MB"
     if settings.context or capacity < MIN_CONTEXT:
         raise StartupError(f"the KV cache holds only {capacity} tokens: {advice}")
     log.warning("The context is cut to the %d tokens that the KV cache holds: %s", capacity, advice)
@@ -49,19 +52,32 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
                 f"--host-cache and --disk-cache: the {runner.name} runner on {runner.device} has no lower tiers"
             )
         return
-    host, disk, files = settings.host_cache, settings.disk_cache, None
+    host = settings.host_cache
     if host is None:
         host = 0 if runner.device == "cpu" else free_host_memory() // 4
-    page_bytes = memory.page_bytes
-    if disk != 0:
-        identity = f"{fingerprint} {runner.name} {runner.precision} {memory.layout}"
-        try:
-            files = PageFiles(settings.cache_dir, identity, page_bytes)
-            disk = disk or min(DISK_CACHE, shutil.disk_usage(files.folder).total // 20)
-        except OSError as error:
-            if disk:
-                raise StartupError(f"--disk-cache: cannot use {settings.cache_dir}: {first_line(error)}") from error
-            log.warning("KV is not kept on disk, as --cache-dir cannot be used: %s", first_line(error))
-    # torch rounds each pinned allocation up to a power of two.
-    pinned_bytes = page_bytes if runner.device == "cpu" else 1 << (page_bytes - 1).bit_length()
-    cache.add_tiers(host // pinned_bytes, files, (disk or 0) // page_bytes, context)
+    identity = f"{fingerprint} {runner.name} {runner.precision}"
+    files, disk = _open_files(settings, identity, memory)
+    if checkpoints := cache.checkpoints:
+        host, disk, states = host // 2, disk // 2, checkpoints.memory
+        state_files = _open_files(settings, identity, states)[0] if files else None
+        checkpoints.add_tiers(host // _host_bytes(states, runner), state_files, disk // states.page_bytes)
+    cache.add_tiers(host // _host_bytes(memory, runner), files, disk // memory.page_bytes, context)
+
+
+def _open_files(settings: Settings, identity: str, memory: PageMemory) -> tuple[PageFiles | None, int]:
+    """Also returns the disk budget."""
+    if settings.disk_cache == 0:
+        return None, 0
+    try:
+        files = PageFiles(settings.cache_dir, f"{identity} {memory.layout}", memory.page_bytes)
+        return files, settings.disk_cache or min(DISK_CACHE, shutil.disk_usage(files.folder).total // 20)
+    except OSError as error:
+        if settings.disk_cache:
+            raise StartupError(f"--disk-cache: cannot use {settings.cache_dir}: {first_line(error)}") from error
+        log.warning("KV is not kept on disk, as --cache-dir cannot be used: %s", first_line(error))
+        return None, 0
+
+
+def _host_bytes(memory: PageMemory, runner: Runner) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return memory.page_bytes if runner.device == "cpu" else 1 << (memory.page_bytes - 1).bit_length()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warmchat.cache.interface import NO_SALT, NO_SESSION, Cache, CacheKey
 from warmchat.engine.costs import EARLY_TOKENS, TokenCost
 from warmchat.runners.interface import Accelerated, Runner, Segment
+from warmchat.runners.probe import probe_tokens
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 
@@ -28,11 +29,14 @@ def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
     best, deadline = dict.fromkeys((1, EARLY_TOKENS, max_tokens), float("inf")), time.monotonic() + MAX_SECONDS
     for attempt in range(TRIES):
         for count in best:
-            allocation = cache.acquire([0] * count, CacheKey(NO_SALT, NO_SESSION))
+            tokens = probe_tokens(runner.vocabulary, count)  # they differ, so that they are routed to different experts
+            allocation = cache.acquire(tokens, CacheKey(NO_SALT, NO_SESSION))
             assert allocation
+            # Like draft tokens, each saves a recurrent state, as far as there are slots.
+            states = cache.plan_states(allocation, tokens, range(1), count - 1)
             started = time.perf_counter()
             # Fetch only the last token's logits, since a runner that samples on the device fetches none.
-            logits = runner.submit([Segment([0] * count, 0, allocation.pages, count)]).collect(count - 1)
+            logits = runner.submit([Segment(tokens, 0, allocation.pages, count, states=states)]).collect(count - 1)
             best[count] = min(best[count], time.perf_counter() - started)
             cache.release(allocation, [])
         if attempt and time.monotonic() > deadline:

@@ -12,8 +12,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.formats import FORMATS, RandomlyQuantised, simulate
-from tests.support.models import FAMILIES, VOCABULARY, open_as_stored, open_runner, open_unquantised, save_tiny_model
+from tests.support.models import (
+    FAMILIES,
+    HYBRIDS,
+    MIXTURES,
+    VOCABULARY,
+    open_as_stored,
+    open_runner,
+    open_unquantised,
+    save_tiny_model,
+)
 from tests.support.servers import REPOSITORY
+from warmchat.cache.interface import StatePlan
 from warmchat.models.int8 import quantise_int8
 from warmchat.models.reference import reference_logits
 from warmchat.runners.cpu.kernels import target
@@ -25,17 +35,22 @@ TOKENS = random.Random(0).choices(range(VOCABULARY), k=LENGTH)
 PAGES = -(-LENGTH // target.PAGE)
 
 
+def segment(runner, tokens, start, pages, logits, slot=0):
+    states = StatePlan(slot, {start + len(tokens): slot})
+    return Segment(tokens, start, pages, logits, runner.rope_variant(LENGTH), states=states)
+
+
 def prefill(runner, sizes, pages=range(PAGES)):
     rows, start = [], 0
     while start < LENGTH:
         tokens = TOKENS[start : start + next(sizes)]
-        rows.append(runner.submit([Segment(tokens, start, pages, len(tokens), runner.rope_variant(LENGTH))]).collect())
+        rows.append(runner.submit([segment(runner, tokens, start, pages, len(tokens))]).collect())
         start += len(tokens)
     return np.concatenate(rows)
 
 
 def in_large_chunks(runner):
-    runner.open_cache(4096 * runner.token_bytes)
+    runner.open_cache(8192 * runner.token_bytes + 10 * runner.state_bytes)
     return prefill(runner, iter(lambda: 256, None))
 
 
@@ -65,11 +80,11 @@ def in_another_process(folder, opener, **environment):
     return np.load(folder / "logits.npy")
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *FORMATS])
+@pytest.fixture(scope="module", params=[*FAMILIES, *MIXTURES, *HYBRIDS, *FORMATS])
 def fused(request, tmp_path_factory):
     """Each family at int8, and one family in each format."""
     folder = tmp_path_factory.mktemp("model")
-    if request.param in FAMILIES:
+    if request.param not in FORMATS:
         save_tiny_model(folder, request.param)
         reopen = partial(open_runner, folder, "int8")
     else:
@@ -85,6 +100,18 @@ def test_a_long_prompt_is_close_to_transformers_at_every_position(tmp_path, fami
     weights = model.state_dict()
     simulated = torch_logits(simulate(model, lambda name: quantise_int8(weights[name])))
     assert_only_rounding_differs(in_large_chunks(open_runner(tmp_path, "int8")), simulated, expected)
+
+
+@pytest.mark.parametrize("family", [*MIXTURES, *HYBRIDS])
+def test_experts_and_recurrent_layers_are_close_to_transformers(tmp_path, family):
+    """Rounding the KV turns a close choice of experts now and then, so a few positions may be far off."""
+    expected = torch_logits(save_tiny_model(tmp_path, family))
+    errors = relative_errors(in_large_chunks(open_unquantised(tmp_path)), expected)
+    assert np.median(errors) < 0.002 and np.quantile(errors, 0.95) < 0.01
+    int8, int4 = (
+        np.median(relative_errors(in_large_chunks(open_runner(tmp_path, each)), expected)) for each in ("int8", "int4")
+    )
+    assert int8 < 0.1 and int8 < int4 < 0.35
 
 
 @pytest.mark.parametrize("has_input_orders", [False, True])
@@ -111,9 +138,9 @@ def test_batching_changes_nothing(fused):
         for index, start in enumerate(places):
             if tokens := TOKENS[start : start + rng.choice([1, 1, 2, 13, 50])]:
                 pages = range(index * PAGES, (index + 1) * PAGES)
-                batch.append(Segment(tokens, start, pages, 1, runner.rope_variant(LENGTH)))
+                batch.append(segment(runner, tokens, start, pages, 1, slot=index))
                 places[index] += len(tokens)
-        assert (runner.submit(batch).collect() == expected[[segment.end - 1 for segment in batch]]).all()
+        assert (runner.submit(batch).collect() == expected[[each.end - 1 for each in batch]]).all()
 
 
 @pytest.mark.parametrize("threads", [1, 5])

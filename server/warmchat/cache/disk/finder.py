@@ -8,21 +8,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from warmchat.cache.disk.files import DiskPage, PageFiles
 from warmchat.cache.interface import CacheKey
-from warmchat.cache.prefix import page_digest, page_session, root_digest, salted_parent
+from warmchat.cache.prefix import Node, page_digest, page_session, salted_parent, whole_pages
 
 THREADS = 4
 MIN_UNKNOWN_PAGES = 2  # fewer are not worth a wait, so the usual follow-up never touches the disk
 MAX_WAIT_SECONDS = 0.25  # for the search to find its next page
-
-
-class _FullPage(NamedTuple):
-    depth: int
-    parent: bytes
-    digest: bytes
 
 
 class Finder:
@@ -32,6 +25,7 @@ class Finder:
         """`is_known` says whether the cache already has the page with this digest, in any tier."""
         self._files, self._page_size, self._is_known = files, page_size, is_known
         self.found: SimpleQueue[list[DiskPage]] = SimpleQueue()  # each search's pages, put before its future is done
+        self.on_found: Callable[[Node], None] = lambda page: None  # called for each whole page, by a searching thread
         self._searchers = ThreadPoolExecutor(THREADS, "kv-find")
         self._watchers = ThreadPoolExecutor(THREADS, "kv-watch")  # a `stat` cannot time out by itself
         self._timed_out: Future[None] | None = None
@@ -43,7 +37,8 @@ class Finder:
 
     def find(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         """Start a search for the pages of `tokens` that the cache lacks. Return None if it is not worth a wait."""
-        unknown = (page for page in self._full_pages(tokens, cache_key) if not self._is_known(page.digest))
+        pages = whole_pages(tokens, cache_key, self._page_size)
+        unknown = (page for page in pages if not self._is_known(page.digest))
         first = list(itertools.islice(unknown, MIN_UNKNOWN_PAGES))
         if len(first) < MIN_UNKNOWN_PAGES or self._is_stuck:
             return None
@@ -60,13 +55,6 @@ class Finder:
     def _page_tokens(self, tokens: Sequence[int], depth: int) -> Sequence[int]:
         return tokens[depth * self._page_size : (depth + 1) * self._page_size]
 
-    def _full_pages(self, tokens: Sequence[int], cache_key: CacheKey) -> Iterator[_FullPage]:
-        digest = root_digest(cache_key)
-        for depth in range(len(tokens) // self._page_size):
-            parent = salted_parent(cache_key, digest, depth, self._page_size)
-            digest = page_digest(parent, self._page_tokens(tokens, depth))
-            yield _FullPage(depth, parent, digest)
-
     def _run_with_timeout(self, search: Iterator[DiskPage]) -> None:
         """Run the search on another thread, wait for as long as it makes progress, and report what it has found."""
         if self._is_stuck:
@@ -82,12 +70,13 @@ class Finder:
         if pages:
             self.found.put(list(pages))
 
-    def _search(self, tokens: Sequence[int], cache_key: CacheKey, unknown: Iterator[_FullPage]) -> Iterator[DiskPage]:
+    def _search(self, tokens: Sequence[int], cache_key: CacheKey, unknown: Iterator[Node]) -> Iterator[DiskPage]:
         last = None
-        for depth, parent, _ in unknown:
-            page = self._stat_page(self._page_tokens(tokens, depth), cache_key, depth, parent)
+        for wanted in unknown:
+            page = self._stat_page(wanted.tokens, cache_key, wanted.depth, wanted.parent)
             if page is None:
                 break
+            self.on_found(page)
             last = page
             yield page
         if last is None:

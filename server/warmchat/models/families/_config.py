@@ -49,7 +49,7 @@ def mlp(config: Any) -> MlpSpec:
     return MlpSpec(config.intermediate_size, activation(config.hidden_act))
 
 
-def model(config: Any, layers: Iterable[LayerSpec]) -> ModelSpec:
+def model(config: Any, layers: Iterable[LayerSpec], norm_epsilon: float | None = None) -> ModelSpec:
     is_long_rope = config.rope_parameters.get("rope_type") == "longrope"
     return ModelSpec(
         vocabulary=config.vocab_size,
@@ -59,6 +59,6 @@ def model(config: Any, layers: Iterable[LayerSpec]) -> ModelSpec:
         kv_heads=config.num_key_value_heads,
         head_size=head_size(config),
         layers=tuple(layers),
-        norm_epsilon=config.rms_norm_eps,
+        norm_epsilon=config.rms_norm_eps if norm_epsilon is None else norm_epsilon,
         long_rope_after=config.rope_parameters["original_max_position_embeddings"] if is_long_rope else None,
     )

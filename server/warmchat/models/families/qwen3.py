@@ -9,5 +9,8 @@ from warmchat.models.spec import ModelSpec
 
 def describe(config: Any) -> ModelSpec:
     spec = qwen2.describe(config)
-    layers = [replace(layer, attention=replace(layer.attention, qk_norm="head")) for layer in spec.layers]
+    layers = [
+        replace(layer, mixer=replace(attention, qk_norm="head"))
+        for layer, attention in zip(spec.layers, spec.attentions, strict=True)
+    ]
     return replace(spec, layers=tuple(layers))

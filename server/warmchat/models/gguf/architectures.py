@@ -1,60 +1,19 @@
-"""The transformers config of each GGUF architecture that the fused runner covers.
+"""The transformers config of each dense GGUF architecture that the fused runner covers.
 
 transformers' own mapping lacks half of these. For the others it drops RoPE scaling, biases, soft caps and head sizes,
 which gives wrong logits with no error. Where a file leaves a setting out, the default here is llama.cpp's.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
+from warmchat.models.gguf.decoder import Architecture, Fields, decoder_fields, granite_multipliers
 from warmchat.models.gguf.file import GgufFile
+from warmchat.models.gguf.hybrid_architectures import HYBRID_ARCHITECTURES
 from warmchat.models.gguf.rope import DEFAULT_THETA, plain_rope, rope_parameters
-
-Fields = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Architecture:
-    config_fields: Callable[[GgufFile], Fields]
-    interleaves_rope: bool = False  # the rows of each query and key head are reordered, so that RoPE pairs neighbours
-    norm_offset: float = 0.0  # the converter has added this to the weights of every norm
 
 
 def _decoder(file: GgufFile, model_type: str) -> Fields:
     if file.get("expert_count"):
         raise ValueError(f"it is a {file.architecture} model with experts, which transformers cannot read from GGUF")
-    if file.get("attention.causal") is False:
-        raise ValueError("its attention is not causal, so it is an embedding model and cannot chat")
-    heads, (vocabulary, hidden) = _same_in_all_layers(file, "attention.head_count"), file.shape("token_embd.weight")
-    fields = {
-        "model_type": model_type,
-        "vocab_size": vocabulary,
-        "hidden_size": hidden,
-        "intermediate_size": file.shape("blk.0.ffn_down.weight")[-1],  # Granite 4's metadata has its experts' width
-        "num_hidden_layers": file.require("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": _same_in_all_layers(file, "attention.head_count_kv", heads),
-        "head_dim": file.get("attention.key_length", hidden // heads),
-        "max_position_embeddings": file.require("context_length"),
-        "rms_norm_eps": file.require("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_parameters(file),
-        "tie_word_embeddings": "output.weight" not in file.tensors,
-    }
-    if fields["num_hidden_layers"] > len(file.tensors):
-        raise ValueError("its block_count is more than its tensors can fill")
-    if (rotated := file.get("rope.dimension_count", fields["head_dim"])) != fields["head_dim"]:
-        if model_type != "phi3":
-            raise ValueError(f"its RoPE covers only part of each head, which transformers' {model_type} cannot do")
-        fields["rope_parameters"]["partial_rotary_factor"] = rotated / fields["head_dim"]
-    return fields
-
-
-def _same_in_all_layers(file: GgufFile, key: str, default: int | None = None) -> int:
-    value = file.get(key, default) or file.require(key)
-    if isinstance(value, list) and len(set(value)) != 1:
-        raise ValueError(f"its layers differ in {key}, as in a hybrid model, which transformers cannot read from GGUF")
-    return int(value[0] if isinstance(value, list) else value)
+    return decoder_fields(file, model_type)
 
 
 def _biases(file: GgufFile) -> Fields:
@@ -112,12 +71,7 @@ def _granite(file: GgufFile) -> Fields:
     fields = _decoder(file, "granite") | _biases(file)
     if not file.get("rope.scaling.finetuned", True):  # llama.cpp uses this key as Granite's switch for RoPE
         raise ValueError("it is a Granite without RoPE, which transformers cannot read from GGUF")
-    return fields | {
-        "attention_multiplier": file.get("attention.scale") or fields["head_dim"] ** -0.5,
-        "embedding_multiplier": file.get("embedding_scale") or 1.0,
-        "residual_multiplier": file.get("residual_scale") or 1.0,
-        "logits_scaling": file.get("logit_scale") or 1.0,
-    }
+    return fields | granite_multipliers(file, fields["head_dim"])
 
 
 def _gemma(file: GgufFile, model_type: str, layers_of_27b: int) -> Fields:
@@ -158,11 +112,10 @@ def _olmo2(file: GgufFile) -> Fields:
     return _decoder(file, "olmo3") | _windows(file, 4) | _rope_by_layer_type(file, theta)
 
 
-ARCHITECTURES = {
+ARCHITECTURES = HYBRID_ARCHITECTURES | {
     "gemma2": Architecture(_gemma2, norm_offset=1.0),
     "gemma3": Architecture(_gemma3, norm_offset=1.0),
     "granite": Architecture(_granite, interleaves_rope=True),
-    "granitehybrid": Architecture(_granite, interleaves_rope=True),
     "llama": Architecture(_llama, interleaves_rope=True),
     "mistral3": Architecture(_mistral3, interleaves_rope=True),
     "olmo2": Architecture(_olmo2),

@@ -104,7 +104,7 @@ class GgufCheckpoint(Checkpoint):
     def _weights(self) -> Weights:
         if self.file.architecture in ARCHITECTURES:
             return NativeWeights(self.file, self.config, self.skeleton)
-        return other_architectures.open_weights(self.file, self.config, self.skeleton)
+        return other_architectures.ProcessedWeights(self.file, self.config, self.skeleton)
 
     def _stored_name(self, name: str) -> str:
         if name not in self.tensor_files:

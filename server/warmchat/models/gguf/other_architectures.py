@@ -1,7 +1,7 @@
 """Reads an architecture that only transformers' runners cover, with transformers' own GGUF mappings.
 
 `from_pretrained(gguf_file=...)` would need the `accelerate` package and cannot read a split set, so the mappings are
-applied here, one parameter at a time. transformers has two sets of them: `GGUF_ARCHS` is the newer.
+applied here, one parameter at a time.
 """
 
 from collections import defaultdict
@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.integrations.gguf import GGUF_ARCHS, GGUF_CONFIG_ARCHS, get_gguf_config, read_gguf_metadata
 from transformers.modeling_gguf_pytorch_utils import (
     GGUF_SUPPORTED_ARCHITECTURES,
     TENSOR_PROCESSORS,
@@ -31,7 +29,6 @@ OMITTED_SETTINGS = {
         "expert_feed_forward_length": "moe_intermediate_size",
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     },
-    "qwen3moe": {"expert_feed_forward_length": "moe_intermediate_size"},
 }
 # transformers lists gpt-oss, but misreads its RoPE settings and expects other names for its experts than files have.
 MISREAD = ("gpt-oss",)
@@ -41,16 +38,12 @@ def transformers_reads(architecture: str) -> bool:
     def letters(name: str) -> str:
         return name.replace("_", "").replace("-", "")  # llama.cpp's qwen2moe is transformers' qwen2_moe
 
-    older = set(GGUF_SUPPORTED_ARCHITECTURES) - {"general", "tokenizer"}
-    is_listed = architecture in GGUF_CONFIG_ARCHS or letters(architecture) in map(letters, older)
-    return is_listed and architecture not in MISREAD
+    listed = set(GGUF_SUPPORTED_ARCHITECTURES) - {"general", "tokenizer"}
+    return letters(architecture) in map(letters, listed) and architecture not in MISREAD
 
 
 def config_fields(file: GgufFile) -> dict[str, Any]:
-    first_part = str(file.paths[0])
-    if file.architecture in GGUF_CONFIG_ARCHS:
-        return get_gguf_config(read_gguf_metadata(first_part)[0], tuple(file.tensors))
-    fields: dict[str, Any] = load_gguf_checkpoint(first_part)["config"]
+    fields: dict[str, Any] = load_gguf_checkpoint(str(file.paths[0]))["config"]
     fields["tie_word_embeddings"] = "output.weight" not in file.tensors
     for key, name in OMITTED_SETTINGS.get(file.architecture, {}).items():
         if value := file.get(key):
@@ -64,41 +57,8 @@ def config_fields(file: GgufFile) -> dict[str, Any]:
     return fields
 
 
-class ConvertedWeights:
-    """For an architecture in `GGUF_ARCHS`, whose mapping is a list of renamings and conversions."""
-
-    def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
-        self._file, self._skeleton = file, skeleton
-        transforms = GGUF_ARCHS[file.architecture](config)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-
-    @cached_property
-    def sources(self) -> dict[str, list[str]]:
-        sources = defaultdict(list)
-        for source in self._file.tensors:
-            name, _ = rename_source_key(source, self._renamings, self._converters)
-            if name in self._skeleton.shapes:
-                sources[name].append(source)
-        return dict(sources)
-
-    def tensor(self, name: str) -> torch.Tensor:
-        values: dict[Any, Any] = {}  # by the converter's pattern that matched, or None if no converter did
-        for source in self.sources[name]:
-            _, pattern = rename_source_key(source, self._renamings, self._converters)
-            values[pattern] = torch.from_numpy(self._file.read_floats(source))
-        if converter := next((each for each in self._converters if pattern in each.source_patterns), None):
-            for operation in converter.operations:
-                values = operation.convert(values, source_patterns=converter.source_patterns, target_patterns=[name])
-        (tensor,) = values.values()
-        return torch.as_tensor(tensor)
-
-    def stored(self, name: str) -> torch.Tensor:
-        return self.tensor(name)
-
-
 class ProcessedWeights:
-    """For the other architectures, whose mapping is a table of names and a `TensorProcessor`."""
+    """The mapping is a table of names and a `TensorProcessor`."""
 
     def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
         self._file, self._config, self._skeleton = file, config, skeleton
@@ -136,7 +96,3 @@ class ProcessedWeights:
 
     def stored(self, name: str) -> torch.Tensor:
         return self.tensor(name)
-
-
-def open_weights(file: GgufFile, config: Any, skeleton: Skeleton) -> ConvertedWeights | ProcessedWeights:
-    return (ConvertedWeights if file.architecture in GGUF_ARCHS else ProcessedWeights)(file, config, skeleton)

@@ -1,17 +1,20 @@
 """The weights of an architecture in `ARCHITECTURES`, under transformers' names and with its row order."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gguf import MODEL_ARCH_NAMES, dequantize, get_tensor_name_map
+from gguf import dequantize
 from numpy.typing import NDArray
 
 from warmchat.models.gguf.architectures import ARCHITECTURES
 from warmchat.models.gguf.blocks import NATIVE_TYPES, unpack
 from warmchat.models.gguf.file import GgufFile
+from warmchat.models.gguf.placement import Placement, Placer
 from warmchat.models.gguf.tensor_types import FLOAT_TYPES
 from warmchat.models.int8 import quantise_int8
 from warmchat.models.quantised import QuantisedMatrix
@@ -34,47 +37,72 @@ class NativeWeights:
         self._file, self._config, self._skeleton = file, config, skeleton
         self._architecture = ARCHITECTURES[file.architecture]
 
-    @cached_property
+    @property
     def sources(self) -> dict[str, list[str]]:
-        """Raises `ValueError` if a tensor is missing, or has a shape that the metadata does not give it."""
-        architecture = next(key for key, name in MODEL_ARCH_NAMES.items() if name == self._file.architecture)
-        name_map = get_tensor_name_map(architecture, self._config.num_hidden_layers)
-        sources = {}
-        for name, shape in self._skeleton.shapes.items():
-            if name not in self._skeleton.tied:
-                source = name_map.get_name(name, try_suffixes=(".weight", ".bias")) or name
-                if (found := self._file.shape(source)) != shape:
-                    raise ValueError(f"its tensor {source} has the shape {found}, but its metadata implies {shape}")
-                sources[name] = [source]
-        return sources
+        return {name: list(placement.sources) for name, placement in self._placements.items()}
 
     def tensor(self, name: str) -> torch.Tensor:
-        (source,) = self.sources[name]
-        kind = self._file.tensors[source].type
-        if kind in FLOAT_TYPES:
-            values = torch.from_numpy(self._rows(source)).view(FLOAT_TYPES[kind]).float()
-        else:
-            values = torch.from_numpy(dequantize(self._rows(source), kind))
-        if source.endswith("norm.weight"):
+        placement = self._placements[name]
+        first = placement.sources[0]
+        values = self._joined(placement, [self._read_floats(source) for source in placement.sources])
+        if placement.input_order is not None:
+            values = values[:, np.argsort(placement.input_order)]
+        if first.endswith("norm.weight") and not first.endswith("ssm_norm.weight"):
             values -= self._architecture.norm_offset
-        return values.reshape(self._skeleton.shapes[name])
+        if first.endswith(".ssm_a"):
+            values = np.log(-values)
+        return torch.from_numpy(values).reshape(self._skeleton.shapes[name])
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
-        (source,) = self.sources[name]
-        entry = self._file.tensors[source]
+        """Experts come as one matrix, with their outputs end to end."""
+        placement = self._placements[name]
+        entry, *others = (self._file.tensors[source] for source in placement.sources)
         if len(entry.shape) == 1:
             return self.tensor(name)
-        if entry.type in FLOAT_TYPES:
-            return torch.from_numpy(self._rows(source)).view(FLOAT_TYPES[entry.type])
-        if entry.type in NATIVE_TYPES:
-            return unpack(self._rows(source), entry.type)
-        return self.tensor(name) if entry.shape[1] % INT8.block else quantise_int8(self.tensor(name))
+        if all(other.type == entry.type for other in others):
+            if entry.type in NATIVE_TYPES:
+                return replace(unpack(self._bytes(placement), entry.type), input_order=placement.input_order)
+            if entry.type in FLOAT_TYPES:
+                matrix = torch.from_numpy(self._bytes(placement)).view(FLOAT_TYPES[entry.type])
+                return matrix if placement.input_order is None else matrix[:, np.argsort(placement.input_order)]
+        matrix = self.tensor(name).flatten(0, -2)
+        return matrix if entry.shape[-1] % INT8.block else quantise_int8(matrix)
 
-    def _rows(self, source: str) -> NDArray[np.uint8]:
+    @cached_property
+    def _placements(self) -> dict[str, Placement]:
+        """Raises `ValueError` if a tensor is missing, or has a shape that the metadata does not give it."""
+        placer, placements = Placer(self._file, self._architecture, self._config), {}
+        for name, shape in self._skeleton.shapes.items():
+            if name not in self._skeleton.tied:
+                placements[name] = placer.place(name)
+                self._check_shape(placements[name], shape)
+        return placements
+
+    def _check_shape(self, placement: Placement, shape: tuple[int, ...]) -> None:
+        """The converter drops axes of length 1, and gives some vectors two axes."""
+        first, *others = map(self._file.shape, placement.sources)
+        values, rows = math.prod(first) * len(placement.sources), placement.rows
+        if rows is not None:
+            values = values // max(1, first[0]) * len(rows)
+        has_inputs = len(shape) == 1 or first[-1] == shape[-1]
+        is_inside = rows is None or rows.max() < first[0]
+        if not (values == math.prod(shape) and has_inputs and is_inside and all(each == first for each in others)):
+            raise ValueError(
+                f"its tensor {placement.sources[0]} has the shape {first}, but its metadata implies {shape}"
+            )
+
+    def _read_floats(self, source: str) -> NDArray[np.float32]:
+        stored, kind = self._file.read_bytes(source), self._file.tensors[source].type
+        if kind in FLOAT_TYPES:
+            return torch.from_numpy(stored).view(FLOAT_TYPES[kind]).float().numpy()
+        return dequantize(stored, kind)
+
+    def _bytes(self, placement: Placement) -> NDArray[np.uint8]:
         """No block spans two rows, so rows can be put back in transformers' order while they are still bytes."""
-        rows = self._file.read_bytes(source)
-        if not (self._architecture.interleaves_rope and (".attn_q." in source or ".attn_k." in source)):
-            return rows
-        heads = self._file.shape(source)[0] // self._config.head_dim
-        pairs = rows.reshape(heads, self._config.head_dim // 2, 2, -1)
-        return pairs.swapaxes(1, 2).reshape(rows.shape)
+        joined = self._joined(placement, [self._file.read_bytes(source) for source in placement.sources])
+        return joined.reshape(-1, joined.shape[-1])
+
+    @staticmethod
+    def _joined(placement: Placement, parts: list[NDArray[Any]]) -> NDArray[Any]:
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2)
+        return joined if placement.rows is None else joined[placement.rows]

@@ -28,16 +28,17 @@ from warmchat.models.reference import ReadTensor
 from warmchat.models.spec import ModelSpec
 from warmchat.models.weight_format import WeightFormat
 from warmchat.runners import probe
-from warmchat.runners.cpu import packing, panels, program, quantising
+from warmchat.runners.cpu import emitter, packing, panels, program, quantising, recurrent_program
 from warmchat.runners.cpu.embeddings import EmbeddingTable
-from warmchat.runners.cpu.kernels import operations, target
+from warmchat.runners.cpu.kernels import operations, recurrent, target
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
 from warmchat.runners.cpu.kernels.tiles import layout
 from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, INPUT_ORDERS, OPERATIONS, VECTORS, WEIGHTS
 from warmchat.runners.cpu.quantising import Weights
 
 PACKER_SOURCES = (
-    *(Path(str(module.__file__)) for module in (packing, panels, program, quantising, operations, layout, probe)),
+    *(Path(str(module.__file__)) for module in (program, recurrent_program, emitter, operations, recurrent)),
+    *(Path(str(module.__file__)) for module in (packing, panels, quantising, layout, probe)),
     *sorted(path for path in Path(models.__file__).parent.rglob("*") if path.suffix in (".py", ".txt")),
 )
 CHECKSUMS, LOCK, PARTIAL = "checksums.json", "packing.lock", "partial-"

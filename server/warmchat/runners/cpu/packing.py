@@ -13,13 +13,14 @@ from warmchat.errors import Unsuitable
 from warmchat.models.progress import Progress
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.reference import ReadTensor
-from warmchat.models.spec import ModelSpec
+from warmchat.models.spec import ModelSpec, Projected, Source, module_of
 from warmchat.models.weight_format import WeightFormat
+from warmchat.runners.cpu.emitter import PackedMatrix, padded
 from warmchat.runners.cpu.kernels.layout import Floats, Ints
 from warmchat.runners.cpu.kernels.operations import ABSENT
 from warmchat.runners.cpu.kernels.target import PANEL
 from warmchat.runners.cpu.panels import Matrix, format_of, pack_matrix, rows_of
-from warmchat.runners.cpu.program import PackedMatrix, build_operations, padded
+from warmchat.runners.cpu.program import build_operations
 from warmchat.runners.cpu.quantising import Weights
 
 FILES = ("operations.npy", "formats.json", "weights.bin", "orders.npy", "vectors.npy", "embeddings.npy", "expected.npy")
@@ -57,11 +58,15 @@ def _embeddings(weights: Weights, spec: ModelSpec) -> torch.Tensor:
 
 def _check_shapes(names: Sequence[str], tensors: Sequence[Matrix], joined: tuple[int, ...]) -> None:
     if any(each.shape[1:] != joined[1:] for each in tensors) or sum(each.shape[0] for each in tensors) != joined[0]:
-        raise Unsuitable(f"the checkpoint's {names[0]} does not have the shape that its config gives")
+        raise _wrong_shape(names[0])
+
+
+def _wrong_shape(name: str) -> Unsuitable:
+    return Unsuitable(f"the checkpoint's {name} does not have the shape that its config gives")
 
 
 class _Packer:
-    """See `program.Packer`."""
+    """See `emitter.Packer`."""
 
     def __init__(
         self, weights: Weights, read_matrix: Callable[[str], Matrix], file: BinaryIO, progress: Progress
@@ -75,19 +80,29 @@ class _Packer:
     def has(self, name: str) -> bool:
         return name in self._source.tensor_files
 
-    def add_vector(self, names: Sequence[str], length: int, offset: float = 0.0) -> int:
-        tensors, start = [self._source.tensor(name) for name in names], sum(map(len, self.vectors))
-        _check_shapes(names, tensors, (length,))
-        self.vectors.append(np.pad(torch.cat(tensors).numpy() + np.float32(offset), (0, padded(length) - length)))
+    def read_vector(self, names: Sequence[str], length: int | None) -> torch.Tensor:
+        values = torch.cat([self._source.tensor(name).flatten() for name in names])
+        if length not in (None, len(values)):
+            raise _wrong_shape(names[0])
+        return values
+
+    def add_vector(self, values: torch.Tensor) -> int:
+        start = sum(map(len, self.vectors))
+        self.vectors.append(np.pad(values.numpy(), (0, -len(values) % PANEL)))
         return start
 
-    def add_matrices(self, names: Sequence[str], outputs: int, inputs: int, cut: int = 0) -> Iterator[PackedMatrix]:
-        matrices = [self._read_matrix(name) for name in names]
-        _check_shapes(names, matrices, (outputs, inputs))
+    def add_matrices(self, prefix: str, parts: Sequence[Projected], inputs: int, cut: int) -> Iterator[PackedMatrix]:
+        matrices: list[Matrix] = []
+        read: dict[str, Matrix] = {}  # several sources may be rows of one matrix
+        for part in parts:
+            own = [self._read_source(prefix, source, read, is_exact=part.is_exact) for source in part.sources]
+            name = f"{prefix}{module_of(part.sources[0])}.weight"
+            _check_shapes([name], own, (part.outputs, inputs))
+            if any(each.shape[0] % PANEL for each in own[:-1]):
+                raise _wrong_shape(name)
+            matrices += own
         if cut and len(matrices) == 1:
             matrices = [rows_of(matrices[0], slice(cut)), rows_of(matrices[0], slice(cut, None))]
-        if any(each.shape[0] % PANEL for each in matrices[:-1]):
-            raise Unsuitable(f"the checkpoint's {names[0]} does not have the shape that its config gives")
         joined, *others = map(self._write, matrices)
         for other in others:
             if not cut and (other.format, other.input_order) == (joined.format, joined.input_order):
@@ -97,15 +112,32 @@ class _Packer:
                 joined = other
         yield joined
 
-    def _write(self, matrix: Matrix) -> PackedMatrix:
+    def add_experts(self, name: str, shape: tuple[int, int, int], *, is_gated: bool) -> PackedMatrix:
+        experts, outputs, inputs = shape
+        matrix = self._read_matrix(name)
+        if isinstance(matrix, torch.Tensor):
+            matrix = matrix.flatten(0, -2)
+        _check_shapes([name], [matrix], (experts * outputs, inputs))
+        order = np.arange(experts * outputs).reshape(experts, 2 if is_gated else 1, -1, PANEL).swapaxes(1, 2)
+        return self._write(matrix, order.ravel())
+
+    def _read_source(self, prefix: str, source: Source, read: dict[str, Matrix], *, is_exact: bool) -> Matrix:
+        name = f"{prefix}{module_of(source)}.weight"
+        if name not in read:
+            read[name] = self._source.stored(name) if is_exact else self._read_matrix(name)
+        matrix = read[name]
+        return matrix if isinstance(source, str) else rows_of(matrix, np.array(source.indices(matrix.shape[0]), int))
+
+    def _write(self, matrix: Matrix, output_order: Ints | None = None) -> PackedMatrix:
         format, start, (outputs, inputs) = format_of(matrix), self._file.tell(), matrix.shape
         if format not in self.formats:
             self.formats.append(format)
         for first in range(0, outputs, SLICE):
-            self._file.write(pack_matrix(rows_of(matrix, slice(first, first + SLICE)), PANEL).data)
+            rows = slice(first, first + SLICE) if output_order is None else output_order[first : first + SLICE]
+            self._file.write(pack_matrix(rows_of(matrix, rows), PANEL).data)
         self._values_done += outputs * inputs
         self._progress("Packing weights", self._values_done, self._values)
-        return PackedMatrix(start, outputs, self.formats.index(format), self._add_input_order(matrix))
+        return PackedMatrix(start, padded(outputs), self.formats.index(format), self._add_input_order(matrix))
 
     def _add_input_order(self, matrix: Matrix) -> int:
         """Matrices that have the same input usually have the same order, and then share it."""

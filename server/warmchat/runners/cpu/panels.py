@@ -20,7 +20,7 @@ def format_of(matrix: Matrix) -> WeightFormat:
     return float_format(str(matrix.dtype).removeprefix("torch."))
 
 
-def rows_of(matrix: Matrix, outputs: slice) -> Matrix:
+def rows_of(matrix: Matrix, outputs: slice | NDArray[np.int64]) -> Matrix:
     return matrix.rows(outputs) if isinstance(matrix, QuantisedMatrix) else matrix[outputs]
 
 

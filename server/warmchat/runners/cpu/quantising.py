@@ -52,7 +52,7 @@ class Weights:
 
     def _as_int8(self, name: str) -> Matrix:
         matrix = self.source.stored(name)
-        return matrix if isinstance(matrix, QuantisedMatrix) else quantise_int8(matrix)
+        return matrix if isinstance(matrix, QuantisedMatrix) else quantise_int8(matrix.flatten(0, -2))
 
 
 @dataclass(frozen=True)
@@ -75,4 +75,4 @@ class _Int4Weights:
         if name not in self.quantiser.formats:
             return self.checkpoint.tensor(name)
         matrix: QuantisedMatrix = pickle.loads((self.scratch / name).read_bytes())
-        return matrix.dequantise()
+        return matrix.dequantise().view(self.checkpoint.skeleton.shapes[name])

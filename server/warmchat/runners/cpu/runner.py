@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from warmchat.cache.interface import Cache
+from warmchat.cache.hybrid import HybridCache, count_slots
+from warmchat.cache.interface import Cache, StatePlan
 from warmchat.cache.paged import PagedCache
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cpu.attention_plan import SPARE_PARTIALS, plan_attention
-from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Shape, new_pool, new_scratch
+from warmchat.runners.cpu.emitter import padded
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Shape, aligned_zeros, new_pool, new_scratch
 from warmchat.runners.cpu.kernels.step import run_step
 from warmchat.runners.cpu.kernels.target import HOST, PAGE
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
@@ -17,7 +19,9 @@ from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
 from warmchat.runners.cpu.packed_weights import PackedModel
 from warmchat.runners.cpu.pages import FusedPages
-from warmchat.runners.cpu.program import padded, rope_frequencies
+from warmchat.runners.cpu.program import rope_frequencies
+from warmchat.runners.cpu.recurrent_program import slot_floats
+from warmchat.runners.cpu.states import FusedStates, state_slots
 from warmchat.runners.interface import HostOutput, Segment, StepOutput
 
 TOUCHED_BYTES = 128 << 20  # of the pool, at the start
@@ -33,7 +37,8 @@ class FusedRunner:
         self.precision = precision
         self._packed, self._spec = packed, (spec := packed.spec)
         self._shape = shape = Shape(spec.hidden, spec.heads, spec.kv_heads, spec.head_size)
-        self.token_bytes = len(spec.layers) * spec.kv_heads * spec.head_size * 2 * 2  # keys and values, in float16
+        self.token_bytes = len(spec.attentions) * spec.kv_heads * spec.head_size * 2 * 2  # keys and values, in float16
+        self.state_bytes = slot_floats(spec) * 4
         self.vocabulary = spec.vocabulary
         self._model = Model(
             operations=packed.operations,
@@ -45,23 +50,27 @@ class FusedRunner:
             epsilon=float(spec.norm_epsilon),
             growth_rate=float(spec.query_growth.rate),
             growth_period=spec.query_growth.period,
-            pool=new_pool(shape, len(spec.layers), 1),
+            pool=new_pool(shape, len(spec.attentions), 1),
+            states=aligned_zeros((1, slot_floats(spec)), np.float32),
         )
-        widest, tokens = int(packed.operations["inputs"].max()), self.step_tokens
-        self._scratch = new_scratch(shape, widest, len(spec.ropes), tokens, tokens + SPARE_PARTIALS, threads)
+        tokens = self.step_tokens
+        self._scratch = new_scratch(shape, packed.operations, len(spec.ropes), tokens, tokens + SPARE_PARTIALS, threads)
         # Calling the compiled function itself saves Numba from working out the types of these tuples at every step.
-        batch = self._kernel_batch(flatten([Segment([0], 0, [0])], PAGE))
+        batch = self._kernel_batch(flatten([Segment([0], 0, [0], states=StatePlan(0, {}))], PAGE))
         example = (shape, self._model, batch, self._scratch, new_work_queue(threads), 0)
         self._run_step = run_step.compile(tuple(map(numba.typeof, example)))  # type: ignore[attr-defined]
         self._threads = ThreadPool(threads)
 
     def open_cache(self, memory: int) -> Cache:
-        pages = memory // (self.token_bytes * PAGE)
-        pool = new_pool(self._shape, len(self._spec.layers), pages)
+        slots = count_slots(memory, self.state_bytes) if self.state_bytes else 0
+        pages = max(0, memory - slots * self.state_bytes) // (self.token_bytes * PAGE)
+        pool = new_pool(self._shape, len(self._spec.attentions), pages)
         # Page faults would otherwise double the wait of the first session that is restored from disk.
         pool[:, : min(self._spec.max_positions, TOUCHED_BYTES // self.token_bytes) // PAGE] = 0
-        self._model = self._model._replace(pool=pool)
-        return PagedCache(pages, FusedPages(pool, self._shape, self._packed.key))
+        states = aligned_zeros((slots, self.state_bytes // 4), np.float32)
+        self._model = self._model._replace(pool=pool, states=states)
+        kv = FusedPages(pool, self._shape, self._packed.key)
+        return HybridCache(pages, kv, slots, FusedStates(states, kv.layout)) if slots else PagedCache(pages, kv)
 
     def rope_variant(self, length: int) -> int:
         return self._spec.rope_variant(length)
@@ -79,11 +88,15 @@ class FusedRunner:
 
     def _kernel_batch(self, flat: FlatBatch) -> Batch:
         attention = plan_attention(flat)
+        sources, targets = state_slots(flat.segments, len(self._model.states)) if self.state_bytes else ([], [])
         return Batch(
             hidden=self._embed(flat).reshape(-1),
             rope_positions=np.array(flat.rope_positions, np.int64),
             rope_variants=np.array(flat.rope_variants, np.int64),
             slots=np.array(flat.slots, np.int64),
+            segment_starts=np.array([*flat.token_starts, len(flat.tokens)], np.int64),
+            state_sources=np.array(sources, np.int64),
+            state_targets=np.array(targets, np.int64),
             partial_starts=np.array(attention.partial_starts, np.int64),
             items=np.array(attention.items, np.int64),
             pages=np.array(flat.page_tables, np.int64) * self._model.pool.shape[2],

@@ -4,9 +4,10 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.families import model_spec
-from warmchat.models.spec import ModelSpec
+from warmchat.models.spec import ModelSpec, ShortConvSpec
 from warmchat.models.weight_format import INT8
 from warmchat.runners.cpu.kernels import target
+from warmchat.runners.cpu.kernels.recurrent import TAPS
 
 HEAD_MULTIPLE = 32  # one panel on AVX-512, and asked of every CPU, so that a model gets the same runner on all
 
@@ -16,8 +17,15 @@ def fused_spec(config: Any) -> ModelSpec:
     if reason := target.unsupported_reason():
         raise Unsuitable(reason)
     spec = model_spec(config)
-    widths = [spec.hidden, spec.heads * spec.head_size, *(layer.mlp.width for layer in spec.layers)]
+    if not spec.attentions:
+        raise Unsuitable("the fused kernels need at least one layer with attention")
+    if any(mixer.taps > TAPS for mixer in spec.recurrent_mixers):
+        raise Unsuitable(f"the fused kernels have no convolution of more than {TAPS} taps")
+    widths = [spec.hidden, *map(spec.mixer_width, spec.layers)]
+    widths += [block.width for layer in spec.layers for block in (layer.mlp, layer.experts) if block]
     head_sizes = [spec.head_size, *(2 * len(rope.frequencies) for rope in spec.ropes)]
+    for mixer in spec.recurrent_mixers:
+        head_sizes += [] if isinstance(mixer, ShortConvSpec) else [mixer.key_size, mixer.value_size]
     if any(width % INT8.block for width in widths) or any(size % HEAD_MULTIPLE for size in head_sizes):
         raise Unsuitable(
             f"the fused kernels need widths in multiples of {INT8.block}, and heads in multiples of {HEAD_MULTIPLE}"

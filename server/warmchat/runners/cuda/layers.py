@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from warmchat.models.spec import LayerSpec, ModelSpec
+from warmchat.models.spec import Activation, AttentionSpec, ModelSpec, module_of
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.ops import HeadNorm, Update
 from warmchat.runners.hf.paged_attention import AttentionParams
@@ -21,7 +21,8 @@ class _Projection(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    spec: LayerSpec
+    attention: AttentionSpec
+    activation: Activation
     rope: int | None  # its index in `ModelSpec.ropes`
     qkv: _Projection
     output: _Projection
@@ -47,7 +48,8 @@ def _joined(modules: list[Any]) -> _Projection:
 
 def _load_layer(model: Any, spec: ModelSpec, index: int) -> _Layer:
     layer, prefix = spec.layers[index], spec.layer_prefix(index)
-    attention, norms = layer.attention, layer.norms
+    attention, mlp, norms = spec.attentions[index], layer.mlp, layer.norms
+    assert spec.is_dense and mlp
 
     def projection(*names: str) -> _Projection:
         return _joined([model.get_submodule(prefix + name) for name in names])
@@ -61,12 +63,13 @@ def _load_layer(model: Any, spec: ModelSpec, index: int) -> _Layer:
         for_each_head = [gains[0].expand(spec.heads, -1), gains[1].expand(spec.kv_heads, -1)]
         head_norm = HeadNorm(attention.qk_norm, torch.cat(for_each_head))
     return _Layer(
-        spec=layer,
+        attention=attention,
+        activation=mlp.activation,
         rope=spec.ropes.index(attention.rope) if attention.rope else None,
-        qkv=projection(*attention.qkv),
+        qkv=projection(*map(module_of, attention.qkv)),
         output=projection(attention.output),
-        gate_up=projection(*layer.mlp.gate_up),
-        down=projection(layer.mlp.down),
+        gate_up=projection(*mlp.gate_up),
+        down=projection(mlp.down),
         head_norm=head_norm,
         before_attention=gain(norms.before_attention),
         after_attention=gain(norms.after_attention),
@@ -95,7 +98,7 @@ class FusedLayers:
         growth = self._query_growth(fields.rope_positions)
         residual, update = torch.zeros_like(embeddings), Update(embeddings, scale=spec.input_scale)
         for index, layer in enumerate(self._layers):
-            attention = layer.spec.attention
+            attention = layer.attention
             qkv = linear(ops.add_and_norm(residual, update, layer.before_attention, epsilon), *layer.qkv)
             rotation = None if layer.rope is None else rotations[layer.rope]
             query = step.rope_and_write_kv(index, qkv, rotation, layer.head_norm, epsilon)
@@ -105,7 +108,7 @@ class FusedLayers:
             update = Update(linear(attended.flatten(1), *layer.output), layer.after_attention, spec.residual_scale)
 
             gate_up = linear(ops.add_and_norm(residual, update, layer.before_mlp, epsilon), *layer.gate_up)
-            gated = ops.gate(gate_up, layer.spec.mlp.activation)
+            gated = ops.gate(gate_up, layer.activation)
             update = Update(linear(gated, *layer.down), layer.after_mlp, spec.residual_scale)
         return self._logits(ops.add_and_norm(residual, update, self._final_gain, epsilon)[fields.logits_indices])
 

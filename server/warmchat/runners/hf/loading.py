@@ -32,7 +32,7 @@ def _stock(model: Any, device: str, precision: str, expected: NDArray[np.float32
     for token_by_token in (False, True):
         try:
             runner = StockRunner(model, device, precision, token_by_token=token_by_token)
-            probe(runner, expected, runner.state_bytes)
+            probe(runner, expected)
         except Exception as error:
             failure = error
         else:

@@ -40,6 +40,7 @@ def packing_obstacle(config: Any) -> str | None:
 
 class PackedRunner:
     name = "packed"
+    state_bytes = 0
 
     def __init__(self, model: Any, device: str, precision: str) -> None:
         self.device, self.precision = device, precision
@@ -53,7 +54,7 @@ class PackedRunner:
         self._long_rope = Rotations(self._spec.ropes[0], model.device) if self._spec and is_long_rope else None
         # A config may carry a window that its family ignores, which only a spec can tell.
         self._has_window = (
-            any(layer.attention.window for layer in self._spec.layers)
+            any(attention.window for attention in self._spec.attentions)
             if self._spec
             else has_sliding_window(model.config)
         )

@@ -59,6 +59,7 @@ def uncached_decoder_logits(model: Any, source: Sequence[int], target: Sequence[
 
 
 class Seq2SeqRunner:
+    state_bytes = 0
     name = "stock"
 
     def __init__(self, model: Any, device: str, precision: str) -> None:

@@ -13,23 +13,23 @@ Vector = Any  # see `vector.py`
 
 
 @kernel
-def _times_sigmoid(value: Vector, argument: Vector) -> Vector:
+def times_sigmoid(value: Vector, argument: Vector) -> Vector:
     return divide(value, add(splat(1.0), exp2(multiply(argument, splat(-LOG2_E)))))
 
 
 @kernel
 def silu(value: Vector) -> Vector:
-    return _times_sigmoid(value, value)
+    return times_sigmoid(value, value)
 
 
 @kernel
 def gelu_tanh(value: Vector) -> Vector:
     """The tanh approximation of GELU, written with (1 + tanh(x)) / 2 = sigmoid(2x)."""
     slope = fma(multiply(value, value), splat(GELU_SLOPE * GELU_CUBIC), splat(GELU_SLOPE))
-    return _times_sigmoid(value, multiply(value, slope))
+    return times_sigmoid(value, multiply(value, slope))
 
 
 @kernel
 def softcap(value: Vector, cap: float) -> Vector:
     """cap * tanh(value / cap)."""
-    return subtract(_times_sigmoid(splat(2 * cap), multiply(value, splat(2 / cap))), splat(cap))
+    return subtract(times_sigmoid(splat(2 * cap), multiply(value, splat(2 / cap))), splat(cap))

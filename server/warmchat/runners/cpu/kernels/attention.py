@@ -6,7 +6,7 @@ is the same whether one task merges them all, as in prefill, or each block is a 
 
 import numpy as np
 
-from warmchat.runners.cpu.kernels.activations import LOG2_E, softcap
+from warmchat.runners.cpu.kernels.activations import LOG2_E, softcap, times_sigmoid
 from warmchat.runners.cpu.kernels.attention_tile import half_tile
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import (
@@ -24,7 +24,7 @@ from warmchat.runners.cpu.kernels.layout import (
     Scratch,
     Shape,
 )
-from warmchat.runners.cpu.kernels.operations import Operation
+from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
 from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, PAGE, PANEL
 from warmchat.runners.cpu.kernels.vector import (
     add,
@@ -130,7 +130,7 @@ def attend(
 
 
 @kernel
-def merge_partials(shape: Shape, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
+def merge_partials(op: Operation, shape: Shape, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
     """Merge a token's partial results, and write its attention output to `out`."""
     size, partials = shape.head_size, scratch.partials
     record, first = size + 2 * LANES, batch.partial_starts[token]
@@ -140,4 +140,8 @@ def merge_partials(shape: Shape, batch: Batch, scratch: Scratch, token: int, out
             _merge(partials, into, partials, (partial * shape.heads + head) * record, size)
         inverse = divide(splat(1.0), load(partials, into + size + LANES))
         for i in range(0, size, LANES):
-            store(out, head * size + i, multiply(load(partials, into + i), inverse))
+            result = multiply(load(partials, into + i), inverse)
+            if op["gates_at"] != ABSENT:
+                gate = load(scratch.product, token * op["result_width"] + op["gates_at"] + head * size + i)
+                result = times_sigmoid(result, gate)
+            store(out, head * size + i, result)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, PAGE
+from warmchat.runners.cpu.kernels.operations import EXPERT_MATMUL, LOGITS
+from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, MATMUL_ROWS, PAGE, PANEL
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -19,6 +20,10 @@ HUGE_PAGE = 2 << 20
 FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PARTIALS_PER_TOKEN, PAGE_TABLE = range(
     8
 )
+# The columns of `Scratch.groups`. A group is the rows that one expert multiplies.
+EXPERT, FIRST_ROW, ROW_COUNT = range(3)
+
+NO_STATE = -1
 
 
 class Shape(NamedTuple):
@@ -41,6 +46,7 @@ class Model(NamedTuple):
     # float16 bits as [layer, page, KV head, keys then values]. Keys lie as [PAGE / PANEL, head_size, PANEL] and
     # values as [head_size / PANEL, PAGE, PANEL], so both matmuls read their matrix in order.
     pool: NDArray[np.uint16]
+    states: Floats  # [slot, the state of each recurrent layer]
 
 
 class Batch(NamedTuple):
@@ -50,6 +56,9 @@ class Batch(NamedTuple):
     rope_positions: Ints
     rope_variants: Ints
     slots: Ints  # page * PAGE + place in the page, or -1 to write nothing
+    segment_starts: Ints  # segment `i` has the tokens from entry `i` to entry `i + 1`
+    state_sources: Ints  # each segment's slot of recurrent state, or NO_STATE to start from zeros
+    state_targets: Ints  # the slot for the state after each token, or NO_STATE
     partial_starts: Ints  # token `i` owns the partial attention results from entry `i` to entry `i + 1`
     items: Ints
     pages: Ints  # all page tables, as offsets into one layer of the pool
@@ -63,7 +72,12 @@ class Scratch(NamedTuple):
     rotations: Floats  # [RoPE table, token, cosines then sines]
     queries: Floats  # [KV head, token, query head of that group, head_size]
     partials: Floats  # [partial, head]: weighted values, then the top score and the sum of weights, a vector each
-    private: Floats  # [thread, room for one tile, or one token's row twice]
+    choices: Ints  # [token, rank]: the chosen expert, and once they are grouped, the row that it multiplies
+    choice_weights: Floats  # [token, rank], and then the weight of the shared MLP
+    expert_rows: Ints  # one for each expert, while they are being grouped
+    groups: Ints
+    expert_product: Floats  # the last EXPERT_MATMUL's output
+    private: Floats  # [thread, room for one tile, one panel of a head's state, or one token's row twice]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -81,12 +95,23 @@ def new_pool(shape: Shape, layers: int, pages: int) -> NDArray[np.uint16]:
     return aligned_zeros((layers, pages, shape.kv_heads * 2 * PAGE * shape.head_size), np.uint16)
 
 
-def new_scratch(shape: Shape, widest: int, ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
-    """`widest` is the longest row that any matmul reads or stores."""
-    private = max(2 * widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES))
+def new_scratch(
+    shape: Shape, operations: NDArray[np.void], ropes: int, tokens: int, partials: int, threads: int
+) -> Scratch:
+    stored = operations[operations["epilogue"] != LOGITS]
+    widest = int(max(stored["inputs"].max(), stored["result_width"].max()))  # of the rows that are read or stored
+    experts, chosen, key_size = (int(operations[field].max()) for field in ("experts", "chosen", "key_size"))
+    expert_width = int(operations[operations["kind"] == EXPERT_MATMUL]["outputs"].max(initial=0))
+    expert_values = (tokens * chosen + experts * MATMUL_ROWS) * expert_width
+    private = max(2 * widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES), key_size * PANEL)
     return Scratch(
-        records=aligned_zeros((tokens * widest * 4,), np.uint8),  # the largest are float32
+        records=aligned_zeros((max(tokens * widest, expert_values) * 4,), np.uint8),  # the largest are float32
         product=aligned_zeros((tokens * widest,), np.float32),
+        choices=np.zeros((tokens, chosen), np.int64),
+        choice_weights=np.zeros((tokens, chosen + 1), np.float32),
+        expert_rows=np.zeros(experts, np.int64),
+        groups=np.zeros((experts, 3), np.int64),
+        expert_product=aligned_zeros((expert_values,), np.float32),
         rotations=aligned_zeros((ropes, tokens, shape.head_size), np.float32),
         queries=aligned_zeros((tokens * shape.heads * shape.head_size,), np.float32),
         partials=aligned_zeros((partials * shape.heads * (shape.head_size + 2 * LANES),), np.float32),

@@ -35,17 +35,27 @@ def set_input(op: Operation, model: Model, scratch: Scratch, row: int, values: F
 
 
 @kernel
+def multiply_tile(
+    op: Operation, model: Model, scratch: Scratch, panel: int, row: int, height: int, out: Floats
+) -> None:
+    """Write [row, output of the panel] for `height` rows, the first of which must start a tile."""
+    format = model.formats[op["format"]]
+    blocks = op["inputs"] // format["block"]
+    weights = model.weights[op["matrix"] + panel * blocks * format["block_bytes"] :]
+    records = scratch.records[row * blocks * format["record_bytes"] :]
+    _call(format["tile"], height, records, weights, blocks, WEIGHTS_AHEAD, out)
+
+
+@kernel
 def multiply_panel(
     op: Operation, model: Model, batch: Batch, scratch: Scratch, panel: int, first_row: int, end_row: int, tile: Floats
 ) -> None:
     """Multiply these rows of the input by one panel. The epilogue runs on each tile while it is in the L1 cache."""
-    format, epilogue = model.formats[op["format"]], op["epilogue"]
-    blocks = op["inputs"] // format["block"]
-    weights = model.weights[op["matrix"] + panel * blocks * format["block_bytes"] :]
+    epilogue = op["epilogue"]
     out = batch.hidden if epilogue == ADD_TO_RESIDUAL else batch.logits if epilogue == LOGITS else scratch.product
     for row in range(first_row, end_row, MATMUL_ROWS):
-        height, records = min(MATMUL_ROWS, end_row - row), scratch.records[row * blocks * format["record_bytes"] :]
-        _call(format["tile"], height, records, weights, blocks, WEIGHTS_AHEAD, tile)
+        height = min(MATMUL_ROWS, end_row - row)
+        multiply_tile(op, model, scratch, panel, row, height, tile)
         for i in range(0, height * PANEL, LANES):
             output, result = panel * PANEL + i % PANEL, load(tile, i)
             if op["vector"] != ABSENT:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-# The kinds of operation. MATMUL and ATTEND are split into tasks of their own, and the others into one for each token.
+# The kinds of operation. `step.py` says how each is split into tasks.
 (
     ROTATIONS,  # work out the cosines and sines of one RoPE table
     NORM,  # RMS-norm the residual stream, if there are gains, and make it the next matmul's input
@@ -12,13 +12,25 @@ import numpy as np
     MERGE_PARTIALS,  # merge the partial attention results, and make them the next matmul's input
     QUANTISE,  # make the last matmul's output the next one's input
     ADD_NORMED,  # RMS-norm the last matmul's output, and add it to the residual stream
-) = range(8)
+    CONVOLVE,  # this and the next three are in `recurrent.py`
+    PREPARE_SCAN,
+    SCAN,
+    GATED_NORM,
+    ROUTE,  # this and the rest are in `experts.py`
+    GROUP_BY_EXPERT,
+    NORM_FOR_EXPERTS,
+    QUANTISE_FOR_EXPERTS,
+    EXPERT_MATMUL,
+    ADD_EXPERTS,
+) = range(18)
 
 # What a MATMUL does with its result, its epilogue. An activation is applied to the gate that the MATMUL before stored,
 # and multiplied by the result.
 STORE, ADD_TO_RESIDUAL, SILU, GELU_TANH, LOGITS = range(5)
 
-ABSENT = -1  # in `vector`, `rope` and `input_order`
+SHORT_CONV, DELTA_NET, MAMBA = range(3)  # the recurrent mixers
+
+ABSENT = -1  # in `vector`, `rope`, `input_order` and `gates_at`
 NO_WINDOW = 1 << 40
 
 OPERATION = np.dtype(
@@ -39,6 +51,12 @@ OPERATION = np.dtype(
         ("rotated", np.int64),  # elements of each head that RoPE rotates
         ("norm_all_heads", np.int64),  # 1 if ROPE_AND_WRITE_KV norms all query heads together, and all key heads
         ("window", np.int64),
+        ("mixer", np.int64),  # which recurrent mixer; its sizes are as in `models/spec.py`
+        *((name, np.int64) for name in ("heads", "key_heads", "key_size", "value_size")),
+        ("state", np.int64),  # where the operation's part of a slot of state begins
+        # Where these begin in each token's row of the last matmul's result.
+        *((f"{name}_at", np.int64) for name in ("queries", "keys", "values", "gates", "decays", "strengths")),
+        *((name, np.int64) for name in ("experts", "chosen", "normalised")),  # as in `ExpertsSpec`
         ("scale", np.float64),  # multiplies the operation's result; in ROPE_AND_WRITE_KV, only the queries
         ("softcap", np.float64),  # of attention scores or logits; 0 for none
     ]

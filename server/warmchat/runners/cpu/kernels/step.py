@@ -1,22 +1,14 @@
 """A whole forward pass as one compiled call, which every thread makes. It walks the model's table of operations."""
 
+from warmchat.runners.cpu.kernels import experts, recurrent
+from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.attention import attend, merge_partials
 from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Ints, Model, Scratch, Shape
 from warmchat.runners.cpu.kernels.matmul import multiply_panel, set_input
 from warmchat.runners.cpu.kernels.norms import add_normed, norm_input
-from warmchat.runners.cpu.kernels.operations import (
-    ADD_NORMED,
-    ATTEND,
-    MATMUL,
-    MERGE_PARTIALS,
-    NORM,
-    QUANTISE,
-    ROPE_AND_WRITE_KV,
-    ROTATIONS,
-    Operation,
-)
+from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.target import PANEL
 from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
 
@@ -24,23 +16,54 @@ BAND = 128  # tokens that meet every panel before the next tokens do, so that th
 
 
 @kernel
+def _count_tasks(op: Operation, shape: Shape, batch: Batch, tokens: int) -> int:
+    kind, segments, tasks = op["kind"], len(batch.state_sources), tokens
+    if kind == ops.MATMUL:
+        tasks = (tokens + BAND - 1) // BAND * (op["outputs"] // PANEL)
+    elif kind == ops.ATTEND:
+        tasks = len(batch.items) * shape.kv_heads
+    elif kind == ops.CONVOLVE:
+        tasks = segments * ((op["inputs"] + recurrent.CHANNELS - 1) // recurrent.CHANNELS)
+    elif kind == ops.SCAN:
+        tasks = segments * (op["heads"] * op["value_size"] // PANEL)
+    elif kind == ops.GROUP_BY_EXPERT:
+        tasks = 1
+    elif kind == ops.QUANTISE_FOR_EXPERTS:
+        tasks = tokens * op["chosen"]
+    elif kind == ops.EXPERT_MATMUL:
+        tasks = experts.count_groups(op, tokens) * (op["outputs"] // PANEL)
+    return tasks
+
+
+@kernel
 def _run_for_token(
     op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, token: int, private: Floats
 ) -> None:
-    kind, width = op["kind"], op["inputs"]
-    if kind == NORM:
+    kind = op["kind"]
+    if kind == ops.NORM:
         norm_input(op, model, batch, scratch, token, private)
-    elif kind == ROPE_AND_WRITE_KV:
+    elif kind == ops.ROPE_AND_WRITE_KV:
         rope_and_write_kv(op, shape, model, batch, scratch, token)
-    elif kind == MERGE_PARTIALS:
-        merge_partials(shape, batch, scratch, token, private)
+    elif kind == ops.MERGE_PARTIALS:
+        merge_partials(op, shape, batch, scratch, token, private)
         set_input(op, model, scratch, token, private, private)
-    elif kind == QUANTISE:
-        set_input(op, model, scratch, token, scratch.product[token * width :], private)
-    elif kind == ADD_NORMED:
+    elif kind == ops.QUANTISE:
+        set_input(op, model, scratch, token, scratch.product[token * op["result_width"] :], private)
+    elif kind == ops.ADD_NORMED:
         add_normed(op, model, batch, scratch, token, private)
-    elif kind == ROTATIONS:
+    elif kind == ops.ROTATIONS:
         fill_rotations(op, model, batch, scratch, token)
+    elif kind == ops.PREPARE_SCAN:
+        recurrent.prepare_scan(op, model, scratch, token)
+    elif kind == ops.GATED_NORM:
+        recurrent.gated_norm(op, model, scratch, token, private)
+        set_input(op, model, scratch, token, private, private)
+    elif kind == ops.ROUTE:
+        experts.route(op, scratch, token)
+    elif kind == ops.NORM_FOR_EXPERTS:
+        experts.norm_for_experts(op, model, batch, scratch, token, private)
+    elif kind == ops.ADD_EXPERTS:
+        experts.add_experts(op, batch, scratch, token)
 
 
 @entry_point
@@ -50,22 +73,28 @@ def run_step(shape: Shape, model: Model, batch: Batch, scratch: Scratch, queue: 
     for index in range(len(model.operations)):
         op = model.operations[index]
         kind, panels = op["kind"], op["outputs"] // PANEL
-        tasks = tokens = len(batch.logits_indices) if op["logits_only"] else len(batch.slots)
-        if kind == MATMUL:
-            tasks = (tokens + BAND - 1) // BAND * panels
-        elif kind == ATTEND:
-            tasks = len(batch.items) * shape.kv_heads
-
+        tokens = len(batch.logits_indices) if op["logits_only"] else len(batch.slots)
+        tasks = _count_tasks(op, shape, batch, tokens)
         finished = 0
         while True:
             task = take_task(queue, thread, earlier_tasks, tasks)
             if task < 0:
                 break
-            if kind == MATMUL:
+            if kind == ops.MATMUL:
                 first = task // panels * BAND
                 multiply_panel(op, model, batch, scratch, task % panels, first, min(first + BAND, tokens), private)
-            elif kind == ATTEND:
+            elif kind == ops.EXPERT_MATMUL:
+                experts.multiply_expert_panel(op, model, scratch, task, private)
+            elif kind == ops.ATTEND:
                 attend(op, shape, model, batch, scratch, task, private)
+            elif kind == ops.SCAN:
+                recurrent.scan(op, model, batch, scratch, task, private)
+            elif kind == ops.CONVOLVE:
+                recurrent.convolve(op, model, batch, scratch, task, private)
+            elif kind == ops.GROUP_BY_EXPERT:
+                experts.group_by_expert(op, scratch, tokens)
+            elif kind == ops.QUANTISE_FOR_EXPERTS:
+                experts.quantise_for_experts(op, model, scratch, task, private)
             else:
                 _run_for_token(op, shape, model, batch, scratch, task, private)
             finished += 1

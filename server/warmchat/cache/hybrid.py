@@ -1,0 +1,173 @@
+"""The cache of a model that has recurrent layers: KV pages, and states at chosen positions among them.
+
+A sequence resumes from the last state that its prompt begins with. While it runs, `Allocation.states` holds slots of
+its own: the latest state, and earlier ones that are worth keeping.
+"""
+
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from warmchat.cache.checkpoints import CheckpointPool
+from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, Capabilities, PageMemory, StatePlan
+from warmchat.cache.paged import PagedCache
+from warmchat.cache.prefix import whole_pages
+
+MIN_SLOTS, WANTED_SLOTS, MAX_SLOTS = 4, 32, 4096
+WANTED_BYTES = 1 << 30
+UNSENT_TIPS = 3  # so that a backspace, or more text after the template's closing tokens, finds a state close by
+
+
+def wanted_state_memory(state_bytes: int) -> int:
+    return min(MAX_SLOTS * state_bytes, max(WANTED_BYTES, WANTED_SLOTS * state_bytes))
+
+
+def count_slots(memory: int, state_bytes: int) -> int:
+    """How many states a cache of `memory` bytes holds. They get half of it at most."""
+    return max(MIN_SLOTS, min(memory // 2, wanted_state_memory(state_bytes)) // state_bytes)
+
+
+class HybridCache(PagedCache):
+    """See `Cache` for what its methods promise."""
+
+    capabilities = Capabilities(can_verify=True, can_rewind=False, can_share=True)
+    checkpoints: CheckpointPool
+
+    def __init__(self, pages: int, memory: PageMemory, slots: int, state_memory: PageMemory) -> None:
+        super().__init__(pages, memory)
+        self.checkpoints = CheckpointPool(slots, state_memory)
+
+    def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
+        super().add_tiers(host_pages, files, disk_pages, context)
+        self._restorer.on_found(self.checkpoints.look_on_disk)
+
+    @property
+    def is_restoring(self) -> bool:
+        return super().is_restoring or self.checkpoints.is_restoring
+
+    def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
+        loads = super().restore(tokens, cache_key)
+        pages = whole_pages(tokens[:-1], cache_key, self._page_size)
+        on_device = list(itertools.takewhile(lambda page: page.digest in self.device.index.by_digest, pages))
+        return loads + self.checkpoints.restore_last(on_device, cache_key)
+
+    def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
+        checkpoints, size = self.checkpoints, self._page_size
+        with_kv = list(tokens[: self._match(tokens[:-1], cache_key).length])
+        pages = list(whole_pages(with_kv, cache_key, size))
+        checkpoint = next(filter(None, map(checkpoints.find, reversed(pages))), None)
+        tips = checkpoints.tips(cache_key)
+        usable = {len(tip.tokens): tip for tip in tips if with_kv[: len(tip.tokens)] == tip.tokens}
+        reused = max([(checkpoint.depth + 1) * size if checkpoint else 0, *usable])
+        if not self._has_room(tokens, reused, cache_key):
+            return None
+
+        states = {length: checkpoints.take_tip(tip) for length, tip in usable.items()}
+        if cache_key.session != NO_SESSION:  # otherwise they are other conversations'
+            for tip in tips:
+                if tip.is_valid:
+                    checkpoints.device.free(tip.page)
+        for length in sorted(_aligned(cache_key.boundaries, size)):
+            if length <= len(with_kv) and cache_key.purpose != "unsent":
+                checkpoints.touch(pages[length // size - 1], cache_key.session)
+        if reused not in states:
+            slot = checkpoints.copy_out(checkpoint, cache_key) if checkpoint else checkpoints.take(cache_key)
+            if slot is None:
+                for length, held in states.items():
+                    checkpoints.add_tip(held, tokens[:length], cache_key)
+                return None
+            states[reused] = slot
+        allocation = self._acquire(tokens, reused, cache_key)
+        assert allocation and allocation.reused == reused
+        allocation.states = states
+        return allocation
+
+    def plan_states(self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0) -> StatePlan:
+        checkpoints, cache_key, states = self.checkpoints, allocation.cache_key, allocation.states
+        source, kept = states[span.start], self._lengths_to_keep(allocation, span)
+        for length in sorted(states.keys() - {span.start}):
+            if length not in kept or length > span.start:  # the later ones follow rejected draft tokens
+                checkpoints.release(states.pop(length))
+            elif cache_key.purpose != "unsent" and length in _aligned(cache_key.boundaries, self._page_size):
+                self._publish_state(allocation, tokens[:length])
+
+        target = checkpoints.take(cache_key) if span.start in kept else None
+        targets = {span.stop: states.pop(span.start) if target is None else target}
+        for length in sorted((each for each in kept if span.start < each < span.stop), reverse=True):
+            if (slot := checkpoints.take(cache_key)) is not None:
+                targets[length] = slot
+        # Draft tokens are worth less than checkpoints, so they leave most of the pool alone.
+        spare = checkpoints.device.page_count // 2 - checkpoints.held
+        for length in range(span.stop + 1, span.stop + 1 + min(drafts, spare)):
+            slot = checkpoints.take(cache_key)
+            assert slot is not None
+            targets[length] = slot
+        states |= targets
+        return StatePlan(source, targets)
+
+    def fork(self, allocation: Allocation, length: int) -> Allocation | None:
+        slot = self.checkpoints.take(allocation.cache_key)
+        if slot is None:
+            return None
+        forked = super().fork(allocation, length)
+        if forked is None:
+            self.checkpoints.release(slot)
+            return None
+        self.checkpoints.memory.copy(allocation.states[length], slot)
+        forked.states = {length: slot}
+        return forked
+
+    def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
+        cache_key, states = allocation.cache_key, allocation.states
+        kept = self._lengths_to_keep(allocation, range(len(computed), len(computed)))
+        for length in sorted(states):
+            if not 0 < length <= len(computed) or length not in {*kept, len(computed)}:
+                self.checkpoints.release(states.pop(length))
+            elif length in kept and cache_key.purpose != "unsent":
+                self._publish_state(allocation, computed[:length])
+            else:
+                self.checkpoints.add_tip(states.pop(length), computed[:length], cache_key)
+        super().release(allocation, computed)
+
+    def set_attached(self, session: str, attached: bool) -> None:
+        super().set_attached(session, attached)
+        self.checkpoints.set_attached(session, attached)
+
+    def forget(self, session: str) -> Future[None]:
+        pages, states = super().forget(session), self.checkpoints.forget(session)
+        both: Future[None] = Future()
+        pages.add_done_callback(lambda _: states.add_done_callback(lambda _: both.set_result(None)))
+        return both
+
+    def poll(self) -> None:
+        super().poll()
+        self.checkpoints.poll()
+
+    def clear(self) -> None:
+        super().clear()
+        self.checkpoints.clear()
+
+    def close(self) -> None:
+        super().close()
+        self.checkpoints.close()
+
+    def _lengths_to_keep(self, allocation: Allocation, span: range) -> set[int]:
+        """The earlier states that are worth a slot once the tokens in `span` are computed."""
+        cache_key = allocation.cache_key
+        kept = _aligned(cache_key.boundaries, self._page_size)
+        if cache_key.purpose != "background":  # which has many small chunks, and releases after each
+            kept |= _aligned([span.stop], self._page_size)  # the sequence may stop at any moment
+        if cache_key.purpose == "unsent":
+            earlier = sorted(length for length in allocation.states if 0 < length < span.stop)
+            kept.update(earlier[1 - UNSENT_TIPS :])
+        return kept
+
+    def _publish_state(self, allocation: Allocation, tokens: Sequence[int]) -> None:
+        *_, page = whole_pages(tokens, allocation.cache_key, self._page_size)
+        self.checkpoints.publish(allocation.states.pop(len(tokens)), page, allocation.cache_key.session)
+
+
+def _aligned(lengths: Sequence[int], page_size: int) -> set[int]:
+    """Each rounded down to whole pages."""
+    return {length - length % page_size for length in lengths} - {0}
