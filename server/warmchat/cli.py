@@ -137,7 +137,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="Repeats. By default short, long, many and busy; also typed, turns, typists, system, "
-            "evicted, restart, rotation, quote and chat."
+            "edit, evicted, restart, rotation, quote and chat."
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds of each scenario.")] = 5,

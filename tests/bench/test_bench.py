@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.redis_server import free_port
-from warmchat.bench import keeping_warm, reading_ahead, run
+from warmchat.bench import editing, keeping_warm, reading_ahead, run
 from warmchat.bench.report import summarise
 from warmchat.bench.samples import Sample, Setup
 from warmchat.bench.scenarios import one_reply
@@ -64,6 +64,16 @@ async def test_every_scenario_runs_on_both_servers(start_server, peer, tmp_path,
     assert follow_up["messages"][1] == {"role": "assistant", "content": "ab"}
     assert "x as fast" in capsys.readouterr().out
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
+
+
+async def test_edits_replace_the_same_messages_on_both_servers(start_server, peer, tmp_path, monkeypatch):
+    monkeypatch.setattr(editing, "IDLE_SECONDS", 0)
+    server, url = await start_server(), f"http://127.0.0.1:{peer.server_port}"
+    await run.run_bench(server.url, None, [url], None, ["edit"], 1, Setup(1000, 100), tmp_path / "out.json")
+    assert [len(request["messages"]) // 2 for request in peer.requests[-4:]] == [8, 8, 6, 1]
+    measures = json.loads((tmp_path / "out.json").read_text())["measures"]
+    follow_up, again, third, eighth = (each["servers"]["warmchat"]["rounds"][0]["prompt_tokens"] for each in measures)
+    assert follow_up == again > third > 2 * eighth
 
 
 async def test_a_server_can_be_its_own_peer_without_reading_from_its_own_cache(start_server, tmp_path, monkeypatch):

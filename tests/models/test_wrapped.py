@@ -1,18 +1,26 @@
-"""The text model inside a Gemma 3 or Mistral 3 checkpoint, against transformers' whole model."""
+"""The text model inside a multimodal checkpoint, against transformers' whole model."""
 
 import json
+import re
+import shutil
 
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig
 
 from tests.support.loading import assert_same_scores, edit_json, load
-from tests.support.models import open_runner
+from tests.support.models import logits_of, open_runner, save_tiny_model
 from tests.support.servers import ServerProcess
 from tests.support.tokenizers import CHATML, for_transformers
 from tests.support.wire import Wire
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.tokenizer import load_tokenizer
+
+WEIGHTS = "model.safetensors"
 
 
 @pytest.mark.parametrize("rename", [as_published, str], ids=["published names", "transformers' names"])
@@ -36,6 +44,33 @@ def test_the_text_model_equals_the_whole_model(tmp_path, family, tied, text, ren
 def test_the_fused_runner_reads_a_wrapped_model(tmp_path, family, tied):
     model = save_wrapped_model(tmp_path, family, tied)
     assert_same_scores(open_runner(tmp_path, "int8"), model, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "tower"),
+    [
+        ("qwen3_5", "qwen3_5_text", "model.visual.blocks.0.norm1.weight"),
+        ("qwen3_5_moe", "qwen3_5_moe_text", "mtp.layers.0.input_layernorm.weight"),
+        ("gemma4", "gemma4_text", "model.embed_audio.embedding_projection.weight"),
+    ],
+)
+@pytest.mark.parametrize("precision", ["int8", "float32"])
+def test_the_text_part_of_a_newer_checkpoint_equals_the_text_model(tmp_path, family, text, tower, precision):
+    model = save_tiny_model(bare := tmp_path / "bare", text)
+    shutil.copytree(bare, folder := tmp_path / "wrapped")
+    tensors = {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): each
+        for name, each in load_file(bare / WEIGHTS).items()
+    }
+    save_file(tensors | {tower: torch.ones(4)}, folder / WEIGHTS, {"format": "pt"})
+    tied = model.config.tie_word_embeddings
+    AutoConfig.for_model(family, text_config=model.config.to_dict(), tie_word_embeddings=tied).save_pretrained(folder)
+    if precision == "float32":
+        assert_same_scores(open_runner(folder, precision), model, 2e-3)
+    else:
+        assert np.equal(
+            *(logits_of(open_runner(each, precision), list(range(10, 60))) for each in (bare, folder))
+        ).all()
 
 
 def test_a_stored_head_is_used_though_the_outer_config_ties_it_by_default(tmp_path):

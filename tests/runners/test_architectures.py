@@ -13,7 +13,7 @@ from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
 
 LONG_ROPE = "phi3 with LongRoPE"
-PACKED = [*FAMILIES, "gpt_oss", "gpt2"]
+PACKED = [*FAMILIES, "gpt_oss", "qwen3_moe", "granitemoe", "gpt2"]
 STOCK = ["lfm2", "bloom"]
 CASES = [(name, "fused") for name in FAMILIES] + [(name, "packed") for name in PACKED]
 CASES += [(name, "stock") for name in [*STOCK, "mistral", LONG_ROPE]]
@@ -24,9 +24,9 @@ def random_tokens(count, seed=0):
 
 
 class Subject:
-    def __init__(self, folder, architecture, kind):
+    def __init__(self, folder, architecture, kind, is_paged=False):
         self.model = save_tiny_model(folder, architecture)
-        if kind == "stock" and architecture not in STOCK:
+        if kind == "stock" and architecture != "bloom" and not is_paged:
             self.runner = StockRunner(self.model, "cpu", "float32")
         else:
             self.runner = open_unquantised(folder) if kind == "fused" else open_runner(folder, "float32")

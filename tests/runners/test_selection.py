@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.support.loading import assert_same_scores
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from warmchat.errors import StartupError
 from warmchat.runners.cpu import runner as fused
@@ -23,6 +24,12 @@ def test_a_model_that_the_kernels_do_not_cover_runs_packed(tmp_path, caplog, arc
     assert reason in caplog.text
     with pytest.raises(StartupError, match=f"--precision int8 .*{reason}"):
         open_runner(tmp_path, "int8")
+
+
+@pytest.mark.parametrize("architecture", ["gemma4_text", "gemma4_text with experts", "qwen3_next"])
+def test_a_float_precision_runs_a_family_that_is_not_dense(tmp_path, architecture):
+    model = save_tiny_model(tmp_path, architecture)
+    assert_same_scores(open_runner(tmp_path, "float32"), model, 2e-3)
 
 
 def test_a_runner_that_fails_its_probe_gives_way_to_the_next(tmp_path, monkeypatch, caplog):

@@ -20,7 +20,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 def quantised_rows(kind, shape, seed):
     """The bytes of a random matrix of this type, with weights of about 0.06."""
     rng, kind = np.random.default_rng(seed), GGMLQuantizationType[kind]
-    if kind.name in FLOAT_TYPES:
+    if kind.name in (*FLOAT_TYPES, "MXFP4"):
         return gguf.quantize(rng.normal(0, 0.06, shape).astype(np.float32), kind).view(np.uint8)
     blocks = rng.choice(_usable_blocks(kind), shape[0] * shape[1] // gguf.GGML_QUANT_SIZES[kind][0])
     return blocks.reshape(shape[0], -1)
@@ -77,12 +77,12 @@ def save_tiny_gguf(
     """Write the file, and return the model that it stands for. The matrices take turns at having each of `kinds`."""
     source = path.parent.parent / f"{path.parent.name}-source"
     model = save_tiny_model(source, family, **(WIDTHS if family in FAMILIES else {}) | dict(config))
-    all_metadata = _sizes(model.config) | tokenizer_metadata(byte_level()) | dict(metadata)
+    all_metadata = sizes_of(model.config) | tokenizer_metadata(byte_level()) | dict(metadata)
     write_gguf(path, architecture, all_metadata, _tensors(model, architecture, kinds) | dict(tensors), **options)
     return model
 
 
-def _sizes(config):
+def sizes_of(config):
     sizes = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,

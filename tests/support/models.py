@@ -94,11 +94,39 @@ DELTA_NET = {
 SPARSE_DELTA_NET = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
 MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 32}
 MAMBA |= {"mamba_chunk_size": 32}
-# Likewise, the families that have experts and no recurrent layers, and those that have recurrent layers.
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 16,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
+NEMOTRON = {
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 32,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 128,
+    "routed_scaling_factor": 2.5,
+}
+# Likewise, the families that are not dense: those without recurrent layers, and those with them.
 MIXTURES = {
     "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True},
     "qwen3_moe partly dense": QWEN_EXPERTS | {"mlp_only_layers": [0]},
     "granitemoe": GRANITE | GRANITE_EXPERTS,
+    "gpt_oss": {"head_dim": 32, "sliding_window": 16, "swiglu_limit": 1.5, **GRANITE_EXPERTS},
+    "gemma4_text": GEMMA_4
+    | {"hidden_size_per_layer_input": 64, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text with experts": GEMMA_4 | GEMMA_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
 HYBRIDS = {
     "qwen3_5_text": DELTA_NET | {"attention_bias": True},
@@ -108,10 +136,11 @@ HYBRIDS = {
     "lfm2 biased": {"layer_types": ["full_attention", "conv"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
     "granitemoehybrid with Mamba": DENSE_GRANITE_4 | MAMBA | {"mamba_proj_bias": True},
     "granitemoehybrid with experts": DENSE_GRANITE_4 | MAMBA | GRANITE_EXPERTS,
+    "nemotron_h": NEMOTRON,
 }
 ARCHITECTURES = FAMILIES | MIXTURES | HYBRIDS
 ARCHITECTURES |= {
-    "gpt_oss": {"head_dim": 32, "sliding_window": 16, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "mamba2": {"num_heads": 4, "head_dim": 64, "n_groups": 1, "state_size": 16, "chunk_size": 32},
     "gpt2": {},
     "bloom": {},
     "starcoder2": {},
@@ -129,9 +158,12 @@ def save_tiny_model(folder, architecture, **changes):
     config = tiny_config(architecture, **changes)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # biases and gains start as zeros and ones, which would hide their loss
+        for name, parameter in model.state_dict().items():
+            # Biases and gains start as zeros and ones, which would hide their loss.
+            if parameter.ndim == 1 or name.endswith("_proj_bias"):
                 parameter += torch.randn_like(parameter) * 0.2
+            if architecture.startswith("gemma4") and name.endswith("q_norm.weight"):  # it has no other attention scale
+                parameter *= len(parameter) ** -0.5
     model.save_pretrained(folder)
     for_transformers(byte_level(VOCABULARY)).save_pretrained(folder)
     return model

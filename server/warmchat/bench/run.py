@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from warmchat.bench import keeping_warm, reading_ahead, report, speculating, texts
+from warmchat.bench import editing, keeping_warm, reading_ahead, report, speculating, texts
 from warmchat.bench.samples import Sample, Scenario, Setup
 from warmchat.bench.scenarios import busy, calibrate, long, many, short
 from warmchat.bench.targets import BenchError, Native, Peer, Target
@@ -23,7 +23,7 @@ USUAL = ["short", "long", "many", "busy"]
 SCENARIOS: dict[str, Scenario] = {
     scenario.__name__: scenario
     for scenario in (
-        *(short, long, many, busy),
+        *(short, long, many, busy, editing.edit),
         *(reading_ahead.typed, reading_ahead.turns, reading_ahead.typists),
         *(keeping_warm.system, keeping_warm.evicted, keeping_warm.restart, keeping_warm.rotation),
         *(speculating.quote, speculating.chat),

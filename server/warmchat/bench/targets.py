@@ -61,6 +61,9 @@ class Conversation(Protocol):
 
     def prepare(self, text: str, max_tokens: int) -> None: ...
 
+    def go_back(self, exchanges: int) -> None:
+        """The next `say` replaces this many exchanges, which must leave at least one."""
+
     async def leave(self) -> None:
         """Disconnect. The next `say` connects again, and its time includes that."""
 
@@ -79,6 +82,10 @@ class NativeConversation:
         self._preamble = [{"role": "system", "content": system}] if system else []
         self._socket = AsyncExitStack()
         self._chat: Chat | None = None
+        self._replies: list[str] = []  # their ids
+
+    def go_back(self, exchanges: int) -> None:
+        del self._replies[-exchanges:]
 
     async def open(self) -> Chat:
         self._chat = self._chat or await self._socket.enter_async_context(
@@ -105,12 +112,14 @@ class NativeConversation:
         }
         messages, self._preamble = [*self._preamble, {"role": "user", "content": text}], []
         timed = Timed()
-        reply = await (await self.open()).send(messages=messages, options=options)
+        parent = self._replies[-1] if self._replies else None
+        reply = await (await self.open()).send(messages=messages, parent=parent, options=options)
         async for _ in reply.with_reasoning():
             timed.arrivals.append(time.perf_counter())
         message = await reply.result()
         if "error" in message:
             raise BenchError(f"a reply failed: {message['error']}")
+        self._replies.append(message["id"])
         return replace(timed, **message["usage"])
 
 
@@ -164,6 +173,9 @@ class PeerConversation:
 
     async def leave(self) -> None:
         pass
+
+    def go_back(self, exchanges: int) -> None:
+        del self._messages[-2 * exchanges :]
 
     def prepare(self, text: str, max_tokens: int) -> None:
         pass

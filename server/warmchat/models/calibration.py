@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from warmchat.models import experts
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.int4_formats import Role, list_projections
 from warmchat.models.progress import Progress
-from warmchat.models.reference import ReadTensor, streamed_model
+from warmchat.models.reference import streamed_model
 from warmchat.models.spec import ModelSpec
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.models.weight_format import ROTATION
@@ -57,13 +56,13 @@ def _tokenise(checkpoint: Checkpoint, vocabulary: int) -> tuple[list[int], list[
 
 
 def measure_hessians(
-    config: Any, spec: ModelSpec, read_tensor: ReadTensor, sequences: Sequence[Sequence[int]], progress: Progress
+    checkpoint: Checkpoint, spec: ModelSpec, sequences: Sequence[Sequence[int]], progress: Progress
 ) -> dict[str, torch.Tensor]:
     """For each matrix, the mean product of each pair of its inputs within a span, as [span, input, input].
 
     That is the Hessian of its outputs' squared error. Matrices that have the same input share one tensor.
     """
-    model = streamed_model(config, read_tensor)
+    model = streamed_model(checkpoint.config, checkpoint.tensor, checkpoint.table_rows)
     hessians: dict[str, torch.Tensor] = {}
 
     def record(names: Sequence[str], _: object, inputs: tuple[torch.Tensor]) -> None:

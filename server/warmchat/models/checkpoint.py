@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models import experts, files, wrapped
+from warmchat.models import experts, files, mxfp4, wrapped
 from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
 from warmchat.models.lora import Lora, load_lora
 from warmchat.models.lora_config import is_soft_prompt
@@ -134,21 +134,32 @@ class Checkpoint:
 
         None for a float checkpoint, and for one that is quantised in a way that `stored` and `tensor` cannot read.
         """
+        if self._is_mxfp4:
+            return mxfp4.METHOD
         return self._scheme.label if self._scheme else None
 
     @property
     def stored_bytes(self) -> int:
         """The size of the weights as they are stored. It is asked only of a checkpoint with a `quantisation`."""
         paths = files.weight_files(self.folder)
-        if self._scheme and not all(path.exists() for path in paths):  # before the download
-            return self._scheme.estimate_bytes(self.skeleton)
-        return sum(path.stat().st_size for path in paths)
+        if all(path.exists() for path in paths):
+            return sum(path.stat().st_size for path in paths)
+        return self._scheme.estimate_bytes(self.skeleton) if self._scheme else mxfp4.estimate_bytes(self.skeleton)
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
         """One tensor with its own integers and scales if a `WeightFormat` holds them, or else as floats."""
         if matrix := self._grouped_matrix(name):
             return matrix.as_quantised() or matrix.dequantise()
-        return self.tensor(name)
+        return self._mxfp4_experts(name) or self.tensor(name)
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        """Some rows of an embedding table, which may be too large to hold in float32."""
+        if self._scheme or (self.lora and name in self.lora.patches) or name not in self.tensor_files:
+            return self.tensor(name)[rows]
+        path, key = self.tensor_files[name]
+        with files.open_weights(path) as tensors:
+            table: torch.Tensor = tensors.get_slice(key)[rows]
+        return table.float()
 
     def tensor(self, name: str) -> torch.Tensor:
         """One tensor in float32, with the adapter merged in. Nothing else is read, and nothing is kept."""
@@ -167,10 +178,24 @@ class Checkpoint:
             # GPT-2's checkpoints leave out the first part of each name.
             is_transposed = any(name in (each, each.partition(".")[2]) for each in self.skeleton.transposed)
             return matrix.dequantise().T.contiguous() if is_transposed else matrix.dequantise()
-        path, key = self.tensor_files[name]
-        with files.open_weights(path) as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(key)
-        return tensor.float()
+        if packed := self._mxfp4_experts(name):
+            return experts.as_parameter(name, packed.dequantise(), self.skeleton.shapes[name], is_transposed=True)
+        return _read(*self.tensor_files[name]).float()
+
+    @property
+    def _is_mxfp4(self) -> bool:
+        return mxfp4.is_used_by(self._base_config)
+
+    def _mxfp4_experts(self, name: str) -> QuantisedMatrix | None:
+        if name not in self.tensor_files or not (key := self.tensor_files[name][1]).endswith(mxfp4.BLOCKS):
+            return None
+        scales, stored = key.removesuffix(mxfp4.BLOCKS) + mxfp4.SCALES, files.stored_tensors(self.folder)
+        if scales not in stored:
+            raise StartupError(f"cannot load {self.name}: its weights lack {scales}")
+        blocks = _read(stored[key], key).numpy()
+        matrix = mxfp4.unpack_experts(blocks, _read(stored[scales], scales).numpy())
+        is_gated = name.endswith(experts.GATE_UP)
+        return matrix.rows(experts.rows_with_gates_first(*blocks.shape[:2])) if is_gated else matrix
 
     def _grouped_matrix(self, name: str) -> GroupedMatrix | None:
         if not self._prequantised or name not in self.tensor_files:
@@ -210,6 +235,8 @@ class Checkpoint:
         return wrapped.text_name(self.whole_config, name)
 
     def _tensor_name(self, key: str) -> str | None:
+        if self._is_mxfp4:
+            return None if key.endswith(mxfp4.SCALES) else key.removesuffix(mxfp4.BLOCKS)
         name = plain_name(key) if self._scheme else key
         return self._text_name(name) if name else None
 
@@ -224,6 +251,12 @@ class Checkpoint:
                 raise StartupError(f"cannot merge the adapter of {self.name}: the base weights have no tensor {name}")
             adapted[name] = found[key]
         return adapted
+
+
+def _read(path: Path, key: str) -> torch.Tensor:
+    with files.open_weights(path) as tensors:
+        tensor: torch.Tensor = tensors.get_tensor(key)
+    return tensor
 
 
 @contextmanager

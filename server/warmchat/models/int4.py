@@ -8,6 +8,7 @@ from warmchat.errors import Unsuitable
 from warmchat.models.calibration import calibration_tokens, measure_hessians
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.error_feedback import round_with_feedback
+from warmchat.models.experts import as_matrix
 from warmchat.models.int4_formats import choose_formats
 from warmchat.models.progress import Progress
 from warmchat.models.quantised import QuantisedMatrix
@@ -40,7 +41,8 @@ class Int4Quantiser:
     def quantise(self, name: str) -> QuantisedMatrix:
         """`name` is one of `formats`."""
         weight_format, hessian = self.formats[name], self._hessians[name]
-        matrix = round_with_feedback(self._checkpoint.tensor(name).flatten(0, -2), hessian, weight_format)
+        weights = as_matrix(name, self._checkpoint.tensor(name), is_transposed=self._spec.has_transposed_experts)
+        matrix = round_with_feedback(weights, hessian, weight_format)
         if not torch.from_numpy(matrix.scales).isfinite().all():
             raise Unsuitable(f"{name} has weights that are too large for a float16 scale, or are not numbers")
         return matrix
@@ -49,4 +51,4 @@ class Int4Quantiser:
     def _hessians(self) -> dict[str, torch.Tensor]:
         checkpoint, spec = self._checkpoint, self._spec
         sequences = calibration_tokens(checkpoint, spec)
-        return measure_hessians(checkpoint.config, spec, checkpoint.tensor, sequences, self._progress)
+        return measure_hessians(checkpoint, spec, sequences, self._progress)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from warmchat.models.experts import DOWN, GATE_UP
+from warmchat.models.experts import DOWN, first_parameter
 from warmchat.models.spec import ModelSpec, module_of
 from warmchat.models.weight_format import ROTATION, WeightFormat
 
@@ -40,7 +40,7 @@ class Projection:
 
 
 def list_projections(spec: ModelSpec) -> list[Projection]:
-    """Routers are left out, as they stay in floats."""
+    """Routers and the small matrices of per-layer inputs are left out, as they keep more bits."""
     projections, hidden = [], spec.hidden
 
     def add(role: Role, index: int, modules: Iterable[str], outputs: int, inputs: int, ending: str = ".weight") -> None:
@@ -48,15 +48,17 @@ def list_projections(spec: ModelSpec) -> list[Projection]:
         projections.append(Projection(role, tuple(names), outputs, inputs))
 
     for index, layer in enumerate(spec.layers):
-        parts = spec.mixer_inputs(layer)
-        modules = [module_of(source) for part in parts for source in part.sources]
-        add(Role.QKV, index, modules, sum(part.outputs for part in parts), hidden)
-        add(Role.ATTENTION_OUTPUT, index, [layer.mixer.output], hidden, spec.mixer_width(layer))
+        if layer.mixer:
+            parts = spec.mixer_inputs(layer)
+            modules = [module_of(source) for part in parts for source in part.sources]
+            add(Role.QKV, index, modules, sum(part.outputs for part in parts), hidden)
+            add(Role.ATTENTION_OUTPUT, index, [layer.mixer.output], hidden, spec.mixer_width(layer))
         if mlp := layer.mlp:
-            add(Role.GATE_UP, index, mlp.gate_up, 2 * mlp.width, hidden)
+            add(Role.GATE_UP, index, mlp.gate_up, (1 + mlp.is_gated) * mlp.width, hidden)
             add(Role.DOWN, index, [mlp.down], hidden, mlp.width)
         if experts := layer.experts:
-            add(Role.GATE_UP, index, [experts.module], 2 * experts.count * experts.width, hidden, f".{GATE_UP}")
+            outputs = (1 + experts.is_gated) * experts.count * experts.width
+            add(Role.GATE_UP, index, [experts.module], outputs, hidden, f".{first_parameter(experts)}")
             add(Role.DOWN, index, [experts.module], experts.count * hidden, experts.width, f".{DOWN}")
     return [*projections, Projection(Role.HEAD, (f"{spec.head}.weight",), spec.vocabulary, hidden)]
 

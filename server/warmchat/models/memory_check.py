@@ -11,6 +11,7 @@ from warmchat.models.families import optional_spec
 from warmchat.models.gptq import can_stay_quantised
 from warmchat.models.int4 import int4_bytes
 from warmchat.models.memory import format_size, free_memory
+from warmchat.models.spec import LAYER_INPUT_TABLE
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
 FUSED_PRECISIONS = (AS_STORED, "int8", "int4")
@@ -42,7 +43,8 @@ def _label(checkpoint: Checkpoint, precision: str) -> str:
 def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     """The memory that the loaded weights take. It is worked out from the config, so it needs no weight files."""
     skeleton = checkpoint.skeleton
-    packing = PACKING_BYTES * max(map(skeleton.size, skeleton.shapes))
+    tables = {skeleton.embedding, f"{LAYER_INPUT_TABLE}.weight"} & skeleton.shapes.keys()
+    packing = PACKING_BYTES * max(skeleton.size(name) for name in skeleton.shapes if name not in tables)
     if precision == AS_STORED:
         return max(checkpoint.stored_bytes, packing)
     parameters, width = skeleton.parameters, _bytes_per_parameter(checkpoint, precision)
@@ -50,7 +52,7 @@ def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     if is_tied and checkpoint.lora and checkpoint.lora.unties_head:
         parameters, is_tied = parameters + skeleton.size(skeleton.head), False
     if precision in FUSED_PRECISIONS:
-        on_disk = 0 if is_tied else skeleton.size(skeleton.embedding)  # a tied head is still held
+        on_disk = sum(map(skeleton.size, tables - {skeleton.embedding} if is_tied else tables))  # a tied head is held
         return int(max((parameters - on_disk) * width, packing))
     if not can_stay_quantised(checkpoint):
         return int(parameters * width)

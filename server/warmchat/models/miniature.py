@@ -19,7 +19,12 @@ from warmchat.models.spec import ModelSpec, module_of
 HEADS, WIDTH, WINDOW = 2, 64, 12
 SMALL_SIZES = {
     # Every expert is chosen, as rounding could otherwise turn a close choice and fail the check.
-    **dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"), 3),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 3),
+    **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), 3),
+    **dict.fromkeys(("moe_shared_expert_intermediate_size", "vocab_size_per_layer_input"), WIDTH),
+    "n_groups": 1,
+    "mamba_num_heads": 2,
+    "ssm_state_size": 32,
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), WIDTH),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 32),
     "linear_num_key_heads": 2,
@@ -38,7 +43,11 @@ class Miniature:
     @cached_property
     def config(self) -> Any:
         config = copy.deepcopy(self._full_config)
-        if getattr(config, "head_dim", None):
+        fields = config.to_dict()
+        if by_layer := fields.get("per_layer_config"):  # Gemma 4, whose layers keep their head sizes
+            sizes = {layer: {"head_dim": own["head_dim"]} for layer, own in by_layer.items() if "head_dim" in own}
+            config = type(config)(**fields | {"per_layer_config": sizes})
+        if by_layer or getattr(config, "head_dim", None):
             config.hidden_size = WIDTH
         else:
             config.hidden_size = config.hidden_size // config.num_attention_heads * HEADS
@@ -65,13 +74,16 @@ class Miniature:
         generator = torch.Generator().manual_seed(0)
         return {
             name: self._random_tensor(name, parameter.shape, generator)
-            for name, parameter in model_without_weights(self.config).named_parameters()
+            for name, parameter in model_without_weights(self.config).state_dict().items()
         }
 
     def tensor(self, name: str) -> torch.Tensor:
         return self.tensor_files[name]
 
     stored = tensor
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return self.tensor_files[name][rows]
 
     def torch_model(self) -> Any:
         model = model_without_weights(self.config)
@@ -80,10 +92,14 @@ class Miniature:
 
     def _random_tensor(self, name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
         spec = self.spec
+        attention = spec.attentions[0]
         if len(shape) == 1:
             mean = 0 if name.endswith(".bias") else 1 - spec.norm_offset
-            return mean + 0.2 * torch.randn(shape, generator=generator)
-        attention = spec.attentions[0]
+            values = mean + 0.2 * torch.randn(shape, generator=generator)
+            if name.endswith("A_log"):  # a slow decay, so that a state holds many tokens
+                return values - 4
+            is_unscaled_query = attention.scale == 1 and name.endswith(f"{attention.qk_norms[0]}.weight")
+            return values * shape[0] ** -0.5 if is_unscaled_query else values
         spread = shape[-1] ** -0.5  # outputs are then as large as inputs
         if name.startswith(spec.embeddings):
             spread = 1 / (spec.embedding_scale * spec.input_scale)

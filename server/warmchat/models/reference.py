@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
 ReadTensor = Callable[[str], torch.Tensor]
+ReadRows = Callable[[str, slice], torch.Tensor]
+
+TABLE_ROWS = 4096  # of an embedding table, read at a time
 
 
 def model_without_weights(config: Any) -> Any:
@@ -26,10 +29,17 @@ def model_without_weights(config: Any) -> Any:
     return model.eval()
 
 
-def streamed_model(config: Any, read_tensor: ReadTensor) -> Any:
+def streamed_model(config: Any, read_tensor: ReadTensor, read_rows: ReadRows | None = None) -> Any:
     """Only one module's weights are in memory at a time, so a large model needs little."""
     model = model_without_weights(config)
+    stored = set(model.state_dict())
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.copy_(read_tensor(name))
     for prefix, module in model.named_modules():
+        if read_rows and isinstance(module, torch.nn.Embedding):
+            _load_rows_for_each_call(module, f"{prefix}.weight", read_rows)
+            continue
         # A mixer reads its convolution's weights without calling it.
         user = model.get_submodule(prefix.rpartition(".")[0]) if isinstance(module, torch.nn.Conv1d) else module
         _load_weights_for_each_call(user, module, prefix, read_tensor)
@@ -37,10 +47,14 @@ def streamed_model(config: Any, read_tensor: ReadTensor) -> Any:
 
 
 def reference_logits(
-    config: Any, read_tensor: ReadTensor, tokens: Sequence[int], positions: Sequence[int]
+    config: Any,
+    read_tensor: ReadTensor,
+    tokens: Sequence[int],
+    positions: Sequence[int],
+    read_rows: ReadRows | None = None,
 ) -> NDArray[np.float32]:
     """A row for each token."""
-    model = streamed_model(config, read_tensor)
+    model = streamed_model(config, read_tensor, read_rows)
     inputs = torch.tensor([tokens])
     with torch.no_grad():
         # Without a mask, transformers would take a gap in the positions for the start of another sequence.
@@ -49,6 +63,24 @@ def reference_logits(
         )
     logits: NDArray[np.float32] = output.logits[0].numpy()
     return logits
+
+
+def _load_rows_for_each_call(table: torch.nn.Embedding, name: str, read_rows: ReadRows) -> None:
+    """The table is cut down to the rows that a call looks up."""
+    empty = table.weight
+    table.padding_idx = None
+
+    def load(_: object, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        tokens, places = inputs[0].unique(return_inverse=True)
+        rows = []
+        for first in (tokens - tokens % TABLE_ROWS).unique().tolist():
+            wanted = tokens[(tokens >= first) & (tokens < first + TABLE_ROWS)]
+            rows.append(read_rows(name, slice(first, min(first + TABLE_ROWS, len(empty))))[wanted - first])
+        table.weight = torch.nn.Parameter(torch.cat(rows), requires_grad=False)
+        return torch.as_tensor(places)
+
+    table.register_forward_pre_hook(load)
+    table.register_forward_hook(lambda *_: setattr(table, "weight", empty))
 
 
 def _load_weights_for_each_call(

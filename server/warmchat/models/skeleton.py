@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 class Skeleton:
     model_class: Any
     shapes: dict[str, tuple[int, ...]]
+    buffers: dict[str, tuple[int, ...]]  # those that a checkpoint stores
     tied: dict[str, str]  # each further name of a shared parameter, with its first name
     linear: frozenset[str]  # the weights of linear layers
     transposed: frozenset[str]  # those among them that are stored as [inputs, outputs], as GPT-2's are
@@ -37,9 +38,11 @@ def build_skeleton(auto_class: Any, config: Any, rename: Callable[[str], str | N
     parameters = {rename(name) or name: value for name, value in model.named_parameters(remove_duplicate=False)}
     first_names = {id(value): name for name, value in reversed(parameters.items())}
     weight_names = {module: rename(f"{name}.weight") or name for name, module in model.named_modules()}
+    stored = set(model.state_dict())
     return Skeleton(
         model_class=type(model),
         shapes={name: tuple(value.shape) for name, value in parameters.items()},
+        buffers={name: tuple(value.shape) for name, value in model.named_buffers() if name in stored},
         tied={name: first_names[id(value)] for name, value in parameters.items() if first_names[id(value)] != name},
         linear=frozenset(name for module, name in weight_names.items() if isinstance(module, torch.nn.Linear | Conv1D)),
         transposed=frozenset(name for module, name in weight_names.items() if isinstance(module, Conv1D)),

@@ -7,7 +7,10 @@ A projection has a bias if the checkpoint holds one.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Activation = Literal["silu", "gelu_tanh"]
+# The last two: relu(up) ** 2, with no gate; and (up + 1) * gate * sigmoid(SWIGLU_SLOPE * gate), after clamping both.
+Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_swiglu"]
+SWIGLU_SLOPE = 1.702
+LAYER_INPUT_TABLE = "model.embed_tokens_per_layer"  # see `LayerInputsSpec`
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,11 @@ class AttentionSpec:
     gate: Source | None = None  # its sigmoid multiplies the heads' results
     qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output: str = "self_attn.o_proj"
+    kv_heads: int | None = None  # where it differs from the model's
+    head_size: int | None = None
+    kv_from: int | None = None  # an earlier layer, whose KV this one reads; `qkv` is then the queries alone
+    norms_values: bool = False  # with an RMS norm over each head, which has no gains
+    sinks: str | None = None  # a parameter: for each head, a score that takes weight in the softmax and has no value
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +149,16 @@ RecurrentSpec = ShortConvSpec | DeltaNetSpec | MambaSpec
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertNorms:
+    """Norms that keep a layer's experts apart from its MLP."""
+
+    router: str  # a parameter: gains that are divided by the root of the hidden size
+    before: str
+    after: str
+    after_mlp: str
+
+
+@dataclass(frozen=True, slots=True)
 class ExpertsSpec:
     """A router chooses MLPs for each token, and weights their results by its softmax."""
 
@@ -152,6 +170,16 @@ class ExpertsSpec:
     router: str = "mlp.gate"
     module: str = "mlp.experts"  # has the parameters that `experts.py` names
     shared_gate: str | None = None  # its sigmoid multiplies the result of the layer's own MLP
+    selection_bias: str | None = None  # a parameter; scores are then sigmoids, and it is added only to choose by them
+    scales: str | None = None  # a parameter that multiplies each expert's weight
+    scale: float = 1.0
+    limit: float = 0.0  # of a clamped SwiGLU
+    is_transposed: bool = False  # the parameters are [expert, input, output], with gate and up outputs in turn
+    norms: ExpertNorms | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation != "relu2"
 
     @property
     def projected(self) -> list[Projected]:
@@ -169,8 +197,28 @@ class MlpSpec:
     down: str = "mlp.down_proj"
 
     @property
+    def is_gated(self) -> bool:
+        return self.activation != "relu2"
+
+    @property
     def projected(self) -> list[Projected]:
-        return [Projected(self.gate_up, 2 * self.width)]
+        return [Projected(self.gate_up, (1 + self.is_gated) * self.width)]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerInputsSpec:
+    """Each token has a vector for each layer, from a table and from a projection of its embedding.
+
+    A layer ends by adding norm(output(activation(gate(x)) * vector)) to the residual stream.
+    """
+
+    width: int
+    activation: Activation
+    projection: str = "model.per_layer_model_projection"
+    projection_norm: str = "model.per_layer_projection_norm"
+    gate: str = "per_layer_input_gate"
+    output: str = "per_layer_projection"
+    norm: str = "post_per_layer_input_norm"
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,10 +236,11 @@ PRE_NORMS = Norms(before_attention="input_layernorm", before_mlp="post_attention
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    mixer: AttentionSpec | RecurrentSpec
+    mixer: AttentionSpec | RecurrentSpec | None
     mlp: MlpSpec | None
     norms: Norms = PRE_NORMS
     experts: ExpertsSpec | None = None  # they have the MLP's input, and their results are added to its own
+    output_scale: str | None = None  # a tensor of one value, which multiplies the residual stream after the layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +269,7 @@ class ModelSpec:
     logit_softcap: float | None = None
     long_rope_after: int | None = None  # LongRoPE: a longer sequence uses `long_frequencies` at all its positions
     query_growth: QueryGrowth = QueryGrowth()
+    layer_inputs: LayerInputsSpec | None = None
     embeddings: str = "model.embed_tokens"
     layer_names: str = "model.layers"
     final_norm: str = "model.norm"
@@ -234,13 +284,19 @@ class ModelSpec:
 
     @property
     def recurrent_mixers(self) -> list[RecurrentSpec]:
-        return [layer.mixer for layer in self.layers if not isinstance(layer.mixer, AttentionSpec)]
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, RecurrentSpec)]
 
     @property
     def is_dense(self) -> bool:
         """Whether every layer is plain attention and an MLP."""
-        is_plain = not self.recurrent_mixers and not any(attention.gate for attention in self.attentions)
-        return is_plain and not any(layer.experts for layer in self.layers)
+        is_plain = not any(each.gate or each.sinks or each.head_size for each in self.attentions)
+        return is_plain and all(
+            isinstance(layer.mixer, AttentionSpec) and layer.mlp and not layer.experts for layer in self.layers
+        )
+
+    @property
+    def has_transposed_experts(self) -> bool:
+        return any(layer.experts and layer.experts.is_transposed for layer in self.layers)
 
     @property
     def ropes(self) -> list[RopeSpec]:
@@ -253,20 +309,29 @@ class ModelSpec:
         rows = self.vocabulary  # each of `hidden` weights
         for layer in self.layers:
             rows += sum(part.outputs for part in self.mixer_inputs(layer)) + self.mixer_width(layer)
-            rows += 3 * layer.mlp.width if layer.mlp else 0
+            rows += (2 + layer.mlp.is_gated) * layer.mlp.width if layer.mlp else 0
+            rows += 3 * self.layer_inputs.width if self.layer_inputs else 0
             if experts := layer.experts:
-                rows += 3 * experts.count * experts.width + sum(part.outputs for part in experts.projected)
+                rows += (2 + experts.is_gated) * experts.count * experts.width
+                rows += sum(part.outputs for part in experts.projected)
         return rows * self.hidden
+
+    def kv_shape(self, attention: AttentionSpec) -> tuple[int, int]:
+        """Its KV heads, and the size of a head."""
+        return attention.kv_heads or self.kv_heads, attention.head_size or self.head_size
 
     def mixer_inputs(self, layer: LayerSpec) -> list[Projected]:
         if not isinstance(mixer := layer.mixer, AttentionSpec):
-            return mixer.projected
-        qkv = Projected(mixer.qkv, (self.heads + 2 * self.kv_heads) * self.head_size)
+            return mixer.projected if mixer else []
+        kv_heads, size = self.kv_shape(mixer)
+        qkv = Projected(mixer.qkv, (self.heads + (2 * kv_heads if mixer.kv_from is None else 0)) * size)
         return [qkv, Projected((mixer.gate,), self.mixer_width(layer))] if mixer.gate else [qkv]
 
     def mixer_width(self, layer: LayerSpec) -> int:
         """The inputs of the mixer's output projection."""
-        return self.heads * self.head_size if isinstance(layer.mixer, AttentionSpec) else layer.mixer.width
+        if isinstance(layer.mixer, AttentionSpec):
+            return self.heads * self.kv_shape(layer.mixer)[1]
+        return layer.mixer.width if layer.mixer else 0
 
     def rope_variant(self, length: int) -> int:
         """1 if a sequence of this length uses the long frequencies, or else 0."""

@@ -25,6 +25,8 @@ PROBE_MEMORY_TOKENS = 1024
 # The largest error, as a share of the logits' spread. A wrong tensor or mask gives far more.
 TOLERANCE = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.15}
 QUANTISED_TOLERANCE = 0.15
+# Rounded activations turn close choices of experts, and a recurrent state carries each difference to later tokens.
+SENSITIVE_TOLERANCE = 0.3
 
 MINIATURE_LENGTH = 48  # more than a page, and several of the miniature's windows
 MINIATURE_TOLERANCE = 0.02  # for the worst token; float16 KV is the only noise
@@ -55,7 +57,12 @@ def relative_errors(logits: NDArray[np.float32], expected: NDArray[np.float32]) 
     return errors
 
 
-def probe(runner: Runner, expected: NDArray[np.float32], lead: Sequence[int] = ()) -> None:
+def probe(
+    runner: Runner,
+    expected: NDArray[np.float32],
+    lead: Sequence[int] = (),
+    quantised_tolerance: float = QUANTISED_TOLERANCE,
+) -> None:
     """Raise `Unsuitable` unless the probe's tokens, prefilled in chunks beside another sequence, give `expected`.
 
     `lead` comes before them, and its logits are not checked.
@@ -74,7 +81,7 @@ def probe(runner: Runner, expected: NDArray[np.float32], lead: Sequence[int] = (
             batch.append(Segment(sequence[start:end], start, allocation.pages, end - start, states=states))
         rows.append(runner.submit(batch).collect()[end - start :])
     error = float(np.median(relative_errors(np.concatenate(rows)[len(lead) :], expected)))
-    if not error <= TOLERANCE.get(runner.precision, QUANTISED_TOLERANCE):
+    if not error <= TOLERANCE.get(runner.precision, quantised_tolerance):
         raise Unsuitable(f"its logits differ from the stock forward pass by {error:.1%}")
 
 

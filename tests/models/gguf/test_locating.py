@@ -91,7 +91,7 @@ def test_a_file_larger_than_memory_is_not_downloaded(hub, folder, tmp_path, monk
         (lambda content: b"GGUF\x09" + content[5:], "GGUF version 9: expected version 2 or 3"),
         (lambda content: b"GGUF\0\0\0\3" + content[8:], "big-endian"),
         (lambda content: content.replace(b"llama", b"\x1b[2Jx"), r"architecture '\\x1b\[2Jx' cannot be read"),
-        (lambda content: content.replace(*map(gguf_string, ("llama", "gpt-oss"))) + bytes(32), "cannot be read"),
+        (lambda content: content.replace(*map(gguf_string, ("llama", "chatglm"))) + bytes(32), "cannot be read"),
     ],
 )
 def test_a_damaged_or_unknown_file_gets_one_clear_line(tmp_path, damage, words):

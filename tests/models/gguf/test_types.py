@@ -29,6 +29,11 @@ def test_a_native_type_keeps_its_values_at_about_its_size(name):
     assert matrix.format.bits_per_weight == pytest.approx(8 * rows.size / (300 * 512), rel=0.02)
 
 
+def test_mxfp4_keeps_its_values():
+    kind, rows = gguf.GGMLQuantizationType.MXFP4, quantised_rows("MXFP4", (300, 512), seed=0)
+    np.testing.assert_array_equal(unpack(rows, kind).dequantise(), gguf.dequantize(rows, kind))
+
+
 @pytest.mark.parametrize("kinds", [("Q4_K", "Q6_K", "Q5_K"), NATIVE, FLOAT_TYPES], ids=["K-quants", "all", "floats"])
 def test_mixed_types_run_on_the_fused_runner_at_the_files_size(tmp_path, kinds):
     model = save_tiny_gguf(path := tmp_path / "files/tiny.gguf", kinds=kinds)

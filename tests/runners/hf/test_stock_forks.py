@@ -3,14 +3,15 @@ import pytest
 import torch
 
 from tests.support.engines import Driver
-from tests.support.models import open_runner, save_tiny_model
+from tests.support.models import save_tiny_model
 from warmchat.cache.interface import CacheKey
+from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
 
 
 @pytest.mark.parametrize("architecture", ["bloom", "lfm2"])
 def test_a_fork_shares_attention_kv_and_still_goes_its_own_way(tmp_path, architecture):
-    model, runner = save_tiny_model(tmp_path, architecture), open_runner(tmp_path, "float32")
+    runner = StockRunner(model := save_tiny_model(tmp_path, architecture), "cpu", "float32")
     cache, prompt = Driver(runner).cache, list(range(10, 30))
     allocation = cache.acquire(prompt, CacheKey(b"", "s"))
     runner.submit([Segment(prompt, 0, allocation.pages, prompt_length=20)])

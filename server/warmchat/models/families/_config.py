@@ -10,7 +10,7 @@ from warmchat.errors import Unsuitable
 from warmchat.models.spec import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
-SCALED_ROPES = ("linear", "llama3", "yarn", "longrope")
+SCALED_ROPES = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def head_size(config: Any) -> int:
@@ -50,7 +50,7 @@ def mlp(config: Any) -> MlpSpec:
 
 
 def model(config: Any, layers: Iterable[LayerSpec], norm_epsilon: float | None = None) -> ModelSpec:
-    is_long_rope = config.rope_parameters.get("rope_type") == "longrope"
+    is_long_rope = getattr(config, "rope_parameters", {}).get("rope_type") == "longrope"
     return ModelSpec(
         vocabulary=config.vocab_size,
         max_positions=config.max_position_embeddings,

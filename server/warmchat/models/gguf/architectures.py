@@ -6,6 +6,7 @@ which gives wrong logits with no error. Where a file leaves a setting out, the d
 
 from warmchat.models.gguf.decoder import Architecture, Fields, decoder_fields, granite_multipliers
 from warmchat.models.gguf.file import GgufFile
+from warmchat.models.gguf.gemma4 import gemma4_fields
 from warmchat.models.gguf.hybrid_architectures import HYBRID_ARCHITECTURES
 from warmchat.models.gguf.rope import DEFAULT_THETA, plain_rope, rope_parameters
 
@@ -115,6 +116,7 @@ def _olmo2(file: GgufFile) -> Fields:
 ARCHITECTURES = HYBRID_ARCHITECTURES | {
     "gemma2": Architecture(_gemma2, norm_offset=1.0),
     "gemma3": Architecture(_gemma3, norm_offset=1.0),
+    "gemma4": Architecture(gemma4_fields),
     "granite": Architecture(_granite, interleaves_rope=True),
     "llama": Architecture(_llama, interleaves_rope=True),
     "mistral3": Architecture(_mistral3, interleaves_rope=True),

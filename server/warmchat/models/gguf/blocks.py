@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import IQ4_NL, Q4_K
 from numpy.typing import NDArray
 
+from warmchat.models import mxfp4
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.weight_format import WeightFormat
 
@@ -94,6 +95,10 @@ def _iq4_xs(blocks: Bytes) -> Arrays:
     return {"scales": _half(blocks, 0), "scale_steps": steps.view(np.int8) - 32, "codes": _fields(blocks[:, 8:], 4, 16)}
 
 
+def _mxfp4(blocks: Bytes) -> Arrays:
+    return {"scales": mxfp4.scales_of(blocks[:, :1]), "codes": _fields(blocks[:, 1:], 4, 16)}
+
+
 K_QUANT = WeightFormat(4, 32, 256, has_scale_steps=True, has_offsets=True, has_offset_steps=True, step_bits=6)
 NON_LINEAR = WeightFormat(4, 32, 32, zero=128, levels=tuple(level + 128 for level in IQ4_NL.kvalues))
 NATIVE_TYPES = {
@@ -107,6 +112,7 @@ NATIVE_TYPES = {
     GGMLQuantizationType.Q6_K: BlockType(WeightFormat(6, 16, 256, zero=32, has_scale_steps=True), _q6_k),
     GGMLQuantizationType.IQ4_NL: BlockType(NON_LINEAR, _q4_0),
     GGMLQuantizationType.IQ4_XS: BlockType(replace(NON_LINEAR, block=256, has_scale_steps=True), _iq4_xs),
+    GGMLQuantizationType.MXFP4: BlockType(mxfp4.MXFP4, _mxfp4),
 }
 
 

@@ -87,6 +87,9 @@ class GgufCheckpoint(Checkpoint):
     def tensor(self, name: str) -> torch.Tensor:
         return self._weights.tensor(self._stored_name(name))
 
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return self._weights.table_rows(self._stored_name(name), rows)
+
     def tokenizer(self) -> Any:
         with _reading(f"the tokenizer of {self.name}"):
             return build_tokenizer(self.file)
@@ -117,6 +120,10 @@ class GgufCheckpoint(Checkpoint):
         """A tensor with no place in the model is a part of it that would silently be left out."""
         draft_layers = range(self.file.get("nextn_predict_layers", 0))  # multi-token prediction, which is optional
         optional = (*ROPE_TENSORS, *(f"blk.{self.config.num_hidden_layers + layer}." for layer in draft_layers))
+        # Files of Gemma 4 may keep the key and value projections of the layers that read another's KV.
+        layers = self.config.num_hidden_layers
+        sharing = range(layers - self.file.get("attention.shared_kv_layers", 0), layers)
+        optional += tuple(f"blk.{layer}.attn_{part}" for layer in sharing for part in "kv")
         if unused := [name for name in self.file.tensors if name not in used and not name.startswith(optional)]:
             raise ValueError(f"transformers' {self.config.model_type} has no place for its tensor {unused[0]!r:.80}")
 

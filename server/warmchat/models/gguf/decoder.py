@@ -16,6 +16,7 @@ class Architecture:
     interleaves_rope: bool = False  # the rows of each query and key head are reordered, so that RoPE pairs neighbours
     norm_offset: float = 0.0  # the converter has added this to the weights of every norm but a recurrent mixer's
     tiles_value_heads: bool = False  # a delta net's heads lie as [head of its group, key head], and not the reverse
+    transposes_experts: bool = False  # see `ExpertsSpec.is_transposed`, which holds of transformers and not of the file
 
 
 def count_layers(file: GgufFile) -> int:
@@ -26,27 +27,32 @@ def count_layers(file: GgufFile) -> int:
     return layers
 
 
-def decoder_fields(file: GgufFile, model_type: str) -> Fields:
+def inputs_of(file: GgufFile, matrix: str) -> int:
+    """In the first layer that has this matrix, or 0. The metadata's widths are wrong or missing in some files."""
+    names = (f"blk.{layer}.{matrix}.weight" for layer in range(count_layers(file)))
+    return next((file.shape(name)[-1] for name in names if name in file.tensors), 0)
+
+
+def decoder_fields(file: GgufFile, model_type: str, epsilon: str = "attention.layer_norm_rms_epsilon") -> Fields:
     if file.get("attention.causal") is False:
         raise ValueError("its attention is not causal, so it is an embedding model and cannot chat")
     heads, (vocabulary, hidden) = _where_attending(file, "attention.head_count"), file.shape("token_embd.weight")
-    mlp = "blk.0.ffn_down.weight" if "blk.0.ffn_down_exps.weight" not in file.tensors else "blk.0.ffn_down_exps.weight"
     fields = {
         "model_type": model_type,
         "vocab_size": vocabulary,
         "hidden_size": hidden,
-        "intermediate_size": file.shape(mlp)[-1],  # Granite 4's metadata has its experts' width even without any
+        "intermediate_size": inputs_of(file, "ffn_down_exps") or inputs_of(file, "ffn_down"),
         "num_hidden_layers": count_layers(file),
         "num_attention_heads": heads,
         "num_key_value_heads": _where_attending(file, "attention.head_count_kv", heads),
         "head_dim": file.get("attention.key_length", hidden // heads),
         "max_position_embeddings": file.require("context_length"),
-        "rms_norm_eps": file.require("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": file.require(epsilon),
         "rope_parameters": rope_parameters(file),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
     if (rotated := file.get("rope.dimension_count", fields["head_dim"])) != fields["head_dim"]:
-        if not model_type.startswith(("phi3", "qwen3_5")):
+        if not model_type.startswith(("phi3", "qwen3_5", "nemotron_h")):  # the last has no RoPE at all
             raise ValueError(f"its RoPE covers only part of each head, which transformers' {model_type} cannot do")
         fields["rope_parameters"]["partial_rotary_factor"] = rotated / fields["head_dim"]
     return fields

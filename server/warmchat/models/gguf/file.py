@@ -38,16 +38,20 @@ class GgufFile:
             raise ValueError(f"it lacks the tensor {name}")
         return self.tensors[name].shape
 
-    def read_bytes(self, name: str) -> NDArray[np.uint8]:
+    def read_bytes(self, name: str, rows: slice = slice(None)) -> NDArray[np.uint8]:
         """A tensor as it is stored, with the bytes of each row on the last axis. The file is not mapped."""
         entry = self.tensors[name]
+        shape, start, size = entry.shape, entry.start, entry.size
+        if rows != slice(None):
+            wanted, row_bytes = range(shape[0])[rows], size // shape[0]
+            shape, start, size = (len(wanted), *shape[1:]), start + wanted.start * row_bytes, len(wanted) * row_bytes
         try:
-            content = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
+            content = np.fromfile(entry.path, np.uint8, size, offset=start)
         except OSError as error:
             raise StartupError(f"cannot read {entry.path}: {error.strerror}") from error
-        if len(content) < entry.size:
+        if len(content) < size:
             raise StartupError(f"cannot read {entry.path}: it was truncated while it was being read")
-        return content.reshape(*entry.shape[:-1], -1)
+        return content.reshape(*shape[:-1], -1)
 
     def read_floats(self, name: str) -> NDArray[np.float32]:
         return dequantize(self.read_bytes(name), self.tensors[name].type)

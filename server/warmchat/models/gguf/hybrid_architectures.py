@@ -1,6 +1,13 @@
 """The transformers config of each GGUF architecture that has recurrent layers or experts and a `ModelSpec`."""
 
-from warmchat.models.gguf.decoder import Architecture, Fields, count_layers, decoder_fields, granite_multipliers
+from warmchat.models.gguf.decoder import (
+    Architecture,
+    Fields,
+    count_layers,
+    decoder_fields,
+    granite_multipliers,
+    inputs_of,
+)
 from warmchat.models.gguf.file import GgufFile
 
 
@@ -14,7 +21,7 @@ def _qwen_experts(file: GgufFile) -> Fields:
     return {
         "num_experts": file.require("expert_count"),
         "num_experts_per_tok": file.require("expert_used_count"),
-        "moe_intermediate_size": file.shape("blk.0.ffn_down_exps.weight")[-1],
+        "moe_intermediate_size": inputs_of(file, "ffn_down_exps"),
     }
 
 
@@ -28,7 +35,7 @@ def _qwen3_5(file: GgufFile) -> Fields:
     fields = decoder_fields(file, "qwen3_5_moe_text" if has_experts else "qwen3_5_text")
     fields["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     if has_experts:
-        shared = file.shape("blk.0.ffn_down_shexp.weight")[-1]
+        shared = inputs_of(file, "ffn_down_shexp")
         fields |= _qwen_experts(file) | {"shared_expert_intermediate_size": shared}
     delta_net = {
         "linear_conv_kernel_dim": file.require("ssm.conv_kernel"),
@@ -71,7 +78,53 @@ def _granite_with_parts(file: GgufFile) -> Fields:
     }
 
 
+def _gpt_oss(file: GgufFile) -> Fields:
+    fields = decoder_fields(file, "gpt_oss")
+    if fields["rope_parameters"]["rope_type"] == "yarn":
+        fields["rope_parameters"].setdefault("truncate", False)
+    return fields | {
+        "num_local_experts": file.require("expert_count"),
+        "num_experts_per_tok": file.require("expert_used_count"),
+        "sliding_window": file.require("attention.sliding_window"),
+    }
+
+
+def _nemotron_h(file: GgufFile) -> Fields:
+    kinds = {"ssm_in": "linear_attention", "attn_output": "full_attention", "ffn_gate_inp": "moe"}
+    layers = [
+        next((kind for tensor, kind in kinds.items() if f"blk.{layer}.{tensor}.weight" in file.tensors), "mlp")
+        for layer in range(count_layers(file))
+    ]
+    fields = decoder_fields(file, "nemotron_h", epsilon="attention.layer_norm_epsilon")
+    heads = file.require("ssm.time_step_rank")
+    del fields["rope_parameters"], fields["num_hidden_layers"]
+    fields |= {
+        "layers_block_type": layers,
+        "layer_norm_epsilon": fields["rms_norm_eps"],
+        "intermediate_size": inputs_of(file, "ffn_down") or fields["intermediate_size"],
+        "mamba_num_heads": heads,
+        "mamba_head_dim": file.require("ssm.inner_size") // heads,
+        "n_groups": file.require("ssm.group_count"),
+        "ssm_state_size": file.require("ssm.state_size"),
+        "conv_kernel": file.require("ssm.conv_kernel"),
+    }
+    if "moe" not in layers:
+        return fields
+    return fields | {
+        "n_routed_experts": file.require("expert_count"),
+        "num_experts_per_tok": file.require("expert_used_count"),
+        "moe_intermediate_size": inputs_of(file, "ffn_down_exps"),
+        "moe_shared_expert_intermediate_size": inputs_of(file, "ffn_down_shexp"),
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "routed_scaling_factor": file.get("expert_weights_scale", 1.0),
+        "n_group": file.get("expert_group_count", 1),
+    }
+
+
 HYBRID_ARCHITECTURES = {
+    "gpt-oss": Architecture(_gpt_oss, transposes_experts=True),
+    "nemotron_h": Architecture(_nemotron_h),
+    "nemotron_h_moe": Architecture(_nemotron_h),
     "granitehybrid": Architecture(_granite_with_parts, interleaves_rope=True),
     "granitemoe": Architecture(_granite_with_parts, interleaves_rope=True),
     "lfm2": Architecture(_lfm2),

@@ -30,8 +30,6 @@ OMITTED_SETTINGS = {
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     },
 }
-# transformers lists gpt-oss, but misreads its RoPE settings and expects other names for its experts than files have.
-MISREAD = ("gpt-oss",)
 
 
 def transformers_reads(architecture: str) -> bool:
@@ -39,7 +37,7 @@ def transformers_reads(architecture: str) -> bool:
         return name.replace("_", "").replace("-", "")  # llama.cpp's qwen2moe is transformers' qwen2_moe
 
     listed = set(GGUF_SUPPORTED_ARCHITECTURES) - {"general", "tokenizer"}
-    return letters(architecture) in map(letters, listed) and architecture not in MISREAD
+    return letters(architecture) in map(letters, listed)
 
 
 def config_fields(file: GgufFile) -> dict[str, Any]:
@@ -93,6 +91,9 @@ class ProcessedWeights:
             if result.name:
                 made[name] = torch.from_numpy(np.ascontiguousarray(result.weights))
         return made[name].reshape(self._skeleton.shapes[name])  # ggml drops an axis of size one
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return self.tensor(name)[rows]
 
     def stored(self, name: str) -> torch.Tensor:
         return self.tensor(name)

@@ -15,6 +15,14 @@ Indices = NDArray[np.int64]
 # Parameters of a layer that the `gguf` package's name map misses: the sets of tensors that each may be made from.
 SPLIT_OR_RENAMED: dict[str, list[tuple[str, ...]]] = {
     "experts.gate_up_proj": [("ffn_gate_up_exps.weight",), ("ffn_gate_exps.weight", "ffn_up_exps.weight")],
+    "experts.gate_up_proj_bias": [("ffn_gate_exps.bias", "ffn_up_exps.bias")],
+    "experts.up_proj": [("ffn_up_exps.weight",)],
+    "experts.down_proj_bias": [("ffn_down_exps.bias",)],
+    "e_score_correction_bias": [("exp_probs_b.bias",)],
+    "router.scale": [("ffn_gate_inp.scale",)],
+    "router.per_expert_scale": [("ffn_down_exps.scale",)],
+    "layer_scalar": [("layer_output_scale.weight",)],
+    "self_attn.sinks": [("attn_sinks.weight",)],
     "experts.down_proj": [("ffn_down_exps.weight",)],
     "block_sparse_moe.router.weight": [("ffn_gate_inp.weight",)],
     "shared_mlp.input_linear.weight": [
@@ -59,6 +67,8 @@ class Placer:
                 layer = name.split(".")[2]
                 named = [tuple(f"blk.{layer}.{tensor}" for tensor in choice) for choice in choices]
                 return next((each for each in named if each[0] in self._file.tensors), named[-1])
+        if self._config.model_type == "nemotron_h":
+            name = name.replace("model.", "backbone.")
         return (self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name,)
 
     def _in_delta_net(self, part: str, placement: Placement) -> Placement:

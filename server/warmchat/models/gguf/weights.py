@@ -11,6 +11,7 @@ import torch
 from gguf import dequantize
 from numpy.typing import NDArray
 
+from warmchat.models.experts import GATE_UP, as_matrix, as_parameter
 from warmchat.models.gguf.architectures import ARCHITECTURES
 from warmchat.models.gguf.blocks import NATIVE_TYPES, unpack
 from warmchat.models.gguf.file import GgufFile
@@ -29,6 +30,8 @@ class Weights(Protocol):
 
     def tensor(self, name: str) -> torch.Tensor: ...
 
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor: ...
+
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor: ...
 
 
@@ -36,6 +39,7 @@ class NativeWeights:
     def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
         self._file, self._config, self._skeleton = file, config, skeleton
         self._architecture = ARCHITECTURES[file.architecture]
+        self._shapes = skeleton.shapes | skeleton.buffers
 
     @property
     def sources(self) -> dict[str, list[str]]:
@@ -51,7 +55,13 @@ class NativeWeights:
             values -= self._architecture.norm_offset
         if first.endswith(".ssm_a"):
             values = np.log(-values)
-        return torch.from_numpy(values).reshape(self._skeleton.shapes[name])
+        is_transposed = self._architecture.transposes_experts
+        if is_transposed and name.endswith(f"{GATE_UP}_bias"):
+            values = values.reshape(len(values), 2, -1).swapaxes(1, 2)
+        return as_parameter(name, torch.from_numpy(values), self._shapes[name], is_transposed=is_transposed)
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return torch.from_numpy(self._read_floats(self._placements[name].sources[0], rows))
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
         """Experts come as one matrix, with their outputs end to end."""
@@ -65,14 +75,14 @@ class NativeWeights:
             if entry.type in FLOAT_TYPES:
                 matrix = torch.from_numpy(self._bytes(placement)).view(FLOAT_TYPES[entry.type])
                 return matrix if placement.input_order is None else matrix[:, np.argsort(placement.input_order)]
-        matrix = self.tensor(name).flatten(0, -2)
+        matrix = as_matrix(name, self.tensor(name), is_transposed=self._architecture.transposes_experts)
         return matrix if entry.shape[-1] % INT8.block else quantise_int8(matrix)
 
     @cached_property
     def _placements(self) -> dict[str, Placement]:
         """Raises `ValueError` if a tensor is missing, or has a shape that the metadata does not give it."""
         placer, placements = Placer(self._file, self._architecture, self._config), {}
-        for name, shape in self._skeleton.shapes.items():
+        for name, shape in self._shapes.items():
             if name not in self._skeleton.tied:
                 placements[name] = placer.place(name)
                 self._check_shape(placements[name], shape)
@@ -84,15 +94,15 @@ class NativeWeights:
         values, rows = math.prod(first) * len(placement.sources), placement.rows
         if rows is not None:
             values = values // max(1, first[0]) * len(rows)
-        has_inputs = len(shape) == 1 or first[-1] == shape[-1]
+        has_inputs = len(shape) != 2 or placement.sources[0].endswith(".bias") or first[-1] == shape[-1]
         is_inside = rows is None or rows.max() < first[0]
         if not (values == math.prod(shape) and has_inputs and is_inside and all(each == first for each in others)):
             raise ValueError(
                 f"its tensor {placement.sources[0]} has the shape {first}, but its metadata implies {shape}"
             )
 
-    def _read_floats(self, source: str) -> NDArray[np.float32]:
-        stored, kind = self._file.read_bytes(source), self._file.tensors[source].type
+    def _read_floats(self, source: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        stored, kind = self._file.read_bytes(source, rows), self._file.tensors[source].type
         if kind in FLOAT_TYPES:
             return torch.from_numpy(stored).view(FLOAT_TYPES[kind]).float().numpy()
         return dequantize(stored, kind)
@@ -104,5 +114,6 @@ class NativeWeights:
 
     @staticmethod
     def _joined(placement: Placement, parts: list[NDArray[Any]]) -> NDArray[Any]:
-        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2)
+        is_matrix = not placement.sources[0].endswith(".bias")
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=parts[0].ndim - 1 - is_matrix)
         return joined if placement.rows is None else joined[placement.rows]

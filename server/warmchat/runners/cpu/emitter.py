@@ -12,7 +12,7 @@ from warmchat.runners.cpu.kernels.target import PANEL
 
 Fields = dict[str, float]  # of one operation
 
-EPILOGUES = {"silu": ops.SILU, "gelu_tanh": ops.GELU_TANH}
+EPILOGUES = {"silu": ops.SILU, "gelu_tanh": ops.GELU_TANH, "relu2": ops.RELU2, "clamped_swiglu": ops.CLAMPED_SWIGLU}
 
 
 class PackedMatrix(NamedTuple):

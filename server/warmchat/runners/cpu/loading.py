@@ -13,6 +13,8 @@ from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.cpu.support import fused_spec
 from warmchat.runners.interface import Runner
 from warmchat.runners.probe import (
+    QUANTISED_TOLERANCE,
+    SENSITIVE_TOLERANCE,
     closed_on_failure,
     miniature_logits,
     probe,
@@ -32,13 +34,14 @@ def load_fused_runner(plan: LoadPlan, threads: int, cache_dir: Path, progress: P
     packed = load_packed(
         _weights(plan, spec),
         checkpoint.fingerprint,
-        lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens))),
+        lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens)), checkpoint.table_rows),
         cache_dir,
         progress,
     )
     runner = FusedRunner(packed, plan.label, threads)
     with closed_on_failure(runner):
-        probe(runner, packed.expected_logits)
+        tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE
+        probe(runner, packed.expected_logits, quantised_tolerance=tolerance)
     return runner
 
 

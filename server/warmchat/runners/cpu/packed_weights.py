@@ -28,7 +28,16 @@ from warmchat.models.reference import ReadTensor
 from warmchat.models.spec import ModelSpec
 from warmchat.models.weight_format import WeightFormat
 from warmchat.runners import probe
-from warmchat.runners.cpu import emitter, packing, panels, program, quantising, recurrent_program
+from warmchat.runners.cpu import (
+    emitter,
+    experts_program,
+    packing,
+    pages,
+    panels,
+    program,
+    quantising,
+    recurrent_program,
+)
 from warmchat.runners.cpu.embeddings import EmbeddingTable
 from warmchat.runners.cpu.kernels import operations, recurrent, target
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
@@ -37,8 +46,8 @@ from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, INPUT_ORDE
 from warmchat.runners.cpu.quantising import Weights
 
 PACKER_SOURCES = (
-    *(Path(str(module.__file__)) for module in (program, recurrent_program, emitter, operations, recurrent)),
-    *(Path(str(module.__file__)) for module in (packing, panels, quantising, layout, probe)),
+    *(Path(str(module.__file__)) for module in (program, recurrent_program, experts_program, emitter, pages)),
+    *(Path(str(module.__file__)) for module in (packing, panels, quantising, operations, recurrent, layout, probe)),
     *sorted(path for path in Path(models.__file__).parent.rglob("*") if path.suffix in (".py", ".txt")),
 )
 CHECKSUMS, LOCK, PARTIAL = "checksums.json", "packing.lock", "partial-"
@@ -56,6 +65,7 @@ class PackedModel:
     input_orders: Ints
     vectors: Floats
     embeddings: EmbeddingTable
+    layer_inputs: EmbeddingTable | None
     expected_logits: Floats  # transformers' own, for the start-up check
 
 
@@ -104,7 +114,9 @@ def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None
     table, orders, vectors, expected = (
         np.load(folder / each) for each in (OPERATIONS, INPUT_ORDERS, VECTORS, EXPECTED)
     )
-    return PackedModel(spec, key, table, packing.read_formats(folder), weights, orders, vectors, embeddings, expected)
+    layer_inputs = EmbeddingTable(folder / packing.LAYER_INPUTS) if spec.layer_inputs else None
+    formats = packing.read_formats(folder)
+    return PackedModel(spec, key, table, formats, weights, orders, vectors, embeddings, layer_inputs, expected)
 
 
 def _read_weights(path: Path) -> NDArray[np.uint8]:

@@ -13,7 +13,7 @@ from warmchat.errors import Unsuitable
 from warmchat.models.progress import Progress
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.reference import ReadTensor
-from warmchat.models.spec import ModelSpec, Projected, Source, module_of
+from warmchat.models.spec import LAYER_INPUT_TABLE, Projected, Source, module_of
 from warmchat.models.weight_format import WeightFormat
 from warmchat.runners.cpu.emitter import PackedMatrix, padded
 from warmchat.runners.cpu.kernels.layout import Floats, Ints
@@ -23,8 +23,10 @@ from warmchat.runners.cpu.panels import Matrix, format_of, pack_matrix, rows_of
 from warmchat.runners.cpu.program import build_operations
 from warmchat.runners.cpu.quantising import Weights
 
-FILES = ("operations.npy", "formats.json", "weights.bin", "orders.npy", "vectors.npy", "embeddings.npy", "expected.npy")
-OPERATIONS, FORMATS, WEIGHTS, INPUT_ORDERS, VECTORS, EMBEDDINGS, EXPECTED = FILES
+OPERATIONS, FORMATS, WEIGHTS, INPUT_ORDERS = "operations.npy", "formats.json", "weights.bin", "orders.npy"
+VECTORS, EMBEDDINGS, LAYER_INPUTS, EXPECTED = "vectors.npy", "embeddings.npy", "layer_inputs.npy", "expected.npy"
+FILES = (OPERATIONS, FORMATS, WEIGHTS, INPUT_ORDERS, VECTORS, EMBEDDINGS, LAYER_INPUTS, EXPECTED)
+TABLE_ROWS = 16384  # of an embedding table, converted at a time
 SLICE = 1024  # outputs packed at a time, which bounds the memory used
 
 
@@ -39,7 +41,9 @@ def write_packed(
         (folder / FORMATS).write_text(json.dumps([asdict(each) for each in packer.formats]))
         np.save(folder / INPUT_ORDERS, np.concatenate([np.zeros(0, np.int64), *packer.input_orders]))
         np.save(folder / VECTORS, np.concatenate(packer.vectors))
-        np.save(folder / EMBEDDINGS, _embeddings(weights, spec).numpy())
+        _write_table(weights, spec.embeddings, spec.hidden, folder / EMBEDDINGS)
+        layer_inputs = len(spec.layers) * spec.layer_inputs.width if spec.layer_inputs else 0
+        _write_table(weights, LAYER_INPUT_TABLE, layer_inputs, folder / LAYER_INPUTS)
         progress("Checking weights", 0, 0)
         np.save(folder / EXPECTED, expected_logits(read_reference))
 
@@ -49,11 +53,18 @@ def read_formats(folder: Path) -> list[WeightFormat]:
     return [WeightFormat(**each | {"levels": tuple(each["levels"])}) for each in fields]
 
 
-def _embeddings(weights: Weights, spec: ModelSpec) -> torch.Tensor:
-    name = f"{spec.embeddings}.weight"
-    table = weights.source.tensor(name)
-    _check_shapes([name], [table], (spec.vocabulary, spec.hidden))
-    return table.half()
+def _write_table(weights: Weights, module: str, width: int, path: Path) -> None:
+    """A NumPy file of float16 [token, width], which is empty if the width is 0."""
+    name, vocabulary = f"{module}.weight", weights.spec.vocabulary
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f2", "fortran_order": False, "shape": (vocabulary, width)}
+        )
+        for first in range(0, vocabulary if width else 0, TABLE_ROWS):
+            end = min(first + TABLE_ROWS, vocabulary)
+            rows = weights.source.table_rows(name, slice(first, end))
+            _check_shapes([name], [rows], (end - first, width))
+            file.write(rows.half().numpy().tobytes())
 
 
 def _check_shapes(names: Sequence[str], tensors: Sequence[Matrix], joined: tuple[int, ...]) -> None:
@@ -115,8 +126,6 @@ class _Packer:
     def add_experts(self, name: str, shape: tuple[int, int, int], *, is_gated: bool) -> PackedMatrix:
         experts, outputs, inputs = shape
         matrix = self._read_matrix(name)
-        if isinstance(matrix, torch.Tensor):
-            matrix = matrix.flatten(0, -2)
         _check_shapes([name], [matrix], (experts * outputs, inputs))
         order = np.arange(experts * outputs).reshape(experts, 2 if is_gated else 1, -1, PANEL).swapaxes(1, 2)
         return self._write(matrix, order.ravel())

@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 import torch
 
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.experts import as_matrix, as_parameter
 from warmchat.models.int4 import Int4Quantiser
 from warmchat.models.int8 import quantise_int8
 from warmchat.models.progress import Progress
@@ -30,6 +31,8 @@ class WeightSource(Protocol):
 
     def tensor(self, name: str) -> torch.Tensor: ...
 
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor: ...
+
     def stored(self, name: str) -> Matrix: ...
 
 
@@ -43,16 +46,22 @@ class Weights:
     def open(self, folder: Path, progress: Progress) -> Iterator[Readers]:
         """Gives the matrices to pack, and the tensors for transformers to check them with. `folder` is for scratch."""
         if self.floats_as != "int4":
-            yield (self._as_int8 if self.floats_as == "int8" else self.source.stored), self.source.tensor
+            yield (self._as_int8 if self.floats_as == "int8" else self._stored), self.source.tensor
             return
         assert isinstance(self.source, Checkpoint)
         with TemporaryDirectory(dir=folder) as scratch:
-            int4 = _Int4Weights(self.source, Int4Quantiser(self.source, self.spec, progress), Path(scratch))
+            int4 = _Int4Weights(self.source, self.spec, Int4Quantiser(self.source, self.spec, progress), Path(scratch))
             yield int4.matrix, int4.tensor
 
-    def _as_int8(self, name: str) -> Matrix:
+    def _stored(self, name: str) -> Matrix:
         matrix = self.source.stored(name)
-        return matrix if isinstance(matrix, QuantisedMatrix) else quantise_int8(matrix.flatten(0, -2))
+        if isinstance(matrix, QuantisedMatrix):
+            return matrix
+        return as_matrix(name, matrix, is_transposed=self.spec.has_transposed_experts)
+
+    def _as_int8(self, name: str) -> Matrix:
+        matrix = self._stored(name)
+        return matrix if isinstance(matrix, QuantisedMatrix) else quantise_int8(matrix)
 
 
 @dataclass(frozen=True)
@@ -63,10 +72,13 @@ class _Int4Weights:
     """
 
     checkpoint: Checkpoint
+    spec: ModelSpec
     quantiser: Int4Quantiser
     scratch: Path
 
     def matrix(self, name: str) -> QuantisedMatrix:
+        if name not in self.quantiser.formats:
+            return quantise_int8(self.checkpoint.tensor(name))
         matrix = self.quantiser.quantise(name)
         (self.scratch / name).write_bytes(pickle.dumps(matrix))
         return matrix
@@ -75,4 +87,5 @@ class _Int4Weights:
         if name not in self.quantiser.formats:
             return self.checkpoint.tensor(name)
         matrix: QuantisedMatrix = pickle.loads((self.scratch / name).read_bytes())
-        return matrix.dequantise().view(self.checkpoint.skeleton.shapes[name])
+        shape = self.checkpoint.skeleton.shapes[name]
+        return as_parameter(name, matrix.dequantise(), shape, is_transposed=self.spec.has_transposed_experts)

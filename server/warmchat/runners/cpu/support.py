@@ -23,7 +23,9 @@ def fused_spec(config: Any) -> ModelSpec:
         raise Unsuitable(f"the fused kernels have no convolution of more than {TAPS} taps")
     widths = [spec.hidden, *map(spec.mixer_width, spec.layers)]
     widths += [block.width for layer in spec.layers for block in (layer.mlp, layer.experts) if block]
-    head_sizes = [spec.head_size, *(2 * len(rope.frequencies) for rope in spec.ropes)]
+    widths += [spec.layer_inputs.width] if spec.layer_inputs else []
+    head_sizes = [spec.kv_shape(attention)[1] for attention in spec.attentions]
+    head_sizes += [2 * len(rope.frequencies) for rope in spec.ropes]
     for mixer in spec.recurrent_mixers:
         head_sizes += [] if isinstance(mixer, ShortConvSpec) else [mixer.key_size, mixer.value_size]
     if any(width % INT8.block for width in widths) or any(size % HEAD_MULTIPLE for size in head_sizes):

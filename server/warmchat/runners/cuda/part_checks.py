@@ -63,7 +63,7 @@ def _check_sampling(runner: Accelerated, rows: NDArray[np.float32]) -> None:
 def _layers_obstacle(config: Any) -> str | None:
     try:
         if not model_spec(config).is_dense:
-            return "the fused layers have no experts"
+            return "the fused layers cover only plain attention and MLPs"
     except Unsuitable as error:
         return str(error)
     return "the checkpoint is quantised" if getattr(config, "quantization_config", None) else None

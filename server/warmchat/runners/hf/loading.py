@@ -1,5 +1,6 @@
 """Builds the best runner on transformers' model code that passes its check."""
 
+import itertools
 import logging
 import sys
 from collections.abc import Collection
@@ -16,11 +17,12 @@ from warmchat.models.gptq import load_gptq, uses_gptq_extra
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.progress import Progress
 from warmchat.runners.cuda.part_checks import switch_on_parts
-from warmchat.runners.hf.internals import long_rope_limit
+from warmchat.runners.hf.internals import long_rope_limit, other_layer_kinds
 from warmchat.runners.hf.onednn import use_onednn_linears
 from warmchat.runners.hf.packed import PackedRunner, packing_obstacle
 from warmchat.runners.hf.seq2seq import Seq2SeqRunner, uncached_decoder_logits
 from warmchat.runners.hf.stock import StockRunner
+from warmchat.runners.hf.stock_hybrid import HybridStockRunner
 from warmchat.runners.hf.torch_model import uncached_logits
 from warmchat.runners.interface import Accelerated, Runner
 from warmchat.runners.probe import PROBE_LENGTH, check_miniature, closed_on_failure, probe, probe_length, probe_tokens
@@ -29,9 +31,10 @@ log = logging.getLogger(__name__)
 
 
 def _stock(model: Any, device: str, precision: str, expected: NDArray[np.float32]) -> Runner:
-    for token_by_token in (False, True):
+    kinds = (HybridStockRunner, StockRunner) if other_layer_kinds(model.config) else (StockRunner,)
+    for kind, token_by_token in itertools.product(kinds, (False, True)):
         try:
-            runner = StockRunner(model, device, precision, token_by_token=token_by_token)
+            runner = kind(model, device, precision, token_by_token=token_by_token)
             probe(runner, expected)
         except Exception as error:
             failure = error

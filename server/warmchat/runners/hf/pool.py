@@ -30,25 +30,17 @@ class KVLayout:
         return keys, values
 
 
-class Pool:
-    """A page is one block of memory for all layers, so moving it is one copy."""
+class TensorPages:
+    """A `PageMemory` whose pages are the rows of a tensor."""
 
     page_size = PAGE
 
-    def __init__(self, kv_layout: KVLayout, pages: int) -> None:
-        example = kv_layout.layers[0][0]
-        self._shapes = [tensor.shape[1:] for layer in kv_layout.layers for tensor in layer]
-        self.memory = example.new_empty((pages, sum(map(math.prod, self._shapes))))
-        self.page_bytes = self.memory[0].nbytes
-        parts = self._parts(self.memory)
-        self.layers: Layers = list(zip(parts[0::2], parts[1::2], strict=True))
+    def __init__(self, memory: Tensor, contents: str) -> None:
+        self.memory, self.page_bytes = memory, memory[0].nbytes
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-        self.layout = f"pages of {PAGE} on {example.device.type}, {versions}"
-        self._side_stream = torch.cuda.Stream(example.device) if example.is_cuda else None
+        self.layout = f"{contents} on {memory.device.type}, {versions}"
+        self._side_stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
         self._copied: torch.cuda.Event | None = None
-
-    def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return self.layers[index]
 
     @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
@@ -61,8 +53,8 @@ class Pool:
         with self._on_side_stream():
             host = torch.empty(self.memory.shape[1], dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
             host.copy_(self.memory[page], non_blocking=True)
-        for part in self._parts(host[None]) if count < PAGE else ():
-            part[:, :, count:] = 0
+        if count < PAGE:
+            self._clear_after(host, count)
         return host.view(torch.uint8).numpy()
 
     @torch.inference_mode()
@@ -70,9 +62,8 @@ class Pool:
         with self._on_side_stream():
             self.memory[page].copy_(torch.from_numpy(data).view(self.memory.dtype), non_blocking=True)
 
-    def _parts(self, memory: Tensor) -> list[Tensor]:
-        pieces = memory.split([math.prod(shape) for shape in self._shapes], dim=1)
-        return [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+    def _clear_after(self, page: Tensor, count: int) -> None:
+        raise ValueError("only a page of KV can be partly filled")
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:
@@ -87,3 +78,25 @@ class Pool:
             yield
             done = self._side_stream.record_event()
         done.synchronize()
+
+
+class Pool(TensorPages):
+    """A page is one block of memory for all layers, so moving it is one copy."""
+
+    def __init__(self, kv_layout: KVLayout, pages: int) -> None:
+        example = kv_layout.layers[0][0]
+        self._shapes = [tensor.shape[1:] for layer in kv_layout.layers for tensor in layer]
+        super().__init__(example.new_empty((pages, sum(map(math.prod, self._shapes)))), f"pages of {PAGE}")
+        parts = self._parts(self.memory)
+        self.layers: Layers = list(zip(parts[0::2], parts[1::2], strict=True))
+
+    def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self.layers[index]
+
+    def _clear_after(self, page: Tensor, count: int) -> None:
+        for part in self._parts(page[None]):
+            part[:, :, count:] = 0
+
+    def _parts(self, memory: Tensor) -> list[Tensor]:
+        pieces = memory.split([math.prod(shape) for shape in self._shapes], dim=1)
+        return [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._shapes, strict=True)]

@@ -23,7 +23,7 @@ SAVE_POINTS = (16, 1)
 TOKEN_BY_TOKEN_STEPS = (32, 4)  # each token is a forward pass, and a cancel waits for the whole step
 
 
-def _part(segment: Segment, first: int, end: int) -> Segment:
+def part_of(segment: Segment, first: int, end: int) -> Segment:
     return replace(
         segment,
         tokens=segment.tokens[first:end],
@@ -107,7 +107,7 @@ class StockRunner:
         ends = [end for end in range(1, count + 1) if self._token_by_token or end == count or end in save_points]
         rows = []
         for first, end in zip([0, *ends], ends, strict=False):
-            rows.append(self._forward(state, _part(segment, first, end)))
+            rows.append(self._forward(state, part_of(segment, first, end)))
             if end in save_points:
                 state.save_state()
         return rows

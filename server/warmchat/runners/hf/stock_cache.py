@@ -29,6 +29,11 @@ class StockCache:
         """Save a copy of the layers that cannot be cropped. The last two copies are kept."""
         self._saved_states = [*self._saved_states[-1:], (self.length, copy.deepcopy(self._stateful_layers()))]
 
+    def without_saved_states(self) -> "StockCache":
+        twin = copy.copy(self)
+        twin._saved_states = []
+        return twin
+
     def rewind(self, length: int) -> int:
         """Go back to `length` tokens, or to the last saved state before that. Returns the length that is left."""
         if length >= self.length:
@@ -56,7 +61,7 @@ class StockCache:
     def size(self) -> int:
         """Bytes held."""
         marked = [layer for _, layers in self._saved_states for layer in layers.values()]
-        return _tensor_bytes([vars(layer) for layer in (*self.cache.layers, *marked)])
+        return tensor_bytes([vars(layer) for layer in (*self.cache.layers, *marked)])
 
     def _stateful_layers(self) -> dict[int, Any]:
         return {index: layer for index, layer in enumerate(self.cache.layers) if type(layer) is not DynamicLayer}
@@ -66,9 +71,9 @@ def _only_slides(layer: object) -> bool:
     return type(layer).__name__ == "DynamicSlidingWindowLayer"
 
 
-def _tensor_bytes(value: object) -> int:
+def tensor_bytes(value: object) -> int:
     if isinstance(value, torch.Tensor):
         return value.nbytes
     if isinstance(value, dict):
         value = list(value.values())
-    return sum(map(_tensor_bytes, value)) if isinstance(value, list | tuple) else 0
+    return sum(map(tensor_bytes, value)) if isinstance(value, list | tuple) else 0

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+from warmchat.models.spec import SWIGLU_SLOPE
 from warmchat.runners.cpu.kernels.jit import kernel
-from warmchat.runners.cpu.kernels.vector import add, divide, exp2, fma, multiply, splat, subtract
+from warmchat.runners.cpu.kernels.operations import GELU_TANH, RELU2, SILU
+from warmchat.runners.cpu.kernels.vector import add, divide, exp2, fma, larger, multiply, splat, subtract
 
 LOG2_E = math.log2(math.e)
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -27,6 +29,24 @@ def gelu_tanh(value: Vector) -> Vector:
     """The tanh approximation of GELU, written with (1 + tanh(x)) / 2 = sigmoid(2x)."""
     slope = fma(multiply(value, value), splat(GELU_SLOPE * GELU_CUBIC), splat(GELU_SLOPE))
     return times_sigmoid(value, multiply(value, slope))
+
+
+@kernel
+def _at_most(value: Vector, limit: float) -> Vector:
+    return subtract(splat(0.0), larger(splat(-limit), subtract(splat(0.0), value)))
+
+
+@kernel
+def activate(activation: int, gate: Vector, up: Vector, limit: float) -> Vector:
+    """See `models.spec.Activation`."""
+    if activation == SILU:
+        return multiply(up, silu(gate))
+    if activation == GELU_TANH:
+        return multiply(up, gelu_tanh(gate))
+    if activation == RELU2:
+        return multiply(larger(splat(0.0), up), up)
+    gate, up = _at_most(gate, limit), larger(splat(-limit), _at_most(up, limit))
+    return multiply(add(up, splat(1.0)), times_sigmoid(gate, multiply(gate, splat(SWIGLU_SLOPE))))
 
 
 @kernel

@@ -22,7 +22,6 @@ from warmchat.runners.cpu.kernels.layout import (
     Floats,
     Model,
     Scratch,
-    Shape,
 )
 from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
 from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, PAGE, PANEL
@@ -77,13 +76,11 @@ def _softmax(private: Floats, scores: int, length: int, low: int, high: int, res
 
 
 @kernel
-def attend(
-    op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, task: int, private: Floats
-) -> None:
+def attend(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: int, private: Floats) -> None:
     """Run one item for one KV head. The query heads of its group share each read of a page."""
-    item, kv_head = batch.items[task // shape.kv_heads], task % shape.kv_heads
-    size, group = shape.head_size, shape.heads // shape.kv_heads
-    record, window, pool = size + 2 * LANES, op["window"], model.pool[op["layer"]]
+    item, kv_head = batch.items[task // op["key_heads"]], task % op["key_heads"]
+    size, group = op["key_size"], op["heads"] // op["key_heads"]
+    record, window, pool = size + 2 * LANES, op["window"], model.pool[0, op["kv_start"] :]
     queries = (kv_head * len(batch.slots) + item[FIRST_TOKEN]) * group * size
     count, position = item[TOKEN_COUNT] * group, item[FIRST_POSITION]
     keys, values = kv_head * 2 * PAGE * size, (kv_head * 2 + 1) * PAGE * size
@@ -109,7 +106,7 @@ def attend(
                         store(private, j, softcap(load(private, j), op["softcap"] * LOG2_E))
                 _softmax(private, i * BLOCK, pages * PAGE, seen - window, seen, RESULTS + i * record + size)
             ahead = PAGE * size
-            if kv_head == shape.kv_heads - 1 and page + pages < len(batch.pages):
+            if kv_head == op["key_heads"] - 1 and page + pages < len(batch.pages):
                 ahead = batch.pages[page + pages] - batch.pages[page] - values
             for i in range(0, size, PANEL):
                 half_tile(
@@ -121,7 +118,7 @@ def attend(
             for i in range(height):
                 token, head = (first + i) // group, kv_head * group + (first + i) % group
                 partial = item[FIRST_PARTIAL] + token * item[PARTIALS_PER_TOKEN]
-                into, result = (partial * shape.heads + head) * record, RESULTS + i * record
+                into, result = (partial * op["heads"] + head) * record, RESULTS + i * record
                 if block == item[FIRST_BLOCK]:
                     for j in range(0, record, LANES):
                         store(scratch.partials, into + j, load(private, result + j))
@@ -130,15 +127,19 @@ def attend(
 
 
 @kernel
-def merge_partials(op: Operation, shape: Shape, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
+def merge_partials(op: Operation, model: Model, batch: Batch, scratch: Scratch, token: int, out: Floats) -> None:
     """Merge a token's partial results, and write its attention output to `out`."""
-    size, partials = shape.head_size, scratch.partials
+    size, partials = op["key_size"], scratch.partials
     record, first = size + 2 * LANES, batch.partial_starts[token]
-    for head in range(shape.heads):
-        into = (first * shape.heads + head) * record
+    for head in range(op["heads"]):
+        into = (first * op["heads"] + head) * record
         for partial in range(first + 1, batch.partial_starts[token + 1]):
-            _merge(partials, into, partials, (partial * shape.heads + head) * record, size)
-        inverse = divide(splat(1.0), load(partials, into + size + LANES))
+            _merge(partials, into, partials, (partial * op["heads"] + head) * record, size)
+        total = load(partials, into + size + LANES)
+        if op["vector"] != ABSENT:
+            sink = splat(model.vectors[op["vector"] + head] * LOG2_E)
+            total = add(total, exp2(subtract(sink, load(partials, into + size))))
+        inverse = divide(splat(1.0), total)
         for i in range(0, size, LANES):
             result = multiply(load(partials, into + i), inverse)
             if op["gates_at"] != ABSENT:

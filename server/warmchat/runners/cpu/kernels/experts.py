@@ -7,14 +7,14 @@ import math
 
 import numpy as np
 
-from warmchat.runners.cpu.kernels.activations import gelu_tanh, silu
+from warmchat.runners.cpu.kernels.activations import activate
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import EXPERT, FIRST_ROW, ROW_COUNT, Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.matmul import multiply_tile, set_input
 from warmchat.runners.cpu.kernels.norms import rms_norm
-from warmchat.runners.cpu.kernels.operations import ABSENT, SILU, STORE, Operation
+from warmchat.runners.cpu.kernels.operations import ABSENT, RELU2, STORE, Operation
 from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
-from warmchat.runners.cpu.kernels.vector import fma, load, multiply, splat, store
+from warmchat.runners.cpu.kernels.vector import add, fma, load, splat, store
 
 
 @kernel
@@ -24,27 +24,31 @@ def count_groups(op: Operation, tokens: int) -> int:
 
 
 @kernel
-def route(op: Operation, scratch: Scratch, token: int) -> None:
+def route(op: Operation, model: Model, scratch: Scratch, token: int, scores: Floats) -> None:
     """Choose a token's experts from the router's logits, the likeliest first."""
-    logits, chosen = scratch.product[token * op["result_width"] :], op["chosen"]
-    choices, weights = scratch.choices[token], scratch.choice_weights[token]
-    top, total = logits[0], 0.0
-    for expert in range(op["experts"]):
+    logits, count, chosen = scratch.product[token * op["result_width"] :], op["experts"], op["chosen"]
+    choices, weights, top = scratch.choices[token], scratch.choice_weights[token], logits[0]
+    for expert in range(count):
         top = max(top, logits[expert])
+        scores[expert] = logits[expert]
+        if op["is_sigmoid"]:
+            logits[expert] = 1 / (1 + math.exp(-logits[expert]))
+            scores[expert] = logits[expert] + model.vectors[op["vector"] + expert]
+    total = 0.0
+    for rank in range(chosen):
+        best, best_score = rank, -np.inf
+        for expert in range(count):
+            if scores[expert] > best_score:
+                best, best_score = expert, scores[expert]
+        scores[best] = -np.inf
+        choices[rank], weights[rank] = best, logits[best] if op["is_sigmoid"] else math.exp(logits[best] - top)
+        total += weights[rank]
     if not op["normalised"]:
-        for expert in range(op["experts"]):
+        total = 1.0 if op["is_sigmoid"] else 0.0
+        for expert in range(0 if op["is_sigmoid"] else count):
             total += math.exp(logits[expert] - top)
     for rank in range(chosen):
-        best, best_logit = rank, -np.inf
-        for expert in range(op["experts"]):
-            if logits[expert] > best_logit:
-                best, best_logit = expert, logits[expert]
-        choices[rank], weights[rank] = best, math.exp(logits[best] - top)
-        logits[best] = -np.inf
-        if op["normalised"]:
-            total += weights[rank]
-    for rank in range(chosen):
-        weights[rank] /= total
+        weights[rank] *= model.vectors[op["vector"] + count + choices[rank]] / (total + 1e-20)
     weights[chosen] = 1.0 if op["gates_at"] == ABSENT else 1 / (1 + math.exp(-logits[op["gates_at"]]))
 
 
@@ -93,34 +97,41 @@ def quantise_for_experts(op: Operation, model: Model, scratch: Scratch, task: in
 
 @kernel
 def multiply_expert_panel(op: Operation, model: Model, scratch: Scratch, task: int, tile: Floats) -> None:
-    """With an activation as its epilogue, an expert's panels are its gate's and its up projection's in turn."""
-    panels = op["outputs"] // PANEL
+    """With a gated activation as its epilogue, an expert's panels are its gate's and its up projection's in turn."""
+    outputs, epilogue, panels = op["outputs"], op["epilogue"], op["outputs"] // PANEL
     group, panel = scratch.groups[task // panels], task % panels
-    end, index = group[FIRST_ROW] + group[ROW_COUNT], group[EXPERT] * panels + panel
-    gates = tile[MATMUL_ROWS * PANEL :]
+    halves = 1 if epilogue in (STORE, RELU2) else 2
+    end, first_panel = group[FIRST_ROW] + group[ROW_COUNT], (group[EXPERT] * panels + panel) * halves
+    ups = (halves - 1) * MATMUL_ROWS * PANEL  # where the second half's results begin in `tile`
     for row in range(group[FIRST_ROW], end, MATMUL_ROWS):
         height = min(MATMUL_ROWS, end - row)
-        if op["epilogue"] == STORE:
-            multiply_tile(op, model, scratch, index, row, height, tile)
-        else:
-            multiply_tile(op, model, scratch, 2 * index, row, height, gates)
-            multiply_tile(op, model, scratch, 2 * index + 1, row, height, tile)
+        for half in range(halves):
+            multiply_tile(op, model, scratch, first_panel + half, row, height, tile[half * ups :])
         for i in range(0, height * PANEL, LANES):
-            result = load(tile, i)
-            if op["epilogue"] != STORE:
-                result = multiply(result, silu(load(gates, i)) if op["epilogue"] == SILU else gelu_tanh(load(gates, i)))
-            store(scratch.expert_product, (row + i // PANEL) * op["outputs"] + panel * PANEL + i % PANEL, result)
+            output, gate, result = panel * PANEL + i % PANEL, load(tile, i), load(tile, ups + i)
+            if op["vector"] != ABSENT:
+                bias = op["vector"] + group[EXPERT] * halves * outputs + output
+                gate = add(gate, load(model.vectors, bias))
+                result = add(result, load(model.vectors, bias + (halves - 1) * outputs))
+            if epilogue != STORE:
+                result = activate(epilogue, gate, result, op["limit"])
+            store(scratch.expert_product, (row + i // PANEL) * outputs + output, result)
 
 
 @kernel
-def add_experts(op: Operation, batch: Batch, scratch: Scratch, token: int) -> None:
-    """Add the chosen experts' results to the residual stream, and the shared MLP's if `result_width` is set."""
+def sum_experts(op: Operation, model: Model, scratch: Scratch, token: int, private: Floats) -> None:
+    """Add the chosen experts' results to the MLP's, if there is one. With gains, each side is normed first."""
     width, weights, chosen = op["inputs"], scratch.choice_weights[token], op["chosen"]
+    row = scratch.product[token * width :]
     for i in range(0, width, LANES):
         total = splat(0.0)
-        if op["result_width"]:
-            total = multiply(load(scratch.product, token * width + i), splat(weights[chosen]))
         for rank in range(chosen):
             result = load(scratch.expert_product, scratch.choices[token, rank] * width + i)
             total = fma(result, splat(weights[rank]), total)
-        store(batch.hidden, token * width + i, fma(total, splat(op["scale"]), load(batch.hidden, token * width + i)))
+        store(private, i, total)
+    if op["vector"] != ABSENT:
+        rms_norm(model, op["vector"], width, private, 0, private, 0)
+        rms_norm(model, op["vector"] + width, width, row, 0, row, 0)
+    for i in range(0, width, LANES):
+        total = load(private, i)
+        store(row, i, fma(load(row, i), splat(weights[chosen]), total) if op["has_mlp"] else total)

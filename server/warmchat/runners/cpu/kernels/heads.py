@@ -6,7 +6,7 @@ import numpy as np
 
 from warmchat.runners.cpu.kernels.activations import LOG2_E
 from warmchat.runners.cpu.kernels.jit import kernel
-from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch, Shape
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
 from warmchat.runners.cpu.kernels.target import LANES, PAGE, PANEL
@@ -33,41 +33,42 @@ def _rotate(qkv: Floats, start: int, rotation: Floats, half: int) -> None:
 
 
 @kernel
-def _norm_heads(op: Operation, shape: Shape, model: Model, qkv: Floats, start: int) -> None:
-    """The query norm's gains come first, then the key norm's."""
+def _norm_heads(op: Operation, model: Model, qkv: Floats, start: int) -> None:
+    """The gains of queries, keys and values lie in that order."""
     gains = op["vector"]
-    for heads in (shape.heads, shape.kv_heads):
-        end = start + heads * shape.head_size
-        width = end - start if op["norm_all_heads"] else shape.head_size
+    for part in range(op["normed_parts"]):
+        heads = op["key_heads"] if part else op["heads"]
+        end = start + heads * op["key_size"]
+        width = end - start if op["norm_all_heads"] else op["key_size"]
         for at in range(start, end, width):
             rms_norm(model, gains, width, qkv, at, qkv, at)
         gains, start = gains + width, end
 
 
 @kernel
-def rope_and_write_kv(op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, token: int) -> None:
+def rope_and_write_kv(op: Operation, model: Model, batch: Batch, scratch: Scratch, token: int) -> None:
     """Finish a token's queries, keys and values, and put each where attention reads it."""
-    size, qkv, start = shape.head_size, scratch.product, token * op["inputs"]
+    size, qkv, start = op["key_size"], scratch.product, token * op["result_width"]
     if op["vector"] != ABSENT:
-        _norm_heads(op, shape, model, qkv, start)
+        _norm_heads(op, model, qkv, start)
     if op["rope"] != ABSENT:
-        for head in range(shape.heads + shape.kv_heads):
+        for head in range(op["heads"] + op["key_heads"] * op["writes_kv"]):
             _rotate(qkv, start + head * size, scratch.rotations[op["rope"], token], op["rotated"] // 2)
 
     # The softmax uses powers of two, so its factor goes into the queries too.
     growth = 1 + model.growth_rate * math.log1p(batch.rope_positions[token] // model.growth_period)
-    group, scale = shape.heads // shape.kv_heads, splat(op["scale"] * growth * LOG2_E)
-    for kv_head in range(shape.kv_heads):
+    group, scale = op["heads"] // op["key_heads"], splat(op["scale"] * growth * LOG2_E)
+    for kv_head in range(op["key_heads"]):
         source, target = start + kv_head * group * size, (kv_head * len(batch.slots) + token) * group * size
         for i in range(0, group * size, LANES):
             store(scratch.queries, target + i, multiply(load(qkv, source + i), scale))
 
-    if batch.slots[token] < 0:
+    if batch.slots[token] < 0 or not op["writes_kv"]:
         return
-    page, place = model.pool[op["layer"], batch.slots[token] // PAGE], batch.slots[token] % PAGE
-    for kv_head in range(shape.kv_heads):
-        key = start + (shape.heads + kv_head) * size
-        value = key + shape.kv_heads * size
+    page, place = model.pool[batch.slots[token] // PAGE, op["kv_start"] :], batch.slots[token] % PAGE
+    for kv_head in range(op["key_heads"]):
+        key = start + (op["heads"] + kv_head) * size
+        value = key + op["key_heads"] * size
         keys = kv_head * 2 * PAGE * size + place // PANEL * size * PANEL + place % PANEL
         values = (kv_head * 2 + 1) * PAGE * size + place * PANEL
         for i in range(0, size, LANES):

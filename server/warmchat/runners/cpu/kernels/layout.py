@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from warmchat.runners.cpu.kernels.operations import EXPERT_MATMUL, LOGITS
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, MATMUL_ROWS, PAGE, PANEL
+from warmchat.runners.cpu.kernels.operations import ATTEND, EXPERT_MATMUL, LOGITS
+from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, MATMUL_ROWS, PANEL
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -26,13 +26,6 @@ EXPERT, FIRST_ROW, ROW_COUNT = range(3)
 NO_STATE = -1
 
 
-class Shape(NamedTuple):
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-
-
 class Model(NamedTuple):
     operations: NDArray[np.void]  # see `operations.py`
     formats: NDArray[np.void]  # see `tiles/compiler.py`
@@ -43,7 +36,7 @@ class Model(NamedTuple):
     epsilon: float
     growth_rate: float  # see `QueryGrowth`
     growth_period: int
-    # float16 bits as [layer, page, KV head, keys then values]. Keys lie as [PAGE / PANEL, head_size, PANEL] and
+    # float16 bits as [page, layer, KV head, keys then values]. Keys lie as [PAGE / PANEL, head_size, PANEL] and
     # values as [head_size / PANEL, PAGE, PANEL], so both matmuls read their matrix in order.
     pool: NDArray[np.uint16]
     states: Floats  # [slot, the state of each recurrent layer]
@@ -53,6 +46,7 @@ class Batch(NamedTuple):
     """One step's tokens."""
 
     hidden: Floats  # flat [token, hidden]: embeddings on entry, then the residual stream
+    layer_inputs: Floats  # [token, the input of each layer]; see `layer_inputs.py`
     rope_positions: Ints
     rope_variants: Ints
     slots: Ints  # page * PAGE + place in the page, or -1 to write nothing
@@ -61,7 +55,7 @@ class Batch(NamedTuple):
     state_targets: Ints  # the slot for the state after each token, or NO_STATE
     partial_starts: Ints  # token `i` owns the partial attention results from entry `i` to entry `i + 1`
     items: Ints
-    pages: Ints  # all page tables, as offsets into one layer of the pool
+    pages: Ints  # all page tables, as offsets into the pool
     logits_indices: Ints  # tokens whose logits are wanted
     logits: Floats  # flat [logits index, vocabulary rounded up to whole panels]
 
@@ -91,19 +85,15 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
-def new_pool(shape: Shape, layers: int, pages: int) -> NDArray[np.uint16]:
-    return aligned_zeros((layers, pages, shape.kv_heads * 2 * PAGE * shape.head_size), np.uint16)
-
-
-def new_scratch(
-    shape: Shape, operations: NDArray[np.void], ropes: int, tokens: int, partials: int, threads: int
-) -> Scratch:
+def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
     stored = operations[operations["epilogue"] != LOGITS]
     widest = int(max(stored["inputs"].max(), stored["result_width"].max()))  # of the rows that are read or stored
     experts, chosen, key_size = (int(operations[field].max()) for field in ("experts", "chosen", "key_size"))
     expert_width = int(operations[operations["kind"] == EXPERT_MATMUL]["outputs"].max(initial=0))
     expert_values = (tokens * chosen + experts * MATMUL_ROWS) * expert_width
-    private = max(2 * widest, ATTENTION_ROWS * (BLOCK + shape.head_size + 2 * LANES), key_size * PANEL)
+    attending = operations[operations["kind"] == ATTEND]
+    heads, head_size = int(attending["heads"].max()), int(attending["key_size"].max())
+    private = max(2 * widest, ATTENTION_ROWS * (BLOCK + head_size + 2 * LANES), key_size * PANEL)
     return Scratch(
         records=aligned_zeros((max(tokens * widest, expert_values) * 4,), np.uint8),  # the largest are float32
         product=aligned_zeros((tokens * widest,), np.float32),
@@ -112,8 +102,8 @@ def new_scratch(
         expert_rows=np.zeros(experts, np.int64),
         groups=np.zeros((experts, 3), np.int64),
         expert_product=aligned_zeros((expert_values,), np.float32),
-        rotations=aligned_zeros((ropes, tokens, shape.head_size), np.float32),
-        queries=aligned_zeros((tokens * shape.heads * shape.head_size,), np.float32),
-        partials=aligned_zeros((partials * shape.heads * (shape.head_size + 2 * LANES),), np.float32),
+        rotations=aligned_zeros((ropes, tokens, head_size), np.float32),
+        queries=aligned_zeros((tokens * heads * head_size,), np.float32),
+        partials=aligned_zeros((partials * heads * (head_size + 2 * LANES),), np.float32),
         private=aligned_zeros((threads, private), np.float32),
     )

@@ -4,10 +4,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from warmchat.runners.cpu.kernels.activations import gelu_tanh, silu, softcap
+from warmchat.runners.cpu.kernels.activations import activate, softcap
 from warmchat.runners.cpu.kernels.jit import kernel, operation
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
-from warmchat.runners.cpu.kernels.operations import ABSENT, ADD_TO_RESIDUAL, GELU_TANH, LOGITS, SILU, Operation
+from warmchat.runners.cpu.kernels.operations import ABSENT, ACTIVATIONS, ADD_TO_RESIDUAL, LOGITS, Operation
 from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
 from warmchat.runners.cpu.kernels.vector import add, load, multiply, splat, store
 
@@ -62,10 +62,8 @@ def multiply_panel(
                 result = add(result, load(model.vectors, op["vector"] + output))
             result = multiply(result, splat(op["scale"]))
             at = (row + i // PANEL) * op["result_width"] + op["first_output"] + output
-            if epilogue == SILU:
-                result = multiply(result, silu(load(out, at)))
-            elif epilogue == GELU_TANH:
-                result = multiply(result, gelu_tanh(load(out, at)))
+            if epilogue >= ACTIVATIONS:
+                result = activate(epilogue, load(out, at), result, op["limit"])
             elif epilogue == ADD_TO_RESIDUAL:
                 result = add(result, load(out, at))
             elif op["softcap"]:

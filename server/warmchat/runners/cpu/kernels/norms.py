@@ -36,6 +36,15 @@ def norm_input(op: Operation, model: Model, batch: Batch, scratch: Scratch, row:
 @kernel
 def add_normed(op: Operation, model: Model, batch: Batch, scratch: Scratch, row: int, private: Floats) -> None:
     width, scale = op["inputs"], splat(op["scale"])
-    rms_norm(model, op["vector"], width, scratch.product, row * width, private, 0)
+    result = scratch.product[row * width :]
+    if op["vector"] != ABSENT:
+        rms_norm(model, op["vector"], width, result, 0, private, 0)
+        result = private
     for i in range(0, width, LANES):
-        store(batch.hidden, row * width + i, fma(load(private, i), scale, load(batch.hidden, row * width + i)))
+        store(batch.hidden, row * width + i, fma(load(result, i), scale, load(batch.hidden, row * width + i)))
+
+
+@kernel
+def scale_residual(op: Operation, batch: Batch, row: int) -> None:
+    for at in range(row * op["inputs"], (row + 1) * op["inputs"], LANES):
+        store(batch.hidden, at, multiply(load(batch.hidden, at), splat(op["scale"])))

@@ -11,7 +11,10 @@ import numpy as np
     ATTEND,
     MERGE_PARTIALS,  # merge the partial attention results, and make them the next matmul's input
     QUANTISE,  # make the last matmul's output the next one's input
-    ADD_NORMED,  # RMS-norm the last matmul's output, and add it to the residual stream
+    ADD_NORMED,  # RMS-norm the last matmul's output, if there are gains, and add it to the residual stream
+    SCALE_RESIDUAL,
+    MIX_LAYER_INPUTS,  # this and the next are in `layer_inputs.py`
+    GATE_LAYER_INPUT,
     CONVOLVE,  # this and the next three are in `recurrent.py`
     PREPARE_SCAN,
     SCAN,
@@ -21,12 +24,12 @@ import numpy as np
     NORM_FOR_EXPERTS,
     QUANTISE_FOR_EXPERTS,
     EXPERT_MATMUL,
-    ADD_EXPERTS,
-) = range(18)
+    SUM_EXPERTS,
+) = range(21)
 
-# What a MATMUL does with its result, its epilogue. An activation is applied to the gate that the MATMUL before stored,
-# and multiplied by the result.
-STORE, ADD_TO_RESIDUAL, SILU, GELU_TANH, LOGITS = range(5)
+# What a MATMUL does with its result, its epilogue. An activation joins it with the gate that the MATMUL before stored.
+STORE, ADD_TO_RESIDUAL, LOGITS, SILU, GELU_TANH, RELU2, CLAMPED_SWIGLU = range(7)
+ACTIVATIONS = SILU  # and those after it
 
 SHORT_CONV, DELTA_NET, MAMBA = range(3)  # the recurrent mixers
 
@@ -37,7 +40,9 @@ OPERATION = np.dtype(
     [
         ("kind", np.int64),
         ("logits_only", np.int64),  # 1 to run on only the tokens whose logits are wanted
-        ("layer", np.int64),  # of the KV pool
+        ("for_logits", np.int64),  # 1 if no KV or state depends on it, so that a step without logits skips it
+        ("kv_start", np.int64),  # where the layer's KV begins in a page
+        ("writes_kv", np.int64),
         ("inputs", np.int64),  # values in each token's input
         ("outputs", np.int64),  # of a MATMUL
         ("first_output", np.int64),  # where those begin in each token's result, which several MATMULs may share
@@ -50,13 +55,15 @@ OPERATION = np.dtype(
         ("rope", np.int64),  # which RoPE table
         ("rotated", np.int64),  # elements of each head that RoPE rotates
         ("norm_all_heads", np.int64),  # 1 if ROPE_AND_WRITE_KV norms all query heads together, and all key heads
+        ("normed_parts", np.int64),  # how many of queries, keys and values it norms
         ("window", np.int64),
-        ("mixer", np.int64),  # which recurrent mixer; its sizes are as in `models/spec.py`
-        *((name, np.int64) for name in ("heads", "key_heads", "key_size", "value_size")),
+        ("mixer", np.int64),  # which recurrent mixer
+        *((name, np.int64) for name in ("heads", "key_heads", "key_size", "value_size")),  # of any mixer
         ("state", np.int64),  # where the operation's part of a slot of state begins
         # Where these begin in each token's row of the last matmul's result.
         *((f"{name}_at", np.int64) for name in ("queries", "keys", "values", "gates", "decays", "strengths")),
-        *((name, np.int64) for name in ("experts", "chosen", "normalised")),  # as in `ExpertsSpec`
+        *((name, np.int64) for name in ("experts", "chosen", "normalised", "is_sigmoid", "has_mlp")),
+        ("limit", np.float64),  # of CLAMPED_SWIGLU
         ("scale", np.float64),  # multiplies the operation's result; in ROPE_AND_WRITE_KV, only the queries
         ("softcap", np.float64),  # of attention scores or logits; 0 for none
     ]

@@ -1,13 +1,13 @@
 """A whole forward pass as one compiled call, which every thread makes. It walks the model's table of operations."""
 
-from warmchat.runners.cpu.kernels import experts, recurrent
+from warmchat.runners.cpu.kernels import experts, layer_inputs, recurrent
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.attention import attend, merge_partials
 from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
-from warmchat.runners.cpu.kernels.layout import Batch, Floats, Ints, Model, Scratch, Shape
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Ints, Model, Scratch
 from warmchat.runners.cpu.kernels.matmul import multiply_panel, set_input
-from warmchat.runners.cpu.kernels.norms import add_normed, norm_input
+from warmchat.runners.cpu.kernels.norms import add_normed, norm_input, scale_residual
 from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.target import PANEL
 from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
@@ -16,12 +16,12 @@ BAND = 128  # tokens that meet every panel before the next tokens do, so that th
 
 
 @kernel
-def _count_tasks(op: Operation, shape: Shape, batch: Batch, tokens: int) -> int:
+def _count_tasks(op: Operation, batch: Batch, tokens: int) -> int:
     kind, segments, tasks = op["kind"], len(batch.state_sources), tokens
     if kind == ops.MATMUL:
         tasks = (tokens + BAND - 1) // BAND * (op["outputs"] // PANEL)
     elif kind == ops.ATTEND:
-        tasks = len(batch.items) * shape.kv_heads
+        tasks = len(batch.items) * op["key_heads"]
     elif kind == ops.CONVOLVE:
         tasks = segments * ((op["inputs"] + recurrent.CHANNELS - 1) // recurrent.CHANNELS)
     elif kind == ops.SCAN:
@@ -36,16 +36,14 @@ def _count_tasks(op: Operation, shape: Shape, batch: Batch, tokens: int) -> int:
 
 
 @kernel
-def _run_for_token(
-    op: Operation, shape: Shape, model: Model, batch: Batch, scratch: Scratch, token: int, private: Floats
-) -> None:
+def _run_for_token(op: Operation, model: Model, batch: Batch, scratch: Scratch, token: int, private: Floats) -> None:
     kind = op["kind"]
     if kind == ops.NORM:
         norm_input(op, model, batch, scratch, token, private)
     elif kind == ops.ROPE_AND_WRITE_KV:
-        rope_and_write_kv(op, shape, model, batch, scratch, token)
+        rope_and_write_kv(op, model, batch, scratch, token)
     elif kind == ops.MERGE_PARTIALS:
-        merge_partials(op, shape, batch, scratch, token, private)
+        merge_partials(op, model, batch, scratch, token, private)
         set_input(op, model, scratch, token, private, private)
     elif kind == ops.QUANTISE:
         set_input(op, model, scratch, token, scratch.product[token * op["result_width"] :], private)
@@ -59,22 +57,31 @@ def _run_for_token(
         recurrent.gated_norm(op, model, scratch, token, private)
         set_input(op, model, scratch, token, private, private)
     elif kind == ops.ROUTE:
-        experts.route(op, scratch, token)
+        experts.route(op, model, scratch, token, private)
     elif kind == ops.NORM_FOR_EXPERTS:
         experts.norm_for_experts(op, model, batch, scratch, token, private)
-    elif kind == ops.ADD_EXPERTS:
-        experts.add_experts(op, batch, scratch, token)
+    elif kind == ops.SUM_EXPERTS:
+        experts.sum_experts(op, model, scratch, token, private)
+    elif kind == ops.SCALE_RESIDUAL:
+        scale_residual(op, batch, token)
+    elif kind == ops.MIX_LAYER_INPUTS:
+        layer_inputs.mix_layer_inputs(op, model, batch, scratch, token, private)
+    elif kind == ops.GATE_LAYER_INPUT:
+        layer_inputs.gate_layer_input(op, batch, scratch, token, private)
+        set_input(op, model, scratch, token, private, private)
 
 
 @entry_point
-def run_step(shape: Shape, model: Model, batch: Batch, scratch: Scratch, queue: Ints, thread: int) -> None:
+def run_step(model: Model, batch: Batch, scratch: Scratch, queue: Ints, thread: int) -> None:
     """Work on the step until it is done. A thread that arrives after that finds no task, and writes nothing."""
     private, earlier_tasks = scratch.private[thread], 0
     for index in range(len(model.operations)):
         op = model.operations[index]
+        if op["for_logits"] and not len(batch.logits_indices):
+            break
         kind, panels = op["kind"], op["outputs"] // PANEL
         tokens = len(batch.logits_indices) if op["logits_only"] else len(batch.slots)
-        tasks = _count_tasks(op, shape, batch, tokens)
+        tasks = _count_tasks(op, batch, tokens)
         finished = 0
         while True:
             task = take_task(queue, thread, earlier_tasks, tasks)
@@ -86,7 +93,7 @@ def run_step(shape: Shape, model: Model, batch: Batch, scratch: Scratch, queue: 
             elif kind == ops.EXPERT_MATMUL:
                 experts.multiply_expert_panel(op, model, scratch, task, private)
             elif kind == ops.ATTEND:
-                attend(op, shape, model, batch, scratch, task, private)
+                attend(op, model, batch, scratch, task, private)
             elif kind == ops.SCAN:
                 recurrent.scan(op, model, batch, scratch, task, private)
             elif kind == ops.CONVOLVE:
@@ -96,7 +103,7 @@ def run_step(shape: Shape, model: Model, batch: Batch, scratch: Scratch, queue: 
             elif kind == ops.QUANTISE_FOR_EXPERTS:
                 experts.quantise_for_experts(op, model, scratch, task, private)
             else:
-                _run_for_token(op, shape, model, batch, scratch, task, private)
+                _run_for_token(op, model, batch, scratch, task, private)
             finished += 1
         earlier_tasks += tasks
         finish_phase(queue, finished, earlier_tasks)
