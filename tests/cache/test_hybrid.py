@@ -188,6 +188,17 @@ def test_states_keep_to_their_budget_and_come_back_from_host_memory(model, oracl
     assert device.pages <= 6 and host.hits == 1
 
 
+def test_reading_ahead_still_saves_states_once_a_long_chat_has_filled_the_pool(model, oracle):
+    replica = Replica(model, states=6)
+    replica.engine.set_attached("s", True)
+    messages = [*chat(replica, 5), [22] * 100]
+    prompt = render([*messages, [23] * 70])
+    replica.prefetch(prompt[:-76], purpose="background", boundaries=message_boundaries(prompt, [END], 0))
+    replica.finish()
+    assert replica.turn(prompt).cached == len(prompt) - 76
+    assert_resumes(replica, oracle, render([*messages, [24] * 9]), len(prompt) - 76)
+
+
 def test_deleting_a_session_removes_its_states_from_every_tier(model, tmp_path):
     chat(replica := Replica(model, tmp_path, host=8, states=6), 3)
     done = replica.engine.forget("s")

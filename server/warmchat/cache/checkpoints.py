@@ -44,9 +44,12 @@ class CheckpointPool(TieredPool):
     def held(self) -> int:
         return len(self.device.allocator.ref_counts)
 
-    def take(self, cache_key: CacheKey) -> int | None:
-        """Hold an empty slot, if there is one or one can be evicted."""
-        if not self.device.allocator.can_take(1, [], evict_protected=cache_key.purpose != "background"):
+    def take(self) -> int | None:
+        """Hold an empty slot, if there is one or one can be evicted.
+
+        Unlike a page, a slot of an attached session may go to a prefetch, or one long chat would keep the pool full.
+        """
+        if not self.device.allocator.can_take(1, []):
             return None
         slot = self.device.take()
         self._offload()
@@ -69,7 +72,7 @@ class CheckpointPool(TieredPool):
     def copy_out(self, node: DevicePage, cache_key: CacheKey) -> int | None:
         """Hold a slot that has a copy of this checkpoint."""
         self.device.hold(node.page)
-        slot = self.take(cache_key)
+        slot = self.take()
         self.device.release(node.page)
         if slot is not None:
             self.memory.copy(node.page, slot)
@@ -102,7 +105,7 @@ class CheckpointPool(TieredPool):
         if found.stamp:
             self._found.put(found)
 
-    def restore_last(self, pages: Sequence[Node], cache_key: CacheKey) -> list[Future[bool]]:
+    def restore_last(self, pages: Sequence[Node]) -> list[Future[bool]]:
         """Start to load the last checkpoint among these pages, unless it is on the device."""
         while not self._found.empty():
             self.tiers.adopt([self._found.get()])
@@ -112,7 +115,7 @@ class CheckpointPool(TieredPool):
         if node := self.device.index.by_digest.get(last.digest):
             return [node.loading] if node.loading else []
         # A sequence runs on a copy, so the checkpoint is of no use without a second slot.
-        if not self.device.allocator.can_take(2, [], evict_protected=cache_key.purpose != "background"):
+        if not self.device.allocator.can_take(2, []):
             return []
         return self._restorer.load([self.tiers.index.by_digest[last.digest]])
 

@@ -50,7 +50,7 @@ class HybridCache(PagedCache):
         loads = super().restore(tokens, cache_key)
         pages = whole_pages(tokens[:-1], cache_key, self._page_size)
         on_device = list(itertools.takewhile(lambda page: page.digest in self.device.index.by_digest, pages))
-        return loads + self.checkpoints.restore_last(on_device, cache_key)
+        return loads + self.checkpoints.restore_last(on_device)
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
         checkpoints, size = self.checkpoints, self._page_size
@@ -72,7 +72,7 @@ class HybridCache(PagedCache):
             if length <= len(with_kv) and cache_key.purpose != "unsent":
                 checkpoints.touch(pages[length // size - 1], cache_key.session)
         if reused not in states:
-            slot = checkpoints.copy_out(checkpoint, cache_key) if checkpoint else checkpoints.take(cache_key)
+            slot = checkpoints.copy_out(checkpoint, cache_key) if checkpoint else checkpoints.take()
             if slot is None:
                 for length, held in states.items():
                     checkpoints.add_tip(held, tokens[:length], cache_key)
@@ -92,22 +92,22 @@ class HybridCache(PagedCache):
             elif cache_key.purpose != "unsent" and length in _aligned(cache_key.boundaries, self._page_size):
                 self._publish_state(allocation, tokens[:length])
 
-        target = checkpoints.take(cache_key) if span.start in kept else None
+        target = checkpoints.take() if span.start in kept else None
         targets = {span.stop: states.pop(span.start) if target is None else target}
         for length in sorted((each for each in kept if span.start < each < span.stop), reverse=True):
-            if (slot := checkpoints.take(cache_key)) is not None:
+            if (slot := checkpoints.take()) is not None:
                 targets[length] = slot
         # Draft tokens are worth less than checkpoints, so they leave most of the pool alone.
         spare = checkpoints.device.page_count // 2 - checkpoints.held
         for length in range(span.stop + 1, span.stop + 1 + min(drafts, spare)):
-            slot = checkpoints.take(cache_key)
+            slot = checkpoints.take()
             assert slot is not None
             targets[length] = slot
         states |= targets
         return StatePlan(source, targets)
 
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
-        slot = self.checkpoints.take(allocation.cache_key)
+        slot = self.checkpoints.take()
         if slot is None:
             return None
         forked = super().fork(allocation, length)

@@ -21,7 +21,7 @@ from warmchat.models.prequantised.grouped import GroupedMatrix
 from warmchat.models.prequantised.layouts import plain_name
 from warmchat.models.prequantised.scheme import Scheme, read_scheme
 from warmchat.models.prequantised.weights import PrequantisedWeights
-from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.quantised import QuantisedMatrix, joined
 from warmchat.models.skeleton import Skeleton, build_skeleton
 
 log = logging.getLogger(__name__)
@@ -150,7 +150,9 @@ class Checkpoint:
         """One tensor with its own integers and scales if a `WeightFormat` holds them, or else as floats."""
         if matrix := self._grouped_matrix(name):
             return matrix.as_quantised() or matrix.dequantise()
-        return self._mxfp4_experts(name) or self.tensor(name)
+        parts = experts.part_names(name, self.tensor_files) if self._scheme else []
+        quantised_experts = joined([self.stored(part) for names in parts for part in names])
+        return quantised_experts or self._mxfp4_experts(name) or self.tensor(name)
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         """Some rows of an embedding table, which may be too large to hold in float32."""

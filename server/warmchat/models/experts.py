@@ -54,10 +54,14 @@ def assemble(name: str, stored: Collection[str], read: Callable[[str], torch.Ten
     for ending, older in GRANITE_NAMES.items():
         if name.endswith(ending) and (renamed := name.removesuffix(ending) + older) in stored:
             return read(renamed)
+    experts = [torch.cat([read(each) for each in names]) for names in part_names(name, stored)]
+    return torch.stack(experts) if experts else None
+
+
+def part_names(name: str, stored: Collection[str]) -> list[list[str]]:
+    """For each expert, the `stored` matrices that make its part of the parameter `name`."""
     module, _, parameter = name.rpartition(".")
     if parameter not in PARTS:
-        return None
+        return []
     each_expert = ([f"{module}.{index}.{part}.weight" for part in PARTS[parameter]] for index in itertools.count())
-    present = itertools.takewhile(lambda names: names[0] in stored, each_expert)
-    experts = [torch.cat([read(each) for each in names]) for names in present]
-    return torch.stack(experts) if experts else None
+    return list(itertools.takewhile(lambda names: names[0] in stored, each_expert))

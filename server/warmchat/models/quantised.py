@@ -7,7 +7,9 @@ The inputs of each output are cut into blocks, and each block into groups. A wei
 A step that a format lacks counts as 1, and an offset that it lacks as 0.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,6 +52,16 @@ class QuantisedMatrix:
     def _for_each_group(self, factors: NDArray[np.float16], steps: NDArray[np.int8] | None) -> torch.Tensor:
         repeated = factors.astype(np.float32).repeat(self.format.groups, axis=1)
         return torch.from_numpy(repeated if steps is None else repeated * steps)[..., None]
+
+
+def joined(matrices: Sequence[QuantisedMatrix | torch.Tensor]) -> QuantisedMatrix | None:
+    """Their outputs end to end, if all are quantised alike and take their inputs in order."""
+    alike = [each for each in matrices if isinstance(each, QuantisedMatrix) and each.input_order is None]
+    if len(alike) < len(matrices) or len({each.format for each in alike}) != 1:
+        return None
+    present = [name for name in ARRAYS if getattr(alike[0], name) is not None]
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in alike]) for name in present}
+    return replace(alike[0], **arrays)
 
 
 def rotate(rows: torch.Tensor) -> torch.Tensor:
