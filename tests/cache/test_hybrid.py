@@ -9,6 +9,7 @@ from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.interface import NO_SESSION, StatePlan
 from warmchat.engine.beams import BeamSearch
+from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
 from warmchat.prompt.boundaries import message_boundaries
 from warmchat.runners.interface import Segment
@@ -222,6 +223,18 @@ def test_typed_text_survives_a_pause_and_a_backspace_and_stays_private(model, or
     replica.type(render([[21] * 70, text]))
     replica.engine.set_attached("s", False)
     assert replica.turn(render([[21] * 70, text])).cached == 0
+
+
+@pytest.mark.parametrize("states", [4, 32])
+def test_a_hybrid_can_draft_for_another(model, oracle, states):
+    """The draft is the same model at four bits, so it is often right and often wrong."""
+    runner = open_runner(model, "int4", threads=1)
+    cache = runner.open_cache(2 * states * runner.state_bytes)
+    replica = Replica(model, proposers=[DraftModel(runner, cache, 1024, VOCABULARY, 0.01)])
+    prompt = render([[20] * 70, [21] * 30])
+    oracle.check(prompt, turn := replica.turn(prompt, 80))
+    assert 20 < turn.counts.accepted < turn.counts.proposed
+    assert cache.checkpoints.held == 0
 
 
 def test_beams_and_prompt_scores_equal_those_of_a_cold_cache(model):

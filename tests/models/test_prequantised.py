@@ -50,6 +50,27 @@ def edit_tensors(folder, change):
     save_tensors(folder, tensors)
 
 
+@pytest.mark.parametrize("desc_act", [False, True])
+def test_experts_keep_their_integers_unless_each_has_an_order_of_its_own(tmp_path, desc_act):
+    save_tiny_model(tmp_path, "qwen3_moe")
+    quantiser, weights = Quantiser(desc_act=desc_act), {}
+
+    def quantise(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            rounded = quantiser.round(tensors.pop(name))
+            tensors |= {name.replace("weight", part): each for part, each in quantiser.tensors(rounded).items()}
+            weights[name] = rounded.weights
+
+    edit_tensors(tmp_path, quantise)
+    edit_json(tmp_path / "config.json", quantization_config=quantiser.settings)
+    stored = Checkpoint("tiny", tmp_path).stored("model.layers.1.mlp.experts.gate_up_proj")
+    names = [f"model.layers.1.mlp.experts.{index}.{part}_proj.weight" for index in range(6) for part in ("gate", "up")]
+    assert_equal(
+        stored.flatten(0, 1) if desc_act else stored.dequantise(), torch.cat([weights[name] for name in names])
+    )
+    assert open_runner(tmp_path).name == "fused"
+
+
 @pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
 def test_each_matrix_keeps_its_integers_and_stands_for_the_same_weights(tmp_path, scheme):
     model, checkpoint = save_tiny_quantised(tmp_path, "qwen2", **scheme), Checkpoint("tiny", tmp_path)

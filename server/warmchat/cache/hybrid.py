@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from warmchat.cache.checkpoints import CheckpointPool
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, Capabilities, PageMemory, StatePlan
+from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, PageMemory, StatePlan
 from warmchat.cache.paged import PagedCache
 from warmchat.cache.prefix import whole_pages
 
@@ -31,7 +31,6 @@ def count_slots(memory: int, state_bytes: int) -> int:
 class HybridCache(PagedCache):
     """See `Cache` for what its methods promise."""
 
-    capabilities = Capabilities(can_verify=True, can_rewind=False, can_share=True)
     checkpoints: CheckpointPool
 
     def __init__(self, pages: int, memory: PageMemory, slots: int, state_memory: PageMemory) -> None:
@@ -86,6 +85,8 @@ class HybridCache(PagedCache):
     def plan_states(self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0) -> StatePlan:
         checkpoints, cache_key, states = self.checkpoints, allocation.cache_key, allocation.states
         source, kept = states[span.start], self._lengths_to_keep(allocation, span)
+        if allocation.rewinds_to is not None:
+            kept.update(range(allocation.rewinds_to, span.stop))
         for length in sorted(states.keys() - {span.start}):
             if length not in kept or length > span.start:  # the later ones follow rejected draft tokens
                 checkpoints.release(states.pop(length))

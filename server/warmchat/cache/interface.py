@@ -46,6 +46,7 @@ class Allocation:
     pages: list[int]
     reused: int  # leading tokens that already had KV when it was acquired
     states: dict[int, int] = field(default_factory=dict)  # slots of recurrent state, by the tokens that each has seen
+    rewinds_to: int | None = None  # its holder may go back to this length or a later one, so those states are kept
 
 
 class StatePlan(NamedTuple):
@@ -58,8 +59,7 @@ class StatePlan(NamedTuple):
 class Capabilities(NamedTuple):
     """What a cache can do beyond keeping each session's own KV."""
 
-    can_verify: bool  # drop the draft tokens of the last step that were rejected
-    can_rewind: bool  # drop any number of a sequence's last tokens, which a draft model needs
+    can_rewind: bool  # drop the draft tokens that were rejected, which speculative decoding needs
     can_share: bool  # reuse one session's KV for another that has the same prefix
 
 

@@ -36,7 +36,7 @@ class _Reuse(NamedTuple):
 class PagedCache(TieredPool):
     """See `Cache` for what its methods promise."""
 
-    capabilities = Capabilities(can_verify=True, can_rewind=True, can_share=True)
+    capabilities = Capabilities(can_rewind=True, can_share=True)
     checkpoints: CheckpointPool | None = None
 
     def __init__(self, pages: int, memory: PageMemory) -> None:

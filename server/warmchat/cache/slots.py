@@ -25,7 +25,7 @@ class _IdleSlot:
 
 
 class SlotCache:
-    capabilities = Capabilities(can_verify=False, can_rewind=False, can_share=False)
+    capabilities = Capabilities(can_rewind=False, can_share=False)
     memory = checkpoints = None
     is_restoring = False
 

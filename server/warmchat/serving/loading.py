@@ -210,10 +210,8 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     _check_first_turn(model, settings.default_options)
     costs, draft = profile_steps(runner, model.cache), model.draft
     if draft and draft_checkpoint:
-        if not (model.cache.capabilities.can_verify and draft.cache.capabilities.can_verify):
+        if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
             raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
-        if not draft.cache.capabilities.can_rewind:
-            raise StartupError(f"--draft-model: {draft_checkpoint.name} has recurrent layers, so it cannot draft")
         step_cost = profile_steps(draft.runner, draft.cache).step / costs.step
         draft = replace(draft, context=min(draft.context, draft_checkpoint.context or context), step_cost=step_cost)
     return replace(

@@ -49,7 +49,7 @@ class LoadedModel:
 
     def proposers(self) -> list[Proposer]:
         """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""
-        if not self.cache.capabilities.can_verify:
+        if not self.cache.capabilities.can_rewind:
             return []
         if not (draft := self.draft):
             return [Forced(), Lookup()]

@@ -31,15 +31,21 @@ RENAMED = {
     r"input_linear\.weight": "ffn_{}_shexp.weight",
 }
 DELTA_NET = {
-    "ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4,
-    "ssm.inner_size": 256, "rope.dimension_count": 32,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 32,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 256,
+    "rope.dimension_count": 32,
 }
 MAMBA = {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.group_count": 2, "ssm.time_step_rank": 4}
 GRANITE = {"embedding_scale": 3.0, "residual_scale": 0.4, "logit_scale": 2.0, "attention.scale": 0.1}
 GEMMA = {
     "attention.sliding_window": 16,
     "attention.sliding_window_pattern": [True, False] * 2,
-    "attention.key_length": 64, "attention.key_length_swa": 32, "rope.freq_base": 1e6,
+    "attention.key_length": 64,
+    "attention.key_length_swa": 32,
+    "rope.freq_base": 1e6,
     "final_logit_softcapping": 3.0,
 }
 

@@ -30,6 +30,11 @@ class _DraftKV:
     def rope_variant(self) -> int:
         return self.allocation.cache_key.namespace
 
+    @property
+    def lacks_state(self) -> bool:
+        """Whether it has recurrent layers, and their state was not kept where it has been cut back to."""
+        return bool(self.allocation.states) and len(self.computed) not in self.allocation.states
+
     def rewind(self, tokens: list[int]) -> None:
         """Cut back to the prefix shared with `tokens`, short of their last one, whose logits are needed."""
         self.verified += common_prefix(self.computed[self.verified :], tokens[self.verified : -1])
@@ -93,7 +98,9 @@ class DraftModel:
         if max(tokens[kv.verified if kv else 0 :]) >= self._runner.vocabulary:
             return False
         rope_variant = self._runner.rope_variant(len(tokens))  # the draft model's own, which need not be the target's
-        if kv and kv.rope_variant != rope_variant:
+        if kv:
+            kv.rewind(tokens)
+        if kv and (kv.rope_variant != rope_variant or kv.lacks_state):
             self.end(sequence)
             kv = None
         if kv is None:
@@ -101,7 +108,7 @@ class DraftModel:
             if allocation is None:
                 return False
             kv = self._kv[sequence] = _DraftKV(allocation, tokens[: allocation.reused], allocation.reused)
-        kv.rewind(tokens)
+        kv.allocation.rewinds_to = len(tokens)
         return self._cache.grow(kv.allocation, len(tokens) + draft_length)
 
     def _step(self, sequences: list[Sequence]) -> list[tuple[Sequence, LogitsRow]]:
@@ -115,7 +122,8 @@ class DraftModel:
             tokens = pending[: 1 + prefill_budget]
             prefill_budget -= len(tokens) - 1
             is_caught_up = len(tokens) == len(pending)
-            batch.append(Segment(tokens, start, kv.allocation.pages, 1 if is_caught_up else 0, kv.rope_variant))
+            states = self._cache.plan_states(kv.allocation, sequence.tokens, range(start, start + len(tokens)))
+            batch.append(Segment(tokens, start, kv.allocation.pages, int(is_caught_up), kv.rope_variant, states=states))
             if is_caught_up:
                 caught_up.append(sequence)
         logits = self._runner.submit(batch).collect()

@@ -59,7 +59,7 @@ class HybridStockRunner(StockRunner):
         self._slot_memory = TensorPages(states, "states")
         cache = HybridCache(pages, self._kv, slots, self._slot_memory)
         # Saving the state after each draft token would take a forward pass for each.
-        cache.capabilities = cache.capabilities._replace(can_verify=False)
+        cache.capabilities = cache.capabilities._replace(can_rewind=False)
         return cache
 
     def _run(self, segment: Segment) -> list[Tensor]:
