@@ -94,6 +94,13 @@ def _tiers(model: LoadedModel) -> dict[str, str]:
     return {name: f"{pages * size:,} tokens ({pages * page_bytes >> 20:,}MB)" for name, pages in tiers.items() if pages}
 
 
+def _states(model: LoadedModel) -> dict[str, str]:
+    if not (checkpoints := model.cache.checkpoints):
+        return {}
+    slots = checkpoints.device.page_count
+    return {"states": f"{slots:,} recurrent states ({slots * model.runner.state_bytes >> 20:,}MB)"}
+
+
 def _banner(backend: Backend, address: str) -> dict[str, str]:
     model, settings = backend.services.generator.model, backend.services.settings
     runner, capacity = model.runner, model.cache.capacity
@@ -106,6 +113,7 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
         "precision": runner.precision,
         "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
         **_tiers(model),
+        **_states(model),
         **({"draft": settings.draft_model} if settings.draft_model else {}),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",

@@ -182,7 +182,8 @@ class Checkpoint:
             return matrix.dequantise().T.contiguous() if is_transposed else matrix.dequantise()
         if packed := self._mxfp4_experts(name):
             return experts.as_parameter(name, packed.dequantise(), self.skeleton.shapes[name], is_transposed=True)
-        return _read(*self.tensor_files[name]).float()
+        tensor: torch.Tensor = files.read_tensor(*self.tensor_files[name])
+        return tensor.float()
 
     @property
     def _is_mxfp4(self) -> bool:
@@ -191,13 +192,7 @@ class Checkpoint:
     def _mxfp4_experts(self, name: str) -> QuantisedMatrix | None:
         if name not in self.tensor_files or not (key := self.tensor_files[name][1]).endswith(mxfp4.BLOCKS):
             return None
-        scales, stored = key.removesuffix(mxfp4.BLOCKS) + mxfp4.SCALES, files.stored_tensors(self.folder)
-        if scales not in stored:
-            raise StartupError(f"cannot load {self.name}: its weights lack {scales}")
-        blocks = _read(stored[key], key).numpy()
-        matrix = mxfp4.unpack_experts(blocks, _read(stored[scales], scales).numpy())
-        is_gated = name.endswith(experts.GATE_UP)
-        return matrix.rows(experts.rows_with_gates_first(*blocks.shape[:2])) if is_gated else matrix
+        return mxfp4.read_experts(self.folder, key)
 
     def _grouped_matrix(self, name: str) -> GroupedMatrix | None:
         if not self._prequantised or name not in self.tensor_files:
@@ -253,12 +248,6 @@ class Checkpoint:
                 raise StartupError(f"cannot merge the adapter of {self.name}: the base weights have no tensor {name}")
             adapted[name] = found[key]
         return adapted
-
-
-def _read(path: Path, key: str) -> torch.Tensor:
-    with files.open_weights(path) as tensors:
-        tensor: torch.Tensor = tensors.get_tensor(key)
-    return tensor
 
 
 @contextmanager

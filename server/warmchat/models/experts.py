@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmchat.models.spec import ExpertsSpec
+from warmchat.models.feed_forward import ExpertsSpec
 
 GATE_UP, UP, DOWN = "gate_up_proj", "up_proj", "down_proj"  # as [expert, output, input], but see `is_transposed`
 GRANITE_NAMES = {

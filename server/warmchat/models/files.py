@@ -81,6 +81,11 @@ def open_weights(path: Path) -> Any:
     return safe_open(path, "pt", backend="pread")
 
 
+def read_tensor(path: Path, key: str) -> Any:
+    with open_weights(path) as tensors:
+        return tensors.get_tensor(key)
+
+
 def stored_tensors(folder: Path) -> dict[str, Path]:
     """The file of each tensor, by the name that it is stored under. Only the files' headers are read."""
     files: dict[str, Path] = {}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from warmchat.models.experts import DOWN, first_parameter
-from warmchat.models.spec import ModelSpec, module_of
+from warmchat.models.projections import module_of
+from warmchat.models.spec import ModelSpec
 from warmchat.models.weight_format import ROTATION, WeightFormat
 
 FORMATS = tuple(WeightFormat(bits, ROTATION, ROTATION, zero=1 << (bits - 1), rotated=True) for bits in (4, 5, 6))

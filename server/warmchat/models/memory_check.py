@@ -8,10 +8,10 @@ import torch
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.families import optional_spec
+from warmchat.models.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.gptq import can_stay_quantised
 from warmchat.models.int4 import int4_bytes
 from warmchat.models.memory import format_size, free_memory
-from warmchat.models.spec import LAYER_INPUT_TABLE
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
 FUSED_PRECISIONS = (AS_STORED, "int8", "int4")

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from warmchat.models.families import model_spec
+from warmchat.models.projections import module_of
 from warmchat.models.reference import model_without_weights
-from warmchat.models.spec import ModelSpec, module_of
+from warmchat.models.spec import ModelSpec
 
 HEADS, WIDTH, WINDOW = 2, 64, 12
 SMALL_SIZES = {

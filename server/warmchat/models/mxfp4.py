@@ -1,11 +1,14 @@
 """MXFP4, in which gpt-oss stores its experts: 4-bit floats, with a power of two for each 32 of them."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.errors import Unsuitable
+from warmchat.errors import StartupError, Unsuitable
+from warmchat.models import files
+from warmchat.models.experts import GATE_UP, rows_with_gates_first
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.skeleton import Skeleton
 from warmchat.models.weight_format import WeightFormat
@@ -39,8 +42,13 @@ def scales_of(exponents: NDArray[np.uint8]) -> NDArray[np.float16]:
     return np.ldexp(np.float32(1), powers).astype(np.float16)
 
 
-def unpack_experts(blocks: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> QuantisedMatrix:
-    """From [expert, output, block, byte] and [expert, output, block], with the experts' outputs end to end."""
-    outputs = blocks.shape[0] * blocks.shape[1]
-    codes = np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(outputs, -1)
-    return QuantisedMatrix(MXFP4, codes, scales_of(exponents).reshape(outputs, -1))
+def read_experts(folder: Path, key: str) -> QuantisedMatrix:
+    """`key` names a tensor of [expert, output, block, byte]. The result is ordered as by `experts.as_matrix`."""
+    parameter, stored = key.removesuffix(BLOCKS), files.stored_tensors(folder)
+    if parameter + SCALES not in stored:
+        raise StartupError(f"cannot load {folder}: its weights lack {parameter}{SCALES}")
+    blocks, exponents = (files.read_tensor(stored[each], each).numpy() for each in (key, parameter + SCALES))
+    count, outputs = blocks.shape[:2]
+    codes = np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(count * outputs, -1)
+    matrix = QuantisedMatrix(MXFP4, codes, scales_of(exponents).reshape(count * outputs, -1))
+    return matrix.rows(rows_with_gates_first(count, outputs)) if parameter.endswith(GATE_UP) else matrix

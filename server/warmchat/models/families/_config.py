@@ -7,7 +7,8 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from warmchat.errors import Unsuitable
-from warmchat.models.spec import Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from warmchat.models.feed_forward import Activation, MlpSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec, RopeSpec
 
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 SCALED_ROPES = ("linear", "llama3", "yarn", "longrope", "proportional")

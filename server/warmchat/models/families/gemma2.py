@@ -5,7 +5,8 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.families import _config as read
-from warmchat.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, Norms
+from warmchat.models.feed_forward import MlpSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec, Norms
 
 NORMS = Norms(
     before_attention="input_layernorm",

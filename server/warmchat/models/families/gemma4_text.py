@@ -6,7 +6,8 @@ from typing import Any
 from warmchat.errors import Unsuitable
 from warmchat.models.families import _config as read
 from warmchat.models.families import gemma2
-from warmchat.models.spec import AttentionSpec, ExpertNorms, ExpertsSpec, LayerInputsSpec, LayerSpec, MlpSpec, ModelSpec
+from warmchat.models.feed_forward import ExpertNorms, ExpertsSpec, LayerInputsSpec, MlpSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 QUERY, KEY, VALUE = (f"self_attn.{name}_proj" for name in "qkv")
 EXPERT_NORMS = ExpertNorms(

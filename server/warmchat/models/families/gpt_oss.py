@@ -5,7 +5,8 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.families import _config as read
-from warmchat.models.spec import SWIGLU_SLOPE, ExpertsSpec, LayerSpec, ModelSpec
+from warmchat.models.feed_forward import SWIGLU_SLOPE, ExpertsSpec
+from warmchat.models.spec import LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

@@ -4,7 +4,8 @@ from typing import Any
 
 from warmchat.models.families import _config as read
 from warmchat.models.families import granite
-from warmchat.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, ModelSpec
+from warmchat.models.feed_forward import ExpertsSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

@@ -6,7 +6,9 @@ from typing import Any
 from warmchat.errors import Unsuitable
 from warmchat.models.families import _config as read
 from warmchat.models.families import granite, granitemoe
-from warmchat.models.spec import AttentionSpec, LayerSpec, MambaSpec, MlpSpec, ModelSpec
+from warmchat.models.feed_forward import MlpSpec
+from warmchat.models.recurrent import MambaSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from warmchat.models.families import _config as read
-from warmchat.models.spec import LayerSpec, MlpSpec, ModelSpec, Norms, ShortConvSpec
+from warmchat.models.feed_forward import MlpSpec
+from warmchat.models.recurrent import ShortConvSpec
+from warmchat.models.spec import LayerSpec, ModelSpec, Norms
 
 NORMS = Norms(before_attention="operator_norm", before_mlp="ffn_norm")
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.families import _config as read
-from warmchat.models.spec import ExpertsSpec, LayerSpec, MambaSpec, MlpSpec, ModelSpec, Norms
+from warmchat.models.feed_forward import ExpertsSpec, MlpSpec
+from warmchat.models.recurrent import MambaSpec
+from warmchat.models.spec import LayerSpec, ModelSpec, Norms
 
 NORMS = Norms(before_attention="norm", before_mlp="norm")
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from warmchat.models.families import _config as read
 from warmchat.models.families import qwen3_5_text, qwen3_moe
-from warmchat.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec
+from warmchat.models.feed_forward import MlpSpec
+from warmchat.models.recurrent import DeltaNetSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

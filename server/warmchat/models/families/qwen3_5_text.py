@@ -6,7 +6,9 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.families import _config as read
-from warmchat.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, Rows
+from warmchat.models.projections import Rows
+from warmchat.models.recurrent import DeltaNetSpec
+from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

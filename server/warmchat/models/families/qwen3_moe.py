@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from warmchat.models.families import _config as read
-from warmchat.models.spec import ExpertsSpec, LayerSpec, ModelSpec
+from warmchat.models.feed_forward import ExpertsSpec
+from warmchat.models.spec import LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

@@ -3,7 +3,7 @@
 import torch
 
 from warmchat.models.experts import DOWN, first_parameter, gates_first
-from warmchat.models.spec import ExpertsSpec
+from warmchat.models.feed_forward import ExpertsSpec
 from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, Fields, part_starts
 from warmchat.runners.cpu.kernels import operations as ops
 

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from warmchat.errors import Unsuitable
+from warmchat.models.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.progress import Progress
+from warmchat.models.projections import Projected, Source, module_of
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.reference import ReadTensor
-from warmchat.models.spec import LAYER_INPUT_TABLE, Projected, Source, module_of
 from warmchat.models.weight_format import WeightFormat
 from warmchat.runners.cpu.emitter import PackedMatrix, padded
 from warmchat.runners.cpu.kernels.layout import Floats, Ints

@@ -4,7 +4,8 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.families import model_spec
-from warmchat.models.spec import ModelSpec, ShortConvSpec
+from warmchat.models.recurrent import ShortConvSpec
+from warmchat.models.spec import ModelSpec
 from warmchat.models.weight_format import INT8
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.cpu.kernels.recurrent import TAPS

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from warmchat.models.spec import Activation, AttentionSpec, ModelSpec, module_of
+from warmchat.models.feed_forward import Activation
+from warmchat.models.projections import module_of
+from warmchat.models.spec import AttentionSpec, ModelSpec
 from warmchat.runners.cuda import ops
 from warmchat.runners.cuda.ops import HeadNorm, Update
 from warmchat.runners.hf.paged_attention import AttentionParams

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from warmchat.errors import Unsuitable
-from warmchat.models.spec import Activation
+from warmchat.models.feed_forward import Activation
 from warmchat.runners.cuda.kernels import attention, rowwise
 from warmchat.runners.cuda.layout import NARROW, Bucket, Fields
 from warmchat.runners.hf.paged_attention import AttentionParams

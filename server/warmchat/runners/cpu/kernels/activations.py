@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from warmchat.models.spec import SWIGLU_SLOPE
+from warmchat.models.feed_forward import SWIGLU_SLOPE
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.operations import GELU_TANH, RELU2, SILU
 from warmchat.runners.cpu.kernels.vector import add, divide, exp2, fma, larger, multiply, splat, subtract
@@ -38,7 +38,7 @@ def _at_most(value: Vector, limit: float) -> Vector:
 
 @kernel
 def activate(activation: int, gate: Vector, up: Vector, limit: float) -> Vector:
-    """See `models.spec.Activation`."""
+    """See `models.feed_forward.Activation`."""
     if activation == SILU:
         return multiply(up, silu(gate))
     if activation == GELU_TANH:
