@@ -11,6 +11,7 @@ from tests.support.gguf_files import WIDTHS, quantised_rows, sizes_of, tokenizer
 from tests.support.loading import find
 from tests.support.models import PLAIN_ROPE, logits_of, open_runner, save_tiny_model
 from tests.support.tokenizers import byte_level
+from warmchat.errors import StartupError
 from warmchat.models.reference import reference_logits
 from warmchat.runners.probe import relative_errors
 
@@ -145,6 +146,21 @@ def test_a_file_gives_its_originals_logits(tmp_path, family):
     runner = open_runner(path)
     assert runner.name == "fused"
     assert np.median(relative_errors(logits_of(runner, TOKENS), expected)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "cause"),
+    [
+        ("qwen3_5_text", {"blk.0.ssm_a": None}, "lacks the tensor blk.0.ssm_a"),
+        ("qwen3_5_text", {"blk.0.ssm_beta.weight": np.ones((2, 256), np.float32)}, "ssm_beta.weight has the shape"),
+        ("qwen3_moe", {"blk.1.ffn_up_exps.weight": np.ones((5, 64, 256), np.float32)}, "exps.weight has the shape"),
+        ("gemma4_text", {"blk.0.altup.weight": np.ones(4, np.float32)}, "no place for its tensor 'blk.0.altup"),
+    ],
+)
+def test_a_tensor_that_is_missing_or_does_not_fit_is_named(tmp_path, family, change, cause):
+    save(path := tmp_path / "files/tiny.gguf", family, lambda tensors: tensors | change)
+    with pytest.raises(StartupError, match=cause):
+        open_runner(path)
 
 
 def test_a_delta_nets_projections_may_be_joined(tmp_path):

@@ -171,3 +171,13 @@ def test_the_avx2_kernels_agree_with_the_avx512_ones(tmp_path):
     )
     assert len(list(tmp_path.glob("cache/packed/*-16-*"))) == 2  # the model and its miniature
     np.testing.assert_allclose(narrow, in_large_chunks(open_unquantised(tmp_path)), atol=0.02)
+
+
+@pytest.mark.skipif(target.LANES != 16, reason="the other tests already run without AVX-512")
+@pytest.mark.long
+def test_the_avx2_kernels_run_experts_and_recurrent_layers(tmp_path):
+    expected = torch_logits(save_tiny_model(tmp_path, "granitemoehybrid with experts"))
+    narrow = in_another_process(
+        tmp_path, "open_unquantised", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c"
+    )
+    assert np.median(relative_errors(narrow, expected)) < 0.002
