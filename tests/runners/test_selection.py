@@ -29,7 +29,9 @@ def test_a_model_that_the_kernels_do_not_cover_runs_packed(tmp_path, caplog, arc
 @pytest.mark.parametrize("architecture", ["gemma4_text", "gemma4_text with experts", "qwen3_next"])
 def test_a_float_precision_runs_a_family_that_is_not_dense(tmp_path, architecture):
     model = save_tiny_model(tmp_path, architecture)
-    assert_same_scores(open_runner(tmp_path, "float32"), model, 2e-3)
+    runner = open_runner(tmp_path, "float32")
+    assert runner.name == ("stock" if architecture == "qwen3_next" else "packed")
+    assert_same_scores(runner, model, 2e-3)
 
 
 def test_a_runner_that_fails_its_probe_gives_way_to_the_next(tmp_path, monkeypatch, caplog):
