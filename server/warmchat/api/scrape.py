@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from warmchat.api.backend import Backend
+from warmchat.cache.interface import TierUse
 from warmchat.engine.core import Load
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -31,23 +32,26 @@ class Scrape(Collector):
         queue = GaugeMetricFamily("warmchat_queue", "Replies in the engine.", labels=["state"])
         queue.add_metric(["running"], load.running)
         queue.add_metric(["waiting"], load.waiting)
-        pages = GaugeMetricFamily("warmchat_cache_pages", "Pages that hold KV.", labels=["tier"])
-        capacity = GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"])
-        hits = CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"])
-        for use in load.tiers:
-            pages.add_metric([use.tier], use.pages)
-            capacity.add_metric([use.tier], use.capacity)
-            hits.add_metric([use.tier], use.hits)
-        yield from (queue, pages, capacity, hits)
-        yield from _checkpoint_metrics(load)
+        yield queue
+        yield from _by_tier(
+            load.tiers,
+            GaugeMetricFamily("warmchat_cache_pages", "Pages that hold KV.", labels=["tier"]),
+            GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"]),
+            CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"]),
+        )
+        yield from _by_tier(
+            load.checkpoint_tiers,
+            GaugeMetricFamily("warmchat_checkpoint_bytes", "Recurrent states that are kept.", labels=["tier"]),
+            GaugeMetricFamily("warmchat_checkpoint_budget_bytes", "Recurrent states that fit.", labels=["tier"]),
+            CounterMetricFamily("warmchat_checkpoint_hits", "Checkpoints that turns resumed from.", labels=["tier"]),
+        )
 
 
-def _checkpoint_metrics(load: Load) -> Iterator[Metric]:
-    used = GaugeMetricFamily("warmchat_checkpoint_bytes", "Recurrent states that are kept.", labels=["tier"])
-    budget = GaugeMetricFamily("warmchat_checkpoint_budget_bytes", "Recurrent states that fit.", labels=["tier"])
-    hits = CounterMetricFamily("warmchat_checkpoint_hits", "Checkpoints that turns resumed from.", labels=["tier"])
-    for use in load.checkpoint_tiers:
+def _by_tier(
+    tiers: tuple[TierUse, ...], used: GaugeMetricFamily, capacity: GaugeMetricFamily, hits: CounterMetricFamily
+) -> tuple[Metric, ...]:
+    for use in tiers:
         used.add_metric([use.tier], use.pages)
-        budget.add_metric([use.tier], use.capacity)
+        capacity.add_metric([use.tier], use.capacity)
         hits.add_metric([use.tier], use.hits)
-    yield from (used, budget, hits)
+    return used, capacity, hits

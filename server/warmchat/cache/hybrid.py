@@ -23,9 +23,11 @@ def wanted_state_memory(state_bytes: int) -> int:
     return min(MAX_SLOTS * state_bytes, max(WANTED_BYTES, WANTED_SLOTS * state_bytes))
 
 
-def count_slots(memory: int, state_bytes: int) -> int:
-    """How many states a cache of `memory` bytes holds. They get half of it at most."""
-    return max(MIN_SLOTS, min(memory // 2, wanted_state_memory(state_bytes)) // state_bytes)
+def split_memory(memory: int, page_bytes: int, state_bytes: int) -> tuple[int, int]:
+    """How many pages and how many states a cache of `memory` bytes holds. The states get half of it at most."""
+    for_states = min(memory // 2, wanted_state_memory(state_bytes))
+    slots = max(MIN_SLOTS, for_states // state_bytes) if state_bytes else 0
+    return max(0, memory - slots * state_bytes) // page_bytes, slots
 
 
 class HybridCache(PagedCache):
@@ -157,7 +159,7 @@ class HybridCache(PagedCache):
         """The earlier states that are worth a slot once the tokens in `span` are computed."""
         cache_key = allocation.cache_key
         kept = _aligned(cache_key.boundaries, self._page_size)
-        if cache_key.purpose != "background":  # which has many small chunks, and releases after each
+        if cache_key.purpose != "background":  # a background prefetch would publish a checkpoint after every chunk
             kept |= _aligned([span.stop], self._page_size)  # the sequence may stop at any moment
         if cache_key.purpose == "unsent":
             earlier = sorted(length for length in allocation.states if 0 < length < span.stop)

@@ -72,7 +72,7 @@ class PrefixIndex(Generic[NodeT]):
         return list(self.by_digest.values())
 
     def children(self, parent: bytes) -> list[NodeT]:
-        """Also a copy."""
+        """A copy, so the caller may remove them while it iterates."""
         return list(self._children.get(parent, ()))
 
     def best_match(self, parent: bytes, tokens: list[int]) -> Match[NodeT] | None:

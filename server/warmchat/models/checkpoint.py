@@ -156,7 +156,7 @@ class Checkpoint:
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         """Some rows of an embedding table, which may be too large to hold in float32."""
-        if self._scheme or (self.lora and name in self.lora.patches) or name not in self.tensor_files:
+        if name not in self.tensor_files or (self.lora and name in self.lora.patches) or self._grouped_matrix(name):
             return self.tensor(name)[rows]
         path, key = self.tensor_files[name]
         with files.open_weights(path) as tensors:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from warmchat.cache.hybrid import HybridCache, count_slots
+from warmchat.cache.hybrid import HybridCache, split_memory
 from warmchat.cache.interface import Cache, StatePlan
 from warmchat.cache.paged import PagedCache
 from warmchat.runners.batch import FlatBatch, flatten
@@ -62,8 +62,7 @@ class FusedRunner:
         self._threads = ThreadPool(threads)
 
     def open_cache(self, memory: int) -> Cache:
-        slots = count_slots(memory, self.state_bytes) if self.state_bytes else 0
-        pages = max(0, memory - slots * self.state_bytes) // (self.token_bytes * PAGE)
+        pages, slots = split_memory(memory, self.token_bytes * PAGE, self.state_bytes)
         pool = aligned_zeros((pages, self._page_values), np.uint16)
         # Page faults would otherwise double the wait of the first session that is restored from disk.
         pool[: min(self._spec.max_positions, TOUCHED_BYTES // self.token_bytes) // PAGE] = 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
 
-from warmchat.cache.hybrid import HybridCache, count_slots
+from warmchat.cache.hybrid import HybridCache, split_memory
 from warmchat.cache.interface import Cache
 from warmchat.errors import Unsuitable
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool, TensorPages
@@ -52,8 +52,7 @@ class HybridStockRunner(StockRunner):
         self.token_bytes, self.state_bytes = Pool(self._kv_layout, 1).page_bytes // PAGE, 4 * sum(self._state_sizes)
 
     def open_cache(self, memory: int) -> Cache:
-        slots = count_slots(memory, self.state_bytes)
-        pages = max(0, memory - slots * self.state_bytes) // (self.token_bytes * PAGE)
+        pages, slots = split_memory(memory, self.token_bytes * PAGE, self.state_bytes)
         self._kv = Pool(self._kv_layout, max(1, pages))
         states = torch.empty(slots, sum(self._state_sizes), dtype=torch.float32, device=self.device)
         self._slot_memory = TensorPages(states, "states")
