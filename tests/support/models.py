@@ -8,7 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.tokenizers import byte_level, for_transformers
 from warmchat.cache.interface import StatePlan
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.locate import find_checkpoint
 from warmchat.models.memory_check import AS_STORED, LoadPlan
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.interface import Segment
@@ -171,7 +170,11 @@ def save_tiny_model(folder, architecture, **changes):
 
 def open_runner(path, precision="auto", threads=2, device="cpu"):
     """`path` is a folder or a GGUF file."""
-    checkpoint = Checkpoint(path.name, path) if path.is_dir() else find_checkpoint(str(path), lambda *_: None)
+    checkpoint = Checkpoint(path.name, path)
+    if not path.is_dir():
+        from warmchat.models.locate import find_checkpoint  # here, as the GPU tests must run without `gguf`
+
+        checkpoint = find_checkpoint(str(path), lambda *_: None)
     return choose_runner(
         checkpoint,
         device=device,

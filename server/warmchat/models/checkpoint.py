@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
@@ -15,14 +15,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models import experts, files, mxfp4, wrapped
 from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
-from warmchat.models.lora import Lora, load_lora
-from warmchat.models.lora_config import is_soft_prompt
 from warmchat.models.prequantised.grouped import GroupedMatrix
 from warmchat.models.prequantised.layouts import plain_name
 from warmchat.models.prequantised.scheme import Scheme, read_scheme
 from warmchat.models.prequantised.weights import PrequantisedWeights
 from warmchat.models.quantised import QuantisedMatrix, joined
 from warmchat.models.skeleton import Skeleton, build_skeleton
+
+if TYPE_CHECKING:
+    from warmchat.models.lora import Lora
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +96,11 @@ class Checkpoint:
         return self.folder if has_adapter(self.folder) else None
 
     @cached_property
-    def lora(self) -> Lora | None:
+    def lora(self) -> "Lora | None":
         if not self.adapter_folder:
             return None
+        from warmchat.models.lora import load_lora  # here, so that a runner can be loaded without pydantic
+
         with adapter_errors(self.name):
             if getattr(self._base_config, "quantization_config", None):
                 raise ValueError("its base model is quantised, and merging needs unquantised weights")
@@ -153,6 +156,10 @@ class Checkpoint:
         parts = experts.part_names(name, self.tensor_files) if self._scheme else []
         quantised_experts = joined([self.stored(part) for names in parts for part in names])
         return quantised_experts or self._mxfp4_experts(name) or self.tensor(name)
+
+    def tokenizer(self) -> Any:
+        """The tokenizer that lies in the same file as the weights, or None."""
+        return None
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         """Some rows of an embedding table, which may be too large to hold in float32."""
@@ -262,7 +269,7 @@ def has_adapter(folder: Path) -> bool:
     names = files.file_names(folder)
     if files.ADAPTER_WEIGHTS in names and files.ADAPTER_CONFIG not in names:
         log.warning("%s in %s is not merged, as it has no %s", files.ADAPTER_WEIGHTS, folder, files.ADAPTER_CONFIG)
-    if files.ADAPTER_CONFIG not in names or is_soft_prompt(folder):
+    if files.ADAPTER_CONFIG not in names or files.is_soft_prompt(folder):
         return False
     if not any(name.startswith("adapter_model.") for name in names):  # as after merging one into the weights
         log.warning(

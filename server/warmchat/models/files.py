@@ -16,6 +16,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 VOCABULARY_SUFFIXES = (".model", ".tiktoken")
+SOFT_PROMPT_TYPES = ("PROMPT_TUNING", "P_TUNING")  # of a PEFT adapter
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 LFS_POINTER = "it is a Git LFS pointer: run git lfs pull"
 
@@ -51,6 +52,10 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def is_soft_prompt(folder: Path) -> bool:
+    return read_json(folder / ADAPTER_CONFIG).get("peft_type") in SOFT_PROMPT_TYPES
 
 
 def is_lone_adapter(names: Collection[str]) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from warmchat.models.files import ADAPTER_CONFIG, read_json
+from warmchat.models.files import ADAPTER_CONFIG, SOFT_PROMPT_TYPES, read_json
 
-SOFT_PROMPT_TYPES = ("PROMPT_TUNING", "P_TUNING")
 UNMERGEABLE_SETTINGS = {
     "alora_invocation_tokens": "applies the adapter to only some tokens",
     "arrow_config": "routes each token among several adapters",
@@ -61,10 +60,6 @@ def _for_module(values: dict[re.Pattern[str], Any], module: str, default: float)
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", module))]
     matches = (value for pattern, value in values.items() if any(pattern.fullmatch(module, at) for at in starts))
     return next(matches, default)
-
-
-def is_soft_prompt(folder: Path) -> bool:
-    return read_json(folder / ADAPTER_CONFIG).get("peft_type") in SOFT_PROMPT_TYPES
 
 
 def read_lora_config(folder: Path) -> LoraConfig:

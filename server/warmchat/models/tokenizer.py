@@ -8,7 +8,6 @@ from transformers import AutoTokenizer
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import file_names, has_tokenizer, read_json
-from warmchat.models.gguf.checkpoint import GgufCheckpoint
 
 # In order of precedence. The last two belong to an image model's processor.
 JSON_FILES_WITH_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
@@ -16,8 +15,8 @@ JSON_FILES_WITH_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "proc
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """An adapter's own tokenizer and template are preferred to its base's, each on its own."""
-    if isinstance(checkpoint, GgufCheckpoint):
-        return checkpoint.tokenizer()
+    if (embedded := checkpoint.tokenizer()) is not None:
+        return embedded
     source = next((folder for folder in checkpoint.folders if has_tokenizer(file_names(folder))), checkpoint.folder)
     config = checkpoint.whole_config
     # Mistral 3 was published with a pre-tokenizer pattern that it was not trained with. transformers can correct it.
