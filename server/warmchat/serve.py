@@ -6,8 +6,6 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import uvicorn
 from rich.console import Console
@@ -26,7 +24,8 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 0.1
 STOP_SECONDS = 2
 STALLED_SECONDS = 60
-LOADING_GC_THRESHOLD = 100_000  # new objects between collections
+# New objects between garbage collections. Loading and streaming make few cycles, and a search for them stops replies.
+GC_THRESHOLD = 50_000
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -101,6 +100,11 @@ def _states(model: LoadedModel) -> dict[str, str]:
     return {"states": f"{slots:,} recurrent states ({slots * model.runner.state_bytes >> 20:,}MB)"}
 
 
+def _batches(model: LoadedModel) -> str:
+    tokens, chunk = model.runner.step_tokens, model.runner.shared_step_tokens
+    return f"{min(model.max_running, tokens // 2)} replies, {tokens:,} tokens, prompts in {chunk:,} beside replies"
+
+
 def _banner(backend: Backend, address: str) -> dict[str, str]:
     model, settings = backend.services.generator.model, backend.services.settings
     runner, capacity = model.runner, model.cache.capacity
@@ -114,6 +118,7 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
         "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
         **_tiers(model),
         **_states(model),
+        "batches": _batches(model),
         **({"draft": settings.draft_model} if settings.draft_model else {}),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",
@@ -121,21 +126,9 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
     }
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Importing torch and transformers makes little garbage, and searching it for cycles takes half a second."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(LOADING_GC_THRESHOLD)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
     is_json = backend.services.settings.log_format == "json"
-    with _rare_collections():
-        await (_log_progress(backend) if is_json else _show_progress(backend, console))
+    await (_log_progress(backend) if is_json else _show_progress(backend, console))
     if backend.failed:
         server.should_exit = True
         return
@@ -178,6 +171,7 @@ def serve(app: Starlette, settings: Settings) -> None:
     console = Console(stderr=True)
     start_logging(settings.log_format, console)
     _allow_many_sockets()
+    gc.set_threshold(GC_THRESHOLD)
     try:
         with _listen(settings) as listener:
             asyncio.run(_run(app, settings, listener, console))

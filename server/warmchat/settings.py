@@ -101,6 +101,9 @@ class Settings(BaseModel):
     kv_memory: Size | None = _flag("Speed", None, "Device memory for the KV cache, such as 512MB.")
     host_cache: Budget | None = _flag("Speed", None, "Host memory for offloaded KV; 0 for none.")
     disk_cache: Budget | None = _flag("Speed", None, "Disk space for KV; 0 for none.")
+    max_running: Count | None = _flag("Speed", None, "Replies that are computed at once; the others wait.")
+    step_tokens: Annotated[int, Field(ge=16)] | None = _flag("Speed", None, "The most tokens in one forward pass.")
+    prefill_chunk: Count | None = _flag("Speed", None, "The most prompt tokens in a pass that other replies wait for.")
     draft_model: str | None = _flag("Speed", None, "A smaller model with the same tokenizer, for speculation.")
     without: list[Literal["attention", "layers", "graphs", "sampling"]] = _flag(
         "Speed", [], "A fast part of the CUDA path to leave off: attention, layers, graphs or sampling. Repeats."

@@ -8,6 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.pools import PAGE, Pool
+from warmchat.cache import copier
 from warmchat.cache import pool as tiered_pool
 from warmchat.cache.disk import files
 from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
@@ -48,10 +49,35 @@ def test_each_tier_keeps_to_its_budget_and_evicts_the_oldest(on_disk, tmp_path):
     pool = on_disk(host=6, disk=16)
     for number in range(10):
         pool.reused(text(number), session=str(number))
-    pool.flush()
+        pool.flush()
     assert (len(pool.cache.tiers.host), len(page_files(tmp_path))) == (6, 16)
     pool = on_disk(disk=16)
     assert [pool.reused(text(number, 15), session=str(number)) for number in (9, 6, 5)] == [14, 14, 0]
+
+
+def test_a_stalled_disk_holds_up_neither_eviction_nor_the_host_tier_and_catches_up_from_it(on_disk, monkeypatch):
+    monkeypatch.setattr(copier, "MAX_WAIT_SECONDS", None)  # so that any wait for the disk would never end
+    pool, go_on = on_disk(host=100), threading.Event()
+    write = pool.files.write
+    pool.files.write = lambda *page: go_on.wait() and write(*page)
+    for number in range(10):
+        pool.reused(text(number), session=str(number))
+    assert [pool.reused(text(number, 15), session=str(number)) for number in range(10)] == [14] * 10
+    go_on.set()
+    pool.flush()
+    pool = on_disk()
+    assert [pool.reused(text(number, 16), session=str(number)) for number in range(10)] == [15] * 10
+
+
+def test_the_disk_skips_a_page_that_has_left_the_other_tiers_and_it_is_recomputed(on_disk):
+    pool, go_on = on_disk(host=8), threading.Event()
+    write = pool.files.write
+    pool.files.write = lambda *page: go_on.wait() and write(*page)
+    for number in range(10):
+        pool.reused(text(number), session=str(number))
+    go_on.set()
+    pool.flush()
+    assert [pool.reused(text(number, 15), session=str(number)) for number in (9, 3)] == [14, 0]
 
 
 def test_files_are_private_and_a_turns_old_last_page_does_not_pile_up(on_disk, tmp_path):

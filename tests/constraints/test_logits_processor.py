@@ -22,7 +22,8 @@ class Processors:
         self.logits.flags.writeable = False
 
     def ours(self, prompt, reply, **options):
-        return OptionsProcessor(Options(**options), prompt, [END], self.vocabulary, self.size).apply(self.logits, reply)
+        processor = OptionsProcessor(Options(**options), prompt, [END], self.vocabulary, self.size)
+        return processor.edits(list(reply)).apply(self.logits)
 
     def theirs(self, tokens, *processors):
         scores = oracle.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(self.logits)[None])

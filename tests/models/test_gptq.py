@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from warmchat.runners.cuda.part_checks import switch_on_parts
 
 from tests.support.device import DEVICE
 from tests.support.engines import Driver
@@ -19,7 +20,6 @@ from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.gptq import load_gptq, uses_gptq_extra
-from warmchat.runners.cuda.part_checks import switch_on_parts
 
 needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
 

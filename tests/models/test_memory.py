@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.device import require_triton
 from tests.support.loading import edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
-from tests.support.prequantised import save_tiny_quantised
+from tests.support.prequantised import Quantiser, save_tiny_quantised
 from warmchat.errors import StartupError, Unsuitable
 from warmchat.models import gptq, memory
 from warmchat.models.checkpoint import Checkpoint
@@ -151,16 +152,43 @@ def test_the_fall_back_from_int8_is_checked_too(big, monkeypatch, known_from_con
     [
         ("auto", 8, "on cuda: it needs 16.5GB at bfloat16, and 8.0GB is free; about 3.9B parameters"),
         ("float32", 24, "would fit with --precision bfloat16"),
-        ("float16", 24, "needs 15.0GB of host memory on its way to cuda"),
+        ("float16", 24, "needs 15.0GB of host memory on its way to cuda"),  # for transformers' own layers
     ],
 )
 def test_on_cuda_the_devices_memory_counts(big, monkeypatch, precision, device_free, words):
     set_free_memory(monkeypatch, 4 * GB)
+    pretend_cuda(monkeypatch, device_free)
+    with pytest.raises(StartupError, match=words):
+        selection.check_memory([Checkpoint("big", big)], "cuda", precision, ["layers"])
+
+
+def pretend_cuda(monkeypatch, free_gb):
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (device_free * GB, 24 * GB))
-    with pytest.raises(StartupError, match=words):
-        selection.check_memory([Checkpoint("big", big)], "cuda", precision)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gb * GB, 24 * GB))
+
+
+def test_on_cuda_a_quantised_model_counts_at_its_own_size_and_needs_no_host_memory(big, monkeypatch):
+    require_triton()
+    set_free_memory(monkeypatch, GB)
+    edit_json(big / "config.json", quantization_config=Quantiser(group_size=128).settings)
+    (big / "model.safetensors").unlink()
+    pretend_cuda(monkeypatch, 8)
+    selection.check_memory([Checkpoint("big", big)], "cuda", "auto")
+    pretend_cuda(monkeypatch, 5)
+    with pytest.raises(StartupError, match=r"on cuda: it needs 6\.\dGB"):
+        selection.check_memory([Checkpoint("big", big)], "cuda", "auto")
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+    pretend_cuda(monkeypatch, 8)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    with pytest.raises(StartupError, match="--device cuda: The NVIDIA driver on your system is too old"):
+        selection.resolve_device("cuda")
 
 
 def test_the_check_can_be_switched_off(tmp_path, monkeypatch, tiny_llama):

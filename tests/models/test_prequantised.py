@@ -84,7 +84,7 @@ def test_each_matrix_keeps_its_integers_and_stands_for_the_same_weights(tmp_path
             assert (stored.format.bits, stored.format.has_offsets) == (quantiser.bits, not quantiser.sym)
             assert (stored.input_order is not None) <= quantiser.desc_act
             stored = stored.dequantise()
-        assert_equal(stored, weights)
+        assert_equal(stored.float(), weights)
 
 
 @pytest.mark.parametrize("scheme", ["gptq, second format", "awq", "compressed"])
@@ -181,7 +181,7 @@ def compressed(weights=(), **group):
 
 
 UNSUPPORTED = {
-    "fp8": {"quant_method": "fp8"},
+    "quark": {"quant_method": "quark"},
     "bitsandbytes": {"quant_method": "bitsandbytes", "load_in_4bit": True},
     "an unnamed method": {"load_in_8bit": True},
     "awq in the gemv format": Quantiser(**AWQ).settings | {"version": "GEMV"},

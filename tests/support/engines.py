@@ -49,10 +49,11 @@ class Recorder:
 
 
 class Driver:
-    def __init__(self, runner, tokens=4096, proposers=(), token_cost=1.0, states=4):
+    def __init__(self, runner, tokens=4096, proposers=(), token_cost=1.0, states=4, max_running=64):
         self.runner = runner
         self.cache = runner.open_cache(tokens * runner.token_bytes + states * runner.state_bytes)
-        self.engine = Engine(runner, self.cache, proposers=proposers, token_cost=TokenCost(token_cost, token_cost))
+        costs = TokenCost(token_cost, token_cost)
+        self.engine = Engine(runner, self.cache, proposers=proposers, token_cost=costs, max_running=max_running)
         self.step = self.engine.step
 
     def add(self, prompt, max_tokens, session="s", owner=b"me", drafts=15, ends=(), **options):

@@ -31,7 +31,24 @@ def skip_idle_work():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def type_comparisons_as_booleans():
+    """It gives a comparison the type of its operands, so a scalar one that is broadcast into a mask spoils the mask."""
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed(*arguments):
+        result = binary_op(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = int1
+        return result
+
+    InterpreterBuilder.binary_op = typed
+
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it is imported, and transformers imports it
     if importlib.util.find_spec("triton"):
         skip_idle_work()
+        type_comparisons_as_booleans()

@@ -1,5 +1,6 @@
 """Writes tiny GPTQ, AWQ and compressed-tensors checkpoints, with none of the libraries that read them."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
-from tests.support.loading import edit_json
 from tests.support.models import save_tiny_model
 
 AWQ_OUTPUTS = [0, 2, 4, 6, 1, 3, 5, 7]  # the output that each nibble of a word holds
@@ -140,7 +140,8 @@ def quantise_checkpoint(folder, layers, prefix, **changes):
                 tensors[f"{name}.bias"] = module.bias.data.half()
                 module.bias.data = module.bias.data.half().float()
     save_tensors(folder, tensors)
-    edit_json(folder / "config.json", quantization_config=quantiser.settings)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": quantiser.settings}))
 
 
 def save_tensors(folder, tensors, name="model.safetensors"):

@@ -1,4 +1,4 @@
-"""The thread that copies pages out of the pool and writes their files. It runs jobs strictly in order."""
+"""A thread that copies pages out of the pool to one lower tier. It runs jobs strictly in order."""
 
 import logging
 import threading
@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
 
-# Each job waits this long, so that an immediate follow-up has the cores, and replaces a page before it is written.
-DELAY_SECONDS = 0.5
 MAX_WAIT_SECONDS = 0.25
 
 Result = TypeVar("Result")
 
 
 class Copier:
-    def __init__(self) -> None:
+    def __init__(self, name: str, delay: float) -> None:
+        """Each job waits `delay` seconds, unless it is hurried."""
+        self._name, self._delay = name, delay
         self._jobs: SimpleQueue[tuple[float, Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._hurried = threading.Condition()
         self._hurried_at = 0.0
@@ -28,7 +28,7 @@ class Copier:
     def submit(self, job: Callable[[], Result]) -> Future[Result | None]:
         """If the job raises, its result is None."""
         if not self._thread:
-            self._thread = threading.Thread(target=self._run, name="kv-out", daemon=True)
+            self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
             self._thread.start()
         future: Future[Result | None] = Future()
         self._jobs.put((time.monotonic(), job, future))
@@ -61,7 +61,7 @@ class Copier:
             submitted, job, future = item
             with self._hurried:
                 if submitted > self._hurried_at:
-                    self._hurried.wait(max(0, submitted + DELAY_SECONDS - time.monotonic()))
+                    self._hurried.wait(max(0, submitted + self._delay - time.monotonic()))
             try:
                 result = job()
             except Exception as error:

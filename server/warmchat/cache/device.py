@@ -19,7 +19,8 @@ class DevicePage(Node):
     is_valid: bool = True  # cleared before other KV is written to the page, so that a copying thread can tell
     may_offload: bool = True
     loading: Future[bool] | None = None  # its load from a lower tier
-    copying: Future[Any] | None = None  # its latest copy to a lower tier
+    to_host: Future[Any] | None = None  # its latest copy to each lower tier
+    to_disk: Future[Any] | None = None
 
     @property
     def is_ready(self) -> bool:

@@ -23,9 +23,9 @@ def wanted_state_memory(state_bytes: int) -> int:
     return min(MAX_SLOTS * state_bytes, max(WANTED_BYTES, WANTED_SLOTS * state_bytes))
 
 
-def split_memory(memory: int, page_bytes: int, state_bytes: int) -> tuple[int, int]:
-    """How many pages and how many states a cache of `memory` bytes holds. The states get half of it at most."""
-    for_states = min(memory // 2, wanted_state_memory(state_bytes))
+def split_memory(memory: int, page_bytes: int, state_bytes: int, wanted: int | None = None) -> tuple[int, int]:
+    """How many pages and states a cache of `memory` bytes holds. The states get what is `wanted`, up to half of it."""
+    for_states = min(memory // 2, MAX_SLOTS * state_bytes, wanted or wanted_state_memory(state_bytes))
     slots = max(MIN_SLOTS, for_states // state_bytes) if state_bytes else 0
     return max(0, memory - slots * state_bytes) // page_bytes, slots
 

@@ -1,6 +1,8 @@
 """The lower tiers: copies of pages in host memory and on disk.
 
 A page is written to disk as soon as it is idle, so that it survives a kill, and to host memory when it nears eviction.
+Each tier has a thread of its own. With a host tier, eviction never waits for the disk: a file that is still to be
+written is then made from the host's copy, or not at all.
 
 A copy is recorded from the moment that it is requested. If the copy then fails, so does its load, and the KV is
 recomputed. The same happens if another replica has removed a file. A page in use whose file has gone is written again.
@@ -23,6 +25,8 @@ from warmchat.cache.prefix import Node, PrefixIndex
 log = logging.getLogger(__name__)
 
 LOADER_THREADS = 2
+# Each write waits this long, so that an immediate follow-up has the cores, and replaces a page before it is written.
+DISK_DELAY_SECONDS = 0.5
 FLUSH_SECONDS = 3.0  # how long closing waits for pending writes
 RENEW_SECONDS = 60  # a page in use has its file checked and stamped at most this often
 
@@ -34,6 +38,10 @@ class OffloadedPage(DiskPage):
     host_copy: Future[Bytes | None] | None = None
     write_from: DevicePage | None = None  # set until its file has been written
     last_renewed: float = 0.0  # when a write or a stamp of its file was last requested
+
+
+def _finished(host_copy: Future[Bytes | None] | None) -> Bytes | None:
+    return host_copy.result() if host_copy and host_copy.done() else None
 
 
 class Tiers:
@@ -52,7 +60,7 @@ class Tiers:
         self.index: PrefixIndex[OffloadedPage] = PrefixIndex()
         self.host = LruOrder(self._is_protected)
         self.disk = LruOrder(self._is_protected)
-        self._copier = Copier()
+        self._to_host, self._to_disk = Copier("kv-host", 0), Copier("kv-disk", DISK_DELAY_SECONDS)
         self._loaders = ThreadPoolExecutor(LOADER_THREADS, "kv-in")
         if files:
             self.adopt(files.scan())
@@ -88,11 +96,11 @@ class Tiers:
             self.disk.touch(offloaded)
         self._evict_over_budget()
         for node, offloaded in reversed(to_write):
-            node.copying = self._copier.submit(partial(self._write, node, offloaded, tuple(offloaded.sessions)))
+            node.to_disk = self._to_disk.submit(partial(self._write, node, offloaded, tuple(offloaded.sessions)))
         for node, offloaded, sessions in reversed(to_renew):
             if offloaded in self.disk:
                 user = session if session in sessions else NO_SESSION
-                self._copier.submit(partial(self._renew, node, offloaded, sessions, user))
+                self._to_disk.submit(partial(self._renew, node, offloaded, sessions, user))
 
     def offload(self, next_to_evict: Sequence[DevicePage]) -> None:
         """These pages may soon be evicted from the device. Copy them to host memory, and hurry their writes to disk."""
@@ -101,18 +109,20 @@ class Tiers:
                 continue
             offloaded = self._record(node)
             if offloaded not in self.host:
-                offloaded.host_copy = self._copier.submit(partial(self._export, node))
+                offloaded.host_copy = self._to_host.submit(partial(self._export, node))
                 # Jobs run in order, so this is done when the copy is. Unlike that future, it keeps no memory alive.
-                node.copying = self._copier.submit(lambda: None)
+                node.to_host = self._to_host.submit(lambda: None)
                 self.host.touch(offloaded)
-        self._evict_over_budget()
-        if any(node.copying and not node.copying.done() for node in next_to_evict):
-            self._copier.hurry()
+                self._evict_over_budget()  # at once, so that the copy finds room
+        if any(node.to_disk and not node.to_disk.done() for node in next_to_evict):
+            self._to_disk.hurry()
 
     def wait_for_copy(self, node: DevicePage) -> None:
         """The page is about to be evicted. Give a copy that is under way a moment to finish."""
-        if node.copying:
-            self._copier.wait_for(node.copying)
+        if node.to_host:
+            self._to_host.wait_for(node.to_host)
+        elif node.to_disk and not self.host_pages:
+            self._to_disk.wait_for(node.to_disk)
 
     def load(self, offloaded: OffloadedPage, page: int) -> Future[bool]:
         """Start to load it into a page of the pool. The result says whether that worked."""
@@ -130,8 +140,8 @@ class Tiers:
                 offloaded.sessions.remove(session)
                 if not offloaded.sessions:
                     self.discard(offloaded.digest)
-        done = self._copier.submit(partial(self._remove_session_files, session))
-        self._copier.hurry()
+        done = self._to_disk.submit(partial(self._remove_session_files, session))
+        self._to_disk.hurry()
         return done
 
     def expire(self, now: float) -> None:
@@ -140,7 +150,8 @@ class Tiers:
                 self.discard(offloaded.digest)
 
     def close(self) -> None:
-        self._copier.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
+        self._to_disk.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
+        self._to_host.close(FLUSH_SECONDS)
         self._loaders.shutdown(cancel_futures=True)
 
     def _is_protected(self, offloaded: OffloadedPage) -> bool:
@@ -156,7 +167,7 @@ class Tiers:
             self.index.add(offloaded)
         if self._files and offloaded in self.disk:
             for session in node.sessions - offloaded.sessions:
-                self._copier.submit(partial(self._files.share, offloaded, tuple(offloaded.sessions), session))
+                self._to_disk.submit(partial(self._files.share, offloaded, tuple(offloaded.sessions), session))
         offloaded.sessions |= node.sessions
         offloaded.last_used = time.time()
         return offloaded
@@ -176,14 +187,14 @@ class Tiers:
         self.disk.discard(offloaded)
         offloaded.write_from = None
         if self._files:
-            self._copier.submit(partial(self._files.remove, offloaded, tuple(offloaded.sessions)))
+            self._to_disk.submit(partial(self._files.remove, offloaded, tuple(offloaded.sessions)))
         self._unindex_if_in_no_tier(offloaded)
 
     def _unindex_if_in_no_tier(self, offloaded: OffloadedPage) -> None:
         if offloaded not in self.host and offloaded not in self.disk and offloaded.digest in self.index.by_digest:
             self.index.remove(offloaded)
 
-    # The rest runs on the copier's and the loaders' threads.
+    # The rest runs on the copiers' and the loaders' threads.
 
     def _export(self, node: DevicePage) -> Bytes | None:
         if not node.is_valid:
@@ -196,7 +207,7 @@ class Tiers:
         if offloaded.write_from is not node:  # it has been evicted since, or a later write has replaced this one
             return
         data = self._export(node)
-        if data is None:
+        if data is None and (data := _finished(offloaded.host_copy)) is None:
             return
         offloaded.write_from = None
         self._files.write(offloaded, sessions[0], data)
@@ -226,7 +237,7 @@ class Tiers:
         self, offloaded: OffloadedPage, host_copy: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int
     ) -> bool:
         try:
-            data = host_copy.result() if host_copy and host_copy.done() else None
+            data = _finished(host_copy)
             if data is None and self._files:
                 data = self._files.read(offloaded, sessions)
             if data is not None:

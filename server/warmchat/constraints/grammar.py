@@ -36,14 +36,13 @@ class Grammar:
         self._matcher = matcher
         self._consumed: list[int] = []
 
-    def disallowed(self, reply: Sequence[int]) -> NDArray[np.bool_]:
-        """A mask of the tokens that may not follow `reply`."""
+    def allowed(self, reply: Sequence[int]) -> NDArray[np.uint8]:
+        """A bit for each token, the lowest first, that says whether it may follow `reply`."""
         self._seek(reply)
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise NoChoice(f"the schema could not be followed: {_summary(self._matcher.get_error())}")
-        disallowed: NDArray[np.bool_] = allowed == 0
-        return disallowed
+        return mask
 
     def forced(self, reply: Sequence[int]) -> list[int]:
         """The tokens that must follow `reply`, for as long as the grammar allows only one."""

@@ -143,7 +143,7 @@ class BeamSearch:
         for index, (beam, row) in enumerate(zip(self.running, logits, strict=True)):
             logprobs = row - np.float32(logsumexp(row))
             if logits_processor:
-                logprobs = logits_processor.apply(logprobs, beam.tokens)
+                logprobs = logits_processor.edits(beam.tokens).apply(logprobs)
             scores = logprobs + np.float32(beam.score)
             best = np.argpartition(scores, -min(count, len(scores)))[-count:].tolist()
             candidates += [_Candidate(float(scores[each]), index, each) for each in best if np.isfinite(scores[each])]

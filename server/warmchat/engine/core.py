@@ -39,10 +39,11 @@ class EngineCore:
         token_cost: TokenCost,
         wake_when_done: WakeWhenDone,
         is_inbox_empty: Callable[[], bool],
+        max_running: int,
     ) -> None:
         self._runner, self._cache, self._is_inbox_empty = runner, cache, is_inbox_empty
         self.scheduler = Scheduler(
-            cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, wake_when_done
+            cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, wake_when_done, max_running
         )
         self.prefetcher = Prefetcher(runner, cache, token_cost, wake_when_done)
         self._speculator = Speculator(proposers, token_cost, runner.rope_variant)
@@ -186,8 +187,9 @@ class EngineCore:
         self._in_flight = None
         try:
             submitted = submitted or submit(runner, step)
+            submitted.sample()
             if isinstance(runner, Accelerated) and runner.can_overlap and self._can_overlap(step):
-                following = submit_overlapped(runner, submitted)
+                following = submit_overlapped(runner, self._cache, submitted)
             result = submitted.collect()
         except Exception as error:
             self.failures.step_failed(step, error)
@@ -199,7 +201,7 @@ class EngineCore:
         """Whether the next step will decode the same sequences, so that it can start before this one is collected."""
         if not step.is_plain_decode or step.overlap_depth >= MAX_OVERLAPPED_STEPS:
             return False
-        if not self._is_inbox_empty() or self.prefetcher.prefetches or len(step.plan) != len(self.scheduler.sequences):
+        if not self._is_inbox_empty() or self.prefetcher.prefetches or self.scheduler.has_more_for(step.plan):
             return False
         return all(self.scheduler.allocate_next_decode(sequence) for sequence, _ in step.plan)
 

@@ -1,5 +1,6 @@
 """The engine's thread, its inbox of commands from other threads, and its health."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from warmchat.cache.interface import Cache
 from warmchat.engine.core import EngineCore, Load
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.prefetch import Prefetch
+from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.engine.sequence import EngineRequest, Sequence
 from warmchat.engine.speculative.speculator import Proposer
 from warmchat.runners.interface import Runner
@@ -31,13 +33,20 @@ class Engine:
         after_step: Callable[[bool], None] = lambda idle: None,
         proposers: Iterable[Proposer] = (),
         token_cost: TokenCost | None = None,
+        max_running: int = DEFAULT_MAX_RUNNING,
     ) -> None:
         """`after_step` is told whether the engine is about to wait for work."""
         self.runner, self.cache = runner, cache
         self._after_step = after_step
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._core = EngineCore(
-            runner, cache, list(proposers), token_cost or TokenCost(), self._wake_when_done, self._inbox.empty
+            runner,
+            cache,
+            list(proposers),
+            token_cost or TokenCost(),
+            self._wake_when_done,
+            self._inbox.empty,
+            max_running,
         )
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -136,8 +145,10 @@ class Engine:
         self.wake()
 
     def _wake_when_done(self, futures: list[Future[Any]]) -> None:
+        finished = itertools.count(1)
+
         def wake_after_last(_: object) -> None:
-            if all(future.done() for future in futures):
+            if next(finished) == len(futures):
                 self.wake()
 
         for future in futures:

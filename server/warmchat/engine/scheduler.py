@@ -9,7 +9,7 @@ from warmchat.cache.interface import Allocation, Cache
 from warmchat.engine.placeholders import WakeWhenDone
 from warmchat.engine.sequence import Sequence, Status
 
-MAX_RUNNING = 64
+DEFAULT_MAX_RUNNING = 64
 OLDEST_FIRST_EVERY = 4  # the shortest prefill goes first, but in one step out of this many the oldest does
 BUDGET_RECOVERY_STEPS = 200  # after running out of memory, the token budget doubles each time this many steps succeed
 MAX_SCORED_TOKENS = 128  # prompt tokens scored in one step, which bounds the memory of their logits
@@ -31,6 +31,7 @@ class Scheduler:
         shared_step_tokens: int,
         rope_variant: Callable[[int], int],
         wake_when_done: WakeWhenDone,
+        max_running: int = DEFAULT_MAX_RUNNING,
     ) -> None:
         """`step_tokens`, `shared_step_tokens` and `rope_variant` are the runner's."""
         self._cache, self._rope_variant, self._wake_when_done = cache, rope_variant, wake_when_done
@@ -38,7 +39,7 @@ class Scheduler:
         self._max_token_budget = step_tokens
         self._shared_step_tokens = shared_step_tokens
         self._successful_steps = 0
-        self._max_running = min(MAX_RUNNING, step_tokens // 2)
+        self._max_running = min(max_running, step_tokens // 2)
         self.running: list[Sequence] = []  # in order of admission
         self.restoring: dict[Sequence, list[Future[Any]]] = {}  # out of the queues, so that they block nobody
         self._waiting: dict[bytes, deque[Sequence]] = {}  # by owner, the least recently admitted first
@@ -110,6 +111,15 @@ class Scheduler:
             if self._waiting or not self._cache.grow(sequence.allocation, length):
                 sequence.draft.scheduled = 0
         return sum(sequence.draft.scheduled for sequence in decoding)
+
+    def has_more_for(self, plan: Plan) -> bool:
+        """Whether `schedule` would add to this plan of its own. What it left waiting must wait for a reply to end."""
+        if any(all(future.done() for future in futures) for futures in self.restoring.values()):
+            return True
+        if len(plan) == len(self.running):
+            return False
+        planned = {sequence for sequence, _ in plan}
+        return any(each not in planned and each.request.listener.has_room() for each in self.running)
 
     def allocate_next_decode(self, sequence: Sequence) -> bool:
         """Make room for one more decode after the one in flight. Return False if it needs `schedule` first."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Protocol
 
 from warmchat.cache.interface import Allocation, CacheKey
@@ -11,7 +12,7 @@ from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.speculative.draft_tokens import DraftState
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
-from warmchat.sampling.sampler import choose
+from warmchat.sampling.sampler import SampleRequest
 
 
 @dataclass(slots=True)
@@ -145,13 +146,18 @@ class Sequence:
     @property
     def needs_host_logits(self) -> bool:
         """If not, the runner samples for it, and its logits may stay on the device."""
-        return bool(self.request.logits_processor or self.scoring or self.search or self.request.sampling.logits)
+        return bool(self.scoring or self.search or self.request.sampling.logits)
+
+    def draw(self, drafted: int = 0) -> SampleRequest:
+        """How to choose the token that follows the reply and the first `drafted` of its draft tokens."""
+        processor, edits = self.request.logits_processor, None
+        if processor:
+            edits = partial(processor.edits, self.reply + [each.token for each in self.draft.tokens[:drafted]])
+        return SampleRequest(self.request.sampling, self.generated + drafted, edits)
 
     def sample(self, logits: LogitsRow) -> Choice:
         """Choose the next token on the host."""
-        processor = self.request.logits_processor
-        processed = processor.apply(logits, self.reply) if processor else None
-        return choose(logits, self.request.sampling, self.generated, processed)
+        return self.draw().choose(logits)
 
     def follow_leading_beam(self) -> None:
         assert self.search

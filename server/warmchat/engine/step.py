@@ -9,7 +9,7 @@ from warmchat.engine.prefetch import PrefetchChunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
 from warmchat.runners.interface import Accelerated, LazySample, Runner, Samples, Segment, StepOutput
-from warmchat.sampling.params import LogitsRow, SampleRequest
+from warmchat.sampling.params import LogitsRow
 
 
 @dataclass(slots=True)
@@ -22,7 +22,6 @@ class Step:
     segments: list[Segment]
     logit_counts: list[int]  # rows of logits, for each entry of `batch`
     runner_sampled: int  # how many entries of `batch` the runner samples for
-    draws: list[SampleRequest]  # one for each of their rows of logits
     overlap_depth: int = 0  # steps since the last one that went through the scheduler
 
     @property
@@ -51,7 +50,14 @@ class StepResult(NamedTuple):
 class SubmittedStep:
     step: Step
     output: StepOutput
-    samples: Samples | None
+    samples: Samples | None = None
+
+    def sample(self) -> None:
+        """Call it once the step before has been applied, as logits processors need the reply so far."""
+        step = self.step
+        sampled = zip(step.batch[: step.runner_sampled], step.logit_counts, strict=False)
+        if draws := [sequence.draw(drafted) for (sequence, _), count in sampled for drafted in range(count)]:
+            self.samples = self.output.sample(draws)
 
     def collect(self) -> StepResult:
         """Wait for the device. Logits come to the host only if the runner has not sampled from them."""
@@ -83,32 +89,28 @@ def build_step(cache: Cache, plan: Plan, chunks: list[PrefetchChunk]) -> Step:
         segments += own
         logit_counts.append(sum(segment.logits for segment in own))
     segments += [chunk.segment for chunk in chunks]
-    draws = [
-        (sequence.request.sampling, sequence.generated + index)
-        for (sequence, _), count in zip(on_runner, logit_counts, strict=False)
-        for index in range(count)
-    ]
-    return Step(plan, batch, chunks, segments, logit_counts, len(on_runner), draws)
+    return Step(plan, batch, chunks, segments, logit_counts, len(on_runner))
 
 
 def submit(runner: Runner, step: Step) -> SubmittedStep:
-    output = runner.submit(step.segments)
-    return SubmittedStep(step, output, output.sample(step.draws) if step.draws else None)
+    return SubmittedStep(step, runner.submit(step.segments))
 
 
-def submit_overlapped(runner: Accelerated, previous: SubmittedStep) -> SubmittedStep:
-    """Submit the step after `previous`, which must be a plain decode that has not been collected yet.
+def submit_overlapped(runner: Accelerated, cache: Cache, previous: SubmittedStep) -> SubmittedStep:
+    """Submit the step after `previous`, which must be a plain decode that is sampled but has not been collected.
 
     The host has not seen the tokens that `previous` samples, so the runner puts them in place of the dummy ids here.
     """
-    segments, draws = [], []
+    segments = []
     for sequence, _ in previous.step.batch:
-        assert sequence.allocation
-        segments.append(Segment([0], len(sequence.tokens), sequence.allocation.pages, 1, sequence.rope_variant))
-        draws.append((sequence.request.sampling, sequence.generated + 1))
-    step = replace(previous.step, segments=segments, draws=draws, overlap_depth=previous.step.overlap_depth + 1)
-    output = runner.submit(segments, previous.samples)
-    return SubmittedStep(step, output, output.sample(draws))
+        allocation, start = sequence.allocation, len(sequence.tokens)
+        assert allocation
+        allocation.rewinds_to = start  # `previous` may end the reply, and the next turn then resumes from that state
+        states = cache.plan_states(allocation, sequence.tokens, range(start, start + 1))
+        allocation.rewinds_to = None
+        segments.append(Segment([0], start, allocation.pages, 1, sequence.rope_variant, states=states))
+    step = replace(previous.step, segments=segments, overlap_depth=previous.step.overlap_depth + 1)
+    return SubmittedStep(step, runner.submit(segments, previous.samples))
 
 
 def _segment(cache: Cache, sequence: Sequence, count: int) -> Segment:

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models import experts, files, mxfp4, wrapped
+from warmchat.models import experts, files, fp8, mxfp4, wrapped
 from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
 from warmchat.models.prequantised.grouped import GroupedMatrix
 from warmchat.models.prequantised.layouts import plain_name
@@ -127,8 +127,7 @@ class Checkpoint:
     @cached_property
     def tensor_files(self) -> dict[str, tuple[Path, str]]:
         """For each tensor of the text-only model, the file that holds its base value and its name in that file."""
-        stored = files.stored_tensors(self.folder)
-        found = {name: (path, key) for key, path in stored.items() if (name := self._tensor_name(key))}
+        found = {name: (path, key) for key, path in self._stored_paths.items() if (name := self._tensor_name(key))}
         return found | self._adapted_tensor_files(found)
 
     @property
@@ -139,6 +138,8 @@ class Checkpoint:
         """
         if self._is_mxfp4:
             return mxfp4.METHOD
+        if self._is_fp8:
+            return fp8.LABEL
         return self._scheme.label if self._scheme else None
 
     @property
@@ -149,13 +150,18 @@ class Checkpoint:
             return sum(path.stat().st_size for path in paths)
         return self._scheme.estimate_bytes(self.skeleton) if self._scheme else mxfp4.estimate_bytes(self.skeleton)
 
+    @property
+    def gpu_bytes(self) -> int:
+        """Likewise, their size on a GPU, where every group of codes has an offset as well as a scale."""
+        return int(self.stored_bytes * (5 / 4.25 if self._is_mxfp4 else 1.05))
+
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
-        """One tensor with its own integers and scales if a `WeightFormat` holds them, or else as floats."""
+        """One tensor with its own integers and scales if a `WeightFormat` holds them, or else as its own floats."""
         if matrix := self._grouped_matrix(name):
             return matrix.as_quantised() or matrix.dequantise()
         parts = experts.part_names(name, self.tensor_files) if self._scheme else []
         quantised_experts = joined([self.stored(part) for names in parts for part in names])
-        return quantised_experts or self._mxfp4_experts(name) or self.tensor(name)
+        return quantised_experts or self._mxfp4_experts(name) or self._floats(name)
 
     def tokenizer(self) -> Any:
         """The tokenizer that lies in the same file as the weights, or None."""
@@ -168,18 +174,21 @@ class Checkpoint:
         path, key = self.tensor_files[name]
         with files.open_weights(path) as tensors:
             table: torch.Tensor = tensors.get_slice(key)[rows]
-        return table.float()
+        return self.tensor(name)[rows] if fp8.is_fp8(table) else table.float()
 
     def tensor(self, name: str) -> torch.Tensor:
         """One tensor in float32, with the adapter merged in. Nothing else is read, and nothing is kept."""
+        return self._floats(name).float()
+
+    def _floats(self, name: str) -> torch.Tensor:
         if name == "lm_head.weight" and name not in self.tensor_files and self.config.tie_word_embeddings:
             name = "model.embed_tokens.weight"
         if name not in self.tensor_files:
-            if (assembled := experts.assemble(name, self.tensor_files, self.tensor)) is not None:
+            if (assembled := experts.assemble(name, self.tensor_files, self._floats)) is not None:
                 return assembled
             raise Unsuitable(f"the checkpoint has no tensor {name}")
         if self.lora and name in self.lora.patches:
-            return self.lora.patches[name].apply(lambda: self._base_tensor(name))
+            return self.lora.patches[name].apply(lambda: self._base_tensor(name).float())
         return self._base_tensor(name)
 
     def _base_tensor(self, name: str) -> torch.Tensor:
@@ -189,8 +198,23 @@ class Checkpoint:
             return matrix.dequantise().T.contiguous() if is_transposed else matrix.dequantise()
         if packed := self._mxfp4_experts(name):
             return experts.as_parameter(name, packed.dequantise(), self.skeleton.shapes[name], is_transposed=True)
-        tensor: torch.Tensor = files.read_tensor(*self.tensor_files[name])
-        return tensor.float()
+        path, key = self.tensor_files[name]
+        tensor: torch.Tensor = files.read_tensor(path, key)
+        return self._widened(key, tensor) if fp8.is_fp8(tensor) else tensor
+
+    def _widened(self, key: str, weights: torch.Tensor) -> torch.Tensor:
+        for scales in (key + ending for ending in fp8.WEIGHT_SCALES):
+            if self._is_fp8 and scales in self._stored_paths:
+                return fp8.widen(key, weights, files.read_tensor(self._stored_paths[scales], scales), self._base_config)
+        raise StartupError(f"cannot load {self.name}: {key} is in FP8, but has no scales or no quantization_config")
+
+    @cached_property
+    def _stored_paths(self) -> dict[str, Path]:
+        return files.stored_tensors(self.folder)
+
+    @cached_property
+    def _is_fp8(self) -> bool:
+        return fp8.is_used_by(self._base_config)
 
     @property
     def _is_mxfp4(self) -> bool:
@@ -219,7 +243,7 @@ class Checkpoint:
     def _prequantised(self) -> PrequantisedWeights | None:
         if not self._scheme:
             return None
-        weights = PrequantisedWeights(self.name, self._scheme, files.stored_tensors(self.folder))
+        weights = PrequantisedWeights(self.name, self._scheme, self._stored_paths)
         weights.check_parts()
         return weights
 
@@ -241,6 +265,8 @@ class Checkpoint:
     def _tensor_name(self, key: str) -> str | None:
         if self._is_mxfp4:
             return None if key.endswith(mxfp4.SCALES) else key.removesuffix(mxfp4.BLOCKS)
+        if self._is_fp8 and fp8.is_scale(key, self._stored_paths):
+            return None
         name = plain_name(key) if self._scheme else key
         return self._text_name(name) if name else None
 

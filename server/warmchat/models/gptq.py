@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models import mxfp4
+from warmchat.models import fp8, mxfp4
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.families import optional_spec
 from warmchat.models.memory import free_host_memory
@@ -31,7 +31,7 @@ def needs_gptq_extra(checkpoint: Checkpoint) -> bool:
     """Whether only the extra can read the weights. Raises if it is not installed, or if nothing can read them."""
     if not (settings := getattr(checkpoint.config, "quantization_config", None)):
         return False
-    if mxfp4.is_used_by(checkpoint.config):
+    if mxfp4.is_used_by(checkpoint.config) or fp8.is_used_by(checkpoint.config):
         return False
     try:
         read_scheme(settings)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from warmchat.errors import StartupError
+from warmchat.models import fp8
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.families import optional_spec
 from warmchat.models.feed_forward import LAYER_INPUT_TABLE
@@ -15,6 +16,7 @@ from warmchat.models.memory import format_size, free_memory
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
 FUSED_PRECISIONS = (AS_STORED, "int8", "int4")
+FLOAT_FILES = ("F32", "F16", "BF16", fp8.LABEL)  # values of `Checkpoint.quantisation` whose weights are read as floats
 BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03}  # the last has scales too
 PACKING_BYTES = 6  # for each value of the tensor that is being packed: as it is stored, and in float32
 HEADROOM = 1.1  # for activations and the smallest useful KV cache
@@ -26,6 +28,7 @@ class LoadPlan:
     checkpoint: Checkpoint
     precision: str
     alternatives: Sequence[str] = ()  # other precisions that could run it on this device, the best first
+    has_fused_layers: bool = False  # on CUDA: the weights go there one by one, and quantised ones stay so
 
     @property
     def is_fused(self) -> bool:
@@ -92,7 +95,13 @@ def check_fit(plans: Sequence[LoadPlan], device: str) -> None:
 
 
 def _needed(plans: Sequence[LoadPlan], precision: str | None = None) -> float:
-    return HEADROOM * sum(weight_bytes(plan.checkpoint, precision or plan.precision) for plan in plans)
+    return HEADROOM * sum(_plan_bytes(plan, precision or plan.precision) for plan in plans)
+
+
+def _plan_bytes(plan: LoadPlan, precision: str) -> int:
+    if plan.has_fused_layers and plan.checkpoint.quantisation not in (None, *FLOAT_FILES):
+        return plan.checkpoint.gpu_bytes
+    return weight_bytes(plan.checkpoint, precision)
 
 
 def _names(plans: Sequence[LoadPlan]) -> str:
@@ -129,7 +138,7 @@ def _check_conversion(plan: LoadPlan, device: str) -> None:
     """Weights go to a GPU straight from their mapped files, unless they must first be converted on the host."""
     checkpoint, stored = plan.checkpoint, plan.checkpoint.config.dtype
     is_ready = not checkpoint.quantisation and stored in (None, getattr(torch, plan.precision))
-    if is_ready or can_stay_quantised(checkpoint):
+    if is_ready or plan.has_fused_layers or can_stay_quantised(checkpoint):
         return
     if (needed := weight_bytes(checkpoint, plan.precision)) > (free := free_memory("cpu")):
         raise StartupError(

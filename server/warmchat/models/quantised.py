@@ -37,21 +37,30 @@ class QuantisedMatrix:
     def rows(self, index: slice | NDArray[np.int64]) -> "QuantisedMatrix":
         return replace(self, **{name: array[index] for name in ARRAYS if (array := getattr(self, name)) is not None})
 
-    def dequantise(self) -> torch.Tensor:
+    def dequantise(self, device: torch.device | None = None) -> torch.Tensor:
         """The weights in float32, as transformers would hold them: not rotated, and with the inputs in order."""
         codes = np.array(self.format.levels, np.uint8)[self.codes] if self.format.levels else self.codes
-        weights = torch.tensor(codes, dtype=torch.float32)
+        weights = torch.tensor(codes, device=device).float()
+        scales, offsets = self.group_factors(device)
         groups = weights.view(len(weights), -1, self.format.group)
-        groups.sub_(self.format.zero).mul_(self._for_each_group(self.scales, self.scale_steps))
+        groups.sub_(self.format.zero).mul_(scales[..., None])
         if self.offsets is not None:
-            groups.sub_(self._for_each_group(self.offsets, self.offset_steps))
+            groups.sub_(offsets[..., None])
         if self.format.rotated:
             weights = rotate(weights)
         return weights if self.input_order is None else weights[:, np.argsort(self.input_order)]
 
-    def _for_each_group(self, factors: NDArray[np.float16], steps: NDArray[np.int8] | None) -> torch.Tensor:
-        repeated = factors.astype(np.float32).repeat(self.format.groups, axis=1)
-        return torch.from_numpy(repeated if steps is None else repeated * steps)[..., None]
+    def group_factors(self, device: torch.device | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each group's whole scale and offset, as float32 `[output, group]`."""
+
+        def for_each_group(factors: NDArray[np.float16], steps: NDArray[np.int8] | None) -> torch.Tensor:
+            repeated = torch.tensor(factors, device=device).float().repeat_interleave(self.format.groups, dim=1)
+            return repeated if steps is None else repeated * torch.tensor(steps, device=device)
+
+        scales = for_each_group(self.scales, self.scale_steps)
+        if self.offsets is None:
+            return scales, torch.zeros_like(scales)
+        return scales, for_each_group(self.offsets, self.offset_steps)
 
 
 def joined(matrices: Sequence[QuantisedMatrix | torch.Tensor]) -> QuantisedMatrix | None:
@@ -69,4 +78,4 @@ def rotate(rows: torch.Tensor) -> torch.Tensor:
     hadamard = torch.ones(1, 1)
     while len(hadamard) < ROTATION:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
-    return torch.matmul(rows.reshape(-1, ROTATION), hadamard / ROTATION**0.5).reshape(rows.shape)
+    return torch.matmul(rows.reshape(-1, ROTATION), hadamard.to(rows.device) / ROTATION**0.5).reshape(rows.shape)

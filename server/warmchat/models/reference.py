@@ -15,7 +15,7 @@ ReadRows = Callable[[str, slice], torch.Tensor]
 TABLE_ROWS = 4096  # of an embedding table, read at a time
 
 
-def model_without_weights(config: Any) -> Any:
+def model_without_weights(config: Any, device: torch.device | None = None) -> Any:
     """Its parameters are on the meta device. Buffers that follow from the config, such as RoPE's, are real."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
@@ -26,12 +26,16 @@ def model_without_weights(config: Any) -> Any:
             for name, buffer in buffers.items():
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
             model._init_weights(module)
+            for name in buffers:
+                setattr(module, name, getattr(module, name).to(device))
     return model.eval()
 
 
-def streamed_model(config: Any, read_tensor: ReadTensor, read_rows: ReadRows | None = None) -> Any:
-    """Only one module's weights are in memory at a time, so a large model needs little."""
-    model = model_without_weights(config)
+def streamed_model(
+    config: Any, read_tensor: ReadTensor, read_rows: ReadRows | None = None, device: torch.device | None = None
+) -> Any:
+    """Only one module's weights are in memory at a time. `read_tensor` must put them on `device`."""
+    model = model_without_weights(config, device)
     stored = set(model.state_dict())
     for name, buffer in model.named_buffers():
         if name in stored:
@@ -52,16 +56,15 @@ def reference_logits(
     tokens: Sequence[int],
     positions: Sequence[int],
     read_rows: ReadRows | None = None,
+    device: torch.device | None = None,
 ) -> NDArray[np.float32]:
     """A row for each token."""
-    model = streamed_model(config, read_tensor, read_rows)
-    inputs = torch.tensor([tokens])
+    model = streamed_model(config, read_tensor, read_rows, device)
+    inputs, places = torch.tensor([[tokens], [positions]], device=device)
     with torch.no_grad():
         # Without a mask, transformers would take a gap in the positions for the start of another sequence.
-        output = model(
-            inputs, attention_mask=torch.ones_like(inputs), position_ids=torch.tensor([positions]), use_cache=False
-        )
-    logits: NDArray[np.float32] = output.logits[0].numpy()
+        output = model(inputs, attention_mask=torch.ones_like(inputs), position_ids=places, use_cache=False)
+    logits: NDArray[np.float32] = output.logits[0].cpu().numpy()
     return logits
 
 
@@ -72,11 +75,11 @@ def _load_rows_for_each_call(table: torch.nn.Embedding, name: str, read_rows: Re
 
     def load(_: object, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         tokens, places = inputs[0].unique(return_inverse=True)
-        rows = []
+        tokens, rows = tokens.cpu(), []
         for first in (tokens - tokens % TABLE_ROWS).unique().tolist():
             wanted = tokens[(tokens >= first) & (tokens < first + TABLE_ROWS)]
             rows.append(read_rows(name, slice(first, min(first + TABLE_ROWS, len(empty))))[wanted - first])
-        table.weight = torch.nn.Parameter(torch.cat(rows), requires_grad=False)
+        table.weight = torch.nn.Parameter(torch.cat(rows).to(places.device), requires_grad=False)
         return torch.as_tensor(places)
 
     table.register_forward_pre_hook(load)

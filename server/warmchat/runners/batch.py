@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from warmchat.cache.interface import StatePlan
 from warmchat.runners.interface import Segment
 
 NO_SLOT = -1  # the token's keys and values are not written
+NO_STATE = -1  # a segment starts from zeros, or a token's state is not saved
 
 
 @dataclass(slots=True)
@@ -28,6 +30,19 @@ class FlatBatch:
     page_tables: list[int] = field(default_factory=list)
     logits_indices: list[int] = field(default_factory=list)  # indexes of the tokens whose logits are wanted
     embeddings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
+
+    # Slots of recurrent state, once `add_states` has been called.
+    state_sources: list[int] = field(default_factory=list)  # for each segment
+    state_targets: list[int] = field(default_factory=list)  # for each token
+
+    def add_states(self, slots: int) -> None:
+        """`slots` is the size of the pool, as the kernels check no bounds."""
+        for segment in self.segments:
+            plan = StatePlan(0, {}) if segment.read_only and not segment.start else segment.states
+            if plan is None or not all(0 <= slot < slots for slot in (plan.source, *plan.targets.values())):
+                raise ValueError(f"recurrent layers need a plan for their {slots} slots of state, got {plan}")
+            self.state_sources.append(plan.source if segment.start else NO_STATE)
+            self.state_targets += [plan.targets.get(at + 1, NO_STATE) for at in range(segment.start, segment.end)]
 
 
 def flatten(batch: Sequence[Segment], page_size: int | None = None) -> FlatBatch:

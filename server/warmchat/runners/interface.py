@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import Cache, StatePlan
-from warmchat.sampling.params import Choice, SampleRequest
-from warmchat.sampling.sampler import choose
+from warmchat.sampling.params import Choice
+from warmchat.sampling.sampler import SampleRequest
 
 FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # "layers" and "graphs" need "attention"
 
@@ -24,7 +24,7 @@ class OutOfMemory(Exception):
     """The step did not fit in the device's memory. A smaller one may."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # one is made for every token that is decoded, and a frozen one takes three times as long
 class Segment:
     """Extend one sequence by `tokens`, the first of which has position `start`."""
 
@@ -70,7 +70,7 @@ class HostSamples:
     draws: Sequence[SampleRequest]
 
     def collect(self) -> list[LazySample]:
-        return [partial(choose, row, *draw) for row, draw in zip(self.output.collect(), self.draws, strict=False)]
+        return [partial(draw.choose, row) for row, draw in zip(self.output.collect(), self.draws, strict=False)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,10 +117,6 @@ class Accelerated(Runner, ABC):
     @abstractmethod
     def warm_up(self) -> None:
         """Compile, capture and allocate now whatever would otherwise slow the first steps on the open cache."""
-
-    @abstractmethod
-    def check_positions(self) -> None:
-        """Raise `Unsuitable` unless the kernels that are switched on get the model's windows and RoPE tables right."""
 
     @abstractmethod
     def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:

@@ -3,8 +3,9 @@
 import gc
 import logging
 import os
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,22 @@ import psutil
 import torch
 
 from warmchat.errors import StartupError, Unsuitable, first_line
+from warmchat.models import fp8
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.gptq import needs_gptq_extra
-from warmchat.models.memory_check import AS_STORED, FUSED_PRECISIONS, LoadPlan, check_fit, comfortable_precision
+from warmchat.models.memory_check import (
+    AS_STORED,
+    FLOAT_FILES,
+    FUSED_PRECISIONS,
+    LoadPlan,
+    check_fit,
+    comfortable_precision,
+)
 from warmchat.models.progress import Progress
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cpu.support import fused_obstacle
+from warmchat.runners.cuda.checks import warn_of_failure
+from warmchat.runners.cuda.support import has_kernels, layers_obstacle
 from warmchat.runners.hf.loading import load_torch_runner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
@@ -26,7 +37,6 @@ log = logging.getLogger(__name__)
 
 MAX_THREADS = 16  # decoding is bound by memory bandwidth long before this
 FLOAT_FALLBACK = "Running in float32, as the fused runner cannot be used: %s"
-FLOAT_FILES = ("F32", "F16", "BF16")  # GGUF types that are not quantised
 
 
 def default_threads() -> int:
@@ -49,6 +59,11 @@ def resolve_device(device: str) -> str:
         raise StartupError(
             f"--device {device}: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices"
         )
+    if device.startswith("cuda"):
+        try:
+            torch.cuda.init()  # devices are counted even if their driver is too old for this torch
+        except RuntimeError as error:
+            raise StartupError(f"--device {device}: {first_line(error)}") from None
     return device
 
 
@@ -75,7 +90,7 @@ def _float_plan(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan
 
 def _fused_precisions(checkpoint: Checkpoint) -> list[str]:
     """The most accurate first. Weights that are already quantised are never quantised again."""
-    if checkpoint.quantisation is None:
+    if checkpoint.quantisation in (None, fp8.LABEL):
         return ["int8", "int4"]
     return [AS_STORED, "int8", "int4"] if checkpoint.quantisation in FLOAT_FILES else [AS_STORED]
 
@@ -94,7 +109,7 @@ def _explain_choice(plan: LoadPlan, asked: str) -> None:
         log.warning("Running %s at %s, as %s would leave too little memory free", name, plan.label, best.label)
 
 
-def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
+def plan_load(checkpoint: Checkpoint, device: str, precision: str, without: Collection[str]) -> LoadPlan:
     """The precision that a model will be tried in first. It needs only the config, so it can precede a download."""
     if precision in FUSED_PRECISIONS and device != "cpu":
         raise StartupError(
@@ -102,6 +117,8 @@ def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
         )
     obstacle = _needs_transformers(checkpoint)  # on any device, this refuses an unsupported quantisation
     plan = _float_plan(checkpoint, device, precision)
+    if has_kernels(device):
+        return replace(plan, has_fused_layers=not (obstacle or layers_obstacle(checkpoint, without)))
     if device != "cpu":
         return plan
     if obstacle := obstacle or fused_obstacle(checkpoint.config):
@@ -113,10 +130,10 @@ def plan_load(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
     return LoadPlan(checkpoint, precision, alternatives=[*_fused_precisions(checkpoint), *plan.alternatives])
 
 
-def check_memory(checkpoints: Sequence[Checkpoint], device: str, precision: str) -> None:
+def check_memory(checkpoints: Sequence[Checkpoint], device: str, precision: str, without: Collection[str] = ()) -> None:
     """Raise unless a model, and its draft model if that follows it, fit in memory together."""
     device = resolve_device(device)
-    check_fit([plan_load(checkpoint, device, precision) for checkpoint in checkpoints], device)
+    check_fit([plan_load(checkpoint, device, precision, without) for checkpoint in checkpoints], device)
 
 
 def choose_runner(
@@ -134,7 +151,7 @@ def choose_runner(
     device, threads = resolve_device(device), threads or default_threads()
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a new plan for every sequence length
-    plan = plan_load(checkpoint, device, precision)
+    plan = plan_load(checkpoint, device, precision, without)
     if must_fit:
         check_fit([plan], device)
     if plan.is_fused:
@@ -156,10 +173,42 @@ def choose_runner(
             check_fit([plan], device)
     elif device == "cpu" and precision == "auto" and not _needs_transformers(checkpoint):
         log.warning(FLOAT_FALLBACK, fused_obstacle(checkpoint.config))
+    elif plan.has_fused_layers:
+        if runner := _try_fused_layers(plan, device, without, progress):
+            return runner
+        gc.collect()
+        torch.cuda.empty_cache()
+        if must_fit:
+            check_fit([replace(plan, has_fused_layers=False)], device)
+    elif has_kernels(device):
+        reason = _needs_transformers(checkpoint) or layers_obstacle(checkpoint, without)
+        log.info("Running the model's own layers: %s", reason)
+    elif device.startswith("cuda"):
+        log.warning("Running the reference path, as Triton is not installed")
+    with startup_errors(checkpoint.name, device):
+        return load_torch_runner(checkpoint, device, plan.precision, without, progress)
+
+
+def _try_fused_layers(plan: LoadPlan, device: str, without: Collection[str], progress: Progress) -> Runner | None:
+    try:
+        with startup_errors(plan.checkpoint.name, device):
+            from warmchat.runners.cuda.loading import load_fused_cuda_runner
+
+            return load_fused_cuda_runner(plan.checkpoint, device, plan.precision, without, progress)
+    except StartupError:
+        raise
+    except Exception as error:  # a driver, compiler or kernel can fail in any way
+        warn_of_failure("layers", error)
+        return None
+
+
+@contextmanager
+def startup_errors(name: str, device: str) -> Iterator[None]:
+    """Report a device that runs out of memory, or fails, while the model `name` is being made ready."""
     try:
         with device_errors(device):
-            return load_torch_runner(checkpoint, device, plan.precision, without, progress)
+            yield
     except OutOfMemory as error:
-        raise StartupError(f"{checkpoint.name} does not fit in the memory of {device}: {error}") from None
+        raise StartupError(f"{name} does not fit in the memory of {device}: {error}") from None
     except DeviceLost as error:
         raise StartupError(f"{device} failed, and --without may leave off the part at fault: {error}") from None

@@ -25,6 +25,3 @@ class Choice:
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()  # likeliest first
     logits: LogitsRow | None = field(default=None, compare=False)
-
-
-SampleRequest = tuple[SamplingParams, int]  # the parameters, and the token's position in the reply

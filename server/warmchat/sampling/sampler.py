@@ -1,7 +1,11 @@
 """Chooses a token from a row of logits, which it never changes."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
+from warmchat.sampling.edits import LogitEdits
 from warmchat.sampling.gumbel import gumbel_argmax
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 
@@ -70,3 +74,14 @@ def choose(logits: LogitsRow, sampling: SamplingParams, position: int, processed
         floor = max(LOWEST, logit_floor(drawn, top, sampling))
         token = gumbel_argmax(drawn, token, floor, float(sampling.temperature), sampling.seed, position)
     return scored(logits, token, sampling)
+
+
+class SampleRequest(NamedTuple):
+    """How the token is to be chosen from one row of logits."""
+
+    sampling: SamplingParams
+    position: int  # in the reply
+    edits: Callable[[], LogitEdits] | None = None  # put off, as a grammar's mask takes time. It may raise `NoChoice`.
+
+    def choose(self, logits: LogitsRow) -> Choice:
+        return choose(logits, self.sampling, self.position, self.edits().apply(logits) if self.edits else None)

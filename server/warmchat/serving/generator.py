@@ -36,7 +36,9 @@ class Generator:
         self.model, self.metrics = model, metrics
         self.inputs = InputProcessor(model)
         self._batcher = UpdateBatcher(asyncio.get_running_loop())
-        self.engine = Engine(model.runner, model.cache, self._batcher.after_step, model.proposers(), model.token_cost)
+        self.engine = Engine(
+            model.runner, model.cache, self._batcher.after_step, model.proposers(), model.token_cost, model.max_running
+        )
         self.engine.start()
 
     @property

@@ -9,13 +9,15 @@ from warmchat.cache.hybrid import wanted_state_memory
 from warmchat.cache.interface import Cache, PageMemory
 from warmchat.errors import StartupError, first_line
 from warmchat.models.memory import free_host_memory, free_memory
-from warmchat.runners.interface import Runner, fast_parts
+from warmchat.runners.hf.pool import TensorPages
+from warmchat.runners.interface import Accelerated, Runner, fast_parts
 from warmchat.settings import Settings
 
 log = logging.getLogger(__name__)
 
 MIN_CONTEXT = 8
 CPU_KV_MEMORY = 2 << 30
+HOST_CACHE = 32 << 30
 DISK_CACHE = 8 << 30
 
 
@@ -26,6 +28,9 @@ def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> 
     states = wanted_state_memory(runners[0].state_bytes)
     needed = (context + 64) * token_bytes + states
     if memory is None:
+        for runner in runners:
+            if isinstance(runner, Accelerated):
+                runner.warm_up()  # again, as loading another model has given the first one's working memory back
         free, wanted_on_cpu = free_memory(device), max(CPU_KV_MEMORY, needed)
         # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.
         share = 0.9 if fast_parts(runners[0]).get("attention") else 0.75
@@ -54,14 +59,14 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
         return
     host = settings.host_cache
     if host is None:
-        host = 0 if runner.device == "cpu" else free_host_memory() // 4
+        host = 0 if runner.device == "cpu" else min(HOST_CACHE, free_host_memory() // 4)
     identity = f"{fingerprint} {runner.name} {runner.precision}"
     files, disk = _open_files(settings, identity, memory)
     if checkpoints := cache.checkpoints:
         host, disk, states = host // 2, disk // 2, checkpoints.memory
         state_files = _open_files(settings, identity, states)[0] if files else None
-        checkpoints.add_tiers(host // _host_bytes(states, runner), state_files, disk // states.page_bytes)
-    cache.add_tiers(host // _host_bytes(memory, runner), files, disk // memory.page_bytes, context)
+        checkpoints.add_tiers(_host_pages(states, host), state_files, disk // states.page_bytes)
+    cache.add_tiers(_host_pages(memory, host), files, disk // memory.page_bytes, context)
 
 
 def _open_files(settings: Settings, identity: str, memory: PageMemory) -> tuple[PageFiles | None, int]:
@@ -78,6 +83,8 @@ def _open_files(settings: Settings, identity: str, memory: PageMemory) -> tuple[
         return None, 0
 
 
-def _host_bytes(memory: PageMemory, runner: Runner) -> int:
-    """torch rounds each pinned allocation up to a power of two."""
-    return memory.page_bytes if runner.device == "cpu" else 1 << (memory.page_bytes - 1).bit_length()
+def _host_pages(memory: PageMemory, size: int) -> int:
+    """Set aside `size` bytes for the host tier, and return how many pages that holds."""
+    if isinstance(memory, TensorPages):
+        memory.pin_host_memory(size // memory.page_bytes)
+    return size // memory.page_bytes

@@ -25,14 +25,14 @@ from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
-from warmchat.runners.interface import Runner
-from warmchat.runners.selection import check_memory, choose_runner, resolve_device
+from warmchat.runners.interface import Accelerated, Runner
+from warmchat.runners.selection import check_memory, choose_runner, resolve_device, startup_errors
 from warmchat.serving.generation_config import end_token_ids, read_generation_config, sampling_defaults
 from warmchat.serving.job import build_job
 from warmchat.serving.kv_memory import add_tiers, open_caches
 from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
-from warmchat.serving.profiling import profile_steps
+from warmchat.serving.profiling import profile_steps, size_batches
 from warmchat.settings import Settings
 
 DEFAULT_CONTEXT = 4096  # for a model whose config states none
@@ -56,7 +56,7 @@ def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
 
 
 def _load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress) -> Runner:
-    return choose_runner(
+    runner = choose_runner(
         checkpoint,
         device=settings.device,
         precision=settings.precision,
@@ -66,11 +66,17 @@ def _load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress)
         without=settings.without,
         must_fit=not settings.no_memory_check,
     )
+    if tokens := settings.step_tokens:
+        if tokens > runner.step_tokens and not isinstance(runner, Accelerated):
+            problem = f"the {runner.name} runner takes at most {runner.step_tokens} on {runner.device}"
+            raise StartupError(f"--step-tokens {tokens}: {problem}")
+        runner.step_tokens = tokens
+    return runner
 
 
 def _check_fit(checkpoints: list[Checkpoint], settings: Settings) -> None:
     if not settings.no_memory_check:
-        check_memory(checkpoints, settings.device, settings.precision)
+        check_memory(checkpoints, settings.device, settings.precision, settings.without)
 
 
 def _check_gguf_fits(name: str, size: int, settings: Settings) -> None:
@@ -123,8 +129,8 @@ def _context_length(checkpoint: Checkpoint, requested: int | None) -> int:
     return context
 
 
-def _banner_notes(checkpoint: Checkpoint, revision: str | None) -> dict[str, str]:
-    notes = {"revision": revision} if revision else {}
+def _banner_notes(checkpoint: Checkpoint, settings: Settings) -> dict[str, str]:
+    notes = {"revision": settings.revision} if settings.revision else {}
     if separate := checkpoint.separate_adapter:
         notes["adapter"] = f"{checkpoint.name}, merged into {separate.base_name}"
     elif checkpoint.adapter_folder:
@@ -174,6 +180,19 @@ def assemble(
     )
 
 
+def _profiled(model: LoadedModel, settings: Settings, draft_context: int | None) -> LoadedModel:
+    runner, draft = model.runner, model.draft
+    costs = profile_steps(runner, model.cache)
+    if draft:
+        if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
+            raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
+        step_cost = profile_steps(draft.runner, draft.cache).step / costs.step
+        draft = replace(draft, context=min(draft.context, draft_context or draft.context), step_cost=step_cost)
+    sizes = size_batches(runner, model.cache, model.context, costs.step)
+    runner.shared_step_tokens = min(settings.prefill_chunk or sizes.prefill_chunk, runner.step_tokens)
+    return replace(model, token_cost=costs.token, draft=draft, max_running=settings.max_running or sizes.max_running)
+
+
 def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     if settings.log_format == "json":
         gather_library_logs()
@@ -196,28 +215,18 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
     progress("Warming up", 0, 0)
     release_freed_memory()  # before the caches are sized from what is free
     multimodal = MultimodalInputs(image_encoder, soft_prompts)
-    model = assemble(
-        settings,
-        tokenizer,
-        template,
-        runner,
-        context,
-        checkpoint.fingerprint,
-        generation_config,
-        draft_runner,
-        multimodal,
-    )
-    _check_first_turn(model, settings.default_options)
-    costs, draft = profile_steps(runner, model.cache), model.draft
-    if draft and draft_checkpoint:
-        if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
-            raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
-        step_cost = profile_steps(draft.runner, draft.cache).step / costs.step
-        draft = replace(draft, context=min(draft.context, draft_checkpoint.context or context), step_cost=step_cost)
-    return replace(
-        model,
-        token_cost=costs.token,
-        draft=draft,
-        legacy_fingerprint=checkpoint.legacy_fingerprint,
-        notes=_banner_notes(checkpoint, settings.revision),
-    )
+    with startup_errors(checkpoint.name, runner.device):
+        model = assemble(
+            settings,
+            tokenizer,
+            template,
+            runner,
+            context,
+            checkpoint.fingerprint,
+            generation_config,
+            draft_runner,
+            multimodal,
+        )
+        _check_first_turn(model, settings.default_options)
+        model = _profiled(model, settings, draft_checkpoint.context if draft_checkpoint else None)
+    return replace(model, legacy_fingerprint=checkpoint.legacy_fingerprint, notes=_banner_notes(checkpoint, settings))

@@ -7,6 +7,7 @@ from typing import Any
 from warmchat.cache.interface import Cache
 from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.engine.costs import TokenCost
+from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.forced import Forced
 from warmchat.engine.speculative.lookup import Lookup
@@ -44,6 +45,7 @@ class LoadedModel:
     response_parser: Callable[..., Any] | None = None
     draft: LoadedDraft | None = None
     token_cost: TokenCost = field(default_factory=TokenCost)
+    max_running: int = DEFAULT_MAX_RUNNING
     legacy_fingerprint: str | None = None  # as older servers wrote it in a running turn's record
     notes: dict[str, str] = field(default_factory=dict)  # further lines for the start-up banner
 

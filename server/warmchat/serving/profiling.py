@@ -1,11 +1,13 @@
-"""Warms a runner up, and measures what a step and each extra token in it cost, which limits speculation."""
+"""Warms a runner up, and measures what a step and each extra token in it cost, which limits speculation and batches."""
 
 import time
-from dataclasses import dataclass
+import timeit
+from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import NO_SALT, NO_SESSION, Cache, CacheKey
 from warmchat.engine.costs import EARLY_TOKENS, TokenCost
-from warmchat.runners.interface import Accelerated, Runner, Segment
+from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
+from warmchat.runners.interface import Accelerated, Runner, Segment, fast_parts
 from warmchat.runners.probe import probe_tokens
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
@@ -14,6 +16,12 @@ LATE_TOKENS = 12
 TRIES = 4
 MAX_SECONDS = 2.0
 MIN_EARLY_COST, MIN_LATE_COST = 0.03, 0.005  # every token also costs time on the host
+
+# On a GPU. Running replies pause for about this long when a prompt joins their step, or for two steps if that is more.
+PREFILL_PAUSE_SECONDS = 0.025
+FULL_BATCH_SECONDS = 0.05  # for the matrix products of a token for each running reply
+MOST_RUNNING = 512  # the largest graph
+PROFILED_TOKENS, TOKEN_MULTIPLE = 1024, 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +53,29 @@ def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
     early = (best[EARLY_TOKENS] - best[1]) / best[1] / (EARLY_TOKENS - 1)
     late = max(MIN_LATE_COST, (best[max_tokens] - best[EARLY_TOKENS]) / best[1] / (max_tokens - EARLY_TOKENS))
     return StepCosts(best[1], TokenCost(min(late, max(MIN_EARLY_COST, early)), late))
+
+
+@dataclass(frozen=True, slots=True)
+class BatchSizes:
+    prefill_chunk: int  # see `Runner.shared_step_tokens`
+    max_running: int
+
+
+def size_batches(runner: Runner, cache: Cache, context: int, step_seconds: float) -> BatchSizes:
+    """A runner with our attention kernel is sized by the time of a prompt's token. The others have fixed sizes."""
+    if not fast_parts(runner).get("attention"):
+        return BatchSizes(runner.shared_step_tokens, DEFAULT_MAX_RUNNING)
+    assert cache.memory
+    length = min(PROFILED_TOKENS, context, runner.step_tokens)
+    prompt = Segment(probe_tokens(runner.vocabulary, length), 0, [0] * -(-length // cache.memory.page_size))
+    batch = [replace(prompt, read_only=True)] * (min(PROFILED_TOKENS, runner.step_tokens) // length)
+    seconds = min(timeit.repeat(lambda: runner.submit(batch).collect(), number=1, repeat=TRIES))
+    return batch_sizes(step_seconds, seconds / (length * len(batch)))
+
+
+def batch_sizes(step_seconds: float, token_seconds: float) -> BatchSizes:
+    def tokens_in(seconds: float) -> int:
+        return max(1, int(seconds / token_seconds) // TOKEN_MULTIPLE) * TOKEN_MULTIPLE
+
+    prefill_chunk = tokens_in(max(PREFILL_PAUSE_SECONDS, 2 * step_seconds))
+    return BatchSizes(prefill_chunk, min(MOST_RUNNING, tokens_in(FULL_BATCH_SECONDS)))

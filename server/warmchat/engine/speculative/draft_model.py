@@ -138,7 +138,7 @@ class DraftModel:
             reply = sequence.reply + [each.token for each in draft.tokens]
             padded = np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf)
             with suppress(NoChoice):  # as after a draft token that ends the reply
-                processed = request.logits_processor.apply(padded, reply)[: len(logits)]
+                processed = request.logits_processor.edits(reply).apply(padded)[: len(logits)]
                 if np.isfinite(processed.max()):
                     logits = processed
         sampling = replace(request.sampling, logprobs=None, logits=False)

@@ -18,7 +18,7 @@ from warmchat.models.gguf import other_architectures
 from warmchat.models.gguf.architectures import ARCHITECTURES
 from warmchat.models.gguf.file import GgufFile, open_gguf
 from warmchat.models.gguf.rope import ROPE_TENSORS
-from warmchat.models.gguf.tensor_types import loaded_size, quantisation_label, widened_types
+from warmchat.models.gguf.tensor_types import gpu_size, loaded_size, quantisation_label, widened_types
 from warmchat.models.gguf.token_table import read_token_table
 from warmchat.models.gguf.tokenizer import build_tokenizer
 from warmchat.models.gguf.weights import NativeWeights, Weights
@@ -81,6 +81,10 @@ class GgufCheckpoint(Checkpoint):
         """A tensor that is widened to 8 bits counts at that size."""
         return sum(map(loaded_size, self.file.tensors.values()))
 
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(map(gpu_size, self.file.tensors.values()))
+
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
         return self._weights.stored(self._stored_name(name))
 
@@ -136,7 +140,7 @@ def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None) ->
         widened = widened_types(checkpoint.file)
     if widened and checkpoint.file.architecture in ARCHITECTURES:
         log.warning(
-            "The CPU kernels have no %s, so those tensors of %s are widened to 8 bits, and its weights take %s",
+            "The kernels have no %s, so those tensors of %s are widened to 8 bits, and its weights take %s",
             " or ".join(widened),
             name,
             format_size(checkpoint.stored_bytes),

@@ -40,6 +40,14 @@ def loaded_size(entry: TensorEntry) -> int:
     return int(math.prod(entry.shape) * INT8.bits_per_weight / 8) if is_widened(entry.type) else entry.size
 
 
+def gpu_size(entry: TensorEntry) -> int:
+    """Codes take 4 bits or 8 there, and each group of them 32 more."""
+    if entry.type in FLOAT_TYPES:
+        return 2 * math.prod(entry.shape)
+    weight_format = NATIVE_TYPES[GGMLQuantizationType.Q8_0 if is_widened(entry.type) else entry.type].format
+    return int(math.prod(entry.shape) * ((4 if weight_format.bits == 4 else 8) + 32 / weight_format.group) / 8)
+
+
 def quantisation_label(file: GgufFile) -> str:
     """The name of the mix that the file declares, such as Q4_K_M, or else of the type that takes the most bytes."""
     declared = file.metadata.get("general.file_type")

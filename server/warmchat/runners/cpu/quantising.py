@@ -1,12 +1,12 @@
 """Decides what format each of a model's matrices has on the fused runner."""
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 
@@ -18,22 +18,10 @@ from warmchat.models.progress import Progress
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.models.reference import ReadTensor
 from warmchat.models.spec import ModelSpec
+from warmchat.models.weight_source import WeightSource
 from warmchat.runners.cpu.panels import Matrix
 
 Readers = tuple[Callable[[str], Matrix], ReadTensor]
-
-
-class WeightSource(Protocol):
-    """A `Checkpoint` or a `Miniature`."""
-
-    @property
-    def tensor_files(self) -> Mapping[str, object]: ...
-
-    def tensor(self, name: str) -> torch.Tensor: ...
-
-    def table_rows(self, name: str, rows: slice) -> torch.Tensor: ...
-
-    def stored(self, name: str) -> Matrix: ...
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from warmchat.runners.cpu.packed_weights import PackedModel
 from warmchat.runners.cpu.pages import FusedPages, kv_starts
 from warmchat.runners.cpu.program import rope_frequencies
 from warmchat.runners.cpu.recurrent_program import slot_floats
-from warmchat.runners.cpu.states import FusedStates, state_slots
+from warmchat.runners.cpu.states import FusedStates
 from warmchat.runners.interface import HostOutput, Segment, StepOutput
 
 TOUCHED_BYTES = 128 << 20  # of the pool, at the start
@@ -87,7 +87,8 @@ class FusedRunner:
 
     def _kernel_batch(self, flat: FlatBatch) -> Batch:
         attention = plan_attention(flat)
-        sources, targets = state_slots(flat.segments, len(self._model.states)) if self.state_bytes else ([], [])
+        if self.state_bytes:
+            flat.add_states(len(self._model.states))
         return Batch(
             hidden=self._embed(flat).reshape(-1),
             layer_inputs=self._layer_inputs(flat),
@@ -95,8 +96,8 @@ class FusedRunner:
             rope_variants=np.array(flat.rope_variants, np.int64),
             slots=np.array(flat.slots, np.int64),
             segment_starts=np.array([*flat.token_starts, len(flat.tokens)], np.int64),
-            state_sources=np.array(sources, np.int64),
-            state_targets=np.array(targets, np.int64),
+            state_sources=np.array(flat.state_sources, np.int64),
+            state_targets=np.array(flat.state_targets, np.int64),
             partial_starts=np.array(attention.partial_starts, np.int64),
             items=np.array(attention.items, np.int64),
             pages=np.array(flat.page_tables, np.int64) * self._model.pool.shape[1],

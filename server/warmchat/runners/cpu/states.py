@@ -1,13 +1,10 @@
 """The fused runner's pool of recurrent states."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from warmchat.cache.interface import Bytes
-from warmchat.runners.cpu.kernels.layout import NO_STATE, Floats
+from warmchat.runners.cpu.kernels.layout import Floats
 from warmchat.runners.cpu.kernels.target import PAGE
-from warmchat.runners.interface import Segment
 
 
 class FusedStates:
@@ -27,15 +24,3 @@ class FusedStates:
 
     def load(self, page: int, data: Bytes) -> None:
         self._pool[page] = data.view(np.float32)
-
-
-def state_slots(batch: Sequence[Segment], slots: int) -> tuple[list[int], list[int]]:
-    """`Batch.state_sources` and `Batch.state_targets`."""
-    sources, targets = [], []
-    for segment in batch:
-        plan = segment.states
-        if plan is None or not all(0 <= slot < slots for slot in (plan.source, *plan.targets.values())):
-            raise ValueError(f"a model with recurrent layers needs a plan for its {slots} slots of state, got {plan}")
-        sources.append(plan.source if segment.start else NO_STATE)
-        targets += [plan.targets.get(position + 1, NO_STATE) for position in range(segment.start, segment.end)]
-    return sources, targets

@@ -1,10 +1,33 @@
 """Records a step's launches once, so that running it again is one launch."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 Work = Callable[[], object]
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """The collector might destroy an old graph, and that would spoil a capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class Graphs:
@@ -18,16 +41,18 @@ class Graphs:
         """`work` may be run here, and must read and write only tensors that stay where they are."""
         if not (stream := self._stream):
             return work
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        stream.wait_stream(caller)
         with torch.cuda.stream(stream):
             work()  # compiles the kernels
-            # A capture that fails can leave CUDA unusable, so first find out whether the model waits for the device.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+            with _no_waiting():  # a capture that fails can leave CUDA unusable, so find out first whether it would
                 work()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
-                work()
+            stream.synchronize()
+            # `torch.cuda.graph` would empty the allocator's cache, and with it the memory that a rehearsal has taken.
+            with no_garbage_collection():
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
         return graph.replay

@@ -8,13 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.runners.batch import NO_SLOT, FlatBatch
+from warmchat.runners.cuda.gpu import Gpu
+from warmchat.runners.cuda.ops.sizes import width
+from warmchat.runners.cuda.tiles import NARROW, TALL, WIDE, tallest_item
+from warmchat.runners.hf.pool import KVLayout
 from warmchat.runners.interface import Segment
 
-ITEM_FIELDS, TOKEN_FIELDS = 6, 3  # see `kernels/attention.py`
-NARROW, WIDE, TALL = 16, 64, 128  # queries in one item: for decoding, short extends and prompts
-NARROW_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
-WIDE_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256)
-MAX_SPLITS = 32
+ITEM_FIELDS, TOKEN_FIELDS, SEGMENT_FIELDS = 6, 3, 3  # see `kernels/attention.py` and `kernels/recurrent.py`
+NARROW_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+WIDE_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+MAX_SPLITS, MAX_SPLITS_OF_MANY, MANY_TOKENS = 32, 8, 64  # many tokens nearly fill the device as they are
 MIN_KEYS = 128  # in an item, and a multiple of the keys that a kernel takes at a time
 ITEMS_PER_SM = 2
 
@@ -29,6 +32,8 @@ class Fields(NamedTuple, Generic[Array]):
     logits_indices: Array  # tokens whose logits are wanted
     token_items: Array  # which attention items hold each token's results
     items: Array
+    segments: Array  # these two are for recurrent mixers
+    state_targets: Array
     tables: Array  # every sequence's pages, end to end
 
 
@@ -37,10 +42,15 @@ class Bucket:
     """The sizes that a batch is padded to."""
 
     tokens: int
+    segments: int
     logits_indices: int
     height: int  # queries in one attention item: its tokens times the query heads for one KV head
     items: int
     splits: int  # items that one token's keys may be spread over
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.height == NARROW
 
     def fields(self, array: Array) -> Fields[Array]:
         """Views of a NumPy array or a tensor. Each starts on 16 bytes, or Triton would compile variants."""
@@ -55,19 +65,25 @@ class Bucket:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        return *[self.tokens] * 4, self.logits_indices, self.tokens * TOKEN_FIELDS, self.items * ITEM_FIELDS
+        attention = self.tokens * TOKEN_FIELDS, self.items * ITEM_FIELDS
+        return *[self.tokens] * 4, self.logits_indices, *attention, self.segments * SEGMENT_FIELDS, self.tokens
 
 
 class Planner:
-    def __init__(self, group: int, kv_heads: int, sm_count: int, head_bytes: int) -> None:
-        """`group` is the most query heads for one KV head in any layer, and `head_bytes` the largest head."""
+    def __init__(self, group: int, kv_heads: int, sm_count: int, tallest: int) -> None:
+        """`group` is the most query heads for one KV head in any layer, and `tallest` the most queries in an item."""
         self._group = group
-        self._items_to_fill_gpu = -(-ITEMS_PER_SM * sm_count // kv_heads)  # enough to fill the device
-        least = 1 << (group - 1).bit_length()
-        most = TALL if head_bytes <= 256 else WIDE if head_bytes <= 512 else NARROW  # shared memory limits it
-        self._narrow, self._wide, self._tall = (max(least, min(height, most)) for height in (NARROW, WIDE, TALL))
+        self._items_to_fill_gpu = -(-ITEMS_PER_SM * sm_count // kv_heads)
+        heights = (max(width(group), min(height, tallest)) for height in (NARROW, WIDE, TALL))
+        self._narrow, self._wide, self._tall = heights
         self.buckets = [self._padded(tokens, self._narrow) for tokens in NARROW_TOKENS]
-        self.buckets += [self._padded(tokens, self._wide) for tokens in WIDE_TOKENS]
+        self.buckets += [self._padded(tokens, self._wide) for tokens in WIDE_TOKENS if self._wide != self._narrow]
+
+    @classmethod
+    def for_layers(cls, gpu: Gpu, kv_layout: KVLayout) -> "Planner":
+        keys = [keys for keys, _ in kv_layout.layers]
+        tallest = min(tallest_item(gpu, width(each.shape[3]), each.element_size()) for each in keys)
+        return cls(kv_layout.widest_group, min(each.shape[1] for each in keys), gpu.sm_count, tallest)
 
     def bucket_for(self, batch: Sequence[Segment]) -> Bucket | None:
         tokens, longest = sum(len(segment.tokens) for segment in batch), max(len(segment.tokens) for segment in batch)
@@ -82,7 +98,8 @@ class Planner:
         tokens, logits_indices = sum(len(segment.tokens) for segment in batch), sum(segment.logits for segment in batch)
         tiles = self._tiles(batch, self._tall)
         splits = MAX_SPLITS if tiles < self._items_to_fill_gpu else 1
-        return Bucket(tokens, logits_indices, self._tall, tiles + self._items_to_fill_gpu * (splits > 1), splits)
+        items = tiles + self._items_to_fill_gpu * (splits > 1)
+        return Bucket(tokens, len(batch), logits_indices, self._tall, items, splits)
 
     def fill(self, bucket: Bucket, batch: FlatBatch, array: NDArray[np.int32]) -> None:
         """Padding tokens have no slot and no item, so they neither write nor read a page."""
@@ -97,18 +114,22 @@ class Planner:
                     items += (token + first - segment.start, count, first, table, key, key + keys)
                 for place in range(count):
                     token_items += (first_item, len(ranges), place)
+        segments: list[int] = []
+        for segment, token, source in zip(batch.segments, batch.token_starts, batch.state_sources, strict=False):
+            segments += (token, len(segment.tokens), source)
         array[:] = 0
         fields = bucket.fields(array)
         fields.slots[:] = NO_SLOT
         lists = Fields(
             batch.tokens, batch.rope_positions, batch.rope_variants, batch.slots, batch.logits_indices,
-            token_items, items, batch.page_tables,
+            token_items, items, segments, batch.state_targets, batch.page_tables,
         )  # fmt: skip
         for field, values in zip(fields, lists, strict=True):
             field[: len(values)] = values
 
     def _padded(self, tokens: int, height: int) -> Bucket:
-        return Bucket(tokens, tokens, height, tokens + self._items_to_fill_gpu, MAX_SPLITS)
+        splits = MAX_SPLITS if tokens < MANY_TOKENS else MAX_SPLITS_OF_MANY
+        return Bucket(tokens, tokens, tokens, height, tokens + self._items_to_fill_gpu, splits)
 
     def _tiles(self, batch: Sequence[Segment], height: int) -> int:
         return sum(-(-len(segment.tokens) // (height // self._group)) for segment in batch)

@@ -1,86 +1,71 @@
-"""The packed runner, with whichever of its fast parts are switched on."""
+"""What the two CUDA runners share: steps padded to a bucket and replayed as graphs, and sampling on the device."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmchat.cache.interface import Cache
 from warmchat.errors import first_line
-from warmchat.models.families import model_spec
 from warmchat.runners.batch import FlatBatch, flatten
+from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.graphs import Graphs, Work
-from warmchat.runners.cuda.layers import FusedLayers
-from warmchat.runners.cuda.layout import Bucket, Planner
-from warmchat.runners.cuda.ops import KernelAttention
-from warmchat.runners.cuda.sampler import DeviceOutput, DeviceSamples
-from warmchat.runners.hf.packed import PackedRunner
-from warmchat.runners.hf.pool import PAGE
-from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_input, staging
+from warmchat.runners.cuda.layout import Bucket, Fields, Planner
+from warmchat.runners.cuda.sampler import DeviceOutput, DeviceSamples, rehearsal_draws
+from warmchat.runners.hf.pool import PAGE, KVLayout
+from warmchat.runners.hf.torch_model import TorchOutput, device_errors, staging, step_sizes
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Samples, Segment, StepOutput
-from warmchat.runners.probe import check_miniature
 
 log = logging.getLogger(__name__)
 
 TABLE_PAGES = 1 << 20  # in a graph's page tables; a batch with more runs without a graph
-SMS_WITHOUT_CUDA = 2  # under Triton's interpreter
+
+Overrides = Mapping[int, NDArray[np.float32]]  # embeddings, by index, in place of those tokens' own
 
 
-class CudaRunner(PackedRunner, Accelerated):
-    def __init__(self, model: Any, device: str, precision: str) -> None:
-        super().__init__(model, device, precision)
+class CudaRunner(Accelerated):
+    name = "packed"
+
+    def __init__(self, device: str, precision: str, kv_layout: KVLayout, max_positions: int | None) -> None:
+        self.device, self.precision, self._max_positions = device, precision, max_positions
+        self.step_tokens, self.shared_step_tokens = step_sizes(device)
         self.parts = dict.fromkeys(FAST_PARTS, False)
-        self._device = place = self._pool.memory.device
-        self._fused: FusedLayers | None = None
-        keys = [keys for keys, _ in self._pool.layers]
-        kv_heads = min(each.shape[1] for each in keys)
-        is_cuda = place.type == "cuda"
-        sm_count = torch.cuda.get_device_properties(place).multi_processor_count if is_cuda else SMS_WITHOUT_CUDA
-        head_bytes = max(each.shape[3] * each.element_size() for each in keys)
-        self._planner = Planner(self._kv_layout.widest_group, kv_heads, sm_count, head_bytes)
+        self._device = kv_layout.layers[0][0].device
+        self._planner = Planner.for_layers(gpu.describe(self._device), kv_layout)
         # What the graphs read and write.
         length = max(bucket.length(TABLE_PAGES) for bucket in self._planner.buckets)
-        self._input = torch.zeros(length, dtype=torch.int32, device=place)
+        self._input = torch.zeros(length, dtype=torch.int32, device=self._device)
         self._output: Tensor | None = None
         self._forget_graphs()
 
+    @abstractmethod
+    def _forward(self, bucket: Bucket, fields: Fields[Tensor], overrides: Overrides) -> Tensor:
+        """The wanted tokens' logits. Without `overrides`, it must not wait for the device."""
+
     def switch(self, part: str, on: bool) -> None:
-        if part == "layers" and on and not self._fused:
-            self._fused = FusedLayers(self._model, model_spec(self._model.config))
-            torch.cuda.empty_cache()  # the weights that it has joined are free now
         self.parts[part] = on
-        self._forget_graphs()
-
-    def check_positions(self) -> None:
-        def with_our_kernels(miniature: Any) -> CudaRunner:
-            runner = CudaRunner(miniature.to(self._device), self.device, "float32")
-            for part in ("attention", "layers"):
-                runner.switch(part, self.parts[part])
-            return runner
-
-        if self._spec:
-            check_miniature(self._model.config, with_our_kernels)
-
-    def open_cache(self, memory: int) -> Cache:
-        self._forget_graphs()  # they hold the old pool's address
-        return super().open_cache(memory)
+        if part != "sampling":
+            self._forget_graphs()
 
     def warm_up(self) -> None:
         """Capture every graph and take the memory of the largest step. No page is touched."""
         with self._on_device():
-            for bucket in self._planner.buckets if self.parts["graphs"] else ():
+            for bucket in reversed(self._planner.buckets) if self.parts["graphs"] else ():  # so that they share memory
                 self._replay(bucket, flatten([], PAGE), None)
-        for rows in (self.step_tokens // 8 + 1, self.step_tokens):
+        for tokens in (self.step_tokens // 8 + 1, self.step_tokens):
             # No position may lie beyond a learned table, which on CUDA is fatal.
-            length = min(rows, getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or rows)
+            length = min(tokens, self._max_positions or tokens)
             segment = Segment([0] * length, 0, [0] * -(-length // PAGE), max(1, length // 8), read_only=True)
-            self.submit([segment] * (rows // length)).collect()
+            batch = [segment] * (tokens // length)
+            output = self.submit(batch)
+            for with_edits in (False, True) if self.parts["sampling"] else ():
+                output.sample(rehearsal_draws(len(batch) * segment.logits, self.vocabulary, with_edits=with_edits))
+            output.collect(len(batch) * segment.logits - 1)
 
     @property
     def can_overlap(self) -> bool:
@@ -88,11 +73,8 @@ class CudaRunner(PackedRunner, Accelerated):
 
     def submit(self, batch: Sequence[Segment], after: Samples | None = None) -> StepOutput:
         tokens = after.tokens if isinstance(after, DeviceSamples) else None
-        flat = flatten(batch, PAGE)
         with self._on_device():
-            if self.parts["attention"]:
-                return self._output_of(self._run_kernels(flat, tokens))
-            return self._output_of(self._run_reference(flat, self._pool))
+            return self._output_of(self._run(flatten(batch, PAGE), tokens))
 
     def upload_logits(self, rows: NDArray[np.float32]) -> StepOutput:
         return self._output_of(torch.from_numpy(rows).to(self._device, getattr(torch, self.precision)))
@@ -100,7 +82,7 @@ class CudaRunner(PackedRunner, Accelerated):
     def _output_of(self, logits: Tensor) -> StepOutput:
         return DeviceOutput(logits, self._on_device) if self.parts["sampling"] else TorchOutput(logits)
 
-    def _run_kernels(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
+    def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
         is_plain = not batch.embeddings and len(batch.page_tables) <= TABLE_PAGES
         bucket = self._planner.bucket_for(batch.segments) if self.parts["graphs"] and is_plain else None
         logits = self._replay(bucket, batch, tokens) if bucket else None
@@ -117,18 +99,23 @@ class CudaRunner(PackedRunner, Accelerated):
         self._graphs = Graphs(self._device)
         self._replays: dict[Bucket, Work] = {}
 
+    def _make_way_for_cache(self) -> None:
+        """Graphs hold the old pool's address. Their memory can serve new ones only once the device has it back."""
+        self._forget_graphs()
+        torch.cuda.empty_cache()
+
     def _upload(self, bucket: Bucket, batch: FlatBatch, tokens: Tensor | None, into: Tensor) -> None:
         host = staging((bucket.length(len(batch.page_tables)),), torch.int32, self._device)
         self._planner.fill(bucket, batch, host.numpy())
         into[: len(host)].copy_(host, non_blocking=True)
         if tokens is not None:
-            bucket.fields(into).tokens[: len(tokens)].copy_(tokens)
+            into[: len(tokens)].copy_(tokens)  # the first of its fields
 
     def _run_once(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
         bucket = self._planner.exact(batch.segments)
         inputs = self._input.new_empty(bucket.length(len(batch.page_tables)))
         self._upload(bucket, batch, tokens, inputs)
-        return self._forward(bucket, inputs, batch.embeddings)
+        return self._forward(bucket, bucket.fields(inputs), batch.embeddings)
 
     def _replay(self, bucket: Bucket, batch: FlatBatch, tokens: Tensor | None) -> Tensor | None:
         """None if it cannot be captured. The result is good until the next replay."""
@@ -147,22 +134,8 @@ class CudaRunner(PackedRunner, Accelerated):
         return self._output[: len(batch.logits_indices)]
 
     def _forward_in_place(self, bucket: Bucket) -> None:
-        logits = self._forward(bucket, self._input, {})
+        logits = self._forward(bucket, bucket.fields(self._input), {})
         if self._output is None:  # the first run is never a captured one
-            self._output = logits.new_empty(
-                (max(each.logits_indices for each in self._planner.buckets), logits.shape[1])
-            )
+            rows = max(each.logits_indices for each in self._planner.buckets)
+            self._output = logits.new_empty((rows, logits.shape[1]))
         self._output[: len(logits)].copy_(logits)
-
-    def _forward(self, bucket: Bucket, inputs: Tensor, overrides: Mapping[int, NDArray[np.float32]]) -> Tensor:
-        step = KernelAttention(self._pool, bucket, fields := bucket.fields(inputs))
-        given = model_input(self._model, fields.tokens.long()[None], overrides)
-        if self.parts["layers"] and self._fused:
-            embeddings = (
-                given["inputs_embeds"]
-                if "inputs_embeds" in given
-                else self._model.get_input_embeddings()(given["input_ids"])
-            )
-            return self._fused(step, embeddings[0])
-        given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.logits_indices.long()}
-        return self._run_model(step, given, fields.rope_variants)

@@ -8,53 +8,70 @@ from functools import partial
 
 import numpy as np
 import torch
-import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
 from warmchat.runners.cuda.kernels import sampling as kernels
+from warmchat.runners.cuda.logit_edits import apply_edits
+from warmchat.runners.cuda.ops.sizes import tile_count
 from warmchat.runners.hf.torch_model import device_errors, rows_to_host, staging
 from warmchat.runners.interface import LazySample
-from warmchat.sampling.params import Choice, SampleRequest
-from warmchat.sampling.sampler import NOT_FINITE
+from warmchat.sampling.edits import LogitEdits
+from warmchat.sampling.params import Choice, SamplingParams
+from warmchat.sampling.sampler import NOT_FINITE, NoChoice, SampleRequest
 
-FLOOR_BLOCK, NOISE_BLOCK = 4096, 1024
-SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 19}  # of the float32 that holds one
+BLOCK = 1024  # of a row, for one program
 
 
-def _upload(draws: Sequence[SampleRequest], device: torch.device) -> Tensor:
-    host = staging((len(draws), 6), torch.int64, device)
-    table = host.numpy()
-    table[:, :3] = [(each.seed, position, each.top_k) for each, position in draws]
-    table.view(np.float64)[:, 3:] = [
-        (each.temperature, each.top_p, -each.temperature * math.log(each.min_p) if each.min_p else math.inf)
-        for each, _ in draws
+def _upload(draws: Sequence[SampleRequest], vocabulary: int, device: torch.device) -> Tensor:
+    """See `kernels.FIELDS`."""
+    host = staging((len(draws), kernels.FIELDS.value), torch.int64, device)
+    table, reals = host.numpy(), kernels.TEMPERATURE.value
+    table[:, :reals] = [
+        (each.seed, position, each.top_k if each.top_k < vocabulary else 0, kernels.LAST_KEY.value, 0, 0)
+        for each, position, _ in draws
+    ]
+    table.view(np.float64)[:, reals:] = [
+        (each.temperature, each.top_p, -math.log(each.min_p) if each.min_p else math.inf) for each, _, _ in draws
     ]
     return host.to(device, non_blocking=True)
 
 
-def _tokens(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's token and its highest logit."""
+def _tokens(logits: Tensor, draws: Sequence[SampleRequest]) -> tuple[Tensor, Tensor]:
+    """Each row's token and its highest logit, as columns."""
     rows, vocabulary = logits.shape
-    blocks = triton.cdiv(vocabulary, NOISE_BLOCK)
-    tops, floors = logits.new_empty(rows, dtype=torch.float32), draws.new_empty(rows)
-    scores, tokens = logits.new_empty((rows, blocks), dtype=torch.float64), draws.new_empty((rows, blocks))
-    bits, block = SIGNIFICANT_BITS.get(logits.dtype, 32), min(FLOOR_BLOCK, triton.next_power_of_2(vocabulary))
-    kernels.find_floors[rows,](logits, draws, tops, floors, BITS=bits, VOCABULARY=vocabulary, BLOCK=block, num_warps=16)
-    kernels.best_of_blocks[rows, blocks](
-        logits, draws, tops, floors, scores, tokens, VOCABULARY=vocabulary, BLOCK=NOISE_BLOCK
-    )
-    return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0], tops
+    table, tops, blocks = _upload(draws, vocabulary, logits.device), logits.amax(1), tile_count(vocabulary, BLOCK)
+    random = [each.sampling for each in draws if each.sampling.temperature > 0]
+    searches = {True: any(each.top_k for each in random), False: any(each.top_p < 1 for each in random)}
+    for by_count in (kind for kind, is_wanted in searches.items() if is_wanted):
+        for is_fine, histograms in zip((False, True), table.new_zeros((2, rows, kernels.BINS.value)), strict=True):
+            search = {"BY_COUNT": by_count, "FINE": is_fine}
+            kernels.count_keys[rows, blocks](
+                logits, tops, table, histograms, **search, VOCABULARY=vocabulary, BLOCK=BLOCK
+            )
+            kernels.choose_bin[rows,](table, histograms, **search, num_warps=8)
+    scores, tokens = logits.new_empty((rows, blocks), dtype=torch.float32), table.new_empty((rows, blocks))
+    kernels.best_of_blocks[rows, blocks](logits, tops, table, scores, tokens, VOCABULARY=vocabulary, BLOCK=BLOCK)
+    return tokens.gather(1, scores.argmax(1, keepdim=True)), tops[:, None]
 
 
 class DeviceSamples:
     def __init__(self, logits: Tensor, draws: Sequence[SampleRequest]) -> None:
+        """The forward pass is still running when this is called, so the rows' edits are worked out beside it."""
         logits = logits.contiguous()
-        self._counts = [each.logprobs for each, _ in draws]
-        self.tokens, tops = _tokens(logits, _upload(draws, logits.device))
-        columns = [self.tokens[:, None], tops[:, None]]
+        self._counts = [each.sampling.logprobs for each in draws]
+        self._edits: dict[int, LogitEdits] = {}
+        self._failures: dict[int, Exception] = {}  # they matter only if their row is used, which a draft's may not be
+        for row, draw in enumerate(draws):
+            if draw.edits:
+                try:
+                    self._edits[row] = draw.edits()
+                except Exception as error:
+                    self._failures[row] = error
+        columns = list(_tokens(apply_edits(logits, self._edits) if self._edits else logits, draws))
+        self.tokens = columns[0][:, 0]
         if wanted := [count for count in self._counts if count is not None]:
-            scores = logits.float().log_softmax(1)
+            scores = logits.log_softmax(1, dtype=torch.float32)
             columns += [scores.gather(1, columns[0]), *scores.topk(min(max(wanted), logits.shape[1]), dim=1)]
         table = torch.cat([column.float() for column in columns], dim=1)  # which holds any token id exactly
         self._table = staging(table.shape, table.dtype, logits.device).copy_(table, non_blocking=True)
@@ -64,7 +81,19 @@ class DeviceSamples:
         if self._arrived:
             with device_errors(self.tokens.device):
                 self._arrived.synchronize()
-        return [partial(_choice, row, count) for row, count in zip(self._table.tolist(), self._counts, strict=True)]
+        return [partial(self._choice, index, row) for index, row in enumerate(self._table.tolist())]
+
+    def _choice(self, index: int, row: list[float]) -> Choice:
+        (token, top, *scores), count = row, self._counts[index]
+        if index in self._failures:
+            raise self._failures[index]
+        if not math.isfinite(top):
+            raise NoChoice() if top == -math.inf and index in self._edits else FloatingPointError(NOT_FINITE)
+        if count is None:
+            return Choice(int(token))
+        values, others = scores[1 : 1 + len(scores) // 2], scores[1 + len(scores) // 2 :]
+        pairs = [(int(other), score) for score, other in zip(values, others, strict=True) if math.isfinite(score)]
+        return Choice(int(token), scores[0], tuple(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:count]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +111,9 @@ class DeviceOutput:
             return DeviceSamples(self.rows[: len(draws)], draws)
 
 
-def _choice(row: list[float], count: int | None) -> Choice:
-    token, top, *scores = row
-    if not math.isfinite(top):
-        raise FloatingPointError(NOT_FINITE)
-    if count is None:
-        return Choice(int(token))
-    half = len(scores) // 2
-    pairs = [
-        (int(other), score)
-        for score, other in zip(scores[1:], scores[1 + half :], strict=False)
-        if math.isfinite(score)
-    ]
-    return Choice(int(token), scores[0], tuple(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:count]))
+def rehearsal_draws(rows: int, vocabulary: int, *, with_edits: bool) -> list[SampleRequest]:
+    """Draws that use every kernel of the sampler, and as much memory as any."""
+    token, value = np.zeros(1, np.int32), np.ones(1, np.float32)
+    edits = LogitEdits(token, value, token, 1.5, token, value, np.full(tile_count(vocabulary, 8), 255, np.uint8))
+    sampling = SamplingParams(1.0, top_k=2, top_p=0.9, logprobs=1)
+    return [SampleRequest(sampling, 0, (lambda: edits) if with_edits else None)] * rows

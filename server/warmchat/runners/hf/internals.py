@@ -65,3 +65,10 @@ def swap_attention(model: Any, name: str) -> str:
     previous: str = model.config._attn_implementation
     model.set_attn_implementation(name)
     return previous
+
+
+def skip_padding_warning(model: Any) -> None:
+    """GPT-2 and others look for their padding token among the inputs, which waits for the device."""
+    for module in model.modules():
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            module.warn_if_padding_and_no_attention_mask = lambda *_: None

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -16,7 +15,8 @@ from warmchat.models.families import optional_spec
 from warmchat.models.gptq import load_gptq, uses_gptq_extra
 from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.progress import Progress
-from warmchat.runners.cuda.part_checks import switch_on_parts
+from warmchat.runners.cuda.checks import check_length
+from warmchat.runners.cuda.support import has_kernels
 from warmchat.runners.hf.internals import long_rope_limit, other_layer_kinds
 from warmchat.runners.hf.onednn import use_onednn_linears
 from warmchat.runners.hf.packed import PackedRunner, packing_obstacle
@@ -55,15 +55,11 @@ def _encoder_decoder(checkpoint: Checkpoint, device: str, precision: str) -> Run
     return runner
 
 
-def packed_runner(model: Any, device: str, precision: str) -> PackedRunner:
-    """The CUDA runner where Triton can be used, or else the plain packed runner."""
-    if device.startswith("cuda"):
-        try:
-            from warmchat.runners.cuda.runner import CudaRunner
-        except ImportError as error:
-            log.warning("Running the reference path, as Triton cannot be used: %s", first_line(error))
-        else:
-            return CudaRunner(model, device, precision)
+def _packed(model: Any, device: str, precision: str) -> Runner:
+    if has_kernels(device):
+        from warmchat.runners.cuda.packed import PackedCudaRunner
+
+        return PackedCudaRunner(model, device, precision)
     # An unknown family's code may use a layer's weight without calling the layer.
     use_onednn_linears(model, reorder=optional_spec(model.config) is not None)
     return PackedRunner(model, device, precision)
@@ -77,21 +73,25 @@ def load_torch_runner(
         return _encoder_decoder(checkpoint, device, precision)
     load = load_gptq if uses_gptq_extra(checkpoint, device, precision) else load_causal_lm
     model = load(checkpoint, device, precision)
-    length = probe_length(checkpoint.context, long_rope_limit(model.config))
-    expected = uncached_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
+    limits = checkpoint.context, long_rope_limit(model.config)
+    length = check_length(*limits) if has_kernels(device) else probe_length(*limits)
+    all_expected = uncached_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))
+    expected = all_expected[: probe_length(*limits)]
     if obstacle := packing_obstacle(model.config):
         log.info("Not using the packed runner: %s", obstacle)
         return _stock(model, device, precision, expected)
     try:
         if optional_spec(model.config):
             check_miniature(model.config, lambda small: PackedRunner(small, "cpu", "float32"))
-        runner = packed_runner(model, device, precision)
+        runner = _packed(model, device, precision)
         with closed_on_failure(runner):
             probe(runner, expected)
     except Exception as error:  # an architecture can fail in any way under an attention that it was not written for
         log.warning("The packed runner failed its check, so the stock runner is used: %s", first_line(error))
         return _stock(model, device, precision, expected)
     if isinstance(runner, Accelerated):
+        from warmchat.runners.cuda.loading import speed_up
+
         progress("Preparing kernels", 0, 0)
-        switch_on_parts(runner, model.config, checkpoint.context or sys.maxsize, without)
+        speed_up(runner, model.config, all_expected, without)
     return runner

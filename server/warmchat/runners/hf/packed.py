@@ -59,20 +59,20 @@ class PackedRunner:
             else has_sliding_window(model.config)
         )
         self._rotaries = rotary_modules(model)
-        self._kv_layout = KVLayout()
+        self.kv_layout = KVLayout()
         try:
             with torch.inference_mode():
-                self._run_reference(flatten([Segment([0], 0, [0])], PAGE), self._kv_layout)
+                self.run_reference(flatten([Segment([0], 0, [0])], PAGE), self.kv_layout)
         except Exception:
             self.close()
             raise
-        self._pool = Pool(self._kv_layout, 1)
-        self.token_bytes = self._pool.page_bytes // PAGE
+        self.pool = Pool(self.kv_layout, 1)
+        self.token_bytes = self.pool.page_bytes // PAGE
 
     def open_cache(self, memory: int) -> Cache:
         pages = memory // (self.token_bytes * PAGE)
-        self._pool = Pool(self._kv_layout, max(1, pages))
-        return PagedCache(pages, self._pool)
+        self.pool = Pool(self.kv_layout, max(1, pages))
+        return PagedCache(pages, self.pool)
 
     def rope_variant(self, length: int) -> int:
         return self._spec.rope_variant(length) if self._spec else 0
@@ -80,16 +80,20 @@ class PackedRunner:
     @torch.inference_mode()
     def submit(self, batch: Sequence[Segment]) -> StepOutput:
         with device_errors(self.device):
-            return TorchOutput(self._run_reference(flatten(batch, PAGE), self._pool))
+            return TorchOutput(self.run_reference(flatten(batch, PAGE)))
 
     def close(self) -> None:
         swap_attention(self._model, self._stock_attention)
 
-    def _run_reference(self, batch: FlatBatch, pool: Pool | KVLayout) -> torch.Tensor:
-        step, variants = ReferenceAttention(batch, pool, self.device), torch.tensor(batch.rope_variants)
-        return self._run_model(step, model_inputs(self._model, batch), variants)
+    def run_reference(self, batch: FlatBatch, kv_layout: KVLayout | None = None) -> torch.Tensor:
+        """With `kv_layout`, that takes the pool's place."""
+        step, variants = (
+            ReferenceAttention(batch, kv_layout or self.pool, self.device),
+            torch.tensor(batch.rope_variants),
+        )
+        return self.run_model(step, model_inputs(self._model, batch), variants)
 
-    def _run_model(
+    def run_model(
         self, step: AttentionBatch, inputs: dict[str, torch.Tensor], rope_variants: torch.Tensor
     ) -> torch.Tensor:
         rotations = self._long_rope(inputs["position_ids"][0], rope_variants) if self._long_rope else None

@@ -9,8 +9,10 @@ import transformers
 from torch import Tensor
 
 from warmchat.cache.interface import Bytes
+from warmchat.runners.hf.host_arena import HostArena
 
 PAGE = 32
+PAGES_IN_TRANSIT = 4  # on their way to disk, or evicted from the host tier while they are being loaded
 
 Layers = list[tuple[Tensor, Tensor]]  # keys and values as `[page, KV head, PAGE, size]`, for each attention call
 
@@ -24,9 +26,13 @@ class KVLayout:
 
     def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The states are `[token, head, size]`."""
-        keys, values = (states.new_zeros((1, states.shape[1], PAGE, states.shape[2])) for states in (key, value))
+        return self.add(query.shape[1], key[0], value[0])
+
+    def add(self, heads: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer with this many query heads. The states are one token's, as `[KV head, size]`."""
+        keys, values = (states.new_zeros((1, len(states), PAGE, states.shape[1])) for states in (key, value))
         self.layers.append((keys, values))
-        self.widest_group = max(self.widest_group, query.shape[1] // key.shape[1])
+        self.widest_group = max(self.widest_group, heads // len(key))
         return keys, values
 
 
@@ -41,6 +47,13 @@ class TensorPages:
         self.layout = f"{contents} on {memory.device.type}, {versions}"
         self._side_stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
         self._copied: torch.cuda.Event | None = None
+        self._arena = HostArena(self.page_bytes, 0, pin=False)
+
+    def pin_host_memory(self, pages: int) -> None:
+        """For a host tier of this many pages. The pages of a pool on the CPU need none."""
+        if self.memory.is_cuda:
+            with torch.cuda.device(self.memory.device):
+                self._arena = HostArena(self.page_bytes, pages + PAGES_IN_TRANSIT, pin=True)
 
     @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
@@ -50,12 +63,13 @@ class TensorPages:
 
     @torch.inference_mode()
     def export(self, page: int, count: int) -> Bytes:
+        data = self._arena.take()
+        host = torch.from_numpy(data).view(self.memory.dtype)
         with self._on_side_stream():
-            host = torch.empty(self.memory.shape[1], dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
             host.copy_(self.memory[page], non_blocking=True)
         if count < PAGE:
             self._clear_after(host, count)
-        return host.view(torch.uint8).numpy()
+        return data
 
     @torch.inference_mode()
     def load(self, page: int, data: Bytes) -> None:

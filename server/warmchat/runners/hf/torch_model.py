@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from warmchat.errors import first_line
 from warmchat.runners.batch import FlatBatch
 from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples
-from warmchat.sampling.params import SampleRequest
+from warmchat.sampling.sampler import SampleRequest
+
+LARGE_GPU_BYTES = 30 << 30
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ def staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> t
 
 def step_sizes(device: str) -> tuple[int, int]:
     """A runner's `step_tokens` and `shared_step_tokens`."""
-    return (2048, 192) if device.startswith("cuda") else (256, 32)
+    if not device.startswith("cuda"):
+        return 256, 32
+    return 4096 if torch.cuda.get_device_properties(device).total_memory > LARGE_GPU_BYTES else 2048, 192
 
 
 def model_input(

@@ -23,8 +23,6 @@ FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL,
 # The columns of `Scratch.groups`. A group is the rows that one expert multiplies.
 EXPERT, FIRST_ROW, ROW_COUNT = range(3)
 
-NO_STATE = -1
-
 
 class Model(NamedTuple):
     operations: NDArray[np.void]  # see `operations.py`

@@ -6,9 +6,10 @@ does not depend on how a sequence is cut into steps.
 
 import math
 
+from warmchat.runners.batch import NO_STATE
 from warmchat.runners.cpu.kernels.activations import silu
 from warmchat.runners.cpu.kernels.jit import kernel
-from warmchat.runners.cpu.kernels.layout import NO_STATE, Batch, Floats, Model, Scratch
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import DELTA_NET, SHORT_CONV, Operation
 from warmchat.runners.cpu.kernels.target import LANES, PANEL

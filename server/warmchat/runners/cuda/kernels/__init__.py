@@ -1,1 +1,1 @@
-"""Triton kernels. `runners/gpu/ops.py` launches them."""
+"""Triton kernels. The modules of `runners/cuda/ops` launch them."""

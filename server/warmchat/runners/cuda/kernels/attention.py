@@ -7,6 +7,8 @@ items, so that one sequence can keep the whole device busy, and `merge` then joi
 import triton
 import triton.language as tl
 
+from warmchat.runners.cuda.kernels.launch import wait_for_inputs
+
 LOWEST_SCORE = tl.constexpr(-1e30)  # the top score of no keys; finite, so that differences are never NaN
 ITEM_FIELDS = tl.constexpr(6)  # first token, tokens, the first one's position, page table, first key, end of keys
 TOKEN_FIELDS = tl.constexpr(3)  # first item, items, place among the item's tokens
@@ -34,7 +36,9 @@ def attend(
     PAGE_STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,  # tokens times GROUP, at most
     KEYS: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY_LAUNCH)
     item, kv_head = tl.program_id(0), tl.program_id(1)
     fields = items + item * ITEM_FIELDS
     count = tl.load(fields + 1)
@@ -83,25 +87,30 @@ def merge(
     partials: tl.tensor,
     log_sums: tl.tensor,
     token_items: tl.tensor,
-    sinks: tl.tensor,  # [head]: a score that takes weight and has no value
+    sinks: tl.tensor,  # [head]: a score that takes weight and has no value; or None
+    gates: tl.tensor,  # [token, head, SIZE], with the stride given: their sigmoids multiply the results; or None
     out: tl.tensor,  # [token, head, SIZE]
-    SINKS: tl.constexpr,
+    gate_stride: tl.tensor,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     SPLITS: tl.constexpr,  # items for one token, at most
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY_LAUNCH)
     token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     fields, split, dims = token_items + token * TOKEN_FIELDS, tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     is_split = split < tl.load(fields + 1)
     block = (tl.load(fields) + split) * (heads // GROUP) + head // GROUP
     row_at = block * HEIGHT + tl.load(fields + 2) * GROUP + head % GROUP
     log_sum = tl.load(log_sums + row_at, is_split, other=float("-inf"))
-    sink = tl.load(sinks + head).to(tl.float32) if SINKS else LOWEST_SCORE
+    sink = tl.load(sinks + head).to(tl.float32) if sinks is not None else LOWEST_SCORE
     row_max = tl.maximum(tl.max(log_sum, 0), sink)
     weights = tl.exp(log_sum - row_max)
     is_value = is_split[:, None] & (dims < SIZE)[None, :]
     parts = tl.load(partials + row_at[:, None] * SIZE + dims[None, :], is_value, other=0.0)
     result = tl.sum(parts * weights[:, None], 0) / (tl.sum(weights, 0) + tl.exp(sink - row_max))
+    if gates is not None:
+        result *= tl.sigmoid(tl.load(gates + token * gate_stride + head * SIZE + dims, dims < SIZE).to(tl.float32))
     tl.store(out + (token * heads + head) * SIZE + dims, result.to(out.dtype.element_ty), dims < SIZE)

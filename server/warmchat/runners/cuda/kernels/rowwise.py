@@ -1,11 +1,9 @@
 """The small steps between matrix products, each one launch. A token whose slot is negative writes to no page."""
 
-import math
-
 import triton
 import triton.language as tl
 
-GELU_SLOPE, GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
+from warmchat.runners.cuda.kernels.launch import wait_for_inputs
 
 
 @triton.jit
@@ -43,27 +41,31 @@ def write_kv(
 
 @triton.jit
 def rope_and_write_kv(
-    qkv: tl.tensor,  # [token, HEADS + 2 * KV_HEADS, SIZE]
+    qkv: tl.tensor,  # [token, HEADS + 2 * KV_HEADS, SIZE], with the stride given between tokens
     rotations: tl.tensor,  # [token, ROTATED]: cosines, then sines
     gains: tl.tensor,  # [HEADS + KV_HEADS, SIZE]
     queries: tl.tensor,  # [token, HEADS, SIZE]
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
+    stride: tl.tensor,
     epsilon: tl.tensor,
     NORM: tl.constexpr,  # None, "head", or "projection" for one norm over all query heads and one over all key heads
+    NORM_VALUES: tl.constexpr,  # over each head, with no gains
     ROTATED: tl.constexpr,  # leading elements of a head that RoPE rotates
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 for a layer that reads another's KV
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ALL_WIDTH: tl.constexpr,  # HEADS * SIZE, rounded up to a power of two
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """Norm and rotate one head. A query goes to `queries`, and a key goes to its page along with its value."""
+    wait_for_inputs(EARLY_LAUNCH)
     token, head, across = tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
-    row, inside = qkv + token * (HEADS + 2 * KV_HEADS) * SIZE, across < SIZE
+    row, inside = qkv + token * stride, across < SIZE
     is_low, is_rotated = across < ROTATED // 2, across < ROTATED
     partners = tl.where(is_low, across + ROTATED // 2, across - ROTATED // 2)  # each element is rotated with another
     own = tl.load(row + head * SIZE + across, inside, other=0.0).to(tl.float32)
@@ -89,50 +91,44 @@ def rope_and_write_kv(
     elif slot >= 0:
         place = _slot_at(slot, head - HEADS, SIZE, PAGE, PAGE_STRIDE) + across
         tl.store(keys + place, result, inside)
-        tl.store(values + place, tl.load(row + (head + KV_HEADS) * SIZE + across, inside), inside)
+        value = tl.load(row + (head + KV_HEADS) * SIZE + across, inside, other=0.0).to(tl.float32)
+        if NORM_VALUES:
+            value *= tl.rsqrt(tl.sum(value * value, 0) / SIZE + epsilon)
+        tl.store(values + place, value.to(qkv.dtype.element_ty), inside)
 
 
 @triton.jit
-def _rms_norm(
-    row: tl.tensor, gain: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    across = tl.arange(0, WIDTH)
-    return row * tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon) * tl.load(gain + across, across < SIZE, other=0.0)
+def _rms_norm(row: tl.tensor, gain: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return row * tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon) * gain
 
 
 @triton.jit
 def add_and_norm(
     residual: tl.tensor,
-    update: tl.tensor,
-    update_gain: tl.tensor,
+    update: tl.tensor,  # None to leave the residual stream as it is
+    update_gain: tl.tensor,  # None for no norm
     gain: tl.tensor,
     out: tl.tensor,
-    scale: tl.tensor,
+    update_scale: tl.tensor,
+    sum_scale: tl.tensor,
     epsilon: tl.tensor,
-    NORM_UPDATE: tl.constexpr,
-    NORM_SUM: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """Add `scale` times `update` to the `residual` stream in place, and write the sum to `out`. Each may be normed."""
+    """Add `update` to the `residual` stream in place, and write the sum to `out`. Each may be normed."""
     across = tl.arange(0, WIDTH)
     at, inside = tl.program_id(0) * SIZE + across, across < SIZE
-    added = tl.load(update + at, inside, other=0.0).to(tl.float32)
-    if NORM_UPDATE:
-        added = _rms_norm(added, update_gain, epsilon, SIZE, WIDTH)
-    total = tl.load(residual + at, inside, other=0.0).to(tl.float32) + scale * added
-    tl.store(residual + at, total.to(residual.dtype.element_ty), inside)
-    if NORM_SUM:
-        total = _rms_norm(total, gain, epsilon, SIZE, WIDTH)
+    if gain is not None:
+        gains = tl.load(gain + across, inside, other=0.0)
+    wait_for_inputs(EARLY_LAUNCH)
+    total = tl.load(residual + at, inside, other=0.0).to(tl.float32)
+    if update is not None:
+        added = tl.load(update + at, inside, other=0.0).to(tl.float32)
+        if update_gain is not None:
+            added = _rms_norm(added, tl.load(update_gain + across, inside, other=0.0), epsilon, SIZE)
+        total = (total + update_scale * added) * sum_scale
+        tl.store(residual + at, total.to(residual.dtype.element_ty), inside)
+    if gain is not None:
+        total = _rms_norm(total, gains, epsilon, SIZE)
     tl.store(out + at, total.to(out.dtype.element_ty), inside)
-
-
-@triton.jit
-def gate(gate_and_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """SiLU, or GELU's tanh approximation, which is also a value times a sigmoid."""
-    token, across = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source, inside = gate_and_up + token * 2 * SIZE + across, across < SIZE
-    gated = tl.load(source, inside, other=0.0).to(tl.float32)
-    argument = gated * GELU_SLOPE * (1 + GELU_CUBIC * gated * gated) if GELU else gated
-    result = gated * tl.sigmoid(argument) * tl.load(source + SIZE, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * SIZE + across, result.to(out.dtype.element_ty), inside)

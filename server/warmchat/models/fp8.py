@@ -1,0 +1,57 @@
+"""FP8 checkpoints, whose weights are widened as they are read. Their scales for activations and KV are not needed."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from warmchat.errors import StartupError
+
+LABEL = "fp8"
+WEIGHT_SCALES = ("_scale_inv", "_scale")  # either follows a weight's name, and despite the first, both multiply it
+OTHER_SCALES = (".input_scale", ".output_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+
+
+def is_used_by(config: Any) -> bool:
+    settings = getattr(config, "quantization_config", None)
+    if not isinstance(settings, dict):
+        return False
+    method = settings.get("quant_method")
+    if method == "compressed-tensors" and not settings.get("transform_config"):
+        kinds = {(weights.get("type"), weights.get("num_bits")) for weights in _weight_settings(settings)}
+        return kinds == {("float", 8)}
+    return method in ("fp8", "fbgemm_fp8") or (method == "modelopt" and settings.get("quant_algo") == "FP8")
+
+
+def is_scale(key: str, stored: Collection[str]) -> bool:
+    """Whether this is one of the scales among the `stored` tensors' names."""
+    of_weight = any(key.endswith(ending) and key.removesuffix(ending) in stored for ending in WEIGHT_SCALES)
+    return of_weight or key.endswith(OTHER_SCALES)
+
+
+def is_fp8(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def widen(name: str, weights: torch.Tensor, scales: torch.Tensor, config: Any) -> torch.Tensor:
+    """In float32. There is one scale for the matrix, one for each output, or one for each block of weights."""
+    scales = scales.float().reshape(*scales.shape, *[1] * (weights.ndim - scales.ndim))
+    for axis, size in zip((-2, -1), _block(config.quantization_config), strict=False):
+        if scales.shape[axis] == -(-weights.shape[axis] // size):
+            scales = scales.repeat_interleave(size, dim=axis).narrow(axis, 0, weights.shape[axis])
+    fits = all(own in (1, size) for own, size in zip(scales.shape, weights.shape, strict=False))
+    if scales.ndim != weights.ndim or not fits:
+        raise StartupError(f"the FP8 scales of {name} do not fit its shape, {tuple(weights.shape)}")
+    return weights.float().mul_(scales)
+
+
+def _weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = settings.get("config_groups")
+    found = [group.get("weights") for group in groups.values()] if isinstance(groups, dict) else []
+    return [weights for weights in found if isinstance(weights, dict)]
+
+
+def _block(settings: dict[str, Any]) -> list[int]:
+    """A block's outputs and inputs. Empty if the scales are not by block."""
+    sizes = [settings.get("weight_block_size"), *(each.get("block_structure") for each in _weight_settings(settings))]
+    return next(filter(None, sizes), [])

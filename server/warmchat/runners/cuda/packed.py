@@ -1,0 +1,44 @@
+"""The CUDA runner for any model that the packed runner takes: transformers' own layers, around our attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from warmchat.cache.interface import Cache
+from warmchat.runners.batch import FlatBatch
+from warmchat.runners.cuda.layout import Bucket, Fields
+from warmchat.runners.cuda.ops.attention import KernelAttention
+from warmchat.runners.cuda.runner import CudaRunner, Overrides
+from warmchat.runners.hf.internals import skip_padding_warning
+from warmchat.runners.hf.packed import PackedRunner
+from warmchat.runners.hf.torch_model import model_input
+
+
+class PackedCudaRunner(CudaRunner):
+    state_bytes = 0
+
+    def __init__(self, model: Any, device: str, precision: str) -> None:
+        self._model, self._packed = model, (packed := PackedRunner(model, device, precision))
+        self.vocabulary, self.token_bytes = packed.vocabulary, packed.token_bytes
+        max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        super().__init__(device, precision, packed.kv_layout, max_positions)
+        skip_padding_warning(model)
+
+    def open_cache(self, memory: int) -> Cache:
+        self._make_way_for_cache()
+        return self._packed.open_cache(memory)
+
+    def rope_variant(self, length: int) -> int:
+        return self._packed.rope_variant(length)
+
+    def close(self) -> None:
+        self._forget_graphs()
+        self._packed.close()
+
+    def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
+        return super()._run(batch, tokens) if self.parts["attention"] else self._packed.run_reference(batch)
+
+    def _forward(self, bucket: Bucket, fields: Fields[Tensor], overrides: Overrides) -> Tensor:
+        given = model_input(self._model, fields.tokens.long()[None], overrides)
+        given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.logits_indices.long()}
+        return self._packed.run_model(KernelAttention(self._packed.pool, bucket, fields), given, fields.rope_variants)
