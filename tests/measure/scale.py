@@ -24,7 +24,7 @@ from tests.support.wire import Wire
 from warmchat.cache.paged import PagedCache
 from warmchat.prompt.template import Template
 from warmchat.runners.cpu.kernels.target import PAGE
-from warmchat.runners.interface import HostLogits
+from warmchat.runners.interface import HostOutput
 from warmchat.serving.loading import assemble
 from warmchat.settings import DEFAULT_MODEL
 from warmchat.store.interface import Append, Event, Meta, SessionKey
@@ -43,7 +43,7 @@ class InstantRunner(ScriptedRunner):
     def submit(self, batch):
         rows = np.zeros((sum(segment.logits for segment in batch), self.vocabulary), np.float32)
         rows[:, 1000] = 40
-        return HostLogits(rows)
+        return HostOutput(rows)
 
 
 def load_instant(settings, progress):

@@ -105,7 +105,7 @@ async def cold_text(server, messages, message):
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_store, seed, monkeypatch, tmp_path):
-    monkeypatch.setattr(handover, "PACE_SECONDS", 0.002)
+    monkeypatch.setattr(handover, "MAX_PACE_SECONDS", 0.002)
     monkeypatch.setattr(session, "IDLE_SECONDS", 0.01)
     # The pool holds one context for three sessions, so evictions and preemptions are constant.
     small = {"context": 256, "kv_memory": "256KB", "max_frame_rate": 10_000, **each_store}

@@ -158,3 +158,17 @@ async def test_redis_carries_events_and_signals_to_another_process_even_after_a_
     assert redis_server.client.keys() == ["warmchat:format"]
     await writer.close()
     await follower.close()
+
+
+@pytest.mark.parametrize("refused", [{}, {"writer": "other"}, {"after": 0, "writer": "other"}, {"after": 5}])
+async def test_many_sessions_deltas_in_one_batch_are_each_fenced_by_themselves(store, refused):
+    keys = [SessionKey(owner, "chat") for owner in ("ann", AWKWARD, "bo")]
+    assert all(await store.append([create(key) for key in keys]))
+    batch = [extend(1, key=key) for key in keys[:2]] + [extend(**{"after": 1, "key": keys[2]} | refused)]
+    for _ in range(2):  # a retry is harmless
+        assert await store.append(batch) == [True, True, not refused]
+    assert [(await store.load(key)).events for key in keys] == [
+        events(0, 2),
+        events(0, 2),
+        events(0, 2 - bool(refused)),
+    ]

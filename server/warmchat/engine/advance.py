@@ -77,9 +77,11 @@ def _sample_and_verify(sequence: Sequence, picks: list[LazySample]) -> Reason | 
     The later picks come from logits that were computed on top of that rejected draft token.
     """
     draft = sequence.draft
+    draft.acceptance.decay()
+    if not draft.tokens:
+        return emit(sequence, picks[0]())
     draft_tokens, scheduled = draft.tokens, draft.scheduled
     draft.clear()
-    draft.acceptance.decay()
     sequence.counts.proposed += scheduled
     for index, pick in enumerate(picks):
         choice = pick()

@@ -8,6 +8,7 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+CONTEXT_FREE_DECODERS = {"ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}  # but for a text's first token
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -25,12 +26,14 @@ class Vocabulary:
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in stages else None
         self._byte_fallback = "ByteFallback" in stages
+        self._is_context_free = bool(self._alphabet) or stages <= CONTEXT_FREE_DECODERS
+        self._known_spellings: dict[int, bytes] = {}
 
     @cached_property
     def spellings(self) -> list[bytes]:
         """Each token's bytes in the middle of a text. The first access is slow, so make it on a worker thread."""
         size = max(self._tokenizer.get_vocab().values()) + 1
-        return [b"" if self.is_silent(token) else self.bytes_after(token, token) for token in range(size)]
+        return [b"" if self.is_silent(token) else self._bytes_after(token, token) for token in range(size)]
 
     @cached_property
     def by_spelling(self) -> dict[bytes, list[int]]:
@@ -56,10 +59,25 @@ class Vocabulary:
 
     def is_silent(self, token: int) -> bool:
         """Special tokens add no text, and neither do the unused ids that pad a model's vocabulary."""
+        if token in self._known_spellings:
+            return False
         return token in self._special or self._tokenizer.id_to_token(token) is None
 
     def bytes_after(self, previous: int | None, token: int) -> bytes:
         """What `token` adds after `previous`, or at the start of a text. Neither may be silent."""
+        if previous is None or not self._is_context_free:
+            return self._bytes_after(previous, token)
+        if token not in self._known_spellings:
+            self._known_spellings[token] = self._bytes_after(token, token)
+        return self._known_spellings[token]
+
+    def label(self, token: int) -> str:
+        """A token as it reads in the middle of a text, for scores."""
+        if self.is_silent(token):
+            return self._tokenizer.id_to_token(token) or ""
+        return self.bytes_after(token, token).decode(errors="backslashreplace")
+
+    def _bytes_after(self, previous: int | None, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token)
         if self._alphabet:
             spelled = all(character in self._alphabet for character in name)
@@ -72,12 +90,6 @@ class Vocabulary:
             return self._decode([token]).encode()
         # Decoded alone, a token would lose its leading space.
         return self._decode([previous, token])[len(self._decode([previous])) :].encode()
-
-    def label(self, token: int) -> str:
-        """A token as it reads in the middle of a text, for scores."""
-        if self.is_silent(token):
-            return self._tokenizer.id_to_token(token) or ""
-        return self.bytes_after(token, token).decode(errors="backslashreplace")
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens)

@@ -8,7 +8,8 @@ from warmchat.serving.updates import ReplyUpdate
 
 MAX_UNACKNOWLEDGED_TOKENS = 64  # how far the engine may run ahead of a reply's consumer
 LOGITS_ROW_TOKENS = 3  # a row of logits counts as this many tokens towards that limit
-PACE_SECONDS = 0.03  # between batches, unless a reply begins or ends
+# Between batches. A delta costs far more CPU than a token, so with many replies each delta carries more tokens.
+MIN_PACE_SECONDS, MAX_PACE_SECONDS, PACE_SECONDS_PER_REPLY = 0.03, 0.125, 0.0005
 
 Receiver = Callable[[ReplyUpdate], None]
 
@@ -22,21 +23,30 @@ class UpdateBatcher:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._batch: list[tuple[Receiver, ReplyUpdate]] = []
-        self._due_at = 0.0
+        self._pending: dict[Receiver, ReplyUpdate] = {}
+        self._urgent: set[Receiver] = set()
+        self._sent_at = 0.0
 
-    def post(self, receiver: Receiver, update: ReplyUpdate, *, urgent: bool) -> None:
-        """An `urgent` update makes the batch leave at the end of this step."""
-        self._batch.append((receiver, update))
-        if urgent:
-            self._due_at = 0.0
+    def pending(self, receiver: Receiver) -> ReplyUpdate:
+        """The update that `receiver` will get next, for the caller to add to."""
+        if receiver not in self._pending:
+            self._pending[receiver] = ReplyUpdate()
+        return self._pending[receiver]
+
+    def hurry(self, receiver: Receiver) -> None:
+        """Send its pending update at the end of this step."""
+        self._urgent.add(receiver)
 
     def after_step(self, idle: bool) -> None:
         now = time.monotonic()
-        if self._batch and (idle or now >= self._due_at) and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(_dispatch, self._batch)
-            self._batch = []
-            self._due_at = now + PACE_SECONDS
+        pace = min(MAX_PACE_SECONDS, max(MIN_PACE_SECONDS, PACE_SECONDS_PER_REPLY * len(self._pending)))
+        is_due = idle or now >= self._sent_at + pace
+        batch = [(each, self._pending.pop(each)) for each in list(self._pending if is_due else self._urgent)]
+        self._urgent.clear()
+        if batch and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(_dispatch, batch)
+            if not self._pending:
+                self._sent_at = now
 
 
 def _dispatch(batch: list[tuple[Receiver, ReplyUpdate]]) -> None:
@@ -56,11 +66,11 @@ class Backpressure:
     def has_room(self) -> bool:
         return self._produced - self._acknowledged < MAX_UNACKNOWLEDGED_TOKENS
 
-    def produce(self, update: ReplyUpdate) -> None:
-        self._produced += _size(update)
+    def produce(self, tokens: int, logits_rows: int) -> None:
+        self._produced += tokens + LOGITS_ROW_TOKENS * logits_rows
 
     def consume(self, update: ReplyUpdate) -> None:
-        self._consumed += _size(update)
+        self._consumed += len(update.tokens) + LOGITS_ROW_TOKENS * len(update.logits)
 
     def acknowledge(self) -> None:
         """The consumer has finished with all that it took. Wake the engine if the reply may have been paused."""
@@ -68,7 +78,3 @@ class Backpressure:
         before, self._acknowledged = self._acknowledged, self._consumed
         if self._produced - before >= MAX_UNACKNOWLEDGED_TOKENS:
             self._wake_engine()
-
-
-def _size(update: ReplyUpdate) -> int:
-    return len(update.tokens) + LOGITS_ROW_TOKENS * len(update.logits)

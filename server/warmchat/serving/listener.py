@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason
 from warmchat.output.detokenizer import Detokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, PromptScore, TokenScore
-from warmchat.sampling.params import Choice
+from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.serving.handover import Backpressure, Receiver, UpdateBatcher
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import UsageCounter
@@ -57,38 +56,43 @@ class ReplyListener:
         return self._backpressure.has_room()
 
     def on_queued(self) -> None:
-        self._post(ReplyUpdate(status={"state": "queued"}))
+        self._update().status = {"state": "queued"}
 
     def on_prefill(self, done: int, total: int) -> None:
-        self._post(ReplyUpdate(status={"state": "reading", "done": done, "total": total}))
+        self._update().status = {"state": "reading", "done": done, "total": total}
 
     def on_prompt_token(self, position: int, choice: Choice) -> None:
         if self._prompt_scores is not None:
             self._prompt_scores += [PromptScore(**score) for score in self._scores(choice)]
             self._missing_prompt_scores -= 1
-        if logits := _logits_fields(position, choice):
-            self._post(ReplyUpdate(logits=logits))
+        if choice.logits is not None:
+            self._add_logits(position, choice.token, choice.logits)
 
     def on_token(self, choice: Choice) -> bool:
-        position = self._usage.total_tokens
-        delta = self._detokenizer.push(choice.token)
-        self._usage.add_token(is_reasoning=bool(delta.reasoning))
-        update = ReplyUpdate(
-            text=delta.text,
-            reasoning=delta.reasoning,
-            tokens=[choice.token],
-            scores=self._scores(choice),
-            logits=_logits_fields(position, choice),
-            content_start=1 if delta.reasoning else 0,
-        )
-        self._post(update)
+        if choice.logits is not None:
+            self._add_logits(self._usage.total_tokens, choice.token, choice.logits)
+        update, (text, reasoning) = self._update(), self._detokenizer.push(choice.token)
+        update.tokens.append(choice.token)
+        update.sampled_at.append(time.monotonic())
+        update.text += text
+        if reasoning:
+            update.reasoning += reasoning
+            update.content_start = len(update.tokens)
+        if choice.logprob is not None:
+            update.scores += self._scores(choice)
+        if text or reasoning:
+            self._has_sent_text = True
+        self._usage.add_token(is_reasoning=bool(reasoning))
+        self._backpressure.produce(tokens=1, logits_rows=0)
         return self._detokenizer.stopped
 
     def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
-        delta = self._detokenizer.finish(is_complete=reason == "stop")
+        update, (text, reasoning) = self._update(), self._detokenizer.finish(is_complete=reason == "stop")
+        update.text += text
+        update.reasoning += reasoning
         prompt_scores = None if self._missing_prompt_scores else self._prompt_scores
-        end = ReplyEnd(reason, self._usage.finish(counts), error, self._detokenizer.calls, prompt_scores)
-        self._post(ReplyUpdate(text=delta.text, reasoning=delta.reasoning, end=end))
+        update.end = ReplyEnd(reason, self._usage.finish(counts), error, self._detokenizer.calls, prompt_scores)
+        self._batcher.hurry(self._receiver)
 
     def _scores(self, choice: Choice) -> list[TokenScore]:
         if choice.logprob is None:
@@ -99,15 +103,14 @@ class ReplyListener:
     def _labelled(self, token: int, logprob: float) -> Alternative:
         return Alternative(id=token, text=self._vocabulary.label(token), logprob=logprob)
 
-    def _post(self, update: ReplyUpdate) -> None:
-        update.posted_at = time.monotonic()
-        self._batcher.post(self._receiver, update, urgent=not self._has_sent_text or update.end is not None)
-        if update.text or update.reasoning:
-            self._has_sent_text = True
-        self._backpressure.produce(update)
+    def _add_logits(self, position: int, token: int, logits: LogitsRow) -> None:
+        self._update().logits.append({"position": position, "id": token, "data": logits.astype("<f4").tobytes()})
+        self._backpressure.produce(tokens=0, logits_rows=1)
 
-
-def _logits_fields(position: int, choice: Choice) -> list[dict[str, Any]]:
-    if choice.logits is None:
-        return []
-    return [{"position": position, "id": choice.token, "data": choice.logits.astype("<f4").tobytes()}]
+    def _update(self) -> ReplyUpdate:
+        """The update to add news to, which outdates any status. Until there has been text, it is sent at once."""
+        update = self._batcher.pending(self._receiver)
+        update.status = None
+        if not self._has_sent_text:
+            self._batcher.hurry(self._receiver)
+        return update

@@ -1,6 +1,7 @@
 """Records one reply in the Prometheus metrics."""
 
 import time
+from collections.abc import Sequence
 
 from warmchat.metrics import Metrics
 from warmchat.serving.updates import ReplyEnd
@@ -16,15 +17,15 @@ class ReplyMeter:
         self._previous_at = time.monotonic()
         self._has_generated = False
 
-    def record_token(self, sampled_at: float) -> None:
+    def record_tokens(self, sampled_at: Sequence[float]) -> None:
         """Tokens count as they come, so that rates are current and a resumed reply's tokens never count twice."""
-        if self._has_generated:
-            self._metrics.inter_token.observe(sampled_at - self._previous_at)
-        elif not self._is_resumed:
-            self._metrics.first_token.observe(sampled_at - self._previous_at)
-        self._previous_at = sampled_at
-        self._has_generated = True
-        self._metrics.generated.inc()
+        for moment in sampled_at:
+            if self._has_generated:
+                self._metrics.inter_token.observe(moment - self._previous_at)
+            elif not self._is_resumed:
+                self._metrics.first_token.observe(moment - self._previous_at)
+            self._previous_at, self._has_generated = moment, True
+        self._metrics.generated.inc(len(sampled_at))
 
     def record_end(self, end: ReplyEnd) -> None:
         metrics, usage = self._metrics, end.usage

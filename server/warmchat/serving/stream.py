@@ -51,7 +51,7 @@ class ReplyStream:
 
     def receive(self, update: ReplyUpdate) -> None:
         if update.tokens:
-            self._meter.record_token(update.posted_at)
+            self._meter.record_tokens(update.sampled_at)
         if update.end and not self._needs_validation(update.end):  # otherwise `next` decides the finish reason
             self._meter.record_end(update.end)
         self._pending.extend(update)

@@ -38,7 +38,7 @@ class ReplyUpdate:
     content_start: int = 0  # the index in `tokens` after the last token that produced reasoning
     status: dict[str, Any] | None = None
     end: ReplyEnd | None = None
-    posted_at: float = 0.0  # by `time.monotonic`, on the engine's thread
+    sampled_at: list[float] = field(default_factory=list)  # for each token, by `time.monotonic`; `extend` drops it
 
     def extend(self, later: "ReplyUpdate") -> None:
         if later.content_start:

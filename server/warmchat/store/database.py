@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -35,6 +36,20 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 THE_SESSION = "owner = ? AND id = ?"
+# Each element of the array is an owner, an id, a writer, the last `seq`, and the event that follows that.
+INSERT_DELTAS = """
+INSERT INTO events
+SELECT number, json_extract(value, '$[3]') + 1, json_extract(value, '$[4]')
+FROM json_each(?) CROSS JOIN sessions
+WHERE owner = json_extract(value, '$[0]') AND sessions.id = json_extract(value, '$[1]')
+    AND writer = json_extract(value, '$[2]')
+    AND (SELECT max(seq) FROM events WHERE session = number) = json_extract(value, '$[3]')
+"""
+
+
+def _is_only_an_event(append: Append) -> bool:
+    others = append.claim, append.title, append.meta, append.messages, append.turns, append.keep_from
+    return len(append.events) == 1 and not any(others)
 
 
 class Database:
@@ -54,7 +69,8 @@ class Database:
     def append(self, batch: Sequence[Append]) -> list[bool]:
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
-            return [self._apply(append) for append in batch]
+            inserted = self._insert_deltas(batch)
+            return [append.key in inserted or self._apply(append) for append in batch]
 
     def load(self, key: SessionKey) -> Stored | None:
         row = self._db.execute(f"SELECT number, title, meta FROM sessions WHERE {THE_SESSION}", key).fetchone()
@@ -101,6 +117,21 @@ class Database:
 
     def close(self) -> None:
         self._db.close()
+
+    def _insert_deltas(self, batch: Sequence[Append]) -> set[SessionKey]:
+        """Insert the running replies' deltas, and return their sessions if all of them applied.
+
+        It is one statement because each hands the GIL over and back, which costs more than its work. If one is refused,
+        `_apply` takes the others for retries.
+        """
+        appends_of = Counter(append.key for append in batch)
+        deltas = [append for append in batch if appends_of[append.key] == 1 and _is_only_an_event(append)]
+        if len(deltas) < 2:
+            return set()
+        rows = [(*each.key, each.writer, each.after, dump_event(each.events[0])) for each in deltas]
+        if self._db.execute(INSERT_DELTAS, (dump(rows),)).rowcount == len(deltas):
+            return {append.key for append in deltas}
+        return set()
 
     def _apply(self, append: Append) -> bool:
         execute, meta = self._db.execute, append.meta

@@ -8,6 +8,7 @@ from warmchat.errors import StartupError
 from warmchat.store.interface import Event, Meta
 
 FORMAT = 1
+ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def check_format(found: object, where: str) -> None:
@@ -18,7 +19,7 @@ def check_format(found: object, where: str) -> None:
 
 
 def dump(document: Any) -> str:
-    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+    return ENCODER.encode(document)
 
 
 def dump_meta(meta: Meta) -> str:

@@ -1,6 +1,7 @@
 """The sending half of a socket. Pushing never waits, so a slow reader holds up nobody."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -26,6 +27,7 @@ class Outbox:
         self._has_ended = False
         self._backlog = 0
         self._blocked = False  # in a send, waiting for the reader
+        self._idle_since: float | None = None  # with nothing to send
         self._pushed = asyncio.Event()
         self.closing: asyncio.Future[tuple[Close, str]] = asyncio.get_running_loop().create_future()
         self.server_fields: Frame = {}  # added to `ready`
@@ -72,9 +74,11 @@ class Outbox:
 
     async def run(self) -> None:
         """Send until the socket is closed, by either side."""
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             await self._run()
         finally:
+            heartbeats.cancel()
             self._has_ended = True
             self._frames.clear()
             while self._paced_sends:
@@ -88,11 +92,18 @@ class Outbox:
                     await self._websocket.close(*self.closing.result())
                     return
                 self._pushed.clear()
-                timer = asyncio.get_running_loop().call_later(self._heartbeat, self.push, {"type": "heartbeat"})
-                try:
-                    await self._pushed.wait()
-                finally:
-                    timer.cancel()
+                self._idle_since = time.monotonic()
+                await self._pushed.wait()
+                self._idle_since = None
+
+    async def _send_heartbeats(self) -> None:
+        """One timer for each period, and not one for each frame, which would cost as much as the frame."""
+        while True:
+            quiet = 0 if self._idle_since is None else time.monotonic() - self._idle_since
+            if quiet >= self._heartbeat:
+                self.push({"type": "heartbeat"})
+                quiet = 0
+            await asyncio.sleep(self._heartbeat - quiet)
 
     async def _drain(self) -> None:
         while self._frames:

@@ -38,7 +38,8 @@ class AcceptanceRates:
             self.record(kind.parent, is_match)
 
     def decay(self) -> None:
-        self._counts = {kind: (accepted * DECAY, tried * DECAY) for kind, (accepted, tried) in self._counts.items()}
+        for kind, (accepted, tried) in self._counts.items():
+            self._counts[kind] = (accepted * DECAY, tried * DECAY)
 
 
 @dataclass(slots=True)
