@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 
 from warmchat.api import operations
+from warmchat.api.anthropic.routes import anthropic_routes
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
 from warmchat.api.native import routes
@@ -99,6 +100,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),
             *openai_routes(),
+            *anthropic_routes(),
             *page_routes(PAGE),
         ],
         middleware=[cors],

@@ -119,3 +119,18 @@ async def test_the_example_assistant_runs_calls_and_returns_their_results_or_fau
     assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"] * 2
     assert messages[2]["content"] == "5.25" and "ZeroDivisionError" in messages[6]["content"]
     assert messages[2]["tool_call_id"] == messages[1]["tool_calls"][0]["id"]
+
+
+async def test_a_calls_pieces_arrive_once_through_a_lost_connection(start_server):
+    server = await start_server(delay=0.002)
+    server.runner.pause_at, pieces = len(CALL) - 16, []
+    async with Proxy(server.port) as proxy, connect(proxy.url, "s") as chat:
+        reply = await chat.send(f"say {CALL}", options={"tools": TOOLS})
+        async for piece in reply.call_pieces():
+            if not pieces:
+                proxy.cut()
+                server.runner.pause_at = None
+            pieces.append(piece)
+    (call,) = reply.tool_calls
+    assert len(pieces) > 1 and {piece["id"] for piece in pieces} == {call["id"]}
+    assert "".join(piece["arguments"] for piece in pieces) == call["function"]["arguments"]

@@ -59,7 +59,7 @@ def test_joined_deltas_equal_a_one_shot_decode(tokenizer, data):
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=6), max_size=3))
 def test_overlapping_stop_strings_are_found_however_the_text_is_cut(pieces, stops):
     stop_filter = StopFilter(stops)
-    released = [stop_filter.push(piece) for piece in pieces if not stop_filter.stopped]
+    released = [stop_filter.push(piece) for piece in pieces if not stop_filter.found]
     assert "".join(released) + stop_filter.flush() == until_stop("".join(pieces), stops)
 
 

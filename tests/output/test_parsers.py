@@ -1,11 +1,11 @@
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.replies import parsed
 from tests.support.tokenizers import bytes_only, for_transformers
-from warmchat.output.parsers.tags import TagParser
+from warmchat.output.formats.known import HERMES
+from warmchat.output.parsers.reply import ReplyParser
 from warmchat.output.parsers.transformers_parser import TransformersParser
 from warmchat.protocol.tools import Tool
 
@@ -16,10 +16,8 @@ OSLO = ("look", {"city": "Oslo"})
 ELEMENTS = "<function=look>\n<parameter=city>\n7\n</parameter>\n<parameter=days>\n7\n</parameter>\n</function>"
 
 
-def parsed(parser, pieces, is_complete=True):
-    said = [*map(parser.push, pieces), parser.finish(is_complete=is_complete)]
-    calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in parser.calls]
-    return "".join(piece.text for piece in said), "".join(piece.reasoning for piece in said), calls
+def hermes(position="leniently", start="undecided"):
+    return ReplyParser(HERMES, TOOLS, position, start)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +41,14 @@ def parsed(parser, pieces, is_complete=True):
         ("1 <tool", ("1 <tool", "", [])),
         ('{"name": "look", "parameters": {"city": "Oslo"}}', ("", "", [OSLO])),
         (' [{"name": "look", "arguments": "{\\"city\\": \\"Oslo\\"}"}]', ("", "", [OSLO])),
+        ('{"name": "look", "parameters": {}} is a call', ('{"name": "look", "parameters": {}} is a call', "", [])),
+        ('<tool_call>{"arguments": {"city": "Oslo"}, "name": "look"}</tool_call>', ("", "", [OSLO])),
+        ('<tool_call>[{"name": "look"}, {"name": "look"}]</tool_call>', ("", "", [("look", {})] * 2)),
+        (CALL.replace("Oslo", "\\ud83e\\udda9\\n\\d"), ("", "", [("look", {"city": "🦩\n\\d"})])),
+        (CALL.replace('"Oslo"', "[" * 40), (CALL.replace('"Oslo"', "[" * 40), "", [])),
+        (f"<think>I will look.\n{CALL}\n", ("", "I will look.", [OSLO])),
+        (f"<think>{CALL} would do", ("", f"{CALL} would do", [])),
+        (f"<think>Like {CALL[:50]}</think>No", ("No", f"Like {CALL[:50]}", [])),
         ('{"name": "Ada"}', ('{"name": "Ada"}', "", [])),
         (f"<tool_call>\n{ELEMENTS}\n</tool_call>", ("", "", [("look", {"city": "7", "days": 7})])),
     ],
@@ -50,30 +56,30 @@ def parsed(parser, pieces, is_complete=True):
 def test_a_reply_is_parsed_the_same_however_it_is_chunked(reply, expected):
     for size in (1, 2, 3, 7, len(reply)):
         pieces = [reply[start : start + size] for start in range(0, len(reply), size)]
-        assert parsed(TagParser(TOOLS, "bare"), pieces) == expected
+        assert parsed(hermes(), pieces) == expected
 
 
 def test_a_call_that_is_cut_off_is_dropped_and_never_shown():
     for end in range(2, len(CALL)):
-        assert parsed(TagParser(TOOLS, "bare"), ["Wait. ", CALL[:end]], is_complete=False) == ("Wait.", "", [])
-    assert parsed(TagParser(TOOLS, "bare"), [CALL, "\n<"], is_complete=False) == ("", "", [OSLO])
-    assert parsed(TagParser(TOOLS, "bare"), ['{"name": "look", "par'], is_complete=False) == ("", "", [])
-    assert parsed(TagParser(TOOLS, "only"), "<", is_complete=False) == ("", "", [])
-    assert parsed(TagParser(TOOLS, "bare"), "1 <", is_complete=False) == ("1 <", "", [])
+        assert parsed(hermes(), ["Wait. ", CALL[:end]], is_complete=False) == ("Wait.", "", [])
+    assert parsed(hermes(), [CALL, "\n<"], is_complete=False) == ("", "", [OSLO])
+    assert parsed(hermes(), ['{"name": "look", "par'], is_complete=False) == ("", "", [])
+    assert parsed(hermes("only"), "<", is_complete=False) == ("", "", [])
+    assert parsed(hermes(), "1 <", is_complete=False) == ("1 <", "", [])
 
 
 @pytest.mark.parametrize(
     "text", ["A <tool_call>{oops}</tool_call> and", "A <tool_call> is", '{"name": "Bob", "a": "look']
 )
 def test_what_is_plainly_no_call_is_released_at_once(text):
-    parser = TagParser(TOOLS, "bare")
+    parser = hermes()
     assert "".join(parser.push(character).text for character in text) == text
 
 
 def test_without_tools_or_inside_json_a_call_is_text():
-    assert parsed(TagParser(), CALL) == (CALL, "", [])
-    assert parsed(TagParser(TOOLS, "first"), f'["{CALL}"]') == (f'["{CALL}"]', "", [])
-    assert parsed(TagParser(TOOLS, "first"), CALL + CALL) == ("", "", [OSLO, OSLO])
+    assert parsed(hermes("nowhere"), CALL) == (CALL, "", [])
+    assert parsed(hermes("first"), f'["{CALL}"]') == (f'["{CALL}"]', "", [])
+    assert parsed(hermes("first"), CALL + CALL) == ("", "", [OSLO, OSLO])
 
 
 RESPONSE_TEMPLATE = {

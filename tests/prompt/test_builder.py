@@ -208,9 +208,10 @@ def test_a_token_that_the_model_has_no_embedding_for_is_refused():
 
 
 def test_tool_arguments_reach_the_template_as_an_object_of_whole_characters():
-    prompter = Prompter(template="{{ messages[0].tool_calls[0].function.arguments.q }}")
+    values = "{{ m.tool_calls[0].function.arguments.values() | join }}"
+    prompter = Prompter(template="{% for m in messages if m.tool_calls %}" + values + "{% endfor %}")
     path = path_of("a:", "u:x")
-    path[0]["tool_calls"] = [{"function": {"name": "f", "arguments": '{"q": "a\\ud83e"}'}}]
+    path[0]["tool_calls"] = [{"id": "a", "function": {"name": "f", "arguments": '{"q": "a\\ud83e"}'}}]
     assert (
         prompter.tokenizer.decode(prompter.builder.build(path, Options(), date.today(), TokenizerCache()).tokens)
         == "a\ufffd"

@@ -8,13 +8,16 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.output.test_parsers import RESPONSE_TEMPLATE
+from tests.support.chat_templates import TEMPLATES
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.tokenizers import CHATML, byte_fallback, bytes_only, for_transformers
 from tests.support.wire import Wire
 from warmchat.constraints import validation
 from warmchat.prompt.template import Template
+from warmchat.protocol.messages import joined_pieces
 from warmchat.serving.loading import assemble
+from warmchat.serving.parser_choice import describe_format
 
 WEATHER = {
     "type": "object",
@@ -210,3 +213,51 @@ async def test_a_tokenizer_with_a_response_template_is_parsed_by_it(start_server
     wire = await Wire.open(await start_server(load=load))
     reply = await wire.turn("go", max_tokens=99, options={"tools": TOOLS})
     assert (reply["reasoning"], reply["content"], calls_of(reply)) == ("hm", "Wait", [("weather", {"days": 2})])
+
+
+async def test_a_calls_pieces_arrive_once_through_a_restart_and_keep_their_id(start_server):
+    server = await start_server()
+    server.runner.pause_at = CALL.index("slo")
+    wire = await Wire.open(server)
+    turn = await wire.start(f"say {CALL}", max_tokens=99, options={"tools": TOOLS})
+    await until(lambda: server.runner.paused)
+    server.runner.pause_at, server.runner.delay = None, 0.05
+    (first,) = (await wire.expect("delta"))["calls"]
+    await server.stop()
+    snapshot = await Wire.open(await start_server())
+    reply, earlier = await snapshot.done(turn), snapshot.ready["messages"][-1]
+    later = [piece for event in snapshot.events for piece in event.get("calls", ())]
+    assert later and "tool_calls" not in earlier and "partial_calls" not in reply
+    (call,) = reply["tool_calls"]
+    assert joined_pieces([*earlier["partial_calls"], *later]) == [{"id": first["id"], **call["function"]}]
+    assert (call["id"], calls_of(reply)) == (first["id"], [("weather", {"city": "Oslo", "days": 2})])
+
+
+async def test_markup_that_is_special_tokens_is_parsed_enforced_and_ends_the_reply(start_server):
+    tokenizer, runner = for_transformers(bytes_only(), TEMPLATES["Harmony"]), Parrot()
+    tokenizer.add_tokens([f"<|{name}|>" for name in ("channel", "message", "end", "start", "constrain", "call")], True)
+    head = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary to=functions.clock "
+    script = tokenizer.encode(head + "<|constrain|>json<|message|>{}<|call|>and more")
+    runner.vocabulary = len(tokenizer)
+    runner.script = lambda tokens: script[tokens[::-1].index(2) - len("assistant\n")]
+
+    def load(settings, progress):
+        return assemble(settings, tokenizer, Template(tokenizer, None), runner, 512, "", {"do_sample": False})
+
+    server = await start_server(load=load)
+    assert describe_format(await loaded(server)) == "Harmony format"
+    for choice in ("auto", "required"):
+        wire = await Wire.open(server, choice)
+        reply = await wire.turn("go", max_tokens=99, options={"tools": TOOLS, "tool_choice": choice})
+        assert (reply["reasoning"], reply["content"], calls_of(reply)) == ("Hm", "", [("clock", {})])
+        assert reply["usage"]["completion_tokens"] == len(script) - len("and more")
+
+
+async def loaded(server):
+    await server.backend.loading
+    return server.backend.model
+
+
+async def test_an_unknown_format_is_warned_of(start_server, caplog):
+    server = await start_server(chat_template=WITH_TOOLS.replace("tool_call>", "call>"))
+    assert describe_format(await loaded(server)) == "unknown format" and "may come back as text" in caplog.text

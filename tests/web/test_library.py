@@ -248,3 +248,23 @@ async def test_a_prompt_is_scored_without_a_reply(project, start_server):
         chat.close();"""
     printed = await node(project, f'const url = "{server.url}"; {script}')
     assert printed.startswith("false <|im_start|>") and "score me" in printed
+
+
+async def test_a_calls_pieces_are_read_once_across_a_saved_cursor(project, start_server):
+    server = await start_server(delay=0.005)
+    script = """import assert from "node:assert/strict"; import {connect} from "warmchat-client";
+        let saved; const storage = {load: () => saved, save: (cursor) => { saved = cursor; }}, read = [];
+        const first = await connect(url, {storage}), text = `{"text": "${"word ".repeat(20)}"}`;
+        const said = `say <tool_call>{"name": "f", "arguments": ${text}}</tool_call>`;
+        const reply = await first.send(said, {options: {tools: [{function: {name: "f"}}]}});
+        for await (const piece of reply.callPieces()) {
+            if (read.length === 2) break;
+            read.push(piece);
+        }
+        first.close();
+        const chat = await connect(url, {storage}), [restored] = chat.restored;
+        for await (const piece of restored.callPieces()) read.push(piece);
+        assert.equal(read.map((piece) => piece.arguments).join(""), text);
+        assert.deepEqual(restored.partialCalls, [{id: restored.toolCalls[0].id, name: "f", arguments: text}]);
+        chat.close();"""
+    await node(project, f'const url = "{server.url}"; {script}')

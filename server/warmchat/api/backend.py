@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
+from warmchat.api.unknown_fields import UnknownFields
 from warmchat.engine.loop import Engine
 from warmchat.metrics import Metrics
 from warmchat.serving.model import LoadedModel
@@ -21,6 +22,7 @@ class Backend:
     services: Services
     sessions: Sessions
     metrics: Metrics = field(default_factory=Metrics)
+    unknown_fields: UnknownFields = field(default_factory=UnknownFields)
     loading: "asyncio.Task[None]" = field(init=False)  # raises if the model cannot be loaded
     progress: tuple[str, int, int] = ("Starting", 0, 0)  # the load's stage, done and total
 

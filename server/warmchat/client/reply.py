@@ -7,7 +7,7 @@ from typing import Literal
 
 from warmchat.client.errors import ChatError
 from warmchat.protocol.codecs import Frame
-from warmchat.protocol.messages import Call, Message, PromptScore, TokenScore, is_running, text_of
+from warmchat.protocol.messages import Call, CallPiece, Message, PromptScore, TokenScore, is_running, text_of
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 UNSPACED = r"\u3001-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0003ffff"
@@ -24,6 +24,7 @@ class Reply:
         self.reasoning = ""  # so far
         self.prompt_tokens: list[PromptScore] = []  # once it has ended, with the option `prompt_logprobs`
         self.tool_calls: list[Call] = []  # once it has ended
+        self.partial_calls: list[CallPiece] = []  # so far. Only those that end up in `tool_calls` are made.
         self.missed_scores = False  # whether logprobs or logits may have been missed; snapshots have neither
         # True while we have more text than the server, whose store lost its last writes and is regenerating them.
         self._ahead = False
@@ -53,6 +54,20 @@ class Reply:
             elif piece := self.text[said:]:
                 said += len(piece)
                 yield "text", piece
+            elif self._outcome is None:
+                await self._changed.wait()
+            else:
+                break
+        await self.result()
+
+    async def call_pieces(self) -> AsyncIterator[CallPiece]:
+        """The tool calls while they are written: pieces of their arguments, each character exactly once."""
+        given: dict[str, int] = {}
+        while True:
+            unread = (call for call in self.partial_calls if len(call["arguments"]) > given.get(call["id"], 0))
+            if call := next(unread, None):
+                start, given[call["id"]] = given.get(call["id"], 0), len(call["arguments"])
+                yield {**call, "arguments": call["arguments"][start:]}
             elif self._outcome is None:
                 await self._changed.wait()
             else:
@@ -102,10 +117,19 @@ class Reply:
         self._ahead = not (text.startswith(self.text) and reasoning.startswith(self.reasoning))
         if not self._ahead:
             self.text, self.reasoning, self.tool_calls = text, reasoning, message.get("tool_calls", [])
+            self._update_calls(message)
             self._finish(None if running else message)
         elif not (running and self.text.startswith(text) and self.reasoning.startswith(reasoning)):
             self._finish(ChatError("lost", "the server lost the end of this reply, and now has a different one"))
         return self._outcome is not None
+
+    def _update_calls(self, message: Message) -> None:
+        """A call never gets shorter, though a store that lost its last writes may have less of it for a while."""
+        finished = [CallPiece(id=call["id"], **call["function"]) for call in message.get("tool_calls", ())]
+        calls = {call["id"]: call for call in self.partial_calls}
+        for call in message.get("partial_calls", finished):
+            calls[call["id"]] = max(calls.get(call["id"], call), call, key=lambda each: len(each["arguments"]))
+        self.partial_calls = list(calls.values())
 
     def _finish(self, outcome: Message | Exception | None) -> None:
         self._outcome = outcome

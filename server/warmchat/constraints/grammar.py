@@ -9,7 +9,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import common_prefix
-from warmchat.output.parsers.markup import TAGS
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.sampling.sampler import NoChoice
 
@@ -74,11 +73,11 @@ class _LlguidanceVocabulary:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int], markup: str) -> None:
         self._vocabulary = vocabulary
         spelled = [*vocabulary.spellings[:size], *[b""] * (size - len(vocabulary.spellings))]
-        for tag in TAGS:
-            if (token := vocabulary.specials.get(tag, size)) < size:
+        for tag, token in vocabulary.specials.items():
+            if tag in markup and token < size:
                 spelled[token] = tag.encode()
         self.special_token_ids = [token for token, text in enumerate(spelled) if not text or token in end_tokens]
         for token in self.special_token_ids:
@@ -96,8 +95,9 @@ class _LlguidanceVocabulary:
 class GrammarCompiler:
     """Compiles grammars for one model. Call it on a worker thread."""
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int]) -> None:
-        self._vocabulary, self._size = vocabulary, size
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int], markup: str = "") -> None:
+        """The special tokens that are part of `markup` count as text."""
+        self._vocabulary, self._size, self._markup = vocabulary, size, markup
         self._end_tokens = sorted(token for token in end_tokens if token < size)
         self._tokenizer: LLTokenizer | None = None
         self._tokenizer_lock = threading.Lock()
@@ -124,6 +124,7 @@ class GrammarCompiler:
             raise Unenforceable("the model's tokenizer cannot write JSON")
         with self._tokenizer_lock:
             if self._tokenizer is None:
-                spelling = TokenizerWrapper(_LlguidanceVocabulary(self._vocabulary, self._size, self._end_tokens))
+                spelled = _LlguidanceVocabulary(self._vocabulary, self._size, self._end_tokens, self._markup)
+                spelling = TokenizerWrapper(spelled)
                 self._tokenizer = LLTokenizer(spelling, eos_token=self._end_tokens, slices=LLTokenizer.json_slices())
             return self._tokenizer

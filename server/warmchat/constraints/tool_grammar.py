@@ -1,50 +1,13 @@
 """Writes the grammar, in llguidance's Lark, that a turn's schema and tools call for."""
 
-import json
-from typing import Any
-
-from warmchat.output.parsers.markup import CALL, END_THINK, THINK, call_parts
+from warmchat.constraints.argument_grammar import arguments_expression
+from warmchat.constraints.lark import ANYTHING, Rules, json_expression, literal, markup_expression, without
+from warmchat.constraints.schemas import ANY_OBJECT, arguments_schema
+from warmchat.output.formats.markup import CallMarkup, ReplyFormat, Tags
 from warmchat.protocol.options import Options
 from warmchat.protocol.tools import Tool
 
 MAX_CALLS = 16
-ANYTHING = "/(?s:.*)/"
-# Allow only the JSON layout that chat templates write. The model then cannot loop on whitespace, and a call has the
-# same tokens in the next prompt, so its KV is reused.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-ANY_OBJECT = {"type": "object"}
-PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}"
-
-
-def _arguments(tool: Tool) -> dict[str, Any]:
-    """The schema of a tool's arguments.
-
-    Unnamed arguments are forbidden, where the schema can be satisfied without them.
-    """
-    schema = ANY_OBJECT | (tool.function.parameters or {"properties": {}})
-    named, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.keys() <= PLAIN_KEYWORDS and isinstance(named, dict) and isinstance(required, list)
-    if is_plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
-        return schema | {"additionalProperties": False}
-    return schema
-
-
-def _call_rules(options: Options) -> list[str]:
-    """The rule `call`, which follows an opening tag."""
-    chosen = options.tool_choice["function"]["name"] if isinstance(options.tool_choice, dict) else None
-    tools = [tool for tool in options.tools or () if chosen in (None, tool.function.name)]
-    if options.allowed_tools:
-        tools = [tool for tool in tools if tool.function.name in options.allowed_tools]
-    rules = ["call: " + " | ".join(f"call_{index}" for index in range(len(tools)))]
-    for index, tool in enumerate(tools):
-        before, after = map(json.dumps, call_parts(tool.function.name))
-        schema = _arguments(tool) if options.must_call or tool.function.strict else ANY_OBJECT
-        rules += [f"call_{index}: {before} arguments_{index} {after}", f"arguments_{index}: {_json(schema)}"]
-    return rules
 
 
 def is_strict(options: Options) -> bool:
@@ -52,53 +15,79 @@ def is_strict(options: Options) -> bool:
     return bool(options.allowed_tools) or any(tool.function.strict for tool in options.tools or ())
 
 
-def has_inexact_number(options: Options) -> bool:
-    """Whether a `const` or `enum` has an integer beyond 2^53, which llguidance would round to a double."""
-
-    def contains(value: Any, is_literal: bool) -> bool:
-        if isinstance(value, dict):
-            return any(contains(item, is_literal or key in ("const", "enum")) for key, item in value.items())
-        if isinstance(value, list):
-            return any(contains(item, is_literal) for item in value)
-        return is_literal and isinstance(value, int) and abs(value) > 2**53
-
-    enforced = [tool.function for tool in options.tools or () if options.must_call or tool.function.strict]
-    return contains([options.json_schema, *(function.parameters for function in enforced)], False)
-
-
 def is_fully_structured(options: Options) -> bool:
     """Whether the reply is only JSON or tool calls, with no free text."""
     return options.must_call or options.json_schema is not None
 
 
-def structured_reply(options: Options, *, thinking: bool, may_think: bool, parallel: bool) -> str:
+def callable_tools(options: Options) -> list[Tool]:
+    chosen = options.tool_choice["function"]["name"] if isinstance(options.tool_choice, dict) else None
+    tools = [tool for tool in options.tools or () if chosen in (None, tool.function.name)]
+    return [tool for tool in tools if not options.allowed_tools or tool.function.name in options.allowed_tools]
+
+
+def structured_reply(format: ReplyFormat, options: Options, *, thinking: bool, may_think: bool, parallel: bool) -> str:
     """The grammar for a reply that is only JSON or tool calls, after any reasoning."""
-    bodies, rules = [], []
+    rules, bodies = Rules(), []
+    (reasoning_open, reasoning_close), (content_open, content_close) = format.reasoning, format.content
     if options.may_call:
-        calls = f'"{CALL}" call'
-        if parallel and not isinstance(options.tool_choice, dict):
-            calls += f' ("\\n{CALL}" call){{0,{MAX_CALLS - 1}}}'
-        bodies.append(calls)
-        rules += _call_rules(options)
+        no_content = (
+            f"{literal(content_open + content_close)}? " if content_close and not format.after_reasoning else ""
+        )
+        is_parallel = parallel and not isinstance(options.tool_choice, dict)
+        bodies.append(no_content + _calls(rules, format.calls, options, parallel=is_parallel))
     if options.json_schema is not None:
-        bodies.append("answer")
-        rules.append(f"answer: {_json(options.json_schema)}")
-    thought = 'thought "\\n"{0,2}'
+        answer = rules.add(json_expression(options.json_schema))
+        bodies.append(f"{literal(content_open)} {answer} {literal(content_close)}")
+    thought = rules.add(f"{ANYTHING} {literal(reasoning_close)}", is_lazy=True)
+    thought += f" {literal(format.after_reasoning)}" if content_open else ' "\\n"{0,2}'
+    space = "" if content_open else '" "'
     if thinking:
         start = thought
     elif may_think:
-        start = f'(" " | "{THINK}" {thought})?'
+        start = f"({' | '.join(filter(None, [space, f'{literal(reasoning_open)} {thought}']))})?"
     else:
-        start = '" "?'
-    return "\n".join([f"start: {start} ({' | '.join(bodies)})", f'thought[lazy]: {ANYTHING} "{END_THINK}"', *rules])
+        start = f"{space}?" if space else ""
+    return rules.grammar(f"{start} ({' | '.join(bodies)})")
 
 
-def text_and_calls(options: Options) -> str:
-    """The grammar for free text in which each opening tag begins a valid call.
+def text_and_calls(format: ReplyFormat, options: Options) -> str:
+    """The grammar for free text in which the format's trigger begins valid calls.
 
-    With `tool_choice: none`, the tag is forbidden.
+    With `tool_choice: none`, the trigger is forbidden.
     """
-    rules = [f"TEXT: {ANYTHING} & ~/(?s:.*){CALL}(?s:.*)/"]
+    rules, markup = Rules(), format.calls
+    if not markup.trigger:  # a bare call is the whole reply
+        text = rules.add_terminal(f'{ANYTHING} & ~/(?s:\\s*\\{{\\s*"(name|type)".*)/')
+        return rules.grammar(f"{text} | {_calls(rules, markup, options)}" if options.may_call else text)
+    text = rules.add_terminal(without(markup.trigger))
     if not options.may_call:
-        return "\n".join(["start: TEXT", *rules])
-    return "\n".join(["start: (lead call)* TEXT", f'lead[lazy]: {ANYTHING} "{CALL}"', *rules, *_call_rules(options)])
+        return rules.grammar(text)
+    lead = rules.add(f"{ANYTHING} {literal(markup.trigger)}", is_lazy=True)
+    # Unless markup closes a run of calls, each has a trigger of its own.
+    calls = _calls(rules, markup, options, parallel=bool(markup.after), from_trigger=True)
+    return rules.grammar(f"{text} | {lead} {calls}" if markup.is_single else f"({lead} {calls})* {text}")
+
+
+def _calls(
+    rules: Rules, markup: CallMarkup, options: Options, *, parallel: bool = False, from_trigger: bool = False
+) -> str:
+    tools, has_loose_newlines = callable_tools(options), isinstance(markup.arguments, Tags)
+    arguments = []
+    for tool in tools:
+        schema = arguments_schema(tool) if options.must_call or tool.function.strict else ANY_OBJECT
+        arguments.append(rules.add(arguments_expression(rules, markup.arguments, schema)))
+
+    def expression(text: str) -> str:
+        return markup_expression(text, has_loose_newlines=has_loose_newlines)
+
+    def call(head: str) -> str:
+        heads = [expression(head.replace("$name", tool.function.name)) for tool in tools]
+        choices = " | ".join(f"{each} {own}" for each, own in zip(heads, arguments, strict=True))
+        return rules.add(f"({choices}) {expression(markup.tail)}")
+
+    first = markup.before + markup.head
+    calls = call(first.partition(markup.trigger)[2] if from_trigger else first)
+    if parallel and not markup.is_single:
+        calls += f" {call(markup.between + markup.head)}{{0,{MAX_CALLS - 1}}}"
+    return f"{calls} {expression(markup.after)}"

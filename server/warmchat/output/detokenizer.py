@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from warmchat.output.parsers.markup import Delta, Parser
+from warmchat.output.parsers.interface import Delta, Parser
 from warmchat.output.stops import StopFilter
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Call
@@ -38,22 +38,27 @@ class Detokenizer:
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped or (self._one_call and bool(self.calls))
+        return self._stops.found is not None or (self._one_call and bool(self.calls))
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
 
     def push(self, token: int) -> Delta:
         """What this token releases, which may be nothing. Stop strings are looked for in the content only."""
         self._tokens_until_stops -= 1
         if token in self._end_tokens or not (text := self._text(token)):
             return Delta()
-        text, reasoning = self._parser.push(text) if self._parser else (text, "")
-        return Delta(self._stops.push(text, can_stop=self._tokens_until_stops <= 0), reasoning)
+        text, reasoning, calls = self._parser.push(text) if self._parser else Delta(text)
+        return Delta(self._stops.push(text, can_stop=self._tokens_until_stops <= 0), reasoning, calls)
 
     def finish(self, *, is_complete: bool = True) -> Delta:
         """What was held back for a stop string or a tag that never came. An unfinished character is dropped."""
         if self.stopped:
             return Delta(self._stops.flush())
-        text, reasoning = self._parser.finish(is_complete=is_complete) if self._parser else Delta()
-        return Delta(self._stops.push(text, can_stop=self._tokens_until_stops <= 0) + self._stops.flush(), reasoning)
+        text, reasoning, calls = self._parser.finish(is_complete=is_complete) if self._parser else Delta()
+        text = self._stops.push(text, can_stop=self._tokens_until_stops <= 0) + self._stops.flush()
+        return Delta(text, reasoning, calls)
 
     def _text(self, token: int) -> str:
         if self._vocabulary.is_silent(token):

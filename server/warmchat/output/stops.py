@@ -9,7 +9,7 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def push(self, text: str, *, can_stop: bool = True) -> str:
         """The text that is now known to precede any stop string. Unless `can_stop`, a stop string is ordinary text."""
@@ -18,8 +18,9 @@ class StopFilter:
         text, self._held = self._held + text, ""
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found and can_stop:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.found = text[start:end]
+            return text[:start]
         cut = min(partial_match_start(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]

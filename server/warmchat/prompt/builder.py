@@ -9,11 +9,11 @@ from functools import cached_property, lru_cache
 from warmchat.cache.interface import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.engine.placeholders import Placeholder
-from warmchat.output.parsers.markup import opens_reasoning
 from warmchat.prompt.history import Dialogue, HistoryRule, native_history
 from warmchat.prompt.multimodal.images import PromptImage
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
+from warmchat.prompt.template_sources import RAW
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import SentMessage
@@ -36,11 +36,8 @@ class Prompt:
     hidden_length: int = 0  # leading tokens that scores and logits processors must not reveal to the client
     text: str = ""  # as the template wrote it
     placeholders: Mapping[int, Placeholder] = field(default_factory=dict)
-
-    @property
-    def ends_in_reasoning(self) -> bool:
-        """Whether the template has opened a reasoning block, so that the reply starts inside it."""
-        return opens_reasoning(self.text) and not self.opening
+    ends_in_reasoning: bool = False  # the template has opened a reasoning block, so the reply starts inside it
+    is_raw: bool = False  # no template made it, so the reply has no markup and simply continues it
 
 
 def _may_reveal(options: Options) -> bool:
@@ -143,10 +140,41 @@ class PromptBuilder:
             placeholders.update(image.placeholders)
         dropped = sum(map(len, dialogue.exchanges[:first]))
         prompt = Prompt(
-            tokens, dialogue.opening, dropped, shared_length, max(hidden_length, len(soft_prompt)), text, placeholders
+            tokens,
+            dialogue.opening,
+            dropped,
+            shared_length,
+            max(hidden_length, len(soft_prompt)),
+            text,
+            placeholders,
+            ends_in_reasoning=not dialogue.opening and self.template.format.opens_reasoning(text),
+            is_raw=self.template.source == RAW,
         )
         cache.last_prompt = (_prompt_inputs(path, options, today, rule), prompt)
         return prompt
+
+    def tokenize(self, text: str, *, as_prompt: bool) -> list[int]:
+        """With no template: a control token in `text` is that token. A prompt gets the BOS that the model expects."""
+        if len(text) > self._max_characters:
+            count = len(text) // self._tokenizer.longest_token
+            raise self._overflow(Options(overflow="error"), count, is_exact=False)
+        return self._tokenizer.encode_raw(self.template.framed(text) if as_prompt else text)
+
+    def build_raw(self, given: str | Sequence[int], options: Options) -> Prompt:
+        """For a client that does its own templating."""
+        if self._system_prompt is not None:
+            raise Refusal(
+                "unsupported", "prompt: this server sets a system prompt, so it needs messages", field="prompt"
+            )
+        tokens = self.tokenize(given, as_prompt=True) if isinstance(given, str) else list(given)
+        if not tokens or not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            text = f"prompt: expected some text, or token ids from 0 to {self._vocabulary - 1}"
+            raise Refusal("invalid", text, field="prompt")
+        soft_prompt = self.multimodal.soft_prompt(options.soft_prompt)
+        tokens = [*soft_prompt, *tokens, *([self._vocabulary] if self.template.for_encoder else [])]
+        if len(tokens) >= self._context:
+            raise self._overflow(options, len(tokens), is_exact=True)
+        return Prompt(tokens, "", 0, hidden_length=len(soft_prompt), placeholders=dict(soft_prompt), is_raw=True)
 
     def _overflow(self, options: Options, count: int, *, is_exact: bool) -> Refusal:
         what = "the conversation" if options.overflow == "error" else "the newest exchange alone"

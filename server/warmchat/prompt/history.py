@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmchat.protocol.messages import Message, text_of
 
@@ -61,6 +61,13 @@ def openai_history(path: Sequence[Message], system_prompt: str | None) -> Dialog
         leading = [system_message("\n\n".join([system_prompt, *synthetic]))]
         rest = [each for each in rest if each["role"] != "system"]
     return Dialogue(leading, _split_exchanges(rest), "")
+
+
+def continuing_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
+    """Anthropic's rule: as OpenAI's, but the reply continues a last message that is an assistant's text."""
+    if path[-1]["role"] != "assistant" or "tool_calls" in path[-1]:
+        return openai_history(path, system_prompt)
+    return replace(openai_history(path[:-1], system_prompt), opening=text_of(path[-1]))
 
 
 def native_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +11,9 @@ import jinja2
 
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.errors import first_line
-from warmchat.output.parsers.markup import CALL, END_THINK, opens_reasoning
+from warmchat.output.formats.markup import ReplyFormat
+from warmchat.prompt.format_detection import detect_format, fallback_format
+from warmchat.prompt.samples import ANSWER, QUESTION
 from warmchat.prompt.template_messages import (
     IMAGE,
     Escape,
@@ -20,6 +22,8 @@ from warmchat.prompt.template_messages import (
     content_of,
     for_template,
     with_content_parts,
+    with_every_field,
+    with_tool_names,
 )
 from warmchat.prompt.template_sources import (
     FIXED_CLOCK,
@@ -30,13 +34,14 @@ from warmchat.prompt.template_sources import (
     date_codes,
     find_source,
 )
-from warmchat.prompt.tool_text import with_calls_as_text, with_tools_as_text
+from warmchat.prompt.template_traits import TemplateTraits
+from warmchat.prompt.thinking import SWITCH, ThinkingControls, is_switched_off
+from warmchat.prompt.tool_text import with_calls_as_text, with_results_as_text, with_tools_as_text
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
 
-SAMPLE_MESSAGE = {"role": "user", "content": "question"}
 RESERVED_NAMES = {"messages", "conversations", "warmchat_date", "strftime_now", "raise_exception", "self"}
 TEMPLATE_ERRORS = (
     jinja2.TemplateError,
@@ -60,10 +65,10 @@ class Template:
         self.text = self.source + self._tool_source  # in which to look for control tokens
         self.stops = PLAIN_STOPS if self.source == PLAIN else ()
         ids = tokenizer.encode("a")
-        adds_bos = tokenizer.bos_token and ids[0] == tokenizer.bos_token_id
-        self._bos = tokenizer.bos_token if adds_bos and self.source in (PLAIN, RAW, FOR_ENCODER) else ""
+        self._bos = tokenizer.bos_token if tokenizer.bos_token and ids[0] == tokenizer.bos_token_id else ""
         adds_eos = tokenizer.eos_token and ids[-1] == tokenizer.eos_token_id
-        self._eos = tokenizer.eos_token if adds_eos and self.source in (RAW, FOR_ENCODER) and for_encoder else ""
+        self._eos = tokenizer.eos_token if adds_eos and for_encoder else ""
+        self.traits = TemplateTraits(partial(self._render_sample, self._tool_source))
 
     def render(self, messages: Sequence[Message], opening: str, today: date, escape: Escape, options: Options) -> str:
         """The prompt for a reply to `messages` that begins with `opening`."""
@@ -71,71 +76,69 @@ class Template:
             opening = ""
         image = IMAGE if self.takes_images else "[image]"
         if self.source == RAW:
-            joined = "".join(map(text_of, messages))
-            return f"{self._bos}{escape(joined + opening)}{self._eos}"
+            return self.framed(escape("".join(map(text_of, messages)) + opening))
         entries = []
         for message in messages:
             escape_message = partial(escape, generated=message["role"] == "assistant")
             content = content_of(message, escape_message, image)
             entries.append(escape_message(for_template(message)) | {"content": content})
-        arguments, source = escape(options.template_args or {}), self.source
-        tools = escape([tool.given() for tool in options.tools or ()])
-        if tools and self.needs_tool_instructions(options):
-            entries = with_tools_as_text(entries, tools, nudge=not self._takes_tools)
-        elif tools and (options.may_call or self.uses_call_tags(options)):
-            # With `tool_choice: none`, the tools are shown only if a grammar can stop the model from calling them.
-            arguments, source = arguments | {"tools": tools}, self._tool_source
-        if "tool_calls" not in source:
-            entries = with_calls_as_text(entries)
-        text = f"{self._bos}{self._apply(entries, today, source, arguments)}{self._eos}"
-        if opening and opens_reasoning(text):
-            return f"{text}\n{END_THINK}\n\n{escape(opening, generated=True)}"
-        if opening and not opening[0].isspace():
+        text = self._render_entries(with_tool_names(entries), today, escape, options)
+        if self.source in (PLAIN, FOR_ENCODER):
+            text = self.framed(text)
+        format = self.format
+        if (opening or is_switched_off(options)) and format.opens_reasoning(text):
+            close = f"{format.reasoning[1]}{format.after_reasoning}"
+            text += close if format.content[0] else f"\n{close}\n\n"
+        elif opening and not opening[0].isspace():
             text += self.space_before_reply
-        return f"{text}{escape(opening, generated=True)}"
+        return f"{text}{format.content[0]}{escape(opening, generated=True)}" if opening else text
+
+    def framed(self, text: str) -> str:
+        """With the tokens that the tokenizer would put around it, which a model's own template writes itself."""
+        return f"{self._bos}{text.removeprefix(self._bos)}{self._eos}"
 
     def check(self, options: Options) -> None:
         """Refuse what would have no effect on the prompt."""
         if options.tools and self.source == RAW:
             raise bad_option("unsupported", "tools", "the server has no chat template (--chat-template raw)")
-        for name in options.template_args or ():
-            if name not in self.variables:
+        for name, value in (options.template_args or {}).items():
+            if name not in self.variables and not (name == SWITCH and value is False):
                 reason = f"the chat template takes no such argument{suggestion(name, self.variables)}"
                 raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
 
+    @cached_property
+    def own_format(self) -> ReplyFormat | None:
+        """None if the template has no markup for calls, or one that the server does not know."""
+        return detect_format(self._tool_source, self.traits)
+
+    @cached_property
+    def format(self) -> ReplyFormat:
+        return self.own_format or fallback_format(self.text)
+
+    @cached_property
+    def thinking(self) -> ThinkingControls:
+        return ThinkingControls(self.text, self.variables, partial(self._render_sample, self.source))
+
     def needs_tool_instructions(self, options: Options) -> bool:
-        """Whether the server describes the tools in the system prompt, in place of the template.
+        """Whether the server teaches the model the markup of `format`, which is not its own.
 
-        It does if the template ignores tools, or if calls must be strict and the template's markup is not `<tool_call>`
-        JSON, which is the only one that our grammars enforce.
+        It does if the template ignores tools, or if calls must be strict and no grammar knows the template's markup.
         """
-        return not self._takes_tools or (is_strict(options) and not self._has_tags)
+        return not self.own_format and (not self.traits.takes_tools or is_strict(options))
 
-    def uses_call_tags(self, options: Options) -> bool:
-        """Whether the prompt asks for calls as JSON in `<tool_call>` tags."""
-        return self._has_tags or self.needs_tool_instructions(options)
+    def asks_for_format(self, options: Options) -> bool:
+        """Whether the model will write its calls as `format` has them."""
+        return bool(self.own_format) or self.needs_tool_instructions(options)
 
     @cached_property
     def space_before_reply(self) -> str:
         """The whitespace between the generation prompt and a past reply, such as Llama 2's space after `[/INST]`."""
         if self.source == RAW or self.for_encoder:
             return ""
-        answer = {"role": "assistant", "content": "ANSWER"}
-        prompt, history = (
-            self._render_sample(entries) for entries in ([SAMPLE_MESSAGE], [SAMPLE_MESSAGE, answer, SAMPLE_MESSAGE])
-        )
-        between = history.removeprefix(prompt).partition("ANSWER")[0]
+        render = partial(self._render_sample, self.source)
+        prompt, history = render([QUESTION]), render([QUESTION, ANSWER, QUESTION])
+        between = history.removeprefix(prompt).partition(ANSWER["content"])[0]
         return between if between.isspace() else ""
-
-    @property
-    def _has_tags(self) -> bool:
-        return CALL in self._tool_source and not re.search("<function=|<arg_key>", self._tool_source)
-
-    @cached_property
-    def _takes_tools(self) -> bool:
-        function = {"name": "NAME", "description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": function}]
-        return self.source != RAW and "NAME" in self._render_sample([SAMPLE_MESSAGE], self._tool_source, tools=tools)
 
     @cached_property
     def variables(self) -> set[str]:
@@ -146,28 +149,56 @@ class Template:
         names = {node.name for node in environment.parse(source).find_all(jinja2.nodes.Name) if node.ctx == "load"}
         return names - reserved - RESERVED_NAMES - set(self._tokenizer.special_tokens_map) - set(environment.globals)
 
-    def _render_sample(self, entries: TemplateMessages, source: str | None = None, **arguments: Any) -> str:
+    def _render_entries(self, entries: TemplateMessages, today: date, escape: Escape, options: Options) -> str:
+        """Try the messages as they are, then with alternating roles, then also without a system role."""
+        failures, arguments = [], escape(options.template_args or {})
+        all_tools = escape([tool.given() for tool in options.tools or ()])
+        for messages, tools in self._with_tools(entries, all_tools, options):
+            adapted = self.traits.adapt(messages)
+            for keep_system in (None, True, False):
+                attempt = adapted if keep_system is None else alternating(adapted, keep_system=keep_system)
+                try:
+                    source = self.source if tools is None else self._tool_source
+                    return self._apply(source, attempt, today, tools=tools, **arguments)
+                except TEMPLATE_ERRORS as error:
+                    failures.append(first_line(error))
+        raise Refusal("invalid", f"messages: the chat template refused them: {failures[0]}", field="messages")
+
+    def _with_tools(
+        self, entries: TemplateMessages, tools: list[dict[str, Any]], options: Options
+    ) -> Iterator[tuple[TemplateMessages, list[dict[str, Any]] | None]]:
+        """The ways to give the template these tools, the best first: as the messages, and its `tools`."""
+        teaches = bool(tools) and self.needs_tool_instructions(options)
+        # With `tool_choice: none`, the tools are shown only if a grammar can stop the model from calling them.
+        shows_tools = bool(tools) and (options.may_call or self.asks_for_format(options))
+        if any("tool_calls" in entry for entry in entries):
+            has_tool_source = shows_tools or self.source == self._tool_source
+            if teaches or not (has_tool_source and self.traits.sample_call):
+                entries = with_calls_as_text(entries, self.format.calls)
+        if not shows_tools:
+            yield entries, None
+        elif teaches:
+            entries = with_results_as_text(entries, nudge=not self.traits.takes_tools)
+            yield with_tools_as_text(entries, tools, self.format.calls), None
+        elif self.traits.takes_tools:
+            yield entries, tools
+            yield entries, list(map(with_every_field, tools))
+        if shows_tools and self.own_format:  # the template has no place for tools, or fails on their schemas
+            yield with_tools_as_text(entries, tools, self.format.calls), []
+
+    def _render_sample(self, source: str, messages: TemplateMessages, **arguments: Any) -> str:
         try:
-            return self._apply(entries, date.today(), source or self.source, arguments)
-        except Refusal:
+            return "" if source == RAW else self._apply(source, messages, date.today(), **arguments)
+        except TEMPLATE_ERRORS:
             return ""
 
-    def _apply(self, entries: TemplateMessages, today: date, source: str, arguments: dict[str, Any]) -> str:
-        """Try the messages as they are, then with alternating roles, then also without a system role."""
-        failures, uses_date = [], "strftime_now" in source
-        for keep_system in (None, True, False):
-            attempt = entries if keep_system is None else alternating(entries, keep_system=keep_system)
-            try:
-                rendered: str = self._tokenizer.apply_chat_template(
-                    list(map(with_content_parts, attempt)) if self.takes_images else attempt,
-                    chat_template=FIXED_CLOCK + source if uses_date else source,
-                    add_generation_prompt=True,
-                    tokenize=False,
-                    warmchat_date=date_codes(today) if uses_date else [],
-                    **arguments,
-                )
-            except TEMPLATE_ERRORS as error:
-                failures.append(first_line(error))
-            else:
-                return rendered
-        raise Refusal("invalid", f"messages: the chat template refused them: {failures[0]}", field="messages")
+    def _apply(self, source: str, messages: TemplateMessages, today: date, /, **arguments: Any) -> str:
+        uses_date = "strftime_now" in source
+        rendered: str = self._tokenizer.apply_chat_template(
+            list(map(with_content_parts, messages)) if self.takes_images else messages,
+            chat_template=FIXED_CLOCK + source if uses_date else source,
+            tokenize=False,
+            warmchat_date=date_codes(today) if uses_date else [],
+            **{"add_generation_prompt": True} | arguments,
+        )
+        return rendered

@@ -12,6 +12,7 @@ from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 
 MAX_ARGUMENT_DEPTH = 32
+FILLER = "OK."  # a reply that a template needs, and refuses if it is empty
 IMAGE = f"{OPEN}image{CLOSE}"  # marks an image in a message's text; a client cannot forge it, as OPEN is escaped
 
 TemplateMessages = list[dict[str, Any]]
@@ -30,6 +31,8 @@ def content_of(message: Message, escape: Escape, image: str) -> str:
 
 def with_content_parts(entry: dict[str, Any]) -> dict[str, Any]:
     """Turn the content into a list of text and image parts, as image models' templates expect."""
+    if not isinstance(entry["content"], str):
+        return entry
     parts: list[dict[str, str]] = []
     for index, text in enumerate(entry["content"].split(IMAGE)):
         if index > 0:
@@ -49,25 +52,67 @@ def for_template(message: Message) -> dict[str, Any]:
     if "tool_call_id" in message:
         entry["tool_call_id"] = message["tool_call_id"]
     for call in message.get("tool_calls", ()):
-        function = dict(call["function"])
-        with suppress(ValueError, RecursionError, Refusal):  # templates expect an object
-            function = cleaned(function | {"arguments": json.loads(call["function"]["arguments"])}, MAX_ARGUMENT_DEPTH)
+        function = {**call["function"], "arguments": _as_object(call["function"]["arguments"])}
         entry.setdefault("tool_calls", []).append({**call, "function": function})
     return entry
+
+
+def _as_object(arguments: str) -> dict[str, Any]:
+    """Templates need one, so arguments that were cut off become an empty one."""
+    with suppress(ValueError, RecursionError, Refusal):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return cleaned(parsed, MAX_ARGUMENT_DEPTH)
+    return {}
+
+
+def with_tool_names(messages: TemplateMessages) -> TemplateMessages:
+    """Some templates label a result with its tool's name, which no API sends."""
+    names: dict[str, str] = {}
+    named = []
+    for message in messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        name = names.get(message.get("tool_call_id", ""))
+        named.append({"name": name} | message if name else message)
+    return named
+
+
+def with_every_field(tool: dict[str, Any]) -> dict[str, Any]:
+    """For templates that expect a description of the tool and of each parameter, and a type for each."""
+    parameters = {"type": "object", "properties": {}, "required": []} | tool["function"].get("parameters", {})
+    if isinstance(named := parameters["properties"], dict):
+        parameters["properties"] = {
+            name: {"description": "", "type": "any"} | (schema if isinstance(schema, dict) else {})
+            for name, schema in named.items()
+        }
+    function = tool["function"] | {"description": tool["function"].get("description", ""), "parameters": parameters}
+    return tool | {"function": function}
+
+
+def joined_text(first: str, second: str) -> str:
+    return "\n\n".join(filter(None, (first, second)))
 
 
 def alternating(messages: TemplateMessages, *, keep_system: bool) -> TemplateMessages:
     """Make user and assistant messages alternate, for templates that insist on it.
 
-    Otherwise one empty reply would break the conversation for good.
+    Otherwise one empty reply, or a user who interrupts a tool loop, would break the conversation for good.
     """
     merged: TemplateMessages = []
     for entry in messages:
         role = "user" if entry["role"] == "system" and not keep_system else entry["role"]
-        if role == "assistant" and (not merged or merged[-1]["role"] == "system"):
+        last_role = merged[-1]["role"] if merged else "system"
+        if (last_role, role) == ("system", "assistant"):
             merged.append({"role": "user", "content": ""})
-        if merged and merged[-1]["role"] == role and role != "tool":
-            merged[-1] = {**entry, "role": role, "content": f"{merged[-1]['content']}\n\n{entry['content']}"}
+        elif role == "user" and (last_role == "tool" or (merged and "tool_calls" in merged[-1])):
+            merged.append({"role": "assistant", "content": FILLER})
+        if merged and merged[-1]["role"] == role != "tool" and _are_texts(merged[-1], entry):
+            merged[-1] = (
+                merged[-1] | entry | {"role": role, "content": f"{merged[-1]['content']}\n\n{entry['content']}"}
+            )
         else:
             merged.append({**entry, "role": role})
     return merged
+
+
+def _are_texts(*entries: dict[str, Any]) -> bool:
+    return all(isinstance(entry["content"], str) for entry in entries)

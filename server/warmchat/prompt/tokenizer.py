@@ -85,6 +85,10 @@ class PromptTokenizer:
                 ids.append(self._ids[span[2]])
         return ids
 
+    def encode_raw(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenize(text).ids
+        return ids
+
     def count(self, text: str) -> int:
         return len(self._tokenize(text))
 

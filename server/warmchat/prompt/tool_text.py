@@ -2,9 +2,10 @@
 
 import itertools
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from warmchat.output.parsers.markup import CALL, END_CALL, call_parts
+from warmchat.output.formats.markup import CallMarkup
 from warmchat.prompt.template_messages import TemplateMessages
 
 INSTRUCTIONS = """You can call these tools:
@@ -21,27 +22,47 @@ def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _call_text(function: dict[str, Any]) -> str:
-    before, after = call_parts(function["name"])
-    return f"{CALL}{before}{_dump(function['arguments'])}{after}"
+def _calls_text(markup: CallMarkup, calls: Iterable[tuple[str, str]]) -> str:
+    """Each call is its name and its arguments, as they are to be written."""
+    written = []
+    for index, (name, arguments) in enumerate(calls):
+        head = markup.head.replace("$index", str(index)).replace("$id", f"call{index:05}")
+        written.append(f"{head.replace('$name', name)}{arguments}{markup.tail}")
+    return f"{markup.before}{markup.between.join(written)}{markup.after}"
 
 
-def with_calls_as_text(messages: TemplateMessages) -> TemplateMessages:
+def with_calls_as_text(messages: TemplateMessages, markup: CallMarkup) -> TemplateMessages:
+    def arguments_of(function: dict[str, Any]) -> str:
+        if markup.arguments != "python":
+            return _dump(function["arguments"])
+        values = {
+            key: _dump(each) if isinstance(each, str) else repr(each) for key, each in function["arguments"].items()
+        }
+        return ", ".join(f"{key}={value}" for key, value in values.items())
+
     def rewrite(message: dict[str, Any]) -> dict[str, Any]:
-        lines = [message["content"], *(_call_text(call["function"]) for call in message["tool_calls"])]
+        functions = [call["function"] for call in message["tool_calls"]]
+        calls = _calls_text(markup, ((function["name"], arguments_of(function)) for function in functions))
         kept = {name: value for name, value in message.items() if name != "tool_calls"}
-        return kept | {"content": "\n".join(filter(None, lines))}
+        return kept | {"content": "\n".join(filter(None, [message["content"], calls]))}
 
     return [rewrite(message) if "tool_calls" in message else message for message in messages]
 
 
-def with_tools_as_text(messages: TemplateMessages, tools: list[dict[str, Any]], *, nudge: bool) -> TemplateMessages:
-    example = f'{CALL}\n{{"name": <the tool\'s name>, "arguments": <a JSON object>}}\n{END_CALL}'
+def with_tools_as_text(messages: TemplateMessages, tools: list[dict[str, Any]], markup: CallMarkup) -> TemplateMessages:
+    arguments = "<a JSON object>" if markup.arguments in ("json", "object") else "<its arguments>"
+    example = _calls_text(markup, [("<the tool's name>", arguments)]).replace(
+        '"<the tool\'s name>"', "<the tool's name>"
+    )
     text = INSTRUCTIONS.format(tools="\n".join(_dump(tool["function"]) for tool in tools), example=example)
-    has_system = bool(messages) and messages[0]["role"] == "system"
-    written = [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}" if has_system else text}]
-    rest = with_calls_as_text(messages[1:] if has_system else messages)
-    for is_result, run in itertools.groupby(rest, lambda message: message["role"] == "tool"):
+    if messages and messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def with_results_as_text(messages: TemplateMessages, *, nudge: bool) -> TemplateMessages:
+    written: TemplateMessages = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = [f"Result: {message['content']}" for message in run]
             if nudge:

@@ -8,7 +8,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from warmchat.protocol.errors import Code
-from warmchat.protocol.messages import Message, PromptScore, TokenScore
+from warmchat.protocol.messages import CallPiece, Message, PromptScore, TokenScore
 from warmchat.protocol.options import Options
 
 
@@ -51,6 +51,7 @@ class Delta(_Logged):
     type: Literal["delta"]
     text: str
     reasoning: NotRequired[str]
+    calls: NotRequired[list[CallPiece]]
     tokens: NotRequired[list[TokenScore]]
 
 

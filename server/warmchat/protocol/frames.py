@@ -44,6 +44,7 @@ class SentMessage(Model):
 
     ignored = frozenset(
         {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
+        | {"partial_calls"}
     )
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
 """Messages as the server stores and sends them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -64,6 +64,14 @@ class Call(TypedDict):
     function: CalledFunction
 
 
+class CallPiece(TypedDict):
+    """More of a call's arguments. The pieces with one id join up to those of the call with that id, if it is made."""
+
+    id: str
+    name: str
+    arguments: str
+
+
 class Message(TypedDict):
     id: str
     parent: str
@@ -82,6 +90,7 @@ class Message(TypedDict):
     timing: NotRequired[Timing]
     error: NotRequired[str]
     dropped: NotRequired[int]
+    partial_calls: NotRequired[list[CallPiece]]  # while it is running: each call's pieces so far, joined
 
 
 def text_of(message: Mapping[str, Any]) -> str:
@@ -92,6 +101,15 @@ def text_of(message: Mapping[str, Any]) -> str:
 def images_in(content: str | list[TextPart | ImagePart]) -> list[ImageUrl]:
     parts = [] if isinstance(content, str) else content
     return [part["image_url"] for part in parts if part["type"] == "image_url"]
+
+
+def joined_pieces(pieces: Iterable[CallPiece]) -> list[CallPiece]:
+    """One for each call."""
+    joined: dict[str, CallPiece] = {}
+    for piece in pieces:
+        earlier = joined[piece["id"]]["arguments"] if piece["id"] in joined else ""
+        joined[piece["id"]] = {**piece, "arguments": earlier + piece["arguments"]}
+    return list(joined.values())
 
 
 def is_running(message: Message) -> bool:

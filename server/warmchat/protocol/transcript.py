@@ -1,9 +1,9 @@
 """A conversation's message tree, built by applying logged events. The server and the Python client both use it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from warmchat.protocol.codecs import Frame
-from warmchat.protocol.messages import ROOT, Message, is_running, text_of
+from warmchat.protocol.messages import ROOT, CallPiece, Message, is_running, joined_pieces, text_of
 
 
 class Transcript:
@@ -33,7 +33,9 @@ class Transcript:
     def apply(self, event: Frame) -> None:
         if event["type"] == "delta":
             reply = self.messages[self.head]
-            self.messages[self.head] = extended(reply, event["text"], event.get("reasoning", ""))
+            self.messages[self.head] = extended(
+                reply, event["text"], event.get("reasoning", ""), event.get("calls", ())
+            )
             return
         for message in messages_in(event):
             self._put(message)
@@ -45,10 +47,12 @@ class Transcript:
         self.messages[message["id"]] = message
 
 
-def extended(reply: Message, text: str, reasoning: str) -> Message:
+def extended(reply: Message, text: str, reasoning: str, calls: Sequence[CallPiece] = ()) -> Message:
     longer: Message = {**reply, "content": text_of(reply) + text}
     if reasoning:
         longer["reasoning"] = reply.get("reasoning", "") + reasoning
+    if calls:
+        longer["partial_calls"] = joined_pieces([*reply.get("partial_calls", ()), *calls])
     return longer
 
 

@@ -1,7 +1,7 @@
 """Builds prompts and jobs on worker threads, so that tokenising and compiling never block the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import date
 from functools import partial
 from typing import TypeVar
@@ -49,12 +49,22 @@ class InputProcessor:
         options: Options,
         today: date,
         cache: TokenizerCache,
-        rule: HistoryRule = native_history,
         *,
         reply: bool = True,
     ) -> Job:
-        prompt = await self.build_prompt(owner, path, options, today, cache, rule)
-        build = partial(build_job, self._model, prompt, options, reply=reply)
+        prompt = await self.build_prompt(owner, path, options, today, cache)
+        return await self.job_for(owner, prompt, options, reply=reply)
+
+    async def build_raw_prompt(self, owner: str, given: str | Sequence[int], options: Options) -> Prompt:
+        return await self._on_worker(owner, partial(self._prompts.build_raw, given, options))
+
+    async def tokenize(self, owner: str, text: str, *, as_prompt: bool) -> list[int]:
+        return await self._on_worker(owner, partial(self._prompts.tokenize, text, as_prompt=as_prompt))
+
+    async def job_for(
+        self, owner: str, prompt: Prompt, options: Options, *, reply: bool, loose: Collection[str] = ()
+    ) -> Job:
+        build = partial(build_job, self._model, prompt, options, reply=reply, loose=loose)
         if is_quick_to_build(options):
             return build()
         return await self._on_worker(owner, build)

@@ -1,6 +1,6 @@
 """A prompt and its options, checked against the model and ready for `Generator.start`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,10 +8,9 @@ from warmchat.constraints.logits_processor import OptionsProcessor, needs_logits
 from warmchat.engine.beams import BeamSearch
 from warmchat.output.beam_stops import BeamStops
 from warmchat.output.detokenizer import Detokenizer
-from warmchat.output.parsers.markup import END_CALL
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
-from warmchat.serving.grammar_choice import choose_grammar
+from warmchat.serving.grammar_choice import choose_grammar, with_loose_schemas
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.options import check_against_model
 from warmchat.serving.parser_choice import new_detokenizer, stop_strings
@@ -44,15 +43,20 @@ def is_quick_to_build(options: Options) -> bool:
     return not (needs_logits_processor(options) or options.tools or options.beams or options.json_schema is not None)
 
 
-def build_job(model: LoadedModel, prompt: Prompt, options: Options, *, reply: bool = True) -> Job:
-    """`options` must be resolved already. With `reply=False` the job is prompt-only. Raises `Refusal`."""
-    template = model.prompts.template
+def build_job(
+    model: LoadedModel, prompt: Prompt, options: Options, *, reply: bool = True, loose: Collection[str] = ()
+) -> Job:
+    """`options` must be resolved already. With `reply=False` the job is prompt-only. Raises `Refusal`.
+
+    See `with_loose_schemas` for `loose`.
+    """
+    template, enforced = model.prompts.template, with_loose_schemas(options, loose)
     room = model.context - len(prompt.tokens)
     max_tokens = min(options.max_tokens or room, room) if reply else 0
     end_tokens = model.end_tokens | set(options.stop_token_ids or ())
     check_against_model(options, model.runner, len(prompt.tokens), max_tokens, is_encoder_decoder=template.for_encoder)
 
-    grammar = choose_grammar(model.grammars, template, prompt, options) if reply else None
+    grammar = choose_grammar(model.grammars, template, prompt, enforced) if reply else None
     detokenizer_factory = partial(new_detokenizer, model, prompt, options, end_tokens, has_grammar=grammar is not None)
     if not reply:
         return Job(prompt, options, max_tokens, end_tokens, detokenizer_factory)
@@ -65,12 +69,12 @@ def build_job(model: LoadedModel, prompt: Prompt, options: Options, *, reply: bo
 
     beam_stops = None
     if (options.beams or 1) > 1:
-        endings = stop_strings(template, options)
+        endings = stop_strings(template, prompt, options)
         if options.parallel_tool_calls is False:
-            endings.append(END_CALL)
+            endings.append(template.format.calls.tail.strip()[-1:] or "}")
         beam_stops = BeamStops(endings, model.vocabulary, detokenizer_factory)
 
-    validator = ReplyValidator(options, prompt.opening) if grammar else None
+    validator = ReplyValidator(enforced, prompt.opening) if grammar else None
     return Job(prompt, options, max_tokens, end_tokens, detokenizer_factory, logits_processor, validator, beam_stops)
 
 

@@ -71,7 +71,7 @@ class ReplyListener:
     def on_token(self, choice: Choice) -> bool:
         if choice.logits is not None:
             self._add_logits(self._usage.total_tokens, choice.token, choice.logits)
-        update, (text, reasoning) = self._update(), self._detokenizer.push(choice.token)
+        update, (text, reasoning, calls) = self._update(), self._detokenizer.push(choice.token)
         update.tokens.append(choice.token)
         update.sampled_at.append(time.monotonic())
         update.text += text
@@ -80,18 +80,22 @@ class ReplyListener:
             update.content_start = len(update.tokens)
         if choice.logprob is not None:
             update.scores += self._scores(choice)
-        if text or reasoning:
+        if calls:
+            update.calls += calls
+        if text or reasoning or calls:
             self._has_sent_text = True
         self._usage.add_token(is_reasoning=bool(reasoning))
         self._backpressure.produce(tokens=1, logits_rows=0)
         return self._detokenizer.stopped
 
     def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
-        update, (text, reasoning) = self._update(), self._detokenizer.finish(is_complete=reason == "stop")
+        update, detokenizer = self._update(), self._detokenizer
+        text, reasoning, calls = detokenizer.finish(is_complete=reason == "stop")
         update.text += text
         update.reasoning += reasoning
-        prompt_scores = None if self._missing_prompt_scores else self._prompt_scores
-        update.end = ReplyEnd(reason, self._usage.finish(counts), error, self._detokenizer.calls, prompt_scores)
+        update.calls += calls
+        usage, prompt_scores = self._usage.finish(counts), None if self._missing_prompt_scores else self._prompt_scores
+        update.end = ReplyEnd(reason, usage, error, detokenizer.calls, prompt_scores, detokenizer.stop_string)
         self._batcher.hurry(self._receiver)
 
     def _scores(self, choice: Choice) -> list[TokenScore]:

@@ -32,6 +32,7 @@ from warmchat.serving.job import build_job
 from warmchat.serving.kv_memory import add_tiers, open_caches
 from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
+from warmchat.serving.parser_choice import describe_format
 from warmchat.serving.profiling import profile_steps, size_batches
 from warmchat.settings import Settings
 
@@ -160,7 +161,8 @@ def assemble(
     template.takes_images = bool(multimodal and multimodal.image_encoder)
     prompt_tokenizer = PromptTokenizer(backend, template.text, tokenizer.unk_token)
     vocabulary = Vocabulary(backend)
-    end_tokens = end_token_ids(generation_config.get("eos_token_id"), tokenizer.eos_token_id)
+    format_ends = [backend.token_to_id(token) for token in template.format.end_tokens]
+    end_tokens = end_token_ids(generation_config.get("eos_token_id"), tokenizer.eos_token_id, format_ends)
     has_response_parser = getattr(tokenizer, "response_template", None) and settings.chat_template is None
     return LoadedModel(
         name=settings.model,
@@ -173,7 +175,7 @@ def assemble(
         ),
         vocabulary=vocabulary,
         end_tokens=end_tokens,
-        grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens),
+        grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens, template.format.text),
         response_parser=tokenizer.get_response_parser if has_response_parser else None,
         defaults=settings.default_options.over(sampling_defaults(generation_config)),
         draft=LoadedDraft(draft_runner, draft_caches[0], context) if draft_runner else None,
@@ -229,4 +231,5 @@ def load_model(settings: Settings, progress: Progress) -> LoadedModel:
         )
         _check_first_turn(model, settings.default_options)
         model = _profiled(model, settings, draft_checkpoint.context if draft_checkpoint else None)
-    return replace(model, legacy_fingerprint=checkpoint.legacy_fingerprint, notes=_banner_notes(checkpoint, settings))
+    notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)}
+    return replace(model, legacy_fingerprint=checkpoint.legacy_fingerprint, notes=notes)

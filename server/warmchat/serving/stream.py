@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from warmchat.serving.handover import Backpressure
@@ -30,10 +31,18 @@ class ReplyStream:
         self._pending = ReplyUpdate()
         self._has_pending = asyncio.Event()
 
-    async def next(self) -> ReplyUpdate:
-        """Wait for all that is new. This acknowledges the previous update, so store or send that one first."""
+    async def next(self, patience: float | None = None) -> ReplyUpdate:
+        """Wait for all that is new, which after `patience` seconds may be nothing.
+
+        This acknowledges the previous update, so store or send that one first.
+        """
         self._backpressure.acknowledge()
-        await self._has_pending.wait()
+        if patience is None:
+            await self._has_pending.wait()
+        else:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._has_pending.wait()
         self._has_pending.clear()
         update, self._pending = self._pending, ReplyUpdate()
         self._backpressure.consume(update)

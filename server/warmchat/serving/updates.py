@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from warmchat.engine.stopping import Reason
-from warmchat.protocol.messages import Call, PromptScore, TokenScore
+from warmchat.protocol.messages import Call, CallPiece, PromptScore, TokenScore, joined_pieces
 from warmchat.serving.usage import TokenUsage
 
 
@@ -15,6 +15,7 @@ class ReplyEnd:
     error: str | None = None
     calls: list[Call] = field(default_factory=list)
     prompt_scores: list[PromptScore] | None = None
+    stop_string: str | None = None  # that ended it
 
     @property
     def finish_reason(self) -> Reason | Literal["tool_calls"]:
@@ -26,12 +27,13 @@ class ReplyEnd:
 class ReplyUpdate:
     """What is new in a reply.
 
-    Replaying `tokens` through the detokenizer gives exactly `text` and `reasoning`, apart from held-back text that the
-    end releases. Resuming a reply relies on this.
+    Replaying `tokens` through the detokenizer gives exactly `text`, `reasoning` and `calls`, apart from held-back text
+    that the end releases. Resuming a reply relies on this.
     """
 
     text: str = ""
     reasoning: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
     logits: list[dict[str, Any]] = field(default_factory=list)  # the fields of `logits` frames
@@ -45,6 +47,8 @@ class ReplyUpdate:
             self.content_start = len(self.tokens) + later.content_start
         self.text += later.text
         self.reasoning += later.reasoning
+        if later.calls:
+            self.calls = joined_pieces([*self.calls, *later.calls])
         self.tokens += later.tokens
         self.scores += later.scores
         self.logits += later.logits

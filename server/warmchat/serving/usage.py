@@ -1,7 +1,7 @@
 """A reply's token counts. Every API and the metrics take theirs from here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from warmchat.engine.sequence import Counts
 from warmchat.protocol.messages import Usage
@@ -66,6 +66,11 @@ class UsageCounter:
             proposed_tokens=counts.proposed,
             accepted_tokens=counts.accepted,
         )
+
+
+def total_usage(usages: Sequence[TokenUsage]) -> TokenUsage:
+    """The usage of a request with several prompts."""
+    return TokenUsage(*map(sum, zip(*map(astuple, usages), strict=True)))
 
 
 def request_usage(prefill: TokenUsage, replies: Sequence[TokenUsage]) -> TokenUsage:

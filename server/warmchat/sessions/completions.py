@@ -1,17 +1,20 @@
 """Runs a request/response API's replies. Unlike turns they are not logged, and they stop when their client leaves."""
 
 import asyncio
+import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import date
 
 from warmchat.cache.interface import NO_SESSION
-from warmchat.prompt.history import openai_history
+from warmchat.prompt.builder import Prompt
+from warmchat.prompt.history import HistoryRule, openai_history
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import ImageUrl, Message, TokenScore
+from warmchat.protocol.messages import ImageUrl, Message, PromptScore, TokenScore
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
 from warmchat.serving.job import Job
@@ -22,10 +25,15 @@ from warmchat.sessions.services import Services
 from warmchat.sessions.tasks import retrieve_exception
 from warmchat.store.interface import SessionKey
 
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 2.0  # without news, an empty update comes this often, so that the caller can keep its stream alive
+
 
 @dataclass(frozen=True, slots=True)
 class CompletionRequest:
     owner: str
+    route: str  # for logs
     path: Sequence[Message]  # goes into the prompt in this order
     options: Options
     images: Sequence[tuple[str, ImageUrl]] = ()  # those not checked before, each with its field's name
@@ -33,6 +41,9 @@ class CompletionRequest:
     cache_name: str = NO_SESSION  # of the session whose deletion frees the KV
     tokenizer_cache: TokenizerCache | None = None
     today: date = field(default_factory=date.today)
+    rule: HistoryRule = openai_history
+    raw_prompt: str | Sequence[int] | None = None  # in place of `path`, for no template
+    loose: Collection[str] = ()  # see `with_loose_schemas`
 
 
 class CompletionOutput:
@@ -45,6 +56,8 @@ class CompletionOutput:
         self.reasoning = ""
         self.scores: list[TokenScore] = []
         self.end: ReplyEnd | None = None
+        self.first_token_at: float | None = None
+        self._is_interrupted = False
 
     @property
     def usage(self) -> TokenUsage:
@@ -53,15 +66,22 @@ class CompletionOutput:
 
     async def next(self) -> ReplyUpdate:
         """The next update, with the scores of content tokens only. Raises `Refusal` if the reply fails."""
-        update = await self._stream.next()
-        if update.end and update.end.reason not in ("stop", "length"):
-            raise Refusal("internal", update.end.error or "the reply was broken off")
+        update = await self._stream.next(TICK_SECONDS)
+        if (end := update.end) and (end.reason == "error" or (end.reason == "cancelled" and not self._is_interrupted)):
+            self.end = end
+            raise Refusal("internal", end.error or "the reply was broken off")
+        if update.tokens and self.first_token_at is None:
+            self.first_token_at = time.monotonic()
         update.scores = [each for each in update.scores[update.content_start :] if each["id"] not in self._end_tokens]
         self.text += update.text
         self.reasoning += update.reasoning
         self.scores += update.scores
         self.end = update.end
         return update
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+        self._stream.cancel()
 
 
 class Completion:
@@ -73,6 +93,8 @@ class Completion:
         self._cleanup = cleanup
         self.options = options  # resolved
         self.outputs: list[CompletionOutput] = []
+        self.prompt_tokens = 0
+        self._started_at = time.monotonic()
         self._jobs: list[Job] = []
         self._prefill: CompletionOutput | None = None  # of a prompt-only job that runs before the replies
 
@@ -82,17 +104,27 @@ class Completion:
         first = self._prefill or self.outputs[0]
         return request_usage(first.usage, [output.usage for output in self.outputs])
 
-    async def start(self, tokenizer_cache: TokenizerCache) -> None:
+    @property
+    def prompt_scores(self) -> list[PromptScore] | None:
+        """Likewise."""
+        end = (self._prefill or self.outputs[0]).end
+        return end.prompt_scores if end else None
+
+    def interrupt(self) -> None:
+        """End the replies early. They keep what they have, and their reason is `cancelled`."""
+        for output in self.outputs:
+            output.interrupt()
+
+    async def start(self, prompt: Prompt) -> None:
         """Build every job before starting any, so that a refused request does no work in the engine."""
-        request, seed = self._request, self.options.seed or 0
-        await self._generator.inputs.check_images(request.owner, request.images, tokenizer_cache)
+        request, seed, self.prompt_tokens = self._request, self.options.seed or 0, len(prompt.tokens)
         for index in range(request.n):
             options = Options(seed=seed + index if seed < 2**62 else seed - index).over(self.options)
-            self._jobs.append(await self._build_job(options, tokenizer_cache, reply=True))
+            self._jobs.append(await self._build_job(prompt, options, reply=True))
         # Only finished pages are shared, so replies that started together would each prefill the whole prompt.
         shares_prefill = request.n > 1 and self._generator.can_share_kv
         if shares_prefill or request.n == 0:
-            self._prefill = self._start_job(await self._build_job(self.options, tokenizer_cache, reply=False))
+            self._prefill = self._start_job(await self._build_job(prompt, self.options, reply=False))
         else:
             self.outputs = [self._start_job(job) for job in self._jobs]
 
@@ -101,8 +133,7 @@ class Completion:
         if self._prefill:
             while not self._prefill.end:
                 update = await self._prefill.next()
-                if update.status:
-                    yield 0, update
+                yield 0, ReplyUpdate(status=update.status)
             self.outputs = [self._start_job(job) for job in self._jobs]
         if len(self.outputs) == 1:
             while not self.outputs[0].end:
@@ -118,11 +149,20 @@ class Completion:
                 if not self.outputs[index].end:
                     waiting[_next_update(self.outputs[index])] = index
 
-    async def _build_job(self, options: Options, tokenizer_cache: TokenizerCache, *, reply: bool) -> Job:
+    def log_end(self) -> None:
+        """With the figures that a native turn is logged with."""
+        outputs, figures = [*filter(None, [self._prefill]), *self.outputs], dict[str, object]()
+        if all(output.end for output in outputs):
+            figures = dict(self.usage.for_message())
+        if first_token_at := min(filter(None, (output.first_token_at for output in outputs)), default=None):
+            figures["first_token_ms"] = round(1000 * (first_token_at - self._started_at), 2)
+        figures["total_ms"] = round(1000 * (time.monotonic() - self._started_at), 2)
+        reason = outputs[-1].end.finish_reason if outputs[-1].end else "cancelled"
+        log.info("A request has ended", extra={"route": self._request.route, "reason": reason, **figures})
+
+    async def _build_job(self, prompt: Prompt, options: Options, *, reply: bool) -> Job:
         request = self._request
-        return await self._generator.inputs.build_job(
-            request.owner, request.path, options, request.today, tokenizer_cache, openai_history, reply=reply
-        )
+        return await self._generator.inputs.job_for(request.owner, prompt, options, reply=reply, loose=request.loose)
 
     def _start_job(self, job: Job) -> CompletionOutput:
         stream = self._generator.start(job, self._request.owner, self._request.cache_name)
@@ -136,6 +176,17 @@ def _next_update(output: CompletionOutput) -> asyncio.Task[ReplyUpdate]:
     return task
 
 
+async def build_prompt(services: Services, request: CompletionRequest, options: Options | None = None) -> Prompt:
+    """`options` are the request's, if they have been resolved already."""
+    owner, inputs = request.owner, services.generator.inputs
+    options = options or services.generator.resolve_options(request.options, {})
+    if request.raw_prompt is not None:
+        return await inputs.build_raw_prompt(owner, request.raw_prompt, options)
+    tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(owner, request.path)
+    await inputs.check_images(owner, request.images, tokenizer_cache)
+    return await inputs.build_prompt(owner, request.path, options, request.today, tokenizer_cache, request.rule)
+
+
 @asynccontextmanager
 async def run_completion(services: Services, request: CompletionRequest) -> AsyncIterator[Completion]:
     """Start the replies, or raise `Refusal`. Each counts as a turn in the quota, and leaving the block cancels them."""
@@ -143,8 +194,8 @@ async def run_completion(services: Services, request: CompletionRequest) -> Asyn
         for _ in range(max(1, request.n)):
             # The quota counts by session. No real session's id has a space.
             cleanup.enter_context(services.quota.turn(SessionKey(request.owner, f" {secrets.token_hex(8)}")))
-        tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(request.owner, request.path)
         options = services.generator.resolve_options(request.options, {})
         completion = Completion(services.generator, request, options, cleanup)
-        await completion.start(tokenizer_cache)
+        await completion.start(await build_prompt(services, request, options))
+        cleanup.callback(completion.log_end)
         yield completion

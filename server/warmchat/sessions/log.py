@@ -37,7 +37,8 @@ def transcript_of(stored: Stored) -> Transcript:
         deltas = [event.frame for event in stored.events if event.frame["type"] == "delta"]
         turn_deltas = [delta for delta in deltas if delta["turn"] == running["turn"]]
         whole = {name: "".join(delta.get(name, "") for delta in turn_deltas) for name in ("text", "reasoning")}
-        transcript.apply({"type": "delta", **whole})
+        calls = [piece for delta in turn_deltas for piece in delta.get("calls", ())]
+        transcript.apply({"type": "delta", "calls": calls, **whole})
     return transcript
 
 

@@ -157,11 +157,13 @@ class Turn:
             self._first_token_ms = self._elapsed_ms()
         self._tokens += update.tokens
         entries: list[Entry] = []
-        if update.text or update.reasoning or update.scores:
+        if update.text or update.reasoning or update.scores or update.calls:
             delta: Frame = {"type": "delta", "turn": self.key, "text": update.text}
             private: dict[str, Any] = {"tokens": self._tokens[self._stored_count :]}
             if update.reasoning:
                 delta["reasoning"] = update.reasoning
+            if update.calls:
+                delta["calls"] = update.calls
             if update.scores:
                 delta["tokens"] = update.scores
             if not self._stored_count:
@@ -188,6 +190,7 @@ class Turn:
             "usage": end.usage.for_message(),
             "timing": {"first_token_ms": self._first_token_ms, "total_ms": self._elapsed_ms()},
         }
+        message.pop("partial_calls", None)
         if end.calls:
             message["tool_calls"] = end.calls
         if end.error:

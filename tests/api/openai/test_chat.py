@@ -179,7 +179,6 @@ async def test_fields_that_cannot_change_the_result_are_accepted(start_server):
 FAULTS = [
     ({"web_search_options": {}}, "unsupported_parameter", "web_search_options"),
     ({"modalities": ["audio"]}, "unsupported_parameter", "modalities"),
-    ({"reasoning_effort": "high"}, "unsupported_parameter", "reasoning_effort"),
     ({"tools": [{"type": "custom"}]}, "unsupported_parameter", "tools[0].type"),
     ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "invalid_value", "tools[0].function.name"),
     ({"tool_choice": "required"}, "invalid_value", "tool_choice"),
@@ -195,7 +194,7 @@ FAULTS = [
     ({"messages": [user([{"type": "input_audio"}])]}, "unsupported_parameter", "messages[0].content[0].type"),
     ({"messages": [user("x" * 5000)]}, "context_length_exceeded", None),
     (
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"strict": True, "schema": {"uniqueItems": True}}}},
         "unsupported_parameter",
         "response_format",
     ),

@@ -179,8 +179,6 @@ async def test_formats_choices_and_truncation(start_server):
         with pytest.raises(openai.BadRequestError) as refused:
             await ask(client, "hi", **fields)
         assert [refused.value.param] == list(fields)
-    with pytest.raises(openai.BadRequestError, match=r"tools\[0\].type"):
-        await ask(client, "hi", tools=[{"type": "web_search"}])
 
 
 class Line:
@@ -245,7 +243,7 @@ async def test_a_socket_takes_requests_in_order_and_outlives_their_errors(start_
         await connection.send_raw("not JSON")
         assert (await line.outcome()).code == "invalid_json"
         await connection.send({"type": "response.steer", "previous_response_id": three.id, "input": "no"})
-        assert (await line.outcome()).code == "steering_not_supported"
+        assert (await line.outcome()).code == "response_already_completed"
         assert (await line.ask("say four", three)).output_text == "four"
 
 

@@ -10,6 +10,7 @@ export type { Input, SendOptions } from "./outgoing.js";
 export type {
   Alternative,
   Call,
+  CallPiece,
   Limits,
   Message,
   Options,

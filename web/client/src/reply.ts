@@ -1,5 +1,5 @@
 import type { Cursor } from "./cursor.js";
-import type { Call, Message, PromptScore, TokenScore } from "./protocol.js";
+import type { Call, CallPiece, Message, PromptScore, TokenScore } from "./protocol.js";
 import type { Turn } from "./turn.js";
 
 // Chinese and Japanese put no spaces between words, so each of their characters counts as one.
@@ -17,6 +17,7 @@ export class Reply implements AsyncIterable<string> {
   readonly #cursor: Cursor;
   readonly #cancel: () => void;
   readonly #start: Record<Piece["kind"], number>;
+  readonly #startOfCalls: Record<string, number>;
   #readers = 0;
 
   /** @internal */
@@ -25,6 +26,7 @@ export class Reply implements AsyncIterable<string> {
     this.#cursor = cursor;
     this.#cancel = cancel;
     this.#start = { text: turn.place.read, reasoning: turn.place.reasoned ?? 0 };
+    this.#startOfCalls = turn.place.called ?? {};
   }
 
   /** The turn's key. */
@@ -63,6 +65,11 @@ export class Reply implements AsyncIterable<string> {
     return outcome instanceof Error ? [] : (outcome?.tool_calls ?? []);
   }
 
+  /** The calls so far. Only those that end up in `toolCalls` are made. */
+  get partialCalls(): readonly CallPiece[] {
+    return [...this.#turn.calls.values()];
+  }
+
   [Symbol.asyncIterator](): AsyncGenerator<string, void> {
     return this.#texts((unread) => unread);
   }
@@ -75,6 +82,30 @@ export class Reply implements AsyncIterable<string> {
   /** The reasoning and the text in pieces, each with its kind. */
   withReasoning(): AsyncGenerator<Piece, void> {
     return this.#pieces((unread) => unread, true);
+  }
+
+  /** The tool calls while they are written: pieces of their arguments, each character once. */
+  async *callPieces(): AsyncGenerator<CallPiece, void> {
+    const turn = this.#turn;
+    const read = { ...this.#startOfCalls };
+    this.#readers += 1;
+    try {
+      for (;;) {
+        const call = this.partialCalls.find(({ id, arguments: text }) => text.length > (read[id] ?? 0));
+        if (!call) {
+          if (turn.outcome) break;
+          await turn.changed();
+          continue;
+        }
+        yield { ...call, arguments: call.arguments.slice(read[call.id] ?? 0) };
+        read[call.id] = call.arguments.length;
+        turn.place.called = { ...read };
+        await this.#cursor.save();
+      }
+    } finally {
+      this.#readers -= 1;
+    }
+    await this.result();
   }
 
   /** The finished message. One that failed on the server is returned too, with the reason `error`. */

@@ -1,7 +1,16 @@
 import { textOf } from "./content.js";
-import type { Delta, Message, TurnDone, TurnStarted } from "./protocol.js";
+import type { CallPiece, Delta, Message, TurnDone, TurnStarted } from "./protocol.js";
 
 export const ROOT = "root";
+
+/** One piece for each call. */
+function joined(pieces: CallPiece[]): CallPiece[] {
+  const calls = new Map<string, CallPiece>();
+  for (const piece of pieces) {
+    calls.set(piece.id, { ...piece, arguments: (calls.get(piece.id)?.arguments ?? "") + piece.arguments });
+  }
+  return [...calls.values()];
+}
 
 /** A conversation's tree. A message is replaced, never changed, so `===` tells whether it needs drawing again. */
 export class Transcript {
@@ -30,7 +39,8 @@ export class Transcript {
       const reply = this.running;
       if (!reply) return;
       const reasoning = event.reasoning ? { reasoning: (reply.reasoning ?? "") + event.reasoning } : {};
-      this.#put({ ...reply, content: textOf(reply) + event.text, ...reasoning });
+      const calls = event.calls ? { partial_calls: joined([...(reply.partial_calls ?? []), ...event.calls]) } : {};
+      this.#put({ ...reply, content: textOf(reply) + event.text, ...reasoning, ...calls });
       return;
     }
     for (const message of event.type === "turn.done" ? [event.message] : event.messages) {

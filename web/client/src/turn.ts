@@ -1,7 +1,7 @@
 import { textOf } from "./content.js";
 import { ChatError } from "./errors.js";
 import type { Logits } from "./logits.js";
-import type { Delta, Message, PromptScore, Send, TokenScore, TurnDone, TurnStarted } from "./protocol.js";
+import type { CallPiece, Delta, Message, PromptScore, Send, TokenScore, TurnDone, TurnStarted } from "./protocol.js";
 
 /** What a saved cursor holds of a turn. */
 export interface Place {
@@ -14,6 +14,8 @@ export interface Place {
   read: number;
   /** And of the reasoning. */
   reasoned?: number;
+  /** And of each call's arguments, by its id. */
+  called?: Record<string, number>;
 }
 
 /** A turn as the chat keeps it. `Reply` is the app's view of it. */
@@ -21,6 +23,8 @@ export class Turn {
   readonly place: Place;
   readonly sent = Date.now();
   readonly tokens: TokenScore[] = [];
+  /** By their ids. */
+  readonly calls = new Map<string, CallPiece>();
   /** As sent, if this chat sent it. */
   readonly frameText: string | undefined;
   text = "";
@@ -79,10 +83,19 @@ export class Turn {
     if (!this.#ahead) {
       this.text = text;
       this.reasoning = reasoning;
+      this.#updateCalls(message);
       this.settle(running ? undefined : message);
     } else if (!(running && this.text.startsWith(text) && this.reasoning.startsWith(reasoning))) {
       // A store that lost its tail may yet write the same text again; this one has not.
       this.settle(new ChatError("lost", "the server lost the end of this reply, and now has a different one"));
+    }
+  }
+
+  /** A call never gets shorter, though a store that lost its tail may have less of it for a while. */
+  #updateCalls(message: Message): void {
+    const finished = message.tool_calls?.map((call) => ({ id: call.id, ...call.function }));
+    for (const call of message.partial_calls ?? finished ?? []) {
+      if (call.arguments.length > (this.calls.get(call.id)?.arguments.length ?? 0)) this.calls.set(call.id, call);
     }
   }
 

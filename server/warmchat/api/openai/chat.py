@@ -4,42 +4,61 @@ import secrets
 import time
 from typing import Any
 
-from warmchat.api.openai.endpoint import ApiCall
-from warmchat.api.openai.errors import invalid, renaming_fields
-from warmchat.api.openai.fields import Fields
+from warmchat.api.backend import Backend
+from warmchat.api.common.endpoint import ApiCall
+from warmchat.api.common.errors import invalid, renaming_fields
+from warmchat.api.common.fields import Fields
 from warmchat.api.openai.messages import MessageConverter, verbosity_hint, with_hint
-from warmchat.api.openai.options import IGNORED_FIELDS, OptionTranslator
+from warmchat.api.openai.options import OpenAiOptions
 from warmchat.api.openai.scores import logprobs_of
-from warmchat.protocol.messages import TokenScore
+from warmchat.output.parsers.interface import whole_call
+from warmchat.protocol.messages import TokenScore, joined_pieces
 from warmchat.serving.updates import ReplyUpdate
+from warmchat.serving.usage import TokenUsage
 from warmchat.sessions.completions import Completion, CompletionOutput, CompletionRequest, run_completion
 
-IGNORED = IGNORED_FIELDS | {"store", "prediction"}  # a prediction is only a hint for speed
+IGNORED = ("store", "prediction")  # a prediction is only a hint for speed
+REFUSED = ("audio", "functions", "function_call", "web_search_options")
 
 
-def _parse_request(api_call: ApiCall, request: Fields) -> tuple[CompletionRequest, dict[str, str]]:
-    settings = api_call.backend.settings
-    is_fixed = settings.system_prompt is not None
-    converter = MessageConverter(system_is_fixed=is_fixed)
+def choice_count(request: Fields, backend: Backend) -> int:
+    count = request.take("n", int)
+    if count is not None and not 1 <= count <= backend.settings.max_turns:
+        raise invalid("n", f"expected 1 to {backend.settings.max_turns} (--max-turns)")
+    return count or 1
+
+
+def usage_fields(usage: TokenUsage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
+def parse_request(api_call: ApiCall, request: Fields) -> tuple[CompletionRequest, dict[str, str]]:
+    """Also returns the names for `renaming_fields`."""
+    converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
     for message in request.each("messages"):
         converter.add_chat(message)
     if not converter.messages:
         raise invalid("messages", "expected at least one message")
-    translator = OptionTranslator(request, api_call.backend.model)
-    for field in ("max_tokens", "max_completion_tokens"):
-        translator.put("max_tokens", request.any(field), field)
-    translator.tools(nested=True)
+    translator = OpenAiOptions(request, api_call.backend)
+    translator.chat_tools()
     translator.format(request.nested_object("response_format"), nested=True)
-    translator.effort(request.take("reasoning_effort", str), "reasoning_effort")
+    translator.effort(request.take("reasoning_effort", str))
+    translator.effort(request.nested_object("reasoning").take("effort", str))
     translator.logprobs(bool(request.take("logprobs", bool)), request.take("top_logprobs", int))
     request.refuse_unless("modalities", ["text"])
+    request.refuse_unless("echo", False)
     path = with_hint(converter.messages, verbosity_hint(request))
-    request.refuse_unless("functions", [])
-    count = request.take("n", int)
-    if count is not None and not 1 <= count <= settings.max_turns:
-        raise invalid("n", f"expected 1 to {settings.max_turns} (--max-turns)")
-    request.finish(IGNORED)
-    return CompletionRequest(api_call.owner, path, translator.options(), converter.images, count or 1), translator.names
+    count, options = choice_count(request, api_call.backend), translator.finish(IGNORED, REFUSED)
+    completion = CompletionRequest(
+        api_call.owner, api_call.route, path, options, converter.images, count, loose=translator.loose
+    )
+    return completion, translator.names | {"content": "messages"}
 
 
 class ChatRenderer:
@@ -63,11 +82,12 @@ class ChatRenderer:
 
         for index in range(count):  # the SDKs' stream helpers need each choice's first chunk in index order
             await send(index, {"role": "assistant", "content": ""})
+        call_ids: list[list[str]] = [[] for _ in range(count)]
         async for index, update in self._completion.updates():
-            if delta := _delta(update):
+            if delta := _delta(update, call_ids[index]):
                 await send(index, delta, self._logprobs(update.scores))
-            elif update.status:
-                await self._api_call.events([])
+            else:
+                await self._api_call.keep_alive()
             if update.end:
                 await send(index, {}, reason=update.end.finish_reason)
         if with_usage:
@@ -92,22 +112,20 @@ class ChatRenderer:
         return {"content": logprobs_of(scores, self._model.vocabulary), "refusal": None}
 
     def _usage(self) -> dict[str, Any]:
-        usage = self._completion.usage
-        return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.total_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        }
+        return usage_fields(self._completion.usage)
 
 
-def _delta(update: ReplyUpdate) -> dict[str, Any]:
+def _delta(update: ReplyUpdate, call_ids: list[str]) -> dict[str, Any]:
+    """`call_ids` are those of the choice's calls so far, and new ones are added to it."""
     delta: dict[str, Any] = {"content": update.text} if update.text or update.scores else {}
     if update.reasoning:
         delta["reasoning_content"] = update.reasoning
-    if update.end and update.end.calls:
-        delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(update.end.calls)]
+    for piece in joined_pieces(update.calls):
+        call: dict[str, Any] = {"function": {"arguments": piece["arguments"]}}
+        if piece["id"] not in call_ids:
+            call_ids.append(piece["id"])
+            call = dict(whole_call(piece))
+        delta.setdefault("tool_calls", []).append({"index": call_ids.index(piece["id"]), **call})
     return delta
 
 
@@ -117,8 +135,8 @@ async def complete(api_call: ApiCall) -> dict[str, Any] | None:
         request.take("stream", bool),
         request.nested_object("stream_options").take("include_usage", bool),
     )
-    completion_request, names = _parse_request(api_call, request)
-    with renaming_fields(names | {"content": "messages"}):
+    completion_request, names = parse_request(api_call, request)
+    with renaming_fields(names):
         async with run_completion(api_call.backend.services, completion_request) as completion:
             renderer = ChatRenderer(api_call, completion)
             if not is_streamed:

@@ -1,15 +1,16 @@
 """Converts Chat Completions' messages and Responses' input items to native messages."""
 
-import secrets
-from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any
 
-from warmchat.api.openai.errors import invalid, renaming_fields, unsupported
-from warmchat.api.openai.fields import Fields
+from warmchat.api.common.errors import invalid, unsupported
+from warmchat.api.common.fields import Fields
+from warmchat.api.common.messages import MessageCollector, function_call
+from warmchat.api.openai.tools import custom_arguments, flat_name
 from warmchat.prompt.history import system_message
-from warmchat.protocol.frames import SentMessage
-from warmchat.protocol.messages import ImageUrl, Message, images_in, text_of
+from warmchat.protocol.messages import Message, text_of
 
+HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
 TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text")
 VERBOSITY = {"low": "Keep your answers short.", "medium": None, "high": "Answer in full detail."}
 
@@ -33,21 +34,13 @@ def _content(message: Fields, field: str) -> Any:
     return [_part(Fields(part, f"{message.name(field)}.{index}")) for index, part in enumerate(given)]
 
 
-def _call(name: str, arguments: str, call_id: str) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _item_call(kind: str, item: Fields) -> dict[str, Any]:
+    is_custom = kind == "custom_tool_call"
+    arguments = custom_arguments(item.require("input", str)) if is_custom else item.require("arguments", str)
+    return function_call(flat_name(item), arguments, item.require("call_id", str))
 
 
-class MessageConverter:
-    """Collects native messages and their images.
-
-    Unknown fields are ignored, since clients send back whatever they were given.
-    """
-
-    def __init__(self, *, system_is_fixed: bool) -> None:
-        self._system_is_fixed = system_is_fixed
-        self.messages: list[Message] = []
-        self.images: list[tuple[str, ImageUrl]] = []
-
+class MessageConverter(MessageCollector):
     def add_chat(self, message: Fields) -> None:
         message.refuse_unless("audio")
         message.refuse_unless("function_call")
@@ -55,32 +48,30 @@ class MessageConverter:
         for call in message.each("tool_calls"):
             call.refuse_unless("type", "function")
             function = call.nested_object("function")
-            calls.append(
-                _call(function.require("name", str), function.take("arguments", str) or "{}", call.require("id", str))
-            )
+            name, arguments = function.require("name", str), function.take("arguments", str) or "{}"
+            calls.append(function_call(name, arguments, call.require("id", str)))
         role, content = message.any("role"), _content(message, "content")
         if role == "assistant" and content is None:
             content = message.take("refusal", str) or ""
         reasoning = message.take("reasoning_content", str) or message.take("reasoning", str)
         given = {"role": role, "content": content, "reasoning": reasoning, "tool_calls": calls}
         added = self._add(given | {"tool_call_id": message.any("tool_call_id")}, {"": message.place})
-        if name := message.take("name", str):
-            added["name"] = name
+        if author := message.take("name", str):
+            added["name"] = author
 
     def add_items(self, items: Iterable[Fields]) -> None:
         """Responses has separate items for a reply's reasoning, text and calls. They are merged into one message."""
         reply: dict[str, Any] | None = None
         for item in items:
             kind = item.take("type", str) or "message"
-            if kind == "function_call":
-                item.refuse_unless("namespace")
-                call = _call(item.require("name", str), item.require("arguments", str), item.require("call_id", str))
+            if kind in ("function_call", "custom_tool_call"):
+                call = _item_call(kind, item)
                 reply = reply or self._add({"role": "assistant", "content": ""}, {})
                 reply.setdefault("tool_calls", []).append(call)
             elif kind == "reasoning":
                 text = "".join(_part(part).get("text", "") for part in item.each("content"))
                 reply = self._add({"role": "assistant", "content": "", "reasoning": text}, {}) if text else reply
-            elif kind == "function_call_output":
+            elif kind in ("function_call_output", "custom_tool_call_output"):
                 given = {
                     "role": "tool",
                     "content": _content(item, "output"),
@@ -92,23 +83,12 @@ class MessageConverter:
                 added = self._add({"role": item.any("role"), "content": _content(item, "content")}, {"": item.place})
                 if added["role"] == "assistant" and reply and not reply["content"]:
                     reply["content"] = self.messages.pop()["content"]
+                elif added["role"] == "assistant" and reply and "tool_calls" in reply:  # text after its calls
+                    reply["content"] = text_of(reply) + text_of(self.messages.pop())
                 else:
                     reply = added if added["role"] == "assistant" else None
-            else:
+            elif kind not in HOSTED_ITEMS:
                 raise unsupported(item.name("type"), f"this server takes no {kind[:64]!r} items")
-
-    def _add(self, given: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-        with renaming_fields(names):
-            body = SentMessage.parse(given).body()
-            if self._system_is_fixed and body["role"] == "system":
-                raise invalid("role", "this server sets the system prompt itself")
-        place = names.get("content", f"{names.get('')}.content")
-        if isinstance(body["content"], list):
-            for index, part in enumerate(body["content"]):
-                self.images += [(f"{place}.{index}", image) for image in images_in([part])]
-        message = {"id": secrets.token_hex(8), "parent": "", "turn": "", **body}
-        self.messages.append(cast(Message, message))
-        return message
 
 
 def verbosity_hint(request: Fields) -> str | None:

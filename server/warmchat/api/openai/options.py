@@ -1,78 +1,23 @@
-"""Translates the fields that Chat Completions and Responses share into native options."""
+"""Translates the fields that OpenAI's routes share into native options."""
 
 from typing import Any
 
-from warmchat.api.openai.errors import invalid, renaming_fields, unsupported
-from warmchat.api.openai.fields import Fields
-from warmchat.protocol.options import Options
-from warmchat.serving.model import LoadedModel
-
-# Accepted and ignored: they concern billing, tracing and caching, and never change the result.
-IGNORED_FIELDS = frozenset(
-    {"model", "user", "metadata", "safety_identifier", "service_tier", "stream_options", "storage_routing"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-)
-# Native options that a request may give under the same name. Many are also OpenAI's names.
-PASSED_THROUGH = (
-    *("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias"),
-    *("parallel_tool_calls", "top_k", "min_p", "min_tokens", "stop_token_ids", "repetition_penalty", "bad_words"),
-    *("word_bias", "soft_prompt", "beams", "length_penalty", "draft_tokens", "template_args"),
-)
-IGNORED_TOOL_FIELDS = ("cache_control", "output_schema", "defer_loading")
+from warmchat.api.common.errors import invalid, unsupported
+from warmchat.api.common.fields import Fields
+from warmchat.api.common.options import OptionTranslator
+from warmchat.api.openai.tools import ToolCatalog, chat_function, flat_name
 
 
-class OptionTranslator:
-    """Collects native options, with the request field that each came from, for error messages."""
+class OpenAiOptions(OptionTranslator):
+    """Chat Completions has the fields of a function or a schema `nested` under a key of that name."""
 
-    def __init__(self, request: Fields, model: LoadedModel) -> None:
-        self._request, self._variables = request, model.prompts.template.variables
-        self._given: dict[str, Any] = {"overflow": "error"}
-        self.names = {"options": ""}
-        for name in PASSED_THROUGH:
-            self.put(name, request.any(name), name)
-        self.put("template_args", request.any("chat_template_kwargs"), "chat_template_kwargs")
+    def chat_tools(self) -> None:
+        self._put_tools([chat_function(tool) for tool in self._request.each("tools")], nested=True)
 
-    def put(self, option: str, value: Any, field: str) -> None:
-        if value is not None:
-            self._given[option], self.names[f"options.{option}"] = value, field
-
-    def options(self) -> Options:
-        if self._given.get("top_p") == 0:  # which leaves only the likeliest token
-            self._given |= {"top_p": 1, "top_k": 1}
-        # A forced call has no content for a schema to constrain.
-        if self._given.get("tool_choice") not in (None, "auto", "none"):
-            self._given.pop("json_schema", None)
-        with renaming_fields(
-            {native.removeprefix("options").lstrip("."): field for native, field in self.names.items()}
-        ):
-            return Options.parse(self._given)
-
-    def tools(self, *, nested: bool) -> None:
-        """Chat Completions has a function's own fields `nested` under `function`."""
-        tools = []
-        for index, tool in enumerate(self._request.each("tools")):
-            tool.refuse_unless("type", "function")
-            body = tool.nested_object("function") if nested else tool
-            function = {name: body.any(name) for name in ("name", "description", "parameters", "strict")}
-            body.refuse_unless("allowed_callers", ["direct"])
-            body.finish(IGNORED_TOOL_FIELDS)
-            tools.append({"function": function})
-            self.names[f"options.tools.{index}.function"] = body.place
-        self.put("tools", tools or None, "tools")
-        choice = self._request.any("tool_choice")
-        self.put("tool_choice", self._choice(choice, nested) if isinstance(choice, dict) else choice, "tool_choice")
-
-    def _choice(self, given: dict[str, Any], nested: bool) -> Any:
-        def name_in(tool: Fields) -> str:
-            tool.refuse_unless("type", "function")
-            return (tool.nested_object("function") if nested else tool).require("name", str)
-
-        choice = Fields(given, "tool_choice")
-        if given.get("type") != "allowed_tools":
-            return {"type": "function", "function": {"name": name_in(choice)}}
-        allowed = choice.nested_object("allowed_tools") if nested else choice
-        self.put("allowed_tools", list(map(name_in, allowed.each("tools"))), "tool_choice")
-        return allowed.take("mode", str) or "auto"
+    def response_tools(self) -> ToolCatalog:
+        catalog = ToolCatalog(self._request.each("tools"))
+        self._put_tools(catalog.functions, nested=False)
+        return catalog
 
     def format(self, given: Fields, *, nested: bool) -> None:
         kind = given.take("type", str) or "text"
@@ -85,25 +30,30 @@ class OptionTranslator:
         if kind != "text":
             self.put("json_schema", {"type": "object"} if schema is None else schema, given.place)
         for fields in (body, given):
-            fields.finish({"name", "description", "strict"})
-
-    def effort(self, effort: str | None, field: str) -> None:
-        """Map a reasoning effort to the template's `reasoning_effort` or `enable_thinking`.
-
-        If it reads neither, an effort above `low` is refused.
-        """
-        arguments = self._given.get("template_args", {})
-        if effort is None or not isinstance(arguments, dict):
-            return
-        if "reasoning_effort" in self._variables:
-            self._given["template_args"] = {"reasoning_effort": effort} | arguments
-        elif "enable_thinking" in self._variables:
-            self._given["template_args"] = {"enable_thinking": effort not in ("none", "minimal")} | arguments
-        elif effort not in ("none", "minimal", "low"):
-            raise unsupported(field, "this model's template has no way to ask for reasoning")
+            if fields.take("strict", bool):
+                self.loose.discard("json_schema")
+            fields.finish({"name", "description"})
 
     def logprobs(self, wanted: bool, count: int | None) -> None:
         if count and not wanted:
             raise invalid("top_logprobs", "it needs logprobs: true")
         if wanted:
             self.put("logprobs", count or 0, "top_logprobs")
+
+    def _put_tools(self, functions: list[tuple[dict[str, Any], str]], *, nested: bool) -> None:
+        self.put("tools", [{"function": function} for function, _ in functions] or None, "tools")
+        self.names |= {f"options.tools.{index}.function": place for index, (_, place) in enumerate(functions)}
+        choice = self._request.any("tool_choice")
+        self.put("tool_choice", self._choice(choice, nested) if isinstance(choice, dict) else choice, "tool_choice")
+
+    def _choice(self, given: dict[str, Any], nested: bool) -> Any:
+        def name_in(tool: Fields) -> str:
+            tool.refuse_unless("type", "function", *(() if nested else ("custom",)))
+            return tool.nested_object("function").require("name", str) if nested else flat_name(tool)
+
+        choice = Fields(given, "tool_choice")
+        if given.get("type") != "allowed_tools":
+            return {"type": "function", "function": {"name": name_in(choice)}}
+        allowed = choice.nested_object("allowed_tools") if nested else choice
+        self.put("allowed_tools", list(map(name_in, allowed.each("tools"))), "tool_choice")
+        return allowed.take("mode", str) or "auto"

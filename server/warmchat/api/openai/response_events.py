@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from warmchat.api.openai.errors import ApiError
+from warmchat.api.common.blocks import is_whole, parts_of
+from warmchat.api.common.errors import ApiError
 from warmchat.api.openai.scores import logprobs_of
-from warmchat.protocol.messages import Call, TokenScore
+from warmchat.api.openai.tools import ToolCatalog, custom_input
+from warmchat.protocol.messages import CallPiece, TokenScore
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
 from warmchat.sessions.chains import PREFIX, ResponseId
@@ -15,15 +17,24 @@ from warmchat.sessions.completions import Completion
 
 Event = dict[str, Any]
 
+INCOMPLETE_REASONS = {"length": "max_output_tokens", "cancelled": "steered"}
+
 
 class ResponseEvents:
     """Send each event before taking the next, because events refer to parts of the response that later change."""
 
     def __init__(
-        self, response_id: ResponseId, echo: dict[str, Any], completion: Completion, model: LoadedModel
+        self,
+        response_id: ResponseId,
+        echo: dict[str, Any],
+        catalog: ToolCatalog,
+        completion: Completion,
+        model: LoadedModel,
     ) -> None:
         options = completion.options
         self._completion, self._vocabulary = completion, model.vocabulary
+        self._catalog, self._arguments = catalog, ""  # the latter of the call that is being written
+        self.is_finished = False
         self._sequence_numbers = itertools.count()
         self._output: list[dict[str, Any]] = []
         self._current_item: dict[str, Any] | None = None
@@ -49,29 +60,35 @@ class ResponseEvents:
         }
 
     def begin(self) -> Iterator[Event]:
-        yield self._event("created", response=self.response)
-        yield self._event("in_progress", response=self.response)
+        yield self.event("created", response=self.response)
+        yield self.event("in_progress", response=self.response)
 
     def on_update(self, update: ReplyUpdate) -> Iterator[Event]:
         self._scores += update.scores
-        if update.reasoning:
-            yield from self._append_text("reasoning", update.reasoning)
-        if update.text:
-            yield from self._append_text("message", update.text)
+        for kind, part in parts_of(update, (self._current_item and self._current_item.get("call_id")) or None):
+            if isinstance(part, str):
+                yield from self._append_text("message" if kind == "text" else kind, part)
+            else:
+                yield from self._append_call(part)
         if end := update.end:
             if not end.calls and end.reason == "stop" and all(item["type"] != "message" for item in self._output):
                 yield from self._open_item("message")
-            yield from self._close_item("incomplete" if end.reason == "length" and not end.calls else "completed")
-            for call in end.calls:
-                yield from self._call(call)
+            yield from self._close_item("completed" if end.reason == "stop" else "incomplete")
+
+    def interrupt(self) -> None:
+        """End the response now, unless it has begun its calls."""
+        if not any("call_id" in item for item in self._output):
+            self._completion.interrupt()
 
     def finish(self) -> None:
-        usage = self._completion.usage
-        is_truncated = any(output.end and output.end.reason == "length" for output in self._completion.outputs)
+        usage, self.is_finished = self._completion.usage, True
+        ends = (output.end.reason for output in self._completion.outputs if output.end)
+        reason = INCOMPLETE_REASONS.get(next(ends, "stop"))
+        self._output[:] = [item for item in self._output if "call_id" not in item or item["status"] == "completed"]
         self.response |= {
-            "status": "incomplete" if is_truncated else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
-            "completed_at": None if is_truncated else int(time.time()),
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": {"reason": reason} if reason else None,
+            "completed_at": None if reason else int(time.time()),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
@@ -85,14 +102,14 @@ class ResponseEvents:
         }
 
     def last(self) -> Event:
-        return self._event(self.response["status"], response=self.response)
+        return self.event(self.response["status"], response=self.response)
 
     def fail(self, error: ApiError) -> Iterator[Event]:
         """The SDKs read an error's fields from the event itself, and the specification has them under `error`."""
-        fields = error.fields()
+        fields, self.is_finished = error.fields(), True
         yield fields | {
             "type": "error",
-            "sequence_number": next(self._sequence_numbers),
+            "sequence_number": self.next_number(),
             "status": error.status,
             "error": fields,
         }
@@ -102,22 +119,25 @@ class ResponseEvents:
         self.response |= {"status": "failed", "error": cause, "completed_at": None, "incomplete_details": None}
         yield self.last()
 
-    def _event(self, kind: str, **fields: Any) -> Event:
-        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
+    def next_number(self) -> int:
+        return next(self._sequence_numbers)
+
+    def event(self, kind: str, **fields: Any) -> Event:
+        return {"type": f"response.{kind}", "sequence_number": self.next_number(), **fields}
 
     def _item_event(self, kind: str, **fields: Any) -> Event:
-        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+        return self.event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _add_item(self, prefix: str, **fields: Any) -> Event:
         """An item's id contains its response's id, so that an `item_reference` can be resolved."""
         index = len(self._output)
         item = {"id": f"{prefix}_{self.response['id'].removeprefix(PREFIX)}_{index}", "status": "in_progress", **fields}
         self._output.append(item)
-        return self._event("output_item.added", output_index=index, item=item)
+        return self.event("output_item.added", output_index=index, item=item)
 
     def _finish_item(self, status: str) -> Event:
         self._output[-1]["status"] = status
-        return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+        return self.event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _open_item(self, kind: str) -> Iterator[Event]:
         if self._current_item and self._current_item["type"] == kind:
@@ -146,16 +166,43 @@ class ResponseEvents:
     def _close_item(self, status: str) -> Iterator[Event]:
         if not self._current_item:
             return
+        if "call_id" in self._current_item:
+            yield from self._close_call()
+            return
         part, self._current_item = self._current_item["content"][0], None
         whole = {name: part[name] for name in ("text", "logprobs") if name in part}
         yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
         yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._finish_item(status)
 
-    def _call(self, call: Call) -> Iterator[Event]:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        yield self._add_item("fc", type="function_call", call_id=call["id"], name=name, arguments="")
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        self._output[-1]["arguments"] = arguments
-        yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
+    def _append_call(self, piece: CallPiece) -> Iterator[Event]:
+        tool = self._catalog[piece["name"]]
+        if not self._current_item or self._current_item.get("call_id") != piece["id"]:
+            yield from self._close_item("completed")
+            names = {"call_id": piece["id"], "name": tool.name}
+            names |= {"namespace": tool.namespace} if tool.namespace else {}
+            if tool.is_custom:
+                yield self._add_item("ctc", type="custom_tool_call", input="", **names)
+            else:
+                yield self._add_item("fc", type="function_call", arguments="", **names)
+            self._current_item, self._arguments = self._output[-1], ""
+        self._arguments += piece["arguments"]
+        item = self._current_item
+        if not tool.is_custom:
+            item["arguments"] = self._arguments
+            yield self._item_event("function_call_arguments.delta", delta=piece["arguments"])
+        elif text := custom_input(self._arguments)[len(item["input"]) :]:
+            item["input"] += text
+            yield self._item_event("custom_tool_call_input.delta", delta=text)
+
+    def _close_call(self) -> Iterator[Event]:
+        """Agents run a call when its item is done, so one that was dropped never is."""
+        item, self._current_item = self._output[-1], None
+        if not is_whole(self._arguments):
+            item["status"] = "incomplete"
+            return
+        if "input" in item:
+            yield self._item_event("custom_tool_call_input.done", input=item["input"])
+        else:
+            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         yield self._finish_item("completed")

@@ -4,12 +4,13 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from warmchat.api.openai.errors import invalid
-from warmchat.api.openai.fields import Fields
+from warmchat.api.backend import Backend
+from warmchat.api.common.errors import invalid
+from warmchat.api.common.fields import Fields
 from warmchat.api.openai.messages import verbosity_hint
-from warmchat.api.openai.options import IGNORED_FIELDS, OptionTranslator
+from warmchat.api.openai.options import OpenAiOptions
+from warmchat.api.openai.tools import ToolCatalog
 from warmchat.protocol.options import Options
-from warmchat.sessions.services import Services
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class ResponseRequest:
     store: bool
     generate: bool
     options: Options
+    catalog: ToolCatalog
+    loose: set[str]  # see `with_loose_schemas`
     names: dict[str, str]  # see `renaming_fields`
     echo: dict[str, Any]  # the request's fields that the response echoes
 
@@ -53,30 +56,30 @@ def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]
     return {"tools": tools, "tool_choice": choice, "text": {"format": text_format}}
 
 
-def parse_request(request: Fields, services: Services) -> ResponseRequest:
+def parse_request(request: Fields, backend: Backend) -> ResponseRequest:
     items = request.any("input")
     if not isinstance(items, str | list | None):
         raise invalid("input", "expected a string or an array of items")
     instructions, previous = request.take("instructions", str), request.take("previous_response_id", str)
-    if instructions and services.settings.system_prompt is not None:
+    if instructions and backend.settings.system_prompt is not None:
         raise invalid("instructions", "this server sets the system prompt itself")
     store = request.take("store", bool) is not False
     generate = request.take("generate", bool) is not False
     if request.nested_object("prompt_cache_options").take("prewarm", bool):
         generate = False
-    translator = OptionTranslator(request, services.generator.model)
+    translator = OpenAiOptions(request, backend)
     translator.put("max_tokens", request.any("max_output_tokens"), "max_output_tokens")
     truncation = request.take("truncation", str) or "disabled"
     if truncation not in ("auto", "disabled"):
         raise invalid("truncation", "expected auto or disabled")
     translator.put("overflow", "trim" if truncation == "auto" else None, "truncation")
-    translator.tools(nested=False)
+    catalog = translator.response_tools()
     text, reasoning = request.nested_object("text"), request.nested_object("reasoning")
     text_format = text.take("format", dict) or {}
     translator.format(Fields(text_format, "text.format"), nested=False)
     hint = verbosity_hint(text)
     text.finish()
-    translator.effort(reasoning.take("effort", str), "reasoning.effort")
+    translator.effort(reasoning.take("effort", str))
     reasoning.refuse_unless("context", "auto")
     reasoning.refuse_unless("mode", "standard")
     reasoning.finish({"summary", "generate_summary"})  # no summary is made, since the full reasoning is returned
@@ -85,9 +88,10 @@ def parse_request(request: Fields, services: Services) -> ResponseRequest:
     request.refuse_unless("background", False)
     request.refuse_unless("context_management", [])
     echo = _metadata_fields(request)
-    request.finish(IGNORED_FIELDS | {"max_tool_calls"})  # that limits built-in tools, of which there are none
-    options = translator.options()
+    # `max_tool_calls` limits hosted tools, of which there are none.
+    options = translator.finish(("max_tool_calls",), refused=("conversation", "prompt"))
     echo |= {"instructions": instructions, "previous_response_id": previous, "store": store, "truncation": truncation}
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items or []
     echo |= _tools_and_format(options, text_format)
-    return ResponseRequest(items, instructions, hint, previous, store, generate, options, translator.names, echo)
+    names, loose = translator.names, translator.loose
+    return ResponseRequest(items, instructions, hint, previous, store, generate, options, catalog, loose, names, echo)

@@ -11,17 +11,27 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from warmchat.api.auth import Identity
 from warmchat.api.backend import backend_of
+from warmchat.api.common.endpoint import (
+    QUIET_SECONDS,
+    STALLED_SECONDS,
+    decoded,
+    error_response,
+    identify,
+    wait_for_model,
+)
+from warmchat.api.common.errors import ApiError, invalid
+from warmchat.api.common.fields import Fields
 from warmchat.api.frame_rate import RateLimit
-from warmchat.api.openai.endpoint import STALLED_SECONDS, decoded, error_response, identify, wait_for_model
-from warmchat.api.openai.errors import ApiError, invalid
-from warmchat.api.openai.fields import Fields
-from warmchat.api.openai.response_events import Event
+from warmchat.api.openai.dialect import OPENAI
+from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_store import ResponseStore
-from warmchat.api.openai.responses import create
+from warmchat.api.openai.responses import ROUTE, create
+from warmchat.api.openai.steering import Steering, steer_failure, steered_items
 from warmchat.protocol.codecs import JSON
 
 MAX_CONNECTION_SECONDS = 3600.0  # the specification's limit on a connection
 MAX_QUEUED_REQUESTS = 64  # their total size is also limited, by --max-frame
+MAX_STEERABLE = 16  # responses that are remembered, with any input that waits for their calls' results
 
 
 class ResponseSocket:
@@ -31,6 +41,8 @@ class ResponseSocket:
         self._store = ResponseStore(self._backend, identity.name)
         self._waiting: asyncio.Queue[tuple[dict[str, Any], int]] = asyncio.Queue()
         self._waiting_bytes = 0
+        self._steerings: dict[str, Steering] = {}  # by response, the oldest first
+        self._sent_at = time.monotonic()
 
     async def run(self) -> None:
         left = min(MAX_CONNECTION_SECONDS, (self._identity.expires or float("inf")) - time.time())
@@ -66,7 +78,7 @@ class ResponseSocket:
                 await self._refuse(ApiError.of(error))
                 continue
             if request.get("type") == "response.steer":
-                await self._refuse_steer(request)
+                await self._steer(request, len(data))
             else:
                 self._waiting_bytes += len(data)
                 self._waiting.put_nowait((request, len(data)))
@@ -75,17 +87,50 @@ class ResponseSocket:
         while True:
             request, size = await self._waiting.get()
             self._waiting_bytes -= size
-            if not await self._create(request):
-                self._store.evict(request.get("previous_response_id"))
+            while successor := await self._respond(request):
+                request = successor
 
-    async def _create(self, request: dict[str, Any]) -> bool:
-        """Create one response, and return whether it succeeded."""
-        fields = Fields(request)
+    async def _respond(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the request for a successor, if steering calls for one at once."""
+        previous = request.get("previous_response_id")
+        earlier = self._steerings.get(previous) if isinstance(previous, str) else None
+        if earlier and earlier.items:
+            request = request | {"input": earlier.added_to(request.get("input"))}
+        steering, has_succeeded = await self._create(request)
+        if not has_succeeded:
+            self._store.evict(previous)
+        if earlier:
+            if not steering:
+                await self._send_all(earlier.failures("successor_creation_failed", "the successor was refused"))
+            earlier.clear()
+        if not (steering and steering.items):
+            return None
+        if not has_succeeded:
+            await self._send_all(steering.failures("response_not_active", "the response has failed"))
+            steering.clear()
+        elif pending := steering.pending():
+            await self._send_all(pending)
+        else:
+            return request | {"previous_response_id": steering.events.response["id"], "input": [], "generate": True}
+        return None
+
+    async def _create(self, request: dict[str, Any]) -> tuple[Steering | None, bool]:
+        """Create one response. Returns its steering, if it began, and whether it succeeded."""
+        fields, steering = Fields(request), None
         stream_fields: dict[str, str] = {}
 
+        def on_start(events: ResponseEvents) -> None:
+            nonlocal steering
+            steering = self._steerings[events.response["id"]] = Steering(events, stream_fields)
+            if len(self._steerings) > MAX_STEERABLE:
+                del self._steerings[next(iter(self._steerings))]
+
         async def emit(events: Iterable[Event]) -> None:
-            for event in events:
-                await self._send(event | stream_fields)
+            await self._send_all(event | stream_fields for event in events)
+            if steering and time.monotonic() - self._sent_at >= QUIET_SECONDS:
+                await self._send(
+                    steering.events.event("in_progress", response=steering.events.response) | stream_fields
+                )
 
         try:
             if name := fields.take("stream_id", str):
@@ -94,27 +139,35 @@ class ResponseSocket:
                 raise invalid("type", "expected response.create")
             fields.any("stream")
             await wait_for_model(self._backend)
-            return not isinstance(
-                await create(self._services, self._store, self._identity.name, fields, emit), ApiError
-            )
+            outcome = await create(self._backend, self._store, self._identity.name, fields, emit, on_start)
         except ClientDisconnect:
             raise
         except Exception as error:
-            await self._refuse(ApiError.of(error), **stream_fields)
-            return False
+            await self._refuse(outcome := ApiError.of(error), **stream_fields)
+        return steering, not isinstance(outcome, ApiError)
+
+    async def _steer(self, request: dict[str, Any], size: int) -> None:
+        try:
+            items = steered_items(request)
+            if not (steering := self._steerings.get(request["previous_response_id"])):
+                raise ApiError(400, "response_not_found", "this connection has no such response")
+            event = steering.accept(request, items, size, self._services.settings.max_frame)
+        except ApiError as error:
+            steer = {name: request.get(name) for name in ("previous_response_id", "input")}
+            event = steer_failure(steer, error.reported(self._backend.metrics, OPENAI.name, ROUTE))
+        with suppress(ValueError):  # it holds a NaN, and cannot be sent back
+            await self._send(event)
 
     async def _refuse(self, error: ApiError, **stream_fields: str) -> None:
-        error.counted(self._backend.metrics)
+        error.reported(self._backend.metrics, OPENAI.name, ROUTE)
         await self._send({"type": "error", "status": error.status, "error": error.fields(), **stream_fields})
 
-    async def _refuse_steer(self, request: dict[str, Any]) -> None:
-        error = ApiError(400, "steering_not_supported", "this server cannot steer a response").fields()
-        steer = {name: request.get(name) for name in ("previous_response_id", "input")}
-        with suppress(ValueError):  # it holds a NaN, and cannot be sent back
-            await self._send({"type": "response.steer.failed", "sequence_number": 0, "steer": steer, "error": error})
+    async def _send_all(self, events: Iterable[Event]) -> None:
+        for event in events:
+            await self._send(event)
 
     async def _send(self, event: Event) -> None:
-        text = str(JSON.encode(event))
+        text, self._sent_at = str(JSON.encode(event)), time.monotonic()
         try:
             async with asyncio.timeout(STALLED_SECONDS):
                 await self._websocket.send_text(text)
@@ -128,8 +181,8 @@ async def response_socket(websocket: WebSocket) -> None:
             identity = identify(websocket)
             quota_slot.enter_context(backend_of(websocket).services.quota.socket(identity.name))
         except Exception as error:
-            failure = ApiError.of(error).counted(backend_of(websocket).metrics)
-            await websocket.send_denial_response(error_response(failure))
+            failure = ApiError.of(error).reported(backend_of(websocket).metrics, OPENAI.name, ROUTE)
+            await websocket.send_denial_response(error_response(failure, OPENAI))
             return
         await websocket.accept()
         await ResponseSocket(websocket, identity).run()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from warmchat.api.backend import Backend
-from warmchat.api.openai.errors import ApiError
+from warmchat.api.common.errors import ApiError
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.messages import ROOT, Message
 from warmchat.sessions import chains

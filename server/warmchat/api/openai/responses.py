@@ -6,9 +6,11 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from warmchat.api.openai.endpoint import ApiCall
-from warmchat.api.openai.errors import ApiError, invalid, renaming_fields, unsupported
-from warmchat.api.openai.fields import Fields
+from warmchat.api.backend import Backend
+from warmchat.api.common.endpoint import ApiCall
+from warmchat.api.common.errors import ApiError, invalid, renaming_fields, unsupported
+from warmchat.api.common.fields import Fields
+from warmchat.api.openai.dialect import OPENAI
 from warmchat.api.openai.messages import MessageConverter, with_hint
 from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_request import ResponseRequest, parse_request
@@ -21,6 +23,7 @@ from warmchat.sessions.chains import ResponseId, check_size, size_of
 from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
 from warmchat.sessions.services import Services
 
+ROUTE = "/v1/responses"
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
 
 # Ends a cache-warming prompt that has no user message yet, so that the template writes what precedes one.
@@ -81,12 +84,19 @@ def _reply_message(response_id: ResponseId, completion: Completion, response: di
     return reply
 
 
-async def create(services: Services, store: ResponseStore, owner: str, fields: Fields, emit: Emit) -> Event | ApiError:
+async def create(
+    backend: Backend,
+    store: ResponseStore,
+    owner: str,
+    fields: Fields,
+    emit: Emit,
+    on_start: Callable[[ResponseEvents], None] = lambda _: None,
+) -> Event | ApiError:
     """Returns the response, or an error that has already been sent as an event.
 
     An error before the first event is raised.
     """
-    request = parse_request(fields, services)
+    services, request = backend.services, parse_request(fields, backend)
     history = await store.find(request.previous) if request.previous else History()
     if history is None:
         raise previous_not_found()
@@ -102,6 +112,7 @@ async def create(services: Services, store: ResponseStore, owner: str, fields: F
     kv_owner = response_id if request.store and not history.stored else history.last_stored
     completion_request = CompletionRequest(
         owner,
+        ROUTE,
         path,
         request.options,
         inputs.images,
@@ -109,12 +120,14 @@ async def create(services: Services, store: ResponseStore, owner: str, fields: F
         cache_name=store.cache_name(kv_owner) if kv_owner else NO_SESSION,
         tokenizer_cache=history.tokenizer_cache,
         today=history.today,
+        loose=request.loose,
     )
     with renaming_fields(request.names | {"content": "input", "messages": "input"}), ExitStack() as cleanup:
         if kv_owner:
             cleanup.callback(lambda: services.tasks.spawn(store.forget_if_unstored(kv_owner)))
         async with run_completion(services, completion_request) as completion:
-            events = ResponseEvents(response_id, request.echo, completion, services.generator.model)
+            events = ResponseEvents(response_id, request.echo, request.catalog, completion, backend.model)
+            on_start(events)
             await emit(events.begin())
             try:
                 async for _, update in completion.updates():
@@ -128,7 +141,7 @@ async def create(services: Services, store: ResponseStore, owner: str, fields: F
             except ClientDisconnect:
                 raise
             except Exception as error:
-                await emit(events.fail(failure := ApiError.of(error).counted(services.generator.metrics)))
+                await emit(events.fail(failure := ApiError.of(error).reported(backend.metrics, OPENAI.name, ROUTE)))
                 return failure
     await emit([events.last()])
     return events.response
@@ -145,7 +158,7 @@ async def post(api_call: ApiCall) -> dict[str, Any] | None:
             list(events)  # consuming the events builds the response
 
     store = ResponseStore(api_call.backend, api_call.owner)
-    outcome = await create(api_call.backend.services, store, api_call.owner, fields, emit)
+    outcome = await create(api_call.backend, store, api_call.owner, fields, emit)
     if is_streamed:
         return None
     if isinstance(outcome, ApiError):

@@ -1,19 +1,27 @@
-"""Parses a reply with transformers' response parser, for a tokenizer that has a `response_template`."""
+"""Parses a reply with transformers' response parser, for an unknown format that has a `response_template`.
+
+It gives a call only once that has ended, and cannot give a grammar, which is why known formats have a parser of ours.
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
-from warmchat.output.parsers.markup import Delta, Trimmer, new_call
+from warmchat.output.parsers.calls import CallList, members_of
+from warmchat.output.parsers.interface import Delta, Trimmer
+from warmchat.output.parsers.scanner import Malformed
+from warmchat.protocol.codecs import whole_characters
 from warmchat.protocol.messages import Call
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+PARSING_ERRORS = (Malformed, ValueError, LookupError, TypeError, RecursionError)
 
 
 class TransformersParser:
-    def __init__(self, parser: Any, specials: Collection[str], *, may_call: bool) -> None:
-        self.calls: list[Call] = []
-        self.special_tokens = specials
+    def __init__(self, parser: Any, specials: Collection[str], *, may_call: bool, id_source: str = "") -> None:
+        self._calls = CallList(id_source)
+        self.calls: list[Call] = self._calls.finished
+        self.special_tokens: Container[str] = specials
         self._parser, self._may_call = parser, may_call
         self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._reasoning_trimmer, self._content_trimmer = Trimmer(), Trimmer()
@@ -24,7 +32,7 @@ class TransformersParser:
             return Delta(self._content_trimmer.push(self._specials.sub("", text)))
         try:
             return self._to_delta(self._parser.feed(text))
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except PARSING_ERRORS:
             # A malformed call leaves transformers' parser stuck. Send its text, and all that follows, as content.
             call_text, self._parser, self._call_text = self._call_text, None, ""
             return self.push(call_text)
@@ -34,7 +42,7 @@ class TransformersParser:
             return Delta()
         try:
             return self._to_delta(self._parser.finalize()[1])
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except PARSING_ERRORS:
             return Delta(self._content_trimmer.push(self._specials.sub("", self._call_text)))
 
     def _to_delta(self, events: list[dict[str, Any]]) -> Delta:
@@ -47,12 +55,19 @@ class TransformersParser:
                 text += self._content_trimmer.push(chunk)
             elif event["type"] == "region_close":
                 values = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                self.calls += [new_call(_function(value)) for value in values]
+                for name, members in list(map(_name_and_members, values)):
+                    self._calls.begin(name)
+                    self._calls.write(members)
+                    self._calls.end()
                 self._call_text = ""
             else:
                 self._call_text += chunk
-        return Delta(text, reasoning)
+        pieces, self._calls.pieces = self._calls.pieces, []
+        return Delta(text, reasoning, pieces)
 
 
-def _function(call: Any) -> Any:
-    return call.get("function", call) if isinstance(call, dict) else call
+def _name_and_members(call: Any) -> tuple[str, str]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise Malformed
+    return whole_characters(function["name"]), members_of(function.get("arguments", function.get("parameters")) or {})

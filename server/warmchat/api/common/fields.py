@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
-from warmchat.api.openai.errors import invalid, unsupported
+from warmchat.api.common.errors import invalid, unsupported
 from warmchat.protocol.model import LONGEST_ECHO, suggestion
 
 Kind = TypeVar("Kind")
@@ -50,8 +50,11 @@ class Fields:
         if (value := self.any(field)) is not None and value not in harmless:
             raise unsupported(self.name(field))
 
+    def unread(self, ignored: Collection[str] = ()) -> list[str]:
+        return [field for field in self._unread if field not in ignored]
+
     def finish(self, ignored: Collection[str] = ()) -> None:
         """Refuse any field that has not been read and is not `ignored`."""
-        for field in self._unread.keys() - ignored:
+        for field in self.unread(ignored):
             reason = f"this server does not support it{suggestion(field, self._known)}"
             raise unsupported(self.name(field[:LONGEST_ECHO]), reason)

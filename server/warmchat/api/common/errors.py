@@ -1,4 +1,4 @@
-"""Errors in OpenAI's format."""
+"""An error with its HTTP status, and the code that OpenAI would give it."""
 
 import logging
 import re
@@ -28,7 +28,7 @@ class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message.replace(param, _indexed(param), 1) if param else message)
         self.status, self.code, self.param = status, code, _indexed(param) if param else None
-        self._is_counted = False
+        self._is_reported = False
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -41,16 +41,19 @@ class ApiError(Exception):
         if isinstance(error, BadToken):
             return cls(401, "invalid_api_key", str(error))
         if isinstance(error, StoreUnavailable):
-            log.warning("A request was refused: %s", error)
+            log.warning("A request could not use the store: %s", error)
             return cls(503, "store_unavailable", "the session store is unavailable: try again")
         log.error("Handling a request failed", exc_info=error)
         return cls(500, "server_error", "the server failed to handle this request; its log has the cause")
 
-    def counted(self, metrics: Metrics) -> "ApiError":
-        """Count this error in the metrics, only once even if it is both sent as an event and raised."""
-        if not self._is_counted:
-            metrics.errors.labels("openai", self.code).inc()
-        self._is_counted = True
+    def reported(self, metrics: Metrics, api: str, route: str) -> "ApiError":
+        """Count and log this error, only once even if it is both sent as an event and raised."""
+        if not self._is_reported:
+            metrics.errors.labels(api, self.code).inc()
+            field = self.param and re.split(r"[.\[]", self.param)[0]  # the rest may be a client's text
+            details = {"route": route, "status": self.status, "code": self.code, "field": field}
+            log.info("A request was refused", extra=details)
+        self._is_reported = True
         return self
 
     def fields(self) -> dict[str, Any]:

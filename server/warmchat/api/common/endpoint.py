@@ -1,8 +1,10 @@
 """Handles one HTTP request: authentication, the body, a JSON or SSE response, and cancellation on disconnect."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -11,22 +13,31 @@ from starlette.types import Receive, Scope, Send
 
 from warmchat.api.auth import Identity, bearer_token
 from warmchat.api.backend import Backend, backend_of
+from warmchat.api.common.errors import ApiError
 from warmchat.api.http import PRIVATE
-from warmchat.api.openai.errors import ApiError
 from warmchat.api.origins import foreign_reason
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.settings import Settings
 
 STALLED_SECONDS = 60.0  # how long a client may leave an event unread
+QUIET_SECONDS = 10.0  # a stream is then sent something, or proxies and clients would time out
 STREAM_HEADERS = PRIVATE | {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    name: str  # in metrics
+    error_body: Callable[[ApiError], dict[str, Any]]
+    keep_alive: str  # as SSE, like the next
+    end_of_stream: str
 
 
 def identify(connection: HTTPConnection) -> Identity:
     backend = backend_of(connection)
     if reason := foreign_reason(connection, backend.settings, has_auth=backend.auth.required):
         raise ApiError(403, "forbidden", reason)
-    return backend.auth.identify(bearer_token(connection))
+    return backend.auth.identify(bearer_token(connection) or connection.headers.get("x-api-key"))
 
 
 def decoded(data: bytes | str, settings: Settings) -> dict[str, Any]:
@@ -41,9 +52,9 @@ def decoded(data: bytes | str, settings: Settings) -> dict[str, Any]:
     return cleaned(JSON.decode(text, settings.max_frame_values), settings.max_nesting)
 
 
-def error_response(error: ApiError) -> Response:
+def error_response(error: ApiError, dialect: Dialect) -> Response:
     headers = PRIVATE | ({"WWW-Authenticate": "Bearer"} if error.status == 401 else {})
-    return Response(JSON.encode({"error": error.fields()}), error.status, headers, "application/json")
+    return Response(JSON.encode(dialect.error_body(error)), error.status, headers, "application/json")
 
 
 async def wait_for_model(backend: Backend) -> None:
@@ -53,30 +64,40 @@ async def wait_for_model(backend: Backend) -> None:
         raise ApiError(503, "server_error", "the model could not be loaded")
 
 
+def _sse(event: dict[str, Any]) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {JSON.encode(event)!s}\n\n"
+
+
 class ApiCall:
-    def __init__(self, request: Request, send: Send) -> None:
-        self.request, self._send = request, send
+    def __init__(self, request: Request, send: Send, dialect: Dialect) -> None:
+        self.request, self._send, self._dialect = request, send, dialect
         self.backend = backend_of(request)
+        self.route: str = request.scope["route"].path  # for logs, as it has none of the client's text
         self.owner = ""
         self.body: dict[str, Any] = {}
         self.is_streaming = False
+        self._written_at = time.monotonic()
 
-    async def event(self, data: dict[str, Any]) -> None:
-        await self.write(f"data: {JSON.encode(data)!s}\n\n")
+    async def event(self, event: dict[str, Any]) -> None:
+        await self.events([event])
 
     async def events(self, events: Iterable[dict[str, Any]]) -> None:
-        """Send SSE events, each named after its type.
+        """Send SSE events, each named after its type if it has one."""
+        text = "".join(map(_sse, events))
+        await (self.write(text) if text else self.keep_alive())
 
-        With none, send a comment, so that a proxy does not time out during a long prefill.
-        """
-        text = "".join(f"event: {event['type']}\ndata: {JSON.encode(event)!s}\n\n" for event in events)
-        await self.write(text or ": working\n\n")
+    async def keep_alive(self) -> None:
+        """Call it for each update that has nothing to send."""
+        if time.monotonic() - self._written_at >= QUIET_SECONDS:
+            await self.write(self._dialect.keep_alive)
 
     async def write(self, text: str, *, more: bool = True) -> None:
         if not self.is_streaming:
             self.is_streaming = True
             headers = [(name.lower().encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._written_at = time.monotonic()
         # Escape the Unicode line separators, at which some SSE clients split lines.
         text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
         try:
@@ -102,11 +123,12 @@ Handler = Callable[[ApiCall], Awaitable[dict[str, Any] | None]]  # returns the b
 class Endpoint:
     """A raw ASGI app, because Starlette's streaming notices a disconnect only when it next has something to send."""
 
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+    def __init__(self, handler: Handler, dialect: Dialect) -> None:
+        self._handler, self._dialect = handler, dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        api_call = ApiCall(Request(scope, receive), send)
+        dialect = self._dialect
+        api_call = ApiCall(Request(scope, receive), send, dialect)
         with suppress(ClientDisconnect):
             try:
                 await api_call.read()
@@ -114,13 +136,13 @@ class Endpoint:
             except ClientDisconnect:
                 raise
             except Exception as error:
-                failure = ApiError.of(error).counted(api_call.backend.metrics)
+                failure = ApiError.of(error).reported(api_call.backend.metrics, dialect.name, api_call.route)
                 if not api_call.is_streaming:
-                    await error_response(failure)(scope, receive, send)
+                    await error_response(failure, dialect)(scope, receive, send)
                     return
-                await api_call.event({"error": failure.fields()})
+                await api_call.event(dialect.error_body(failure))
             if api_call.is_streaming:
-                await api_call.write("data: [DONE]\n\n", more=False)
+                await api_call.write(dialect.end_of_stream, more=False)
             else:
                 await Response(JSON.encode(body or {}), 200, PRIVATE, "application/json")(scope, receive, send)
 

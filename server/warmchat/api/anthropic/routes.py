@@ -1,0 +1,78 @@
+"""The routes that Anthropic's clients call."""
+
+from typing import Any
+
+from starlette.routing import BaseRoute, Route
+
+from warmchat.api.anthropic.events import MessageEvents
+from warmchat.api.anthropic.request import parse_request
+from warmchat.api.common.endpoint import ApiCall, Dialect, Endpoint
+from warmchat.api.common.errors import ApiError, renaming_fields
+from warmchat.api.common.fields import Fields
+from warmchat.protocol.errors import Refusal
+from warmchat.sessions.completions import build_prompt, run_completion
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def _error_body(error: ApiError) -> dict[str, Any]:
+    kind = ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}, "request_id": None}
+
+
+ANTHROPIC = Dialect("anthropic", _error_body, keep_alive='event: ping\ndata: {"type":"ping"}\n\n', end_of_stream="")
+
+
+async def _messages(api_call: ApiCall) -> dict[str, Any] | None:
+    fields = Fields(api_call.body)
+    is_streamed = fields.take("stream", bool)
+    request = parse_request(api_call, fields)
+    try:
+        with renaming_fields(request.names):
+            async with run_completion(api_call.backend.services, request.completion) as completion:
+                events = MessageEvents(completion, api_call.backend.model.name, shows_thinking=request.shows_thinking)
+                if is_streamed:
+                    await api_call.events([events.start()])
+                async for _, update in completion.updates():
+                    if is_streamed:
+                        await api_call.events(events.on_update(update))
+                if not is_streamed:
+                    return events.whole()
+                await api_call.events(events.end())
+    except Refusal as refusal:
+        if refusal.code != "context_overflow":
+            raise
+        # Agents look for these words, and then compact their history.
+        counts = f"{refusal.details['prompt_tokens']} tokens > {api_call.backend.model.context - 1} maximum"
+        raise Refusal(refusal.code, f"prompt is too long: {counts}") from None
+    return None
+
+
+async def _count_tokens(api_call: ApiCall) -> dict[str, Any]:
+    request = parse_request(api_call, Fields(api_call.body))
+    try:
+        with renaming_fields(request.names):
+            return {"input_tokens": len((await build_prompt(api_call.backend.services, request.completion)).tokens)}
+    except Refusal as refusal:
+        if refusal.code != "context_overflow":
+            raise
+        return {"input_tokens": refusal.details["prompt_tokens"]}
+
+
+async def _unknown(api_call: ApiCall) -> None:
+    raise ApiError(404, "unknown_url", "this server has POST /v1/messages and /v1/messages/count_tokens")
+
+
+def anthropic_routes() -> list[BaseRoute]:
+    return [
+        Route("/v1/messages", Endpoint(_messages, ANTHROPIC), methods=["POST"]),
+        Route("/v1/messages/count_tokens", Endpoint(_count_tokens, ANTHROPIC), methods=["POST"]),
+        Route("/v1/messages{rest:path}", Endpoint(_unknown, ANTHROPIC)),
+    ]

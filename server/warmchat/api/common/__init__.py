@@ -1,0 +1,1 @@
+"""What the dialects of other servers' APIs share: reading a request, errors, and the HTTP endpoint."""

@@ -1,0 +1,28 @@
+"""`POST /v1/tokenize`, for a text or for the prompt of a Chat Completions request."""
+
+from typing import Any
+
+from warmchat.api.common.endpoint import ApiCall
+from warmchat.api.common.errors import invalid, renaming_fields
+from warmchat.api.common.fields import Fields
+from warmchat.api.openai.chat import parse_request
+from warmchat.engine.placeholders import PlaceholderEmbeddings
+from warmchat.sessions.completions import build_prompt
+
+
+async def tokenize(api_call: ApiCall) -> dict[str, Any]:
+    request, backend = Fields(api_call.body), api_call.backend
+    is_secret = False
+    if api_call.body.get("messages") is not None:
+        completion_request, names = parse_request(api_call, request)
+        with renaming_fields(names):
+            prompt = await build_prompt(backend.services, completion_request)
+        tokens = list(map(PlaceholderEmbeddings(prompt.placeholders).token, prompt.tokens))
+        is_secret = backend.settings.system_prompt is not None
+    else:
+        texts = [text for name in ("prompt", "content", "text") if (text := request.take(name, str)) is not None]
+        if len(texts) != 1:
+            raise invalid("prompt", "expected either a prompt or messages")
+        as_prompt = request.take("add_special_tokens", bool) or False
+        tokens = await backend.services.generator.inputs.tokenize(api_call.owner, texts[0], as_prompt=as_prompt)
+    return {"count": len(tokens), "max_model_len": backend.model.context, "tokens": None if is_secret else tokens}
