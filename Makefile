@@ -37,7 +37,7 @@ gpu: $(TOOLS)
 	PYTHON=$(BIN)/python tests/gpu/run
 
 types: $(INSTALLED)
-	$(TYPES) > web/client/src/protocol.ts
+	types="$$($(TYPES))" && printf '%s\n' "$$types" > web/client/src/protocol.ts
 
 # Serving needs only the package, and hatchling to build the page. The tools for tests and checks include both.
 $(INSTALLED): PACKAGES := . hatchling

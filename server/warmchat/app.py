@@ -61,7 +61,9 @@ async def _start_engine(backend: Backend, load: Loader) -> None:
 
     # A daemon thread, so that a download does not delay the process's exit.
     threading.Thread(target=work, name="load", daemon=True).start()
-    generator = Generator(await asyncio.wrap_future(model), backend.metrics)
+    generator = Generator(
+        await asyncio.wrap_future(model), backend.metrics, backend.services.workers, backend.settings.max_backlog
+    )
     backend.services.set_generator(generator)
     backend.sessions.open()
     if not backend.settings.no_read_ahead:

@@ -123,6 +123,9 @@ def migrate(
     if tally.different:
         names = ", ".join(f"{key.owner}/{key.id}" for key in tally.different[:10])
         _fail(f"{len(tally.different)} were left out, as Redis has different sessions with their names: {names}")
+    if tally.damaged:
+        names = ", ".join(f"{key.owner}/{key.id}" for key in tally.damaged[:10])
+        _fail(f"{len(tally.damaged)} were left out, as they are damaged; export what is left of them: {names}")
 
 
 @app.command()

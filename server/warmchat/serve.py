@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 
 import uvicorn
 from rich.console import Console
@@ -13,7 +14,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from starlette.applications import Starlette
 
 from warmchat.api.backend import Backend
+from warmchat.api.socket_protocol import SocketProtocol
 from warmchat.errors import StartupError
+from warmchat.heap import release_after_growth
 from warmchat.logs import start_logging
 from warmchat.runners.interface import fast_parts
 from warmchat.serving.model import LoadedModel
@@ -26,6 +29,8 @@ STOP_SECONDS = 2
 STALLED_SECONDS = 60
 # New objects between garbage collections. Loading and streaming make few cycles, and a search for them stops replies.
 GC_THRESHOLD = 50_000
+# How long a worker keeps the GIL from the engine and the event loop, each time that one of them wants it back.
+SWITCH_SECONDS = 0.0005
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -135,6 +140,7 @@ async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.s
     # The libraries hold a million long-lived objects. Unless frozen, each full collection of them stalls every reply.
     gc.collect()
     gc.freeze()
+    backend.services.tasks.spawn(release_after_growth())
     host, port = listener.getsockname()[:2]
     address = f"{f'[{host}]' if ':' in host else host}:{port}"
     banner, ready = _banner(backend, address), f"warmchat is ready at ws://{address}"
@@ -150,6 +156,7 @@ async def _run(app: Starlette, settings: Settings, listener: socket.socket, cons
         lifespan="off",  # entered below instead, where a failure is one line and not a traceback
         log_config=None,
         access_log=False,  # query strings may hold tokens
+        ws=SocketProtocol,
         ws_max_size=settings.max_frame,
         ws_per_message_deflate=False,
         timeout_graceful_shutdown=STOP_SECONDS,
@@ -172,6 +179,7 @@ def serve(app: Starlette, settings: Settings) -> None:
     start_logging(settings.log_format, console)
     _allow_many_sockets()
     gc.set_threshold(GC_THRESHOLD)
+    sys.setswitchinterval(SWITCH_SECONDS)
     try:
         with _listen(settings) as listener:
             asyncio.run(_run(app, settings, listener, console))

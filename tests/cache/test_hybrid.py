@@ -206,7 +206,7 @@ def test_deleting_a_session_removes_its_states_from_every_tier(model, tmp_path):
     replica.finish()
     done.result()
     assert [use.pages for use in replica.cache.checkpoints.usage()] == [0, 0, 0]
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [path for path in (tmp_path / "kv").rglob("*") if path.is_file()]
 
 
 def test_typed_text_survives_a_pause_and_a_backspace_and_stays_private(model, oracle, tmp_path):

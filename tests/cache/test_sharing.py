@@ -135,3 +135,13 @@ async def test_a_running_reply_is_resumed_from_the_kv_that_its_server_left(start
     assert (reply["reason"], len(reply["content"])) == ("length", 300)
     assert "warmchat_takeovers_total 1.0" in (await there.http.get("/metrics")).text
     assert 0 < sum(count for batch in there.runner.batches for _, count in batch) < 300
+
+
+def test_a_replica_that_restarts_trims_only_its_own_files(replica):
+    here, there = replica(disk=8), replica(disk=8)
+    for number, pool in enumerate([here, here, there, there]):
+        pool.reused(text(number), session=str(number))
+        pool.flush()
+    there.cache.close()
+    replica(disk=4).flush()
+    assert [pages_of(here, str(number)) for number in range(4)] == [4, 4, 0, 4]

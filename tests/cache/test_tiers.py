@@ -209,7 +209,8 @@ def test_pages_with_no_session_expire_first(on_disk, tmp_path, monkeypatch):
     pool.flush()
     assert {path.parent.name for path in page_files(tmp_path)} == {"s"}
     assert pool.start(text(0)).reused == 0
-    os.utime(pool.files.folder / "s", (0, 0))
+    for path in page_files(tmp_path):
+        os.utime(path, (0, 0))
     on_disk(identity="another model")
     assert not page_files(tmp_path)
 
@@ -262,3 +263,31 @@ def test_any_use_of_the_tiers_gives_the_right_kv_and_leaks_nothing(tmp_path_fact
     assert (pool.cache.allocated, page_files(folder), pool.cache.tiers.index.by_digest) == (0, [], {})
     assert sorted(pool.start([5] * 10 * PAGE).pages) == list(range(10))
     pool.cache.close()
+
+
+def test_files_without_a_session_expire_each_by_its_own_age(on_disk, tmp_path):
+    pool = on_disk()
+    pool.reused(text(0), session=NO_SESSION)
+    pool.flush()
+    old = page_files(tmp_path)
+    pool.reused(text(1), session=NO_SESSION)
+    pool.flush()
+    for path in old:
+        os.utime(path, (time.time() - 1.1 * DAY,) * 2)
+    on_disk()
+    assert (len(old), len(page_files(tmp_path)), set(old) & set(page_files(tmp_path))) == (4, 4, set())
+
+
+def test_a_disk_error_is_logged_again_after_a_recovery(on_disk, monkeypatch, caplog):
+    def full(*_):
+        raise OSError("no space")
+
+    pool, counts = on_disk(), []
+    for number, is_full in enumerate([True, True, False, True]):
+        with monkeypatch.context() as patch:
+            if is_full:
+                patch.setattr(pool.files, "write", full)
+            pool.reused(text(number), session=str(number))
+            pool.flush()
+        counts.append(caplog.text.count("no space"))
+    assert counts == [1, 1, 1, 2]

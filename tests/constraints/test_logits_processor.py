@@ -92,3 +92,20 @@ def test_a_word_bias_is_a_sequence_bias_that_also_covers_the_earlier_tokens_if_p
     for context in ([20, 20, *word[:end]] for word in words for end in range(len(word))):
         ours = processors.ours(context[:2], context[2:], word_bias={"hellofox": bias})
         np.testing.assert_allclose(ours, processors.theirs(context, biaser), rtol=1e-6)
+
+
+WORDS = st.text("ab é🦩", min_size=1, max_size=6).filter(lambda word: word.strip(" "))
+
+
+@settings(max_examples=60)
+@given(st.dictionaries(WORDS, st.sampled_from([-3.0, 0.5, 2.0]), min_size=1, max_size=6), st.text("ab é🦩", max_size=6))
+def test_word_biases_equal_a_sum_over_each_words_prefixes(processors, biases, text):
+    vocabulary, expected = processors.vocabulary, np.zeros(processors.size)
+    reply = vocabulary.encode(text)
+    for word, bias in biases.items():
+        whole = {tuple(vocabulary.encode(space + word.lstrip(" "))) for space in ("", " ")}
+        shorter = {tokens[:end] for tokens in whole for end in range(1, len(tokens))} if bias > 0 else ()
+        for *before, token in whole | {each for each in shorter if vocabulary.spell(each) != b" "}:
+            if reply[len(reply) - len(before) :] == before:
+                expected[token] += bias
+    np.testing.assert_allclose(processors.ours([], reply, word_bias=biases) - processors.logits, expected, atol=1e-5)

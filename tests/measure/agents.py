@@ -99,7 +99,11 @@ async def measure(template, agent, home):
     async with running_server(settings, Reader()) as server:
         command, variables = agent(f"http://127.0.0.1:{server.port}")
         environment = {"PATH": os.environ["PATH"], "HOME": str(home), "PWD": str(work), **variables}
-        pipes = {"stdin": asyncio.subprocess.DEVNULL, "stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+        pipes = {
+            "stdin": asyncio.subprocess.DEVNULL,
+            "stdout": asyncio.subprocess.PIPE,
+            "stderr": asyncio.subprocess.STDOUT,
+        }
         process = await asyncio.create_subprocess_exec("timeout", "120", *command, cwd=work, env=environment, **pipes)
         output = (await process.communicate())[0].decode()
     assert f"I have read {FILES} notes" in output, output[-3000:]
@@ -111,4 +115,6 @@ async def measure(template, agent, home):
 if __name__ == "__main__":
     for name in sys.argv[2:]:
         with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(measure(sys.argv[1], {"codex": codex, "opencode": opencode, "claude": claude}[name], Path(folder)))
+            asyncio.run(
+                measure(sys.argv[1], {"codex": codex, "opencode": opencode, "claude": claude}[name], Path(folder))
+            )

@@ -11,6 +11,7 @@ import pytest
 from tests.support.parrot import Parrot
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
+from warmchat.output.detokenizer import Detokenizer
 from warmchat.store.interface import StoreUnavailable
 
 LONG = {"max_tokens": 800, "options": {"temperature": 6, "seed": 3, "stop": "zzzzzzzz"}}
@@ -180,3 +181,17 @@ async def test_a_log_that_lost_its_tail_gives_a_snapshot_and_the_reply_still_end
     again = await Wire.open(server, cursor=wire.events[-1]["cursor"])
     assert not again.ready["resumed"]
     assert (await again.done(turn))["content"] == again.ready["messages"][-1]["content"] + again.text(turn) == expected
+
+
+async def test_a_parser_that_raises_as_a_reply_ends_fails_that_turn_alone(start_server, monkeypatch):
+    def finish(self, **_):
+        monkeypatch.undo()
+        raise RuntimeError("scripted failure")
+
+    server = await start_server(delay=0.001)
+    bystander = await Wire.open(server, "other")
+    turn = await some_way_in(bystander)
+    monkeypatch.setattr(Detokenizer, "finish", finish)
+    reply = await (await Wire.open(server)).turn("say hi")
+    assert (reply["reason"], reply["content"], "RuntimeError" in reply["error"]) == ("error", "hi", True)
+    assert (await bystander.done(turn))["reason"] == "length"

@@ -1,6 +1,7 @@
 """Several servers on one Redis."""
 
 import asyncio
+import json
 import shutil
 import signal
 
@@ -123,14 +124,14 @@ async def test_a_send_that_another_replica_accepts_meanwhile_is_a_duplicate(repl
     await wire.turn("say hi")
     await other.expect("turn.done")
     inputs = there.backend.services.generator.inputs
-    build, accepted = inputs.build_job, asyncio.Event()
+    build, accepted = inputs.job_for, asyncio.Event()
 
     async def slowly(*arguments, **options):
         await wire.start("go on", turn="t", parent="root", max_tokens=3000)
         await accepted.wait()
         return await build(*arguments, **options)
 
-    monkeypatch.setattr(inputs, "build_job", slowly)
+    monkeypatch.setattr(inputs, "job_for", slowly)
     await other.start("go on", turn="t", parent="root", max_tokens=3000)
     await wire.expect("delta")
     await asyncio.sleep(0.05)
@@ -261,3 +262,21 @@ async def test_responses_chain_and_fork_across_replicas(replica):
         forks = await asyncio.gather(*asked)
         assert [await clients[0].responses.retrieve(fork.id) for fork in forks] == forks
         previous = forks[-1].id
+
+
+@pytest.mark.parametrize("newer", [{"options": {"not_yet": 1}}, {"not_yet": 1}], ids=["option", "field"])
+async def test_a_reply_that_only_a_newer_replica_can_resume_is_left_and_can_be_cancelled(replica, redis_server, newer):
+    here = await replica()
+    wires = {name: await Wire.open(here, name) for name in ("newer", "usual")}
+    turns = {name: await under_way(wire, "go on") for name, wire in wires.items()}
+    await here.stop()
+    name = "warmchat:{default/newer}:session"
+    meta = json.loads(redis_server.client.hget(name, "meta"))
+    redis_server.client.hset(name, "meta", json.dumps(meta | {"running": meta["running"] | newer}))
+    older = await replica()
+    await until(lambda: older.sequences)
+    wire = await Wire.open(older, "newer")
+    assert len(older.sequences) == 1
+    assert (await older.stored("newer")).meta.running.items() >= newer.items()
+    await wire.send("cancel", turn=turns["newer"])
+    assert (await wire.done(turns["newer"]))["reason"] == "cancelled"

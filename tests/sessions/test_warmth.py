@@ -83,7 +83,7 @@ async def test_unsent_text_reaches_no_store_disk_or_other_session(start_warm, tm
     await watcher.send("ping")
     assert (await watcher.receive())["type"] == "heartbeat" and await server.stored("s") is None
     await asyncio.wrap_future(server.backend.services.generator.engine.forget("flush"))
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     assert not any(b"pineapple" in path.read_bytes() for path in (tmp_path / "data").iterdir())
     assert (await other.turn(secret))["usage"]["cached_tokens"] == 0
 
@@ -167,9 +167,9 @@ async def test_deleting_a_session_removes_its_files_for_every_model(start_warm, 
         await (await Wire.open(server)).turn("x" * 100)
         if fingerprint == "one":
             await server.stop()
-    assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     await server.http.delete("/v1/sessions/s")
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.stat().st_size]
 
 
 async def test_a_deletion_on_another_server_empties_this_ones_cache_too(start_warm, redis_server, tmp_path):

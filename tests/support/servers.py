@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.forking import Fork
 from tests.support.redis_server import free_port
+from warmchat.api.socket_protocol import SocketProtocol
 from warmchat.app import build_app
 from warmchat.store.interface import SessionKey
 
@@ -56,7 +57,12 @@ class Server:
 async def running_server(settings, runner, load=None):
     app = build_app(settings, load or runner.load)
     config = uvicorn.Config(
-        app, lifespan="off", log_config=None, ws_max_size=settings.max_frame, timeout_graceful_shutdown=1
+        app,
+        lifespan="off",
+        log_config=None,
+        ws=SocketProtocol,
+        ws_max_size=settings.max_frame,
+        timeout_graceful_shutdown=1,
     )
     web = uvicorn.Server(config)
     listener = socket.create_server(("127.0.0.1", settings.port))

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
+from warmchat.api.native.waiting_room import WaitingRoom
 from warmchat.api.unknown_fields import UnknownFields
 from warmchat.engine.loop import Engine
 from warmchat.metrics import Metrics
@@ -23,6 +24,7 @@ class Backend:
     sessions: Sessions
     metrics: Metrics = field(default_factory=Metrics)
     unknown_fields: UnknownFields = field(default_factory=UnknownFields)
+    waiting_room: WaitingRoom = field(default_factory=WaitingRoom)
     loading: "asyncio.Task[None]" = field(init=False)  # raises if the model cannot be loaded
     progress: tuple[str, int, int] = ("Starting", 0, 0)  # the load's stage, done and total
 

@@ -13,9 +13,23 @@ class RateLimit:
 
     def penalty(self, size: int) -> float:
         """0 if the frame is allowed, or else the seconds to wait before reading another."""
-        now, cost = time.monotonic(), 1 + size // SMALL_FRAME
-        self._balance, self._refilled_at = min(self._rate, self._balance + (now - self._refilled_at) * self._rate), now
+        self._refill()
         if self._balance < 1:
-            return cost / self._rate / 2
-        self._balance -= cost
+            return _cost(size) / self._rate / 2
+        self._balance -= _cost(size)
         return 0
+
+    def delay(self, size: int) -> float:
+        """For a socket that refuses no frame: the seconds to wait before handling this one."""
+        self._refill()
+        seconds = max(0.0, 1 - self._balance) / self._rate
+        self._balance -= _cost(size)
+        return seconds
+
+    def _refill(self) -> None:
+        now = time.monotonic()
+        self._balance, self._refilled_at = min(self._rate, self._balance + (now - self._refilled_at) * self._rate), now
+
+
+def _cost(size: int) -> int:
+    return 1 + size // SMALL_FRAME

@@ -26,7 +26,7 @@ class Copier:
         self._thread: threading.Thread | None = None
 
     def submit(self, job: Callable[[], Result]) -> Future[Result | None]:
-        """If the job raises, its result is None."""
+        """If the job raises, its result is None. That is logged once, until some job has returned a result."""
         if not self._thread:
             self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
             self._thread.start()
@@ -68,4 +68,6 @@ class Copier:
                 if not has_warned:
                     log.warning("Could not keep a copy of the KV cache: %s", error)
                 result, has_warned = None, True
+            else:
+                has_warned &= result is None
             future.set_result(result)

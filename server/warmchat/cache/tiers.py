@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from warmchat.cache.copier import Copier
 from warmchat.cache.device import DevicePage
@@ -153,6 +154,8 @@ class Tiers:
         self._to_disk.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
         self._to_host.close(FLUSH_SECONDS)
         self._loaders.shutdown(cancel_futures=True)
+        if self._files:
+            self._files.close()
 
     def _is_protected(self, offloaded: OffloadedPage) -> bool:
         return not self._attached.isdisjoint(offloaded.sessions)
@@ -202,18 +205,19 @@ class Tiers:
         data = self._memory.export(node.page, len(node.tokens))
         return data if node.is_valid else None  # the page may have been overwritten during the copy
 
-    def _write(self, node: DevicePage, offloaded: OffloadedPage, sessions: tuple[str, ...]) -> None:
+    def _write(self, node: DevicePage, offloaded: OffloadedPage, sessions: tuple[str, ...]) -> Literal[True] | None:
         assert self._files
         if offloaded.write_from is not node:  # it has been evicted since, or a later write has replaced this one
-            return
+            return None
         data = self._export(node)
         if data is None and (data := _finished(offloaded.host_copy)) is None:
-            return
+            return None
         offloaded.write_from = None
         self._files.write(offloaded, sessions[0], data)
         for session in sessions[1:]:
             self._files.share(offloaded, sessions[:1], session)
         self._files.stamp(offloaded, sessions)
+        return True
 
     def _renew(self, node: DevicePage, offloaded: OffloadedPage, sessions: tuple[str, ...], user: str) -> None:
         """Stamp its files. If the file of `user`, the session that has just used it, has gone, write that again.

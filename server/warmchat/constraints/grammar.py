@@ -1,8 +1,11 @@
 """Constrains a reply to a grammar, with llguidance."""
 
+import copy
 import re
 import threading
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,6 +17,7 @@ from warmchat.sampling.sampler import NoChoice
 
 SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 JSON_CHARACTERS = b'{}[]":,\\ '
+MAX_SECONDS, SECONDS_PER_TOKEN = 1.0, 0.02  # of CPU time for one reply's masks: in a burst, and on average
 
 
 class Unenforceable(Exception):
@@ -31,25 +35,58 @@ class Grammar:
     special handling.
     """
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
+        self._matcher, self._size = matcher, size
         self._consumed: list[int] = []
+        # The last reply that had forced tokens, with them, and where they start. llguidance would work out the whole
+        # run again for each of its tokens.
+        self._run: list[int] = []
+        self._run_start = 0
+        self._seconds_left = MAX_SECONDS
+
+    def fork(self) -> "Grammar":
+        """A copy for another reply."""
+        forked = copy.copy(self)
+        forked._matcher = self._matcher.deep_copy()
+        return forked
 
     def allowed(self, reply: Sequence[int]) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first, that says whether it may follow `reply`."""
-        self._seek(reply)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if run := self._rest_of_run(reply):
+            mask = np.zeros((self._size + 31) // 32 * 4, np.uint8)
+            mask[run[0] // 8] = 1 << run[0] % 8
+            return mask
+        with self._budget():
+            self._seek(reply)
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise NoChoice(f"the schema could not be followed: {_summary(self._matcher.get_error())}")
+        if np.count_nonzero(mask) == 1:
+            self.forced(reply)
         return mask
 
     def forced(self, reply: Sequence[int]) -> list[int]:
         """The tokens that must follow `reply`, for as long as the grammar allows only one."""
-        try:
+        if run := self._rest_of_run(reply):
+            return run
+        with suppress(NoChoice), self._budget():
             self._seek(reply)
-        except NoChoice:
-            return []
-        return self._matcher.compute_ff_tokens()
+            if run := self._matcher.compute_ff_tokens():
+                self._run, self._run_start = [*reply, *run], len(reply)
+        return run
+
+    def _rest_of_run(self, reply: Sequence[int]) -> list[int]:
+        is_inside = self._run_start <= len(reply) < len(self._run) and self._run[: len(reply)] == list(reply)
+        return self._run[len(reply) :] if is_inside else []
+
+    @contextmanager
+    def _budget(self) -> Iterator[None]:
+        """Every reply waits for this work, so a grammar that is slow again and again must fail."""
+        if self._seconds_left < 0:
+            raise NoChoice("the schema takes too long to follow: simplify it")
+        started = time.thread_time()
+        yield
+        self._seconds_left = min(MAX_SECONDS, self._seconds_left + SECONDS_PER_TOKEN) - (time.thread_time() - started)
 
     def _seek(self, reply: Sequence[int]) -> None:
         wanted = list(reply)
@@ -115,7 +152,9 @@ class GrammarCompiler:
         tokens = tokenizer.tokenize_str(opening)
         if matcher.try_consume_tokens(tokens) < len(tokens):
             raise ValueError(opening)
-        return Grammar(matcher)
+        grammar = Grammar(matcher, self._size)
+        grammar.forced([])  # here, and not on the engine's thread
+        return grammar
 
     def _get_tokenizer(self) -> LLTokenizer:
         if not self._end_tokens:

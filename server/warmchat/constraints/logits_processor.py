@@ -1,5 +1,6 @@
 """Works out what a turn's biases, penalties, bans and grammar do to the logits of its next token."""
 
+import copy
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -38,6 +39,13 @@ class OptionsProcessor:
         self._banned = WordEnds(options.bad_words, vocabulary) if options.bad_words else None
         self._lookback = 1 + max((each.longest for each in (self._word_biases, self._banned) if each), default=0)
         self._prompt_tail = list(prompt[-self._lookback :])
+
+    def fork(self) -> "OptionsProcessor":
+        """A processor for another reply to the same prompt. It shares the word lists, which never change."""
+        forked = copy.copy(self)
+        forked._penalties = copy.deepcopy(self._penalties)
+        forked._grammar = self._grammar.fork() if self._grammar else None
+        return forked
 
     def edits(self, reply: list[int]) -> LogitEdits:
         biases = self._biases_after(reply)

@@ -1,7 +1,11 @@
 """Finds the tokens that would complete or continue a word, for `bad_words` and `word_bias`."""
 
+import bisect
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from warmchat.cache.interface import common_prefix
 from warmchat.output.vocabulary import Vocabulary
 
 
@@ -35,26 +39,51 @@ class WordEnds:
 class WordBiases:
     """Biases each word's last token.
 
-    A positive bias also applies to the tokens before it, or the last would seldom be reached.
+    A positive bias also applies to the tokens before it, or the last would seldom be reached. Token sequences are held
+    as strings of one character for each token. Sorted, those with one prefix are neighbours, so no prefix is stored.
     """
 
     def __init__(self, biases: Mapping[str, float], vocabulary: Vocabulary) -> None:
-        self._after: dict[tuple[int, ...], dict[int, float]] = {}
+        self._last_tokens: dict[str, dict[int, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )  # by the tokens before them
+        encouraged: list[tuple[str, float]] = []
         for word, bias in biases.items():
-            prefixes = set()
-            for tokens in (tuple(vocabulary.encode(variant)) for variant in _variants(word)):
-                if tokens:
-                    prefixes.add(tokens)
-                if bias > 0:
-                    # A biased bare space would be sampled again and again, and the word never reached.
-                    shorter = (tokens[:end] for end in range(1, len(tokens)))
-                    prefixes.update(prefix for prefix in shorter if vocabulary.spell(prefix) != b" ")
-            for *before, token in prefixes:
-                next_biases = self._after.setdefault(tuple(before), {})
-                next_biases[token] = next_biases.get(token, 0.0) + bias
-        self.longest = max(map(len, self._after), default=0)  # the most tokens that precede a biased token
+            variants = {tuple(vocabulary.encode(variant)) for variant in _variants(word)} - {()}
+            spellings = list(map(_as_string, variants))
+            if bias > 0:
+                encouraged += [(spelling, bias) for spelling in spellings]
+                if len(variants) == 2 and (shared := common_prefix(*map(list, variants))):  # it counts once
+                    encouraged.append((spellings[0][:shared], -bias))
+            else:
+                for spelling in spellings:
+                    self._last_tokens[spelling[:-1]][ord(spelling[-1])] += bias
+        encouraged.sort()
+        self._encouraged = [spelling for spelling, _ in encouraged]
+        self._sums = [0.0, *itertools.accumulate(bias for _, bias in encouraged)]
+        # A biased bare space would be sampled again and again, and the word never reached.
+        self._first_tokens = [each for each in self._continuations("") if vocabulary.spell([each[0]]) != b" "]
+        lengths = [*map(len, self._last_tokens), *(len(spelling) - 1 for spelling in self._encouraged)]
+        self.longest = max(lengths, default=0)  # the most tokens that precede a biased token
 
     def after(self, tokens: Sequence[int]) -> Iterator[tuple[int, float]]:
         """The tokens to bias after `tokens`, each with its bias."""
-        for length in range(min(self.longest, len(tokens)) + 1):
-            yield from self._after.get(tuple(tokens[len(tokens) - length :]), {}).items()
+        recent = _as_string(tokens[max(0, len(tokens) - self.longest) :])
+        for start in range(len(recent) + 1):
+            before = recent[start:]
+            yield from self._continuations(before) if before else self._first_tokens
+            if before in self._last_tokens:
+                yield from self._last_tokens[before].items()
+
+    def _continuations(self, before: str) -> Iterator[tuple[int, float]]:
+        spellings = self._encouraged
+        first = bisect.bisect_right(spellings, before)
+        while first < len(spellings) and spellings[first].startswith(before):
+            token = ord(spellings[first][len(before)])
+            end = bisect.bisect_left(spellings, before + chr(token + 1), first)
+            yield token, self._sums[end] - self._sums[first]
+            first = end
+
+
+def _as_string(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))

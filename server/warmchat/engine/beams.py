@@ -1,6 +1,6 @@
 """Beam search, by the rules of transformers' `generate` with its default `early_stopping`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 from warmchat.sampling.sampler import NoChoice, logsumexp, scored
+
+MAX_STOPS_PER_BEAM = 4  # candidates in one step that end in a stop string, each of which is slow to recognise
 
 
 @dataclass(slots=True)
@@ -71,13 +73,18 @@ class BeamSearch:
             self._allocations = [allocation]
         running: list[Beam] = []
         count = max(2, 1 + len(criterion.end_tokens)) * self._width  # so that `width` are left if every beam can end
+        stops_left = MAX_STOPS_PER_BEAM * self._width
         for rank, (score, index, token) in enumerate(self._candidates(logits, count, logits_processor)):
-            if len(running) == self._width:
-                break
             parent = self.running[index]
+            reason = criterion.after(token, len(parent.tokens) + 1)
+            if len(running) == self._width or (rank >= self._width and reason == "length") or not stops_left:
+                break
+            if rank >= self._width and reason:
+                continue
             tokens = [*parent.tokens, token]
+            if self._ends_in_stop(tokens, len(self._emitted)):
+                reason, stops_left = "stop", stops_left - 1
             choices = [*parent.choices, scored(logits[index], token, sampling)]
-            reason = "stop" if self._ends_in_stop(tokens, len(self._emitted)) else criterion.after(token, len(tokens))
             beam = Beam(tokens, choices, score, parent.allocation, reason)
             if not reason:
                 running.append(beam)
@@ -137,17 +144,20 @@ class BeamSearch:
 
     def _candidates(
         self, logits: Sequence[LogitsRow], count: int, logits_processor: LogitsProcessor | None
-    ) -> list[_Candidate]:
+    ) -> Iterator[_Candidate]:
         """The best `count` continuations of the running beams, best first."""
-        candidates = []
-        for index, (beam, row) in enumerate(zip(self.running, logits, strict=True)):
+        best_tokens, best_scores = [], []
+        for beam, row in zip(self.running, logits, strict=True):
             logprobs = row - np.float32(logsumexp(row))
             if logits_processor:
                 logprobs = logits_processor.edits(beam.tokens).apply(logprobs)
-            scores = logprobs + np.float32(beam.score)
-            best = np.argpartition(scores, -min(count, len(scores)))[-count:].tolist()
-            candidates += [_Candidate(float(scores[each]), index, each) for each in best if np.isfinite(scores[each])]
-        return sorted(candidates, key=lambda each: (-each.score, each.parent, each.token))[:count]
+            best_tokens.append(best := np.argpartition(logprobs, -min(count, len(row)))[-count:])
+            best_scores.append(logprobs[best] + np.float32(beam.score))
+        tokens, scores = np.concatenate(best_tokens), np.concatenate(best_scores)
+        parents = np.repeat(np.arange(len(best_tokens)), len(best_tokens[0]))
+        for place in np.lexsort((tokens, parents, -scores))[:count]:
+            if np.isfinite(scores[place]):
+                yield _Candidate(float(scores[place]), int(parents[place]), int(tokens[place]))
 
     def _may_improve(self, beam: Beam) -> bool:
         """transformers' heuristic: go on until `width` finished beams all score as well as this one does now."""

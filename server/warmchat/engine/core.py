@@ -1,5 +1,6 @@
 """One engine step: schedule a batch, run it, and apply its results."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -9,6 +10,7 @@ from warmchat.cache.interface import Cache, TierUse
 from warmchat.engine.advance import advance, emit, emit_agreed
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.failures import FailureHandler
+from warmchat.engine.pacing import StepPacer
 from warmchat.engine.placeholders import WakeWhenDone
 from warmchat.engine.prefetch import Prefetch, PrefetchChunk, Prefetcher
 from warmchat.engine.scheduler import Plan, Scheduler, token_count
@@ -40,7 +42,9 @@ class EngineCore:
         wake_when_done: WakeWhenDone,
         is_inbox_empty: Callable[[], bool],
         max_running: int,
+        step_seconds: float | None,
     ) -> None:
+        self._pacer = StepPacer(step_seconds) if step_seconds else None
         self._runner, self._cache, self._is_inbox_empty = runner, cache, is_inbox_empty
         self.scheduler = Scheduler(
             cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, wake_when_done, max_running
@@ -96,7 +100,7 @@ class EngineCore:
         else:
             self._finish_interrupted()
             self._forget_sessions()
-            plan = self.scheduler.schedule()
+            plan = self.scheduler.schedule(self._pacer.prefill_tokens if self._pacer else None)
             self._report_queued()
             finished_any = self._finish_unschedulable()
             chunks = self._fill_spare_budget(plan)
@@ -104,7 +108,10 @@ class EngineCore:
                 return finished_any
             self.update_load()  # now, as a step of a long prefill can take seconds
             step = build_step(self._cache, plan, chunks)
+        started = time.monotonic()
         if result := self._run(step):
+            if self._pacer:
+                self._pacer.record(token_count(step.plan), time.monotonic() - started)
             self._apply(step, result)
         return True
 

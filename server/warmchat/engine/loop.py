@@ -1,6 +1,7 @@
 """The engine's thread, its inbox of commands from other threads, and its health."""
 
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -18,6 +19,8 @@ from warmchat.engine.sequence import EngineRequest, Sequence
 from warmchat.engine.speculative.speculator import Proposer
 from warmchat.runners.interface import Runner
 
+log = logging.getLogger(__name__)
+
 STUCK_SECONDS = 120  # a step that takes longer makes the engine unhealthy
 FIRST_TOKEN_PAUSE_SECONDS = 0.003  # a CPU step takes every core, so pause while a lone reply's first token is sent
 MAX_IDLE_SECONDS = 600  # an idle engine still steps this often, so that cached pages expire
@@ -34,8 +37,9 @@ class Engine:
         proposers: Iterable[Proposer] = (),
         token_cost: TokenCost | None = None,
         max_running: int = DEFAULT_MAX_RUNNING,
+        step_seconds: float | None = None,
     ) -> None:
-        """`after_step` is told whether the engine is about to wait for work."""
+        """`after_step` is told whether the engine is about to wait for work. Prefills are cut to `step_seconds`."""
         self.runner, self.cache = runner, cache
         self._after_step = after_step
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -47,6 +51,7 @@ class Engine:
             self._wake_when_done,
             self._inbox.empty,
             max_running,
+            step_seconds,
         )
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -98,7 +103,7 @@ class Engine:
     def wake(self) -> None:
         self._woken.set()
 
-    def close(self, timeout: float = 3.0) -> None:
+    def close(self, timeout: float = 8.0) -> None:
         """Stop after this step, and write out the KV of running replies. A second call does nothing."""
         if self._closing:
             return
@@ -106,7 +111,10 @@ class Engine:
         self.wake()
         if self._thread.is_alive():
             self._thread.join(timeout)
-        self._core.close()
+        if self._thread.is_alive():
+            log.warning("The KV of running replies is not saved, as the model's step has not ended")
+        else:
+            self._core.close()
 
     def step(self) -> bool:
         """Run the waiting commands and one step. Return whether there was any work."""

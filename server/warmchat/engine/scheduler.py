@@ -81,7 +81,7 @@ class Scheduler:
             sequence.status, sequence.allocation = Status.FINISHED, None
         return sequences
 
-    def schedule(self) -> Plan:
+    def schedule(self, max_prefill_tokens: int | None = None) -> Plan:
         """Decodes go first, and prefills get the rest of the token budget."""
         self._queue_restored()
         self._cache.poll()
@@ -92,7 +92,7 @@ class Scheduler:
         if isolated := [sequence for sequence in ready if sequence.run_alone]:
             ready = isolated[:1]
         plan = self._schedule_decodes([sequence for sequence in ready if sequence.pending == 1])
-        self._schedule_prefills([sequence for sequence in ready if sequence.pending > 1], plan)
+        self._schedule_prefills([sequence for sequence in ready if sequence.pending > 1], plan, max_prefill_tokens)
         return plan
 
     def take_unschedulable(self) -> list[Sequence]:
@@ -163,11 +163,12 @@ class Scheduler:
                 budget -= count
         return plan
 
-    def _schedule_prefills(self, sequences: list[Sequence], plan: Plan) -> None:
+    def _schedule_prefills(self, sequences: list[Sequence], plan: Plan, max_tokens: int | None) -> None:
         """Append prefill chunks to `plan`."""
         budget, scoring_budget = self.token_budget, MAX_SCORED_TOKENS
         if plan:
             budget = max(0, min(self._shared_step_tokens, budget - token_count(plan)))
+        budget = min(budget, max_tokens or budget)
         for sequence in self._prefill_order(sequences):
             count = min(sequence.pending, budget)
             if count < sequence.pending and plan:
@@ -175,7 +176,7 @@ class Scheduler:
                 count = min(count, self._shared_step_tokens)
                 budget = count
             if sequence.scoring:
-                count = min(count, scoring_budget)
+                count = min(count, scoring_budget, sequence.request.max_scored_tokens or count)
             count = self._ready_tokens(sequence, count)
             if count:
                 plan.append((sequence, count))

@@ -62,6 +62,7 @@ class EngineRequest:
     logits_processor: LogitsProcessor | None = None
     placeholders: PlaceholderEmbeddings | None = None
     score_prompt: SamplingParams | None = None  # what to report for each prompt token but the hidden ones and the next
+    max_scored_tokens: int | None = None  # per step
     search: BeamSearch | None = None
 
 

@@ -1,7 +1,5 @@
 """How much memory is free, on a device or within the limits of this process's container."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,12 +35,6 @@ def free_host_memory(proc: Path = Path("/proc/self")) -> int:
             with suppress(OSError, ValueError):  # the group has no limit, which version 2 writes as "max"
                 free.append(_free_in_cgroup(group, names))
     return max(0, min(free))
-
-
-def release_freed_memory() -> None:
-    """glibc keeps what has been freed for reuse, which is a gigabyte after packing a large model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _free_in_cgroup(group: Path, names: CgroupFiles) -> int:

@@ -14,16 +14,27 @@ class BeamStops:
     """
 
     def __init__(
-        self, endings: Sequence[str], vocabulary: Vocabulary, new_detokenizer: Callable[[], Detokenizer]
+        self,
+        endings: Sequence[str],
+        vocabulary: Vocabulary,
+        new_detokenizer: Callable[[], Detokenizer],
+        min_tokens: int = 0,
     ) -> None:
         self._endings = [ending.encode() for ending in endings]
         self._vocabulary, self._new_detokenizer = vocabulary, new_detokenizer
+        self._min_tokens = min_tokens
         self._detokenizer = new_detokenizer()
         self._consumed: list[int] = []
         vocabulary.spell([])  # build the spelling table now, so that the engine's thread never has to
 
+    def fork(self) -> "BeamStops":
+        """For another search."""
+        forked = copy.copy(self)
+        forked._detokenizer, forked._consumed = self._new_detokenizer(), []
+        return forked
+
     def __call__(self, reply: Sequence[int], agreed: int) -> bool:
-        if not self._may_end(reply):
+        if len(reply) < self._min_tokens or not self._may_end(reply):
             return False
         if list(reply[: len(self._consumed)]) != self._consumed:  # the search has started again
             self._detokenizer, self._consumed = self._new_detokenizer(), []

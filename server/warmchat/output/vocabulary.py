@@ -53,9 +53,11 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Tokenise `text` as in the middle of a text, without the leading space that SentencePiece adds."""
-        lead, ids = (each.ids for each in self._tokenizer.encode_batch(["\n", f"\n{text}"], add_special_tokens=False))
-        alone: list[int] = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].ids
-        return list(ids[len(lead) :]) if self._alphabet is None and ids[: len(lead)] == lead else alone
+        if self._alphabet is None:
+            lead, ids = self._ids("\n"), self._ids(f"\n{text}")
+            if ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return self._ids(text)
 
     def is_silent(self, token: int) -> bool:
         """Special tokens add no text, and neither do the unused ids that pad a model's vocabulary."""
@@ -90,6 +92,10 @@ class Vocabulary:
             return self._decode([token]).encode()
         # Decoded alone, a token would lose its leading space.
         return self._decode([previous, token])[len(self._decode([previous])) :].encode()
+
+    def _ids(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens)

@@ -186,6 +186,11 @@ class PromptBuilder:
         self, dialogue: Dialogue, first: int, options: Options, today: date, cache: TokenizerCache
     ) -> tuple[str, list[PromptImage]]:
         messages = dialogue.messages(first)
+        # A template may leave out some of an assistant's text, such as its reasoning.
+        characters = sum(len(text_of(message)) for message in messages if message["role"] != "assistant")
+        fewest = max(self.multimodal.fewest_tokens(messages), characters // self._tokenizer.longest_token)
+        if fewest >= self._context:
+            raise self._overflow(options, fewest, is_exact=False)
         text = self.template.render(messages, dialogue.opening, today, self._tokenizer.escape, options)
         images = self.multimodal.open_all(messages, cache)
         return self.multimodal.expand(text, images), images
@@ -226,7 +231,8 @@ class PromptBuilder:
         """
         newest = len(dialogue.exchanges) - 1
         characters = sum(len(text_of(message)) for message in dialogue.messages(0))
-        may_fit_whole = characters <= self._context * CHARACTERS_PER_TOKEN
+        room = self._context - 1 - self.multimodal.fewest_tokens(dialogue.messages(0))
+        may_fit_whole = characters <= room * CHARACTERS_PER_TOKEN
         if may_fit_whole or not newest:
             yield 0
         if not newest:
@@ -251,7 +257,8 @@ class PromptBuilder:
         key = (message["id"], len(text))  # a running reply grows under the same id
         if (size := previous_counts.get(key)) is None:
             size = self._context if len(text) > self._max_characters else self._tokenizer.count(text)
-            size += sum(len(image.placeholders) for image in self.multimodal.open_all([message], cache))
+            fewest = self.multimodal.fewest_tokens([message])
+            size += fewest if fewest >= self._context else self.multimodal.count_tokens(message)
             size += sum(
                 self._tokenizer.count(str(call["function"])[: self._max_characters])
                 for call in message.get("tool_calls", ())

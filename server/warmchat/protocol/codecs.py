@@ -1,6 +1,7 @@
 """Encodes and decodes frames, as JSON text or MessagePack bytes."""
 
 import base64
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -14,19 +15,21 @@ from warmchat.protocol.errors import Refusal
 
 Frame = dict[str, Any]
 
+CONTAINERS = (dict, list)
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 JSON_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
-def _too_wide(max_values: int) -> Refusal:
-    return Refusal("bad_frame", f"the frame holds more than {max_values} values (--max-frame-values)")
+class TooWide(Refusal):
+    def __init__(self, max_values: int) -> None:
+        super().__init__("bad_frame", f"the frame holds more than {max_values} values (--max-frame-values)")
 
 
 def _parse_json(text: str, max_values: int | None) -> Any:
-    if max_values and len(text) > max_values:
+    if max_values and len(text) > max_values and sum(map(text.count, ",[{")) > max_values:
         bare, strings = JSON_STRING.subn("", text, count=2 * max_values + 1)
         if strings > 2 * max_values or sum(map(bare.count, ",[{")) > max_values:
-            raise _too_wide(max_values)
+            raise TooWide(max_values)
     return json.loads(text)
 
 
@@ -37,7 +40,7 @@ def _parse_msgpack(data: bytes, max_values: int | None) -> Any:
         nonlocal seen
         seen += len(container) or 1
         if max_values and seen > max_values:
-            raise _too_wide(max_values)
+            raise TooWide(max_values)
         return container
 
     def refuse(code: int, _data: bytes) -> None:
@@ -54,14 +57,14 @@ def _parse_msgpack(data: bytes, max_values: int | None) -> Any:
     try:
         return msgpack.unpackb(data, unicode_errors="surrogatepass", strict_map_key=False, **limits, **hooks)
     except ValueError as error:
-        raise _too_wide(max_values) if re.search("max_(array|map)_len", str(error)) else error from None
+        raise TooWide(max_values) if re.search("max_(array|map)_len", str(error)) else error from None
 
 
 @dataclass(frozen=True, slots=True)
 class Codec:
     subprotocol: str
     binary: bool
-    encode: Callable[[Frame], str | bytes]
+    encode: Callable[[Any], str | bytes]
     _parse: Callable[[Any, int | None], Any]
 
     def decode(self, data: str | bytes, max_values: int | None = None) -> Frame:
@@ -106,22 +109,35 @@ def whole_characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def cleaned(frame: Frame, max_nesting: int) -> Frame:
-    """Copy a client's frame with lone surrogates replaced. Raises `Refusal` if it is nested too deeply."""
+def _check_nesting(frame: Frame, max_nesting: int) -> None:
+    level: list[Any] = [frame]
+    for _ in range(max_nesting):
+        values = itertools.chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        if not (level := [value for value in values if type(value) in CONTAINERS]):
+            return
+    raise Refusal("bad_frame", f"the frame is nested more than {max_nesting} deep (--max-nesting)")
 
-    def clean(value: Any, depth: int) -> Any:
+
+def cleaned(frame: Frame, max_nesting: int, source: str | bytes = b"") -> Frame:
+    """A client's frame with lone surrogates replaced. Raises `Refusal` if it is nested too deeply.
+
+    `source` is what it was decoded from. JSON that escapes no surrogate has none, which saves a copy.
+    """
+    _check_nesting(frame, max_nesting)
+    if isinstance(source, str) and "\\ud" not in source and "\\uD" not in source:
+        return frame
+
+    def clean(value: Any) -> Any:
         if isinstance(value, str):
             return whole_characters(value)
-        if not isinstance(value, dict | list):
-            return value
-        if depth > max_nesting:
-            raise Refusal("bad_frame", f"the frame is nested more than {max_nesting} deep (--max-nesting)")
         if isinstance(value, list):
-            return [clean(item, depth + 1) for item in value]
+            return list(map(clean, value))
+        if not isinstance(value, dict):
+            return value
         # Integer keys are allowed because MessagePack sends the token ids of `logit_bias` as integers.
         if not all(type(key) in (str, int) for key in value):
             raise Refusal("bad_frame", "an object's keys must be strings")
-        return {whole_characters(str(key)): clean(item, depth + 1) for key, item in value.items()}
+        return {whole_characters(str(key)): clean(item) for key, item in value.items()}
 
-    result: Frame = clean(frame, 1)
+    result: Frame = clean(frame)
     return result

@@ -14,6 +14,7 @@ Code = Literal[
     "rate_limited",
     "overloaded",
     "store_unavailable",
+    "session_damaged",
     "internal",
 ]
 

@@ -113,6 +113,7 @@ class StoredSession(SessionSummary):
     usage: dict[str, int]
     head: str
     messages: list[Message]
+    damaged: NotRequired[list[str]]  # the parts that could not be read, and are left out
 
 
 HttpBody = SessionPage | StoredSession

@@ -38,7 +38,7 @@ class SentMessage(Model):
     role: Role
     content: Content = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     ephemeral: bool | None = None
 
@@ -72,7 +72,7 @@ class Input(Model):
     """Messages to add to a conversation."""
 
     content: Content = None
-    messages: list[SentMessage] | None = None
+    messages: Annotated[list[SentMessage], Field(fail_fast=True)] | None = None
     parent: Id | None = None
     options: Options = Field(default_factory=Options)
 

@@ -17,6 +17,17 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _at_most(count: int) -> BeforeValidator:
+    """pydantic checks an object's size only after it has validated every entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > count:
+            raise fault("invalid", "", f"Dictionary should have at most {count} items, not {len(value)}")
+        return value
+
+    return BeforeValidator(check)
+
+
 def _token_ids(biases: dict[str, float]) -> dict[str, float]:
     for key in biases:
         if not (key.isascii() and key.isdigit() and len(key) < 10):
@@ -79,8 +90,10 @@ class Options(Model):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     bad_words: Annotated[list[Word], Field(max_length=1024)] | None = None
-    logit_bias: Annotated[dict[str, Bias], Field(max_length=4096), AfterValidator(_token_ids)] | None = None
-    word_bias: Annotated[dict[Word, Bias], Field(max_length=1024)] | None = None
+    logit_bias: (
+        Annotated[dict[str, Bias], Field(max_length=4096), _at_most(4096), AfterValidator(_token_ids)] | None
+    ) = None
+    word_bias: Annotated[dict[Word, Bias], Field(max_length=1024), _at_most(1024)] | None = None
     soft_prompt: Annotated[str, Field(max_length=128)] | None = None
 
     beams: Annotated[int, Field(ge=1, le=16)] | None = None
@@ -92,7 +105,7 @@ class Options(Model):
     logits: bool | None = None
     prompt_logits: bool | None = None
 
-    tools: Annotated[list[Tool], Field(max_length=256), AfterValidator(_distinct)] | None = None
+    tools: Annotated[list[Tool], Field(max_length=256, fail_fast=True), AfterValidator(_distinct)] | None = None
     tool_choice: ToolChoice = None
     allowed_tools: Annotated[list[str], Field(min_length=1, max_length=256)] | None = None
     parallel_tool_calls: bool | None = None

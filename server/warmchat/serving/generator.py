@@ -5,6 +5,7 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 from datetime import date
+from functools import partial
 from typing import Any, Literal
 
 from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey, Purpose
@@ -27,17 +28,27 @@ from warmchat.serving.model import LoadedModel
 from warmchat.serving.options import resolve
 from warmchat.serving.stream import ReplyStream
 from warmchat.serving.usage import UsageCounter
+from warmchat.workers import Workers
 
 
 class Generator:
     """Create and use it on the event loop. It owns the engine's thread until `close`."""
 
-    def __init__(self, model: LoadedModel, metrics: Metrics) -> None:
+    def __init__(self, model: LoadedModel, metrics: Metrics, workers: Workers, max_backlog: int) -> None:
+        """`max_backlog` is the most bytes of logits that one reply may have waiting."""
         self.model, self.metrics = model, metrics
-        self.inputs = InputProcessor(model)
+        self.inputs, self._workers = InputProcessor(model, workers), workers
+        # Half for the rows that wait, and half for those that the next step adds.
+        self._max_logits_rows = max(1, max_backlog // 2 // (4 * model.runner.vocabulary))
         self._batcher = UpdateBatcher(asyncio.get_running_loop())
         self.engine = Engine(
-            model.runner, model.cache, self._batcher.after_step, model.proposers(), model.token_cost, model.max_running
+            model.runner,
+            model.cache,
+            self._batcher.after_step,
+            model.proposers(),
+            model.token_cost,
+            model.max_running,
+            model.step_seconds,
         )
         self.engine.start()
 
@@ -61,7 +72,7 @@ class Generator:
         With `alone`, no other sequence shares its batch until its next token has been sampled.
         """
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
-        listener, stream = self._open_stream(job, criterion, replay)
+        listener, stream = self._open_stream(job, owner, criterion, replay)
         prompt, options, search = job.prompt, job.options, job.beam_search(replay)
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         score_prompt = None
@@ -87,6 +98,7 @@ class Generator:
                 logits_processor=job.logits_processor,
                 placeholders=placeholders,
                 score_prompt=score_prompt,
+                max_scored_tokens=self._max_logits_rows if options.prompt_logits else None,
                 search=search,
             )
         )
@@ -123,7 +135,7 @@ class Generator:
             image_encoder.close()
 
     def _open_stream(
-        self, job: Job, criterion: StoppingCriterion, replay: Sequence[int]
+        self, job: Job, owner: str, criterion: StoppingCriterion, replay: Sequence[int]
     ) -> tuple[ReplyListener, ReplyStream]:
         """A reply's two sides, connected: the listener for the engine, and the stream for the caller."""
 
@@ -134,9 +146,11 @@ class Generator:
         detokenizer = job.new_detokenizer()
         usage = UsageCounter(len(job.prompt.tokens))
         replayed_text = replay_tokens(replay, detokenizer, usage)
-        backpressure = Backpressure(self.engine.wake)
+        backpressure = Backpressure(self.engine.wake, self._max_logits_rows)
         meter = ReplyMeter(self.metrics, is_prompt_only=job.max_tokens == 0, is_resumed=bool(replay))
-        stream = ReplyStream(backpressure, meter, interrupt, job.validator, replayed_text)
+        stream = ReplyStream(
+            backpressure, meter, interrupt, job.validator, replayed_text, partial(self._workers.run, owner)
+        )
         listener = ReplyListener(detokenizer, self.model.vocabulary, usage, backpressure, self._batcher, stream.receive)
         return listener, stream
 

@@ -1,13 +1,14 @@
 """Passes reply updates from the engine's thread to the event loop, and limits how far the engine runs ahead."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
 from warmchat.serving.updates import ReplyUpdate
 
 MAX_UNACKNOWLEDGED_TOKENS = 64  # how far the engine may run ahead of a reply's consumer
-LOGITS_ROW_TOKENS = 3  # a row of logits counts as this many tokens towards that limit
+LOGITS_ROW_TOKENS = 3  # a row of logits counts as at least this many tokens towards that limit
 # Between batches. A delta costs far more CPU than a token, so with many replies each delta carries more tokens.
 MIN_PACE_SECONDS, MAX_PACE_SECONDS, PACE_SECONDS_PER_REPLY = 0.03, 0.125, 0.0005
 
@@ -57,7 +58,8 @@ def _dispatch(batch: list[tuple[Receiver, ReplyUpdate]]) -> None:
 class Backpressure:
     """Pauses a reply while its consumer is too far behind. Each total has one writer, so there is no lock."""
 
-    def __init__(self, wake_engine: Callable[[], None]) -> None:
+    def __init__(self, wake_engine: Callable[[], None], max_logits_rows: int) -> None:
+        self._row_tokens = max(LOGITS_ROW_TOKENS, math.ceil(MAX_UNACKNOWLEDGED_TOKENS / max_logits_rows))
         self._wake_engine = wake_engine
         self._produced = 0  # written on the engine's thread
         self._consumed = 0  # written on the event loop
@@ -67,10 +69,10 @@ class Backpressure:
         return self._produced - self._acknowledged < MAX_UNACKNOWLEDGED_TOKENS
 
     def produce(self, tokens: int, logits_rows: int) -> None:
-        self._produced += tokens + LOGITS_ROW_TOKENS * logits_rows
+        self._produced += tokens + self._row_tokens * logits_rows
 
     def consume(self, update: ReplyUpdate) -> None:
-        self._consumed += len(update.tokens) + LOGITS_ROW_TOKENS * len(update.logits)
+        self._consumed += len(update.tokens) + self._row_tokens * len(update.logits)
 
     def acknowledge(self) -> None:
         """The consumer has finished with all that it took. Wake the engine if the reply may have been paused."""

@@ -1,33 +1,33 @@
 """Builds prompts and jobs on worker threads, so that tokenising and compiling never block the event loop."""
 
-import asyncio
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from datetime import date
 from functools import partial
-from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, native_history
+from warmchat.prompt.multimodal.inputs import UnreadableImage
 from warmchat.prompt.tokenizer import TokenizerCache
+from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ImageUrl, Message
 from warmchat.protocol.options import Options
 from warmchat.serving.job import Job, build_job, is_quick_to_build
 from warmchat.serving.model import LoadedModel
+from warmchat.workers import Workers, is_large
 
-Result = TypeVar("Result")
+MAX_INLINE_MESSAGES = 1000  # in a path that is gone through on the event loop
 
-MAX_WORKERS_PER_OWNER = 2  # so that one identity's long pastes cannot take every worker thread
+NamedImages = Sequence[tuple[str, ImageUrl]]  # each with its field's name
 
 
 class InputProcessor:
     """Use it on the event loop. Every method may raise `Refusal`."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, workers: Workers) -> None:
         self._model = model
+        self._workers = workers
         self._prompts = model.prompts
         self._multimodal = model.prompts.multimodal
-        self._worker_limits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def build_prompt(
         self,
@@ -37,43 +37,50 @@ class InputProcessor:
         today: date,
         cache: TokenizerCache,
         rule: HistoryRule = native_history,
+        images: NamedImages = (),
     ) -> Prompt:
-        if prompt := self._prompts.cached_prompt(path, options, today, cache, rule):
+        """`images` are those that have just been sent. Only the ones that fit into the prompt are decoded."""
+        if images:
+            self._multimodal.encoder_for(images[0][0])
+        cached = partial(self._prompts.cached_prompt, path, options, today, cache, rule)
+        is_quick = len(path) <= MAX_INLINE_MESSAGES and not is_large(options)
+        if is_quick and (prompt := cached()):
             return prompt
-        return await self._on_worker(owner, partial(self._prompts.build, path, options, today, cache, rule))
 
-    async def build_job(
-        self,
-        owner: str,
-        path: Sequence[Message],
-        options: Options,
-        today: date,
-        cache: TokenizerCache,
-        *,
-        reply: bool = True,
-    ) -> Job:
-        prompt = await self.build_prompt(owner, path, options, today, cache)
-        return await self.job_for(owner, prompt, options, reply=reply)
+        def build() -> Prompt:
+            try:
+                return (None if is_quick else cached()) or self._prompts.build(path, options, today, cache, rule)
+            except Refusal as refusal:
+                cache.clear()  # of what was refused
+                if isinstance(refusal, UnreadableImage):
+                    field = next((field for field, image in images if image == refusal.image), "messages")
+                    raise UnreadableImage(refusal.image, refusal.cause, field) from None
+                raise
+
+        return await self._workers.run(owner, build)
 
     async def build_raw_prompt(self, owner: str, given: str | Sequence[int], options: Options) -> Prompt:
-        return await self._on_worker(owner, partial(self._prompts.build_raw, given, options))
+        return await self._workers.run(owner, partial(self._prompts.build_raw, given, options))
 
     async def tokenize(self, owner: str, text: str, *, as_prompt: bool) -> list[int]:
-        return await self._on_worker(owner, partial(self._prompts.tokenize, text, as_prompt=as_prompt))
+        return await self._workers.run(owner, partial(self._prompts.tokenize, text, as_prompt=as_prompt))
 
     async def job_for(
         self, owner: str, prompt: Prompt, options: Options, *, reply: bool, loose: Collection[str] = ()
     ) -> Job:
         build = partial(build_job, self._model, prompt, options, reply=reply, loose=loose)
-        if is_quick_to_build(options):
-            return build()
-        return await self._on_worker(owner, build)
+        return build() if is_quick_to_build(options) else await self._workers.run(owner, build)
 
-    async def check_images(self, owner: str, images: Iterable[tuple[str, ImageUrl]], cache: TokenizerCache) -> None:
-        """Refuse an unreadable image by its field's name. Once stored, it would fail every later turn on its branch."""
-        for field, image in images:
-            await self._on_worker(owner, partial(self._multimodal.open, image, cache, field))
+    async def with_seeds(self, owner: str, job: Job, seeds: Sequence[int]) -> list[Job]:
+        if not seeds or is_quick_to_build(job.options):
+            return list(map(job.with_seed, seeds))
+        return await self._workers.run(owner, lambda: list(map(job.with_seed, seeds)))
 
-    async def _on_worker(self, owner: str, work: Callable[[], Result]) -> Result:
-        async with self._worker_limits.setdefault(owner, asyncio.Semaphore(MAX_WORKERS_PER_OWNER)):
-            return await asyncio.to_thread(work)
+    async def check_images(self, owner: str, images: NamedImages, cache: TokenizerCache) -> None:
+        """Refuse an unreadable image before it is stored, or it would fail every later turn on its branch."""
+        try:
+            for field, image in images:
+                await self._workers.run(owner, partial(self._multimodal.check, image, cache, field))
+        except Refusal:
+            cache.clear()
+            raise

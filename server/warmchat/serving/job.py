@@ -1,7 +1,7 @@
 """A prompt and its options, checked against the model and ready for `Generator.start`."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from warmchat.constraints.logits_processor import OptionsProcessor, needs_logits_processor
@@ -29,6 +29,15 @@ class Job:
     logits_processor: OptionsProcessor | None = None
     validator: ReplyValidator | None = None  # set if the reply follows a grammar
     beam_stops: BeamStops | None = None  # set for a beam search
+
+    def with_seed(self, seed: int) -> "Job":
+        """A job for another reply, for which nothing is compiled again. This one must not have run."""
+        return replace(
+            self,
+            options=self.options.model_copy(update={"seed": seed}),
+            logits_processor=self.logits_processor.fork() if self.logits_processor else None,
+            beam_stops=self.beam_stops.fork() if self.beam_stops else None,
+        )
 
     def beam_search(self, replay: Sequence[int]) -> BeamSearch | None:
         """`replay` holds the tokens that a resumed reply has already sent."""
@@ -72,7 +81,8 @@ def build_job(
         endings = stop_strings(template, prompt, options)
         if options.parallel_tool_calls is False:
             endings.append(template.format.calls.tail.strip()[-1:] or "}")
-        beam_stops = BeamStops(endings, model.vocabulary, detokenizer_factory)
+        min_tokens = 0 if options.parallel_tool_calls is False else options.min_tokens or 0  # a call ends it earlier
+        beam_stops = BeamStops(endings, model.vocabulary, detokenizer_factory, min_tokens)
 
     validator = ReplyValidator(enforced, prompt.opening) if grammar else None
     return Job(prompt, options, max_tokens, end_tokens, detokenizer_factory, logits_processor, validator, beam_stops)

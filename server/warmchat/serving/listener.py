@@ -1,5 +1,6 @@
 """The engine thread's side of a reply: turns tokens into updates."""
 
+import logging
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.serving.handover import Backpressure, Receiver, UpdateBatcher
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import UsageCounter
+
+log = logging.getLogger(__name__)
 
 
 def replay_tokens(tokens: Sequence[int], detokenizer: Detokenizer, usage: UsageCounter) -> str:
@@ -90,12 +93,18 @@ class ReplyListener:
 
     def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
         update, detokenizer = self._update(), self._detokenizer
-        text, reasoning, calls = detokenizer.finish(is_complete=reason == "stop")
-        update.text += text
-        update.reasoning += reasoning
-        update.calls += calls
+        try:
+            text, reasoning, pieces = detokenizer.finish(is_complete=reason == "stop")
+            calls = detokenizer.calls
+        except Exception as failure:
+            log.exception("Parsing the end of a reply failed")
+            reason, error, calls = "error", error or f"parsing the reply raised {type(failure).__name__}", []
+        else:
+            update.text += text
+            update.reasoning += reasoning
+            update.calls += pieces
         usage, prompt_scores = self._usage.finish(counts), None if self._missing_prompt_scores else self._prompt_scores
-        update.end = ReplyEnd(reason, usage, error, detokenizer.calls, prompt_scores, detokenizer.stop_string)
+        update.end = ReplyEnd(reason, usage, error, calls, prompt_scores, detokenizer.stop_string)
         self._batcher.hurry(self._receiver)
 
     def _scores(self, choice: Choice) -> list[TokenScore]:

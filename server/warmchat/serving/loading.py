@@ -8,11 +8,12 @@ from transformers.utils import logging as transformers_logging
 
 from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.errors import StartupError, first_line
+from warmchat.heap import release_freed_memory
 from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import ADAPTER_WEIGHTS
 from warmchat.models.locate import find_checkpoint
-from warmchat.models.memory import format_size, free_memory, release_freed_memory
+from warmchat.models.memory import format_size, free_memory
 from warmchat.models.progress import Progress
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
@@ -37,6 +38,8 @@ from warmchat.serving.profiling import profile_steps, size_batches
 from warmchat.settings import Settings
 
 DEFAULT_CONTEXT = 4096  # for a model whose config states none
+
+STEP_SECONDS = 1.0  # about the longest that a cancel waits
 
 
 def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
@@ -192,7 +195,9 @@ def _profiled(model: LoadedModel, settings: Settings, draft_context: int | None)
         draft = replace(draft, context=min(draft.context, draft_context or draft.context), step_cost=step_cost)
     sizes = size_batches(runner, model.cache, model.context, costs.step)
     runner.shared_step_tokens = min(settings.prefill_chunk or sizes.prefill_chunk, runner.step_tokens)
-    return replace(model, token_cost=costs.token, draft=draft, max_running=settings.max_running or sizes.max_running)
+    max_running = settings.max_running or sizes.max_running
+    step_seconds = None if settings.step_tokens or runner.device.startswith("cuda") else STEP_SECONDS
+    return replace(model, token_cost=costs.token, draft=draft, max_running=max_running, step_seconds=step_seconds)
 
 
 def load_model(settings: Settings, progress: Progress) -> LoadedModel:

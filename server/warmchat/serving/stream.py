@@ -1,9 +1,10 @@
 """The event loop's side of a reply."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from warmchat.serving.handover import Backpressure
 from warmchat.serving.meter import ReplyMeter
@@ -21,12 +22,14 @@ class ReplyStream:
         interrupt: Callable[[], None],
         validator: ReplyValidator | None,
         replayed_text: str,
+        on_worker: Callable[[Callable[[], str | None]], Awaitable[str | None]],
     ) -> None:
         """`replayed_text` is what a resumed reply had already sent, which the validator must see too."""
         self._backpressure = backpressure
         self._meter = meter
         self._interrupt = interrupt
         self._validator = validator
+        self._on_worker = on_worker
         self._text = replayed_text  # kept up to date only for a validator
         self._pending = ReplyUpdate()
         self._has_pending = asyncio.Event()
@@ -49,7 +52,7 @@ class ReplyStream:
         if self._validator:
             self._text += update.text
             if update.end and self._needs_validation(update.end):
-                if error := await asyncio.to_thread(self._validator.find_error, self._text, update.end.calls):
+                if error := await self._on_worker(partial(self._validator.find_error, self._text, update.end.calls)):
                     update.end = replace(update.end, reason="error", error=error, calls=[])
                 self._meter.record_end(update.end)
         return update

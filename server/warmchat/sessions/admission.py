@@ -3,20 +3,25 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import date
+from typing import TypeVar
 
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Send
-from warmchat.protocol.messages import text_of
-from warmchat.serving.generator import Generator
+from warmchat.protocol.json_parts import json_parts
+from warmchat.protocol.messages import Message, text_of
 from warmchat.serving.job import Job
 from warmchat.sessions.log import Entry, SessionLog
-from warmchat.sessions.placement import Placement, inherited_options, place, title_of
+from warmchat.sessions.placement import Placement, place_for, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
-from warmchat.settings import Settings
+from warmchat.sessions.services import Services
 from warmchat.store.interface import Meta
+
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 TURN_BYTES = 64  # the stored size of a turn's deduplication entry, apart from its key
 
@@ -30,13 +35,22 @@ class AdmittedTurn:
     job: Job | None  # None if there is nothing to compute
 
 
-class Admission:
-    def __init__(self, settings: Settings, generator: Generator, log: SessionLog, send: Send) -> None:
-        self._settings, self._generator, self._log, self._send = settings, generator, log, send
-        self._arrived = time.time()
-        self._digest = hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
+def _digest(send: Send) -> str:
+    return hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
 
-    def refuse_duplicate(self) -> None:
+
+def _size(messages: list[Message]) -> int:
+    return sum(len(part.encode()) for message in messages for part in json_parts(message))
+
+
+class Admission:
+    def __init__(self, services: Services, log: SessionLog, send: Send) -> None:
+        self._services, self._log, self._send = services, log, send
+        self._arrived = time.time()
+        self._digest = ""
+
+    async def refuse_duplicate(self) -> None:
+        self._digest = self._digest or await self._measured(self._send, _digest)
         if remembered := self._log.turns.get(self._send.turn):
             digest, message_id = remembered.split()
             if digest != self._digest:
@@ -48,30 +62,29 @@ class Admission:
 
         A send that is admitted a second time may `ignore_size_limit`.
         """
-        settings, generator, model = self._settings, self._generator, self._generator.model
-        send, is_fixed = self._send, settings.system_prompt is not None
-        placement = place(self._log.transcript, send, send.turn, reply=send.reply, system_is_fixed=is_fixed)
+        settings, generator, send = self._services.settings, self._services.generator, self._send
+        model, inputs = generator.model, generator.inputs
+        placement = await place_for(self._services, self._log, send, send.turn, reply=send.reply)
         last = placement.path[-1]
         meta = self._log.meta or Meta(model.name, self._arrived, self._arrived)
         added = [*placement.added, last] if self._send.reply else placement.added
-        size = meta.size + len(self._send.turn) + TURN_BYTES
-        size += sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in added)
+        size = meta.size + len(send.turn) + TURN_BYTES + await self._measured(added, _size)
         if size > settings.max_session and not ignore_size_limit:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
         meta = replace(meta, model=model.name, updated=time.time(), head=last["id"], size=size)
         owner = self._log.key.owner
-        await generator.inputs.check_images(owner, send.images(), tokenizer_cache)
         if not (send.reply or send.options.scores_prompt):
             model.prompts.check(send.options)
+            await inputs.check_images(owner, placement.images, tokenizer_cache)
             return AdmittedTurn(placement, meta, None)
-        # Use the session's creation date, so that the prompt's prefix does not change at midnight.
-        options, today = (
-            generator.resolve_options(send.options, inherited_options(placement.path)),
-            date.fromtimestamp(meta.created),
+        options = generator.resolve_options(send.options, placement.inherited)
+        today = date.fromtimestamp(meta.created)  # so that the prompt's prefix does not change at midnight
+        prompt = await inputs.build_prompt(
+            owner, placement.path, options, today, tokenizer_cache, images=placement.images
         )
-        job = await generator.inputs.build_job(owner, placement.path, options, today, tokenizer_cache, reply=send.reply)
-        prompt = job.prompt
+        await inputs.check_images(owner, placement.images, tokenizer_cache)
+        job = await inputs.job_for(owner, prompt, options, reply=send.reply)
         record = TurnRecord(
             options=options.given(),
             date=today.isoformat(),
@@ -101,3 +114,6 @@ class Admission:
             turns={turn: f"{self._digest} {last['id']}"},
             keep_from=starts[-1] - 1 if starts else 0,
         )
+
+    async def _measured(self, given: Given, measure: Callable[[Given], Result]) -> Result:
+        return await self._services.workers.run_if_large(self._log.key.owner, given, lambda: measure(given))

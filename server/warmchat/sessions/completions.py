@@ -44,6 +44,7 @@ class CompletionRequest:
     rule: HistoryRule = openai_history
     raw_prompt: str | Sequence[int] | None = None  # in place of `path`, for no template
     loose: Collection[str] = ()  # see `with_loose_schemas`
+    is_stored: bool = False  # so every image must be checked, and not only those that fit into the prompt
 
 
 class CompletionOutput:
@@ -118,9 +119,10 @@ class Completion:
     async def start(self, prompt: Prompt) -> None:
         """Build every job before starting any, so that a refused request does no work in the engine."""
         request, seed, self.prompt_tokens = self._request, self.options.seed or 0, len(prompt.tokens)
-        for index in range(request.n):
-            options = Options(seed=seed + index if seed < 2**62 else seed - index).over(self.options)
-            self._jobs.append(await self._build_job(prompt, options, reply=True))
+        if request.n:
+            job = await self._build_job(prompt, self.options, reply=True)
+            seeds = [seed + index if seed < 2**62 else seed - index for index in range(1, request.n)]
+            self._jobs = [job, *await self._generator.inputs.with_seeds(request.owner, job, seeds)]
         # Only finished pages are shared, so replies that started together would each prefill the whole prompt.
         shares_prefill = request.n > 1 and self._generator.can_share_kv
         if shares_prefill or request.n == 0:
@@ -183,8 +185,13 @@ async def build_prompt(services: Services, request: CompletionRequest, options: 
     if request.raw_prompt is not None:
         return await inputs.build_raw_prompt(owner, request.raw_prompt, options)
     tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(owner, request.path)
-    await inputs.check_images(owner, request.images, tokenizer_cache)
-    return await inputs.build_prompt(owner, request.path, options, request.today, tokenizer_cache, request.rule)
+    path, today, images = request.path, request.today, request.images
+    prompt = await inputs.build_prompt(owner, path, options, today, tokenizer_cache, request.rule, images)
+    if not request.tokenizer_cache:
+        tokenizer_cache.last_prompt = (None, None)  # it holds the whole request, and no `prepare` came before this one
+    if request.is_stored:
+        await inputs.check_images(owner, images, tokenizer_cache)
+    return prompt
 
 
 @asynccontextmanager

@@ -8,7 +8,17 @@ from typing import Any
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.transcript import Transcript, messages_in
-from warmchat.store.interface import Append, Event, Hold, Meta, SessionKey, Store, Stored, StoreUnavailable
+from warmchat.store.interface import (
+    Append,
+    Event,
+    Hold,
+    Meta,
+    SessionDamaged,
+    SessionKey,
+    Store,
+    Stored,
+    StoreUnavailable,
+)
 from warmchat.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -87,6 +97,10 @@ class SessionLog:
         was_in_doubt, self.in_doubt = self.in_doubt, False
         try:
             stored = await self._store.load(self.key)
+            if stored and stored.damaged:
+                log.error("A stored session is damaged", extra={"session": self.key.id, "parts": len(stored.damaged)})
+                self._on_divergence()
+                raise SessionDamaged(stored.damaged)
         except BaseException:
             self.in_doubt |= was_in_doubt or bool(received)
             raise

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
+from warmchat.sessions.record import can_resume
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import Sockets
 from warmchat.sessions.turn import Turn
@@ -92,7 +93,7 @@ class Ownership:
             await self._log.reload()
         if self._log.running_turn and not self._services.stopping and not await self._lease_left():
             await self._log.reload()  # the turn's record can change without an event
-            if self._log.running_turn and not self._log.stale:
+            if self._log.running_turn and not self._log.stale and self._may_take_over():
                 with suppress(Superseded):  # another server was quicker
                     await self._log.write()
                     self.run(lambda turn: turn.recover(TokenizerCache(), after_lost_lease=turn.key == self._lost_turn))
@@ -155,6 +156,11 @@ class Ownership:
                 await self._log.reload()
             if (meta := self._log.meta) and meta.running and meta.running != meta.running | changes:
                 await self._log.write(meta=replace(meta, running=meta.running | changes))
+
+    def _may_take_over(self) -> bool:
+        """A reply that only a newer server can resume is left for one, unless all that remains is to end it."""
+        record = self._log.meta.running if self._log.meta else None
+        return bool(record and (self.is_cancelled or record.get("cancelled") or can_resume(record)))
 
     def _needs_watching(self) -> bool:
         key = self._log.running_turn

@@ -3,12 +3,17 @@
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import Input, SentMessage
-from warmchat.protocol.messages import ROOT, Message, is_running, text_of
+from warmchat.protocol.messages import ROOT, ImageUrl, Message, is_running, text_of
 from warmchat.protocol.transcript import Transcript
+from warmchat.serving.input_processor import MAX_INLINE_MESSAGES
+from warmchat.sessions.log import SessionLog
+from warmchat.sessions.services import Services
+from warmchat.workers import is_large
 
 TITLE_LENGTH = 60
 
@@ -17,6 +22,8 @@ TITLE_LENGTH = 60
 class Placement:
     added: list[Message]  # the sent messages that are new
     path: list[Message]  # from the root to the reply, or with `reply: false` to the last message sent
+    inherited: dict[str, Any]  # see `inherited_options`
+    images: list[tuple[str, ImageUrl]]  # see `Input.images`
 
 
 def _new_message(parent: str, turn: str, body: dict[str, Any]) -> Message:
@@ -64,7 +71,17 @@ def place(
         path.append(_new_message(parent, turn, body | ({"options": changed} if changed else {})))
     elif changed:
         raise bad_option("unsupported", min(changed), "there is no new message on which to store it")
-    return Placement(added, path)
+    return Placement(added, path, inherited_options(path), list(send.images()))
+
+
+async def place_for(
+    services: Services, log: SessionLog, send: Input, turn: str = "", *, reply: bool = True
+) -> Placement:
+    """`place`, on a worker if it may take long. Meanwhile a transcript only gains and replaces messages."""
+    is_fixed = services.settings.system_prompt is not None
+    work = partial(place, log.transcript, send, turn, reply=reply, system_is_fixed=is_fixed)
+    is_quick = len(log.transcript.messages) <= MAX_INLINE_MESSAGES and not is_large(send)
+    return work() if is_quick else await services.workers.run(log.key.owner, work)
 
 
 def inherited_options(path: Iterable[Message]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Limits on sockets and turns."""
+"""Limits on sockets, turns and downloads."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,8 +8,11 @@ from typing import TypeVar
 from warmchat.protocol.errors import Refusal
 from warmchat.settings import Settings
 from warmchat.store.interface import SessionKey
+from warmchat.workers import OwnerLimit
 
 Key = TypeVar("Key")
+
+MAX_DOWNLOADS = 2  # exports and large snapshots that one identity receives at once; more of them wait
 
 
 def _decrease(counts: Counter[Key], key: Key) -> bool:
@@ -26,6 +29,7 @@ class Quota:
         self._sockets: Counter[str] = Counter()
         self._turns: Counter[str] = Counter()
         self._holds: Counter[SessionKey] = Counter()
+        self.downloads = OwnerLimit(MAX_DOWNLOADS)
 
     @property
     def busy(self) -> bool:

@@ -13,9 +13,10 @@ from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
 from warmchat.sessions.log import SessionLog
-from warmchat.sessions.placement import inherited_options, place
+from warmchat.sessions.placement import place_for
 from warmchat.sessions.services import Services
 from warmchat.sessions.session_kv import cache_name
+from warmchat.workers import is_large
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class ReadAhead:
         self.schedule(0)
 
     def prepare(self, frame: Prepare, report: Callable[[Frame], None]) -> None:
-        if frame != self._typed:  # a repeat would discard the closing tokens that are already prefetched
+        # A repeat would discard the closing tokens that are already prefetched.
+        if is_large(frame) or frame != self._typed:
             self._typed, self._typed_at, self._report = frame, time.monotonic(), report
             self.schedule(0)
 
@@ -74,6 +76,8 @@ class ReadAhead:
         while not self._log.running_turn:
             typed, started = self._typed, time.monotonic()
             prompt = await self._build(typed)
+            if not prompt and self._typed is None:
+                return
             build_interval = max(
                 BUSY_BUILD_SECONDS if self._services.quota.busy else BUILD_SECONDS,
                 (time.monotonic() - started) / MAX_BUILD_SHARE,
@@ -97,23 +101,25 @@ class ReadAhead:
                 return
 
     async def _build(self, typed: Prepare | None) -> Prompt | None:
-        settings, generator, meta = self._services.settings, self._services.generator, self._log.meta
+        generator, meta = self._services.generator, self._log.meta
         next_input: Input = typed or Prepare(options=self._options)
         if next_input.is_empty:
             if not meta:
                 return None
             next_input = next_input.model_copy(update={"content": DUMMY_TEXT, "messages": None})
         try:
-            placement = place(self._log.transcript, next_input, system_is_fixed=settings.system_prompt is not None)
+            owner, cache = self._log.key.owner, self._tokenizer_cache
+            placement = await place_for(self._services, self._log, next_input)
             today = date.fromtimestamp(meta.created) if meta else date.today()
-            options = generator.resolve_options(next_input.options, inherited_options(placement.path))
-            await generator.inputs.check_images(self._log.key.owner, next_input.images(), self._tokenizer_cache)
+            options = generator.resolve_options(next_input.options, placement.inherited)
             return await generator.inputs.build_prompt(
-                self._log.key.owner, placement.path, options, today, self._tokenizer_cache
+                owner, placement.path, options, today, cache, images=placement.images
             )
         except Refusal as refusal:
             if typed:
                 self._report(refusal.frame())
+            if self._typed is typed:
+                self._typed = None
         except Exception:
             log.exception("Reading ahead failed")
         return None

@@ -5,10 +5,12 @@ Its field names are a stored format.
 
 import hashlib
 from array import array
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from warmchat.prompt.builder import Prompt
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.options import Options
 
 
 def prompt_digest(prompt: Prompt) -> str:
@@ -31,3 +33,16 @@ class TurnRecord:
     recovered_at: int | None = None
     tried_alone: bool = False  # it has been retried in a batch by itself
     cancelled: bool = False  # it was cancelled, but its server stopped before storing the end
+
+    @classmethod
+    def load(cls, stored: dict[str, Any]) -> Self:
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+
+
+def can_resume(stored: dict[str, Any]) -> bool:
+    """False for the record of a newer server that has a field, an option or a value that this one lacks."""
+    try:
+        Options.parse(TurnRecord(**stored).options)
+    except (TypeError, Refusal):
+        return False
+    return True

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from warmchat.sessions.services import Services
 from warmchat.sessions.session import Session
-from warmchat.store.interface import SessionKey, StoreUnavailable
+from warmchat.store.interface import SessionDamaged, SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +85,18 @@ class Sessions:
 
     async def _adopt(self, key: SessionKey) -> None:
         leases = self._services.store.leases
-        with suppress(StoreUnavailable):
+        try:
             if not await leases.left(key):
                 with self.use(key) as session:
                     if not (await session.read(afresh=True)).running_turn:
                         await leases.dismiss(key)
+        except SessionDamaged:
+            with suppress(StoreUnavailable):
+                await leases.dismiss(key)
+        except StoreUnavailable:
+            pass
+        except Exception:
+            log.exception("Taking over a reply failed", extra={"session": key.id})
 
     async def _listen_for_deletions(self) -> None:
         def forget(key: SessionKey) -> None:

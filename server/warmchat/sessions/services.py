@@ -10,6 +10,7 @@ from warmchat.sessions.tokenizer_caches import TokenizerCaches
 from warmchat.settings import Settings
 from warmchat.store.interface import SessionKey, Store
 from warmchat.store.journal import Journal
+from warmchat.workers import Workers
 
 
 class Services:
@@ -20,6 +21,7 @@ class Services:
         self.store = store
         self.journal = Journal(store)
         self.quota = Quota(settings)
+        self.workers = Workers()
         self.tasks = BackgroundTasks()
         self.tokenizer_caches = TokenizerCaches()
         self.quarantine = asyncio.Lock()  # held while a turn that may have crashed a server runs in a batch by itself

@@ -74,7 +74,7 @@ class Session:
 
     async def send(self, subscriber: Subscriber, send: Send) -> None:
         """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
-        admission = Admission(self._services.settings, self._services.generator, self._log, send)
+        admission = Admission(self._services, self._log, send)
 
         async def accept() -> None:
             if not subscriber.is_closing:  # otherwise the session was deleted, or has diverged from the client's view
@@ -116,7 +116,7 @@ class Session:
                 stored = await self._services.store.load(self.key)
                 if stored and stored.meta.updated >= unused_since:
                     return False
-                at = stored.events[-1].seq if stored else 0
+                at = 0 if not stored else None if stored.damaged else stored.events[-1].seq
             if at is not None and self._ownership.is_local:
                 return False
             await self._drop_cached()  # first, since the store may delete the session and fail to confirm it
@@ -154,10 +154,13 @@ class Session:
         writing.add_done_callback(retrieve_exception)  # its caller may be gone
         # Shielded, or a cancelled caller could interrupt a reply without replacing it, or store a turn without running
         # it.
-        return await asyncio.shield(writing)
+        try:
+            return await asyncio.shield(writing)
+        finally:
+            del writing  # with a refusal's traceback it would form a cycle, which keeps the frame in memory
 
     async def _accept(self, subscriber: Subscriber, admission: Admission, send: Send) -> None:
-        admission.refuse_duplicate()
+        await admission.refuse_duplicate()
         if self._log.paused:
             raise StoreUnavailable("the running reply is waiting for the store")
         with self._services.quota.turn(self.key):
@@ -170,12 +173,9 @@ class Session:
             if running or self._ownership.is_local:
                 await self._ownership.interrupt()
             if running and not self._log.stale:
-                admission.refuse_duplicate()
-                admitted = await admission.admit(
-                    self.tokenizer_cache,
-                    ignore_size_limit=True,
-                    # Build the prompt again, now that the interrupted reply has its final text.
-                )
+                await admission.refuse_duplicate()
+                # Build the prompt again, now that the interrupted reply has its final text.
+                admitted = await admission.admit(self.tokenizer_cache, ignore_size_limit=True)
             if self._log.stale or self._log.running_turn or subscriber.is_closing:
                 raise Superseded
             self._read_ahead.stop(send.options)

@@ -41,9 +41,8 @@ class Turn:
         assert session_log.meta and session_log.meta.running and session_log.running_turn
         self._generator, self._quarantine, self._log, self._publish = generator, quarantine, session_log, publish
         self._meta: Meta = session_log.meta
-        self._record = TurnRecord(**session_log.meta.running)
+        self._record = TurnRecord.load(session_log.meta.running)
         self.was_cancelled = self._record.cancelled
-        self._options = Options.parse(self._record.options)
         self.key = session_log.running_turn
         self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key}  # for logs
         stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
@@ -106,16 +105,16 @@ class Turn:
         return self._log.transcript.messages[self._meta.head]
 
     async def _rebuild_job(self, tokenizer_cache: TokenizerCache) -> Job | None:
-        """The reply's original job, or None if the model, template, system prompt or context has changed."""
+        """The reply's original job, or None if this server would not make the same prompt with the same model."""
         record, model, path = self._record, self._generator.model, self._log.transcript.path(self._meta.head)
         if record.reply:
             path[-1] = {**path[-1], "content": text_of(path[-1])[: record.opening_length]}
             path[-1].pop("reasoning", None)
         try:
             today, owner = date.fromisoformat(record.date), self._log.key.owner
-            job = await self._generator.inputs.build_job(
-                owner, path, self._options, today, tokenizer_cache, reply=record.reply
-            )
+            inputs, options = self._generator.inputs, Options.parse(record.options)
+            prompt = await inputs.build_prompt(owner, path, options, today, tokenizer_cache)
+            job = await inputs.job_for(owner, prompt, options, reply=record.reply)
         except Refusal:
             return None
         same = record.model in (model.fingerprint, model.legacy_fingerprint) and record.prompt == prompt_digest(

@@ -1,15 +1,19 @@
-"""The SQLite file: its schema and its queries. The caller must run all queries on one thread."""
+"""The SQLite file: its schema, and the queries that write. The caller must run them all on one thread."""
 
-import json
 import sqlite3
+import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
+from itertools import accumulate, takewhile
 from pathlib import Path
 
-from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, load_event, load_meta
-from warmchat.store.interface import Append, Event, SessionKey, Stored, Summary
+from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, encode
+from warmchat.store.interface import Append, SessionKey
+from warmchat.store.reader import KEEP_BAD_BYTES, THE_SESSION, Reader
+from warmchat.store.reserve import Reserve
 
+# Without rowids, every search of `events` would read the whole of each large body that it passes.
 SCHEMA = f"""
 BEGIN;
 CREATE TABLE sessions (
@@ -27,7 +31,7 @@ CREATE TABLE messages (
 CREATE TABLE events (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, seq INTEGER NOT NULL, body TEXT NOT NULL,
     PRIMARY KEY (session, seq)
-) WITHOUT ROWID;
+);
 CREATE TABLE turns (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, key TEXT NOT NULL, value TEXT NOT NULL,
     PRIMARY KEY (session, key)
@@ -35,7 +39,11 @@ CREATE TABLE turns (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-THE_SESSION = "owner = ? AND id = ?"
+# The owner of a deleted session whose rows are still to be erased. A blob equals no identity's name.
+NOBODY = "x''"
+BUSY_SECONDS = 2
+MAX_LOG_PAGES = 25_000  # the writer itself checkpoints only if `Checkpointer` cannot keep up
+PURGE_BYTES = 1 << 20  # erased in one go, while replies wait to be stored
 # Each element of the array is an owner, an id, a writer, the last `seq`, and the event that follows that.
 INSERT_DELTAS = """
 INSERT INTO events
@@ -54,17 +62,24 @@ def _is_only_an_event(append: Append) -> bool:
 
 class Database:
     def __init__(self, path: Path) -> None:
+        self._reserve = Reserve(path.parent)
         if not path.exists():
             path.touch(mode=0o600)
         # Check the format on a read-only connection: even closing a writable one could change a newer version's file.
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as reader:
-            (version,) = reader.execute("PRAGMA user_version").fetchone()
+        version = Reader(path).format()
         check_format(version or FORMAT, str(path))
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=2)
+        self._reserve.release()  # the disk may be full, and opening writes to it
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=BUSY_SECONDS)
+        self._db.text_factory = KEEP_BAD_BYTES
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
             self._db.execute(f"PRAGMA {pragma}")
+        self._db.execute(f"PRAGMA wal_autocheckpoint = {MAX_LOG_PAGES}")
         if not version:
             self._db.executescript(SCHEMA)
+        with suppress(sqlite3.OperationalError):  # a kill may have interrupted a deletion
+            while self.purge():
+                pass
+        self._reserve.fill()
 
     def append(self, batch: Sequence[Append]) -> list[bool]:
         with self._db:
@@ -72,51 +87,58 @@ class Database:
             inserted = self._insert_deltas(batch)
             return [append.key in inserted or self._apply(append) for append in batch]
 
-    def load(self, key: SessionKey) -> Stored | None:
-        row = self._db.execute(f"SELECT number, title, meta FROM sessions WHERE {THE_SESSION}", key).fetchone()
-        if row is None:
-            return None
-        number, title, meta = row
-        messages = self._db.execute("SELECT body FROM messages WHERE session = ? ORDER BY place", (number,)).fetchall()
-        turns = dict(self._db.execute("SELECT key, value FROM turns WHERE session = ?", (number,)))
-        return Stored(title, load_meta(meta), [json.loads(body) for (body,) in messages], turns, self.events(key, 0))
-
-    def events(self, key: SessionKey, after: int) -> list[Event]:
-        query = (
-            f"SELECT body FROM events JOIN sessions ON session = number WHERE {THE_SESSION} AND seq > ? ORDER BY seq"
-        )
-        return [load_event(body) for (body,) in self._db.execute(query, (*key, after))]
-
-    def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
-        rows = self._db.execute(
-            "SELECT id, title, created, updated FROM sessions WHERE owner = ? AND (updated, id) < (?, ?)"
-            " ORDER BY updated DESC, id DESC LIMIT ?",
-            (owner, *(before or (float("inf"), "")), limit),
-        )
-        return [Summary(*row) for row in rows]
-
-    def unused_since(self, time: float, limit: int) -> list[SessionKey]:
-        query = "SELECT owner, id FROM sessions WHERE updated < ? ORDER BY updated LIMIT ?"
-        return [SessionKey(*row) for row in self._db.execute(query, (time, limit))]
-
     def rename(self, key: SessionKey, title: str) -> bool:
         return self._db.execute(f"UPDATE sessions SET title = ? WHERE {THE_SESSION}", (title, *key)).rowcount > 0
 
     def delete(self, key: SessionKey, at: int | None) -> bool:
-        if at is not None and self.events(key, at):
+        """Make the session unreachable. `purge` then erases it."""
+        is_unchanged = "? IS NULL OR ? >= (SELECT max(seq) FROM events WHERE session = number)"
+        query = f"UPDATE sessions SET owner = {NOBODY}, id = number WHERE {THE_SESSION} AND ({is_unchanged})"
+        return self._with_reserve(query, *key, at, at) > 0
+
+    def purge(self) -> bool:
+        """Erase some of the deleted sessions' rows, and return whether there may be more."""
+        found = self._db.execute(f"SELECT number FROM sessions WHERE owner = {NOBODY}").fetchone()
+        if not found:
             return False
-        deleted = self._db.execute(f"DELETE FROM sessions WHERE {THE_SESSION}", key).rowcount > 0
-        if deleted:
-            # Truncate the write-ahead log, which would otherwise keep the deleted text.
-            with suppress(sqlite3.OperationalError):
-                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        return deleted
+        for table, column in (("messages", "id"), ("events", "seq")):
+            some = f"SELECT {column} FROM {table} WHERE session = ?1 ORDER BY {column} LIMIT ?2"
+            query = f"DELETE FROM {table} WHERE session = ?1 AND {column} IN ({some})"
+            if self._with_reserve(query, *found, self._rows_to_purge(table, column, *found)):
+                return True
+        self._with_reserve("DELETE FROM sessions WHERE number = ?", *found)
+        self._truncate_log()  # which would otherwise keep the deleted text
+        self._reserve.fill()
+        return True
 
     def check(self) -> None:
         self._db.execute(f"PRAGMA user_version = {FORMAT}")
 
     def close(self) -> None:
+        self._reserve.release()
         self._db.close()
+
+    def _rows_to_purge(self, table: str, column: str, session: int) -> int:
+        """How many of the first rows come to about `PURGE_BYTES`."""
+        query = f"SELECT length(CAST(body AS BLOB)) FROM {table} WHERE session = ? ORDER BY {column} LIMIT 1000"
+        sizes = accumulate(size for (size,) in self._db.execute(query, [session]))
+        return 1 + sum(1 for _ in takewhile(lambda total: total < PURGE_BYTES, sizes))
+
+    def _with_reserve(self, query: str, *values: object) -> int:
+        """Run a query that must work on a full disk too, and return how many rows it changed."""
+        try:
+            return self._db.execute(query, values).rowcount
+        except sqlite3.OperationalError:
+            self._reserve.release()
+            self._truncate_log()
+            return self._db.execute(query, values).rowcount
+
+    def _truncate_log(self) -> None:
+        deadline = time.monotonic() + BUSY_SECONDS
+        with suppress(sqlite3.OperationalError):
+            # SQLite waits for readers, but not for another checkpoint.
+            while self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0] and time.monotonic() < deadline:
+                time.sleep(0.005)
 
     def _insert_deltas(self, batch: Sequence[Append]) -> set[SessionKey]:
         """Insert the running replies' deltas, and return their sessions if all of them applied.
@@ -156,12 +178,13 @@ class Database:
             execute("UPDATE sessions SET writer = ? WHERE number = ?", (append.writer, number))
         if append.title:
             execute("UPDATE sessions SET title = ? WHERE number = ? AND title = ''", (append.title, number))
-        for event in append.events:
-            execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, dump_event(event)))
-        for message in append.messages:
+        encoded = encode(append)
+        for event, body in zip(append.events, encoded.events, strict=True):
+            execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, body))
+        for message in encoded.messages:
             execute(
                 "INSERT INTO messages VALUES (NULL, ?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3",
-                (number, message["id"], dump(message)),
+                (number, *message),
             )
         for key, value in append.turns.items():
             execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?)", (number, key, value))

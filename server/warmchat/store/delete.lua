@@ -4,7 +4,7 @@ local seq = redis.call('HGET', KEYS[1], 'seq')
 if seq and ARGV[1] ~= '' and seq ~= ARGV[1] then
   return -1
 end
-if redis.call('DEL', unpack(KEYS)) == 0 then
+if redis.call('UNLINK', unpack(KEYS)) == 0 then
   return 0
 end
 for index = 2, #ARGV, 2 do

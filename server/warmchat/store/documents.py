@@ -1,11 +1,18 @@
 """The JSON encoding that both stores use for metadata and events. Changing it needs a new FORMAT and a migration."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from warmchat.errors import StartupError
-from warmchat.store.interface import Event, Meta
+from warmchat.protocol.codecs import whole_characters
+from warmchat.protocol.json_parts import json_parts
+from warmchat.protocol.messages import Message
+from warmchat.store.interface import Append, Encoded, Event, Meta, Stored
+from warmchat.workers import pause_after
+
+Part = TypeVar("Part")
 
 FORMAT = 1
 ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
@@ -30,9 +37,66 @@ def load_meta(text: str) -> Meta:
     return Meta(**json.loads(text))
 
 
+def _event_fields(event: Event) -> list[Any]:
+    return [event.seq, event.writer, event.frame, event.private]
+
+
 def dump_event(event: Event) -> str:
-    return dump([event.seq, event.writer, event.frame, event.private])
+    return dump(_event_fields(event))
 
 
 def load_event(text: str) -> Event:
     return Event(*json.loads(text))
+
+
+def encode(append: Append) -> Encoded:
+    """Slow for a large append, so the journal calls it on another thread, and the stores then find the result."""
+
+    if append.encoded:
+        return append.encoded
+    if not append.messages:
+        return Encoded(list(map(dump_event, append.events)), [])
+    latest = {message["id"]: message for message in append.messages}
+    events = ["".join(json_parts(_event_fields(event))) for event in append.events]
+    return Encoded(events, [(name, "".join(json_parts(message))) for name, message in latest.items()])
+
+
+def load_title(text: str) -> str:
+    """The stores read a bad byte as a lone surrogate."""
+    return whole_characters(text)
+
+
+def intact(load: Callable[[str], Part], text: str | None) -> Part | None:
+    """None if the text is missing or damaged. The error is dropped, as it may quote a user's text."""
+    pause_after(len(text or ""))
+    try:
+        return load(text) if text and (text.isascii() or text.encode()) else None  # a bad byte cannot be encoded
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _load_message(text: str) -> Message | None:
+    message: Message = json.loads(text)
+    return message if isinstance(message, dict) and "id" in message else None
+
+
+def load_session(
+    title: str, meta: str, messages: Iterable[tuple[str, str | None]], turns: dict[str, str], events: Iterable[str]
+) -> Stored:
+    """`messages` are pairs of an id and a body."""
+    loaded_meta = intact(load_meta, meta)
+    loaded_messages = {name: intact(_load_message, body) for name, body in messages}
+    loaded_events = [intact(load_event, event) for event in events]
+    damaged = [f"message {name[:128]!a}" for name, message in loaded_messages.items() if not message]
+    if not loaded_meta:
+        damaged.append("its metadata")
+    if not (loaded_events and all(loaded_events)):
+        damaged.append("its events")
+    return Stored(
+        load_title(title),
+        loaded_meta or Meta("", 0, 0),
+        list(filter(None, loaded_messages.values())),
+        turns,
+        list(filter(None, loaded_events)),
+        tuple(damaged),
+    )

@@ -12,6 +12,14 @@ class StoreUnavailable(Exception):
     """The call may or may not have taken effect. The message has no secrets or user text, so it is safe to log."""
 
 
+class SessionDamaged(StoreUnavailable):
+    def __init__(self, parts: Sequence[str]) -> None:
+        super().__init__(
+            f"the stored session is damaged in {', '.join(parts[:3])}: GET /v1/sessions/ID exports the rest, "
+            "and DELETE removes it"
+        )
+
+
 class SessionKey(NamedTuple):
     owner: str
     id: str
@@ -52,6 +60,11 @@ class Signal:
     turn: str = ""
 
 
+class Encoded(NamedTuple):
+    events: list[str]
+    messages: list[tuple[str, str]]  # each with its id
+
+
 @dataclass(frozen=True, slots=True)
 class Append:
     """One atomic change to a session. It applies only if the log's last `seq` is `after` and `writer` owns the session.
@@ -71,6 +84,7 @@ class Append:
     turns: dict[str, str] = field(default_factory=dict)  # idempotency keys to add, each with a value to store
     keep_from: int = 0  # drop the events with a lower `seq`; it must not exceed the last event's `seq`
     leased: bool = False  # True renews the writer's lease, as a turn is still running; False clears the lease
+    encoded: Encoded | None = None  # `events` and `messages`, if they have been encoded ahead
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +93,8 @@ class Stored:
     meta: Meta
     messages: list[Message]  # in the order added; a running reply has only its prefix, as its deltas are in `events`
     turns: dict[str, str]
-    events: list[Event]  # never empty
+    events: list[Event]  # never empty, unless it is damaged
+    damaged: tuple[str, ...] = ()  # the parts that could not be read, and are left out
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +158,8 @@ class Store(Protocol):
         """Ask the other servers to drop a session's cached KV."""
 
     async def on_forget(self, listener: Callable[[SessionKey], None]) -> None: ...
+
+    async def summary(self, key: SessionKey) -> Summary | None: ...
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         """List an owner's sessions in descending order of `(updated, id)`."""

@@ -1,8 +1,11 @@
 """Group commit: appends that queue up during one commit go to the store together in the next."""
 
 import asyncio
+from dataclasses import replace
 
+from warmchat.store.documents import encode
 from warmchat.store.interface import Append, Store
+from warmchat.workers import is_large
 
 
 class Journal:
@@ -12,7 +15,9 @@ class Journal:
         self._committer: asyncio.Task[None] | None = None
 
     async def write(self, append: Append) -> bool:
-        """Return whether the append applied. Cancelling this call does not withdraw the append."""
+        """Return whether the append applied. Cancelling this call may not withdraw the append."""
+        if append.messages and is_large(append.messages):  # so that the other appends do not wait for that
+            append = replace(append, encoded=await asyncio.to_thread(encode, append))
         outcome = asyncio.get_running_loop().create_future()
         self._waiting.append((append, outcome))
         if self._committer is None or self._committer.done():

@@ -17,6 +17,7 @@ class Tally:
     copied: int = 0
     already_there: int = 0
     different: list[SessionKey] = field(default_factory=list)  # Redis has a different session with this key
+    damaged: list[SessionKey] = field(default_factory=list)  # not copied
 
 
 async def migrate(folder: Path, url: str, prefix: str) -> Tally:
@@ -32,6 +33,9 @@ async def migrate(folder: Path, url: str, prefix: str) -> Tally:
         try:
             for key in await source.unused_since(math.inf, sys.maxsize):
                 stored = await source.load(key)
+                if stored and stored.damaged:
+                    tally.damaged.append(key)
+                    continue
                 is_new = stored is not None and await target.put(key, stored)
                 if await target.load(key) != stored:
                     tally.different.append(key)

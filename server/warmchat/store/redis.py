@@ -1,19 +1,33 @@
 """The Redis store, which any number of servers may share. Two sorted sets index the sessions by time."""
 
-import json
+import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from redis.exceptions import NoScriptError, WatchError
 
 from warmchat.errors import StartupError
-from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, load_event, load_meta
+from warmchat.store.documents import (
+    FORMAT,
+    check_format,
+    dump,
+    dump_event,
+    dump_meta,
+    encode,
+    intact,
+    load_event,
+    load_meta,
+    load_session,
+    load_title,
+)
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
     Append,
     Event,
     Leases,
     Listener,
+    Meta,
     SessionKey,
     Signal,
     Stored,
@@ -23,9 +37,16 @@ from warmchat.store.interface import (
 from warmchat.store.redis_leases import RedisLeases
 from warmchat.store.redis_link import Link, key_of, script, tag_of
 from warmchat.store.redis_relay import Relay
+from warmchat.workers import is_large
 
 PARTS = ("session", "events", "messages", "order", "turns")
+READ_BYTES = 1 << 20  # of messages in one command, on average; Redis serves nobody else meanwhile
 EVERY_SERVER = SessionKey("", "")  # no session has this key, so its channel is used for broadcasts
+
+
+def _summary(session_id: str, title: str | None, meta_text: str) -> Summary:
+    meta = intact(load_meta, meta_text) or Meta("", 0, 0)
+    return Summary(session_id, load_title(title or ""), meta.created, meta.updated)
 
 
 class RedisStore:
@@ -68,17 +89,24 @@ class RedisStore:
 
     async def load(self, key: SessionKey) -> Stored | None:
         async with self._reaching():
-            reads = self._redis.pipeline(transaction=True)
-            reads.hgetall(self._name("session", key)).xrange(self._name("events", key)).hgetall(
-                self._name("messages", key)
-            )
-            reads.lrange(self._name("order", key), 0, -1).hgetall(self._name("turns", key))
-            session, entries, bodies, order, turns = await reads.execute()
-        if not session:
+            found = await self._redis.eval(script("load"), len(PARTS), *(self._name(part, key) for part in PARTS))
+        if not found:
             return None
-        events = [load_event(fields["e"]) for _, fields in entries]
-        messages = [json.loads(bodies[message]) for message in order]
-        return Stored(session["title"], load_meta(session["meta"]), messages, turns, events)
+        title, meta, order, newest, turns, entries = found
+        bodies = [*await self._bodies(key, order[:-1], intact(load_meta, meta)), newest]
+        messages = list(zip(order, bodies, strict=False))
+        if missing := next((name for name, body in messages if body is None), None):
+            async with self._reaching():
+                if await self._redis.lpos(self._name("order", key), missing) is None:  # it was deleted meanwhile
+                    return None
+        parts = (
+            title or "",
+            meta,
+            messages,
+            dict(zip(turns[::2], turns[1::2], strict=True)),
+            [e for _, (_, e) in entries],
+        )
+        return await asyncio.to_thread(load_session, *parts) if is_large(parts) else load_session(*parts)
 
     async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
         self._feed.add(key, listener)
@@ -133,6 +161,11 @@ class RedisStore:
                 return False
         return True
 
+    async def summary(self, key: SessionKey) -> Summary | None:
+        async with self._reaching():
+            title, meta = await self._redis.hmget(self._name("session", key), "title", "meta")
+        return _summary(key.id, title, meta) if meta else None
+
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         index, newest = self._link.by_owner(owner), before[0] if before else "+inf"
         found: list[Summary] = []
@@ -149,7 +182,7 @@ class RedisStore:
                     reads.hmget(self._name("session", SessionKey(owner, name)), "title", "meta")
                 for (name, updated), (title, meta) in zip(page, await reads.execute(), strict=True):
                     if meta:
-                        found.append(Summary(name, title, load_meta(meta).created, updated))
+                        found.append(replace(_summary(name, title, meta), updated=updated))
         return found[:limit]
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
@@ -185,6 +218,14 @@ class RedisStore:
     def _forgetting(self, key: SessionKey) -> tuple[str, str]:
         return self._channel(EVERY_SERVER), self._relay.wrap(Signal("deleted", tag_of(key)))
 
+    async def _bodies(self, key: SessionKey, ids: list[str], meta: Meta | None) -> list[str | None]:
+        count = max(1, len(ids) * READ_BYTES // max(READ_BYTES, meta.size if meta else 0))
+        bodies: list[str | None] = []
+        for start in range(0, len(ids), count):
+            async with self._reaching():
+                bodies += await self._redis.hmget(self._name("messages", key), ids[start : start + count])
+        return bodies
+
     async def _send(self, batch: Sequence[Append]) -> list[bool]:
         writes = self._redis.pipeline(transaction=False)
         # The indexes are not in the session's hash slot, so the script cannot update them. Write them first: if the
@@ -196,7 +237,8 @@ class RedisStore:
                 writes.zadd(self._by_age, {tag_of(append.key): append.meta.updated}, gt=True)
         for append in batch:
             keys = [self._name(part, append.key) for part in PARTS]
-            writes.evalsha(self._script_sha, len(keys), *keys, self._change(append))
+            change = await asyncio.to_thread(self._change, append) if append.encoded else self._change(append)
+            writes.evalsha(self._script_sha, len(keys), *keys, change)
         results = await writes.execute(raise_on_error=False)
         for result in results:
             if isinstance(result, Exception):
@@ -204,6 +246,7 @@ class RedisStore:
         return [bool(result) for result in results[len(results) - len(batch) :]]
 
     def _change(self, append: Append) -> str:
+        encoded = encode(append)
         return dump(
             {
                 "writer": append.writer,
@@ -212,8 +255,8 @@ class RedisStore:
                 "lease": self._leases.milliseconds * append.leased,
                 "title": append.title,
                 "meta": dump_meta(append.meta) if append.meta else False,
-                "events": [dump_event(event) for event in append.events],
-                "messages": [(message["id"], dump(message)) for message in append.messages],
+                "events": encoded.events,
+                "messages": encoded.messages,
                 "turns": append.turns,
                 "keep_from": append.keep_from,
                 "channel": self._channel(append.key),

@@ -38,7 +38,12 @@ class Link:
                 raise ValueError("part of the password would be taken for the host, and logged")
             # Every write is idempotent, so one quick retry can replace a connection that a restart has closed.
             pool = BlockingConnectionPool.from_url(
-                url, decode_responses=True, protocol=2, socket_timeout=None, retry=Retry(NoBackoff(), 1)
+                url,
+                decode_responses=True,
+                encoding_errors="surrogateescape",
+                protocol=2,
+                socket_timeout=None,
+                retry=Retry(NoBackoff(), 1),
             )
             pool.make_connection()  # fails now, not at first use, if the URL has an unknown query parameter
         except (ValueError, TypeError, RedisError):

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from filelock import FileLock, Timeout
 
 from warmchat.errors import StartupError, first_line
+from warmchat.store.checkpointer import Checkpointer
 from warmchat.store.database import Database
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
@@ -23,10 +24,12 @@ from warmchat.store.interface import (
     StoreUnavailable,
     Summary,
 )
+from warmchat.store.reader import Reader
 
 Result = TypeVar("Result")
 
 FILE = "sessions.sqlite"
+READING_THREADS = 4
 
 
 class NoLeases:
@@ -67,6 +70,8 @@ class SqliteStore:
         except (OSError, sqlite3.Error) as error:
             raise StartupError(f"cannot open {path}: {first_line(error)}") from error
         self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._reader, self._reading_threads = Reader(path), ThreadPoolExecutor(READING_THREADS, "sqlite-read")
+        self._checkpointer = Checkpointer(path)
         self._feed = Feed()
         self.leases: Leases = NoLeases()
 
@@ -76,17 +81,18 @@ class SqliteStore:
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
         applied = await self._call(self._database.append, batch)
+        self._checkpointer.note_write()
         for append, done in zip(batch, applied, strict=True):
             if done:
                 self._feed.publish(append.key, append.events)
         return applied
 
     async def load(self, key: SessionKey) -> Stored | None:
-        return await self._call(self._database.load, key)
+        return await self._read(self._reader.load, key)
 
     async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
         self._feed.add(key, listener)
-        for event in await self._call(self._database.events, key, after):
+        for event in await self._read(self._reader.events, key, after):
             listener(event)
 
     async def unsubscribe(self, key: SessionKey, listener: Listener) -> None:
@@ -101,11 +107,14 @@ class SqliteStore:
     async def on_forget(self, listener: Callable[[SessionKey], None]) -> None:
         pass
 
+    async def summary(self, key: SessionKey) -> Summary | None:
+        return await self._read(self._reader.summary, key)
+
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
-        return await self._call(self._database.summaries, owner, before, limit)
+        return await self._read(self._reader.summaries, owner, before, limit)
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
-        return await self._call(self._database.unused_since, time, limit)
+        return await self._read(self._reader.unused_since, time, limit)
 
     async def rename(self, key: SessionKey, title: str) -> bool:
         return await self._call(self._database.rename, key, title)
@@ -114,18 +123,29 @@ class SqliteStore:
         deleted = await self._call(self._database.delete, key, at)
         if deleted:
             await self.signal(key, Signal("deleted"))
+        while await self._call(self._database.purge):  # even if not, as this may be the retry of one that failed
+            await self._checkpointer.catch_up()
         return deleted
 
     async def check(self) -> None:
         await self._call(self._database.check)
 
     async def close(self) -> None:
+        await asyncio.to_thread(self._reading_threads.shutdown)
+        await asyncio.to_thread(self._checkpointer.close)
         await self._call(self._database.close)
         self._thread.shutdown()
         self._lock.release()
 
     async def _call(self, query: Callable[..., Result], *arguments: Any) -> Result:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, query, *arguments)
-        except sqlite3.DatabaseError as error:
-            raise StoreUnavailable(f"SQLite: {error}") from error
+        return await _run(self._thread, query, *arguments)
+
+    async def _read(self, query: Callable[..., Result], *arguments: Any) -> Result:
+        return await _run(self._reading_threads, query, *arguments)
+
+
+async def _run(threads: ThreadPoolExecutor, query: Callable[..., Result], *arguments: Any) -> Result:
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, query, *arguments)
+    except sqlite3.DatabaseError as error:
+        raise StoreUnavailable(f"SQLite: {error}") from error

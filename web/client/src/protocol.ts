@@ -1,0 +1,301 @@
+// Generated from the server's schema by `make types`. Do not edit.
+
+export type Wire = ClientFrame | ServerFrame | HttpBody;
+export type ClientFrame = Hello | Send | Prepare | Cancel | Ping;
+export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Heartbeat | ErrorFrame;
+export type HttpBody = SessionPage | StoredSession;
+
+export interface Hello {
+  type: "hello";
+  token?: string | null;
+  cursor?: string | null;
+}
+export interface Send {
+  type: "send";
+  content?: string | (TextPart | ImagePart)[] | null;
+  messages?: SentMessage[] | null;
+  parent?: string | null;
+  options?: Options;
+  turn: string;
+  reply?: boolean;
+  interrupt?: boolean;
+}
+export interface TextPart {
+  type: "text";
+  text: string;
+}
+export interface ImagePart {
+  type: "image_url";
+  image_url: ImageUrl;
+}
+export interface ImageUrl {
+  url: string;
+  detail?: "low";
+}
+export interface SentMessage {
+  role: "system" | "user" | "assistant" | "tool";
+  content?: string | (TextPart | ImagePart)[] | null;
+  reasoning?: string | null;
+  tool_calls?: ToolCall[] | null;
+  tool_call_id?: string | null;
+  ephemeral?: boolean | null;
+}
+export interface ToolCall {
+  id: string;
+  type?: "function";
+  function: FunctionCall;
+}
+export interface FunctionCall {
+  name: string;
+  arguments: string;
+}
+export interface Options {
+  max_tokens?: number | null;
+  min_tokens?: number | null;
+  stop?: string | string[] | null;
+  stop_token_ids?: number[] | null;
+  overflow?: ("trim" | "error") | null;
+  temperature?: number | null;
+  top_k?: number | null;
+  top_p?: number | null;
+  min_p?: number | null;
+  seed?: number | null;
+  repetition_penalty?: number | null;
+  presence_penalty?: number | null;
+  frequency_penalty?: number | null;
+  bad_words?: string[] | null;
+  logit_bias?: {
+    [k: string]: number;
+  } | null;
+  word_bias?: {
+    [k: string]: number;
+  } | null;
+  soft_prompt?: string | null;
+  beams?: number | null;
+  length_penalty?: number | null;
+  draft_tokens?: number | null;
+  logprobs?: number | null;
+  prompt_logprobs?: number | null;
+  logits?: boolean | null;
+  prompt_logits?: boolean | null;
+  tools?: Tool[] | null;
+  tool_choice?: ("auto" | "none" | "required") | NamedTool | null;
+  allowed_tools?: string[] | null;
+  parallel_tool_calls?: boolean | null;
+  json_schema?: {
+    [k: string]: unknown;
+  } | null;
+  template_args?: {
+    [k: string]: unknown;
+  } | null;
+}
+export interface Tool {
+  type?: "function";
+  function: FunctionDefinition;
+}
+export interface FunctionDefinition {
+  name: string;
+  description?: string | null;
+  parameters?: {
+    [k: string]: unknown;
+  } | null;
+  strict?: boolean | null;
+}
+export interface NamedTool {
+  type?: "function";
+  function: FunctionName;
+}
+export interface FunctionName {
+  name: string;
+}
+export interface Prepare {
+  type: "prepare";
+  content?: string | (TextPart | ImagePart)[] | null;
+  messages?: SentMessage[] | null;
+  parent?: string | null;
+  options?: Options;
+}
+export interface Cancel {
+  type: "cancel";
+  turn: string;
+}
+export interface Ping {
+  type: "ping";
+}
+export interface Ready {
+  type: "ready";
+  session: string;
+  seq: number;
+  cursor: string;
+  resumed: boolean;
+  model: string;
+  limits: Limits;
+  defaults: Options;
+  fixed_system: boolean;
+  images: boolean;
+  soft_prompts: string[];
+  head?: string;
+  messages?: Message[];
+}
+export interface Limits {
+  context: number;
+  frame_bytes: number;
+  session_bytes: number;
+  frames_per_second: number;
+  turns: number;
+}
+export interface Message {
+  id: string;
+  parent: string;
+  turn: string;
+  role: "system" | "user" | "assistant" | "tool";
+  content: string | (TextPart | ImagePart)[];
+  reasoning?: string;
+  tool_calls?: Call[];
+  tool_call_id?: string;
+  ephemeral?: boolean;
+  options?: {
+    [k: string]: unknown;
+  };
+  response?: {
+    [k: string]: unknown;
+  };
+  reason?: ("stop" | "length" | "cancelled" | "tool_calls" | "error") | null;
+  usage?: Usage;
+  timing?: Timing;
+  error?: string;
+  dropped?: number;
+  partial_calls?: CallPiece[];
+}
+export interface Call {
+  id: string;
+  type: "function";
+  function: CalledFunction;
+}
+export interface CalledFunction {
+  name: string;
+  arguments: string;
+}
+export interface Usage {
+  prompt_tokens: number;
+  cached_tokens: number;
+  completion_tokens: number;
+  proposed_tokens: number;
+  accepted_tokens: number;
+}
+export interface Timing {
+  first_token_ms: number | null;
+  total_ms: number;
+}
+/**
+ * More of a call's arguments. The pieces with one id join up to those of the call with that id, if it is made.
+ */
+export interface CallPiece {
+  id: string;
+  name: string;
+  arguments: string;
+}
+export interface TurnStarted {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "turn.started";
+  messages: Message[];
+}
+export interface Delta {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "delta";
+  text: string;
+  reasoning?: string;
+  calls?: CallPiece[];
+  tokens?: TokenScore[];
+}
+export interface TokenScore {
+  id: number;
+  text: string;
+  logprob: number;
+  top: Alternative[];
+}
+export interface Alternative {
+  id: number;
+  text: string;
+  logprob: number;
+}
+export interface TurnDone {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "turn.done";
+  message: Message;
+  prompt_logprobs?: PromptScore[];
+}
+export interface PromptScore {
+  id: number;
+  text: string;
+  logprob: number | null;
+  top: Alternative[];
+}
+export interface Logits {
+  type: "logits";
+  turn: string;
+  position: number;
+  id: number;
+  data: string;
+}
+export interface Status {
+  type: "status";
+  state: "loading" | "queued" | "reading";
+  stage?: string;
+  turn?: string;
+  done?: number;
+  total?: number;
+}
+export interface Heartbeat {
+  type: "heartbeat";
+}
+export interface ErrorFrame {
+  type: "error";
+  code:
+    | "bad_frame"
+    | "invalid"
+    | "unsupported"
+    | "busy"
+    | "duplicate_turn"
+    | "unknown_parent"
+    | "context_overflow"
+    | "rate_limited"
+    | "overloaded"
+    | "store_unavailable"
+    | "session_damaged"
+    | "internal";
+  message: string;
+  turn?: string;
+  field?: string;
+  message_id?: string;
+  prompt_tokens?: number;
+  context?: number;
+}
+export interface SessionPage {
+  sessions: SessionSummary[];
+  next: string | null;
+}
+export interface SessionSummary {
+  id: string;
+  title: string;
+  created: number;
+  updated: number;
+}
+export interface StoredSession {
+  id: string;
+  title: string;
+  created: number;
+  updated: number;
+  model: string;
+  usage: {
+    [k: string]: number;
+  };
+  head: string;
+  messages: Message[];
+}

@@ -33,7 +33,7 @@ ANTHROPIC = Dialect("anthropic", _error_body, keep_alive='event: ping\ndata: {"t
 async def _messages(api_call: ApiCall) -> dict[str, Any] | None:
     fields = Fields(api_call.body)
     is_streamed = fields.take("stream", bool)
-    request = parse_request(api_call, fields)
+    request = await api_call.parsed(lambda: parse_request(api_call, fields))
     try:
         with renaming_fields(request.names):
             async with run_completion(api_call.backend.services, request.completion) as completion:
@@ -56,7 +56,7 @@ async def _messages(api_call: ApiCall) -> dict[str, Any] | None:
 
 
 async def _count_tokens(api_call: ApiCall) -> dict[str, Any]:
-    request = parse_request(api_call, Fields(api_call.body))
+    request = await api_call.parsed(lambda: parse_request(api_call, Fields(api_call.body)))
     try:
         with renaming_fields(request.names):
             return {"input_tokens": len((await build_prompt(api_call.backend.services, request.completion)).tokens)}

@@ -5,7 +5,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
@@ -16,9 +17,13 @@ from warmchat.api.backend import Backend, backend_of
 from warmchat.api.common.errors import ApiError
 from warmchat.api.http import PRIVATE
 from warmchat.api.origins import foreign_reason
+from warmchat.api.pieces import in_pieces
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.settings import Settings
+from warmchat.workers import is_large
+
+Result = TypeVar("Result")
 
 STALLED_SECONDS = 60.0  # how long a client may leave an event unread
 QUIET_SECONDS = 10.0  # a stream is then sent something, or proxies and clients would time out
@@ -40,7 +45,11 @@ def identify(connection: HTTPConnection) -> Identity:
     return backend.auth.identify(bearer_token(connection) or connection.headers.get("x-api-key"))
 
 
-def decoded(data: bytes | str, settings: Settings) -> dict[str, Any]:
+async def decoded(data: bytes | str, backend: Backend, owner: str) -> dict[str, Any]:
+    return await backend.services.workers.run_if_large(owner, data, partial(_decode, data, backend.settings))
+
+
+def _decode(data: bytes | str, settings: Settings) -> dict[str, Any]:
     if len(data) > settings.max_frame:
         raise ApiError(413, "request_too_large", f"the request is over {settings.max_frame} bytes (--max-frame)")
     try:
@@ -49,7 +58,7 @@ def decoded(data: bytes | str, settings: Settings) -> dict[str, Any]:
         raise Refusal("bad_frame", "the request is not UTF-8") from None
     if not text.lstrip().startswith("{"):
         raise Refusal("bad_frame", "the request is not a JSON object")
-    return cleaned(JSON.decode(text, settings.max_frame_values), settings.max_nesting)
+    return cleaned(JSON.decode(text, settings.max_frame_values), settings.max_nesting, text)
 
 
 def error_response(error: ApiError, dialect: Dialect) -> Response:
@@ -114,7 +123,16 @@ class ApiCall:
             if len(data) > settings.max_frame:
                 break
         if self.request.method == "POST":
-            self.body = decoded(bytes(data), settings)
+            self.body = await decoded(bytes(data), self.backend, self.owner)
+
+    async def parsed(self, parse: Callable[[], Result]) -> Result:
+        """Run something that goes through the whole body."""
+        return await self.backend.services.workers.run_if_large(self.owner, self.body, parse)
+
+    async def encoded(self, body: dict[str, Any]) -> str | bytes:
+        if not is_large(body):
+            return JSON.encode(body)
+        return b"".join([piece async for piece in in_pieces(body, JSON, self.backend.services.workers, self.owner)])
 
 
 Handler = Callable[[ApiCall], Awaitable[dict[str, Any] | None]]  # returns the body, or None if it streamed
@@ -144,7 +162,9 @@ class Endpoint:
             if api_call.is_streaming:
                 await api_call.write(dialect.end_of_stream, more=False)
             else:
-                await Response(JSON.encode(body or {}), 200, PRIVATE, "application/json")(scope, receive, send)
+                await Response(await api_call.encoded(body or {}), 200, PRIVATE, "application/json")(
+                    scope, receive, send
+                )
 
     async def _run_until_disconnect(self, api_call: ApiCall, receive: Receive) -> dict[str, Any] | None:
         async def work() -> dict[str, Any] | None:
@@ -160,3 +180,4 @@ class Endpoint:
         finally:
             working.cancel()
             disconnect.cancel()
+            del working  # with its exception's traceback it would form a cycle, which keeps the body in memory

@@ -9,7 +9,7 @@ from typing import Any
 from warmchat.api.auth import BadToken
 from warmchat.metrics import Metrics
 from warmchat.protocol.errors import Code, Refusal
-from warmchat.store.interface import StoreUnavailable
+from warmchat.store.interface import SessionDamaged, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ class ApiError(Exception):
             return cls(*CODES.get(error.code, (500, "server_error")), message, str(field) if field else None)
         if isinstance(error, BadToken):
             return cls(401, "invalid_api_key", str(error))
+        if isinstance(error, SessionDamaged):
+            return cls(409, "session_damaged", str(error))
         if isinstance(error, StoreUnavailable):
             log.warning("A request could not use the store: %s", error)
             return cls(503, "store_unavailable", "the session store is unavailable: try again")

@@ -17,7 +17,7 @@ class Fields:
     def __init__(self, given: Any, place: str = "") -> None:
         if not isinstance(given, dict):
             raise invalid(place, "expected an object")
-        self.place = place
+        self.given, self.place = given, place
         self._unread = {name: value for name, value in given.items() if value is not None}
         self._known: set[str] = set()
 

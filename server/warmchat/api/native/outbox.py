@@ -4,25 +4,29 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from warmchat.metrics import Metrics
+from warmchat.api.backend import Backend
+from warmchat.api.pieces import in_pieces
+from warmchat.api.socket_protocol import send_pieces
 from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.errors import Close
+from warmchat.workers import is_large, rough_size
 
 CLOSE_SECONDS = 30.0  # how long a reader that has fallen behind gets to reach the close frame
 FRAME_OVERHEAD = 64  # bytes added to each queued frame's size when counting the backlog
 
 
 class Outbox:
-    def __init__(
-        self, websocket: WebSocket, codec: Codec, max_backlog: int, heartbeat: float, metrics: Metrics
-    ) -> None:
-        self._websocket, self._codec, self._metrics = websocket, codec, metrics
-        self._max_backlog, self._heartbeat = max_backlog, heartbeat
-        self._frames: deque[str | bytes | Iterator[Frame] | asyncio.Future[None]] = deque()
+    def __init__(self, websocket: WebSocket, codec: Codec, backend: Backend) -> None:
+        self._websocket, self._codec, self._metrics = websocket, codec, backend.metrics
+        self._services = backend.services
+        self._max_backlog, self._heartbeat = backend.settings.max_backlog, backend.settings.heartbeat
+        self.owner = ""  # who is charged for encoding large frames
+        # A pushed frame is encoded at once, unless it is large.
+        self._frames: deque[str | bytes | Frame | Iterator[Frame] | asyncio.Future[None]] = deque()
         self._paced_sends: set[asyncio.Future[None]] = set()
         self._has_ended = False
         self._backlog = 0
@@ -50,9 +54,12 @@ class Outbox:
             return
         if frame["type"] == "error":
             self._metrics.errors.labels("socket", frame["code"]).inc()
-        data = self._codec.encode(frame)
-        self._frames.append(data)
-        self._backlog += len(data) + FRAME_OVERHEAD
+        if frame["type"] != "delta" and is_large(frame):
+            self._frames.append(frame)
+            self._backlog += rough_size(frame)
+        else:
+            self._frames.append(data := self._codec.encode(frame))
+            self._backlog += len(data) + FRAME_OVERHEAD
         self._pushed.set()
 
     def send_paced(self, frames: Iterable[Frame]) -> asyncio.Future[None]:
@@ -111,12 +118,24 @@ class Outbox:
             if isinstance(item, str | bytes):
                 self._backlog -= len(item) + FRAME_OVERHEAD
                 await self._send(item)
+            elif isinstance(item, dict):
+                self._backlog -= rough_size(item)
+                await self._send_large(item)
             elif isinstance(item, asyncio.Future):
                 self._paced_sends.remove(item)
                 item.set_result(None)
             else:
                 for frame in item:
-                    await self._send(self._codec.encode(frame))
+                    await (self._send_large(frame) if is_large(frame) else self._send(self._codec.encode(frame)))
+                    await asyncio.sleep(0)
+
+    async def _send_large(self, frame: Frame) -> None:
+        services, is_snapshot = self._services, frame["type"] == "ready"
+        self._blocked = True
+        async with services.quota.downloads.of(self.owner) if is_snapshot else nullcontext():
+            pieces = in_pieces(frame, self._codec, services.workers, self.owner)
+            await send_pieces(self._websocket, pieces, is_binary=self._codec.binary)
+        self._blocked = False
 
     async def _send(self, data: str | bytes) -> None:
         self._blocked = True

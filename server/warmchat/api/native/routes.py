@@ -4,8 +4,9 @@ import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from starlette.requests import ClientDisconnect, Request
@@ -14,13 +15,16 @@ from starlette.responses import JSONResponse, Response
 from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.http import PRIVATE, error_response
+from warmchat.api.native.download import Download
 from warmchat.api.origins import foreign_reason
+from warmchat.api.pieces import in_pieces
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import ID_RULE, is_id
 from warmchat.protocol.model import Model
 from warmchat.sessions.log import transcript_of
-from warmchat.store.interface import SessionKey, StoreUnavailable
+from warmchat.store.interface import SessionKey, Stored, StoreUnavailable
+from warmchat.workers import is_large
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +105,27 @@ async def _new_title(request: Request, backend: Backend) -> str:
     return Rename.parse(cleaned(fields, backend.settings.max_nesting)).title
 
 
+def _document(key: SessionKey, stored: Stored) -> dict[str, Any]:
+    meta, messages = stored.meta, list(transcript_of(stored).messages.values())
+    document = {"id": key.id, "title": stored.title, "created": meta.created, "updated": meta.updated}
+    document |= {"model": meta.model, "usage": meta.usage, "head": meta.head, "messages": messages}
+    return document | ({"damaged": stored.damaged} if stored.damaged else {})
+
+
+async def _export(request: Request, backend: Backend, key: SessionKey) -> Response:
+    services = backend.services
+    async with AsyncExitStack() as download:
+        await download.enter_async_context(services.quota.downloads.of(key.owner))
+        if await request.is_disconnected():
+            raise ClientDisconnect
+        if not (stored := await services.store.load(key)):
+            return _not_found(backend)
+        if not is_large(stored.messages):
+            return JSONResponse(_document(key, stored))
+        document = await services.workers.run(key.owner, functools.partial(_document, key, stored))
+        return Download(in_pieces(document, JSON, services.workers, key.owner), download.pop_all())
+
+
 @_guarded
 async def one_session(request: Request, backend: Backend, owner: str) -> Response:
     key, store = SessionKey(owner, request.path_params["id"]), backend.services.store
@@ -108,13 +133,8 @@ async def one_session(request: Request, backend: Backend, owner: str) -> Respons
         raise Refusal("invalid", f"a session id is {ID_RULE}", field="id")
     if request.method == "DELETE":
         return Response(status_code=204) if await backend.sessions.delete(key) else _not_found(backend)
-    if request.method == "PATCH":
-        await store.rename(key, await _new_title(request, backend))
-    if not (stored := await store.load(key)):
-        return _not_found(backend)
-    meta = stored.meta
-    summary = {"id": key.id, "title": stored.title, "created": meta.created, "updated": meta.updated}
-    if request.method == "PATCH":
-        return JSONResponse(summary)
-    messages = list(transcript_of(stored).messages.values())
-    return JSONResponse(summary | {"model": meta.model, "usage": meta.usage, "head": meta.head, "messages": messages})
+    if request.method != "PATCH":
+        return await _export(request, backend, key)
+    await store.rename(key, await _new_title(request, backend))
+    summary = await store.summary(key)
+    return JSONResponse(asdict(summary)) if summary else _not_found(backend)

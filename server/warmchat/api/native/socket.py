@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -13,16 +14,19 @@ from warmchat.api.backend import Backend, backend_of
 from warmchat.api.frame_rate import SMALL_FRAME, RateLimit
 from warmchat.api.native.outbox import CLOSE_SECONDS, Outbox
 from warmchat.api.origins import foreign_reason
-from warmchat.protocol.codecs import CODECS, JSON, Codec, cleaned
+from warmchat.api.socket_protocol import allow_large_frames
+from warmchat.protocol.codecs import CODECS, JSON, Codec, TooWide, cleaned
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
 from warmchat.sessions.session import Session
-from warmchat.store.interface import SessionKey, StoreUnavailable
+from warmchat.store.interface import SessionDamaged, SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 0.25
+INLINE_FRAME = 16 << 10  # bytes; a larger frame is parsed on a worker
 MAX_EARLY_FRAMES = 16  # kept while the model loads
+MAX_EARLY_VALUES = 64  # in a frame that is decoded before `ready`, which is a hello or a ping
 UNAVAILABLE = "the session store is unavailable"
 
 
@@ -34,8 +38,8 @@ class Fatal(Exception):
 class Connection:
     def __init__(self, websocket: WebSocket, codec: Codec, backend: Backend) -> None:
         self._websocket, self._codec, self._backend = websocket, codec, backend
-        self._settings = settings = backend.settings
-        self.outbox = Outbox(websocket, codec, settings.max_backlog, settings.heartbeat, backend.metrics)
+        self._settings = backend.settings
+        self.outbox = Outbox(websocket, codec, backend)
         self._turn: str | None = None  # of the frame being handled
         self._early: list[str | bytes] = []
 
@@ -55,11 +59,14 @@ class Connection:
             raise Fatal(Close.FOREIGN_ORIGIN, reason)
         if not is_id(session_id := self._websocket.path_params["id"]):
             raise Fatal(Close.NO_HELLO, f"a session id is {ID_RULE}")
-        hello = await self._hello()
+        with backend.waiting_room.seat(partial(self.outbox.close, Close.TRY_AGAIN, "too many sockets await a hello")):
+            hello = await self._hello()
         try:
             identity = backend.auth.identify(hello.token or bearer_token(self._websocket))
         except BadToken as error:
             raise Fatal(Close.BAD_TOKEN, str(error)) from None
+        allow_large_frames(self._websocket)
+        self.outbox.owner = identity.name
         seconds_left = None if identity.expires is None else identity.expires - time.time()
         try:
             async with asyncio.timeout(seconds_left):
@@ -71,6 +78,8 @@ class Connection:
             raise Fatal(Close.BAD_TOKEN, "the token has expired") from None
         except Refusal as refusal:
             raise Fatal(Close.TOO_MANY_SOCKETS, str(refusal), refusal) from None
+        except SessionDamaged as error:
+            raise Fatal(Close.NO_HELLO, "the session is damaged", Refusal("session_damaged", str(error))) from None
         except StoreUnavailable as error:
             log.warning("A socket was turned away: %s", error)
             raise Fatal(Close.TRY_AGAIN, UNAVAILABLE, Refusal("store_unavailable", UNAVAILABLE)) from None
@@ -81,7 +90,9 @@ class Connection:
                 data = await self._receive()
             if len(data) > SMALL_FRAME:
                 raise Refusal("bad_frame", f"a hello is at most {SMALL_FRAME} bytes")
-            frame = self._parse(data)
+            frame = self._parse(data, MAX_EARLY_VALUES)
+        except TooWide:
+            frame = None
         except TimeoutError:
             raise Fatal(Close.NO_HELLO, f"no hello in {self._settings.hello_timeout:g} s (--hello-timeout)") from None
         except Refusal as refusal:
@@ -115,7 +126,7 @@ class Connection:
 
     def _queue_early_frame(self, data: str | bytes) -> None:
         with suppress(Refusal):  # an invalid frame is reported later, when it is handled
-            if len(data) <= SMALL_FRAME and isinstance(self._parse(data), Ping):
+            if len(data) <= SMALL_FRAME and isinstance(self._parse(data, MAX_EARLY_VALUES), Ping):
                 self.outbox.push({"type": "heartbeat"})
                 return
         self._early.append(data)
@@ -127,17 +138,24 @@ class Connection:
         try:
             await session.attach(self.outbox, cursor)
             while True:
-                data = self._early.pop(0) if self._early else await self._receive()
-                penalty = rate.penalty(len(data))
-                await self._handle(session, data, allowed=not penalty)
-                await asyncio.sleep(penalty)  # even 0 yields, so that a burst of frames cannot starve other sockets
+                # Even 0 yields, so that a burst of frames cannot starve other sockets.
+                await asyncio.sleep(await self._handle_next(session, rate))
         finally:
             session.detach(self.outbox)
+
+    async def _handle_next(self, session: Session, rate: RateLimit) -> float:
+        """Returns the seconds to wait before the next frame."""
+        data = self._early.pop(0) if self._early else await self._receive()
+        penalty = rate.penalty(len(data))
+        await self._handle(session, data, allowed=not penalty)
+        return penalty
 
     async def _handle(self, session: Session, data: str | bytes, *, allowed: bool) -> None:
         refusal = None
         try:
-            frame = self._parse(data)
+            parse = partial(self._parse, data, self._settings.max_frame_values)
+            is_small = len(data) <= INLINE_FRAME
+            frame = parse() if is_small else await self._backend.services.workers.run(session.key.owner, parse)
             if isinstance(frame, Cancel):  # always honoured, as it only ever saves work
                 await session.cancel(frame.turn)
             elif not allowed:
@@ -152,7 +170,9 @@ class Connection:
             else:
                 self.outbox.push({"type": "heartbeat"})
         except Refusal as error:
-            refusal = error
+            refusal = error.with_traceback(None)  # which would keep the frame in memory, in a cycle
+        except SessionDamaged as error:
+            refusal = Refusal("session_damaged", str(error))
         except StoreUnavailable as error:
             log.warning("A frame was refused: %s", error)
             refusal = Refusal("store_unavailable", f"{UNAVAILABLE}: send the same frame again")
@@ -171,11 +191,11 @@ class Connection:
             raise Fatal(Close.TOO_LARGE, f"the frame is over {self._settings.max_frame} bytes (--max-frame)")
         return data
 
-    def _parse(self, data: str | bytes) -> ClientFrame:
+    def _parse(self, data: str | bytes, max_values: int) -> ClientFrame:
         self._turn = None
-        frame = self._codec.decode(data, self._settings.max_frame_values)
+        frame = self._codec.decode(data, max_values)
         self._turn = frame["turn"] if is_id(frame.get("turn")) else None
-        return parse_frame(cleaned(frame, self._settings.max_nesting))
+        return parse_frame(cleaned(frame, self._settings.max_nesting, data))
 
 
 async def session_socket(websocket: WebSocket) -> None:

@@ -135,7 +135,7 @@ async def complete(api_call: ApiCall) -> dict[str, Any] | None:
         request.take("stream", bool),
         request.nested_object("stream_options").take("include_usage", bool),
     )
-    completion_request, names = parse_request(api_call, request)
+    completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request))
     with renaming_fields(names):
         async with run_completion(api_call.backend.services, completion_request) as completion:
             renderer = ChatRenderer(api_call, completion)

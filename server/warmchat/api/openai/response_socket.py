@@ -27,6 +27,7 @@ from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_store import ResponseStore
 from warmchat.api.openai.responses import ROUTE, create
 from warmchat.api.openai.steering import Steering, steer_failure, steered_items
+from warmchat.api.socket_protocol import allow_large_frames
 from warmchat.protocol.codecs import JSON
 
 MAX_CONNECTION_SECONDS = 3600.0  # the specification's limit on a connection
@@ -65,23 +66,29 @@ class ResponseSocket:
 
     async def _read(self) -> None:
         """Queue requests. This keeps reading during a response, so that a disconnect is noticed."""
-        settings = self._services.settings
-        rate = RateLimit(settings.max_frame_rate)
-        while (message := await self._websocket.receive())["type"] != "websocket.disconnect":
-            data = message["bytes"] if message.get("text") is None else message["text"]
-            await asyncio.sleep(rate.penalty(len(data)))
-            try:
-                request = decoded(data, settings)
-                if self._waiting.qsize() >= MAX_QUEUED_REQUESTS or self._waiting_bytes + len(data) > settings.max_frame:
-                    raise ApiError(429, "rate_limit_exceeded", "too many requests are waiting on this connection")
-            except Exception as error:
-                await self._refuse(ApiError.of(error))
-                continue
-            if request.get("type") == "response.steer":
-                await self._steer(request, len(data))
-            else:
-                self._waiting_bytes += len(data)
-                self._waiting.put_nowait((request, len(data)))
+        rate = RateLimit(self._services.settings.max_frame_rate)
+        while await self._read_next(rate):
+            pass
+
+    async def _read_next(self, rate: RateLimit) -> bool:
+        if (message := await self._websocket.receive())["type"] == "websocket.disconnect":
+            return False
+        data = message["bytes"] if message.get("text") is None else message["text"]
+        await asyncio.sleep(rate.delay(len(data)))
+        try:
+            request = await decoded(data, self._backend, self._identity.name)
+            is_full = self._waiting.qsize() >= MAX_QUEUED_REQUESTS
+            if is_full or self._waiting_bytes + len(data) > self._services.settings.max_frame:
+                raise ApiError(429, "rate_limit_exceeded", "too many requests are waiting on this connection")
+        except Exception as error:
+            await self._refuse(ApiError.of(error))
+            return True
+        if request.get("type") == "response.steer":
+            await self._steer(request, len(data))
+        else:
+            self._waiting_bytes += len(data)
+            self._waiting.put_nowait((request, len(data)))
+        return True
 
     async def _work(self) -> None:
         while True:
@@ -89,6 +96,7 @@ class ResponseSocket:
             self._waiting_bytes -= size
             while successor := await self._respond(request):
                 request = successor
+            del request  # or an idle socket would keep it
 
     async def _respond(self, request: dict[str, Any]) -> dict[str, Any] | None:
         """Returns the request for a successor, if steering calls for one at once."""
@@ -147,8 +155,9 @@ class ResponseSocket:
         return steering, not isinstance(outcome, ApiError)
 
     async def _steer(self, request: dict[str, Any], size: int) -> None:
+        owner = self._identity.name
         try:
-            items = steered_items(request)
+            items = await self._services.workers.run_if_large(owner, request, lambda: steered_items(request))
             if not (steering := self._steerings.get(request["previous_response_id"])):
                 raise ApiError(400, "response_not_found", "this connection has no such response")
             event = steering.accept(request, items, size, self._services.settings.max_frame)
@@ -184,5 +193,6 @@ async def response_socket(websocket: WebSocket) -> None:
             failure = ApiError.of(error).reported(backend_of(websocket).metrics, OPENAI.name, ROUTE)
             await websocket.send_denial_response(error_response(failure, OPENAI))
             return
+        allow_large_frames(websocket)
         await websocket.accept()
         await ResponseSocket(websocket, identity).run()

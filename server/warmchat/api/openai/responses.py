@@ -1,5 +1,6 @@
 """Creates a response, for either transport, and the HTTP routes of `/v1/responses`."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -41,18 +42,27 @@ def _check_results(history: History, inputs: list[Message]) -> None:
             raise invalid("input", f"no function call has the call_id {call[:64]!r}")
 
 
-async def _inputs(request: ResponseRequest, store: ResponseStore, services: Services) -> MessageConverter:
-    items = []
-    for index, item in enumerate(request.items):
-        is_reference = isinstance(item, dict) and (
-            item.get("type") == "item_reference" or _non_null_fields(item) == {"id"}
-        )
-        if is_reference and not (item := await store.item(Fields(item, f"input.{index}").require("id", str))):
+async def _inputs(request: ResponseRequest, store: ResponseStore, services: Services, owner: str) -> MessageConverter:
+    items = list(request.items)
+    references = await services.workers.run_if_large(owner, items, lambda: _references(items))
+    for index in references:
+        items[index] = await store.item(Fields(items[index], f"input.{index}").require("id", str))
+        if not items[index]:
             raise ApiError(404, "item_not_found", f"input.{index}: there is no such item", f"input.{index}")
-        items.append(Fields(item, f"input.{index}"))
+        await asyncio.sleep(0)
     converter = MessageConverter(system_is_fixed=services.settings.system_prompt is not None)
-    converter.add_items(items)
+    each_item = (Fields(item, f"input.{index}") for index, item in enumerate(items))
+    await services.workers.run_if_large(owner, items, lambda: converter.add_items(each_item))
     return converter
+
+
+def _references(items: list[Any]) -> list[int]:
+    """The indices of the items that only name a stored one."""
+    return [
+        index
+        for index, item in enumerate(items)
+        if isinstance(item, dict) and (item.get("type") == "item_reference" or _non_null_fields(item) == {"id"})
+    ]
 
 
 def _path(request: ResponseRequest, history: History, inputs: list[Message]) -> list[Message]:
@@ -96,13 +106,15 @@ async def create(
 
     An error before the first event is raised.
     """
-    services, request = backend.services, parse_request(fields, backend)
+    services = backend.services
+    request = await services.workers.run_if_large(owner, fields.given, lambda: parse_request(fields, backend))
     history = await store.find(request.previous) if request.previous else History()
     if history is None:
         raise previous_not_found()
-    inputs = await _inputs(request, store, services)
+    inputs = await _inputs(request, store, services, owner)
+    added_size = await services.workers.run_if_large(owner, inputs.messages, lambda: size_of(inputs.messages))
     _check_results(history, inputs.messages)
-    check_size(history.size + size_of(inputs.messages), services.settings)
+    check_size(history.size + added_size, services.settings)
     if history.is_busy and request.store:
         raise Refusal("busy", "a reply is running in this conversation")
     response_id = ResponseId.new(history.stored.chain if history.stored else None)
@@ -121,6 +133,7 @@ async def create(
         tokenizer_cache=history.tokenizer_cache,
         today=history.today,
         loose=request.loose,
+        is_stored=True,
     )
     with renaming_fields(request.names | {"content": "input", "messages": "input"}), ExitStack() as cleanup:
         if kv_owner:

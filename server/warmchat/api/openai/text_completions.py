@@ -96,7 +96,7 @@ async def complete(api_call: ApiCall) -> dict[str, Any] | None:
     request.refuse_unless("suffix", "")
     if "options.max_tokens" not in translator.names:
         translator.put("max_tokens", DEFAULT_MAX_TOKENS, "max_tokens")
-    options = translator.finish(refused=("tools", "messages"))
+    options = await api_call.parsed(lambda: translator.finish(refused=("tools", "messages")))
     shared = CompletionRequest(api_call.owner, api_call.route, [], options, n=0 if is_prompt_only else count)
     head = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion", "created": int(time.time())}
     head["model"] = backend.model.name

@@ -14,7 +14,7 @@ async def tokenize(api_call: ApiCall) -> dict[str, Any]:
     request, backend = Fields(api_call.body), api_call.backend
     is_secret = False
     if api_call.body.get("messages") is not None:
-        completion_request, names = parse_request(api_call, request)
+        completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request))
         with renaming_fields(names):
             prompt = await build_prompt(backend.services, completion_request)
         tokens = list(map(PlaceholderEmbeddings(prompt.placeholders).token, prompt.tokens))

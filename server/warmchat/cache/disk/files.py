@@ -4,10 +4,12 @@ A page that several sessions use is one file with a hard link in each one's fold
 frees the pages that no other session uses, whichever process does it and whatever model it runs.
 
 Replicas may share the folder. A file's modification time is called its stamp. A replica stamps the pages that it
-uses, and does not delete a file that another has stamped since.
+uses, and does not delete a file that another has stamped since. It holds the lowest free replica number, by a lock
+file, and writes that into its files. At its start it counts only the files with that number against its budget.
 """
 
 import hashlib
+import itertools
 import os
 import secrets
 import shutil
@@ -22,14 +24,15 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from filelock import BaseFileLock, FileLock, Timeout
 
 from warmchat.cache.interface import NO_SESSION, Bytes
-from warmchat.cache.prefix import LIFETIME, Node, page_digest
+from warmchat.cache.prefix import LIFETIME, LIFETIME_WITHOUT_SESSION, Node, page_digest
 
 FORMAT = 1  # also in the folder's name, so each version only ever opens its own files
 MAGIC = b"WCKV"
-# Magic, format, key, parent digest, depth, token count and checksum. The tokens and then the KV follow.
-HEADER = struct.Struct("<4sI16s16sIIQ")
+# Magic, format, key, parent digest, depth, token count, replica and checksum. The tokens and then the KV follow.
+HEADER = struct.Struct("<4sI16s16sIHHQ")
 NO_SESSION_FOLDER = "_"
 UNFINISHED_SUFFIX = ".part"
 ABANDONED_SECONDS = 3600  # a live replica may still be writing a younger unfinished file
@@ -40,6 +43,7 @@ class DiskPage(Node):
     """A page that may have a file."""
 
     stamp: int = 0  # the file's, in nanoseconds, as this process last saw or set it
+    replica: int = 0  # the number of the one that wrote it
 
 
 def remove_session(cache_dir: Path, session: str) -> None:
@@ -57,6 +61,27 @@ def _make_private_folder(folder: Path) -> None:
         folder.chmod(0o700)
 
 
+def _take_replica_number(cache_dir: Path, name: str) -> tuple[int, BaseFileLock]:
+    _make_private_folder(locks := cache_dir / "kv-replicas")
+    for number in itertools.count():
+        lock = FileLock(locks / f"{name}.{number}", thread_local=False)
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            break
+    return number, lock
+
+
+def _remove_expired(folder: Path) -> None:
+    """A file's stamp is when it was last used."""
+    oldest = time.time() - (LIFETIME_WITHOUT_SESSION if folder.name == NO_SESSION_FOLDER else LIFETIME)
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if path.stat().st_mtime < oldest:
+                path.unlink()
+    with suppress(OSError):
+        folder.rmdir()  # if that was its last file
+
+
 class PageFiles:
     """Any file may vanish or be damaged at any time. Methods that write raise `OSError`."""
 
@@ -68,22 +93,32 @@ class PageFiles:
         cache_dir.mkdir(parents=True, exist_ok=True)
         _make_private_folder(self.folder.parent)
         _make_private_folder(self.folder)
+        self._replica, self._lock = _take_replica_number(cache_dir, self.folder.name)
+
+    def close(self) -> None:
+        self._lock.release()
 
     def scan(self) -> list[DiskPage]:
-        """The pages on disk, the next to evict first. Stray files and expired sessions' folders are removed."""
+        """This replica's pages on disk, the next to evict first. Stray and expired files are removed."""
         nodes: dict[str, DiskPage] = {}
         for folder in self.folder.parent.glob(f"v{FORMAT}-*/*/"):
             with suppress(OSError):
-                used = folder.stat().st_mtime
-                if time.time() - used > LIFETIME:  # also of models that are no longer served
-                    shutil.rmtree(folder)
-                elif folder.parent == self.folder:
-                    self._scan_session(folder, used, nodes)
-        return sorted(nodes.values(), key=lambda node: (node.last_used, -node.depth))
+                _remove_expired(folder)  # also of models that are no longer served
+                if folder.parent == self.folder:
+                    self._scan_session(folder, nodes)
+        own = [node for node in nodes.values() if node.replica == self._replica]
+        # The pages of one turn are stamped one after another, and must be evicted from the last to the first.
+        session_used: dict[str, float] = {}
+        for node in own:
+            for session in node.sessions:
+                session_used[session] = max(session_used.get(session, 0), node.last_used)
+        return sorted(own, key=lambda node: (max(map(session_used.__getitem__, node.sessions)), -node.depth))
 
     def write(self, node: Node, session: str, data: Bytes) -> None:
         path = self._path(node, session, create=True)
-        header = HEADER.pack(MAGIC, FORMAT, self._key, node.parent, node.depth, len(node.tokens), _checksum(node, data))
+        header = HEADER.pack(
+            MAGIC, FORMAT, self._key, node.parent, node.depth, len(node.tokens), self._replica, _checksum(node, data)
+        )
         unfinished = path.with_name(secrets.token_hex(8) + UNFINISHED_SUFFIX)
         try:
             with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -148,7 +183,7 @@ class PageFiles:
                 level.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder / node.digest.hex()
 
-    def _scan_session(self, folder: Path, used: float, nodes: dict[str, DiskPage]) -> None:
+    def _scan_session(self, folder: Path, nodes: dict[str, DiskPage]) -> None:
         for path in folder.iterdir():
             with suppress(OSError):
                 status = path.stat()
@@ -156,19 +191,19 @@ class PageFiles:
                     nodes[path.name] = node
                     node.sessions.add(NO_SESSION if folder.name == NO_SESSION_FOLDER else folder.name)
                     node.stamp = max(node.stamp, status.st_mtime_ns)
-                    node.last_used = max(node.last_used, used)
+                    node.last_used = max(node.last_used, status.st_mtime)
                 elif path.suffix != UNFINISHED_SUFFIX or time.time() - status.st_mtime > ABANDONED_SECONDS:
                     path.unlink()
 
     def _read_header(self, path: Path) -> DiskPage | None:
         """None unless the header, the size and the name all fit a page of this model."""
         with suppress(OSError, struct.error, ValueError), path.open("rb", buffering=0) as file:
-            magic, version, key, parent, depth, count, _ = HEADER.unpack(file.read(HEADER.size))
+            magic, version, key, parent, depth, count, replica, _ = HEADER.unpack(file.read(HEADER.size))
             size = HEADER.size + 4 * count + self._page_bytes
             if (magic, version, key, size) == (MAGIC, FORMAT, self._key, os.fstat(file.fileno()).st_size):
                 tokens = array("i", file.read(4 * count)).tolist()
                 if (digest := page_digest(parent, tokens)).hex() == path.name:
-                    return DiskPage(parent, tokens, digest, depth, last_used=0)
+                    return DiskPage(parent, tokens, digest, depth, last_used=0, replica=replica)
         return None
 
 

@@ -4,6 +4,8 @@ import base64
 import binascii
 import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
@@ -104,18 +106,31 @@ def _on_white(image: Image.Image) -> Image.Image:
     return background
 
 
-def decode(file: bytes, max_pixels: int) -> Image.Image:
-    """Decode an image file to RGB. An animation gives its first frame."""
+@contextmanager
+def _opened(file: bytes, max_pixels: int) -> Iterator[ImageFile]:
+    """With only its header read. Whatever fails in the block is put down to the file."""
     decoder = _decoder(file)
     try:
         image = decoder(io.BytesIO(file))
         _check_size(*image.size, max_pixels)
-        image.load()
-        transpose, flat = _exif_transpose(image), _on_white(image)
+        yield image
     except BadImage:
         raise
     except Image.DecompressionBombError:  # Pillow has a limit of its own for a GIF's frames
         raise BadImage(f"the image has too many pixels: --max-image-pixels allows {max_pixels}") from None
     except Exception as error:  # a damaged file raises whatever its parser does
         raise BadImage(f"the {decoder.format} image is damaged or cut short: {first_line(error)}") from error
+
+
+def size_of(file: bytes, max_pixels: int) -> tuple[int, int]:
+    """As it is stored, which may be on its side."""
+    with _opened(file, max_pixels) as image:
+        return image.size
+
+
+def decode(file: bytes, max_pixels: int) -> Image.Image:
+    """Decode an image file to RGB. An animation gives its first frame."""
+    with _opened(file, max_pixels) as image:
+        image.load()
+        transpose, flat = _exif_transpose(image), _on_white(image)
     return flat if transpose is None else flat.transpose(transpose)

@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError
-from warmchat.prompt.multimodal.image_files import BadImage, data_url_bytes, decode
+from warmchat.prompt.multimodal.image_files import BadImage, data_url_bytes, decode, size_of
 
 if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
@@ -42,13 +42,21 @@ class ImageEncoder:
     """Two `open`s of the same image share nothing, or timing would reveal that someone else had sent it."""
 
     def __init__(self, vision: "Vision", marker: str, max_pixels: int) -> None:
-        self.marker, self.token = marker, vision.token
+        self.marker, self.token, self.tokens_per_tile = marker, vision.token, vision.tokens_per_tile
         self._vision, self._max_pixels = vision, max_pixels
         self._checks = threading.Semaphore(MAX_CONCURRENT_CHECKS)
         self._serials = itertools.count()
         self._worker = ThreadPoolExecutor(1, "vision")
         self._tile_cache: OrderedDict[tuple[int, int], Future[Rows]] = OrderedDict()  # used by the engine's thread only
         self._tiled_images: dict[int, list[Pixels]] = {}  # used by the worker only
+
+    def check(self, url: str) -> None:
+        with self._checks:
+            decode(data_url_bytes(url), self._max_pixels)
+
+    def count_tokens(self, url: str, *, small: bool) -> int:
+        tiles = 1 if small else len(self._vision.tile_labels(*size_of(data_url_bytes(url), self._max_pixels)))
+        return tiles * self.tokens_per_tile
 
     def open(self, url: str, *, small: bool = False) -> PromptImage:
         """Validate an image and make its placeholders. Safe on any thread.

@@ -1,6 +1,7 @@
 """Puts images and soft prompts into a prompt, as placeholders for their embeddings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from warmchat.engine.placeholders import Placeholder
@@ -9,6 +10,24 @@ from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.messages import ImageUrl, Message, images_in
 from warmchat.protocol.model import suggestion
+
+
+class UnreadableImage(Refusal):
+    def __init__(self, image: ImageUrl, cause: str, field_name: str) -> None:
+        super().__init__("invalid", f"{field_name}: {cause}", field=field_name)
+        self.image, self.cause = image, cause
+
+
+@contextmanager
+def _reading(image: ImageUrl, field_name: str = "messages") -> Iterator[None]:
+    try:
+        yield
+    except BadImage as error:
+        raise UnreadableImage(image, str(error), field_name) from None
+
+
+def _images_of(messages: Sequence[Message]) -> list[ImageUrl]:
+    return [image for message in messages for image in images_in(message["content"])]
 
 
 @dataclass(frozen=True)
@@ -22,23 +41,40 @@ class MultimodalInputs:
             raise bad_option("invalid", "soft_prompt", reason)
         return self.soft_prompts[name] if name else {}
 
-    def open(self, image: ImageUrl, tokenizer_cache: TokenizerCache, field_name: str = "messages") -> PromptImage:
-        """Open an image, or find it in the cache. A refusal names `field_name`."""
+    def encoder_for(self, field_name: str) -> ImageEncoder:
         if not self.image_encoder:
             raise Refusal("unsupported", f"{field_name}: this model takes no images", field=field_name)
-        url, small = key = image["url"], "detail" in image
-        try:
-            cached = tokenizer_cache.images.get(key) or tokenizer_cache.previous_images.get(key)
-            opened: PromptImage = cached or self.image_encoder.open(url, small=small)
-        except BadImage as error:
-            raise Refusal("invalid", f"{field_name}: {error}", field=field_name) from None
-        tokenizer_cache.images[key] = opened
-        return opened
+        return self.image_encoder
+
+    def check(self, image: ImageUrl, tokenizer_cache: TokenizerCache, field_name: str) -> None:
+        """Decode an image, unless the last prompt has done so, and keep nothing."""
+        encoder = self.encoder_for(field_name)
+        if (image["url"], "detail" in image) not in tokenizer_cache.images:
+            with _reading(image, field_name):
+                encoder.check(image["url"])
+
+    def fewest_tokens(self, messages: Sequence[Message]) -> int:
+        """What their images take at least. Nothing is read."""
+        return len(_images_of(messages)) * self.image_encoder.tokens_per_tile if self.image_encoder else 0
+
+    def count_tokens(self, message: Message) -> int:
+        """What its images take. Only their headers are read."""
+        count = 0
+        for image in _images_of([message]) if self.image_encoder else ():
+            with _reading(image):
+                count += self.encoder_for("messages").count_tokens(image["url"], small="detail" in image)
+        return count
 
     def open_all(self, messages: Sequence[Message], tokenizer_cache: TokenizerCache) -> list[PromptImage]:
-        if not self.image_encoder:
-            return []
-        return [self.open(image, tokenizer_cache) for message in messages for image in images_in(message["content"])]
+        """Open their images, or find them in the cache."""
+        opened = []
+        for image in _images_of(messages) if self.image_encoder else ():
+            url, small = key = image["url"], "detail" in image
+            with _reading(image):
+                cached = tokenizer_cache.images.get(key) or tokenizer_cache.previous_images.get(key)
+                opened.append(cached or self.encoder_for("messages").open(url, small=small))
+            tokenizer_cache.images[key] = opened[-1]
+        return opened
 
     def expand(self, rendered: str, images: Sequence[PromptImage]) -> str:
         """Replace each image marker that the template wrote with that image's text."""

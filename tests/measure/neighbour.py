@@ -1,0 +1,166 @@
+"""What a noisy neighbour costs another identity: `python -m tests.measure.neighbour [sqlite|redis] [INPUT ...]`.
+
+One identity streams a reply, from a process of its own, while another sends each of `noise.INPUTS`. The server has
+its default limits, the default model's tokenizer, and a runner that takes `STEP_SECONDS` and computes nothing.
+"""
+
+import asyncio
+import itertools
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import psutil
+
+from tests.measure.noise import INPUTS, TOKEN, Neighbour
+from tests.support.parrot import BlankVision
+from tests.support.redis_server import RedisServer
+from tests.support.scripted import TokenPages
+from tests.support.servers import ServerProcess
+from tests.support.wire import Wire
+from warmchat.app import build_app
+from warmchat.cache.paged import PagedCache
+from warmchat.prompt.multimodal.images import ImageEncoder
+from warmchat.prompt.multimodal.inputs import MultimodalInputs
+from warmchat.prompt.template import Template
+from warmchat.runners.interface import HostOutput
+from warmchat.serve import serve
+from warmchat.settings import DEFAULT_MODEL, Settings
+
+STEP_SECONDS = 0.04
+SETTLE_SECONDS = 75  # until idle sessions have left memory
+IMAGE_TOKEN = "<filename>"
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<filename>' }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class SleepingRunner:
+    name, device, precision = "sleeping", "none", "float32"
+    token_bytes, state_bytes, step_tokens, shared_step_tokens = 1, 0, 256, 64
+
+    def __init__(self, vocabulary):
+        self.vocabulary, self._row = vocabulary, np.random.default_rng(0).normal(0, 1, vocabulary).astype(np.float32)
+        self._row[:1000] = -20  # where the control tokens and single bytes are
+
+    def open_cache(self, memory):
+        return PagedCache(8192, TokenPages(8192, 32))
+
+    def rope_variant(self, length):
+        return 0
+
+    def submit(self, batch):
+        time.sleep(STEP_SECONDS)
+        return HostOutput(np.tile(self._row, (sum(segment.logits for segment in batch), 1)))
+
+    def close(self):
+        pass
+
+
+def load(settings, progress):
+    from transformers import AutoTokenizer
+
+    from warmchat.serving.loading import assemble
+
+    tokenizer, vision = AutoTokenizer.from_pretrained(DEFAULT_MODEL), BlankVision()
+    tokenizer.chat_template = TEMPLATE
+    vision.token, vision.tokens_per_tile = tokenizer.convert_tokens_to_ids(IMAGE_TOKEN), 64
+    images = MultimodalInputs(ImageEncoder(vision, IMAGE_TOKEN, settings.max_image_pixels))
+    runner = SleepingRunner(len(tokenizer))
+    return assemble(settings, tokenizer, Template(tokenizer, None), runner, 8192, "idle", {}, None, images)
+
+
+def serve_and_time_callbacks(flags):
+    """The event loop's thread prints the CPU time of each of its slow callbacks."""
+    run = asyncio.Handle._run
+
+    def timed(handle):
+        started = time.thread_time()
+        run(handle)
+        if (seconds := time.thread_time() - started) > 0.005:
+            os.write(1, f"callback {seconds}\n".encode())
+
+    asyncio.Handle._run = timed
+    given = dict(zip((flag[2:].replace("-", "_") for flag in flags[::2]), flags[1::2], strict=True))
+    settings = Settings(**given, disk_cache=0, api_key=["quiet=quiet", f"noisy={TOKEN}"])
+    serve(build_app(settings, load), settings)
+
+
+def listen(url, longest_gap):
+    async def stream():
+        for session in itertools.count():
+            wire = await Wire.open(SimpleNamespace(url=url), f"quiet-{session}", token="quiet")
+            await wire.start("Go on.", max_tokens=8000, options={"temperature": 0, "draft_tokens": 0})
+            await wire.expect("delta")
+            last = time.monotonic()
+            while '"turn.done"' not in await wire.socket.recv():
+                longest_gap.value = max(longest_gap.value, time.monotonic() - last)
+                last = time.monotonic()
+
+    asyncio.run(stream())
+
+
+async def measure(server, names, longest_gap):
+    process, peak = psutil.Process(server.process.pid), 0
+
+    def megabytes():
+        return process.memory_info().rss >> 20
+
+    async def watch_memory():
+        nonlocal peak
+        while True:
+            peak = max(peak, megabytes())
+            await asyncio.sleep(0.02)
+
+    headers = {"Authorization": f"Bearer {TOKEN}"}
+    async with httpx.AsyncClient(base_url=server.http_url, headers=headers, trust_env=False, timeout=120) as http:
+        neighbour, watcher = Neighbour(server, http), asyncio.create_task(watch_memory())
+        await neighbour.warm_up()
+        await asyncio.sleep(3)
+        at_rest = megabytes()
+        print(f"{'input':<22}{'gap over a step':>16}{'callback':>10}{'memory':>9}  outcome")
+        for name in names:
+            await asyncio.sleep(1)
+            longest_gap.value, before, logged = 0, (peak := megabytes()), server.log.stat().st_size
+            outcome = await INPUTS[name](neighbour)
+            await asyncio.sleep(0.3)
+            lines = server.log.read_bytes()[logged:].decode(errors="replace").splitlines()
+            assert not any("Traceback" in line for line in lines), "\n".join(lines)[-5000:]
+            callback = max((float(line.split()[1]) for line in lines if line.startswith("callback ")), default=0.005)
+            gap = 1000 * (longest_gap.value - STEP_SECONDS)
+            print(
+                f"{name:<22}{gap:>13.0f} ms{1000 * callback:>7.0f} ms{peak - before:>6} MB  {outcome}",
+                flush=True,
+            )
+        watcher.cancel()
+    if names == list(INPUTS):
+        await asyncio.sleep(SETTLE_SECONDS)
+        print(f"memory afterwards: {megabytes() - at_rest:+} MB")
+
+
+def main(store="sqlite", *names):
+    with tempfile.TemporaryDirectory() as folder:
+        redis = RedisServer(Path(folder)) if store == "redis" else None
+        flags, longest_gap = ["--redis-url", redis.url] if redis else [], multiprocessing.Value("d")
+        try:
+            with ServerProcess(Path(folder), *flags, module="tests.measure.neighbour") as server:
+                listener = multiprocessing.Process(target=listen, args=(server.url, longest_gap), daemon=True)
+                listener.start()
+                asyncio.run(measure(server, list(names or INPUTS), longest_gap))
+                assert listener.is_alive(), "the quiet identity's reply broke off"
+                listener.kill()
+        finally:
+            if redis:
+                redis.kill()
+
+
+if __name__ == "__main__":
+    serve_and_time_callbacks(sys.argv[2:]) if sys.argv[1:2] == ["serve"] else main(*sys.argv[1:])
