@@ -7,6 +7,7 @@ import platform
 
 import psutil
 
+M_ARENA_MAX = -8  # from malloc.h
 CHECK_SECONDS = 2.0
 MIN_GROWTH = 24 << 20
 # Counted from the last growth. The last comes after an idle session has left memory.
@@ -17,6 +18,12 @@ def release_freed_memory() -> None:
     """glibc keeps what has been freed for reuse, which is a gigabyte after packing a large model."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def use_one_arena() -> None:
+    """Each thread's own arena would keep tens of megabytes that `release_freed_memory` cannot reach."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 async def release_after_growth() -> None:

@@ -16,7 +16,7 @@ from starlette.applications import Starlette
 from warmchat.api.backend import Backend
 from warmchat.api.socket_protocol import SocketProtocol
 from warmchat.errors import StartupError
-from warmchat.heap import release_after_growth
+from warmchat.heap import release_after_growth, use_one_arena
 from warmchat.logs import start_logging
 from warmchat.runners.interface import fast_parts
 from warmchat.serving.model import LoadedModel
@@ -178,6 +178,7 @@ def serve(app: Starlette, settings: Settings) -> None:
     console = Console(stderr=True)
     start_logging(settings.log_format, console)
     _allow_many_sockets()
+    use_one_arena()
     gc.set_threshold(GC_THRESHOLD)
     sys.setswitchinterval(SWITCH_SECONDS)
     try:

@@ -14,8 +14,7 @@ from tests.support.servers import until
 from tests.support.unread import unread_request
 from tests.support.vision import noise, saved, url_of
 from tests.support.wire import Wire
-from warmchat.api import frame_rate
-from warmchat.api.native import waiting_room
+from warmchat.api import frame_rate, waiting_room
 from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.constraints.words import WordBiases
 from warmchat.prompt.multimodal import images

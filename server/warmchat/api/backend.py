@@ -7,8 +7,8 @@ from typing import Any
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
-from warmchat.api.native.waiting_room import WaitingRoom
 from warmchat.api.unknown_fields import UnknownFields
+from warmchat.api.waiting_room import WaitingRoom
 from warmchat.engine.loop import Engine
 from warmchat.metrics import Metrics
 from warmchat.serving.model import LoadedModel

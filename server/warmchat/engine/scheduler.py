@@ -7,10 +7,10 @@ from typing import Any
 
 from warmchat.cache.interface import Allocation, Cache
 from warmchat.engine.placeholders import WakeWhenDone
+from warmchat.engine.prefill_order import PrefillOrder
 from warmchat.engine.sequence import Sequence, Status
 
 DEFAULT_MAX_RUNNING = 64
-OLDEST_FIRST_EVERY = 4  # the shortest prefill goes first, but in one step out of this many the oldest does
 BUDGET_RECOVERY_STEPS = 200  # after running out of memory, the token budget doubles each time this many steps succeed
 MAX_SCORED_TOKENS = 128  # prompt tokens scored in one step, which bounds the memory of their logits
 
@@ -44,8 +44,7 @@ class Scheduler:
         self.restoring: dict[Sequence, list[Future[Any]]] = {}  # out of the queues, so that they block nobody
         self._waiting: dict[bytes, deque[Sequence]] = {}  # by owner, the least recently admitted first
         self._unschedulable: list[Sequence] = []
-        # For each owner with a prefill, in round-robin order: in how many steps it has gone first.
-        self._prefill_rounds: dict[bytes, int] = {}
+        self._prefill_order = PrefillOrder()
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -169,7 +168,7 @@ class Scheduler:
         if plan:
             budget = max(0, min(self._shared_step_tokens, budget - token_count(plan)))
         budget = min(budget, max_tokens or budget)
-        for sequence in self._prefill_order(sequences):
+        for sequence in self._prefill_order.for_next_step(sequences):
             count = min(sequence.pending, budget)
             if count < sequence.pending and plan:
                 # Other sequences get a token from this step, so keep it short, and end it with this chunk.
@@ -183,23 +182,6 @@ class Scheduler:
                 budget -= count
                 if sequence.scoring:
                     scoring_budget -= count
-
-    def _prefill_order(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Owners take turns to go first. Within an owner it is shortest first, and now and then oldest first."""
-        owners = {sequence.request.owner for sequence in sequences}
-        rounds = {owner: count for owner, count in self._prefill_rounds.items() if owner in owners}
-        for sequence in sequences:
-            rounds.setdefault(sequence.request.owner, 0)
-        order: list[Sequence] = []
-        for owner, count in rounds.items():
-            own = [sequence for sequence in sequences if sequence.request.owner == owner]
-            is_oldest_first = count % OLDEST_FIRST_EVERY == OLDEST_FIRST_EVERY - 1
-            order += own if is_oldest_first else sorted(own, key=lambda each: each.pending)
-        if order:
-            first = order[0].request.owner
-            rounds[first] = rounds.pop(first) + 1  # which also moves it to the back
-        self._prefill_rounds = rounds
-        return order
 
     def _ready_tokens(self, sequence: Sequence, count: int) -> int:
         """How many of its next `count` tokens come before the first placeholder that still lacks its embedding."""

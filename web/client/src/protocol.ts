@@ -298,4 +298,5 @@ export interface StoredSession {
   };
   head: string;
   messages: Message[];
+  damaged?: string[];
 }
