@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 from websockets.asyncio.client import connect
@@ -15,11 +17,15 @@ from tests.support.unread import unread_request
 from tests.support.vision import noise, saved, url_of
 from tests.support.wire import Wire
 from warmchat.api import frame_rate, waiting_room
+from warmchat.api.common import endpoint
+from warmchat.constraints import grammar
 from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.constraints.words import WordBiases
+from warmchat.output.beam_stops import BeamStops
 from warmchat.prompt.multimodal import images
 from warmchat.protocol import frames, model
 from warmchat.serving.reply_validation import ReplyValidator
+from warmchat.sessions import quota
 from warmchat.workers import Workers
 
 KEYS = {"api_key": ["ann=a", "bob=b"]}
@@ -131,7 +137,7 @@ async def test_a_rename_reads_no_messages(server, calls):
 
 
 async def test_unread_exports_are_limited_for_their_identity_alone(start_server, calls):
-    server = await start_server(**KEYS)
+    server = await start_server(**KEYS, max_frame_rate=10_000)
     await large_session(server)
     await large_session(server, "b", 1)
     loads = calls(server.backend.services.store, "load")
@@ -142,6 +148,36 @@ async def test_unread_exports_are_limited_for_their_identity_alone(start_server,
     for each in reversed(unread):
         each.close()
     assert len((await server.http.get("/v1/sessions/s", headers=ANN, timeout=60)).json()["messages"]) == 24
+
+
+async def test_unfinished_large_bodies_are_limited_for_their_identity_and_time_out(start_server, monkeypatch):
+    monkeypatch.setattr(quota, "MAX_UPLOADS", 1)
+    monkeypatch.setattr(endpoint, "STALLED_SECONDS", 1.0)
+    server = await start_server(**KEYS)
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    head = "POST /v1/tokenize HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer a\r\nContent-Length: 999999\r\n\r\n"
+    writer.write(head.encode() + b" " * 100_000)
+    uploads = server.backend.services.quota.uploads
+    await until(lambda: uploads.of("ann").locked())
+    assert not uploads.of("bob").locked()
+    assert (await chat(server, headers=ANN, user="x" * 100_000)).status_code == 200
+    assert (await reader.readline()).startswith(b"HTTP/1.1 408")
+    writer.close()
+
+
+async def test_a_grammar_that_uses_up_its_budget_fails_its_turn(start_server, monkeypatch):
+    clock = itertools.count(step=0.3)
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    wire = await Wire.open(await start_server())
+    reply = await wire.turn("go on", options={"json_schema": {"type": "string"}})
+    assert (reply["reason"], "takes too long" in reply["error"]) == ("error", True)
+
+
+async def test_a_beam_search_looks_for_few_stop_strings_in_each_step(start_server, calls):
+    wire, checks = await Wire.open(await start_server()), calls(BeamStops, "__call__")
+    options = {"beams": 4, "stop": list("abcdefghijklmnop"), "min_tokens": 6, "stop_token_ids": list(range(190, 254))}
+    await wire.turn("go on", max_tokens=6, options=options)
+    assert 0 < len(checks) <= 6 * 4
 
 
 async def test_word_lists_and_grammars_are_built_once_for_all_choices(start_server, calls):

@@ -8,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from warmchat.runners.cuda.part_checks import switch_on_parts
 
 from tests.support.device import DEVICE
 from tests.support.engines import Driver
@@ -20,6 +19,7 @@ from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.gptq import load_gptq, uses_gptq_extra
+from warmchat.runners.probe import probe_tokens
 
 needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
 
@@ -99,13 +99,14 @@ def test_weights_stay_quantised_where_memory_is_short(tmp_path, monkeypatch, cap
 
 @needs_extra
 def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplog):
-    gpu = pytest.importorskip("warmchat.runners.cuda.runner")
+    gpu = pytest.importorskip("warmchat.runners.cuda.loading")
     save_tiny_quantised(tmp_path)
     leave_little_memory(monkeypatch)
     model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
-    runner = gpu.CudaRunner(model, DEVICE, "float32")
+    runner = gpu.PackedCudaRunner(model, DEVICE, "float32")
     runner.step_tokens = 8
-    switch_on_parts(runner, model.config, 8, ["graphs", "sampling"])
+    expected = model(torch.tensor([probe_tokens(VOCABULARY, 8)], device=DEVICE)).logits[0]
+    gpu.speed_up(runner, model.config, expected.detach().float().cpu().numpy(), ["graphs", "sampling"])
     assert (runner.parts["attention"], runner.parts["layers"]) == (True, False)
     assert "failed its check" not in caplog.text
 

@@ -237,7 +237,7 @@ def test_the_served_model_names_its_adapter_and_takes_its_defaults(adapter, tmp_
     folder = adapter.save(tmp_path / "adapter", "base")
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 7}))
     model = load(folder, tmp_path / "cache")
-    assert (model.notes, model.defaults.top_k) == ({"adapter": f"{folder}, merged into base"}, 7)
+    assert (model.notes["adapter"], model.defaults.top_k) == (f"{folder}, merged into base", 7)
 
 
 def test_an_adapter_config_that_was_left_beside_merged_weights_is_ignored_with_a_warning(tmp_path, caplog):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.servers import REPOSITORY
 from tests.support.wire import Wire
-from warmchat.store.database import Database
+from warmchat.store.database import EVENTS, Database
 from warmchat.store.interface import SessionKey
 from warmchat.store.migration import migrate
 from warmchat.store.sqlite import FILE
@@ -103,3 +103,16 @@ async def test_a_migration_leaves_out_a_damaged_session_and_says_so(damaged, tmp
     await server.stop()
     tally = await migrate(tmp_path / "data", redis_server.url, "warmchat")
     assert (tally.copied, tally.damaged) == (1, [SessionKey("default", "s")])
+
+
+async def test_a_file_whose_events_have_no_rowids_is_rebuilt_whole(start_server, tmp_path):
+    server = await start_server()
+    await (await Wire.open(server)).turn("say kept")
+    before = await server.stored("s")
+    await server.stop()
+    with closing(sqlite3.connect(tmp_path / "data" / FILE)) as db:
+        db.executescript(f"ALTER TABLE events RENAME TO e; {EVENTS} WITHOUT ROWID; INSERT INTO events SELECT * FROM e")
+        db.execute("DROP TABLE e")
+    assert await (await start_server()).stored("s") == before
+    with closing(sqlite3.connect(tmp_path / "data" / FILE)) as db:
+        assert len(db.execute("SELECT rowid FROM events").fetchall()) == len(before.events)

@@ -4,6 +4,7 @@ from starlette.responses import JSONResponse, Response
 
 from warmchat.api.backend import Backend
 
+STALLED_SECONDS = 60.0  # how long a client may leave a piece of its body unsent, or of the response unread
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 

@@ -19,6 +19,7 @@ from warmchat.sessions.placement import Placement, place_for, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
 from warmchat.sessions.services import Services
 from warmchat.store.interface import Meta
+from warmchat.workers import is_large
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
@@ -40,7 +41,8 @@ def _digest(send: Send) -> str:
 
 
 def _size(messages: list[Message]) -> int:
-    return sum(len(part.encode()) for message in messages for part in json_parts(message))
+    texts = (json_parts(each) if is_large(each) else [json.dumps(each, ensure_ascii=False)] for each in messages)
+    return sum(len(part.encode()) for parts in texts for part in parts)
 
 
 class Admission:

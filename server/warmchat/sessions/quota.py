@@ -1,4 +1,4 @@
-"""Limits on sockets, turns and downloads."""
+"""Limits on sockets, turns and large transfers."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from warmchat.workers import OwnerLimit
 Key = TypeVar("Key")
 
 MAX_DOWNLOADS = 2  # exports and large snapshots that one identity receives at once; more of them wait
+MAX_UPLOADS = 8  # likewise, large request bodies that it sends
 
 
 def _decrease(counts: Counter[Key], key: Key) -> bool:
@@ -30,6 +31,7 @@ class Quota:
         self._turns: Counter[str] = Counter()
         self._holds: Counter[SessionKey] = Counter()
         self.downloads = OwnerLimit(MAX_DOWNLOADS)
+        self.uploads = OwnerLimit(MAX_UPLOADS)
 
     @property
     def busy(self) -> bool:

@@ -13,7 +13,11 @@ from warmchat.store.interface import Append, SessionKey
 from warmchat.store.reader import KEEP_BAD_BYTES, THE_SESSION, Reader
 from warmchat.store.reserve import Reserve
 
-# Without rowids, every search of `events` would read the whole of each large body that it passes.
+# Without rowids, every search of this table would read the whole of each large body that it passes.
+EVENTS = """CREATE TABLE events (
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, seq INTEGER NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (session, seq)
+)"""
 SCHEMA = f"""
 BEGIN;
 CREATE TABLE sessions (
@@ -28,10 +32,7 @@ CREATE TABLE messages (
     id TEXT NOT NULL, body TEXT NOT NULL,
     UNIQUE (session, id)
 );
-CREATE TABLE events (
-    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, seq INTEGER NOT NULL, body TEXT NOT NULL,
-    PRIMARY KEY (session, seq)
-);
+{EVENTS};
 CREATE TABLE turns (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, key TEXT NOT NULL, value TEXT NOT NULL,
     PRIMARY KEY (session, key)
@@ -42,7 +43,9 @@ COMMIT;
 # The owner of a deleted session whose rows are still to be erased. A blob equals no identity's name.
 NOBODY = "x''"
 BUSY_SECONDS = 2
-MAX_LOG_PAGES = 25_000  # the writer itself checkpoints only if `Checkpointer` cannot keep up
+# The writer itself checkpoints only if `Checkpointer` falls this far behind. On a full disk, the reserve must make up
+# for what is still in the log.
+MAX_LOG_PAGES = 3000
 PURGE_BYTES = 1 << 20  # erased in one go, while replies wait to be stored
 # Each element of the array is an owner, an id, a writer, the last `seq`, and the event that follows that.
 INSERT_DELTAS = """
@@ -76,9 +79,10 @@ class Database:
         self._db.execute(f"PRAGMA wal_autocheckpoint = {MAX_LOG_PAGES}")
         if not version:
             self._db.executescript(SCHEMA)
-        with suppress(sqlite3.OperationalError):  # a kill may have interrupted a deletion
-            while self.purge():
+        with suppress(sqlite3.OperationalError):  # on a full disk, these wait for a later start
+            while self.purge():  # a kill may have interrupted a deletion
                 pass
+            self._give_events_rowids()
         self._reserve.fill()
 
     def append(self, batch: Sequence[Append]) -> list[bool]:
@@ -117,6 +121,17 @@ class Database:
     def close(self) -> None:
         self._reserve.release()
         self._db.close()
+
+    def _give_events_rowids(self) -> None:
+        """Older servers made the table without them. They can read it with them too, so the format is the same."""
+        (definition,) = self._db.execute("SELECT sql FROM sqlite_master WHERE name = 'events'").fetchone()
+        if "WITHOUT ROWID" in definition:
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                self._db.execute("ALTER TABLE events RENAME TO old_events")
+                self._db.execute(EVENTS)
+                self._db.execute("INSERT INTO events SELECT * FROM old_events")
+                self._db.execute("DROP TABLE old_events")
 
     def _rows_to_purge(self, table: str, column: str, session: int) -> int:
         """How many of the first rows come to about `PURGE_BYTES`."""

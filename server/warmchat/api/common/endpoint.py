@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,17 +15,16 @@ from starlette.types import Receive, Scope, Send
 from warmchat.api.auth import Identity, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.common.errors import ApiError
-from warmchat.api.http import PRIVATE
+from warmchat.api.http import PRIVATE, STALLED_SECONDS
 from warmchat.api.origins import foreign_reason
 from warmchat.api.pieces import in_pieces
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.settings import Settings
-from warmchat.workers import is_large
+from warmchat.workers import LARGE, is_large
 
 Result = TypeVar("Result")
 
-STALLED_SECONDS = 60.0  # how long a client may leave an event unread
 QUIET_SECONDS = 10.0  # a stream is then sent something, or proxies and clients would time out
 STREAM_HEADERS = PRIVATE | {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
 
@@ -73,6 +72,20 @@ async def wait_for_model(backend: Backend) -> None:
         raise ApiError(503, "server_error", "the model could not be loaded")
 
 
+async def _read_past(size: int, pieces: AsyncIterator[bytes]) -> bytearray:
+    """Read to the end, or until there are more than `size` bytes."""
+    data = bytearray()
+    try:
+        while len(data) <= size:
+            async with asyncio.timeout(STALLED_SECONDS):
+                data += await anext(pieces)
+    except TimeoutError:
+        raise ApiError(408, "request_timeout", f"the request's body stalled for {STALLED_SECONDS:g} s") from None
+    except StopAsyncIteration:
+        pass
+    return data
+
+
 def _sse(event: dict[str, Any]) -> str:
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {JSON.encode(event)!s}\n\n"
@@ -117,13 +130,12 @@ class ApiCall:
 
     async def read(self) -> None:
         self.owner = identify(self.request).name
-        settings, data = self.backend.settings, bytearray()
-        async for piece in self.request.stream():
-            data += piece
-            if len(data) > settings.max_frame:
-                break
-        if self.request.method == "POST":
-            self.body = await decoded(bytes(data), self.backend, self.owner)
+        pieces = self.request.stream()
+        data = await _read_past(LARGE, pieces)
+        async with self.backend.services.quota.uploads.of(self.owner) if len(data) > LARGE else nullcontext():
+            data += await _read_past(self.backend.settings.max_frame - len(data), pieces)
+            if self.request.method == "POST":
+                self.body = await decoded(bytes(data), self.backend, self.owner)
 
     async def parsed(self, parse: Callable[[], Result]) -> Result:
         """Run something that goes through the whole body."""

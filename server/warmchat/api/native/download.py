@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-STALLED_SECONDS = 60.0  # how long a client may leave a piece unread
+from warmchat.api.http import STALLED_SECONDS
 
 
 class Download(StreamingResponse):

@@ -13,7 +13,6 @@ from warmchat.api.auth import Identity
 from warmchat.api.backend import backend_of
 from warmchat.api.common.endpoint import (
     QUIET_SECONDS,
-    STALLED_SECONDS,
     decoded,
     error_response,
     identify,
@@ -22,6 +21,7 @@ from warmchat.api.common.endpoint import (
 from warmchat.api.common.errors import ApiError, invalid
 from warmchat.api.common.fields import Fields
 from warmchat.api.frame_rate import RateLimit
+from warmchat.api.http import STALLED_SECONDS
 from warmchat.api.openai.dialect import OPENAI
 from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_store import ResponseStore
