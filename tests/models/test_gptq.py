@@ -103,9 +103,9 @@ def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplo
     save_tiny_quantised(tmp_path)
     leave_little_memory(monkeypatch)
     model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
+    expected = model(torch.tensor([probe_tokens(VOCABULARY, 8)], device=DEVICE)).logits[0]
     runner = gpu.PackedCudaRunner(model, DEVICE, "float32")
     runner.step_tokens = 8
-    expected = model(torch.tensor([probe_tokens(VOCABULARY, 8)], device=DEVICE)).logits[0]
     gpu.speed_up(runner, model.config, expected.detach().float().cpu().numpy(), ["graphs", "sampling"])
     assert (runner.parts["attention"], runner.parts["layers"]) == (True, False)
     assert "failed its check" not in caplog.text
