@@ -38,7 +38,7 @@ def is_large(value: Any) -> bool:
     return rough_size(value) > LARGE
 
 
-def pause_after(size: int) -> None:
+def release_gil_for(size: int) -> None:
     """A thread calls it between large texts. C code keeps the GIL for each, and others need it many times in a step."""
     if size > LARGE:
         time.sleep(size * PAUSE_SECONDS_PER_BYTE)

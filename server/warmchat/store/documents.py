@@ -10,7 +10,7 @@ from warmchat.protocol.codecs import whole_characters
 from warmchat.protocol.json_parts import json_parts
 from warmchat.protocol.messages import Message
 from warmchat.store.interface import Append, Encoded, Event, Meta, Stored
-from warmchat.workers import pause_after
+from warmchat.workers import release_gil_for
 
 Part = TypeVar("Part")
 
@@ -68,7 +68,7 @@ def load_title(text: str) -> str:
 
 def intact(load: Callable[[str], Part], text: str | None) -> Part | None:
     """None if the text is missing or damaged. The error is dropped, as it may quote a user's text."""
-    pause_after(len(text or ""))
+    release_gil_for(len(text or ""))
     try:
         return load(text) if text and (text.isascii() or text.encode()) else None  # a bad byte cannot be encoded
     except (ValueError, TypeError, AttributeError, RecursionError):
