@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 from hypothesis import settings
 
+from tests.support.flock import FLAGS, SIZE, Flock
 from tests.support.hub import Hub
 from tests.support.needs import missing
 from tests.support.parrot import Parrot
@@ -74,6 +75,20 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         yield hub
         hub.shutdown()
+
+
+@pytest.fixture
+def start_flock(start_server, hub):
+    """Starts a server with memory for `room` parrots. It looks their configs up on the empty hub."""
+
+    async def start(room=100, delay=0.0, **changes):
+        flock = Flock(delay)
+        server = await start_server(load=flock.load, model_memory=room * SIZE, **FLAGS | changes)
+        await server.backend.loading
+        server.flock = flock
+        return server
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,6 @@
 """Wires the parts into an ASGI app."""
 
-import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from starlette.applications import Starlette
@@ -21,8 +18,14 @@ from warmchat.api.openai.routes import openai_routes
 from warmchat.api.origins import allowed_origins
 from warmchat.api.page import page_routes
 from warmchat.bundled import PAGE
+from warmchat.heap import freeze_libraries
+from warmchat.models.progress import Progress
+from warmchat.serving.budget import Share
+from warmchat.serving.catalogue import Catalogue
 from warmchat.serving.generator import Generator
 from warmchat.serving.model import LoadedModel
+from warmchat.serving.registry import Loader
+from warmchat.serving.residency import Claim
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings
@@ -30,14 +33,14 @@ from warmchat.store.interface import Store
 from warmchat.store.redis import RedisStore
 from warmchat.store.sqlite import SqliteStore
 
-Loader = Callable[[Settings, Callable[[str, int, int], None]], LoadedModel]
 
-
-def _load_model(settings: Settings, progress: Callable[[str, int, int], None]) -> LoadedModel:
+def _load_model(settings: Settings, progress: Progress, share: Share | None) -> LoadedModel:
     # Imported late, because torch takes seconds to import and sockets are already waiting.
     from warmchat.serving.loading import load_model
 
-    return load_model(settings, progress)
+    if share and share.is_first:
+        freeze_libraries()
+    return load_model(settings, progress, share)
 
 
 async def _open_store(settings: Settings) -> Store:
@@ -46,28 +49,13 @@ async def _open_store(settings: Settings) -> Store:
     return await SqliteStore.open(settings.data_dir)
 
 
-async def _start_engine(backend: Backend, load: Loader) -> None:
-    model: Future[LoadedModel] = Future()
-
-    def report_progress(stage: str, done: int, total: int) -> None:
-        backend.progress = (stage, done, total)
-
-    def work() -> None:
-        if model.set_running_or_notify_cancel():
-            try:
-                model.set_result(load(backend.settings, report_progress))
-            except Exception as error:
-                model.set_exception(error)
-
-    # A daemon thread, so that a download does not delay the process's exit.
-    threading.Thread(target=work, name="load", daemon=True).start()
-    generator = Generator(
-        await asyncio.wrap_future(model), backend.metrics, backend.services.workers, backend.settings.max_backlog
-    )
-    backend.services.set_generator(generator)
+async def _start(backend: Backend, claim: Claim[Generator]) -> None:
+    with claim:
+        await claim.wait()
+    if failure := backend.models.startup_failure:
+        raise failure
     backend.sessions.open()
-    if not backend.settings.no_read_ahead:
-        generator.prefetch_system_prompt()
+    backend.services.tasks.spawn(backend.catalogue.fetch_configs())
 
 
 def build_app(settings: Settings, load: Loader) -> Starlette:
@@ -78,9 +66,11 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
         async with AsyncExitStack() as cleanup:
             store = await _open_store(settings)
             cleanup.push_async_callback(store.close)
-            services = Services(settings, store)
-            backend = app.state.backend = Backend(auth, services, Sessions(services))
-            backend.loading = services.tasks.spawn(_start_engine(backend, load))
+            services = Services(settings, store, load)
+            catalogue = Catalogue(settings, services.models)
+            backend = app.state.backend = Backend(auth, services, Sessions(services), catalogue)
+            claim = services.models.claim(settings.model)
+            backend.first_model, backend.loading = claim.resident, services.tasks.spawn(_start(backend, claim))
             try:
                 yield
             finally:

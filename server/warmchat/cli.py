@@ -2,7 +2,11 @@
 
 import asyncio
 import inspect
+import shlex
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, get_origin
 
@@ -10,20 +14,30 @@ import typer
 from pydantic import ValidationError
 
 from warmchat.bundled import write_extension
+from warmchat.client import ChatError
 from warmchat.errors import StartupError
 from warmchat.settings import Settings
 
 DEFAULT_URL = "ws://127.0.0.1:8000"
+PULL_SETTINGS = ("revision", "device", "precision", "no_memory_check", "threads", "cache_dir")
+RUN_SETTINGS = (*PULL_SETTINGS, "context", "chat_template", "kv_memory", "draft_model", "allow_model", "data_dir")
 
 app = typer.Typer(
-    help="A chat server that keeps each session's KV cache warm.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 Url = Annotated[str, typer.Option(envvar="WARMCHAT_URL", help="The server's address.")]
 Token = Annotated[str | None, typer.Option(envvar="WARMCHAT_TOKEN", help="An API key or JWT.")]
+
+
+Session = Annotated[str | None, typer.Option(help="A session to open. By default, a new one.")]
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+TurnOptions = Annotated[str, typer.Option(help='Options for every turn, such as {"temperature": 0}.')]
+Question = Annotated[str | None, typer.Argument(help="Answer only this, with any piped text as its context.")]
+ModelName = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")]
 
 
 def _fail(message: object) -> NoReturn:
@@ -31,10 +45,11 @@ def _fail(message: object) -> NoReturn:
     raise typer.Exit(1)
 
 
-def _setting_flags() -> list[inspect.Parameter]:
-    """One flag for each setting. They arrive as text, and `Settings` checks them."""
+def _setting_flags(names: Iterable[str]) -> list[inspect.Parameter]:
+    """One flag for each of these settings. They arrive as text, and `Settings` checks them."""
     flags = []
-    for name, field in Settings.model_fields.items():
+    for name in names:
+        field = Settings.model_fields[name]
         kind: Any = bool if field.annotation is bool else list[str] if get_origin(field.annotation) is list else str
         option = typer.Option(
             f"--{name.replace('_', '-')}",
@@ -50,6 +65,40 @@ def _setting_flags() -> list[inspect.Parameter]:
     return flags
 
 
+def _command_with(settings: Iterable[str]) -> Callable[[Callable[..., None]], None]:
+    """Register a command whose `**given` takes the flags of these settings."""
+
+    def register(command: Callable[..., None]) -> None:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *_setting_flags(settings)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command()(command)
+
+    return register
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, ChatError) as error:
+        _fail(error)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"warmchat {metadata.version('warmchat')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A chat server that keeps each session's KV cache warm."""
+
+
 def parse_settings(given: dict[str, Any]) -> Settings:
     try:
         return Settings(**{name: value for name, value in given.items() if value is not None})
@@ -59,49 +108,99 @@ def parse_settings(given: dict[str, Any]) -> Settings:
         raise StartupError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}") from None
 
 
+@_command_with(Settings.model_fields)
 def serve(**given: Any) -> None:
     """Run the server. Each flag is also a variable: --kv-memory is WARMCHAT_KV_MEMORY."""
-    try:
+    with _one_line_errors():
         settings = parse_settings(given)
         from warmchat import serve as server
         from warmchat.app import create_app
 
         server.serve(create_app(settings), settings)
-    except StartupError as error:
-        _fail(error)
-
-
-serve.__signature__ = inspect.Signature(_setting_flags())  # type: ignore[attr-defined]
-serve.__annotations__ = {flag.name: flag.annotation for flag in _setting_flags()}
-app.command()(serve)
 
 
 @app.command()
 def chat(
+    question: Question = None,
     url: Url = DEFAULT_URL,
-    session: Annotated[str | None, typer.Option(help="A session to open. By default, a new one.")] = None,
+    session: Session = None,
     token: Token = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    options: Annotated[str, typer.Option(help='Options for every turn, such as {"temperature": 0}.')] = "{}",
+    model: Annotated[str | None, typer.Option(help="One of the server's models.")] = None,
+    system: System = None,
+    options: TurnOptions = "{}",
     read_ahead: Annotated[bool, typer.Option(help="Let the server prefill while you type.")] = True,
 ) -> None:
-    """Chat in the terminal. Ctrl-C stops a reply, and Ctrl-D leaves."""
-    from warmchat.client import ChatError
-    from warmchat.client.terminal import run_chat
+    """Chat with a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
+    from warmchat.client.terminal_chat import ChatFlags, chat_in_terminal, parse_options
 
-    try:
-        run_chat(url, session, token, system, options, read_ahead)
-    except ChatError as error:
-        _fail(error)
+    with _one_line_errors():
+        command = "warmchat chat" if url == DEFAULT_URL else f"warmchat chat --url {shlex.quote(url)}"
+        given = parse_options(options) | ({"model": model} if model else {})
+        asyncio.run(chat_in_terminal(ChatFlags(url, command, session, token, system, given, read_ahead, question)))
+
+
+@_command_with(RUN_SETTINGS)
+def run(
+    model: ModelName,
+    question: Question = None,
+    session: Session = None,
+    system: System = None,
+    options: TurnOptions = "{}",
+    **given: Any,
+) -> None:
+    """Chat with a model, with no server to start. It is downloaded first if need be."""
+    with _one_line_errors():
+        settings = parse_settings(given | {"model": model})
+        from warmchat.client.terminal_chat import ChatFlags, parse_options
+        from warmchat.commands import run as command
+
+        folder = f" --data-dir {shlex.quote(given['data_dir'])}" if given["data_dir"] else ""
+        flags = ChatFlags("", f"warmchat run{folder}", session, None, system, parse_options(options), True, question)
+        command.run(settings, flags)
+
+
+@_command_with(PULL_SETTINGS)
+def pull(model: ModelName, **given: Any) -> None:
+    """Download a model and pack its weights, so that its first use is quick."""
+    with _one_line_errors():
+        settings = parse_settings(given | {"model": model})
+        from warmchat.commands import pull as command
+
+        print(command.pull(settings))
+
+
+@_command_with(("device", "precision", "cache_dir"))
+def models(**given: Any) -> None:
+    """List the models on disk, how each would run here, and a few that are worth getting."""
+    with _one_line_errors():
+        settings = parse_settings(given)
+        from warmchat.commands.models import list_models
+
+        list_models(settings)
+
+
+@_command_with(["cache_dir"])
+def packed(
+    remove: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Remove its copies. Repeats.")] = None,
+    remove_all: Annotated[bool, typer.Option("--remove-all", help="Remove every copy.")] = False,
+    **given: Any,
+) -> None:
+    """List or remove the packed copies of models. The downloads that they were made from stay."""
+    from warmchat.commands.packed import list_packed, remove_packed
+
+    with _one_line_errors():
+        cache_dir = parse_settings(given).cache_dir
+        if remove or remove_all:
+            remove_packed(cache_dir, None if remove_all else remove)
+        else:
+            list_packed(cache_dir)
 
 
 @app.command()
 def extension(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
     """Write out the browser extension, ready to load unpacked."""
-    try:
+    with _one_line_errors():
         write_extension(folder.expanduser())
-    except StartupError as error:
-        _fail(error)
     print(f'Open chrome://extensions, turn on "Developer mode", choose "Load unpacked", and pick {folder.resolve()}')
 
 
@@ -114,11 +213,9 @@ def migrate(
     """Copy a stopped server's sessions from SQLite into Redis. The SQLite file is kept."""
     from warmchat.store import migration
 
-    try:
+    with _one_line_errors():
         settings = parse_settings({"data_dir": data_dir, "redis_prefix": redis_prefix})
         tally = asyncio.run(migration.migrate(settings.data_dir, redis_url, settings.redis_prefix))
-    except StartupError as error:
-        _fail(error)
     print(f"{tally.copied} sessions copied, and {tally.already_there} were there already")
     if tally.different:
         names = ", ".join(f"{key.owner}/{key.id}" for key in tally.different[:10])
@@ -154,7 +251,6 @@ def bench(
     from warmchat.bench.run import run_bench
     from warmchat.bench.samples import Setup
     from warmchat.bench.targets import BenchError
-    from warmchat.client import ChatError
 
     try:
         setup = Setup(history, reply_tokens, restart=restart)

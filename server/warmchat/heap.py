@@ -20,6 +20,15 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def freeze_libraries() -> None:
+    """They hold a million long-lived objects. Unless those are frozen, each full collection stalls every reply.
+
+    A frozen reference cycle is never freed, so call it before loading a model that may be unloaded.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 def use_one_arena() -> None:
     """Each thread's own arena would keep tens of megabytes that `release_freed_memory` cannot reach."""
     if platform.libc_ver()[0] == "glibc":

@@ -10,14 +10,14 @@ import sys
 
 import uvicorn
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from starlette.applications import Starlette
 
 from warmchat.api.backend import Backend
 from warmchat.api.socket_protocol import SocketProtocol
 from warmchat.errors import StartupError
-from warmchat.heap import release_after_growth, use_one_arena
+from warmchat.heap import freeze_libraries, release_after_growth, use_one_arena
 from warmchat.logs import start_logging
+from warmchat.progress_bar import progress_bar
 from warmchat.runners.interface import fast_parts
 from warmchat.serving.model import LoadedModel
 from warmchat.settings import Settings
@@ -33,7 +33,7 @@ GC_THRESHOLD = 50_000
 SWITCH_SECONDS = 0.0005
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
@@ -60,28 +60,17 @@ def _allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
 
 
-async def _show_progress(backend: Backend, console: Console) -> None:
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    with Progress(
-        *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task, shown = None, ""
+async def show_progress(backend: Backend, console: Console) -> None:
+    with progress_bar(console) as show:
         while not backend.loading.done():
-            stage, done, total = backend.progress
-            if task is None or stage != shown:
-                if task is not None:
-                    bar.remove_task(task)
-                if not console.is_terminal:
-                    console.out(f"{stage}...", highlight=False)
-                task, shown = bar.add_task(stage, total=None), stage
-            bar.update(task, completed=done, total=total or None)
+            show(*backend.first_model.progress)
             await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
 
 
 async def _log_progress(backend: Backend) -> None:
     logged = ""
     while not backend.loading.done():
-        if (stage := backend.progress[0]) != logged:
+        if (stage := backend.first_model.progress[0]) != logged:
             log.info("%s", logged := stage)
         await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
 
@@ -110,8 +99,15 @@ def _batches(model: LoadedModel) -> str:
     return f"{min(model.max_running, tokens // 2)} replies, {tokens:,} tokens, prompts in {chunk:,} beside replies"
 
 
+def _other_models(backend: Backend) -> dict[str, str]:
+    if not (names := backend.settings.allow_model):
+        return {}
+    return {"also": f"{', '.join(names)}, in {(backend.models.budget.known_total or 0) >> 20:,}MB for all"}
+
+
 def _banner(backend: Backend, address: str) -> dict[str, str]:
-    model, settings = backend.services.generator.model, backend.services.settings
+    assert backend.first_model.service
+    model, settings = backend.first_model.service.model, backend.settings
     runner, capacity = model.runner, model.cache.capacity
     return {
         "model": model.name,
@@ -125,6 +121,7 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
         **_states(model),
         "batches": _batches(model),
         **({"draft": settings.draft_model} if settings.draft_model else {}),
+        **_other_models(backend),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",
         "OpenAI API": f"http://{address}/v1",
@@ -133,13 +130,12 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
 
 async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
     is_json = backend.services.settings.log_format == "json"
-    await (_log_progress(backend) if is_json else _show_progress(backend, console))
+    await (_log_progress(backend) if is_json else show_progress(backend, console))
     if backend.failed:
         server.should_exit = True
         return
-    # The libraries hold a million long-lived objects. Unless frozen, each full collection of them stalls every reply.
-    gc.collect()
-    gc.freeze()
+    if not backend.settings.allow_model:  # otherwise it was done before the load
+        freeze_libraries()
     backend.services.tasks.spawn(release_after_growth())
     host, port = listener.getsockname()[:2]
     address = f"{f'[{host}]' if ':' in host else host}:{port}"
@@ -150,10 +146,10 @@ async def _announce(backend: Backend, server: uvicorn.Server, listener: socket.s
         print(*(f"  {name:<10} {value}" for name, value in banner.items()), ready, sep="\n", flush=True)
 
 
-async def _run(app: Starlette, settings: Settings, listener: socket.socket, console: Console) -> None:
-    config = uvicorn.Config(
+def uvicorn_config(app: Starlette, settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
-        lifespan="off",  # entered below instead, where a failure is one line and not a traceback
+        lifespan="off",  # entered by the caller, where a failure is one line and not a traceback
         log_config=None,
         access_log=False,  # query strings may hold tokens
         ws=SocketProtocol,
@@ -161,7 +157,10 @@ async def _run(app: Starlette, settings: Settings, listener: socket.socket, cons
         ws_per_message_deflate=False,
         timeout_graceful_shutdown=STOP_SECONDS,
     )
-    server = uvicorn.Server(config)
+
+
+async def _run(app: Starlette, settings: Settings, listener: socket.socket, console: Console) -> None:
+    server = uvicorn.Server(uvicorn_config(app, settings))
     for stop in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises a signal again once it has stopped, which would otherwise cut the clean-up short.
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
@@ -174,15 +173,19 @@ async def _run(app: Starlette, settings: Settings, listener: socket.socket, cons
             backend.loading.result()
 
 
-def serve(app: Starlette, settings: Settings) -> None:
-    console = Console(stderr=True)
-    start_logging(settings.log_format, console)
+def tune_process() -> None:
     _allow_many_sockets()
     use_one_arena()
     gc.set_threshold(GC_THRESHOLD)
     sys.setswitchinterval(SWITCH_SECONDS)
+
+
+def serve(app: Starlette, settings: Settings) -> None:
+    console = Console(stderr=True)
+    start_logging(settings.log_format, console)
+    tune_process()
     try:
-        with _listen(settings) as listener:
+        with listen(settings) as listener:
             asyncio.run(_run(app, settings, listener, console))
     except StartupError as error:
         if settings.log_format == "text":

@@ -35,11 +35,14 @@ def _seconds(time: Any) -> Any:
 
 def _options(given: Any) -> Any:
     try:
-        return Options.parse(json.loads(given) if isinstance(given, str) else given)
+        options = Options.parse(json.loads(given) if isinstance(given, str) else given)
     except json.JSONDecodeError as error:
         raise ValueError(f"expected a JSON object: {error}") from None
     except Refusal as refusal:
         raise ValueError(str(refusal)) from None
+    if options.model is not None:
+        raise ValueError("model: the default model is set with --model")
+    return options
 
 
 def _device(device: str) -> str:
@@ -77,6 +80,10 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, hide_input_in_errors=True)
 
     model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face name or a folder, of a model or a LoRA adapter.")
+    allow_model: list[Annotated[str, Field(min_length=1)]] = _flag(
+        "Model", [], "Another model that clients may ask for, or a pattern such as 'HuggingFaceTB/*'. Repeats."
+    )
+    model_memory: Size | None = _flag("Model", None, "Device memory for all loaded models with their KV, such as 8GB.")
     revision: Annotated[str, Field(pattern=r"^\S+$")] | None = _flag(
         "Model", None, "The branch, tag or commit of a Hugging Face model. By default, main."
     )

@@ -1,9 +1,10 @@
 """Runs work that grows with a client's input off the event loop, and charges it to that client's identity."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -42,6 +43,21 @@ def release_gil_for(size: int) -> None:
     """A thread calls it between large texts. C code keeps the GIL for each, and others need it many times in a step."""
     if size > LARGE:
         time.sleep(size * PAUSE_SECONDS_PER_BYTE)
+
+
+async def on_daemon_thread(work: Callable[[], Result]) -> Result:
+    """For work such as a download, which must not delay the process's exit."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="load", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 class OwnerLimit:

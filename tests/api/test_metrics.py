@@ -35,6 +35,7 @@ async def test_native_turns_and_chat_completions_count_what_their_usage_says(sta
     assert "private-name" not in str(found)
     documented = (REPOSITORY / "docs/operations.md").read_text()
     names = {name.split()[0] for name in found if "_seconds_" not in name}
+    names -= {f"model_{name}" for name in names}  # each model's copies are described together
     assert not [name for name in names if f"`warmchat_{name}`" not in documented]
 
 

@@ -118,7 +118,7 @@ async def test_a_chat_completions_history_that_moves_is_restored(start_server, t
     here, there = [await start_server(disk_cache="64MB", data_dir=tmp_path / name) for name in "ab"]
     messages = [{"role": "user", "content": "x" * 300}]
     first = (await here.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 20})).json()
-    await asyncio.wrap_future(here.backend.services.generator.engine.forget("nobody"))  # after all earlier writes
+    await asyncio.wrap_future(here.generator.engine.forget("nobody"))  # after all earlier writes
     messages += [{"role": "assistant", "content": first["choices"][0]["message"]["content"]}, messages[0]]
     second = (await there.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})).json()
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > first["usage"]["total_tokens"] - PAGE

@@ -48,7 +48,7 @@ def test_all_that_the_build_copies_exists_and_is_let_into_its_context():
 
 
 async def test_the_health_check_passes_only_on_a_server_that_works(start_server, tmp_path):
-    def fail(settings, progress):
+    def fail(settings, progress, share=None):
         raise RuntimeError("scripted failure")
 
     async def check(port):

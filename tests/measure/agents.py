@@ -51,7 +51,7 @@ class Reader(ScriptedRunner):
         elements = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
         return f"{thought}<tool_call>\n<function={tool}>\n{elements}</function>\n</tool_call>"
 
-    def load(self, settings, progress):
+    def load(self, settings, progress, share=None):
         template = Template(self.tokenizer, settings.chat_template)
         return assemble(settings, self.tokenizer, template, self, CONTEXT, "reader", {"do_sample": False})
 

@@ -65,7 +65,7 @@ class SleepingRunner:
         pass
 
 
-def load(settings, progress):
+def load(settings, progress, share=None):
     from transformers import AutoTokenizer
 
     from warmchat.serving.loading import assemble

@@ -46,7 +46,7 @@ class InstantRunner(ScriptedRunner):
         return HostOutput(rows)
 
 
-def load_instant(settings, progress):
+def load_instant(settings, progress, share=None):
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     runner = InstantRunner(vocabulary=len(tokenizer))
     return assemble(settings, tokenizer, Template(tokenizer, None), runner, 8192, "instant", {})

@@ -45,7 +45,7 @@ async def measure(folder, redis):
     settings = Settings(port=0, device="cpu", disk_cache=0, redis_url=redis.url, data_dir=folder)
     async with running_server(settings, None, load_model) as server:
         await server.backend.loading
-        print(f"KV bytes for each token: {server.backend.services.generator.model.runner.token_bytes:,}")
+        print(f"KV bytes for each token: {server.generator.model.runner.token_bytes:,}")
         lengths = []
         for clients in (1, 16):
             before, started = counters(redis.client), time.monotonic()

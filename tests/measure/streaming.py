@@ -70,7 +70,7 @@ class IdleRunner(Accelerated):
         pass
 
 
-def load_idle(settings, progress):
+def load_idle(settings, progress, share=None):
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     runner = IdleRunner(len(tokenizer), int(os.environ["STEP_MS"]) / 1000)
     return replace(assemble(settings, tokenizer, Template(tokenizer, None), runner, 8192, "idle", {}), max_running=256)

@@ -60,7 +60,7 @@ def test_a_damaged_or_unusable_cache_changes_nothing(folder, hashed, tmp_path):
 
 
 async def test_a_reply_begun_by_an_older_server_resumes(start_server):
-    def load_upgraded(settings, progress):
+    def load_upgraded(settings, progress, share=None):
         model = Parrot().load(settings, progress)
         return replace(model, fingerprint="by content", legacy_fingerprint=model.fingerprint)
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.device import require_triton
-from tests.support.loading import edit_json, load, set_free_memory
+from tests.support.loading import check_memory, edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
 from tests.support.prequantised import Quantiser, save_tiny_quantised
 from warmchat.errors import StartupError, Unsuitable
@@ -159,7 +159,7 @@ def test_on_cuda_the_devices_memory_counts(big, monkeypatch, precision, device_f
     set_free_memory(monkeypatch, 4 * GB)
     pretend_cuda(monkeypatch, device_free)
     with pytest.raises(StartupError, match=words):
-        selection.check_memory([Checkpoint("big", big)], "cuda", precision, ["layers"])
+        check_memory([Checkpoint("big", big)], "cuda", precision, ["layers"])
 
 
 def pretend_cuda(monkeypatch, free_gb):
@@ -175,10 +175,10 @@ def test_on_cuda_a_quantised_model_counts_at_its_own_size_and_needs_no_host_memo
     edit_json(big / "config.json", quantization_config=Quantiser(group_size=128).settings)
     (big / "model.safetensors").unlink()
     pretend_cuda(monkeypatch, 8)
-    selection.check_memory([Checkpoint("big", big)], "cuda", "auto")
+    check_memory([Checkpoint("big", big)], "cuda", "auto")
     pretend_cuda(monkeypatch, 5)
     with pytest.raises(StartupError, match=r"on cuda: it needs 6\.\dGB"):
-        selection.check_memory([Checkpoint("big", big)], "cuda", "auto")
+        check_memory([Checkpoint("big", big)], "cuda", "auto")
 
 
 def test_a_driver_that_is_too_old_is_named(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.loading import assert_same_scores, edit_json
+from tests.support.loading import assert_same_scores, check_memory, edit_json
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from tests.support.prequantised import Quantiser, quantise_checkpoint, save_tensors, save_tiny_quantised
 from tests.support.seq2seq import save_tiny_seq2seq
@@ -16,7 +16,6 @@ from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.runners.probe import relative_errors
-from warmchat.runners.selection import check_memory
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
 AWQ, COMPRESSED = {"method": "awq", "sym": False}, {"method": "compressed-tensors"}

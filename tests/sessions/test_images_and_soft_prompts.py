@@ -147,7 +147,7 @@ async def test_a_soft_prompt_goes_first_and_holds_until_it_is_cleared(start, tin
 
 async def test_smolvlm_names_what_it_sees_on_the_fused_runner(start):
     server = await start(model="HuggingFaceTB/SmolVLM-256M-Instruct", precision="auto", context=512)
-    assert server.backend.services.generator.model.runner.name == "fused"
+    assert server.generator.model.runner.name == "fused"
     image = Image.new("RGBA", (300, 200))
     ImageDraw.Draw(image).ellipse((90, 40, 210, 160), fill="red")
     wire = await Wire.open(server)

@@ -144,6 +144,6 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
     codes = set().union(*(viewer.codes for viewer in viewers))
     assert {"busy", "duplicate_turn"} <= codes <= {None, "busy", "duplicate_turn", "invalid", "context_overflow"}
     assert {resumed for viewer in viewers for resumed in viewer.readies} == {True, False}
-    await until(lambda: server.backend.services.generator.engine.is_idle and not server.cache.is_restoring)
+    await until(lambda: server.generator.engine.is_idle and not server.cache.is_restoring)
     assert server.cache.allocated == 0
     assert len(set(server.cache.acquire([1] * 256, CacheKey(b"", "all")).pages)) == 64

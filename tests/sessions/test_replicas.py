@@ -123,7 +123,7 @@ async def test_a_send_that_another_replica_accepts_meanwhile_is_a_duplicate(repl
     wire, other = await Wire.open(here), await Wire.open(there)
     await wire.turn("say hi")
     await other.expect("turn.done")
-    inputs = there.backend.services.generator.inputs
+    inputs = there.generator.inputs
     build, accepted = inputs.job_for, asyncio.Event()
 
     async def slowly(*arguments, **options):

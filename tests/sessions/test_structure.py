@@ -129,7 +129,7 @@ async def test_a_schema_holds_on_a_sentencepiece_tokenizer_and_for_a_reply_that_
     tokenizer, runner = for_transformers(byte_fallback()), Parrot()
     runner.vocabulary, runner.script, runner.token_cost = len(tokenizer), lambda tokens: 0, 0.01
 
-    def load(settings, progress):
+    def load(settings, progress, share=None):
         return assemble(settings, tokenizer, Template(tokenizer, None), runner, 512, "", {})
 
     wire = await Wire.open(await start_server(load=load))
@@ -207,7 +207,7 @@ async def test_a_tokenizer_with_a_response_template_is_parsed_by_it(start_server
     script = tokenizer.encode('[muse]hm[/muse]Wait<s>weather{"days": "2"}<unk><|im_end|>')
     runner.script = lambda tokens: script[tokens[::-1].index(2) - len("assistant\n")]
 
-    def load(settings, progress):
+    def load(settings, progress, share=None):
         return assemble(settings, tokenizer, Template(tokenizer, None), runner, 512, "", {})
 
     wire = await Wire.open(await start_server(load=load))
@@ -241,7 +241,7 @@ async def test_markup_that_is_special_tokens_is_parsed_enforced_and_ends_the_rep
     runner.vocabulary = len(tokenizer)
     runner.script = lambda tokens: script[tokens[::-1].index(2) - len("assistant\n")]
 
-    def load(settings, progress):
+    def load(settings, progress, share=None):
         return assemble(settings, tokenizer, Template(tokenizer, None), runner, 512, "", {"do_sample": False})
 
     server = await start_server(load=load)
@@ -255,7 +255,7 @@ async def test_markup_that_is_special_tokens_is_parsed_enforced_and_ends_the_rep
 
 async def loaded(server):
     await server.backend.loading
-    return server.backend.model
+    return server.generator.model
 
 
 async def test_an_unknown_format_is_warned_of(start_server, caplog):

@@ -40,7 +40,7 @@ async def prefetched(server, wire):
             )
         )
     )
-    await until(lambda: server.backend.services.generator.engine.is_idle)
+    await until(lambda: server.generator.engine.is_idle)
 
 
 async def test_an_unchanged_send_after_a_pause_needs_no_forward_pass(start_warm):
@@ -82,7 +82,7 @@ async def test_unsent_text_reaches_no_store_disk_or_other_session(start_warm, tm
     await prefetched(server, typist)
     await watcher.send("ping")
     assert (await watcher.receive())["type"] == "heartbeat" and await server.stored("s") is None
-    await asyncio.wrap_future(server.backend.services.generator.engine.forget("flush"))
+    await asyncio.wrap_future(server.generator.engine.forget("flush"))
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     assert not any(b"pineapple" in path.read_bytes() for path in (tmp_path / "data").iterdir())
     assert (await other.turn(secret))["usage"]["cached_tokens"] == 0

@@ -9,6 +9,7 @@ import torch
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY
 from warmchat.models.locate import find_checkpoint
+from warmchat.serving.load_memory import LoadMemory
 from warmchat.serving.loading import load_model
 from warmchat.settings import Settings
 
@@ -20,6 +21,10 @@ def find(name, **options):
 def load(model, cache_dir, **changes):
     given = {"device": "cpu", "precision": "float32", "threads": 1, "kv_memory": "4MB", "disk_cache": 0}
     return load_model(Settings(model=str(model), cache_dir=cache_dir, **given | changes), lambda *_: None)
+
+
+def check_memory(checkpoints, device, precision, without=()):
+    LoadMemory(Settings(device=device, precision=precision, without=list(without)), None).check(checkpoints)
 
 
 def assert_same_scores(runner, model, tolerance=2e-4):

@@ -81,7 +81,7 @@ class Parrot(ScriptedRunner):
     def reply_to(self, request):
         return request[4:] if request.startswith("say ") else None
 
-    def load(self, settings, progress):
+    def load(self, settings, progress, share=None):
         tokenizer = for_transformers(bytes_only(), PARTS if self.takes_images else CHATML)
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096

@@ -42,12 +42,17 @@ class Server:
         self.http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False)
 
     @property
+    def generator(self):
+        """The default model's."""
+        return self.backend.first_model.service
+
+    @property
     def cache(self):
-        return self.backend.model.cache
+        return self.generator.model.cache
 
     @property
     def sequences(self):
-        return self.backend.engine._core.scheduler.running[:]
+        return self.generator.engine._core.scheduler.running[:]
 
     async def stored(self, session, owner="default"):
         return await self.backend.services.store.load(SessionKey(owner, session))
@@ -95,7 +100,7 @@ class ServerProcess:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("WARMCHAT_")}
         with self.log.open("ab") as log:
             earlier = log.tell()
-            if self._module == "tests.support.parrot":
+            if self._module.startswith("tests.support."):
                 self.process = Fork(self._module, self._arguments, self.log, environment)
             else:  # the real command starts from nothing, as it does for a user
                 command = [sys.executable, "-m", self._module, *self._arguments]

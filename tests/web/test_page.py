@@ -151,7 +151,7 @@ async def test_dropped_sockets_do_not_show_in_the_text(context, start_server):
 async def test_the_model_load_and_a_long_prefill_show_progress(context, start_server):
     parrot, go_on = Parrot(0.05), threading.Event()
 
-    def load(settings, progress):
+    def load(settings, progress, share=None):
         progress("Downloading", 1, 4)
         go_on.wait()
         return parrot.load(settings, progress)

@@ -2,16 +2,17 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any
 
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
 from warmchat.api.unknown_fields import UnknownFields
 from warmchat.api.waiting_room import WaitingRoom
-from warmchat.engine.loop import Engine
 from warmchat.metrics import Metrics
-from warmchat.serving.model import LoadedModel
+from warmchat.serving.catalogue import Catalogue
+from warmchat.serving.generator import Generator
+from warmchat.serving.registry import Models
+from warmchat.serving.residency import Resident
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings
@@ -22,25 +23,24 @@ class Backend:
     auth: Auth
     services: Services
     sessions: Sessions
-    metrics: Metrics = field(default_factory=Metrics)
+    catalogue: Catalogue
     unknown_fields: UnknownFields = field(default_factory=UnknownFields)
     waiting_room: WaitingRoom = field(default_factory=WaitingRoom)
-    loading: "asyncio.Task[None]" = field(init=False)  # raises if the model cannot be loaded
-    progress: tuple[str, int, int] = ("Starting", 0, 0)  # the load's stage, done and total
+    # The default model's first load, which every turn and request waits for.
+    first_model: Resident[Generator] = field(init=False)
+    loading: "asyncio.Task[None]" = field(init=False)  # raises if that load fails
 
     @property
     def settings(self) -> Settings:
         return self.services.settings
 
     @property
-    def model(self) -> LoadedModel:
-        """Only once `loaded`."""
-        return self.services.generator.model
+    def metrics(self) -> Metrics:
+        return self.services.metrics
 
     @property
-    def engine(self) -> Engine:
-        """Only once `loaded`."""
-        return self.services.generator.engine
+    def models(self) -> Models:
+        return self.services.models
 
     @property
     def loaded(self) -> bool:
@@ -49,10 +49,6 @@ class Backend:
     @property
     def failed(self) -> bool:
         return self.loading.done() and (self.loading.cancelled() or self.loading.exception() is not None)
-
-    def loading_status(self) -> dict[str, Any]:
-        stage, done, total = self.progress
-        return {"state": "loading", "stage": stage} | ({"done": done, "total": total} if total else {})
 
 
 def backend_of(connection: HTTPConnection) -> Backend:

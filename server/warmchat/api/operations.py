@@ -9,7 +9,6 @@ from warmchat.api.backend import backend_of
 from warmchat.api.http import PRIVATE, error_response
 from warmchat.api.origins import foreign_reason
 from warmchat.api.scrape import CONTENT_TYPE, Scrape
-from warmchat.runners.interface import fast_parts
 from warmchat.store.interface import StoreUnavailable
 
 CHECK_SECONDS = 1.0  # answer /ready in time even if the store hangs, or a proxy takes the replica for frozen
@@ -17,7 +16,7 @@ CHECK_SECONDS = 1.0  # answer /ready in time even if the store hangs, or a proxy
 
 async def health(request: Request) -> Response:
     backend = backend_of(request)
-    if backend.failed or (backend.loaded and not backend.engine.healthy):
+    if backend.failed or not backend.models.healthy:
         return JSONResponse({"state": "failed" if backend.failed else "stuck"}, 503)
     return JSONResponse({"state": "ok"})
 
@@ -25,7 +24,9 @@ async def health(request: Request) -> Response:
 async def ready(request: Request) -> Response:
     backend = backend_of(request)
     if not backend.loading.done():
-        return JSONResponse(backend.loading_status(), 503)
+        return JSONResponse(
+            {name: value for name, value in backend.first_model.status().items() if name != "model"}, 503
+        )
     if (unhealthy := await health(request)).status_code != 200:
         return unhealthy
     try:
@@ -33,15 +34,7 @@ async def ready(request: Request) -> Response:
             await backend.services.store.check()
     except (StoreUnavailable, TimeoutError):
         return JSONResponse({"state": "store_unavailable"}, 503)
-    model = backend.model
-    runner = model.runner
-    details = {
-        "runner": runner.name,
-        "device": runner.device,
-        "precision": runner.precision,
-        "fast_parts": fast_parts(runner),
-    }
-    return JSONResponse({"state": "ready", **details, "context": model.context, "cache_tokens": model.cache.capacity})
+    return JSONResponse({"state": "ready", **backend.models.default.running})
 
 
 async def metrics(request: Request) -> Response:

@@ -1,6 +1,7 @@
 """Renders `GET /metrics`: the counters, and gauges that are read at scrape time."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,6 +10,7 @@ from prometheus_client.registry import Collector
 from warmchat.api.backend import Backend
 from warmchat.cache.interface import TierUse
 from warmchat.engine.core import Load
+from warmchat.metrics import ModelMetrics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -21,37 +23,89 @@ class Scrape(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        backend = self._backend
-        for metric in backend.metrics.registry.collect():
-            # This text format has no field for a counter's creation time, which would become a series of its own.
-            metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
-            yield metric
-        load = backend.engine.load if backend.loaded else Load()
-        yield GaugeMetricFamily("warmchat_model_loaded", "1 once the model has loaded.", int(backend.loaded))
+        backend, models = self._backend, self._backend.models
+        yield from _collected(backend.metrics.registry)
+        yield GaugeMetricFamily("warmchat_model_loaded", "1 once the first model has loaded.", int(backend.loaded))
         yield GaugeMetricFamily("warmchat_sockets", "Open WebSockets.", backend.services.quota.open_sockets)
-        queue = GaugeMetricFamily("warmchat_queue", "Replies in the engine.", labels=["state"])
-        queue.add_metric(["running"], load.running)
-        queue.add_metric(["waiting"], load.waiting)
-        yield queue
-        yield from _by_tier(
-            load.tiers,
-            GaugeMetricFamily("warmchat_cache_pages", "Pages that hold KV.", labels=["tier"]),
-            GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"]),
-            CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"]),
-        )
-        yield from _by_tier(
-            load.checkpoint_tiers,
-            GaugeMetricFamily("warmchat_checkpoint_bytes", "Recurrent states that are kept.", labels=["tier"]),
-            GaugeMetricFamily("warmchat_checkpoint_budget_bytes", "Recurrent states that fit.", labels=["tier"]),
-            CounterMetricFamily("warmchat_checkpoint_hits", "Checkpoints that turns resumed from.", labels=["tier"]),
-        )
+        if budget := models.budget.known_total:
+            yield GaugeMetricFamily("warmchat_memory_budget_bytes", "Memory for all loaded models.", budget)
+            memory = GaugeMetricFamily("warmchat_memory_bytes", "A model's part of that.", labels=["model"])
+            for resident in models.budget.residents:
+                if resident.service:
+                    memory.add_metric([resident.name], resident.memory)
+            yield memory
+
+        loads = {generator.model.name: generator.engine.load for generator in models.generators}
+        by_model = {name: _of_model(each, loads.get(name, Load())) for name, each in backend.metrics.models.items()}
+        for families in zip(*by_model.values(), strict=True):
+            yield _total(families)
+            yield _with_model_label(dict(zip(by_model, families, strict=True)))
+
+
+def _collected(registry: Collector) -> Iterator[Metric]:
+    for metric in registry.collect():
+        # This text format has no field for a counter's creation time, which would become a series of its own.
+        metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
+        yield metric
+
+
+def _of_model(metrics: ModelMetrics, load: Load) -> list[Metric]:
+    queue = GaugeMetricFamily("warmchat_queue", "Replies in the engine.", labels=["state"])
+    queue.add_metric(["running"], load.running)
+    queue.add_metric(["waiting"], load.waiting)
+    pages = _by_tier(
+        load.tiers,
+        metrics.earlier_cache_hits,
+        GaugeMetricFamily("warmchat_cache_pages", "Pages that hold KV.", labels=["tier"]),
+        GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"]),
+        CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"]),
+    )
+    checkpoints = _by_tier(
+        load.checkpoint_tiers,
+        metrics.earlier_checkpoint_hits,
+        GaugeMetricFamily("warmchat_checkpoint_bytes", "Recurrent states that are kept.", labels=["tier"]),
+        GaugeMetricFamily("warmchat_checkpoint_budget_bytes", "Recurrent states that fit.", labels=["tier"]),
+        CounterMetricFamily("warmchat_checkpoint_hits", "Checkpoints that turns resumed from.", labels=["tier"]),
+    )
+    return [*_collected(metrics.registry), queue, *pages, *checkpoints]
 
 
 def _by_tier(
-    tiers: tuple[TierUse, ...], used: GaugeMetricFamily, capacity: GaugeMetricFamily, hits: CounterMetricFamily
+    tiers: tuple[TierUse, ...],
+    earlier_hits: Counter[str],
+    used: GaugeMetricFamily,
+    capacity: GaugeMetricFamily,
+    hits: CounterMetricFamily,
 ) -> tuple[Metric, ...]:
+    all_hits = earlier_hits.copy()
     for use in tiers:
         used.add_metric([use.tier], use.pages)
         capacity.add_metric([use.tier], use.capacity)
-        hits.add_metric([use.tier], use.hits)
+        all_hits[use.tier] += use.hits
+    for tier, count in all_hits.items():
+        hits.add_metric([tier], count)
     return used, capacity, hits
+
+
+def _total(families: Sequence[Metric]) -> Metric:
+    """The sum over all models, with no label for them, so that a query written for one model keeps working."""
+    sums: dict[tuple[str, tuple[tuple[str, str], ...]], float] = {}
+    for sample in (sample for family in families for sample in family.samples):
+        key = sample.name, tuple(sample.labels.items())
+        sums[key] = sums.get(key, 0) + sample.value
+    total = Metric(families[0].name, families[0].documentation, families[0].type)
+    for (name, labels), value in sums.items():
+        total.add_sample(name, dict(labels), value)
+    return total
+
+
+def _with_model_label(families: Mapping[str, Metric]) -> Metric:
+    def renamed(name: str) -> str:
+        return name.replace("warmchat_", "warmchat_model_", 1)
+
+    first = next(iter(families.values()))
+    labelled = Metric(renamed(first.name), first.documentation, first.type)
+    for model, family in families.items():
+        for sample in family.samples:
+            labelled.add_sample(renamed(sample.name), {"model": model, **sample.labels}, sample.value)
+    return labelled

@@ -2,10 +2,10 @@
 
 from warmchat.client.chat import Chat
 from warmchat.client.connection import connect
-from warmchat.client.content import image_part, tool_result
+from warmchat.client.content import image_part, soft_table, tool_result
 from warmchat.client.errors import ChatError
 from warmchat.client.logits import Logits
 from warmchat.client.reply import Reply
 from warmchat.protocol.messages import Message
 
-__all__ = ["Chat", "ChatError", "Logits", "Message", "Reply", "connect", "image_part", "tool_result"]
+__all__ = ["Chat", "ChatError", "Logits", "Message", "Reply", "connect", "image_part", "soft_table", "tool_result"]

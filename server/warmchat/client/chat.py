@@ -10,10 +10,12 @@ from typing import Any
 from warmchat.client.errors import ChatError
 from warmchat.client.link import Link
 from warmchat.client.logits import LogitsReader
+from warmchat.client.model_load import ModelLoad
 from warmchat.client.outgoing import Objects, encode, input_fields
 from warmchat.client.pending import Pending, check_reader, scores_prompt
 from warmchat.client.reply import Reply
 from warmchat.protocol.codecs import Codec, Frame
+from warmchat.protocol.events import ModelChoice
 from warmchat.protocol.messages import Message
 from warmchat.protocol.transcript import Transcript
 
@@ -32,11 +34,14 @@ class Chat:
         self.limits: dict[str, int] = {}
         self.images = False  # whether the model accepts images
         self.soft_prompts: list[str] = []
+        self.models: list[ModelChoice] = []
+        self.model_patterns: list[str] = []
         self._link, self._codec, self._retry_for, self._on_status = link, codec, retry_for, on_status
         self._transcript = Transcript()
         self._pending: dict[str, Pending] = {}
         self._typed: str | bytes | None = None  # the latest encoded `prepare` frame; `send` clears it
         self._preparing = False
+        self._load: ModelLoad | None = None
         self._ready = asyncio.Event()
         self._failure: BaseException | None = None
         self._errands: set[asyncio.Task[None]] = set()
@@ -53,6 +58,26 @@ class Chat:
     def history(self) -> list[Message]:
         """The messages from the root to the head."""
         return self._transcript.path(self.head)
+
+    def model_at(self, message: str | None = None) -> str:
+        """The model that a turn under this message gets unless it names another. By default, under the head."""
+        named = (each.get("options", {}).get("model") for each in self._transcript.path(message or self.head)[::-1])
+        return next((name for name in named if name is not None), "") or self.model
+
+    async def load(self, model: str) -> None:
+        """Have the server load a model ahead of a turn. Raises `ChatError` if it cannot, or if another is asked for."""
+        self._raise_if_failed()
+        if self._load:
+            self._load.fail(ChatError("cancelled", "another model was asked for"))
+        load = self._load = ModelLoad(model or self.model)
+        self._typed = None
+        try:
+            await self._link.send(self._encode(load.frame))
+            await load.ended.wait()
+        finally:
+            load.ended.set()
+        if load.failure:
+            raise load.failure
 
     async def send(
         self,
@@ -80,7 +105,7 @@ class Chat:
         data = self._encode(frame | {"reply": reply, "interrupt": interrupt})
         self._typed = None
         pending = Pending(data, Reply(turn, lambda: self._cancel(turn)), on_logits, scores_prompt(options or {}))
-        self._pending[turn] = pending
+        pending.abort, self._pending[turn] = abort, pending
         try:
             await self._link.send(data)
             await pending.answered.wait()
@@ -89,8 +114,7 @@ class Chat:
             raise
         if not pending.accepted:
             await pending.reply.result()
-        if abort:
-            self._run_errand(pending.reply._cancel_on(abort))
+        self._watch_abort(pending)
         return pending.reply
 
     def prepare(
@@ -121,6 +145,11 @@ class Chat:
     def _encode(self, frame: Frame) -> str | bytes:
         return encode(frame, self._codec, self.limits["frame_bytes"])
 
+    def _watch_abort(self, pending: Pending) -> None:
+        if pending.abort:
+            self._run_errand(pending.reply._cancel_on(pending.abort))
+            pending.abort = None
+
     async def _send_typed(self) -> None:
         sent = None
         while self._typed not in (sent, None):
@@ -138,8 +167,8 @@ class Chat:
         if pending := self._pending.get(turn):
             if pending.cancelled:
                 await self._cancel(turn)
-            if pending.cancelled and not pending.accepted:  # the `send` call was cancelled, so nobody awaits it
-                self._pending.pop(turn, None)
+            if pending.cancelled and not pending.accepted:
+                self._fail(turn, ChatError("cancelled", "the turn was cancelled before the server had accepted it"))
             elif pending.message_id is None and not pending.watched:
                 await self._link.send(pending.data)
 
@@ -166,13 +195,21 @@ class Chat:
             )
             for turn in list(self._pending):
                 self._fail(turn, failure)
+            if self._load:
+                self._load.fail(failure)
             for errand in self._errands:
                 errand.cancel()
 
     def _handle(self, frame: Frame) -> None:
         kind, turn = frame["type"], frame.get("turn", "")
+        if self._load:
+            self._load.note(frame)
+        if kind == "status" and turn in self._pending:  # it may be waiting for its model
+            self._watch_abort(self._pending[turn])
         if kind == "ready":
             self._on_ready(frame)
+        elif kind == "models":
+            self.models = frame["models"]
         elif kind == "error" and turn in self._pending:
             self._on_error(turn, frame)
         elif kind == "status" and self._on_status:
@@ -195,6 +232,7 @@ class Chat:
     def _on_ready(self, frame: Frame) -> None:
         self.model, self.limits = frame["model"], frame["limits"]
         self.images, self.soft_prompts = frame["images"], frame["soft_prompts"]
+        self.models, self.model_patterns = frame.get("models", []), frame.get("model_patterns", [])
         for pending in self._pending.values():
             pending.reconnected(frame["resumed"])
         if not frame["resumed"]:
@@ -204,6 +242,8 @@ class Chat:
                     self._accept(turn, pending.message_id)
         for turn in self._pending:
             self._run_errand(self._resend(turn))
+        if self._load and not self._load.ended.is_set():
+            self._run_errand(self._link.send(self._encode(self._load.frame)))
         if self._typed:
             self._run_errand(self._link.send(self._typed))
         self._ready.set()

@@ -1,19 +1,31 @@
-"""Builds image parts and tool results to pass to `Chat.send`."""
+"""Builds image parts, soft prompts and tool results to pass to `Chat.send`."""
 
 import json
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from warmchat.client.errors import ChatError
 from warmchat.protocol.content import data_url
 from warmchat.protocol.messages import ImagePart
+from warmchat.protocol.soft_table import SoftTable
 
 
 def image_part(image: bytes | str | PathLike[str]) -> ImagePart:
     """Build a content part from the bytes or the path of a PNG, JPEG, WebP or GIF file."""
     data = Path(image).read_bytes() if isinstance(image, str | PathLike) else bytes(image)
     return {"type": "image_url", "image_url": {"url": data_url(data)}}
+
+
+def soft_table(rows: Iterable[Iterable[float]]) -> SoftTable:
+    """Build a value for the option `soft_prompt` from rows of embeddings, such as a NumPy array's."""
+    table = [list(row) for row in rows]
+    if len({len(row) for row in table}) != 1:
+        raise ChatError("invalid", "expected one or more rows of one width", field="options.soft_prompt")
+    packer = struct.Struct(f"<{len(table[0])}f")
+    return {"shape": [len(table), len(table[0])], "data": b"".join(packer.pack(*row) for row in table)}
 
 
 def tool_result(call: Mapping[str, Any], result: object) -> dict[str, str]:

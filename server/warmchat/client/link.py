@@ -23,6 +23,7 @@ SCHEMES = {"ws": "ws", "wss": "wss", "http": "ws", "https": "wss"}
 
 def socket_address(url: str) -> str:
     scheme, _, rest = url.rstrip("/").rpartition("://")
+    rest = rest.removesuffix("/v1")  # as in the address for OpenAI's clients
     with suppress(ValueError):
         if (scheme or "ws") in SCHEMES and urlsplit(f"//{rest}").port != 0 and urlsplit(f"//{rest}").hostname:
             return f"{SCHEMES[scheme or 'ws']}://{rest}"

@@ -1,13 +1,12 @@
-"""The terminal chat: `warmchat chat`."""
+"""Reads and writes the terminal for `warmchat chat`."""
 
 import asyncio
 import io
-import json
 import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -15,11 +14,8 @@ from typing import Any
 from prompt_toolkit import PromptSession
 from rich.console import Console
 
-from warmchat.client.chat import Chat
-from warmchat.client.connection import connect
-from warmchat.client.errors import ChatError
 from warmchat.client.reply import Reply
-from warmchat.protocol.messages import Message, images_in, is_running, text_of
+from warmchat.protocol.messages import Message, images_in, text_of
 
 # Characters that are unsafe to print: control characters other than tab and newline, and bidi overrides.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -50,7 +46,7 @@ def calls_in(message: Message) -> list[str]:
 
 
 @contextmanager
-def _ctrl_c_cancels(task: asyncio.Task[Any]) -> Iterator[None]:
+def ctrl_c_cancels(task: asyncio.Task[Any]) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     previous = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
     try:
@@ -73,6 +69,15 @@ class Terminal:
         self._console = Console(highlight=False)
         self._prompt: PromptSession[str] | None = PromptSession() if sys.stdin.isatty() else None
         self._status_shown = False
+        self._model: str | None = None  # of the last reply shown
+
+    @property
+    def is_interactive(self) -> bool:
+        return self._prompt is not None
+
+    def on_typing(self, listener: Callable[[str], None]) -> None:
+        if self._prompt:
+            self._prompt.default_buffer.on_text_changed += lambda buffer: listener(buffer.text)
 
     def write(self, text: str, style: str | None = None, end: str = "\n") -> None:
         if self._status_shown:
@@ -97,11 +102,18 @@ class Terminal:
         except EOFError:
             return None
 
+    def _note_model(self, message: Message) -> None:
+        """Name the model of a past reply where it differs from the one before."""
+        if (model := message.get("model", self._model)) != self._model:
+            self.write(f"[{model}]", "dim")
+        self._model = model
+
     def recall(self, message: Message) -> None:
         text = "[image] " * len(images_in(message["content"])) + text_of(message)
         if message["role"] == "user":
             self.write(f"> {text}")
             return
+        self._note_model(message)
         if reasoning := message.get("reasoning"):
             self.write(f"{reasoning}\n", "dim")
         if message["role"] == "tool":
@@ -125,7 +137,7 @@ class Terminal:
 
         # Ctrl-C asks the server to stop. A second Ctrl-C stops waiting, as the server may be unreachable.
         for _ in range(2):
-            with _ctrl_c_cancels(showing := asyncio.create_task(show())):
+            with ctrl_c_cancels(showing := asyncio.create_task(show())):
                 await asyncio.wait([showing])
             if not showing.cancelled():
                 showing.result()
@@ -138,55 +150,3 @@ class Terminal:
                 return
             await reply.cancel()
         self.write("")
-
-    async def converse(self, chat: Chat, system: str | None, options: dict[str, Any], read_ahead: bool) -> None:
-        self.write(f"{chat.model}, session {chat.session}. Ctrl-C stops a reply, Ctrl-D leaves.\n", "dim")
-        for message in chat.history():
-            if message["role"] != "system" and not is_running(message):
-                self.recall(message)
-        if running := chat.running():
-            await self.stream(running)
-        preamble, draft = [] if system is None else [{"role": "system", "content": system}], ""
-
-        def messages_for(text: str) -> list[dict[str, str]]:
-            return [*preamble, {"role": "user", "content": text.rstrip("\r\n")}]
-
-        if self._prompt and read_ahead:
-            self._prompt.default_buffer.on_text_changed += lambda typed: chat.prepare(
-                messages=messages_for(typed.text) if typed.text else None, options=options
-            )
-        while (line := await self.read(draft)) is not None:
-            draft = ""
-            if not line.strip():
-                continue
-            messages = messages_for(line)
-            with _ctrl_c_cancels(sending := asyncio.create_task(chat.send(messages=messages, options=options))):
-                await asyncio.wait([sending])
-            try:
-                if not sending.cancelled():
-                    await self.stream(sending.result())
-                    preamble = []
-            except ChatError as error:
-                if error.code in ("closed", "unreachable") or self._prompt is None:
-                    raise
-                self.write(f"{error}\n", "red")
-                draft = line
-        self.write(f"To come back: warmchat chat --session {chat.session}", "dim")
-
-
-def run_chat(
-    url: str, session: str | None, token: str | None, system: str | None, options: str, read_ahead: bool
-) -> None:
-    try:
-        parsed = json.loads(options)
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise ChatError("invalid", '--options: expected a JSON object, such as {"temperature": 0}')
-
-    async def run() -> None:
-        terminal = Terminal()
-        async with connect(url, session, token=token, on_status=terminal.show_status) as chat:
-            await terminal.converse(chat, system, parsed, read_ahead)
-
-    asyncio.run(run())

@@ -90,7 +90,7 @@ class EngineCore:
         """It takes effect in `step`, once the session's interrupted sequence has released its pages."""
         self._sessions_to_forget.append((session, done))
 
-    def step(self) -> bool:
+    def step(self, *, shares_device: bool = False) -> bool:
         """Return whether there was any work. After an exception, the caller must call `reset`."""
         if self._in_flight:
             step = self._in_flight.step
@@ -100,7 +100,10 @@ class EngineCore:
         else:
             self._finish_interrupted()
             self._forget_sessions()
-            plan = self.scheduler.schedule(self._pacer.prefill_tokens if self._pacer else None)
+            limits = [self._pacer.prefill_tokens] if self._pacer else []
+            if shares_device:  # another model's replies wait for this step
+                limits.append(self._runner.shared_step_tokens)
+            plan = self.scheduler.schedule(min(limits, default=None))
             self._report_queued()
             finished_any = self._finish_unschedulable()
             chunks = self._fill_spare_budget(plan)

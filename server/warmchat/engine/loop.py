@@ -13,7 +13,8 @@ from typing import Any
 from warmchat.cache.interface import Cache
 from warmchat.engine.core import EngineCore, Load
 from warmchat.engine.costs import TokenCost
-from warmchat.engine.prefetch import Prefetch
+from warmchat.engine.device_lock import DeviceLock
+from warmchat.engine.prefetch import BUSY_SHARE, Prefetch
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.engine.sequence import EngineRequest, Sequence
 from warmchat.engine.speculative.speculator import Proposer
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 STUCK_SECONDS = 120  # a step that takes longer makes the engine unhealthy
 FIRST_TOKEN_PAUSE_SECONDS = 0.003  # a CPU step takes every core, so pause while a lone reply's first token is sent
+MAX_PREFETCH_PAUSE_SECONDS = 5.0  # between prefetch steps, while another model has replies
 MAX_IDLE_SECONDS = 600  # an idle engine still steps this often, so that cached pages expire
 
 
@@ -38,10 +40,11 @@ class Engine:
         token_cost: TokenCost | None = None,
         max_running: int = DEFAULT_MAX_RUNNING,
         step_seconds: float | None = None,
+        device: DeviceLock | None = None,
     ) -> None:
         """`after_step` is told whether the engine is about to wait for work. Prefills are cut to `step_seconds`."""
         self.runner, self.cache = runner, cache
-        self._after_step = after_step
+        self._after_step, self._device = after_step, device or DeviceLock()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._core = EngineCore(
             runner,
@@ -56,7 +59,8 @@ class Engine:
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._closing = False
-        self._step_started: float | None = None  # None while the thread waits for work
+        self._step_started: float | None = None  # None while the thread waits for work or for the device
+        self._is_stepping = False
 
     @property
     def load(self) -> Load:
@@ -71,7 +75,7 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         """Whether all work is done, prefetches included."""
-        return self._inbox.empty() and self._step_started is None and not self._core.has_work
+        return self._inbox.empty() and not self._is_stepping and not self._core.has_work
 
     def start(self) -> None:
         self._thread.start()
@@ -124,7 +128,7 @@ class Engine:
             while not core.has_step_in_flight and not self._inbox.empty():
                 command = self._inbox.get()
                 command()
-            worked = core.step()
+            worked = core.step(shares_device=self._device.has_other_replies(self))
         except Exception as error:
             core.reset(error)
             worked = True
@@ -134,14 +138,22 @@ class Engine:
 
     def _run(self) -> None:
         while not self._closing:
-            self._step_started = time.monotonic()
-            self._woken.clear()
-            worked = self.step()
-            if not worked and not self._closing:
+            self._is_stepping = True
+            with self._device.turn():
+                started = self._step_started = time.monotonic()
+                self._woken.clear()
+                worked = self.step()
                 self._step_started = None
+            is_replying = worked and bool(self._core.scheduler.sequences)
+            self._device.set_replying(self, is_replying)
+            if not worked and not self._closing:
+                self._is_stepping = False
                 self._woken.wait(MAX_IDLE_SECONDS)
+            elif not is_replying and self._device.has_other_replies(self):  # it only prefetches
+                self._woken.wait(min((time.monotonic() - started) / BUSY_SHARE, MAX_PREFETCH_PAUSE_SECONDS))
             elif self.runner.device == "cpu" and self._is_lone_first_token():
                 time.sleep(FIRST_TOKEN_PAUSE_SECONDS)
+        self._device.set_replying(self, False)
         self._core.release_running()
 
     def _is_lone_first_token(self) -> bool:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 @dataclass(frozen=True)
 class SeparateAdapter:
@@ -59,6 +61,12 @@ class Checkpoint:
     def has_vision(self) -> bool:
         """Whether the server runs the checkpoint's vision tower."""
         return self.whole_config.model_type in wrapped.VISION_FAMILIES
+
+    @property
+    def can_generate(self) -> bool:
+        """False for an encoder such as BERT, or a model of images or speech. It is a guess from the class's name."""
+        names = self.whole_config.architectures or ["ForCausalLM"]
+        return self.is_wrapped or any(name.endswith(GENERATING_CLASSES) for name in names)
 
     @cached_property
     def config(self) -> Any:

@@ -3,6 +3,7 @@
 import glob
 import io
 import logging
+import re
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -16,13 +17,14 @@ from tqdm import tqdm
 from warmchat.errors import StartupError, first_line
 from warmchat.models import files
 from warmchat.models.gguf.names import USUAL_TAG, choose_parts, has_only_gguf
-from warmchat.models.memory import format_size
 from warmchat.models.progress import Progress
+from warmchat.sizes import format_size
 
 log = logging.getLogger(__name__)
 
 SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
 TEMPLATE_FOLDER = "additional_chat_templates"
+MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers
 TIMEOUT_SECONDS = 10
 
 
@@ -75,6 +77,7 @@ def _small_files(listing: Collection[str]) -> list[str]:
         for file in listing
         if file == files.ADAPTER_WEIGHTS
         or (file.endswith(SMALL_FILE_SUFFIXES) and file.rpartition("/")[0] in ("", TEMPLATE_FOLDER))
+        or MODULE_FILE.fullmatch(file)
     ]
 
 

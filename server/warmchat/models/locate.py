@@ -24,11 +24,13 @@ def find_checkpoint(
     cache_dir: Path | None = None,
     before_download: Callable[[Checkpoint], None] = lambda _: None,
     before_gguf_download: Callable[[int], None] = lambda _: None,
+    may_open: Callable[[str], bool] = lambda _: True,
 ) -> Checkpoint:
     """The model or adapter in a folder, in a GGUF file, or on the Hugging Face Hub.
 
     `before_download` gets a checkpoint that has its config but no weights yet, and can raise to refuse it. A GGUF has
     its config in the same file as its weights, so `before_gguf_download` gets only their size in bytes.
+    `may_open` is asked about the base model that an adapter names.
     """
     source, tag = _split_tag(name)
     if revision and (local := Path(source).expanduser()).exists():
@@ -39,7 +41,7 @@ def find_checkpoint(
     path = _find_path(source, tag, revision, progress, checks)
     checkpoint = in_folder(path) if path.is_dir() else open_checkpoint(name, _gguf_parts(name, path), cache_dir)
     if path.is_dir() and files.is_lone_adapter(files.file_names(path)):
-        checkpoint = _with_base(checkpoint, progress, before_download)
+        checkpoint = _with_base(checkpoint, progress, before_download, may_open)
     if not checkpoint.tensor_files:
         raise StartupError(f"the weights of {name} hold no tensors")
     return checkpoint
@@ -82,12 +84,19 @@ def _gguf_parts(name: str, any_part: Path) -> list[Path]:
     return [any_part.with_name(part) for part in parts]
 
 
-def _with_base(adapter: Checkpoint, progress: Progress, before_download: Callable[[Checkpoint], None]) -> Checkpoint:
+def _with_base(
+    adapter: Checkpoint,
+    progress: Progress,
+    before_download: Callable[[Checkpoint], None],
+    may_open: Callable[[str], bool],
+) -> Checkpoint:
     """The checkpoint for a folder that holds only an adapter, whose config names the base model."""
     with adapter_errors(adapter.name):
         config = read_lora_config(adapter.folder)
         if not (base_name := config.base_model_name_or_path):
             raise ValueError(f"its {files.ADAPTER_CONFIG} has no base_model_name_or_path")
+    if not may_open(base_name):
+        raise StartupError(f"the adapter {adapter.name} needs {base_name!r:.200}, which --allow-model does not name")
     merged = replace(adapter, separate_adapter=SeparateAdapter(adapter.folder, base_name))
     source = _base_source(base_name, adapter.folder)
 

@@ -12,7 +12,8 @@ from warmchat.models.families import optional_spec
 from warmchat.models.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.gptq import can_stay_quantised
 from warmchat.models.int4 import int4_bytes
-from warmchat.models.memory import format_size, free_memory
+from warmchat.models.memory import free_memory
+from warmchat.sizes import format_size
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
 FUSED_PRECISIONS = (AS_STORED, "int8", "int4")
@@ -73,17 +74,17 @@ def _bytes_per_parameter(checkpoint: Checkpoint, precision: str) -> float:
     return BYTES_PER_PARAMETER[precision]
 
 
-def comfortable_precision(checkpoint: Checkpoint, precisions: Sequence[str]) -> str:
-    """The first of these that fits in host memory with room to spare, or else the first of the smallest."""
+def comfortable_precision(checkpoint: Checkpoint, precisions: Sequence[str], budget: int | None = None) -> str:
+    """The first that fits the budget, or the free host memory, with room to spare; else the first of the smallest."""
     sizes = {precision: HEADROOM * weight_bytes(checkpoint, precision) for precision in precisions}
-    limit = max(COMFORTABLE_SHARE * free_memory("cpu"), min(sizes.values()))
+    limit = max(COMFORTABLE_SHARE * (budget or free_memory("cpu")), min(sizes.values()))
     return next(precision for precision, size in sizes.items() if size <= limit)
 
 
 def check_fit(plans: Sequence[LoadPlan], device: str) -> None:
     """Raise unless the models fit in the device's free memory together. The first is the main model."""
     free = free_memory(device)
-    if (needed := _needed(plans)) > free:
+    if (needed := needed_bytes(plans)) > free:
         where = f"on {device}" if device.startswith("cuda") else "in memory"
         raise StartupError(
             f"{_names(plans)} does not fit {where}: it needs {format_size(needed)} at {_precisions(plans)}, "
@@ -94,8 +95,8 @@ def check_fit(plans: Sequence[LoadPlan], device: str) -> None:
             _check_conversion(plan, device)
 
 
-def _needed(plans: Sequence[LoadPlan], precision: str | None = None) -> float:
-    return HEADROOM * sum(_plan_bytes(plan, precision or plan.precision) for plan in plans)
+def needed_bytes(plans: Sequence[LoadPlan], precision: str | None = None) -> int:
+    return int(HEADROOM * sum(_plan_bytes(plan, precision or plan.precision) for plan in plans))
 
 
 def _plan_bytes(plan: LoadPlan, precision: str) -> int:
@@ -114,16 +115,16 @@ def _precisions(plans: Sequence[LoadPlan]) -> str:
 
 def _advice(plans: Sequence[LoadPlan], free: int) -> str:
     main = plans[0]
-    if len(plans) > 1 and _needed([main]) <= free:
-        return f"it would fit without --draft-model, in {format_size(_needed([main]))}"
+    if len(plans) > 1 and needed_bytes([main]) <= free:
+        return f"it would fit without --draft-model, in {format_size(needed_bytes([main]))}"
     shared = [each for each in main.alternatives if all(each in plan.alternatives for plan in plans)]
     for precision in shared:
-        if (needed := _needed(plans, precision)) <= free:
+        if (needed := needed_bytes(plans, precision)) <= free:
             flag = "auto" if precision == AS_STORED else precision
             return f"it would fit with --precision {flag}, in {format_size(needed)}"
-    smallest = min([main.precision, *main.alternatives], key=lambda each: _needed([main], each))
+    smallest = min([main.precision, *main.alternatives], key=lambda each: needed_bytes([main], each))
     parameters = main.checkpoint.skeleton.parameters
-    fitting = parameters * free / _needed([main], smallest)
+    fitting = parameters * free / needed_bytes([main], smallest)
     label = _label(main.checkpoint, smallest)
     return f"about {_count(fitting)} parameters would fit at {label}, and this model has {_count(parameters)}"
 

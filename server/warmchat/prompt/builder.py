@@ -15,10 +15,10 @@ from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
 from warmchat.prompt.template_sources import RAW
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
-from warmchat.protocol.errors import Refusal
+from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import SentMessage
 from warmchat.protocol.messages import Message, text_of
-from warmchat.protocol.options import HELD, Options
+from warmchat.protocol.options import PROMPT_OPTIONS, Options
 
 REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens`; at most a quarter of the context
 TRIM_STEPS = 3  # trimming drops about 1/TRIM_STEPS of the context at a time
@@ -43,14 +43,14 @@ class Prompt:
 def _may_reveal(options: Options) -> bool:
     """Whether the options could show a client the server's system prompt, or move it from the prompt's beginning."""
     lookback_options = options.bad_words, options.word_bias, options.repetition_penalty
-    return options.scores_prompt or any(lookback_options) or any(getattr(options, name) for name in HELD)
+    return options.scores_prompt or any(lookback_options) or any(getattr(options, name) for name in PROMPT_OPTIONS)
 
 
 def _prompt_inputs(path: Sequence[Message], options: Options, today: date, rule: HistoryRule) -> object:
     """All that a prompt depends on."""
     bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
     # Compared as text, so that the order of keys counts and 1 differs from True.
-    inherited = repr([getattr(options, name) for name in HELD])
+    inherited = repr([getattr(options, name) for name in PROMPT_OPTIONS])
     return (
         bodies,
         options.max_tokens,
@@ -87,10 +87,13 @@ class PromptBuilder:
         first, second = (tokens[::-1] for tokens in self._sample_prompts(date.today()))
         return common_prefix(first, second)
 
-    def check(self, options: Options) -> None:
-        """Refuse options that no prompt could be built with."""
+    def check(self, options: Options) -> Mapping[int, Placeholder]:
+        """Refuse options that no prompt could be built with. Returns their soft prompt."""
         self.template.check(options)
-        self.multimodal.soft_prompt(options.soft_prompt)
+        if len(soft_prompt := self.multimodal.soft_prompt(options.soft_prompt)) >= self._context:
+            reason = f"its {len(soft_prompt)} rows fill the context of {self._context}"
+            raise bad_option("invalid", "soft_prompt", reason)
+        return soft_prompt
 
     def cached_prompt(
         self, path: Sequence[Message], options: Options, today: date, cache: TokenizerCache, rule: HistoryRule
@@ -110,8 +113,7 @@ class PromptBuilder:
         cache: TokenizerCache,
         rule: HistoryRule = native_history,
     ) -> Prompt:
-        dialogue, soft_prompt = rule(path, self._system_prompt), self.multimodal.soft_prompt(options.soft_prompt)
-        self.template.check(options)
+        dialogue, soft_prompt = rule(path, self._system_prompt), self.check(options)
         cache.next_prompt()
         budget = self._context - min(options.max_tokens or REPLY_ROOM, self._context // 4)
         starts = [0] if options.overflow == "error" else self._trim_points(dialogue, budget, cache)

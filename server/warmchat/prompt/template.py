@@ -101,10 +101,19 @@ class Template:
         """Refuse what would have no effect on the prompt."""
         if options.tools and self.source == RAW:
             raise bad_option("unsupported", "tools", "the server has no chat template (--chat-template raw)")
-        for name, value in (options.template_args or {}).items():
-            if name not in self.variables and not (name == SWITCH and value is False):
+        known = self.known_arguments(options.template_args or {})
+        for name in options.template_args or ():
+            if name not in known:
                 reason = f"the chat template takes no such argument{suggestion(name, self.variables)}"
                 raise bad_option("unsupported", f"template_args.{name[:64]}", reason)
+
+    def known_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Those that have an effect. Any template's reasoning can be switched off."""
+        return {
+            name: value
+            for name, value in arguments.items()
+            if name in self.variables or (name == SWITCH and value is False)
+        }
 
     @cached_property
     def own_format(self) -> ReplyFormat | None:

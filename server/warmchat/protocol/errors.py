@@ -13,6 +13,8 @@ Code = Literal[
     "context_overflow",
     "rate_limited",
     "overloaded",
+    "model_unavailable",
+    "cancelled",
     "store_unavailable",
     "session_damaged",
     "internal",

@@ -20,6 +20,14 @@ class Limits(TypedDict):
     turns: int
 
 
+class ModelChoice(TypedDict):
+    name: str
+    context: int | None  # None until its config has been downloaded
+    images: bool
+    loaded: bool
+    downloaded: bool
+
+
 class Ready(TypedDict):
     type: Literal["ready"]
     session: str
@@ -32,6 +40,8 @@ class Ready(TypedDict):
     fixed_system: bool
     images: bool
     soft_prompts: list[str]
+    models: list[ModelChoice]
+    model_patterns: list[str]
     head: NotRequired[str]
     messages: NotRequired[list[Message]]
 
@@ -72,10 +82,16 @@ class Logits(TypedDict):
 class Status(TypedDict):
     type: Literal["status"]
     state: Literal["loading", "queued", "reading"]
+    model: NotRequired[str]
     stage: NotRequired[str]
     turn: NotRequired[str]
     done: NotRequired[int]
     total: NotRequired[int]
+
+
+class Models(TypedDict):
+    type: Literal["models"]
+    models: list[ModelChoice]
 
 
 class Heartbeat(TypedDict):
@@ -89,11 +105,12 @@ class ErrorFrame(TypedDict):
     turn: NotRequired[str]
     field: NotRequired[str]
     message_id: NotRequired[str]
+    model: NotRequired[str]
     prompt_tokens: NotRequired[int]
     context: NotRequired[int]
 
 
-ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Heartbeat | ErrorFrame
+ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Heartbeat | ErrorFrame
 
 
 class SessionSummary(TypedDict):

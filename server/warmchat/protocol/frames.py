@@ -44,7 +44,7 @@ class SentMessage(Model):
 
     ignored = frozenset(
         {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
-        | {"partial_calls"}
+        | {"partial_calls", "model"}
     )
 
     @model_validator(mode="after")

@@ -85,6 +85,7 @@ class Message(TypedDict):
     options: NotRequired[dict[str, Any]]  # the persistent options that apply from this message on
     response: NotRequired[dict[str, Any]]  # the response object, on a reply made through /v1/responses
     # The remaining fields appear only on generated replies.
+    model: NotRequired[str]
     reason: NotRequired[Literal["stop", "length", "cancelled", "tool_calls", "error"] | None]
     usage: NotRequired[Usage]
     timing: NotRequired[Timing]

@@ -7,10 +7,12 @@ import msgpack
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault
+from warmchat.protocol.soft_table import SoftPrompt
 from warmchat.protocol.tools import Tool, ToolChoice
 
 # The persistent options. They are stored on a message, and apply to every later turn on its branch.
-HELD = ("tools", "template_args", "soft_prompt")
+PROMPT_OPTIONS = ("tools", "template_args", "soft_prompt")
+HELD = ("model", *PROMPT_OPTIONS)
 
 
 def _listed(value: Any) -> Any:
@@ -74,6 +76,7 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(_only_json)]
 
 
 class Options(Model):
+    model: Annotated[str, Field(max_length=512)] | None = None
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     min_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     stop: Stops | None = None
@@ -94,7 +97,7 @@ class Options(Model):
         Annotated[dict[str, Bias], Field(max_length=4096), _at_most(4096), AfterValidator(_token_ids)] | None
     ) = None
     word_bias: Annotated[dict[Word, Bias], Field(max_length=1024), _at_most(1024)] | None = None
-    soft_prompt: Annotated[str, Field(max_length=128)] | None = None
+    soft_prompt: SoftPrompt = None
 
     beams: Annotated[int, Field(ge=1, le=16)] | None = None
     length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None

@@ -1,7 +1,6 @@
 """One replica's life: it loads before it takes traffic, answers for its engine, and hands over when it is stopped."""
 
 import asyncio
-import gc
 import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -15,6 +14,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from warmchat.api.backend import Backend
+from warmchat.heap import freeze_libraries
 from warmchat.logs import start_logging
 from warmchat.ray_serve.configuring import replica_settings
 from warmchat.ray_serve.draining import Drainable
@@ -40,9 +40,8 @@ class Replica:
             self._backend: Backend = app.state.backend
             await self._backend.loading
             self._cleanup = cleanup.pop_all()
-        # The libraries' million objects live for ever. Unfrozen, each full collection would stall every reply.
-        gc.collect()
-        gc.freeze()
+        if not settings.allow_model:  # otherwise it was done before the load
+            freeze_libraries()
         self._app = Drainable(app, STOP_SECONDS)
         self._watcher = asyncio.create_task(self._drain_when_stopping())
 
@@ -51,7 +50,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Redis is not asked: its outage would restart every replica, and cure none."""
-        if not self._backend.services.generator.engine.healthy:
+        if not self._backend.models.healthy:
             raise RuntimeError("the engine is stuck, or has lost its device")
         if self._watcher.done():
             self._watcher.result()

@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -95,9 +95,9 @@ def _fused_precisions(checkpoint: Checkpoint) -> list[str]:
     return [AS_STORED, "int8", "int4"] if checkpoint.quantisation in FLOAT_FILES else [AS_STORED]
 
 
-def _fused_plan(checkpoint: Checkpoint, precision: str) -> LoadPlan:
+def _fused_plan(checkpoint: Checkpoint, precision: str, budget: int | None) -> LoadPlan:
     precisions = _fused_precisions(checkpoint)
-    chosen = precision if precision in precisions else comfortable_precision(checkpoint, precisions)
+    chosen = precision if precision in precisions else comfortable_precision(checkpoint, precisions, budget)
     return LoadPlan(checkpoint, chosen, alternatives=precisions)
 
 
@@ -109,8 +109,13 @@ def _explain_choice(plan: LoadPlan, asked: str) -> None:
         log.warning("Running %s at %s, as %s would leave too little memory free", name, plan.label, best.label)
 
 
-def plan_load(checkpoint: Checkpoint, device: str, precision: str, without: Collection[str]) -> LoadPlan:
-    """The precision that a model will be tried in first. It needs only the config, so it can precede a download."""
+def plan_load(
+    checkpoint: Checkpoint, device: str, precision: str, without: Collection[str], budget: int | None = None
+) -> LoadPlan:
+    """The precision that a model will be tried in first. It needs only the config, so it can precede a download.
+
+    With a `budget` it does not depend on the free memory, and so not on which other models are loaded.
+    """
     if precision in FUSED_PRECISIONS and device != "cpu":
         raise StartupError(
             f"--precision {precision} runs on the CPU only: add --device cpu, or choose another precision"
@@ -126,14 +131,8 @@ def plan_load(checkpoint: Checkpoint, device: str, precision: str, without: Coll
             raise StartupError(f"--precision {precision} cannot run {checkpoint.name}: {obstacle}")
         return plan
     if precision == "auto" or precision in FUSED_PRECISIONS:
-        return _fused_plan(checkpoint, precision)
+        return _fused_plan(checkpoint, precision, budget)
     return LoadPlan(checkpoint, precision, alternatives=[*_fused_precisions(checkpoint), *plan.alternatives])
-
-
-def check_memory(checkpoints: Sequence[Checkpoint], device: str, precision: str, without: Collection[str] = ()) -> None:
-    """Raise unless a model, and its draft model if that follows it, fit in memory together."""
-    device = resolve_device(device)
-    check_fit([plan_load(checkpoint, device, precision, without) for checkpoint in checkpoints], device)
 
 
 def choose_runner(
@@ -146,12 +145,13 @@ def choose_runner(
     progress: Progress,
     without: Collection[str] = (),
     must_fit: bool = True,
+    budget: int | None = None,
 ) -> Runner:
     """Load the checkpoint on the first runner that covers it, fits in memory and passes its start-up check."""
     device, threads = resolve_device(device), threads or default_threads()
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a new plan for every sequence length
-    plan = plan_load(checkpoint, device, precision, without)
+    plan = plan_load(checkpoint, device, precision, without, budget)
     if must_fit:
         check_fit([plan], device)
     if plan.is_fused:

@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any, Literal
 
 from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey, Purpose
+from warmchat.engine.device_lock import DeviceLock
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.sequence import EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
-from warmchat.metrics import Metrics
+from warmchat.metrics import ModelMetrics
 from warmchat.prompt.boundaries import message_boundaries
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
@@ -30,11 +31,15 @@ from warmchat.serving.stream import ReplyStream
 from warmchat.serving.usage import UsageCounter
 from warmchat.workers import Workers
 
+PrefetchPart = Literal["history", "typing", "whole"]
+
 
 class Generator:
     """Create and use it on the event loop. It owns the engine's thread until `close`."""
 
-    def __init__(self, model: LoadedModel, metrics: Metrics, workers: Workers, max_backlog: int) -> None:
+    def __init__(
+        self, model: LoadedModel, metrics: ModelMetrics, workers: Workers, max_backlog: int, device: DeviceLock
+    ) -> None:
         """`max_backlog` is the most bytes of logits that one reply may have waiting."""
         self.model, self.metrics = model, metrics
         self.inputs, self._workers = InputProcessor(model, workers), workers
@@ -49,8 +54,10 @@ class Generator:
             model.token_cost,
             model.max_running,
             model.step_seconds,
+            device,
         )
         self.engine.start()
+        self._is_closed = False
 
     @property
     def healthy(self) -> bool:
@@ -62,6 +69,8 @@ class Generator:
 
     def resolve_options(self, options: Options, inherited: dict[str, Any]) -> Options:
         """Fill in inherited options, defaults and a seed. The result is enough to generate the same reply again."""
+        if arguments := inherited.get("template_args"):  # they may have been given for another model
+            inherited = inherited | {"template_args": self.model.prompts.template.known_arguments(arguments)}
         return resolve(options, inherited, self.model.defaults).over(Options(seed=secrets.randbits(63)))
 
     def start(
@@ -104,7 +113,7 @@ class Generator:
         )
         return stream
 
-    def prefetch(self, prompt: Prompt, owner: str, session: str, part: Literal["history", "typing", "whole"]) -> None:
+    def prefetch(self, prompt: Prompt, owner: str, session: str, part: PrefetchPart) -> None:
         """Prefill a likely prompt while the engine is idle.
 
         Unless `part` is "whole", the last message's final token and the template's closing tokens are left out, because
@@ -119,10 +128,6 @@ class Generator:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders))
 
-    def set_attached(self, session: str, attached: bool) -> None:
-        """Tell the engine whether the session has a socket, and so is likely to send another turn."""
-        self.engine.set_attached(session, attached)
-
     def prefetch_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
         if tokens and self.can_share_kv:
@@ -130,6 +135,12 @@ class Generator:
             self.engine.prefetch(Prefetch(tokens, cache_key))
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        load = self.engine.load
+        self.metrics.earlier_cache_hits.update({use.tier: use.hits for use in load.tiers})
+        self.metrics.earlier_checkpoint_hits.update({use.tier: use.hits for use in load.checkpoint_tiers})
         self.engine.close()
         if image_encoder := self.model.prompts.multimodal.image_encoder:
             image_encoder.close()

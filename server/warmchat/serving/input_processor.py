@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from datetime import date
 from functools import partial
+from weakref import WeakKeyDictionary
 
-from warmchat.prompt.builder import Prompt
+from warmchat.prompt.builder import Prompt, PromptBuilder
 from warmchat.prompt.history import HistoryRule, native_history
 from warmchat.prompt.multimodal.inputs import UnreadableImage
 from warmchat.prompt.tokenizer import TokenizerCache
@@ -18,6 +19,19 @@ from warmchat.workers import Workers, is_large
 MAX_INLINE_MESSAGES = 1000  # in a path that is gone through on the event loop
 
 NamedImages = Sequence[tuple[str, ImageUrl]]  # each with its field's name
+
+
+class ConversationCache:
+    """One conversation's `TokenizerCache` for each model. Unloading a model drops its own."""
+
+    def __init__(self) -> None:
+        self._by_model: WeakKeyDictionary[PromptBuilder, TokenizerCache] = WeakKeyDictionary()
+
+    def of(self, prompts: PromptBuilder) -> TokenizerCache:
+        return self._by_model.setdefault(prompts, TokenizerCache())
+
+    def clear(self) -> None:
+        self._by_model.clear()
 
 
 class InputProcessor:
@@ -35,13 +49,14 @@ class InputProcessor:
         path: Sequence[Message],
         options: Options,
         today: date,
-        cache: TokenizerCache,
+        conversation: ConversationCache,
         rule: HistoryRule = native_history,
         images: NamedImages = (),
     ) -> Prompt:
         """`images` are those that have just been sent. Only the ones that fit into the prompt are decoded."""
         if images:
             self._multimodal.encoder_for(images[0][0])
+        cache = conversation.of(self._prompts)
         cached = partial(self._prompts.cached_prompt, path, options, today, cache, rule)
         is_quick = len(path) <= MAX_INLINE_MESSAGES and not is_large(options)
         if is_quick and (prompt := cached()):
@@ -76,8 +91,12 @@ class InputProcessor:
             return list(map(job.with_seed, seeds))
         return await self._workers.run(owner, lambda: list(map(job.with_seed, seeds)))
 
-    async def check_images(self, owner: str, images: NamedImages, cache: TokenizerCache) -> None:
+    async def check_options(self, owner: str, options: Options) -> None:
+        await self._workers.run_if_large(owner, options, partial(self._prompts.check, options))
+
+    async def check_images(self, owner: str, images: NamedImages, conversation: ConversationCache) -> None:
         """Refuse an unreadable image before it is stored, or it would fail every later turn on its branch."""
+        cache = conversation.of(self._prompts)
         try:
             for field, image in images:
                 await self._workers.run(owner, partial(self._multimodal.check, image, cache, field))

@@ -21,20 +21,25 @@ HOST_CACHE = 32 << 30
 DISK_CACHE = 8 << 30
 
 
+def full_context_bytes(runners: Sequence[Runner], context: int) -> int:
+    return (context + 64) * sum(runner.token_bytes for runner in runners) + wanted_state_memory(runners[0].state_bytes)
+
+
+def default_kv_memory(runners: Sequence[Runner], context: int) -> int:
+    for runner in runners:
+        if isinstance(runner, Accelerated):
+            runner.warm_up()  # again, as loading another model has given the first one's working memory back
+    free = free_memory(runners[0].device)
+    if not runners[0].device.startswith("cuda"):
+        return min(max(CPU_KV_MEMORY, full_context_bytes(runners, context)), free // 2)
+    # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.
+    return int(free * (0.9 if fast_parts(runners[0]).get("attention") else 0.75))
+
+
 def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> tuple[list[Cache], int]:
     """Open a cache for each runner, all of about the same length. Also returns the context that the first holds."""
-    memory, device = settings.kv_memory, runners[0].device
-    token_bytes = sum(runner.token_bytes for runner in runners)
-    states = wanted_state_memory(runners[0].state_bytes)
-    needed = (context + 64) * token_bytes + states
-    if memory is None:
-        for runner in runners:
-            if isinstance(runner, Accelerated):
-                runner.warm_up()  # again, as loading another model has given the first one's working memory back
-        free, wanted_on_cpu = free_memory(device), max(CPU_KV_MEMORY, needed)
-        # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.
-        share = 0.9 if fast_parts(runners[0]).get("attention") else 0.75
-        memory = int(free * share) if device.startswith("cuda") else min(wanted_on_cpu, free // 2)
+    memory = settings.kv_memory or default_kv_memory(runners, context)
+    token_bytes, needed = sum(runner.token_bytes for runner in runners), full_context_bytes(runners, context)
     try:
         caches = [runner.open_cache(memory * runner.token_bytes // token_bytes) for runner in runners]
     except (OSError, RuntimeError, OverflowError) as error:

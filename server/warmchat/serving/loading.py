@@ -1,7 +1,10 @@
-"""Loads the model that the settings name, and warms it up."""
+"""Loads the chat model that the settings name, and warms it up."""
 
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from typing import Any
 
 from transformers.utils import logging as transformers_logging
@@ -13,28 +16,30 @@ from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import ADAPTER_WEIGHTS
 from warmchat.models.locate import find_checkpoint
-from warmchat.models.memory import format_size, free_memory
 from warmchat.models.progress import Progress
+from warmchat.models.sentence_modules import is_embedding_model
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
-from warmchat.prompt.multimodal.soft_prompts import load_soft_prompts
+from warmchat.prompt.multimodal.soft_prompts import embedding_width, load_soft_prompts
 from warmchat.prompt.template import Template
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Accelerated, Runner
-from warmchat.runners.selection import check_memory, choose_runner, resolve_device, startup_errors
+from warmchat.runners.selection import choose_runner, startup_errors
+from warmchat.serving.budget import Share
 from warmchat.serving.generation_config import end_token_ids, read_generation_config, sampling_defaults
 from warmchat.serving.job import build_job
 from warmchat.serving.kv_memory import add_tiers, open_caches
+from warmchat.serving.load_memory import LoadMemory
 from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
 from warmchat.serving.parser_choice import describe_format
-from warmchat.serving.profiling import profile_steps, size_batches
+from warmchat.serving.profiling import DeviceTurn, profile_steps, size_batches
 from warmchat.settings import Settings
 
 DEFAULT_CONTEXT = 4096  # for a model whose config states none
@@ -59,7 +64,7 @@ def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
         raise StartupError(f"the tokenizer's response_template cannot be used: {first_line(error)}") from None
 
 
-def _load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress) -> Runner:
+def load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress, budget: int | None = None) -> Runner:
     runner = choose_runner(
         checkpoint,
         device=settings.device,
@@ -69,52 +74,44 @@ def _load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress)
         progress=progress,
         without=settings.without,
         must_fit=not settings.no_memory_check,
+        budget=budget,
     )
     if tokens := settings.step_tokens:
         if tokens > runner.step_tokens and not isinstance(runner, Accelerated):
+            runner.close()
             problem = f"the {runner.name} runner takes at most {runner.step_tokens} on {runner.device}"
             raise StartupError(f"--step-tokens {tokens}: {problem}")
         runner.step_tokens = tokens
     return runner
 
 
-def _check_fit(checkpoints: list[Checkpoint], settings: Settings) -> None:
-    if not settings.no_memory_check:
-        check_memory(checkpoints, settings.device, settings.precision, settings.without)
-
-
-def _check_gguf_fits(name: str, size: int, settings: Settings) -> None:
-    """Before a download, only the size is known. No precision makes the weights smaller than they are in the file."""
-    if not settings.no_memory_check and size > (free := free_memory(resolve_device(settings.device))):
-        raise StartupError(
-            f"{name} does not fit in memory: its weights are {format_size(size)}, and {format_size(free)} is free; "
-            "choose a smaller quantisation or model (--no-memory-check tries anyway)"
-        )
-
-
-def _find_model(settings: Settings, progress: Progress) -> Checkpoint:
+def find_model(
+    settings: Settings, progress: Progress, memory: LoadMemory, share: Share | None, check: Callable[[Checkpoint], None]
+) -> Checkpoint:
+    """`check` can refuse the model before its weights are downloaded."""
     return find_checkpoint(
         settings.model,
         progress,
         revision=settings.revision,
         cache_dir=settings.cache_dir,
-        before_download=lambda model: _check_fit([model], settings),
-        before_gguf_download=lambda size: _check_gguf_fits(settings.model, size, settings),
+        before_download=check,
+        before_gguf_download=partial(memory.check_size, settings.model),
+        may_open=share.is_allowed if share and not share.is_default else lambda _: True,
     )
 
 
 def _find_draft_model(
-    name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress
+    name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress, memory: LoadMemory
 ) -> Checkpoint:
     def check_both_fit(draft: Checkpoint) -> None:
-        _check_fit([target, draft], settings)
+        memory.check([target, draft])
 
     checkpoint = find_checkpoint(
         name,
         progress,
         cache_dir=settings.cache_dir,
         before_download=check_both_fit,
-        before_gguf_download=lambda size: _check_gguf_fits(name, size, settings),
+        before_gguf_download=partial(memory.check_size, name),
     )
     target_vocabulary, draft_vocabulary = tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab()
     # A family's larger models may have a few more control tokens.
@@ -124,11 +121,14 @@ def _find_draft_model(
     return checkpoint
 
 
-def _context_length(checkpoint: Checkpoint, requested: int | None) -> int:
+def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: bool) -> int:
+    """If `requested` is only a limit, a model with a shorter context gets its own."""
     # T5 accepts more than it was trained on, but its encoder runs in one step that blocks every other turn.
     trained = getattr(checkpoint.config, "n_positions", None)
     context = requested or checkpoint.context or trained or DEFAULT_CONTEXT
     if checkpoint.context and context > checkpoint.context:
+        if is_limit:
+            return checkpoint.context
         raise StartupError(f"--context {context} is more than the {checkpoint.context} tokens of {checkpoint.name}")
     return context
 
@@ -185,13 +185,15 @@ def assemble(
     )
 
 
-def _profiled(model: LoadedModel, settings: Settings, draft_context: int | None) -> LoadedModel:
+def _profiled(
+    model: LoadedModel, settings: Settings, draft_context: int | None, device_turn: DeviceTurn
+) -> LoadedModel:
     runner, draft = model.runner, model.draft
-    costs = profile_steps(runner, model.cache)
+    costs = profile_steps(runner, model.cache, device_turn)
     if draft:
         if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
             raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
-        step_cost = profile_steps(draft.runner, draft.cache).step / costs.step
+        step_cost = profile_steps(draft.runner, draft.cache, device_turn).step / costs.step
         draft = replace(draft, context=min(draft.context, draft_context or draft.context), step_cost=step_cost)
     sizes = size_batches(runner, model.cache, model.context, costs.step)
     runner.shared_step_tokens = min(settings.prefill_chunk or sizes.prefill_chunk, runner.step_tokens)
@@ -200,41 +202,75 @@ def _profiled(model: LoadedModel, settings: Settings, draft_context: int | None)
     return replace(model, token_cost=costs.token, draft=draft, max_running=max_running, step_seconds=step_seconds)
 
 
-def load_model(settings: Settings, progress: Progress) -> LoadedModel:
+def _for_other_model(settings: Settings, template: Template, context: int) -> Settings:
+    """The flags were written for `--model`. Any other takes what it can of them."""
+    arguments = template.known_arguments(settings.default_options.template_args or {})
+    options = settings.default_options.model_copy(update={"template_args": arguments or None})
+    return settings.model_copy(update={"default_options": options, "context": settings.context and context})
+
+
+def _device_turns(device: str, share: Share | None) -> tuple[DeviceTurn, DeviceTurn]:
+    """What to hold around all of a load's work on the device, and around each timed step.
+
+    On CUDA it is all of it, as the capture of a graph forbids every thread to wait for the device.
+    """
+    turn = share.device.turn if share else nullcontext
+    return (turn, nullcontext) if device.startswith("cuda") else (nullcontext, turn)
+
+
+def quieten_libraries(settings: Settings) -> None:
     if settings.log_format == "json":
         gather_library_logs()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    checkpoint = _find_model(settings, progress)
-    context = _context_length(checkpoint, settings.context)
+
+
+def load_model(settings: Settings, progress: Progress, share: Share | None = None) -> LoadedModel:
+    quieten_libraries(settings)
+    memory, is_other = LoadMemory(settings, share), share is not None and not share.is_default
+
+    def check_kind(checkpoint: Checkpoint) -> None:
+        if is_other and is_embedding_model(checkpoint):
+            raise StartupError(f"{checkpoint.name} is an embedding model, for POST /v1/embeddings")
+
+    def check(checkpoint: Checkpoint) -> None:
+        check_kind(checkpoint)
+        memory.check([checkpoint])
+
+    check_kind(checkpoint := find_model(settings, progress, memory, share, check))
+    context = context_length(checkpoint, settings.context, is_limit=is_other)
     tokenizer = load_tokenizer(checkpoint)
     template = Template(tokenizer, settings.chat_template, for_encoder=checkpoint.config.is_encoder_decoder)
+    if is_other:
+        settings = _for_other_model(settings, template, context)
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
     generation_config = read_generation_config(checkpoint)
-    draft_checkpoint = None
+    checkpoints = [checkpoint]
     if settings.draft_model:
-        draft_checkpoint = _find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress)
-    runner = _load_runner(checkpoint, settings, progress)
-    draft_runner = _load_runner(draft_checkpoint, settings, progress) if draft_checkpoint else None
-    image_encoder = load_image_encoder(
-        checkpoint, tokenizer, runner.device, runner.precision, settings.max_image_pixels
-    )
-    progress("Warming up", 0, 0)
-    release_freed_memory()  # before the caches are sized from what is free
-    multimodal = MultimodalInputs(image_encoder, soft_prompts)
-    with startup_errors(checkpoint.name, runner.device):
-        model = assemble(
-            settings,
-            tokenizer,
-            template,
-            runner,
-            context,
-            checkpoint.fingerprint,
-            generation_config,
-            draft_runner,
-            multimodal,
-        )
-        _check_first_turn(model, settings.default_options)
-        model = _profiled(model, settings, draft_checkpoint.context if draft_checkpoint else None)
+        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress, memory))
+
+    device_turn, step_turn = _device_turns(memory.device, share)
+    memory.reserve_weights(checkpoints)
+    with ExitStack() as on_failure:  # the server goes on, so no thread or file may be left
+        runners = []
+        with device_turn():
+            for each in checkpoints:
+                runners.append(on_failure.enter_context(closing(load_runner(each, settings, progress, memory.budget))))
+            runner, draft_runner = runners[0], runners[1] if settings.draft_model else None
+            pixels = settings.max_image_pixels
+            if image_encoder := load_image_encoder(checkpoint, tokenizer, runner.device, runner.precision, pixels):
+                on_failure.callback(image_encoder.close)
+
+        progress("Warming up", 0, 0)
+        release_freed_memory()  # before the caches are sized from what is free
+        settings = settings.model_copy(update={"kv_memory": memory.reserve_kv(checkpoints, runners, context)})
+        multimodal = MultimodalInputs(image_encoder, soft_prompts, embedding_width(checkpoint))
+        with device_turn(), startup_errors(checkpoint.name, runner.device):
+            parts = tokenizer, template, runner, context, checkpoint.fingerprint, generation_config
+            model = assemble(settings, *parts, draft_runner, multimodal)
+            on_failure.callback(model.cache.close)
+            _check_first_turn(model, settings.default_options)
+            model = _profiled(model, settings, checkpoints[-1].context, step_turn)
+        on_failure.pop_all()
     notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)}
     return replace(model, legacy_fingerprint=checkpoint.legacy_fingerprint, notes=notes)

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Sequence
 
-from warmchat.metrics import Metrics
+from warmchat.metrics import ModelMetrics
 from warmchat.serving.updates import ReplyEnd
 
 
 class ReplyMeter:
     """Create it when the reply starts, since latencies count from then, and use it on the event loop."""
 
-    def __init__(self, metrics: Metrics, *, is_prompt_only: bool, is_resumed: bool) -> None:
+    def __init__(self, metrics: ModelMetrics, *, is_prompt_only: bool, is_resumed: bool) -> None:
         self._metrics = metrics
         self._is_prompt_only = is_prompt_only
         self._is_resumed = is_resumed

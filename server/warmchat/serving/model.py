@@ -15,7 +15,7 @@ from warmchat.engine.speculative.speculator import Proposer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.protocol.options import Options
-from warmchat.runners.interface import Runner
+from warmchat.runners.interface import Runner, fast_parts
 
 # With a draft model, prompt lookup proposes only when it is at least this likely to be right.
 MIN_LOOKUP_CONFIDENCE = 0.7
@@ -27,6 +27,18 @@ class LoadedDraft:
     cache: Cache
     context: int
     step_cost: float = 0.1  # as a fraction of the target model's step
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What clients are told of a model. It holds none of the model's memory, so it can outlive it."""
+
+    name: str
+    context: int
+    images: bool
+    soft_prompts: list[str]
+    defaults: Options
+    running: dict[str, Any]  # how it runs, for `GET /ready`
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,13 @@ class LoadedModel:
     step_seconds: float | None = None  # see `StepPacer`
     legacy_fingerprint: str | None = None  # as older servers wrote it in a running turn's record
     notes: dict[str, str] = field(default_factory=dict)  # further lines for the start-up banner
+
+    def facts(self) -> ModelFacts:
+        runner, multimodal = self.runner, self.prompts.multimodal
+        running = {"runner": runner.name, "device": runner.device, "precision": runner.precision}
+        how = running | {"fast_parts": fast_parts(runner), "context": self.context, "cache_tokens": self.cache.capacity}
+        images = multimodal.image_encoder is not None
+        return ModelFacts(self.name, self.context, images, list(multimodal.soft_prompts), self.defaults, how)
 
     def proposers(self) -> list[Proposer]:
         """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""

@@ -2,6 +2,8 @@
 
 import time
 import timeit
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import NO_SALT, NO_SESSION, Cache, CacheKey
@@ -11,6 +13,8 @@ from warmchat.runners.interface import Accelerated, Runner, Segment, fast_parts
 from warmchat.runners.probe import probe_tokens
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
+
+DeviceTurn = Callable[[], AbstractContextManager[None]]  # see `DeviceLock.turn`
 
 LATE_TOKENS = 12
 TRIES = 4
@@ -30,7 +34,7 @@ class StepCosts:
     token: TokenCost
 
 
-def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
+def profile_steps(runner: Runner, cache: Cache, device_turn: DeviceTurn = nullcontext) -> StepCosts:
     if isinstance(runner, Accelerated):
         runner.warm_up()
     max_tokens = min(EARLY_TOKENS + LATE_TOKENS, cache.capacity, runner.step_tokens)
@@ -42,10 +46,12 @@ def profile_steps(runner: Runner, cache: Cache) -> StepCosts:
             assert allocation
             # Like draft tokens, each saves a recurrent state, as far as there are slots.
             states = cache.plan_states(allocation, tokens, range(1), count - 1)
-            started = time.perf_counter()
-            # Fetch only the last token's logits, since a runner that samples on the device fetches none.
-            logits = runner.submit([Segment(tokens, 0, allocation.pages, count, states=states)]).collect(count - 1)
-            best[count] = min(best[count], time.perf_counter() - started)
+            segment = Segment(tokens, 0, allocation.pages, count, states=states)
+            with device_turn():
+                started = time.perf_counter()
+                # Fetch only the last token's logits, since a runner that samples on the device fetches none.
+                logits = runner.submit([segment]).collect(count - 1)
+                best[count] = min(best[count], time.perf_counter() - started)
             cache.release(allocation, [])
         if attempt and time.monotonic() > deadline:
             break

@@ -4,16 +4,20 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from typing import TypeVar
 
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Send
 from warmchat.protocol.json_parts import json_parts
 from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.options import PROMPT_OPTIONS
+from warmchat.serving.generator import Generator
+from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
+from warmchat.serving.residency import Claim
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, place_for, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
@@ -33,7 +37,16 @@ class AdmittedTurn:
 
     placement: Placement
     meta: Meta
-    job: Job | None  # None if there is nothing to compute
+    job: Job | None = None  # None if there is nothing to compute
+    claim: Claim[Generator] | None = None  # on the job's model
+
+
+@dataclass(frozen=True, slots=True)
+class ModelWait:
+    """The wait of a send that is being tried again, now that its model has loaded."""
+
+    claim: Claim[Generator]
+    since: float
 
 
 def _digest(send: Send) -> str:
@@ -46,9 +59,10 @@ def _size(messages: list[Message]) -> int:
 
 
 class Admission:
-    def __init__(self, services: Services, log: SessionLog, send: Send) -> None:
+    def __init__(self, services: Services, log: SessionLog, send: Send, waited: ModelWait | None) -> None:
         self._services, self._log, self._send = services, log, send
-        self._arrived = time.time()
+        self._earlier_claim = waited.claim if waited else None
+        self._arrived = waited.since if waited else time.time()
         self._digest = ""
 
     async def refuse_duplicate(self) -> None:
@@ -59,28 +73,40 @@ class Admission:
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
-    async def admit(self, tokenizer_cache: TokenizerCache, *, ignore_size_limit: bool = False) -> AdmittedTurn:
-        """Validate the send and build its job, changing nothing.
+    async def admit(
+        self, tokenizer_cache: ConversationCache, claims: ExitStack, *, ignore_size_limit: bool = False
+    ) -> AdmittedTurn:
+        """Validate the send and build its job, changing nothing. Raises `Refusal` or `ModelNotLoaded`.
 
-        A send that is admitted a second time may `ignore_size_limit`.
+        The model is claimed until `claims` is closed. A send that is admitted a second time may `ignore_size_limit`.
         """
-        settings, generator, send = self._services.settings, self._services.generator, self._send
-        model, inputs = generator.model, generator.inputs
+        settings, models, send = self._services.settings, self._services.models, self._send
         placement = await place_for(self._services, self._log, send, send.turn, reply=send.reply)
-        last = placement.path[-1]
-        meta = self._log.meta or Meta(model.name, self._arrived, self._arrived)
+        last, name = placement.path[-1], models.allowed.resolve(placement.inherited.get("model"))
+        if send.reply:
+            last["model"] = name
+        meta = self._log.meta or Meta(name, self._arrived, self._arrived)
         added = [*placement.added, last] if self._send.reply else placement.added
         size = meta.size + len(send.turn) + TURN_BYTES + await self._measured(added, _size)
         if size > settings.max_session and not ignore_size_limit:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
-        meta = replace(meta, model=model.name, updated=time.time(), head=last["id"], size=size)
-        owner = self._log.key.owner
-        if not (send.reply or send.options.scores_prompt):
-            model.prompts.check(send.options)
+        meta = replace(meta, model=name, updated=time.time(), head=last["id"], size=size)
+
+        computes = send.reply or send.options.scores_prompt
+        if not (computes or placement.images or any(getattr(send.options, each) for each in PROMPT_OPTIONS)):
+            return AdmittedTurn(placement, meta)
+        claim = claims.enter_context(models.claim_loaded(name, self._earlier_claim))
+        generator, owner = claim.service, self._log.key.owner
+        model, inputs = generator.model, generator.inputs
+        if not computes:
+            await inputs.check_options(owner, send.options)
             await inputs.check_images(owner, placement.images, tokenizer_cache)
-            return AdmittedTurn(placement, meta, None)
+            return AdmittedTurn(placement, meta)
+
+        # The default model goes unnamed in the record, so that an older server can resume the reply.
         options = generator.resolve_options(send.options, placement.inherited)
+        options = options.model_copy(update={"model": None if name == settings.model else name})
         today = date.fromtimestamp(meta.created)  # so that the prompt's prefix does not change at midnight
         prompt = await inputs.build_prompt(
             owner, placement.path, options, today, tokenizer_cache, images=placement.images
@@ -98,7 +124,7 @@ class Admission:
             started=self._arrived,
             reply=send.reply,
         )
-        return AdmittedTurn(placement, replace(meta, running=asdict(record)), job)
+        return AdmittedTurn(placement, replace(meta, running=asdict(record)), job, claim)
 
     async def commit(self, admitted_turn: AdmittedTurn) -> None:
         turn, added, last = self._send.turn, admitted_turn.placement.added, admitted_turn.placement.path[-1]

@@ -72,13 +72,14 @@ def _turn_entries(key: str, messages: Sequence[Message], head: Message) -> list[
     ]
 
 
-async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | None, model: str) -> bool:
+async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | None) -> bool:
     """Store a response's input and then its reply. False if the one that it comes `after` is gone."""
     *inputs, reply = messages
     if reply["id"] in log.transcript.messages:  # already stored, by a write whose outcome was unknown
         return True
     if after and not reply_of(log.transcript, after):
         return False
+    model = reply["model"]
     meta = log.meta or Meta(model, time.time(), time.time())
     usage = {
         name: meta.usage.get(name, 0) + count for name, count in dict(reply["usage"]).items() if isinstance(count, int)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -12,18 +11,17 @@ from datetime import date
 from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, openai_history
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ImageUrl, Message, PromptScore, TokenScore
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
+from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
 from warmchat.serving.stream import ReplyStream
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import TokenUsage, request_usage
 from warmchat.sessions.services import Services
 from warmchat.sessions.tasks import retrieve_exception
-from warmchat.store.interface import SessionKey
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ class CompletionRequest:
     images: Sequence[tuple[str, ImageUrl]] = ()  # those not checked before, each with its field's name
     n: int = 1  # the number of replies; with 0, the prompt is only prefilled
     cache_name: str = NO_SESSION  # of the session whose deletion frees the KV
-    tokenizer_cache: TokenizerCache | None = None
+    tokenizer_cache: ConversationCache | None = None
     today: date = field(default_factory=date.today)
     rule: HistoryRule = openai_history
     raw_prompt: str | Sequence[int] | None = None  # in place of `path`, for no template
@@ -160,7 +158,10 @@ class Completion:
             figures["first_token_ms"] = round(1000 * (first_token_at - self._started_at), 2)
         figures["total_ms"] = round(1000 * (time.monotonic() - self._started_at), 2)
         reason = outputs[-1].end.finish_reason if outputs[-1].end else "cancelled"
-        log.info("A request has ended", extra={"route": self._request.route, "reason": reason, **figures})
+        log.info(
+            "A request has ended",
+            extra={"route": self._request.route, "model": self._generator.model.name, "reason": reason, **figures},
+        )
 
     async def _build_job(self, prompt: Prompt, options: Options, *, reply: bool) -> Job:
         request = self._request
@@ -178,31 +179,37 @@ def _next_update(output: CompletionOutput) -> asyncio.Task[ReplyUpdate]:
     return task
 
 
-async def build_prompt(services: Services, request: CompletionRequest, options: Options | None = None) -> Prompt:
+async def build_prompt(
+    services: Services, generator: Generator, request: CompletionRequest, options: Options | None = None
+) -> Prompt:
     """`options` are the request's, if they have been resolved already."""
-    owner, inputs = request.owner, services.generator.inputs
-    options = options or services.generator.resolve_options(request.options, {})
+    owner, inputs = request.owner, generator.inputs
+    options = options or generator.resolve_options(request.options, {})
     if request.raw_prompt is not None:
         return await inputs.build_raw_prompt(owner, request.raw_prompt, options)
     tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(owner, request.path)
     path, today, images = request.path, request.today, request.images
     prompt = await inputs.build_prompt(owner, path, options, today, tokenizer_cache, request.rule, images)
-    if not request.tokenizer_cache:
-        tokenizer_cache.last_prompt = (None, None)  # it holds the whole request, and no `prepare` came before this one
+    if not request.tokenizer_cache:  # the last prompt holds the whole request, and no `prepare` came before this one
+        tokenizer_cache.of(generator.model.prompts).last_prompt = (None, None)
     if request.is_stored:
         await inputs.check_images(owner, images, tokenizer_cache)
     return prompt
 
 
 @asynccontextmanager
-async def run_completion(services: Services, request: CompletionRequest) -> AsyncIterator[Completion]:
-    """Start the replies, or raise `Refusal`. Each counts as a turn in the quota, and leaving the block cancels them."""
+async def run_completion(
+    services: Services, generator: Generator, request: CompletionRequest
+) -> AsyncIterator[Completion]:
+    """Start the replies, or raise `Refusal`. Each counts as a turn in the quota, and leaving the block cancels them.
+
+    The caller holds a claim on the model.
+    """
     with ExitStack() as cleanup:
         for _ in range(max(1, request.n)):
-            # The quota counts by session. No real session's id has a space.
-            cleanup.enter_context(services.quota.turn(SessionKey(request.owner, f" {secrets.token_hex(8)}")))
-        options = services.generator.resolve_options(request.options, {})
-        completion = Completion(services.generator, request, options, cleanup)
-        await completion.start(await build_prompt(services, request, options))
+            cleanup.enter_context(services.quota.request(request.owner))
+        options = generator.resolve_options(request.options, {})
+        completion = Completion(generator, request, options, cleanup)
+        await completion.start(await build_prompt(services, generator, request, options))
         cleanup.callback(completion.log_end)
         yield completion

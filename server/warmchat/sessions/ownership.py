@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
 from warmchat.sessions.record import can_resume
 from warmchat.sessions.services import Services
@@ -57,10 +56,10 @@ class Ownership:
     def is_watching(self) -> bool:
         return self._watcher is not None and not self._watcher.done()
 
-    def run(self, work: Callable[[Turn], Awaitable[None]]) -> None:
-        turn = Turn(self._services.generator, self._services.quarantine, self._log, self._sockets.publish)
-        quota_slot = ExitStack()
-        quota_slot.enter_context(self._services.quota.turn(self._log.key, accepted=True))
+    def run(self, work: Callable[[Turn], Awaitable[None]], held: ExitStack) -> None:
+        """`held` is closed when the turn stops running here."""
+        turn = Turn(self._services, self._log, self._sockets.publish)
+        held.enter_context(self._services.quota.turn(self._log.key, accepted=True))
         if turn.key == self._cancelled_turn or turn.was_cancelled:
             turn.cancel()
 
@@ -77,7 +76,7 @@ class Ownership:
 
         def finish(_: object) -> None:
             turn.cancel()
-            quota_slot.close()
+            held.close()
             self._local = None
             self._on_change()
 
@@ -96,7 +95,7 @@ class Ownership:
             if self._log.running_turn and not self._log.stale and self._may_take_over():
                 with suppress(Superseded):  # another server was quicker
                     await self._log.write()
-                    self.run(lambda turn: turn.recover(TokenizerCache(), after_lost_lease=turn.key == self._lost_turn))
+                    self.run(lambda turn: turn.recover(after_lost_lease=turn.key == self._lost_turn), ExitStack())
 
     def watch(self) -> None:
         """Poll the lease of a turn on another server, while a socket is attached here or a cancel is pending."""

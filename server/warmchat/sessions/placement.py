@@ -13,6 +13,7 @@ from warmchat.protocol.transcript import Transcript
 from warmchat.serving.input_processor import MAX_INLINE_MESSAGES
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.services import Services
+from warmchat.settings import Settings
 from warmchat.workers import is_large
 
 TITLE_LENGTH = 60
@@ -40,15 +41,13 @@ def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> M
     return None
 
 
-def place(
-    transcript: Transcript, send: Input, turn: str = "", *, reply: bool = True, system_is_fixed: bool
-) -> Placement:
+def place(transcript: Transcript, send: Input, turn: str = "", *, reply: bool = True, settings: Settings) -> Placement:
     parent = send.parent or transcript.head
     if parent != ROOT and parent not in transcript.messages:
         raise Refusal("unknown_parent", f"parent: this session has no message {parent!r}", field="parent")
     path, added = transcript.path(parent), []
     for index, body in enumerate(send.bodies()):
-        if system_is_fixed and body["role"] == "system":
+        if settings.system_prompt is not None and body["role"] == "system":
             field = f"messages.{index}.role"
             raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
         message = _equal_child(transcript, parent, body)
@@ -58,7 +57,7 @@ def place(
         parent = message["id"]
     if not path:
         raise Refusal("invalid", "content: there is nothing to reply to", field="content")
-    inherited = inherited_options(path)
+    inherited = inherited_options(path, settings.model, send.options.model)
     changed = {name: value for name, value in send.options.held().items() if repr(inherited.get(name)) != repr(value)}
     if changed and added:
         added[0]["options"], changed = changed, {}
@@ -71,22 +70,31 @@ def place(
         path.append(_new_message(parent, turn, body | ({"options": changed} if changed else {})))
     elif changed:
         raise bad_option("unsupported", min(changed), "there is no new message on which to store it")
-    return Placement(added, path, inherited_options(path), list(send.images()))
+    return Placement(added, path, inherited_options(path, settings.model), list(send.images()))
 
 
 async def place_for(
     services: Services, log: SessionLog, send: Input, turn: str = "", *, reply: bool = True
 ) -> Placement:
     """`place`, on a worker if it may take long. Meanwhile a transcript only gains and replaces messages."""
-    is_fixed = services.settings.system_prompt is not None
-    work = partial(place, log.transcript, send, turn, reply=reply, system_is_fixed=is_fixed)
+    work = partial(place, log.transcript, send, turn, reply=reply, settings=services.settings)
     is_quick = len(log.transcript.messages) <= MAX_INLINE_MESSAGES and not is_large(send)
     return work() if is_quick else await services.workers.run(log.key.owner, work)
 
 
-def inherited_options(path: Iterable[Message]) -> dict[str, Any]:
-    """The options that the messages of a path have set, such as tools. A later message overrides an earlier one."""
-    return {name: value for message in path for name, value in message.get("options", {}).items()}
+def inherited_options(path: Iterable[Message], default_model: str, model: str | None = None) -> dict[str, Any]:
+    """The options that the messages of a path have set, such as tools. A later message overrides an earlier one.
+
+    A soft prompt means nothing to another model, so the result has only that of `model`, or of the path's own.
+    """
+    held: dict[str, Any] = {}
+    soft_prompts = {}
+    for options in (message["options"] for message in path if "options" in message):
+        held |= options
+        if "soft_prompt" in held:
+            soft_prompts[held.get("model") or default_model] = held.pop("soft_prompt")
+    model = (held.get("model") if model is None else model) or default_model
+    return held | ({"soft_prompt": soft_prompts[model]} if model in soft_prompts else {})
 
 
 def title_of(path: list[Message]) -> str:

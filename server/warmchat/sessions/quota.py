@@ -1,8 +1,9 @@
 """Limits on sockets, turns and large transfers."""
 
+import secrets
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from warmchat.protocol.errors import Refusal
@@ -50,6 +51,10 @@ class Quota:
             yield
         finally:
             _decrease(self._sockets, owner)
+
+    def request(self, owner: str) -> AbstractContextManager[None]:
+        """Hold a turn's slot for work that has no session. No real session's id has a space."""
+        return self.turn(SessionKey(owner, f" {secrets.token_hex(8)}"))
 
     @contextmanager
     def turn(self, key: SessionKey, *, accepted: bool = False) -> Iterator[None]:

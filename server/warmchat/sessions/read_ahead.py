@@ -4,14 +4,18 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
+from typing import NamedTuple
 
 from warmchat.prompt.builder import Prompt
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
+from warmchat.serving.generator import PrefetchPart
+from warmchat.serving.input_processor import ConversationCache
+from warmchat.serving.registry import ModelNotLoaded
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import place_for
 from warmchat.sessions.services import Services
@@ -27,13 +31,18 @@ AFTER_TURN_SECONDS = 0.05  # the delay after a turn, since a client that sends a
 DUMMY_TEXT = "?"  # the user's message when only the history is prefetched
 
 
+class ModelPrompt(NamedTuple):
+    model: str
+    prompt: Prompt
+
+
 class ReadAhead:
     """A `prepare` only replaces the typed text.
 
     One task builds prompts from the latest text, so a backlog of frames costs nothing.
     """
 
-    def __init__(self, services: Services, session_log: SessionLog, tokenizer_cache: TokenizerCache) -> None:
+    def __init__(self, services: Services, session_log: SessionLog, tokenizer_cache: ConversationCache) -> None:
         self._services, self._log, self._tokenizer_cache = services, session_log, tokenizer_cache
         self._name = cache_name(session_log.key)
         self._typed: Prepare | None = None
@@ -47,7 +56,7 @@ class ReadAhead:
         if attached == self._attached:
             return
         self._attached = attached
-        self._services.generator.set_attached(self._name, attached)
+        self._services.models.set_attached(self._name, attached)
         self.stop()
         self.schedule(0)
 
@@ -62,6 +71,13 @@ class ReadAhead:
         self._typed = None
         if options:
             self._options = options.model_copy(update=dict.fromkeys(HELD))
+        self._cancel()
+
+    def restart(self) -> None:
+        self._cancel()
+        self.schedule(0)
+
+    def _cancel(self) -> None:
         if self._task:
             self._task.cancel()
         self._task = None
@@ -84,9 +100,7 @@ class ReadAhead:
             )
             has_text = typed is not None and not typed.is_empty
             if prompt:
-                self._services.generator.prefetch(
-                    prompt, self._log.key.owner, self._name, "typing" if has_text else "history"
-                )
+                self._prefetch(prompt, "typing" if has_text else "history")
             while typed is not None or self._typed is not None:
                 # Wait until typing pauses or, if there is newer text, until the next build is due.
                 now, pause_at, build_at = time.monotonic(), self._typed_at + PAUSE_SECONDS, started + build_interval
@@ -97,11 +111,16 @@ class ReadAhead:
                 await asyncio.sleep(min(pause_at, check_at) - now)
             if self._typed is typed:
                 if prompt and has_text:
-                    self._services.generator.prefetch(prompt, self._log.key.owner, self._name, "whole")
+                    self._prefetch(prompt, "whole")
                 return
 
-    async def _build(self, typed: Prepare | None) -> Prompt | None:
-        generator, meta = self._services.generator, self._log.meta
+    def _prefetch(self, built: ModelPrompt, part: PrefetchPart) -> None:
+        with suppress(ModelNotLoaded), self._services.models.claim_loaded(built.model) as claim:
+            claim.service.prefetch(built.prompt, self._log.key.owner, self._name, part)
+
+    async def _build(self, typed: Prepare | None) -> ModelPrompt | None:
+        """None also if the model is not loaded. It is never loaded for this."""
+        models, meta = self._services.models, self._log.meta
         next_input: Input = typed or Prepare(options=self._options)
         if next_input.is_empty:
             if not meta:
@@ -111,10 +130,13 @@ class ReadAhead:
             owner, cache = self._log.key.owner, self._tokenizer_cache
             placement = await place_for(self._services, self._log, next_input)
             today = date.fromtimestamp(meta.created) if meta else date.today()
-            options = generator.resolve_options(next_input.options, placement.inherited)
-            return await generator.inputs.build_prompt(
-                owner, placement.path, options, today, cache, images=placement.images
-            )
+            name = models.allowed.resolve(placement.inherited.get("model"))
+            with suppress(ModelNotLoaded), models.claim_loaded(name) as claim:
+                options = claim.service.resolve_options(next_input.options, placement.inherited)
+                prompt = await claim.service.inputs.build_prompt(
+                    owner, placement.path, options, today, cache, images=placement.images
+                )
+                return ModelPrompt(name, prompt)
         except Refusal as refusal:
             if typed:
                 self._report(refusal.frame())

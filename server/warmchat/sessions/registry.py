@@ -55,7 +55,7 @@ class Sessions:
                 await asyncio.gather(*(session.suspend() for session in self._open.values()))
                 await services.journal.drain()
         await services.tasks.stop()
-        closing = asyncio.create_task(asyncio.to_thread(services.close_generator))
+        closing = asyncio.create_task(services.models.close())
         await asyncio.wait([closing], timeout=FLUSH_SECONDS)
         with suppress(TimeoutError, StoreUnavailable):
             async with asyncio.timeout(STOP_SECONDS):
@@ -68,7 +68,7 @@ class Sessions:
             await asyncio.sleep(services.settings.lease / RENEWALS_PER_LEASE)
             holds = [hold for each in self._open.values() if each.is_generating and (hold := each.lease)]
             # If the engine is stuck, let the leases expire for another server.
-            if holds and services.generator.healthy:
+            if holds and services.models.healthy:
                 with suppress(StoreUnavailable):
                     await services.store.leases.renew(holds)
 
@@ -78,7 +78,7 @@ class Sessions:
         while True:
             keys = []
             with suppress(StoreUnavailable):
-                keys = await services.store.leases.orphans() if services.generator.healthy else []
+                keys = await services.store.leases.orphans() if services.models.healthy else []
                 await asyncio.gather(*map(self._adopt, keys))
             interval = min(ORPHAN_SECONDS, services.settings.lease / RENEWALS_PER_LEASE)
             await asyncio.sleep(interval / 10 if keys else interval)

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from warmchat.serving.generator import Generator
+from warmchat.metrics import Metrics
+from warmchat.serving.registry import Loader, Models
 from warmchat.sessions.quota import Quota
 from warmchat.sessions.session_kv import forget_kv
 from warmchat.sessions.tasks import BackgroundTasks
@@ -16,36 +17,21 @@ from warmchat.workers import Workers
 class Services:
     """It exists before the model has loaded, because sessions can be listed, deleted and expired meanwhile."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, load: Loader) -> None:
         self.settings = settings
         self.store = store
         self.journal = Journal(store)
         self.quota = Quota(settings)
         self.workers = Workers()
+        self.metrics = Metrics(settings.model)
+        self.models = Models(settings, load, self.metrics, self.workers)
         self.tasks = BackgroundTasks()
         self.tokenizer_caches = TokenizerCaches()
         self.quarantine = asyncio.Lock()  # held while a turn that may have crashed a server runs in a batch by itself
         self.stopping = False  # once set, this server takes over no more turns
-        self._generator: Generator | None = None
-
-    @property
-    def generator(self) -> Generator:
-        """Callers must have waited for the model. No socket is attached to a session before that."""
-        if self._generator is None:
-            raise RuntimeError("the model has not loaded yet")
-        return self._generator
-
-    def set_generator(self, generator: Generator) -> None:
-        self._generator = generator
-
-    def close_generator(self) -> None:
-        """Blocks while the engine finishes its step and saves its KV."""
-        if self._generator:
-            self._generator.close()
 
     async def forget(self, key: SessionKey) -> None:
         """Drop all that is cached for a session."""
         # The first response of a chain has no session yet, so its text is in one of the owner's shared caches.
         self.tokenizer_caches.forget(key.owner)
-        engine = self._generator.engine if self._generator else None
-        await forget_kv(key, engine, self.settings.cache_dir)
+        await forget_kv(key, self.models, self.settings.cache_dir)

@@ -5,13 +5,13 @@ It handles client requests and other servers' notices, and is evicted when idle.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Prepare, Send
-from warmchat.sessions.admission import Admission
+from warmchat.serving.input_processor import ConversationCache
+from warmchat.sessions.admission import Admission, ModelWait
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
 from warmchat.sessions.ownership import Ownership
 from warmchat.sessions.read_ahead import ReadAhead
@@ -31,7 +31,7 @@ class Session:
         self.key, self._services, self._on_unused = key, services, on_unused
         self._sockets = sockets = Sockets()
         self._log = SessionLog(key, services.store, services.journal, sockets.publish, sockets.close)
-        self.tokenizer_cache = TokenizerCache()
+        self.tokenizer_cache = ConversationCache()
         self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache)
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
         self._ownership = Ownership(services, self._log, sockets, self._lock, self._on_turn_change)
@@ -72,9 +72,12 @@ class Session:
         if not subscriber.is_closing:
             self._read_ahead.prepare(frame, subscriber.push)
 
-    async def send(self, subscriber: Subscriber, send: Send) -> None:
-        """Start a turn, or raise `Refusal` or `StoreUnavailable`."""
-        admission = Admission(self._services, self._log, send)
+    def on_model_loaded(self) -> None:
+        self._read_ahead.restart()
+
+    async def send(self, subscriber: Subscriber, send: Send, waited: ModelWait | None = None) -> None:
+        """Start a turn, or raise `Refusal`, `ModelNotLoaded` or `StoreUnavailable`."""
+        admission = Admission(self._services, self._log, send, waited)
 
         async def accept() -> None:
             if not subscriber.is_closing:  # otherwise the session was deleted, or has diverged from the client's view
@@ -105,6 +108,10 @@ class Session:
         if self._log.in_doubt and not self._ownership.is_local:
             await self.read()
         await self._ownership.cancel(turn)
+
+    async def cancel_running(self) -> None:
+        if turn := self._log.running_turn:
+            await self.cancel(turn)
 
     async def delete(self, unused_since: float | None = None, at: int | None = None) -> bool:
         """Delete the session.
@@ -163,9 +170,9 @@ class Session:
         await admission.refuse_duplicate()
         if self._log.paused:
             raise StoreUnavailable("the running reply is waiting for the store")
-        with self._services.quota.turn(self.key):
+        with self._services.quota.turn(self.key), ExitStack() as claims:
             running = self._log.running_turn
-            admitted = await admission.admit(self.tokenizer_cache)
+            admitted = await admission.admit(self.tokenizer_cache, claims)
             if self._log.running_turn not in (None, running) or (self._log.in_doubt and not self._ownership.is_local):
                 raise Superseded  # another server has started a turn meanwhile, which may be this very one
             if self._log.running_turn and not (send.interrupt or self._ownership.is_cancelled):
@@ -175,13 +182,14 @@ class Session:
             if running and not self._log.stale:
                 await admission.refuse_duplicate()
                 # Build the prompt again, now that the interrupted reply has its final text.
-                admitted = await admission.admit(self.tokenizer_cache, ignore_size_limit=True)
+                admitted = await admission.admit(self.tokenizer_cache, claims, ignore_size_limit=True)
             if self._log.stale or self._log.running_turn or subscriber.is_closing:
                 raise Superseded
             self._read_ahead.stop(send.options)
             await admission.commit(admitted)
-            if job := admitted.job:
-                self._ownership.run(lambda turn: turn.generate(job, subscriber.send_paced))
+            if (job := admitted.job) and admitted.claim:
+                generator = admitted.claim.service
+                self._ownership.run(lambda turn: turn.generate(generator, job, subscriber.send_paced), claims.pop_all())
             else:
                 self._read_ahead.schedule()
 

@@ -11,19 +11,20 @@ from datetime import date
 from typing import Any
 
 from warmchat.engine.stopping import Reason
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
 from warmchat.protocol.transcript import extended
 from warmchat.serving.generator import Generator
+from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
 from warmchat.serving.stream import ReplyStream
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import TokenUsage
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.record import TurnRecord, prompt_digest
+from warmchat.sessions.services import Services
 from warmchat.sessions.session_kv import cache_name
 from warmchat.store.interface import Meta
 
@@ -35,16 +36,20 @@ SendPaced = Callable[[Iterable[Frame]], asyncio.Future[None]]
 class Turn:
     """The running turn of `session_log`, of which it is the only writer until it returns."""
 
-    def __init__(
-        self, generator: Generator, quarantine: asyncio.Lock, session_log: SessionLog, publish: Callable[[Frame], None]
-    ) -> None:
+    def __init__(self, services: Services, session_log: SessionLog, publish: Callable[[Frame], None]) -> None:
         assert session_log.meta and session_log.meta.running and session_log.running_turn
-        self._generator, self._quarantine, self._log, self._publish = generator, quarantine, session_log, publish
+        self._services, self._log, self._publish = services, session_log, publish
         self._meta: Meta = session_log.meta
         self._record = TurnRecord.load(session_log.meta.running)
         self.was_cancelled = self._record.cancelled
         self.key = session_log.running_turn
-        self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key}  # for logs
+        self._model: str = self._record.options.get("model") or services.settings.model
+        self._device: str | None = None  # that it runs on, once it does
+        self.labels: dict[str, Any] = {
+            "session": session_log.key.id,
+            "turn": self.key,
+            "model": self._model,
+        }  # for logs
         stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
         self._stored_count = len(self._tokens)
@@ -63,14 +68,14 @@ class Turn:
         if self._stream:
             self._stream.cancel()
 
-    async def generate(self, job: Job, send_logits: SendPaced | None = None) -> None:
+    async def generate(self, generator: Generator, job: Job, send_logits: SendPaced | None = None) -> None:
         """`send_logits` sends logits to the socket that asked for them."""
         self._send_logits = send_logits
-        self._start(job, alone=False)
+        self._start(generator, job, alone=False)
         while await self._advance():
             pass
 
-    async def recover(self, tokenizer_cache: TokenizerCache, *, after_lost_lease: bool = False) -> None:
+    async def recover(self, *, after_lost_lease: bool = False) -> None:
         """Resume the reply from its stored tokens.
 
         A turn that made no progress since its last recovery is suspected of crashing the server. It is retried in a
@@ -78,7 +83,7 @@ class Turn:
         suspicion.
         """
         log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
-        self._generator.metrics.takeovers.inc()
+        self._services.metrics.of(self._model).takeovers.inc()
         suspected = not after_lost_lease and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)
@@ -86,15 +91,28 @@ class Turn:
             return
         if not suspected:
             await self._update_record(recovered_at=len(self._tokens), tried_alone=False)
-        job = await self._rebuild_job(tokenizer_cache)
+        if self._model not in self._services.models.allowed:
+            await self._give_up("cancelled")
+            return
+        with self._services.models.claim(self._model) as claim:
+            await claim.wait(self._publish_status, unless=self._cancelled)
+            if failure := claim.resident.failure:
+                await self._give_up("error", str(failure).removeprefix("options.model: "))
+            elif not claim.resident.settled.done():
+                await self._give_up("cancelled")
+            else:
+                await self._resume(claim.service, is_suspected=suspected)
+
+    async def _resume(self, generator: Generator, *, is_suspected: bool) -> None:
+        job = await self._rebuild_job(generator)
         if job is None:
             await self._give_up("cancelled")
-        elif not suspected:
-            await self.generate(job)
+        elif not is_suspected:
+            await self.generate(generator, job)
         else:
-            async with self._quarantine:
+            async with self._services.quarantine:
                 await self._update_record(tried_alone=True)
-                self._start(job, alone=True)
+                self._start(generator, job, alone=True)
                 while (running := await self._advance()) and self._stored_count == self._record.recovered_at:
                     pass
             while running:
@@ -104,16 +122,16 @@ class Turn:
     def _message(self) -> Message:
         return self._log.transcript.messages[self._meta.head]
 
-    async def _rebuild_job(self, tokenizer_cache: TokenizerCache) -> Job | None:
+    async def _rebuild_job(self, generator: Generator) -> Job | None:
         """The reply's original job, or None if this server would not make the same prompt with the same model."""
-        record, model, path = self._record, self._generator.model, self._log.transcript.path(self._meta.head)
+        record, model, path = self._record, generator.model, self._log.transcript.path(self._meta.head)
         if record.reply:
             path[-1] = {**path[-1], "content": text_of(path[-1])[: record.opening_length]}
             path[-1].pop("reasoning", None)
         try:
             today, owner = date.fromisoformat(record.date), self._log.key.owner
-            inputs, options = self._generator.inputs, Options.parse(record.options)
-            prompt = await inputs.build_prompt(owner, path, options, today, tokenizer_cache)
+            inputs, options = generator.inputs, Options.parse(record.options)
+            prompt = await inputs.build_prompt(owner, path, options, today, ConversationCache())
             job = await inputs.job_for(owner, prompt, options, reply=record.reply)
         except Refusal:
             return None
@@ -127,16 +145,19 @@ class Turn:
         usage = TokenUsage(self._record.prompt_tokens, completion_tokens=len(self._tokens))
         end = ReplyEnd(reason, usage, error)
         if self._record.reply:  # a reply that reaches the engine is counted by its meter
-            self._generator.metrics.turns.labels(end.finish_reason).inc()
+            self._services.metrics.of(self._model).turns.labels(end.finish_reason).inc()
         await self._store(ReplyUpdate(end=end))
 
     async def _update_record(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
         await self._log.write(meta=replace(self._meta, running=asdict(self._record)), retry=True)
 
-    def _start(self, job: Job, *, alone: bool) -> None:
-        key = self._log.key
-        self._stream = self._generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
+    def _publish_status(self, status: dict[str, Any]) -> None:
+        self._publish({"type": "status", "turn": self.key, **status})
+
+    def _start(self, generator: Generator, job: Job, *, alone: bool) -> None:
+        key, self._device = self._log.key, generator.model.runner.device
+        self._stream = generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
         if self.cancelled:
             self._stream.cancel()
 
@@ -144,7 +165,7 @@ class Turn:
         assert self._stream
         update = await self._stream.next()
         if update.status:
-            self._publish({"type": "status", "turn": self.key, **update.status})
+            self._publish_status(update.status)
         if update.logits and self._send_logits:
             sent = self._send_logits({"type": "logits", "turn": self.key, **fields} for fields in update.logits)
             await asyncio.wait([sent, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
@@ -210,7 +231,7 @@ class Turn:
             updated=time.time(),
             size=self._meta.size + len("".join(generated).encode()),
             usage=dict(usage),
-            cache={"host": socket.gethostname(), "device": self._generator.model.runner.device},
+            cache={"host": socket.gethostname(), "device": self._device},
             running=None,
         )
 

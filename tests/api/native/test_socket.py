@@ -157,7 +157,7 @@ async def test_ping_and_silence_both_bring_a_heartbeat(start_server, tmp_path):
 async def test_while_the_model_loads_sockets_get_progress_and_ready_is_503(start_server):
     parrot, may_finish = Parrot(), threading.Event()
 
-    def load(settings, progress):
+    def load(settings, progress, share=None):
         progress("Downloading", 3, 10)
         may_finish.wait(60)
         return parrot.load(settings, progress)

@@ -2,7 +2,7 @@
 
 export type Wire = ClientFrame | ServerFrame | HttpBody;
 export type ClientFrame = Hello | Send | Prepare | Cancel | Ping;
-export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Heartbeat | ErrorFrame;
+export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Heartbeat | ErrorFrame;
 export type HttpBody = SessionPage | StoredSession;
 
 export interface Hello {
@@ -50,6 +50,7 @@ export interface FunctionCall {
   arguments: string;
 }
 export interface Options {
+  model?: string | null;
   max_tokens?: number | null;
   min_tokens?: number | null;
   stop?: string | string[] | null;
@@ -70,7 +71,7 @@ export interface Options {
   word_bias?: {
     [k: string]: number;
   } | null;
-  soft_prompt?: string | null;
+  soft_prompt?: string | SoftTable | null;
   beams?: number | null;
   length_penalty?: number | null;
   draft_tokens?: number | null;
@@ -88,6 +89,10 @@ export interface Options {
   template_args?: {
     [k: string]: unknown;
   } | null;
+}
+export interface SoftTable {
+  shape: number[];
+  data: string;
 }
 export interface Tool {
   type?: "function";
@@ -134,6 +139,8 @@ export interface Ready {
   fixed_system: boolean;
   images: boolean;
   soft_prompts: string[];
+  models: ModelChoice[];
+  model_patterns: string[];
   head?: string;
   messages?: Message[];
 }
@@ -143,6 +150,13 @@ export interface Limits {
   session_bytes: number;
   frames_per_second: number;
   turns: number;
+}
+export interface ModelChoice {
+  name: string;
+  context: number | null;
+  images: boolean;
+  loaded: boolean;
+  downloaded: boolean;
 }
 export interface Message {
   id: string;
@@ -160,6 +174,7 @@ export interface Message {
   response?: {
     [k: string]: unknown;
   };
+  model?: string;
   reason?: ("stop" | "length" | "cancelled" | "tool_calls" | "error") | null;
   usage?: Usage;
   timing?: Timing;
@@ -247,10 +262,15 @@ export interface Logits {
 export interface Status {
   type: "status";
   state: "loading" | "queued" | "reading";
+  model?: string;
   stage?: string;
   turn?: string;
   done?: number;
   total?: number;
+}
+export interface Models {
+  type: "models";
+  models: ModelChoice[];
 }
 export interface Heartbeat {
   type: "heartbeat";
@@ -267,6 +287,8 @@ export interface ErrorFrame {
     | "context_overflow"
     | "rate_limited"
     | "overloaded"
+    | "model_unavailable"
+    | "cancelled"
     | "store_unavailable"
     | "session_damaged"
     | "internal";
@@ -274,6 +296,7 @@ export interface ErrorFrame {
   turn?: string;
   field?: string;
   message_id?: string;
+  model?: string;
   prompt_tokens?: number;
   context?: number;
 }

@@ -8,6 +8,7 @@ from warmchat.api.common.errors import invalid
 from warmchat.api.common.fields import Fields
 from warmchat.api.common.options import OptionTranslator
 from warmchat.prompt.history import continuing_history
+from warmchat.serving.model import LoadedModel
 from warmchat.sessions.completions import CompletionRequest
 
 # `context_management` only permits a server to drop old content.
@@ -54,7 +55,7 @@ def _read_output(request: Fields, translator: OptionTranslator) -> bool:
     return is_thinking
 
 
-def parse_request(api_call: ApiCall, request: Fields) -> MessageRequest:
+def parse_request(api_call: ApiCall, request: Fields, model: LoadedModel) -> MessageRequest:
     converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
     converter.add_system(request, "system")
     messages = list(request.each("messages"))
@@ -65,7 +66,7 @@ def parse_request(api_call: ApiCall, request: Fields) -> MessageRequest:
     if not converter.messages:
         raise invalid("messages", "expected a message with some content")
     is_prompt_only = api_call.body.get("max_tokens") == 0 and request.any("max_tokens") == 0
-    translator = OptionTranslator(request, api_call.backend)
+    translator = OptionTranslator(request, api_call.backend, model)
     _read_tools(request, translator)
     shows_thinking = _read_output(request, translator)
     completion = CompletionRequest(

@@ -6,10 +6,11 @@ from starlette.routing import BaseRoute, Route
 
 from warmchat.api.anthropic.events import MessageEvents
 from warmchat.api.anthropic.request import parse_request
-from warmchat.api.common.endpoint import ApiCall, Dialect, Endpoint
+from warmchat.api.common.endpoint import ApiCall, Dialect, Endpoint, with_model
 from warmchat.api.common.errors import ApiError, renaming_fields
 from warmchat.api.common.fields import Fields
 from warmchat.protocol.errors import Refusal
+from warmchat.serving.generator import Generator
 from warmchat.sessions.completions import build_prompt, run_completion
 
 ERROR_TYPES = {
@@ -30,14 +31,14 @@ def _error_body(error: ApiError) -> dict[str, Any]:
 ANTHROPIC = Dialect("anthropic", _error_body, keep_alive='event: ping\ndata: {"type":"ping"}\n\n', end_of_stream="")
 
 
-async def _messages(api_call: ApiCall) -> dict[str, Any] | None:
+async def _messages(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
     fields = Fields(api_call.body)
     is_streamed = fields.take("stream", bool)
-    request = await api_call.parsed(lambda: parse_request(api_call, fields))
+    request = await api_call.parsed(lambda: parse_request(api_call, fields, generator.model))
     try:
         with renaming_fields(request.names):
-            async with run_completion(api_call.backend.services, request.completion) as completion:
-                events = MessageEvents(completion, api_call.backend.model.name, shows_thinking=request.shows_thinking)
+            async with run_completion(api_call.backend.services, generator, request.completion) as completion:
+                events = MessageEvents(completion, generator.model.name, shows_thinking=request.shows_thinking)
                 if is_streamed:
                     await api_call.events([events.start()])
                 async for _, update in completion.updates():
@@ -50,16 +51,17 @@ async def _messages(api_call: ApiCall) -> dict[str, Any] | None:
         if refusal.code != "context_overflow":
             raise
         # Agents look for these words, and then compact their history.
-        counts = f"{refusal.details['prompt_tokens']} tokens > {api_call.backend.model.context - 1} maximum"
+        counts = f"{refusal.details['prompt_tokens']} tokens > {generator.model.context - 1} maximum"
         raise Refusal(refusal.code, f"prompt is too long: {counts}") from None
     return None
 
 
-async def _count_tokens(api_call: ApiCall) -> dict[str, Any]:
-    request = await api_call.parsed(lambda: parse_request(api_call, Fields(api_call.body)))
+async def _count_tokens(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
+    request = await api_call.parsed(lambda: parse_request(api_call, Fields(api_call.body), generator.model))
     try:
         with renaming_fields(request.names):
-            return {"input_tokens": len((await build_prompt(api_call.backend.services, request.completion)).tokens)}
+            prompt = await build_prompt(api_call.backend.services, generator, request.completion)
+        return {"input_tokens": len(prompt.tokens)}
     except Refusal as refusal:
         if refusal.code != "context_overflow":
             raise
@@ -72,7 +74,7 @@ async def _unknown(api_call: ApiCall) -> None:
 
 def anthropic_routes() -> list[BaseRoute]:
     return [
-        Route("/v1/messages", Endpoint(_messages, ANTHROPIC), methods=["POST"]),
-        Route("/v1/messages/count_tokens", Endpoint(_count_tokens, ANTHROPIC), methods=["POST"]),
+        Route("/v1/messages", Endpoint(with_model(_messages), ANTHROPIC), methods=["POST"]),
+        Route("/v1/messages/count_tokens", Endpoint(with_model(_count_tokens), ANTHROPIC), methods=["POST"]),
         Route("/v1/messages{rest:path}", Endpoint(_unknown, ANTHROPIC)),
     ]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -14,12 +14,14 @@ from starlette.types import Receive, Scope, Send
 
 from warmchat.api.auth import Identity, bearer_token
 from warmchat.api.backend import Backend, backend_of
-from warmchat.api.common.errors import ApiError
+from warmchat.api.common.errors import ApiError, renaming_fields
 from warmchat.api.http import PRIVATE, STALLED_SECONDS
 from warmchat.api.origins import foreign_reason
 from warmchat.api.pieces import in_pieces
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
+from warmchat.serving.generator import Generator
+from warmchat.serving.residency import Claim, ServiceT
 from warmchat.settings import Settings
 from warmchat.workers import LARGE, is_large
 
@@ -70,6 +72,22 @@ async def wait_for_model(backend: Backend) -> None:
         await asyncio.wait([backend.loading])
     if backend.failed:
         raise ApiError(503, "server_error", "the model could not be loaded")
+
+
+async def waited_for(claim: Claim[ServiceT]) -> ServiceT:
+    await claim.wait()
+    with renaming_fields({"options.model": "model"}):
+        return claim.service
+
+
+@asynccontextmanager
+async def model_for(backend: Backend, owner: str, body: dict[str, Any]) -> AsyncIterator[Generator]:
+    """Load the model that a request names, and keep it for the block."""
+    name = backend.models.allowed.or_default(body.get("model"))
+    with ExitStack() as held:
+        with nullcontext() if backend.models.is_loaded(name) else backend.services.quota.request(owner):
+            generator = await waited_for(held.enter_context(backend.models.claim(name)))
+        yield generator
 
 
 async def _read_past(size: int, pieces: AsyncIterator[bytes]) -> bytearray:
@@ -148,6 +166,14 @@ class ApiCall:
 
 
 Handler = Callable[[ApiCall], Awaitable[dict[str, Any] | None]]  # returns the body, or None if it streamed
+
+
+def with_model(handler: Callable[[ApiCall, Generator], Awaitable[dict[str, Any] | None]]) -> Handler:
+    async def handle(api_call: ApiCall) -> dict[str, Any] | None:
+        async with model_for(api_call.backend, api_call.owner, api_call.body) as generator:
+            return await handler(api_call, generator)
+
+    return handle
 
 
 class Endpoint:

@@ -18,6 +18,7 @@ CODES: dict[Code, tuple[int, str]] = {
     "invalid": (400, "invalid_value"),
     "unsupported": (400, "unsupported_parameter"),
     "context_overflow": (400, "context_length_exceeded"),
+    "model_unavailable": (400, "model_unavailable"),
     "busy": (409, "conflict"),
     "rate_limited": (429, "rate_limit_exceeded"),
     "overloaded": (503, "server_overloaded"),

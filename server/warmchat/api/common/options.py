@@ -8,6 +8,7 @@ from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import Fields
 from warmchat.prompt.thinking import SWITCH
 from warmchat.protocol.options import Options
+from warmchat.serving.model import LoadedModel
 
 # Accepted in silence: they concern billing, tracing, caching and loading, and never change the result.
 IGNORED_FIELDS = frozenset(
@@ -42,8 +43,8 @@ REFUSED_FIELDS: dict[str, tuple[Any, ...]] = {
 class OptionTranslator:
     """Collects native options, with the request field that each came from, for error messages."""
 
-    def __init__(self, request: Fields, backend: Backend) -> None:
-        self._request, self._backend, self._template = request, backend, backend.model.prompts.template
+    def __init__(self, request: Fields, backend: Backend, model: LoadedModel) -> None:
+        self._request, self._backend, self._template = request, backend, model.prompts.template
         self._given: dict[str, Any] = {"overflow": "error"}
         self.names = {"options": ""}
         self.loose = {"tools", "json_schema"}  # see `with_loose_schemas`

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -12,27 +13,26 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.frame_rate import SMALL_FRAME, RateLimit
+from warmchat.api.native.inbox import Data, Fatal, Inbox
 from warmchat.api.native.outbox import CLOSE_SECONDS, Outbox
+from warmchat.api.native.preload import Preload
 from warmchat.api.origins import foreign_reason
 from warmchat.api.socket_protocol import allow_large_frames
-from warmchat.protocol.codecs import CODECS, JSON, Codec, TooWide, cleaned
+from warmchat.protocol.codecs import CODECS, JSON, Codec, Frame, TooWide, cleaned
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
+from warmchat.serving.generator import Generator
+from warmchat.serving.registry import ModelNotLoaded
+from warmchat.serving.residency import Claim
+from warmchat.sessions.admission import ModelWait
 from warmchat.sessions.session import Session
 from warmchat.store.interface import SessionDamaged, SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-STATUS_SECONDS = 0.25
 INLINE_FRAME = 16 << 10  # bytes; a larger frame is parsed on a worker
-MAX_EARLY_FRAMES = 16  # kept while the model loads
 MAX_EARLY_VALUES = 64  # in a frame that is decoded before `ready`, which is a hello or a ping
 UNAVAILABLE = "the session store is unavailable"
-
-
-class Fatal(Exception):
-    def __init__(self, code: Close, reason: str, refusal: Refusal | None = None) -> None:
-        self.code, self.reason, self.refusal = code, reason, refusal
 
 
 class Connection:
@@ -41,7 +41,9 @@ class Connection:
         self._settings = backend.settings
         self.outbox = Outbox(websocket, codec, backend)
         self._turn: str | None = None  # of the frame being handled
-        self._early: list[str | bytes] = []
+        self._inbox = Inbox(websocket, self._settings.max_frame)
+        self._rate = RateLimit(self._settings.max_frame_rate)
+        self._preload = Preload(backend, self.outbox.push)
 
     async def read(self) -> None:
         try:
@@ -71,7 +73,7 @@ class Connection:
         try:
             async with asyncio.timeout(seconds_left):
                 with backend.services.quota.socket(identity.name):
-                    await self._wait_for_model()
+                    await self._wait_for_first_model()
                     with backend.sessions.use(SessionKey(identity.name, session_id)) as session:
                         await self._serve_session(session, hello.cursor)
         except TimeoutError:
@@ -87,7 +89,7 @@ class Connection:
     async def _hello(self) -> Hello:
         try:
             async with asyncio.timeout(self._settings.hello_timeout):
-                data = await self._receive()
+                data = await self._inbox.receive()
             if len(data) > SMALL_FRAME:
                 raise Refusal("bad_frame", f"a hello is at most {SMALL_FRAME} bytes")
             frame = self._parse(data, MAX_EARLY_VALUES)
@@ -101,18 +103,15 @@ class Connection:
             raise Fatal(Close.NO_HELLO, "the first frame must be hello")
         return frame
 
-    async def _wait_for_model(self) -> None:
+    async def _wait_for_first_model(self) -> None:
         backend = self._backend
-        while not backend.loading.done():
-            self.outbox.push({"type": "status", **backend.loading_status()})
-            # Keep receiving, or uvicorn would stop reading the socket, miss its pongs and drop it.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(STATUS_SECONDS):
-                    while True:
-                        self._queue_early_frame(await self._receive())
+        if not backend.loading.done():
+            with Claim(backend.first_model) as claim:
+                await self._wait_for(claim, {}, self._handle_before_ready)
+            await asyncio.wait([backend.loading])
         if backend.failed:
             raise Fatal(Close.TRY_AGAIN, "the model could not be loaded")
-        model, settings = backend.model, self._settings
+        model, settings = backend.models.default, self._settings
         limits = {"context": model.context, "frame_bytes": settings.max_frame, "session_bytes": settings.max_session}
         limits |= {"frames_per_second": settings.max_frame_rate, "turns": settings.max_turns}
         self.outbox.server_fields = {
@@ -120,50 +119,103 @@ class Connection:
             "limits": limits,
             "defaults": model.defaults.given(),
             "fixed_system": settings.system_prompt is not None,
-            "images": model.prompts.multimodal.image_encoder is not None,
-            "soft_prompts": list(model.prompts.multimodal.soft_prompts),
+            "images": model.images,
+            "soft_prompts": model.soft_prompts,
+            "models": await backend.catalogue.choices(),
+            "model_patterns": backend.models.allowed.patterns,
         }
 
-    def _queue_early_frame(self, data: str | bytes) -> None:
+    async def _wait_for(
+        self, claim: Claim[Generator], fields: Frame, handle: Callable[[Data], Awaitable[None]]
+    ) -> None:
+        """Send `status` frames with these fields until the load ends, and `handle` the frames that come meanwhile."""
+        self._inbox.rewind()
+        loading = asyncio.create_task(claim.wait(lambda status: self.outbox.push({"type": "status"} | fields | status)))
+        try:
+            while not loading.done():
+                if (data := await self._inbox.receive_before(loading)) is not None:
+                    await handle(data)
+        finally:
+            loading.cancel()
+
+    async def _handle_before_ready(self, data: Data) -> None:
         with suppress(Refusal):  # an invalid frame is reported later, when it is handled
             if len(data) <= SMALL_FRAME and isinstance(self._parse(data, MAX_EARLY_VALUES), Ping):
                 self.outbox.push({"type": "heartbeat"})
                 return
-        self._early.append(data)
-        if len(self._early) > MAX_EARLY_FRAMES or sum(map(len, self._early)) > self._settings.max_frame:
-            raise Fatal(Close.TRY_AGAIN, "too many frames before ready")
+        self._inbox.defer(data)
+
+    async def _handle_during_load(self, session: Session, turn: str, data: Data) -> None:
+        """Raises `Refusal` if the frame cancels or interrupts the `turn` that waits."""
+        frame = None
+        await asyncio.sleep(self._rate.penalty(len(data)))
+        with suppress(Refusal):
+            frame = await self._parse_any(session, data)
+        self._turn = turn
+        if isinstance(frame, Ping):
+            self.outbox.push({"type": "heartbeat"})
+            return
+        self._inbox.defer(data, is_replaceable=isinstance(frame, Prepare))
+        if isinstance(frame, Cancel):
+            await session.cancel(frame.turn)
+        is_interrupted = isinstance(frame, Send) and frame.interrupt and frame.turn != turn
+        if is_interrupted or (isinstance(frame, Cancel) and frame.turn == turn):
+            raise Refusal("cancelled", "the turn was cancelled while its model loaded")
+
+    async def _send(self, session: Session, send: Send) -> None:
+        """A turn is accepted only once its model has loaded, so it is checked alike whether or not it had to wait."""
+        arrived, waited = time.time(), None
+        with ExitStack() as held:
+            while True:
+                try:
+                    return await session.send(self.outbox, send, waited)
+                except ModelNotLoaded as missing:
+                    name = missing.name
+                held.close()  # another socket may have changed the model meanwhile
+                if send.interrupt:  # that reply may be what keeps this model out
+                    await session.cancel_running()
+                held.enter_context(self._backend.services.quota.turn(session.key))
+                waited = ModelWait(held.enter_context(self._backend.models.claim(name)), arrived)
+                handle = partial(self._handle_during_load, session, send.turn)
+                await self._wait_for(waited.claim, {"turn": send.turn}, handle)
+                waited.claim.check()
+                await self._preload.send_models()
 
     async def _serve_session(self, session: Session, cursor: str | None) -> None:
-        rate = RateLimit(self._settings.max_frame_rate)
         try:
             await session.attach(self.outbox, cursor)
             while True:
                 # Even 0 yields, so that a burst of frames cannot starve other sockets.
-                await asyncio.sleep(await self._handle_next(session, rate))
+                await asyncio.sleep(await self._handle_next(session))
         finally:
+            self._preload.stop()
             session.detach(self.outbox)
 
-    async def _handle_next(self, session: Session, rate: RateLimit) -> float:
+    async def _handle_next(self, session: Session) -> float:
         """Returns the seconds to wait before the next frame."""
-        data = self._early.pop(0) if self._early else await self._receive()
-        penalty = rate.penalty(len(data))
+        data = await self._inbox.next()
+        penalty = self._rate.penalty(len(data))
         await self._handle(session, data, allowed=not penalty)
         return penalty
 
-    async def _handle(self, session: Session, data: str | bytes, *, allowed: bool) -> None:
+    async def _parse_any(self, session: Session, data: Data) -> ClientFrame:
+        parse = partial(self._parse, data, self._settings.max_frame_values)
+        is_small = len(data) <= INLINE_FRAME
+        return parse() if is_small else await self._backend.services.workers.run(session.key.owner, parse)
+
+    async def _handle(self, session: Session, data: Data, *, allowed: bool) -> None:
         refusal = None
         try:
-            parse = partial(self._parse, data, self._settings.max_frame_values)
-            is_small = len(data) <= INLINE_FRAME
-            frame = parse() if is_small else await self._backend.services.workers.run(session.key.owner, parse)
+            frame = await self._parse_any(session, data)
             if isinstance(frame, Cancel):  # always honoured, as it only ever saves work
                 await session.cancel(frame.turn)
             elif not allowed:
                 limit = self._settings.max_frame_rate
                 raise Refusal("rate_limited", f"more than {limit} frames a second (--max-frame-rate)")
             elif isinstance(frame, Send):
-                await session.send(self.outbox, frame)
+                await self._send(session, frame)
             elif isinstance(frame, Prepare):
+                self._preload.prepare(frame, session.on_model_loaded)
                 session.prepare(self.outbox, frame)
             elif isinstance(frame, Hello):
                 raise Refusal("bad_frame", "hello may only be the first frame", field="type")
@@ -176,22 +228,15 @@ class Connection:
         except StoreUnavailable as error:
             log.warning("A frame was refused: %s", error)
             refusal = Refusal("store_unavailable", f"{UNAVAILABLE}: send the same frame again")
+        except (Fatal, WebSocketDisconnect):
+            raise
         except Exception:
             log.exception("Handling a frame failed")
             refusal = Refusal("internal", "the server failed to handle this frame; its log has the cause")
         if refusal:
             self.outbox.push(refusal.frame(self._turn))
 
-    async def _receive(self) -> str | bytes:
-        message = await self._websocket.receive()
-        if message["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        data: str | bytes = message["bytes"] if message.get("text") is None else message["text"]
-        if len(data) > self._settings.max_frame:  # under `warmchat serve`, uvicorn stops it before it is all read
-            raise Fatal(Close.TOO_LARGE, f"the frame is over {self._settings.max_frame} bytes (--max-frame)")
-        return data
-
-    def _parse(self, data: str | bytes, max_values: int) -> ClientFrame:
+    def _parse(self, data: Data, max_values: int) -> ClientFrame:
         self._turn = None
         frame = self._codec.decode(data, max_values)
         self._turn = frame["turn"] if is_id(frame.get("turn")) else None

@@ -13,6 +13,8 @@ from warmchat.api.openai.options import OpenAiOptions
 from warmchat.api.openai.scores import logprobs_of
 from warmchat.output.parsers.interface import whole_call
 from warmchat.protocol.messages import TokenScore, joined_pieces
+from warmchat.serving.generator import Generator
+from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
 from warmchat.serving.usage import TokenUsage
 from warmchat.sessions.completions import Completion, CompletionOutput, CompletionRequest, run_completion
@@ -38,14 +40,14 @@ def usage_fields(usage: TokenUsage) -> dict[str, Any]:
     }
 
 
-def parse_request(api_call: ApiCall, request: Fields) -> tuple[CompletionRequest, dict[str, str]]:
+def parse_request(api_call: ApiCall, request: Fields, model: LoadedModel) -> tuple[CompletionRequest, dict[str, str]]:
     """Also returns the names for `renaming_fields`."""
     converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
     for message in request.each("messages"):
         converter.add_chat(message)
     if not converter.messages:
         raise invalid("messages", "expected at least one message")
-    translator = OpenAiOptions(request, api_call.backend)
+    translator = OpenAiOptions(request, api_call.backend, model)
     translator.chat_tools()
     translator.format(request.nested_object("response_format"), nested=True)
     translator.effort(request.take("reasoning_effort", str))
@@ -62,9 +64,8 @@ def parse_request(api_call: ApiCall, request: Fields) -> tuple[CompletionRequest
 
 
 class ChatRenderer:
-    def __init__(self, api_call: ApiCall, completion: Completion) -> None:
-        self._api_call, self._completion = api_call, completion
-        self._model = api_call.backend.model
+    def __init__(self, api_call: ApiCall, completion: Completion, model: LoadedModel) -> None:
+        self._api_call, self._completion, self._model = api_call, completion, model
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self._model.name}
 
     async def whole(self) -> dict[str, Any]:
@@ -129,16 +130,16 @@ def _delta(update: ReplyUpdate, call_ids: list[str]) -> dict[str, Any]:
     return delta
 
 
-async def complete(api_call: ApiCall) -> dict[str, Any] | None:
+async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
     request = Fields(api_call.body)
     is_streamed, with_usage = (
         request.take("stream", bool),
         request.nested_object("stream_options").take("include_usage", bool),
     )
-    completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request))
+    completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request, generator.model))
     with renaming_fields(names):
-        async with run_completion(api_call.backend.services, completion_request) as completion:
-            renderer = ChatRenderer(api_call, completion)
+        async with run_completion(api_call.backend.services, generator, completion_request) as completion:
+            renderer = ChatRenderer(api_call, completion, generator.model)
             if not is_streamed:
                 return await renderer.whole()
             await renderer.stream(completion_request.n, with_usage=bool(with_usage))

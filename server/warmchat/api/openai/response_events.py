@@ -101,6 +101,11 @@ class ResponseEvents:
             },
         }
 
+    def release(self) -> None:
+        """Let go of the model, which may be unloaded while a socket still remembers this response."""
+        self.is_finished = True
+        del self._completion, self._vocabulary
+
     def last(self) -> Event:
         return self.event(self.response["status"], response=self.response)
 

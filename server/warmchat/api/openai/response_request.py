@@ -11,6 +11,7 @@ from warmchat.api.openai.messages import verbosity_hint
 from warmchat.api.openai.options import OpenAiOptions
 from warmchat.api.openai.tools import ToolCatalog
 from warmchat.protocol.options import Options
+from warmchat.serving.model import LoadedModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]
     return {"tools": tools, "tool_choice": choice, "text": {"format": text_format}}
 
 
-def parse_request(request: Fields, backend: Backend) -> ResponseRequest:
+def parse_request(request: Fields, backend: Backend, model: LoadedModel) -> ResponseRequest:
     items = request.any("input")
     if not isinstance(items, str | list | None):
         raise invalid("input", "expected a string or an array of items")
@@ -67,7 +68,7 @@ def parse_request(request: Fields, backend: Backend) -> ResponseRequest:
     generate = request.take("generate", bool) is not False
     if request.nested_object("prompt_cache_options").take("prewarm", bool):
         generate = False
-    translator = OpenAiOptions(request, backend)
+    translator = OpenAiOptions(request, backend, model)
     translator.put("max_tokens", request.any("max_output_tokens"), "max_output_tokens")
     truncation = request.take("truncation", str) or "disabled"
     if truncation not in ("auto", "disabled"):

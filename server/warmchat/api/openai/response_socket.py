@@ -16,6 +16,7 @@ from warmchat.api.common.endpoint import (
     decoded,
     error_response,
     identify,
+    model_for,
     wait_for_model,
 )
 from warmchat.api.common.errors import ApiError, invalid
@@ -147,11 +148,15 @@ class ResponseSocket:
                 raise invalid("type", "expected response.create")
             fields.any("stream")
             await wait_for_model(self._backend)
-            outcome = await create(self._backend, self._store, self._identity.name, fields, emit, on_start)
+            owner = self._identity.name
+            async with model_for(self._backend, owner, request) as generator:
+                outcome = await create(self._backend, generator, self._store, owner, fields, emit, on_start)
         except ClientDisconnect:
             raise
         except Exception as error:
             await self._refuse(outcome := ApiError.of(error), **stream_fields)
+        if steering:
+            steering.events.release()
         return steering, not isinstance(outcome, ApiError)
 
     async def _steer(self, request: dict[str, Any], size: int) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from warmchat.api.backend import Backend
 from warmchat.api.common.errors import ApiError
-from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.messages import ROOT, Message
+from warmchat.serving.input_processor import ConversationCache
 from warmchat.sessions import chains
 from warmchat.sessions.chains import ResponseId
 from warmchat.sessions.log import SessionLog
@@ -30,7 +30,7 @@ class History:
     size: int = 0
     stored: ResponseId | None = None  # the last response, if it is stored
     last_stored: ResponseId | None = None  # the latest response on the path that is stored
-    tokenizer_cache: TokenizerCache | None = None
+    tokenizer_cache: ConversationCache | None = None
     today: date = field(default_factory=date.today)
     is_busy: bool = False  # a turn of the native protocol is running in its session
 
@@ -97,9 +97,8 @@ class ResponseStore:
                 message.pop("response", None)
             linked.append(message)
             parent = message["id"]
-        model = self._backend.model.name
         with self._backend.sessions.use(self._key(response)) as session:
-            if not await session.amend(partial(chains.add, messages=linked, after=history.stored, model=model)):
+            if not await session.amend(partial(chains.add, messages=linked, after=history.stored)):
                 raise previous_not_found()
 
     async def forget_if_unstored(self, response: ResponseId) -> None:

@@ -20,6 +20,7 @@ from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.history import system_message
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
+from warmchat.serving.generator import Generator
 from warmchat.sessions.chains import ResponseId, check_size, size_of
 from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
 from warmchat.sessions.services import Services
@@ -90,12 +91,14 @@ def _reply_message(response_id: ResponseId, completion: Completion, response: di
             reply["reasoning"] = output.reasoning
         if output.end.calls:
             reply["tool_calls"] = output.end.calls
+    reply["model"] = response["model"]
     reply["usage"] = completion.usage.for_message()
     return reply
 
 
 async def create(
     backend: Backend,
+    generator: Generator,
     store: ResponseStore,
     owner: str,
     fields: Fields,
@@ -107,7 +110,9 @@ async def create(
     An error before the first event is raised.
     """
     services = backend.services
-    request = await services.workers.run_if_large(owner, fields.given, lambda: parse_request(fields, backend))
+    request = await services.workers.run_if_large(
+        owner, fields.given, lambda: parse_request(fields, backend, generator.model)
+    )
     history = await store.find(request.previous) if request.previous else History()
     if history is None:
         raise previous_not_found()
@@ -138,8 +143,8 @@ async def create(
     with renaming_fields(request.names | {"content": "input", "messages": "input"}), ExitStack() as cleanup:
         if kv_owner:
             cleanup.callback(lambda: services.tasks.spawn(store.forget_if_unstored(kv_owner)))
-        async with run_completion(services, completion_request) as completion:
-            events = ResponseEvents(response_id, request.echo, request.catalog, completion, backend.model)
+        async with run_completion(services, generator, completion_request) as completion:
+            events = ResponseEvents(response_id, request.echo, request.catalog, completion, generator.model)
             on_start(events)
             await emit(events.begin())
             try:
@@ -160,7 +165,7 @@ async def create(
     return events.response
 
 
-async def post(api_call: ApiCall) -> dict[str, Any] | None:
+async def post(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
     fields = Fields(api_call.body)
     is_streamed = fields.take("stream", bool)
 
@@ -171,7 +176,7 @@ async def post(api_call: ApiCall) -> dict[str, Any] | None:
             list(events)  # consuming the events builds the response
 
     store = ResponseStore(api_call.backend, api_call.owner)
-    outcome = await create(api_call.backend, store, api_call.owner, fields, emit)
+    outcome = await create(api_call.backend, generator, store, api_call.owner, fields, emit)
     if is_streamed:
         return None
     if isinstance(outcome, ApiError):

@@ -15,6 +15,7 @@ from warmchat.api.openai.chat import choice_count, usage_fields
 from warmchat.api.openai.options import OpenAiOptions
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import PromptScore, TokenScore
+from warmchat.serving.generator import Generator
 from warmchat.serving.updates import ReplyEnd
 from warmchat.serving.usage import total_usage
 from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
@@ -82,14 +83,14 @@ def _text_of(prompt: RawPrompt, vocabulary: Vocabulary) -> str:
     return prompt if isinstance(prompt, str) else vocabulary.spell(prompt).decode(errors="replace")
 
 
-async def complete(api_call: ApiCall) -> dict[str, Any] | None:
+async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
     request, backend = Fields(api_call.body), api_call.backend
     prompts, count, echoes = _prompts(request.any("prompt")), choice_count(request, backend), request.take("echo", bool)
     is_streamed, with_usage = request.take("stream", bool), request.nested_object("stream_options").any("include_usage")
     is_prompt_only = api_call.body.get("max_tokens") == 0 and request.any("max_tokens") == 0
     if is_streamed and (echoes or is_prompt_only):
         raise unsupported("stream", "it cannot be combined with echo, or with max_tokens: 0")
-    translator, alternatives = OpenAiOptions(request, backend), request.take("logprobs", int)
+    translator, alternatives = OpenAiOptions(request, backend, generator.model), request.take("logprobs", int)
     translator.put("logprobs", alternatives, "logprobs")
     translator.put("prompt_logprobs", alternatives if echoes else None, "logprobs")
     translator.format(request.nested_object("response_format"), nested=True)
@@ -99,15 +100,15 @@ async def complete(api_call: ApiCall) -> dict[str, Any] | None:
     options = await api_call.parsed(lambda: translator.finish(refused=("tools", "messages")))
     shared = CompletionRequest(api_call.owner, api_call.route, [], options, n=0 if is_prompt_only else count)
     head = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion", "created": int(time.time())}
-    head["model"] = backend.model.name
+    head["model"] = generator.model.name
 
     with renaming_fields(translator.names):
         async with AsyncExitStack() as running:
             groups: list[TextChoices] = []
             for prompt in prompts:
                 own = replace(shared, raw_prompt=prompt, loose=translator.loose)
-                completion = await running.enter_async_context(run_completion(backend.services, own))
-                echo = _text_of(prompt, backend.model.vocabulary) if echoes else None
+                completion = await running.enter_async_context(run_completion(backend.services, generator, own))
+                echo = _text_of(prompt, generator.model.vocabulary) if echoes else None
                 groups.append(TextChoices(completion, len(groups) * max(1, shared.n), echo))
             for group in groups:
                 async for index, update in group.completion.updates():

@@ -7,16 +7,17 @@ from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import Fields
 from warmchat.api.openai.chat import parse_request
 from warmchat.engine.placeholders import PlaceholderEmbeddings
+from warmchat.serving.generator import Generator
 from warmchat.sessions.completions import build_prompt
 
 
-async def tokenize(api_call: ApiCall) -> dict[str, Any]:
+async def tokenize(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
     request, backend = Fields(api_call.body), api_call.backend
     is_secret = False
     if api_call.body.get("messages") is not None:
-        completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request))
+        completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request, generator.model))
         with renaming_fields(names):
-            prompt = await build_prompt(backend.services, completion_request)
+            prompt = await build_prompt(backend.services, generator, completion_request)
         tokens = list(map(PlaceholderEmbeddings(prompt.placeholders).token, prompt.tokens))
         is_secret = backend.settings.system_prompt is not None
     else:
@@ -24,5 +25,5 @@ async def tokenize(api_call: ApiCall) -> dict[str, Any]:
         if len(texts) != 1:
             raise invalid("prompt", "expected either a prompt or messages")
         as_prompt = request.take("add_special_tokens", bool) or False
-        tokens = await backend.services.generator.inputs.tokenize(api_call.owner, texts[0], as_prompt=as_prompt)
-    return {"count": len(tokens), "max_model_len": backend.model.context, "tokens": None if is_secret else tokens}
+        tokens = await generator.inputs.tokenize(api_call.owner, texts[0], as_prompt=as_prompt)
+    return {"count": len(tokens), "max_model_len": generator.model.context, "tokens": None if is_secret else tokens}

@@ -22,8 +22,8 @@ from warmchat.models.gguf.tensor_types import gpu_size, loaded_size, quantisatio
 from warmchat.models.gguf.token_table import read_token_table
 from warmchat.models.gguf.tokenizer import build_tokenizer
 from warmchat.models.gguf.weights import NativeWeights, Weights
-from warmchat.models.memory import format_size
 from warmchat.models.quantised import QuantisedMatrix
+from warmchat.sizes import format_size
 
 log = logging.getLogger(__name__)
 

@@ -68,10 +68,19 @@ def _matching(models: dict[str, str], tag: str) -> list[str]:
     return exact or [stem for stem in models if words.search(stem.lower())]
 
 
+def tags_of(names: Collection[str]) -> list[str]:
+    """One for each model among these files."""
+    return _tags(models := _models(names), models)
+
+
 def _choices(stems: Collection[str], models: dict[str, str]) -> str:
+    return ", ".join(map(repr, _tags(stems, models)))
+
+
+def _tags(stems: Collection[str], models: dict[str, str]) -> list[str]:
     """A tag for each model: its quantisation where that tells it from the others, or else its name."""
     tags = []
     for stem in stems:
         found = QUANTISATION.search(stem)
         tags.append(found[0] if found and _matching(models, found[0]) == [stem] else stem)
-    return ", ".join(map(repr, tags))
+    return tags

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 from warmchat.engine.placeholders import Placeholder
 from warmchat.prompt.multimodal.images import BadImage, ImageEncoder, PromptImage
+from warmchat.prompt.multimodal.soft_prompts import read_soft_table
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.messages import ImageUrl, Message, images_in
 from warmchat.protocol.model import suggestion
+from warmchat.protocol.soft_table import SoftTable
 
 
 class UnreadableImage(Refusal):
@@ -34,12 +36,15 @@ def _images_of(messages: Sequence[Message]) -> list[ImageUrl]:
 class MultimodalInputs:
     image_encoder: ImageEncoder | None = None
     soft_prompts: Mapping[str, Mapping[int, Placeholder]] = field(default_factory=dict)
+    embedding_width: int = 0
 
-    def soft_prompt(self, name: str | None) -> Mapping[int, Placeholder]:
-        if name and name not in self.soft_prompts:
-            reason = f"the server has no soft prompt {name!r} (--soft-prompt){suggestion(name, self.soft_prompts)}"
+    def soft_prompt(self, given: str | SoftTable | None) -> Mapping[int, Placeholder]:
+        if isinstance(given, dict):
+            return read_soft_table(given, self.embedding_width)
+        if given and given not in self.soft_prompts:
+            reason = f"the model has no soft prompt {given!r} (--soft-prompt){suggestion(given, self.soft_prompts)}"
             raise bad_option("invalid", "soft_prompt", reason)
-        return self.soft_prompts[name] if name else {}
+        return self.soft_prompts[given] if given else {}
 
     def encoder_for(self, field_name: str) -> ImageEncoder:
         if not self.image_encoder:

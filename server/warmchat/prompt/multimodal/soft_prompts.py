@@ -1,5 +1,6 @@
-"""Loads PEFT prompt-tuning adapters: tables of embeddings that go before a prompt."""
+"""Soft prompts: tables of embeddings that go before a prompt, from PEFT prompt-tuning adapters or from a request."""
 
+import base64
 import hashlib
 import json
 import re
@@ -12,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError, first_line
+from warmchat.protocol.errors import bad_option
+from warmchat.protocol.soft_table import SoftTable
 
 if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 WEIGHTS, CONFIG, TENSOR = "adapter_model.safetensors", "adapter_config.json", "prompt_embeddings"
 PICKLES = (".bin", ".pt", ".pth", ".pkl")
+LARGEST_VALUE = 10_000  # more could overflow float16, and leave NaN in pages that other sessions get next
 PLACEHOLDER_TOKEN = 0  # any token will do, as its embedding is replaced
 
 
@@ -70,11 +74,15 @@ def _tensor(weights: Path) -> Rows:
     return rows
 
 
+def embedding_width(checkpoint: "Checkpoint") -> int:
+    text = checkpoint.config.get_text_config()
+    return int(getattr(text, "word_embed_proj_dim", None) or getattr(text, "embedding_size", None) or text.hidden_size)
+
+
 def _read(path: Path, checkpoint: "Checkpoint") -> Rows:
     weights = _weights_file(path)
     config, rows = _adapter_config(weights), _tensor(weights)
-    text = checkpoint.config.get_text_config()
-    width = getattr(text, "word_embed_proj_dim", None) or getattr(text, "embedding_size", None) or text.hidden_size
+    width = embedding_width(checkpoint)
     if rows.ndim != 2 or not len(rows) or rows.shape[1] != width:
         raise ValueError(f"expected rows of width {width} for {checkpoint.name}, got a table of shape {rows.shape}")
     if not np.isfinite(rows).all():
@@ -97,6 +105,20 @@ def _placeholders(rows: Rows) -> dict[int, Placeholder]:
         number: Placeholder(table, row, PLACEHOLDER_TOKEN)
         for row, number in enumerate(placeholder_ids(digest, len(rows)))
     }
+
+
+def read_soft_table(table: SoftTable, width: int) -> dict[int, Placeholder]:
+    """The placeholders of a request's table, which are those of the same table in a file. Raises `Refusal`."""
+    if table["shape"][1] != width:
+        raise bad_option("invalid", "soft_prompt.shape", f"expected rows of width {width}, got {table['shape'][1]}")
+    try:
+        rows = np.frombuffer(base64.b64decode(table["data"], validate=True), "<f4").reshape(table["shape"])
+    except ValueError:
+        raise bad_option("invalid", "soft_prompt.data", "expected base64") from None
+    if not np.abs(rows).max() <= LARGEST_VALUE:
+        reason = f"expected finite values from {-LARGEST_VALUE:,} to {LARGEST_VALUE:,}"
+        raise bad_option("invalid", "soft_prompt.data", reason)
+    return _placeholders(rows.astype(np.float32))
 
 
 def load_soft_prompts(entries: list[str], checkpoint: "Checkpoint") -> dict[str, dict[int, Placeholder]]:

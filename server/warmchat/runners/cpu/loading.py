@@ -7,6 +7,7 @@ from warmchat.models.miniature import Miniature
 from warmchat.models.progress import Progress
 from warmchat.models.reference import reference_logits
 from warmchat.models.spec import ModelSpec
+from warmchat.runners.cpu.packed_copies import MINIATURE, write_label
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
@@ -29,7 +30,7 @@ def load_fused_runner(plan: LoadPlan, threads: int, cache_dir: Path, progress: P
     checkpoint, config = plan.checkpoint, plan.checkpoint.config
     spec = fused_spec(config)
     progress("Preparing kernels", 0, 0)
-    _check_miniature(Miniature(config), f"{checkpoint.fingerprint}-miniature", cache_dir)
+    _check_miniature(Miniature(config), f"{checkpoint.fingerprint}{MINIATURE}", cache_dir)
     tokens = probe_tokens(spec.vocabulary, probe_length(spec.max_positions, spec.long_rope_after))
     packed = load_packed(
         _weights(plan, spec),
@@ -38,6 +39,7 @@ def load_fused_runner(plan: LoadPlan, threads: int, cache_dir: Path, progress: P
         cache_dir,
         progress,
     )
+    write_label(packed.folder, checkpoint.name, plan.label)
     runner = FusedRunner(packed, plan.label, threads)
     with closed_on_failure(runner):
         tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE

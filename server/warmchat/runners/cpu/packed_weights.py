@@ -42,6 +42,7 @@ from warmchat.runners.cpu.embeddings import EmbeddingTable
 from warmchat.runners.cpu.kernels import operations, recurrent, target
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
 from warmchat.runners.cpu.kernels.tiles import layout
+from warmchat.runners.cpu.packed_copies import FOLDER, PARTIAL
 from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, INPUT_ORDERS, OPERATIONS, VECTORS, WEIGHTS
 from warmchat.runners.cpu.quantising import Weights
 
@@ -50,7 +51,7 @@ PACKER_SOURCES = (
     *(Path(str(module.__file__)) for module in (packing, panels, quantising, operations, recurrent, layout, probe)),
     *sorted(path for path in Path(models.__file__).parent.rglob("*") if path.suffix in (".py", ".txt")),
 )
-CHECKSUMS, LOCK, PARTIAL = "checksums.json", "packing.lock", "partial-"
+CHECKSUMS, LOCK = "checksums.json", "packing.lock"
 READERS, PIECE_BYTES = 4, 32 << 20
 UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of both may run during an upgrade
 
@@ -59,6 +60,7 @@ UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of
 class PackedModel:
     spec: ModelSpec
     key: str
+    folder: Path
     operations: NDArray[np.void]
     formats: list[WeightFormat]
     weights: NDArray[np.uint8]
@@ -77,7 +79,7 @@ def load_packed(
     progress: Progress,
 ) -> PackedModel:
     """Read the packed model, packing it first if its copy is missing or damaged. `name` identifies the weights."""
-    root, spec, key = cache_dir / "packed", weights.spec, _key(weights)
+    root, spec, key = cache_dir / FOLDER, weights.spec, _key(weights)
     prefix = f"{name}-{weights.floats_as}-{target.PANEL}-"
     folder = root / f"{prefix}{key}"
     with suppress(OSError):
@@ -116,7 +118,7 @@ def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None
     )
     layer_inputs = EmbeddingTable(folder / packing.LAYER_INPUTS) if spec.layer_inputs else None
     formats = packing.read_formats(folder)
-    return PackedModel(spec, key, table, formats, weights, orders, vectors, embeddings, layer_inputs, expected)
+    return PackedModel(spec, key, folder, table, formats, weights, orders, vectors, embeddings, layer_inputs, expected)
 
 
 def _read_weights(path: Path) -> NDArray[np.uint8]:

@@ -1,0 +1,37 @@
+"""`warmchat pull`: does a model's slow first start ahead of time."""
+
+from rich.console import Console
+
+from warmchat.logs import start_logging
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.on_disk import size_on_disk
+from warmchat.models.sentence_modules import is_embedding_model
+from warmchat.models.tokenizer import load_tokenizer
+from warmchat.progress_bar import progress_bar
+from warmchat.runners.selection import plan_load
+from warmchat.serving.load_memory import LoadMemory
+from warmchat.serving.loading import find_model, load_runner, quieten_libraries
+from warmchat.settings import Settings
+from warmchat.sizes import format_size
+
+
+def pull(settings: Settings) -> str:
+    """Download the model, and pack it if it runs on the fused runner. Returns what was done."""
+    console = Console(stderr=True)
+    start_logging("text", console)
+    quieten_libraries(settings)
+    memory = LoadMemory(settings, None)
+
+    def check(checkpoint: Checkpoint) -> None:
+        if not is_embedding_model(checkpoint):
+            memory.check([checkpoint])
+
+    with progress_bar(console) as progress:
+        checkpoint = find_model(settings, progress, memory, None, check)
+        load_tokenizer(checkpoint)
+        done = f"{checkpoint.name} is downloaded ({format_size(size_on_disk(checkpoint))})"
+        if is_embedding_model(checkpoint) or not plan_load(checkpoint, memory.device, settings.precision, ()).is_fused:
+            return done
+        runner = load_runner(checkpoint, settings, progress)
+    runner.close()
+    return f"{done}, and packed at {runner.precision}" if runner.name == "fused" else done

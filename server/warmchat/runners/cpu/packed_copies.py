@@ -1,0 +1,45 @@
+"""Lists and removes the packed copies of models under `--cache-dir`. It imports no torch."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+FOLDER, PARTIAL, LABEL = "packed", "partial-", "label.txt"
+MINIATURE = "-miniature"  # follows the fingerprint in the name of the small copy that the start-up check runs
+
+
+@dataclass(frozen=True)
+class PackedCopy:
+    folder: Path
+    model: str | None  # None for a copy that only an older version has loaded
+    precision: str
+    size: int
+    last_used: float
+
+
+def write_label(folder: Path, model: str, precision: str) -> None:
+    """The same weights may go by several names, so the label has the one that they were last loaded by."""
+    with suppress(OSError):  # the cache may be read-only
+        (folder / LABEL).write_bytes(os.fsencode(f"{precision}\n{model}"))
+
+
+def list_copies(cache_dir: Path) -> list[PackedCopy]:
+    copies = []
+    for folder in sorted((cache_dir / FOLDER).glob("*/")):
+        if MINIATURE in folder.name or folder.name.startswith(PARTIAL):
+            continue
+        with suppress(OSError):  # a server has just removed it
+            label = os.fsdecode((folder / LABEL).read_bytes()) if (folder / LABEL).exists() else ""
+            precision, _, model = label.partition("\n")
+            size = sum(file.stat().st_size for file in folder.iterdir())
+            copies.append(PackedCopy(folder, model or None, precision, size, folder.stat().st_mtime))
+    return copies
+
+
+def remove_copy(copy: PackedCopy) -> None:
+    """A server that has the model loaded is not disturbed, and packs it again at its next load."""
+    shutil.rmtree(copy.folder)
+    for miniature in copy.folder.parent.glob(f"{copy.folder.name.partition('-')[0]}{MINIATURE}-*"):
+        shutil.rmtree(miniature, ignore_errors=True)

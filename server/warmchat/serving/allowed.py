@@ -1,0 +1,51 @@
+"""The model names that clients may ask for."""
+
+import re
+
+from warmchat.protocol.errors import bad_option
+from warmchat.protocol.model import suggestion
+from warmchat.settings import Settings
+
+WILDCARD = "*"
+# A wildcard stays within one part of a name. It cannot begin that part with `.` or `~`, or a name could leave the
+# folder that its pattern gives.
+NAME_CHARACTERS, LEADING_DOT = r"[A-Za-z0-9_.:+-]*", r"(?!\.)"
+LONGEST_NAME = 512
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
+    def for_part(part: str) -> str:
+        pieces = re.split(r"\*+", part)
+        return (LEADING_DOT if len(pieces) > 1 else "") + NAME_CHARACTERS.join(map(re.escape, pieces))
+
+    return re.compile("/".join(map(for_part, pattern.split("/"))))
+
+
+class AllowedModels:
+    def __init__(self, settings: Settings) -> None:
+        self.default = settings.model
+        self.names = list(dict.fromkeys([self.default, *(n for n in settings.allow_model if WILDCARD not in n)]))
+        self.patterns = [pattern for pattern in settings.allow_model if WILDCARD in pattern]
+        self._expressions = list(map(_expression, self.patterns))
+
+    def __contains__(self, name: object) -> bool:
+        if name in self.names:
+            return True
+        if not isinstance(name, str) or len(name) > LONGEST_NAME or "" in name.split("/")[1:]:
+            return False
+        # With an empty first part, `*/*` would match a path from the root.
+        return any(
+            expression.fullmatch(name) and name.startswith("/") == pattern.startswith("/") and name
+            for pattern, expression in zip(self.patterns, self._expressions, strict=True)
+        )
+
+    def resolve(self, name: str | None) -> str:
+        """The model that the option `model` names. Raises `Refusal`."""
+        if name and name not in self:
+            reason = f"this server does not offer {name[:128]!r} (--allow-model){suggestion(name, self.names)}"
+            raise bad_option("invalid", "model", reason)
+        return name or self.default
+
+    def or_default(self, name: object) -> str:
+        """OpenAI's and Anthropic's clients often name a model of those services."""
+        return str(name) if name in self else self.default

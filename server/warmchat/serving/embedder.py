@@ -1,0 +1,82 @@
+"""Serves a loaded embedding model, in batches that take turns with the chat models' steps."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmchat.engine.device_lock import DeviceLock
+from warmchat.errors import StartupError
+from warmchat.metrics import Metrics
+from warmchat.models.progress import Progress
+from warmchat.serving.budget import Share
+from warmchat.settings import Settings
+from warmchat.workers import Workers
+
+if TYPE_CHECKING:
+    from warmchat.models.checkpoint import Checkpoint
+    from warmchat.runners.hf.sentence_encoder import SentenceEncoder
+
+BATCH_TOKENS = 512  # with padding; running replies wait for each batch
+TOKENIZED_AT_ONCE = 64
+
+
+def load_embedder(settings: Settings, progress: Progress, share: Share | None) -> "SentenceEncoder":
+    # Imported late, like the chat models' loader.
+    from warmchat.models.sentence_modules import is_embedding_model
+    from warmchat.runners.hf.sentence_encoder import SentenceEncoder, encoder_bytes
+    from warmchat.serving.load_memory import LoadMemory
+    from warmchat.serving.loading import find_model
+
+    def check(checkpoint: "Checkpoint") -> None:
+        if not is_embedding_model(checkpoint):
+            raise StartupError(f"{checkpoint.name} is not a sentence-transformers model: it has no modules.json")
+
+    memory = LoadMemory(settings, share)
+    checkpoint = find_model(settings, progress, memory, share, check)
+    check(checkpoint)
+    memory.check_size(checkpoint.name, size := encoder_bytes(checkpoint))
+    memory.reserve(size)
+    progress("Loading weights", 0, 0)
+    return SentenceEncoder.load(checkpoint, memory.device)
+
+
+def _batches(tokens: Sequence[list[int]]) -> Iterator[list[int]]:
+    """Indices of texts of about the same length, so that little is padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(tokens)), key=lambda index: len(tokens[index])):
+        if batch and (len(batch) + 1) * len(tokens[index]) > BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch
+
+
+class Embedder:
+    def __init__(
+        self, encoder: "SentenceEncoder", name: str, device: DeviceLock, workers: Workers, metrics: Metrics
+    ) -> None:
+        self.encoder, self.name, self._device, self._workers = encoder, name, device, workers
+        self._embedded_tokens = metrics.embedded.labels(name)
+
+    async def embed(self, owner: str, texts: Sequence[str], prompt: str) -> tuple[list[NDArray[np.float32]], int]:
+        """A vector for each text with `prompt` before it, and the count of all their tokens."""
+        tokens: list[list[int]] = []
+        for start in range(0, len(texts), TOKENIZED_AT_ONCE):
+            some = texts[start : start + TOKENIZED_AT_ONCE]
+            tokens += await self._workers.run(owner, partial(self.encoder.tokenize, some, prompt))
+        vectors: dict[int, NDArray[np.float32]] = {}
+        for batch in _batches(tokens):
+            rows = await self._workers.run(owner, partial(self._encode, [tokens[index] for index in batch], prompt))
+            vectors.update(zip(batch, rows, strict=True))
+        self._embedded_tokens.inc(count := sum(map(len, tokens)))
+        return [vectors[index] for index in range(len(texts))], count
+
+    def close(self) -> None:
+        """It has no thread or file to close."""
+
+    def _encode(self, batch: list[list[int]], prompt: str) -> NDArray[np.float32]:
+        with self._device.turn():
+            return self.encoder.encode(batch, prompt)
