@@ -12,7 +12,7 @@ from warmchat.api import operations
 from warmchat.api.anthropic.routes import anthropic_routes
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
-from warmchat.api.native import routes
+from warmchat.api.native import history_routes, routes
 from warmchat.api.native.socket import session_socket
 from warmchat.api.openai.routes import openai_routes
 from warmchat.api.origins import allowed_origins
@@ -90,6 +90,8 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             Route("/metrics", operations.metrics),
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
+            Route("/v1/sessions/{id}/fork", history_routes.fork_session, methods=["POST"]),
+            Route("/v1/sessions/{id}/messages/{message}", history_routes.one_message, methods=["PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),
             *openai_routes(),
             *anthropic_routes(),

@@ -9,9 +9,10 @@ import pytest
 
 from tests.support.servers import REPOSITORY
 from tests.support.wire import Wire
-from warmchat.store.database import EVENTS, Database
+from warmchat.store.database import Database
 from warmchat.store.interface import SessionKey
 from warmchat.store.migration import migrate
+from warmchat.store.schema import EVENTS
 from warmchat.store.sqlite import FILE
 
 

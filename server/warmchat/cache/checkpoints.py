@@ -123,7 +123,9 @@ class CheckpointPool(TieredPool):
 
     def tips(self, cache_key: CacheKey) -> list[DevicePage]:
         """The session's tips. Their `tokens` are the whole prefix."""
-        keys = (replace(cache_key, purpose="turn"), replace(cache_key, purpose="unsent"))
+        keys = [replace(cache_key, purpose="turn"), replace(cache_key, purpose="unsent")]
+        if cache_key.purpose == "spare":
+            keys = [cache_key]
         return [tip for key in keys for tip in self.device.index.children(_tip_parent(key))]
 
     def add_tip(self, slot: int, tokens: Sequence[int], cache_key: CacheKey) -> None:
@@ -151,5 +153,6 @@ class CheckpointPool(TieredPool):
 
 
 def _tip_parent(cache_key: CacheKey) -> bytes:
-    owner = cache_key.salt, cache_key.session, cache_key.namespace, cache_key.purpose == "unsent"
+    purpose = "turn" if cache_key.purpose == "background" else cache_key.purpose
+    owner = cache_key.salt, cache_key.session, cache_key.namespace, purpose
     return hashlib.blake2b(repr(owner).encode(), digest_size=16, person=b"tip").digest()

@@ -159,7 +159,7 @@ class HybridCache(PagedCache):
         """The earlier states that are worth a slot once the tokens in `span` are computed."""
         cache_key = allocation.cache_key
         kept = _aligned(cache_key.boundaries, self._page_size)
-        if cache_key.purpose != "background":  # a background prefetch would publish a checkpoint after every chunk
+        if cache_key.purpose not in ("background", "spare"):  # those would publish a checkpoint after every chunk
             kept |= _aligned([span.stop], self._page_size)  # the sequence may stop at any moment
         if cache_key.purpose == "unsent":
             earlier = sorted(length for length in allocation.states if 0 < length < span.stop)

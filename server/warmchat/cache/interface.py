@@ -18,8 +18,10 @@ NO_SALT = b""  # for the server's own tokens, whose KV every identity shares
 # Why KV is computed:
 # - turn: for a request.
 # - unsent: a prefetch of text that is being typed. Only its own session can reuse it, and it stays on the device.
-# - background: any other prefetch. It never evicts the KV of an attached session (one with a connected client).
-Purpose = Literal["turn", "unsent", "background"]
+# - background: a prefetch of a history. It never evicts the KV of an attached session (one with a connected client).
+# - spare: for a prompt other than the session's next one, such as its summary or its next trim. It leaves that one's
+#   unsent pages and recurrent states alone.
+Purpose = Literal["turn", "unsent", "background", "spare"]
 Tier = Literal["device", "host", "disk"]
 Bytes = NDArray[np.uint8]
 

@@ -109,7 +109,8 @@ class PagedCache(TieredPool):
             return None
         for page in pages:
             device.hold(page)
-        device.drop_unsent(cache_key.session)
+        if cache_key.purpose != "spare":
+            device.drop_unsent(cache_key.session)
         if cache_key.purpose == "turn":
             self._count_hits(indexed, reused)
         if partial:
@@ -132,7 +133,7 @@ class PagedCache(TieredPool):
     def _match_unsent(self, tokens: Sequence[int], cache_key: CacheKey, depth: int) -> tuple[int, list[int]]:
         """How many leading `tokens` the session's unsent KV covers, and its pages for them after the first `depth`."""
         unsent = self.device.unsent.get(cache_key.session)
-        if unsent is None or unsent.cache_key.namespace != cache_key.namespace:
+        if unsent is None or cache_key.purpose == "spare" or unsent.cache_key.namespace != cache_key.namespace:
             return 0, []
         if unsent.depth > depth:  # the prompt does not reach them through the pages that are on the device
             return 0, []

@@ -61,7 +61,7 @@ class SlotCache:
         return []
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
-        protected = self._attached - {cache_key.session} if cache_key.purpose == "background" else set()
+        protected = self._attached - {cache_key.session} if cache_key.purpose in ("background", "spare") else set()
         kept = sum(self._cost(idle) for session, idle in self._idle.items() if session in protected)
         if self.allocated + kept + len(tokens) + self._overhead > self._budget:
             return None

@@ -6,6 +6,18 @@ from warmchat.client.content import image_part, soft_table, tool_result
 from warmchat.client.errors import ChatError
 from warmchat.client.logits import Logits
 from warmchat.client.reply import Reply
+from warmchat.client.sessions import Sessions
 from warmchat.protocol.messages import Message
 
-__all__ = ["Chat", "ChatError", "Logits", "Message", "Reply", "connect", "image_part", "soft_table", "tool_result"]
+__all__ = [
+    "Chat",
+    "ChatError",
+    "Logits",
+    "Message",
+    "Reply",
+    "Sessions",
+    "connect",
+    "image_part",
+    "soft_table",
+    "tool_result",
+]

@@ -11,7 +11,7 @@ from warmchat.client.errors import ChatError
 from warmchat.client.link import Link
 from warmchat.client.logits import LogitsReader
 from warmchat.client.model_load import ModelLoad
-from warmchat.client.outgoing import Objects, encode, input_fields
+from warmchat.client.outgoing import Objects, encode, input_content, input_fields
 from warmchat.client.pending import Pending, check_reader, scores_prompt
 from warmchat.client.reply import Reply
 from warmchat.protocol.codecs import Codec, Frame
@@ -19,6 +19,7 @@ from warmchat.protocol.events import ModelChoice
 from warmchat.protocol.messages import Message
 from warmchat.protocol.transcript import Transcript
 
+EDIT_KEEPS = ("role", "tool_call_id", "ephemeral", "inline", "metadata")
 RESEND_SECONDS = 0.5
 PREPARE_SECONDS = 0.1
 
@@ -116,6 +117,17 @@ class Chat:
             await pending.reply.result()
         self._watch_abort(pending)
         return pending.reply
+
+    async def edit(
+        self, message: str, content: str | Objects, *, options: Mapping[str, Any] | None = None, **keywords: Any
+    ) -> Reply:
+        """Send a new version of a message, with the held options and the flags that it has. Takes `send`'s keywords."""
+        if message not in self.messages:
+            raise ChatError("invalid", f"this session has no message {message!r}", field="message")
+        old: Mapping[str, Any] = self.messages[message]
+        new = {name: old[name] for name in EDIT_KEEPS if name in old} | {"content": input_content(content)}
+        held = old.get("options", {}) | dict(options or {})
+        return await self.send(messages=[new], parent=old["parent"], options=held, **keywords)
 
     def prepare(
         self,

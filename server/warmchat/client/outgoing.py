@@ -12,12 +12,16 @@ DEEPEST = 200
 Objects = Sequence[Mapping[str, Any]]
 
 
+def input_content(content: str | Objects | None) -> object:
+    return content if content is None or isinstance(content, str) else list(content)
+
+
 def input_fields(
     content: str | Objects | None, messages: Objects | None, parent: str | None, options: Mapping[str, Any] | None
 ) -> Frame:
     return {
         "parent": parent,
-        "content": content if content is None or isinstance(content, str) else list(content),
+        "content": input_content(content),
         "messages": messages and [dict(message) for message in messages],
         "options": dict(options or {}),
     }

@@ -35,6 +35,11 @@ def describe(message: Message) -> str:
             facts.append(f"{(usage['completion_tokens'] - 1) * 1000 / (timing['total_ms'] - first):.0f} tokens/s")
     if "dropped" in message:
         facts.append(f"{message['dropped']} old messages left out")
+    window = message.get("window")
+    if window and "summary" in window:
+        facts.append("a summary stood for them")
+    if window and "cleared" in window:
+        facts.append(f"{window['cleared']} old tool results left out")
     if ending := message.get("error") or ENDINGS.get(message["reason"] or ""):
         facts.append(ending)
     return " · ".join(facts)
@@ -109,7 +114,9 @@ class Terminal:
         self._model = model
 
     def recall(self, message: Message) -> None:
-        text = "[image] " * len(images_in(message["content"])) + text_of(message)
+        text = "[image] " * len(images_in(message["content"])) + (
+            "[erased]" if "erased" in message else text_of(message)
+        )
         if message["role"] == "user":
             self.write(f"> {text}")
             return

@@ -28,6 +28,7 @@ class Load(NamedTuple):
     waiting: int = 0
     tiers: tuple[TierUse, ...] = ()
     checkpoint_tiers: tuple[TierUse, ...] = ()  # in bytes, but for the hits
+    foreground: bool = False  # whether there is work that a background request would give way to
 
 
 class EngineCore:
@@ -62,13 +63,25 @@ class EngineCore:
         return bool(self.scheduler.sequences or self.prefetcher.prefetches)
 
     @property
+    def has_replies(self) -> bool:
+        sequences = self.scheduler.running or self.scheduler.sequences  # the two kinds are never here together
+        return bool(sequences) and not sequences[0].request.is_background
+
+    @property
     def has_step_in_flight(self) -> bool:
         """If so, nothing may take or free pages until `step` has collected it."""
         return self._in_flight is not None
 
     def add(self, sequence: Sequence, disk_lookup: Future[None] | None) -> None:
         """Queue a sequence. If its whole prompt was prefetched, emit its first token with no forward pass."""
+        must_give_way = self._has_foreground_work()
+        if not sequence.request.is_background:
+            self._cancel_background()
         self.scheduler.add(sequence, disk_lookup)
+        if sequence.request.is_background:
+            if must_give_way:
+                self._finish(sequence, "cancelled")
+            return
         criterion = sequence.request.criterion
         logits = self.prefetcher.take_logits(sequence.request.session, sequence.tokens)
         if logits is None or sequence.scoring or sequence.search or criterion.interrupted or not criterion.max_tokens:
@@ -78,8 +91,11 @@ class EngineCore:
         self._update(sequence, lambda: emit(sequence, sequence.sample(logits)))
 
     def prefetch(self, prefetch: Prefetch) -> None:
-        if all(sequence.request.session != prefetch.cache_key.session for sequence in self.scheduler.sequences):
+        requests = (sequence.request for sequence in self.scheduler.sequences)
+        if all(request.session != prefetch.cache_key.session or request.is_background for request in requests):
             self.prefetcher.add(prefetch)
+            if not prefetch.is_spare:
+                self._cancel_background()
 
     def set_attached(self, session: str, attached: bool) -> None:
         if not attached:
@@ -88,6 +104,9 @@ class EngineCore:
 
     def forget(self, session: str, done: Future[None]) -> None:
         """It takes effect in `step`, once the session's interrupted sequence has released its pages."""
+        for sequence in self.scheduler.sequences:
+            if sequence.request.is_background and sequence.request.session == session:
+                self._finish(sequence, "cancelled")
         self._sessions_to_forget.append((session, done))
 
     def step(self, *, shares_device: bool = False) -> bool:
@@ -103,6 +122,8 @@ class EngineCore:
             limits = [self._pacer.prefill_tokens] if self._pacer else []
             if shares_device:  # another model's replies wait for this step
                 limits.append(self._runner.shared_step_tokens)
+            if not self.has_replies:  # a request that comes now must wait for this step
+                limits.append(self.prefetcher.idle_tokens)
             plan = self.scheduler.schedule(min(limits, default=None))
             self._report_queued()
             finished_any = self._finish_unschedulable()
@@ -122,7 +143,8 @@ class EngineCore:
         """`load` is always replaced whole, so other threads may read it."""
         scheduler, checkpoints = self.scheduler, self._cache.checkpoints
         states = checkpoints.usage_in_bytes() if checkpoints else ()
-        self.load = Load(len(scheduler.running), scheduler.waiting_or_restoring, self._cache.usage(), states)
+        tiers, foreground = self._cache.usage(), self._has_foreground_work()
+        self.load = Load(len(scheduler.running), scheduler.waiting_or_restoring, tiers, states, foreground)
 
     def reset(self, error: Exception) -> None:
         """Fail every sequence and empty the cache."""
@@ -141,6 +163,14 @@ class EngineCore:
 
     # Schedule.
 
+    def _has_foreground_work(self) -> bool:
+        return self.has_replies or self.prefetcher.has_urgent
+
+    def _cancel_background(self) -> None:
+        if not self.has_replies:
+            for sequence in self.scheduler.sequences:
+                self._finish(sequence, "cancelled")
+
     def _finish_interrupted(self) -> None:
         for sequence in self.scheduler.sequences:
             if sequence.request.criterion.interrupted:
@@ -152,6 +182,7 @@ class EngineCore:
 
     def _forget_session(self, session: str, done: Future[None]) -> None:
         self.prefetcher.drop(session)
+        self.prefetcher.drop(session, is_spare=True)
         self._speculator.forget(session)
         self._cache.forget(session).add_done_callback(lambda _: done.set_result(None))
 

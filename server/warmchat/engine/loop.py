@@ -144,12 +144,12 @@ class Engine:
                 self._woken.clear()
                 worked = self.step()
                 self._step_started = None
-            is_replying = worked and bool(self._core.scheduler.sequences)
+            is_replying = worked and self._core.has_replies
             self._device.set_replying(self, is_replying)
             if not worked and not self._closing:
                 self._is_stepping = False
                 self._woken.wait(MAX_IDLE_SECONDS)
-            elif not is_replying and self._device.has_other_replies(self):  # it only prefetches
+            elif not is_replying and self._device.has_other_replies(self):  # it has only idle work
                 self._woken.wait(min((time.monotonic() - started) / BUSY_SHARE, MAX_PREFETCH_PAUSE_SECONDS))
             elif self.runner.device == "cpu" and self._is_lone_first_token():
                 time.sleep(FIRST_TOKEN_PAUSE_SECONDS)

@@ -30,6 +30,15 @@ class Prefetch:
     disk_lookups: list[Future[None]] | None = None
     loads: list[Future[bool]] | None = None
 
+    @property
+    def is_spare(self) -> bool:
+        return self.cache_key.purpose == "spare"
+
+    @property
+    def slot(self) -> tuple[str, bool]:
+        """A session has at most one spare prefetch, and one other."""
+        return self.cache_key.session, self.is_spare
+
 
 @dataclass(frozen=True, slots=True)
 class PrefetchChunk:
@@ -50,22 +59,26 @@ class Prefetcher:
 
     def __init__(self, runner: Runner, cache: Cache, token_cost: TokenCost, wake_when_done: WakeWhenDone) -> None:
         self._runner, self._cache, self._token_cost, self._wake_when_done = runner, cache, token_cost, wake_when_done
-        self._idle_tokens = max(1, runner.shared_step_tokens // 2)  # few, as a new request must wait for the step
-        self.prefetches: dict[str, Prefetch] = {}  # by session, oldest first
-        self._kept_logits: dict[str, _KeptLogits] = {}  # likewise
+        self.idle_tokens = max(1, runner.shared_step_tokens // 2)  # few, as a new request must wait for the step
+        self.prefetches: dict[tuple[str, bool], Prefetch] = {}  # by slot, oldest first
+        self._kept_logits: dict[str, _KeptLogits] = {}  # by session, likewise
         self._credit = 0.0  # tokens that may be prefetched beside decodes, earned at `BUSY_SHARE`
 
     def add(self, prefetch: Prefetch) -> None:
-        """It replaces the session's earlier prefetch."""
-        session = prefetch.cache_key.session
-        self.drop(session)
-        self.prefetches[session] = prefetch
+        """It replaces the earlier prefetch in its slot."""
+        self.drop(*prefetch.slot)
+        self.prefetches[prefetch.slot] = prefetch
         if len(self.prefetches) > MAX_PREFETCHES:
             del self.prefetches[next(iter(self.prefetches))]
 
-    def drop(self, session: str) -> None:
-        self.prefetches.pop(session, None)
-        self._kept_logits.pop(session, None)
+    def drop(self, session: str, is_spare: bool = False) -> None:
+        self.prefetches.pop((session, is_spare), None)
+        if not is_spare:
+            self._kept_logits.pop(session, None)
+
+    @property
+    def has_urgent(self) -> bool:
+        return any(not is_spare for _, is_spare in self.prefetches)
 
     def take_logits(self, session: str, tokens: list[int]) -> LogitsRow | None:
         """The logits after `tokens`, if just that prompt was prefetched whole. Drops the session's prefetch too."""
@@ -76,7 +89,7 @@ class Prefetcher:
     def schedule(self, batch_tokens: int, room: int) -> list[PrefetchChunk]:
         """Chunks for a step that has `batch_tokens` already and `room` for more. Pass each to `finish` afterwards."""
         is_busy = batch_tokens > 0
-        budget = self._earn_credit(batch_tokens, room) if is_busy else min(self._idle_tokens, room)
+        budget = self._earn_credit(batch_tokens, room) if is_busy else min(self.idle_tokens, room)
         chunks = []
         for prefetch in sorted(self.prefetches.values(), key=_priority):
             if not self._restore(prefetch) or budget < 1:
@@ -96,7 +109,7 @@ class Prefetcher:
         prefetch.computed = chunk.allocation.reused if failed else chunk.segment.end
         self._cache.release(chunk.allocation, prefetch.tokens[: prefetch.computed])
         if failed or prefetch.computed == len(prefetch.tokens):
-            del self.prefetches[session]
+            del self.prefetches[prefetch.slot]
         if logits:
             self._kept_logits[session] = _KeptLogits(prefetch.tokens, logits[0].copy())
             if len(self._kept_logits) > MAX_KEPT_LOGITS:
@@ -105,7 +118,7 @@ class Prefetcher:
     def _earn_credit(self, batch_tokens: int, room: int) -> float:
         """Add this step's share to the credit, and return how many tokens the step may prefetch."""
         earned = BUSY_SHARE * self._token_cost.of_step(batch_tokens) / self._token_cost.late
-        max_credit = max(MIN_CREDIT, min(self._idle_tokens, room, 2 * MIN_CREDIT + earned))
+        max_credit = max(MIN_CREDIT, min(self.idle_tokens, room, 2 * MIN_CREDIT + earned))
         self._credit = min(self._credit + earned, max_credit)
         return min(self._credit, room) if self._credit >= MIN_CREDIT else 0
 
@@ -136,16 +149,16 @@ class Prefetcher:
 
     def _next_chunk(self, prefetch: Prefetch, max_tokens: int, is_busy: bool) -> PrefetchChunk | None:
         """None if it cannot run in this step. If it never can, it is dropped as well."""
-        session, placeholders = prefetch.cache_key.session, prefetch.placeholders
+        placeholders = prefetch.placeholders
         allocation = self._cache.acquire(*self._cache_query(prefetch))
         if allocation is None:
-            del self.prefetches[session]
+            del self.prefetches[prefetch.slot]
             return None
         start = allocation.reused
         was_evicted = start < prefetch.computed  # so memory is too short to keep what it computes
         if was_evicted or start >= len(prefetch.tokens):
             self._cache.release(allocation, prefetch.tokens[:start])
-            del self.prefetches[session]
+            del self.prefetches[prefetch.slot]
             return None
         tokens = prefetch.tokens[start : start + max_tokens]
         if placeholders:
@@ -156,7 +169,7 @@ class Prefetcher:
             if not tokens:
                 self._cache.release(allocation, prefetch.tokens[:start])
                 if placeholders.failure or not is_typing:
-                    del self.prefetches[session]
+                    del self.prefetches[prefetch.slot]
                 return None
         logits = 1 if prefetch.is_whole and start + len(tokens) == len(prefetch.tokens) else 0
         tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
@@ -166,8 +179,6 @@ class Prefetcher:
         return PrefetchChunk(prefetch, allocation, segment)
 
 
-def _priority(prefetch: Prefetch) -> int:
-    """Fewest remaining tokens first. A new prefetch goes before all, as most of it may be cached already."""
-    if not prefetch.computed:
-        return 0
-    return len(prefetch.tokens) - prefetch.computed
+def _priority(prefetch: Prefetch) -> tuple[bool, int]:
+    """Spare ones last, and else fewest remaining tokens first. A new one may be mostly cached, so it counts as 0."""
+    return prefetch.is_spare, len(prefetch.tokens) - prefetch.computed if prefetch.computed else 0

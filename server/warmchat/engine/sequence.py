@@ -5,7 +5,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Protocol
 
-from warmchat.cache.interface import Allocation, CacheKey
+from warmchat.cache.interface import Allocation, CacheKey, Purpose
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.placeholders import PlaceholderEmbeddings
@@ -64,6 +64,7 @@ class EngineRequest:
     score_prompt: SamplingParams | None = None  # what to report for each prompt token but the hidden ones and the next
     max_scored_tokens: int | None = None  # per step
     search: BeamSearch | None = None
+    is_background: bool = False  # it is cancelled as soon as there is a request or a prefetch that is not
 
 
 class Status(Enum):
@@ -122,8 +123,9 @@ class Sequence:
     @property
     def cache_key(self) -> CacheKey:
         request = self.request
+        purpose: Purpose = "spare" if request.is_background else "turn"
         return CacheKey(
-            request.owner, request.session, request.shared_length, "turn", self.rope_variant, request.boundaries
+            request.owner, request.session, request.shared_length, purpose, self.rope_variant, request.boundaries
         )
 
     @property

@@ -1,8 +1,7 @@
 """Builds a turn's token ids from its path, trimmed to fit the context."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, lru_cache
 
@@ -15,16 +14,16 @@ from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
 from warmchat.prompt.template_sources import RAW
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
+from warmchat.prompt.trimming import CountTokens, Cut, Trimmer, latest_window
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import SentMessage
-from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.messages import Message, Window, text_of
 from warmchat.protocol.options import PROMPT_OPTIONS, Options
 
 REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens`; at most a quarter of the context
-TRIM_STEPS = 3  # trimming drops about 1/TRIM_STEPS of the context at a time
 MESSAGE_OVERHEAD = 5  # a template's tokens around one message, roughly
 CHARACTERS_PER_TOKEN = 5  # a generous estimate, used to decide whether to try a history untrimmed first
-BODY_FIELDS = (*SentMessage.model_fields, "name")
+BODY_FIELDS = (*(SentMessage.model_fields.keys() - {"metadata"}), "name", "erased", "summary", "window")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +37,7 @@ class Prompt:
     placeholders: Mapping[int, Placeholder] = field(default_factory=dict)
     ends_in_reasoning: bool = False  # the template has opened a reasoning block, so the reply starts inside it
     is_raw: bool = False  # no template made it, so the reply has no markup and simply continues it
+    window: Window | None = None
 
 
 def _may_reveal(options: Options) -> bool:
@@ -64,6 +64,17 @@ def _prompt_inputs(path: Sequence[Message], options: Options, today: date, rule:
     )
 
 
+def _with_new_ids(prompt: Prompt, earlier_ids: list[str], path: Sequence[Message]) -> Prompt:
+    """The messages of a `prepare` had other ids than they get when they are sent."""
+    if not prompt.window:
+        return prompt
+    new_ids, window = dict(zip(earlier_ids, (each["id"] for each in path), strict=True)), prompt.window.copy()
+    window["first"] = new_ids[window["first"]]
+    if "cleared_until" in window:
+        window["cleared_until"] = new_ids[window["cleared_until"]]
+    return replace(prompt, window=window)
+
+
 class PromptBuilder:
     """Safe to call from several threads, even with the same `TokenizerCache`."""
 
@@ -77,7 +88,7 @@ class PromptBuilder:
         multimodal: MultimodalInputs | None = None,
     ) -> None:
         self.template, self._tokenizer, self.multimodal = template, tokenizer, multimodal or MultimodalInputs()
-        self._context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
+        self.context, self.system_prompt, self._vocabulary = context, system_prompt, vocabulary
         self._max_characters = context * tokenizer.longest_token  # a text longer than this is not worth tokenising
         self.server_tokens = lru_cache(32)(self._server_tokens)
 
@@ -90,8 +101,8 @@ class PromptBuilder:
     def check(self, options: Options) -> Mapping[int, Placeholder]:
         """Refuse options that no prompt could be built with. Returns their soft prompt."""
         self.template.check(options)
-        if len(soft_prompt := self.multimodal.soft_prompt(options.soft_prompt)) >= self._context:
-            reason = f"its {len(soft_prompt)} rows fill the context of {self._context}"
+        if len(soft_prompt := self.multimodal.soft_prompt(options.soft_prompt)) >= self.context:
+            reason = f"its {len(soft_prompt)} rows fill the context of {self.context}"
             raise bad_option("invalid", "soft_prompt", reason)
         return soft_prompt
 
@@ -102,8 +113,11 @@ class PromptBuilder:
 
         It is quick, so a `send` after a `prepare` needs no worker.
         """
-        inputs, prompt = cache.last_prompt
-        return prompt if inputs == _prompt_inputs(path, options, today, rule) else None
+        inputs, found = cache.last_prompt
+        if inputs != _prompt_inputs(path, options, today, rule):
+            return None
+        prompt, earlier_ids = found
+        return _with_new_ids(prompt, earlier_ids, path)
 
     def build(
         self,
@@ -112,48 +126,93 @@ class PromptBuilder:
         today: date,
         cache: TokenizerCache,
         rule: HistoryRule = native_history,
+        *,
+        is_next_trim: bool = False,
     ) -> Prompt:
-        dialogue, soft_prompt = rule(path, self._system_prompt), self.check(options)
+        """With `is_next_trim`, it leaves out what the path's next trim will, even if that is not needed yet."""
         cache.next_prompt()
-        budget = self._context - min(options.max_tokens or REPLY_ROOM, self._context // 4)
-        starts = [0] if options.overflow == "error" else self._trim_points(dialogue, budget, cache)
-        for first in starts:
-            text, images = self._render(dialogue, first, options, today, cache)
-            tokens = None
-            if len(text) <= self._max_characters:
-                tokens = [*soft_prompt, *self._encode(text, images, dialogue, cache)]
-                if len(tokens) <= budget:
-                    break
+        try:
+            prompt = self._build(path, options, today, cache, rule, is_next_trim)
+        except Refusal as refusal:
+            if refusal.code != "context_overflow" or options.overflow != "compact":
+                raise
+            # The newest exchange matters more than the summary.
+            prompt = self._build(
+                path, options.model_copy(update={"overflow": "trim"}), today, cache, rule, is_next_trim
+            )
+        cache.last_prompt = (_prompt_inputs(path, options, today, rule), (prompt, [each["id"] for each in path]))
+        return prompt
+
+    def trimmer(self, dialogue: Dialogue, path: Sequence[Message], overflow: str | None, count: CountTokens) -> Trimmer:
+        earlier = None if overflow == "error" else latest_window(path, self.context)
+        return Trimmer(dialogue, earlier, self.context, count, uses_summaries=overflow == "compact")
+
+    def token_counter(self, cache: TokenizerCache) -> CountTokens:
+        """The cache then keeps only the counts that this one is asked for."""
+        previous, counts = cache.message_tokens, dict[tuple[str, int], int]()
+
+        def count(message: Message) -> int:
+            key = (message["id"], len(text_of(message)))  # a running reply grows under the same id
+            if key not in counts:
+                counts[key] = previous.get(key) or self._message_tokens(message)
+                cache.message_tokens = counts
+            return counts[key]
+
+        return count
+
+    def count_tokens(self, text: str) -> int:
+        return self.context if len(text) > self._max_characters else self._tokenizer.count(text)
+
+    def _build(
+        self,
+        path: Sequence[Message],
+        options: Options,
+        today: date,
+        cache: TokenizerCache,
+        rule: HistoryRule,
+        is_next_trim: bool,
+    ) -> Prompt:
+        dialogue, soft_prompt, count = rule(path, self.system_prompt), self.check(options), self.token_counter(cache)
+        trimmer = self.trimmer(dialogue, path, options.overflow, count)
+        budget = self.context - min(options.max_tokens or REPLY_ROOM, self.context // 4)
+        for cut in [Cut()] if options.overflow == "error" else self._cuts(trimmer, budget, is_next_trim):
+            messages, tokens = trimmer.messages(cut), None
+            if (fewest := self._fewest_tokens(messages)) < self.context:
+                text, images = self._render(messages, dialogue, options, today, cache)
+                fewest = len(text) // self._tokenizer.longest_token
+                if len(text) <= self._max_characters:
+                    tokens = [*soft_prompt, *self._encode(text, images, dialogue, cache)]
+                    if len(tokens) <= budget:
+                        break
         if tokens is None:
-            raise self._overflow(options, len(text) // self._tokenizer.longest_token, is_exact=False)
-        if len(tokens) >= self._context:
+            raise self._overflow(options, fewest, is_exact=False)
+        if len(tokens) >= self.context:
             raise self._overflow(options, len(tokens), is_exact=True)
         if len(tokens) == len(soft_prompt):
             raise Refusal("invalid", "content: the prompt is empty", field="content")
         hidden_length = shared_length = common_prefix(self.server_tokens(today), tokens)
-        if self._system_prompt is not None and _may_reveal(options):
+        if self.system_prompt is not None and _may_reveal(options):
             # The template may put the system prompt anywhere. Render the prompt again with a different one: only the
             # suffix that both share is safe to reveal.
-            other = rule(path, f"{self._system_prompt} 7")
-            changed = self._encode(*self._render(other, first, options, today, cache), other, cache)
+            other = rule(path, f"{self.system_prompt} 7")
+            messages = self.trimmer(other, path, options.overflow, count).messages(cut)
+            changed = self._encode(*self._render(messages, other, options, today, cache), other, cache)
             hidden_length = max(shared_length, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
         placeholders = dict(soft_prompt)
         for image in images:
             placeholders.update(image.placeholders)
-        dropped = sum(map(len, dialogue.exchanges[:first]))
-        prompt = Prompt(
+        return Prompt(
             tokens,
             dialogue.opening,
-            dropped,
+            trimmer.dropped(cut),
             shared_length,
             max(hidden_length, len(soft_prompt)),
             text,
             placeholders,
             ends_in_reasoning=not dialogue.opening and self.template.format.opens_reasoning(text),
             is_raw=self.template.source == RAW,
+            window=trimmer.window(cut),
         )
-        cache.last_prompt = (_prompt_inputs(path, options, today, rule), prompt)
-        return prompt
 
     def tokenize(self, text: str, *, as_prompt: bool) -> list[int]:
         """With no template: a control token in `text` is that token. A prompt gets the BOS that the model expects."""
@@ -164,7 +223,7 @@ class PromptBuilder:
 
     def build_raw(self, given: str | Sequence[int], options: Options) -> Prompt:
         """For a client that does its own templating."""
-        if self._system_prompt is not None:
+        if self.system_prompt is not None:
             raise Refusal(
                 "unsupported", "prompt: this server sets a system prompt, so it needs messages", field="prompt"
             )
@@ -174,25 +233,24 @@ class PromptBuilder:
             raise Refusal("invalid", text, field="prompt")
         soft_prompt = self.multimodal.soft_prompt(options.soft_prompt)
         tokens = [*soft_prompt, *tokens, *([self._vocabulary] if self.template.for_encoder else [])]
-        if len(tokens) >= self._context:
+        if len(tokens) >= self.context:
             raise self._overflow(options, len(tokens), is_exact=True)
         return Prompt(tokens, "", 0, hidden_length=len(soft_prompt), placeholders=dict(soft_prompt), is_raw=True)
 
     def _overflow(self, options: Options, count: int, *, is_exact: bool) -> Refusal:
         what = "the conversation" if options.overflow == "error" else "the newest exchange alone"
         amount = str(count) if is_exact else f"at least {count}"
-        text = f"{what} needs {amount} tokens, and the context of {self._context} must also hold a reply"
-        return Refusal("context_overflow", text, prompt_tokens=count, context=self._context)
+        text = f"{what} needs {amount} tokens, and the context of {self.context} must also hold a reply"
+        return Refusal("context_overflow", text, prompt_tokens=count, context=self.context)
 
-    def _render(
-        self, dialogue: Dialogue, first: int, options: Options, today: date, cache: TokenizerCache
-    ) -> tuple[str, list[PromptImage]]:
-        messages = dialogue.messages(first)
+    def _fewest_tokens(self, messages: list[Message]) -> int:
         # A template may leave out some of an assistant's text, such as its reasoning.
         characters = sum(len(text_of(message)) for message in messages if message["role"] != "assistant")
-        fewest = max(self.multimodal.fewest_tokens(messages), characters // self._tokenizer.longest_token)
-        if fewest >= self._context:
-            raise self._overflow(options, fewest, is_exact=False)
+        return max(self.multimodal.fewest_tokens(messages), characters // self._tokenizer.longest_token)
+
+    def _render(
+        self, messages: list[Message], dialogue: Dialogue, options: Options, today: date, cache: TokenizerCache
+    ) -> tuple[str, list[PromptImage]]:
         text = self.template.render(messages, dialogue.opening, today, self._tokenizer.escape, options)
         images = self.multimodal.open_all(messages, cache)
         return self.multimodal.expand(text, images), images
@@ -211,7 +269,7 @@ class PromptBuilder:
 
     def _server_tokens(self, today: date) -> list[int]:
         """The tokens that every prompt begins with when the server sets the system prompt."""
-        if self._system_prompt is None:
+        if self.system_prompt is None:
             return []
         first, second = self._sample_prompts(today)
         return first[: common_prefix(first, second)]
@@ -220,50 +278,23 @@ class PromptBuilder:
         """Two prompts that differ only in the user's text."""
         for text in "a7":
             dialogue = native_history(
-                [Message(id="", parent="", turn="", role="user", content=text)], self._system_prompt
+                [Message(id="", parent="", turn="", role="user", content=text)], self.system_prompt
             )
-            rendered = self.template.render(dialogue.messages(0), "", today, self._tokenizer.escape, Options())
+            messages = [*dialogue.leading, *dialogue.messages_from(0)]
+            rendered = self.template.render(messages, "", today, self._tokenizer.escape, Options())
             yield self._tokenizer.encode(rendered, TokenizerCache())
 
-    def _trim_points(self, dialogue: Dialogue, budget: int, cache: TokenizerCache) -> Iterator[int]:
-        """The indices of the exchanges at which the prompt might start, in order.
+    def _cuts(self, trimmer: Trimmer, budget: int, is_next_trim: bool) -> Iterator[Cut]:
+        """Most prompts need no new trim, and then no message is counted by itself."""
+        messages = trimmer.messages(trimmer.floor)
+        room = self.context - 1 - self.multimodal.fewest_tokens(messages)
+        may_fit = sum(len(text_of(message)) for message in messages) <= room * CHARACTERS_PER_TOKEN
+        if may_fit and not is_next_trim:
+            yield trimmer.floor
+        yield from trimmer.cuts(budget, from_floor=not (may_fit or is_next_trim))
 
-        They are counted from the conversation's start, so they do not move as it grows, and the cached prefix stays
-        valid.
-        """
-        newest = len(dialogue.exchanges) - 1
-        characters = sum(len(text_of(message)) for message in dialogue.messages(0))
-        room = self._context - 1 - self.multimodal.fewest_tokens(dialogue.messages(0))
-        may_fit_whole = characters <= room * CHARACTERS_PER_TOKEN
-        if may_fit_whole or not newest:
-            yield 0
-        if not newest:
-            return
-        previous_counts, cache.message_tokens = cache.message_tokens, {}
-        sizes = [
-            sum(self._message_tokens(message, previous_counts, cache) for message in exchange)
-            for exchange in dialogue.exchanges
-        ]
-        starts = [0, *itertools.accumulate(sizes)]
-        step = self._context // TRIM_STEPS
-        for index in range(1 if may_fit_whole else 0, newest):
-            begins_step = index == 0 or starts[index] // step > starts[index - 1] // step
-            if begins_step and starts[-1] - starts[index] <= budget:
-                yield index
-        yield newest
-
-    def _message_tokens(
-        self, message: Message, previous_counts: dict[tuple[str, int], int], cache: TokenizerCache
-    ) -> int:
-        text = text_of(message)
-        key = (message["id"], len(text))  # a running reply grows under the same id
-        if (size := previous_counts.get(key)) is None:
-            size = self._context if len(text) > self._max_characters else self._tokenizer.count(text)
-            fewest = self.multimodal.fewest_tokens([message])
-            size += fewest if fewest >= self._context else self.multimodal.count_tokens(message)
-            size += sum(
-                self._tokenizer.count(str(call["function"])[: self._max_characters])
-                for call in message.get("tool_calls", ())
-            )
-        cache.message_tokens[key] = size
-        return size + MESSAGE_OVERHEAD
+    def _message_tokens(self, message: Message) -> int:
+        fewest = self.multimodal.fewest_tokens([message])
+        images = fewest if fewest >= self.context else self.multimodal.count_tokens(message)
+        calls = sum(self.count_tokens(str(call["function"])) for call in message.get("tool_calls", ()))
+        return self.count_tokens(text_of(message)) + images + calls + MESSAGE_OVERHEAD

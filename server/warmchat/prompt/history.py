@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from warmchat.protocol.messages import Message, text_of
 
+ERASED = "[This message was erased.]"
 SYNTHETIC_ID = "system"  # the id of a system message that the server made and that no session stores
 
 
@@ -17,9 +19,12 @@ class Dialogue:
     exchanges: list[list[Message]]  # never empty, though an exchange may be
     opening: str  # the text that the reply begins with
 
-    def messages(self, first_exchange: int) -> list[Message]:
-        kept = [message for exchange in self.exchanges[first_exchange:] for message in exchange]
-        return [*self.leading, *kept]
+    # The rest is of all the path's messages, even those that a rule leaves out.
+    exchange_of: dict[str, int] = field(default_factory=dict)  # by id, in the path's order
+    summaries: dict[int, Message] = field(default_factory=dict)  # each by the index of the exchange after its own
+
+    def messages_from(self, first_exchange: int) -> list[Message]:
+        return [message for exchange in self.exchanges[first_exchange:] for message in exchange]
 
 
 HistoryRule = Callable[[Sequence[Message], str | None], Dialogue]
@@ -42,10 +47,18 @@ def _split_exchanges(path: Sequence[Message]) -> list[list[Message]]:
     return exchanges
 
 
+def _dialogue(leading: list[Message], split: list[list[Message]], kept: list[list[Message]], opening: str) -> Dialogue:
+    """`kept` has what goes into the prompt of each exchange in `split`."""
+    exchange_of = {message["id"]: index for index, exchange in enumerate(split) for message in exchange}
+    summaries = {index: each for index, exchange in enumerate(split[:-1], 1) for each in exchange if "summary" in each}
+    shown = [[{**each, "content": ERASED} if "erased" in each else each for each in exchange] for exchange in kept]
+    return Dialogue(leading, cast(list[list[Message]], shown), opening, exchange_of, summaries)
+
+
 def _is_dialogue(message: Message) -> bool:
     if message["role"] == "assistant":
-        return bool(text_of(message) or message.get("tool_calls"))
-    return message["role"] != "system"
+        return bool(text_of(message) or message.get("tool_calls") or "erased" in message)
+    return message["role"] != "system" or "inline" in message
 
 
 def system_message(text: str) -> Message:
@@ -60,7 +73,8 @@ def openai_history(path: Sequence[Message], system_prompt: str | None) -> Dialog
         synthetic = [text_of(each) for each in leading if each["id"] == SYNTHETIC_ID]
         leading = [system_message("\n\n".join([system_prompt, *synthetic]))]
         rest = [each for each in rest if each["role"] != "system"]
-    return Dialogue(leading, _split_exchanges(rest), "")
+    exchanges = _split_exchanges(rest)
+    return _dialogue(leading, exchanges, exchanges, "")
 
 
 def continuing_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
@@ -75,10 +89,10 @@ def native_history(path: Sequence[Message], system_prompt: str | None) -> Dialog
     opening = ""
     if path and path[-1]["role"] == "assistant":
         path, opening = path[:-1], text_of(path[-1])
-    *ended, newest = _split_exchanges(path)
+    *ended, newest = split = _split_exchanges(path)
     exchanges = [[message for message in exchange if not message.get("ephemeral")] for exchange in ended] + [newest]
-    systems = [message for exchange in exchanges for message in exchange if message["role"] == "system"]
+    systems = [each for exchange in exchanges for each in exchange if each["role"] == "system" and "inline" not in each]
     if system_prompt is not None:
         systems = [system_message(system_prompt)]
     dialogue = [list(filter(_is_dialogue, exchange)) for exchange in exchanges]
-    return Dialogue(systems[-1:], dialogue, opening)
+    return _dialogue(systems[-1:], split, dialogue, opening)

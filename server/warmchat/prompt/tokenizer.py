@@ -27,7 +27,7 @@ class TokenizerCache:
         self.images: dict[tuple[str, bool], Any] = {}  # by data URL and low detail
         self.previous_images: dict[tuple[str, bool], Any] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
-        self.last_prompt: tuple[object, Any] = (None, None)  # its inputs, and the prompt
+        self.last_prompt: tuple[object, Any] = (None, None)  # its inputs; and the prompt, with its messages' ids
 
     def next_prompt(self) -> None:
         self.previous, self.current = self.current, {}

@@ -3,7 +3,7 @@
 The tests validate the server's output against them, and the web client's TypeScript types are generated from them.
 """
 
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -54,6 +54,7 @@ class _Logged(TypedDict):
 
 class TurnStarted(_Logged):
     type: Literal["turn.started"]
+    amends: NotRequired[bool]  # it generates nothing, and only sends stored messages again
     messages: list[Message]
 
 
@@ -67,6 +68,7 @@ class Delta(_Logged):
 
 class TurnDone(_Logged):
     type: Literal["turn.done"]
+    amends: NotRequired[bool]
     message: Message
     prompt_logprobs: NotRequired[list[PromptScore]]
 
@@ -118,10 +120,17 @@ class SessionSummary(TypedDict):
     title: str
     created: float
     updated: float
+    metadata: NotRequired[dict[str, Any]]
+
+
+class ListedSession(SessionSummary):
+    # These come only from a search.
+    snippet: NotRequired[str]
+    message: NotRequired[str]  # the id of the snippet's message, unless it is the title
 
 
 class SessionPage(TypedDict):
-    sessions: list[SessionSummary]
+    sessions: list[ListedSession]
     next: str | None
 
 
@@ -133,4 +142,4 @@ class StoredSession(SessionSummary):
     damaged: NotRequired[list[str]]  # the parts that could not be read, and are left out
 
 
-HttpBody = SessionPage | StoredSession
+HttpBody = SessionPage | SessionSummary | StoredSession

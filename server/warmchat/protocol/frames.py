@@ -10,6 +10,7 @@ from warmchat.protocol.codecs import Frame
 from warmchat.protocol.content import Content
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ImageUrl, images_in
+from warmchat.protocol.metadata import Metadata
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault, suggestion
 from warmchat.protocol.options import Options
 from warmchat.protocol.tools import ToolCall
@@ -34,6 +35,9 @@ Role = Annotated[
 ]
 
 
+FIELD_ROLES = {"reasoning": "assistant", "tool_calls": "assistant", "tool_call_id": "tool", "inline": "system"}
+
+
 class SentMessage(Model):
     role: Role
     content: Content = None
@@ -41,15 +45,17 @@ class SentMessage(Model):
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     ephemeral: bool | None = None
+    inline: bool | None = None
+    metadata: Metadata | None = None
 
     ignored = frozenset(
         {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
-        | {"partial_calls", "model"}
+        | {"partial_calls", "model", "window", "summary", "erased"}
     )
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
-        for name, role in (("reasoning", "assistant"), ("tool_calls", "assistant"), ("tool_call_id", "tool")):
+        for name, role in FIELD_ROLES.items():
             if getattr(self, name) and self.role != role:
                 raise fault("invalid", name, f"only a message with the role {role!r} has it")
         if self.content is None and not (self.tool_calls or self.reasoning):

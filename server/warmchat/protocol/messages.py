@@ -72,6 +72,16 @@ class CallPiece(TypedDict):
     arguments: str
 
 
+class Window(TypedDict):
+    """What a reply's prompt held of its path, if not all of it."""
+
+    context: int  # later replies with the same context leave out at least as much
+    first: str  # the first message that was kept, beside the system prompt
+    summary: NotRequired[str]  # the message whose summary stood for earlier ones
+    cleared: NotRequired[int]  # tool results that gave way to a placeholder
+    cleared_until: NotRequired[str]  # the last of them
+
+
 class Message(TypedDict):
     id: str
     parent: str
@@ -82,6 +92,10 @@ class Message(TypedDict):
     tool_calls: NotRequired[list[Call]]
     tool_call_id: NotRequired[str]
     ephemeral: NotRequired[bool]
+    inline: NotRequired[bool]
+    metadata: NotRequired[dict[str, Any]]
+    erased: NotRequired[bool]
+    summary: NotRequired[str]  # of the path up to the end of this message's exchange
     options: NotRequired[dict[str, Any]]  # the persistent options that apply from this message on
     response: NotRequired[dict[str, Any]]  # the response object, on a reply made through /v1/responses
     # The remaining fields appear only on generated replies.
@@ -91,6 +105,7 @@ class Message(TypedDict):
     timing: NotRequired[Timing]
     error: NotRequired[str]
     dropped: NotRequired[int]
+    window: NotRequired[Window]
     partial_calls: NotRequired[list[CallPiece]]  # while it is running: each call's pieces so far, joined
 
 

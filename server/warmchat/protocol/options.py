@@ -81,7 +81,7 @@ class Options(Model):
     min_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     stop: Stops | None = None
     stop_token_ids: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=64)] | None = None
-    overflow: Literal["trim", "error"] | None = None
+    overflow: Literal["trim", "compact", "error"] | None = None
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[int, Field(ge=0, lt=2**63)] | None = None

@@ -1,6 +1,6 @@
 """A conversation's message tree, built by applying logged events. The server and the Python client both use it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.messages import ROOT, CallPiece, Message, is_running, joined_pieces, text_of
@@ -24,11 +24,14 @@ class Transcript:
 
     def path(self, end: str) -> list[Message]:
         """The messages from the root to `end`."""
-        path = []
+        return list(self.backwards(end))[::-1]
+
+    def backwards(self, end: str) -> Iterator[Message]:
+        """The messages from `end` to the root."""
         while end != ROOT:
-            path.append(self.messages[end])
-            end = path[-1]["parent"]
-        return path[::-1]
+            message = self.messages[end]
+            yield message
+            end = message["parent"]
 
     def apply(self, event: Frame) -> None:
         if event["type"] == "delta":

@@ -31,7 +31,13 @@ from warmchat.serving.stream import ReplyStream
 from warmchat.serving.usage import UsageCounter
 from warmchat.workers import Workers
 
-PrefetchPart = Literal["history", "typing", "whole"]
+PrefetchPart = Literal["history", "typing", "whole", "next trim"]
+PURPOSES: dict[PrefetchPart, Purpose] = {
+    "history": "background",
+    "typing": "unsent",
+    "whole": "unsent",
+    "next trim": "spare",
+}
 
 
 class Generator:
@@ -41,7 +47,7 @@ class Generator:
         self, model: LoadedModel, metrics: ModelMetrics, workers: Workers, max_backlog: int, device: DeviceLock
     ) -> None:
         """`max_backlog` is the most bytes of logits that one reply may have waiting."""
-        self.model, self.metrics = model, metrics
+        self.model, self.metrics, self._unreported = model, metrics, ModelMetrics()
         self.inputs, self._workers = InputProcessor(model, workers), workers
         # Half for the rows that wait, and half for those that the next step adds.
         self._max_logits_rows = max(1, max_backlog // 2 // (4 * model.runner.vocabulary))
@@ -74,14 +80,23 @@ class Generator:
         return resolve(options, inherited, self.model.defaults).over(Options(seed=secrets.randbits(63)))
 
     def start(
-        self, job: Job, owner: str, session: str, *, replay: Sequence[int] = (), alone: bool = False
+        self,
+        job: Job,
+        owner: str,
+        session: str,
+        *,
+        replay: Sequence[int] = (),
+        alone: bool = False,
+        is_background: bool = False,
     ) -> ReplyStream:
         """Start a reply, or resume one after the tokens in `replay`.
 
-        With `alone`, no other sequence shares its batch until its next token has been sampled.
+        With `alone`, no other sequence shares its batch until its next token has been sampled. For `is_background`, see
+        `EngineRequest`; no metric counts such a reply.
         """
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
-        listener, stream = self._open_stream(job, owner, criterion, replay)
+        metrics = self._unreported if is_background else self.metrics
+        listener, stream = self._open_stream(job, owner, criterion, replay, metrics)
         prompt, options, search = job.prompt, job.options, job.beam_search(replay)
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         score_prompt = None
@@ -109,6 +124,7 @@ class Generator:
                 score_prompt=score_prompt,
                 max_scored_tokens=self._max_logits_rows if options.prompt_logits else None,
                 search=search,
+                is_background=is_background,
             )
         )
         return stream
@@ -120,9 +136,8 @@ class Generator:
         more text will be typed there.
         """
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
-        purpose: Purpose = "background" if part == "history" else "unsent"
         boundaries = self._boundaries(prompt)
-        cache_key = CacheKey(self._salt(owner), session, prompt.shared_length, purpose, boundaries=boundaries)
+        cache_key = CacheKey(self._salt(owner), session, prompt.shared_length, PURPOSES[part], boundaries=boundaries)
         # An encoder is bidirectional, so the KV of a partial prompt would be of no use.
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
@@ -146,7 +161,7 @@ class Generator:
             image_encoder.close()
 
     def _open_stream(
-        self, job: Job, owner: str, criterion: StoppingCriterion, replay: Sequence[int]
+        self, job: Job, owner: str, criterion: StoppingCriterion, replay: Sequence[int], metrics: ModelMetrics
     ) -> tuple[ReplyListener, ReplyStream]:
         """A reply's two sides, connected: the listener for the engine, and the stream for the caller."""
 
@@ -158,7 +173,7 @@ class Generator:
         usage = UsageCounter(len(job.prompt.tokens))
         replayed_text = replay_tokens(replay, detokenizer, usage)
         backpressure = Backpressure(self.engine.wake, self._max_logits_rows)
-        meter = ReplyMeter(self.metrics, is_prompt_only=job.max_tokens == 0, is_resumed=bool(replay))
+        meter = ReplyMeter(metrics, is_prompt_only=job.max_tokens == 0, is_resumed=bool(replay))
         stream = ReplyStream(
             backpressure, meter, interrupt, job.validator, replayed_text, partial(self._workers.run, owner)
         )

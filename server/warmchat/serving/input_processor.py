@@ -6,8 +6,11 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from warmchat.prompt.builder import Prompt, PromptBuilder
+from warmchat.prompt.compaction import Compaction
 from warmchat.prompt.history import HistoryRule, native_history
 from warmchat.prompt.multimodal.inputs import UnreadableImage
+from warmchat.prompt.summaries import SummaryPlan
+from warmchat.prompt.summary_prompts import SummaryPrompts, SummaryRequest
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ImageUrl, Message
@@ -73,6 +76,40 @@ class InputProcessor:
                 raise
 
         return await self._workers.run(owner, build)
+
+    async def build_next_trim(
+        self, owner: str, path: Sequence[Message], options: Options, today: date, conversation: ConversationCache
+    ) -> Prompt:
+        cache = conversation.of(self._prompts)
+        return await self._workers.run(
+            owner, partial(self._prompts.build, path, options, today, cache, is_next_trim=True)
+        )
+
+    async def plan_compaction(
+        self, owner: str, path: Sequence[Message], conversation: ConversationCache, *, ahead: bool
+    ) -> Compaction | None:
+        return await self._workers.run(owner, partial(self._summaries(conversation).plan_compaction, path, ahead=ahead))
+
+    async def plan_whole_summary(
+        self, owner: str, path: Sequence[Message], conversation: ConversationCache
+    ) -> SummaryPlan:
+        return await self._workers.run(owner, partial(self._summaries(conversation).plan_whole, path))
+
+    async def summary_request(
+        self,
+        owner: str,
+        plan: SummaryPlan,
+        previous: str,
+        chunk: list[Message],
+        options: Options,
+        today: date,
+        conversation: ConversationCache,
+    ) -> SummaryRequest:
+        request = self._summaries(conversation).request
+        return await self._workers.run(owner, partial(request, plan, previous, chunk, options, today))
+
+    def _summaries(self, conversation: ConversationCache) -> SummaryPrompts:
+        return SummaryPrompts(self._prompts, conversation.of(self._prompts))
 
     async def build_raw_prompt(self, owner: str, given: str | Sequence[int], options: Options) -> Prompt:
         return await self._workers.run(owner, partial(self._prompts.build_raw, given, options))

@@ -18,6 +18,7 @@ from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
 from warmchat.serving.residency import Claim
+from warmchat.sessions.amendments import ANY_SEND
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, place_for, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
@@ -69,7 +70,7 @@ class Admission:
         self._digest = self._digest or await self._measured(self._send, _digest)
         if remembered := self._log.turns.get(self._send.turn):
             digest, message_id = remembered.split()
-            if digest != self._digest:
+            if digest not in (self._digest, ANY_SEND):
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
@@ -113,6 +114,10 @@ class Admission:
         )
         await inputs.check_images(owner, placement.images, tokenizer_cache)
         job = await inputs.job_for(owner, prompt, options, reply=send.reply)
+        if send.reply and prompt.window:
+            last["window"] = prompt.window
+        if send.reply and prompt.dropped:
+            last["dropped"] = prompt.dropped
         record = TurnRecord(
             options=options.given(),
             date=today.isoformat(),

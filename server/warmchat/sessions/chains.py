@@ -3,7 +3,6 @@
 A chain linked by `previous_response_id` is one session, in whose message tree each response is a branch.
 """
 
-import json
 import re
 import secrets
 import time
@@ -14,7 +13,8 @@ from typing import Self
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ROOT, Message
 from warmchat.protocol.transcript import Transcript
-from warmchat.sessions.log import Entry, SessionLog
+from warmchat.sessions.amendments import rewrite, size_of, turn_entries
+from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import title_of
 from warmchat.settings import Settings
 from warmchat.store.interface import Meta
@@ -46,10 +46,6 @@ class ResponseId:
         return f"{PREFIX}{self.chain}{self.reply}"
 
 
-def size_of(messages: Sequence[Message]) -> int:
-    return sum(len(json.dumps(message, ensure_ascii=False).encode()) for message in messages)
-
-
 def check_size(size: int, settings: Settings) -> None:
     if size > settings.max_session:
         text = f"input: the conversation would hold {size} bytes, and the limit is {settings.max_session}"
@@ -62,14 +58,7 @@ def reply_of(transcript: Transcript, response: ResponseId) -> Message | None:
 
 
 def default_title(transcript: Transcript) -> str:
-    return title_of([message for message in transcript.messages.values() if message["content"]])
-
-
-def _turn_entries(key: str, messages: Sequence[Message], head: Message) -> list[Entry]:
-    return [
-        ({"type": "turn.started", "turn": key, "messages": [*messages, head]}, None),
-        ({"type": "turn.done", "turn": key, "message": head}, None),
-    ]
+    return title_of(transcript.messages.values())
 
 
 async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | None) -> bool:
@@ -87,7 +76,7 @@ async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | 
     meta = replace(
         meta, model=model, updated=time.time(), head=reply["id"], size=meta.size + size_of(messages), usage=usage
     )
-    await log.write(_turn_entries(reply["turn"], inputs, reply), meta, title=title_of(inputs), keep_from=log.seq)
+    await log.write(turn_entries(reply["turn"], inputs, reply), meta, title=title_of(inputs), keep_from=log.seq)
     return True
 
 
@@ -120,7 +109,4 @@ async def remove(log: SessionLog, response: ResponseId) -> None:
         elif name == response.reply:
             changed[name] = message.copy()
             del changed[name]["response"]
-    freed = size_of([transcript.messages[name] for name in changed]) - size_of(list(changed.values()))
-    head = changed.pop(transcript.head, transcript.messages[transcript.head])
-    entries = _turn_entries(f"{PREFIX}{secrets.token_hex(8)}", list(changed.values()), head)
-    await log.write(entries, replace(log.meta, size=log.meta.size - freed), keep_from=log.seq + 1)
+    await rewrite(log, list(changed.values()), drops_log=True)

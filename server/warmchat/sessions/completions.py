@@ -12,7 +12,7 @@ from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, openai_history
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import ImageUrl, Message, PromptScore, TokenScore
+from warmchat.protocol.messages import ImageUrl, Message, PromptScore, TokenScore, Window
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
@@ -92,7 +92,8 @@ class Completion:
         self._cleanup = cleanup
         self.options = options  # resolved
         self.outputs: list[CompletionOutput] = []
-        self.prompt_tokens = 0
+        self.prompt_tokens = self.dropped = 0
+        self.window: Window | None = None
         self._started_at = time.monotonic()
         self._jobs: list[Job] = []
         self._prefill: CompletionOutput | None = None  # of a prompt-only job that runs before the replies
@@ -117,6 +118,7 @@ class Completion:
     async def start(self, prompt: Prompt) -> None:
         """Build every job before starting any, so that a refused request does no work in the engine."""
         request, seed, self.prompt_tokens = self._request, self.options.seed or 0, len(prompt.tokens)
+        self.window, self.dropped = prompt.window, prompt.dropped
         if request.n:
             job = await self._build_job(prompt, self.options, reply=True)
             seeds = [seed + index if seed < 2**62 else seed - index for index in range(1, request.n)]

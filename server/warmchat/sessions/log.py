@@ -8,6 +8,7 @@ from typing import Any
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.transcript import Transcript, messages_in
+from warmchat.sessions.inheritance import Inheritances
 from warmchat.store.interface import (
     Append,
     Event,
@@ -78,6 +79,7 @@ class SessionLog:
 
     def reset(self, stored: Stored | None) -> None:
         self.transcript = transcript_of(stored) if stored else Transcript()
+        self.inheritances = Inheritances(self.transcript)
         self.meta = stored.meta if stored else None
         self.turns = stored.turns if stored else {}
         self.events = stored.events if stored else []

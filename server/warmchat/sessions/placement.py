@@ -1,5 +1,6 @@
 """Works out where a `send` goes in the tree, without changing it."""
 
+import itertools
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from warmchat.protocol.frames import Input, SentMessage
 from warmchat.protocol.messages import ROOT, ImageUrl, Message, is_running, text_of
 from warmchat.protocol.transcript import Transcript
 from warmchat.serving.input_processor import MAX_INLINE_MESSAGES
+from warmchat.sessions.inheritance import Inheritances
 from warmchat.sessions.log import SessionLog
+from warmchat.sessions.recent_path import recent_path
 from warmchat.sessions.services import Services
-from warmchat.settings import Settings
 from warmchat.workers import is_large
 
 TITLE_LENGTH = 60
@@ -22,8 +24,8 @@ TITLE_LENGTH = 60
 @dataclass(frozen=True, slots=True)
 class Placement:
     added: list[Message]  # the sent messages that are new
-    path: list[Message]  # from the root to the reply, or with `reply: false` to the last message sent
-    inherited: dict[str, Any]  # see `inherited_options`
+    path: list[Message]  # to the reply, or with `reply: false` to the last message sent; see `recent_path`
+    inherited: dict[str, Any]  # the held options
     images: list[tuple[str, ImageUrl]]  # see `Input.images`
 
 
@@ -35,17 +37,21 @@ def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> M
     """A finished child of `parent` that is identical to `body`. It is reused, so that no copy is stored."""
     for child in reversed(transcript.children.get(parent, ())):
         message = transcript.messages[child]
-        sent_fields = {name: value for name, value in message.items() if name in SentMessage.model_fields}
-        if sent_fields == body and not is_running(message):
+        fields = SentMessage.model_fields.keys() - ({"metadata"} - body.keys())  # which may have been added since
+        sent_fields = {name: value for name, value in message.items() if name in fields}
+        if sent_fields == body and not (is_running(message) or "erased" in message):
             return message
     return None
 
 
-def place(transcript: Transcript, send: Input, turn: str = "", *, reply: bool = True, settings: Settings) -> Placement:
-    parent = send.parent or transcript.head
+def place(
+    services: Services, transcript: Transcript, inheritances: Inheritances, send: Input, turn: str, *, reply: bool
+) -> Placement:
+    settings, parent = services.settings, send.parent or transcript.head
     if parent != ROOT and parent not in transcript.messages:
         raise Refusal("unknown_parent", f"parent: this session has no message {parent!r}", field="parent")
-    path, added = transcript.path(parent), []
+    path, added = [] if parent == ROOT else [transcript.messages[parent]], []  # the path's end, to begin with
+    above = path[0]["parent"] if path else ROOT
     for index, body in enumerate(send.bodies()):
         if settings.system_prompt is not None and body["role"] == "system":
             field = f"messages.{index}.role"
@@ -57,7 +63,7 @@ def place(transcript: Transcript, send: Input, turn: str = "", *, reply: bool = 
         parent = message["id"]
     if not path:
         raise Refusal("invalid", "content: there is nothing to reply to", field="content")
-    inherited = inherited_options(path, settings.model, send.options.model)
+    inherited = inheritances.at(above).after(path).held(settings.model, send.options.model)
     changed = {name: value for name, value in send.options.held().items() if repr(inherited.get(name)) != repr(value)}
     if changed and added:
         added[0]["options"], changed = changed, {}
@@ -70,36 +76,31 @@ def place(transcript: Transcript, send: Input, turn: str = "", *, reply: bool = 
         path.append(_new_message(parent, turn, body | ({"options": changed} if changed else {})))
     elif changed:
         raise bad_option("unsupported", min(changed), "there is no new message on which to store it")
-    return Placement(added, path, inherited_options(path, settings.model), list(send.images()))
+
+    inheritance = inheritances.at(above).after(path)
+    inherited, overflow = inheritance.held(settings.model), send.options.overflow or settings.default_options.overflow
+    facts = services.models.facts.get(inherited.get("model") or settings.model)
+    backwards = itertools.chain(reversed(path), transcript.backwards(above))
+    context = facts.context if facts and overflow != "error" else None
+    recent = recent_path(backwards, context, uses_summaries=overflow == "compact")
+    if inheritance.system and all(message["id"] != inheritance.system for message in recent):
+        recent.insert(0, transcript.messages[inheritance.system])  # it precedes a reply, so it is stored
+    return Placement(added, recent, inherited, list(send.images()))
 
 
 async def place_for(
     services: Services, log: SessionLog, send: Input, turn: str = "", *, reply: bool = True
 ) -> Placement:
     """`place`, on a worker if it may take long. Meanwhile a transcript only gains and replaces messages."""
-    work = partial(place, log.transcript, send, turn, reply=reply, settings=services.settings)
+    work = partial(place, services, log.transcript, log.inheritances, send, turn, reply=reply)
     is_quick = len(log.transcript.messages) <= MAX_INLINE_MESSAGES and not is_large(send)
     return work() if is_quick else await services.workers.run(log.key.owner, work)
 
 
-def inherited_options(path: Iterable[Message], default_model: str, model: str | None = None) -> dict[str, Any]:
-    """The options that the messages of a path have set, such as tools. A later message overrides an earlier one.
-
-    A soft prompt means nothing to another model, so the result has only that of `model`, or of the path's own.
-    """
-    held: dict[str, Any] = {}
-    soft_prompts = {}
-    for options in (message["options"] for message in path if "options" in message):
-        held |= options
-        if "soft_prompt" in held:
-            soft_prompts[held.get("model") or default_model] = held.pop("soft_prompt")
-    model = (held.get("model") if model is None else model) or default_model
-    return held | ({"soft_prompt": soft_prompts[model]} if model in soft_prompts else {})
-
-
-def title_of(path: list[Message]) -> str:
-    """The start of the first user message, on one line."""
-    first = next((text_of(message) for message in path if message["role"] == "user"), "")
+def title_of(messages: Iterable[Message]) -> str:
+    """The start of the first user message that has text and is not ephemeral, on one line."""
+    texts = (text_of(each) for each in messages if each["role"] == "user" and not each.get("ephemeral"))
+    first = next(filter(None, texts), "")
     line = " ".join(first[: 8 * TITLE_LENGTH].split())
     if len(line) <= TITLE_LENGTH:
         return line

@@ -14,6 +14,7 @@ from warmchat.workers import OwnerLimit
 Key = TypeVar("Key")
 
 MAX_DOWNLOADS = 2  # exports and large snapshots that one identity receives at once; more of them wait
+MAX_SEARCHES = 2  # likewise
 MAX_UPLOADS = 8  # likewise, large request bodies that it sends
 
 
@@ -32,6 +33,7 @@ class Quota:
         self._turns: Counter[str] = Counter()
         self._holds: Counter[SessionKey] = Counter()
         self.downloads = OwnerLimit(MAX_DOWNLOADS)
+        self.searches = OwnerLimit(MAX_SEARCHES)
         self.uploads = OwnerLimit(MAX_UPLOADS)
 
     @property

@@ -23,6 +23,7 @@ class Sessions:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._open: dict[SessionKey, Session] = {}
+        services.tasks.spawn(self._complete_index())
         if ttl := services.settings.session_ttl:
             services.tasks.spawn(self._expire(ttl))
 
@@ -62,6 +63,12 @@ class Sessions:
                 await services.store.leases.release([hold for each in self._open.values() if (hold := each.lease)])
         await closing
 
+    async def _complete_index(self) -> None:
+        while True:
+            with suppress(StoreUnavailable):
+                return await self._services.store.complete_index()
+            await asyncio.sleep(ORPHAN_SECONDS)
+
     async def _renew_leases(self) -> None:
         services = self._services
         while True:
@@ -100,6 +107,8 @@ class Sessions:
 
     async def _listen_for_deletions(self) -> None:
         def forget(key: SessionKey) -> None:
+            if key in self._open:
+                self._open[key].forget_text()
             # A generating session is notified through its own subscription.
             if not (key in self._open and self._open[key].is_generating):
                 self._services.tasks.spawn(self._services.forget(key))

@@ -28,6 +28,7 @@ class Services:
         self.tasks = BackgroundTasks()
         self.tokenizer_caches = TokenizerCaches()
         self.quarantine = asyncio.Lock()  # held while a turn that may have crashed a server runs in a batch by itself
+        self.summarising = asyncio.Lock()  # held by the one summary that is being written in idle time
         self.stopping = False  # once set, this server takes over no more turns
 
     async def forget(self, key: SessionKey) -> None:

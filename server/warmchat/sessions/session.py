@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Prepare, Send
 from warmchat.serving.input_processor import ConversationCache
+from warmchat.sessions import amendments
 from warmchat.sessions.admission import Admission, ModelWait
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
 from warmchat.sessions.ownership import Ownership
@@ -18,6 +19,7 @@ from warmchat.sessions.read_ahead import ReadAhead
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
 from warmchat.sessions.tasks import retrieve_exception
+from warmchat.sessions.upkeep import Upkeep
 from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnavailable
 
 Result = TypeVar("Result")
@@ -33,6 +35,7 @@ class Session:
         self._log = SessionLog(key, services.store, services.journal, sockets.publish, sockets.close)
         self.tokenizer_cache = ConversationCache()
         self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache)
+        self._upkeep = Upkeep(services, self._log, self.amend, self._reschedule)
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
         self._ownership = Ownership(services, self._log, sockets, self._lock, self._on_turn_change)
         self._users = 0
@@ -102,7 +105,35 @@ class Session:
                 raise Refusal("busy", "a reply is running in this conversation")
             return await change(self._log)
 
-        return await self._write(while_idle)
+        result = await self._write(while_idle)
+        self._read_ahead.restart()
+        return result
+
+    async def erase(self, message: str) -> None:
+        """A running reply is stopped first, as its prompt may hold the message."""
+
+        async def attempt() -> None:
+            await self._ownership.interrupt()
+            if self._log.stale or self._log.running_turn:
+                raise Superseded
+            if message in self._log.transcript.messages:  # otherwise the session has just been deleted
+                await amendments.erase(self._log, self._services.store, message)
+                await self.forget_everywhere()
+
+        await self._write(attempt)
+
+    async def forget_everywhere(self) -> None:
+        """Once some of its text has been erased, remove the copies that caches and other servers may have."""
+        self.forget_text()
+        await self._services.forget(self.key)
+        await self._services.store.ask_to_forget(self.key)
+        await self._services.store.scrub()
+        self._read_ahead.restart()
+
+    def forget_text(self) -> None:
+        self._upkeep.stop()
+        self.tokenizer_cache.clear()
+        self._read_ahead.restart()
 
     async def cancel(self, turn: str) -> None:
         if self._log.in_doubt and not self._ownership.is_local:
@@ -186,6 +217,7 @@ class Session:
             if self._log.stale or self._log.running_turn or subscriber.is_closing:
                 raise Superseded
             self._read_ahead.stop(send.options)
+            self._upkeep.note_turn(send.options)
             await admission.commit(admitted)
             if (job := admitted.job) and admitted.claim:
                 generator = admitted.claim.service
@@ -204,7 +236,7 @@ class Session:
     async def _drop_cached(self) -> None:
         self._read_ahead.set_attached(False)
         await self._ownership.abandon()
-        self.tokenizer_cache.clear()
+        self.forget_text()
         await self._services.forget(self.key)
 
     async def _on_remote_deletion(self) -> None:
@@ -237,6 +269,7 @@ class Session:
 
     def _on_turn_change(self) -> None:
         self._read_ahead.schedule()
+        self._upkeep.schedule()
         self._reschedule()
 
     def _reschedule(self) -> None:
@@ -280,6 +313,6 @@ class Session:
                     await self._log.write(keep_from=self._log.seq)
                 except (StoreUnavailable, Superseded):
                     self._reschedule()
-        if not (self._users or self._ownership.is_local or self._ownership.is_watching):
+        if not (self._users or self._ownership.is_local or self._ownership.is_watching or self._upkeep.is_running):
             self._on_unused(self)
             await self._services.store.unsubscribe(self.key, self._on_notice)

@@ -29,6 +29,10 @@ redis.call('HSET', session, 'writer', change.writer, 'seq', last + count, 'lease
 if change.meta then
   redis.call('HSET', session, 'meta', change.meta)
 end
+-- XTRIM only marks entries as deleted, and an erased message's text would stay in Redis's memory and its files.
+if change.keep_from > last then
+  redis.call('DEL', events)
+end
 -- The writer delivers events to its local subscribers directly, so publish only if another server is subscribed.
 local followed = count > 0 and redis.call('PUBSUB', 'NUMSUB', change.channel)[2] > change.own
 for index, event in ipairs(change.events) do
@@ -41,6 +45,7 @@ for _, message in ipairs(change.messages) do
   if redis.call('HSET', messages, message[1], message[2]) == 1 then
     redis.call('RPUSH', order, message[1])
   end
+  redis.call('HSET', session, 'w:' .. message[1], message[3])
 end
 for key, value in pairs(change.turns) do
   redis.call('HSET', turns, key, value)

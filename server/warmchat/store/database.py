@@ -1,4 +1,4 @@
-"""The SQLite file: its schema, and the queries that write. The caller must run them all on one thread."""
+"""The queries that write to the SQLite file. The caller must run them all on one thread."""
 
 import sqlite3
 import time
@@ -8,38 +8,12 @@ from contextlib import suppress
 from itertools import accumulate, takewhile
 from pathlib import Path
 
+from warmchat.store import schema
 from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, encode
 from warmchat.store.interface import Append, SessionKey
 from warmchat.store.reader import KEEP_BAD_BYTES, THE_SESSION, Reader
 from warmchat.store.reserve import Reserve
 
-# Without rowids, every search of this table would read the whole of each large body that it passes.
-EVENTS = """CREATE TABLE events (
-    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, seq INTEGER NOT NULL, body TEXT NOT NULL,
-    PRIMARY KEY (session, seq)
-)"""
-SCHEMA = f"""
-BEGIN;
-CREATE TABLE sessions (
-    number INTEGER PRIMARY KEY, owner TEXT NOT NULL, id TEXT NOT NULL, writer TEXT NOT NULL,
-    title TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL, meta TEXT NOT NULL,
-    UNIQUE (owner, id)
-);
-CREATE INDEX sessions_by_owner ON sessions (owner, updated, id);
-CREATE INDEX sessions_by_age ON sessions (updated);
-CREATE TABLE messages (
-    place INTEGER PRIMARY KEY, session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
-    id TEXT NOT NULL, body TEXT NOT NULL,
-    UNIQUE (session, id)
-);
-{EVENTS};
-CREATE TABLE turns (
-    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, key TEXT NOT NULL, value TEXT NOT NULL,
-    PRIMARY KEY (session, key)
-) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 # The owner of a deleted session whose rows are still to be erased. A blob equals no identity's name.
 NOBODY = "x''"
 BUSY_SECONDS = 2
@@ -77,12 +51,12 @@ class Database:
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
             self._db.execute(f"PRAGMA {pragma}")
         self._db.execute(f"PRAGMA wal_autocheckpoint = {MAX_LOG_PAGES}")
-        if not version:
-            self._db.executescript(SCHEMA)
+        schema.upgrade(self._db, version)
         with suppress(sqlite3.OperationalError):  # on a full disk, these wait for a later start
             while self.purge():  # a kill may have interrupted a deletion
                 pass
-            self._give_events_rowids()
+            schema.give_events_rowids(self._db)
+            schema.index_messages(self._db)
         self._reserve.fill()
 
     def append(self, batch: Sequence[Append]) -> list[bool]:
@@ -93,6 +67,9 @@ class Database:
 
     def rename(self, key: SessionKey, title: str) -> bool:
         return self._db.execute(f"UPDATE sessions SET title = ? WHERE {THE_SESSION}", (title, *key)).rowcount > 0
+
+    def set_metadata(self, key: SessionKey, metadata: str) -> None:
+        self._db.execute(f"UPDATE sessions SET metadata = ? WHERE {THE_SESSION}", (metadata, *key))
 
     def delete(self, key: SessionKey, at: int | None) -> bool:
         """Make the session unreachable. `purge` then erases it."""
@@ -105,13 +82,13 @@ class Database:
         found = self._db.execute(f"SELECT number FROM sessions WHERE owner = {NOBODY}").fetchone()
         if not found:
             return False
-        for table, column in (("messages", "id"), ("events", "seq")):
+        for table, column in (("messages", "id"), ("words", "id"), ("events", "seq")):
             some = f"SELECT {column} FROM {table} WHERE session = ?1 ORDER BY {column} LIMIT ?2"
             query = f"DELETE FROM {table} WHERE session = ?1 AND {column} IN ({some})"
             if self._with_reserve(query, *found, self._rows_to_purge(table, column, *found)):
                 return True
         self._with_reserve("DELETE FROM sessions WHERE number = ?", *found)
-        self._truncate_log()  # which would otherwise keep the deleted text
+        self.truncate_log()  # which would otherwise keep the deleted text
         self._reserve.fill()
         return True
 
@@ -121,17 +98,6 @@ class Database:
     def close(self) -> None:
         self._reserve.release()
         self._db.close()
-
-    def _give_events_rowids(self) -> None:
-        """Older servers made the table without them. They can read it with them too, so the format is the same."""
-        (definition,) = self._db.execute("SELECT sql FROM sqlite_master WHERE name = 'events'").fetchone()
-        if "WITHOUT ROWID" in definition:
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE")
-                self._db.execute("ALTER TABLE events RENAME TO old_events")
-                self._db.execute(EVENTS)
-                self._db.execute("INSERT INTO events SELECT * FROM old_events")
-                self._db.execute("DROP TABLE old_events")
 
     def _rows_to_purge(self, table: str, column: str, session: int) -> int:
         """How many of the first rows come to about `PURGE_BYTES`."""
@@ -145,10 +111,10 @@ class Database:
             return self._db.execute(query, values).rowcount
         except sqlite3.OperationalError:
             self._reserve.release()
-            self._truncate_log()
+            self.truncate_log()
             return self._db.execute(query, values).rowcount
 
-    def _truncate_log(self) -> None:
+    def truncate_log(self) -> None:
         deadline = time.monotonic() + BUSY_SECONDS
         with suppress(sqlite3.OperationalError):
             # SQLite waits for readers, but not for another checkpoint.
@@ -185,7 +151,7 @@ class Database:
             if not (meta and append.events):
                 return False
             row = (*append.key, append.writer, append.title, meta.created, meta.updated, dump_meta(meta))
-            number = execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+            number = execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL)", row).lastrowid
         elif meta:
             row_update = (append.writer, meta.updated, dump_meta(meta), number)
             execute("UPDATE sessions SET writer = ?, updated = ?, meta = ? WHERE number = ?", row_update)
@@ -196,11 +162,12 @@ class Database:
         encoded = encode(append)
         for event, body in zip(append.events, encoded.events, strict=True):
             execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, body))
-        for message in encoded.messages:
+        for name, body, words in encoded.messages:
             execute(
                 "INSERT INTO messages VALUES (NULL, ?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3",
-                (number, *message),
+                (number, name, body),
             )
+            execute(schema.PUT_WORDS, (number, name, words.encode()))
         for key, value in append.turns.items():
             execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?)", (number, key, value))
         if append.keep_from:

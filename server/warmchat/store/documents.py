@@ -10,18 +10,19 @@ from warmchat.protocol.codecs import whole_characters
 from warmchat.protocol.json_parts import json_parts
 from warmchat.protocol.messages import Message
 from warmchat.store.interface import Append, Encoded, Event, Meta, Stored
+from warmchat.store.words import message_words
 from warmchat.workers import release_gil_for
 
 Part = TypeVar("Part")
 
-FORMAT = 1
+FORMAT = 2
 ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def check_format(found: object, where: str) -> None:
-    if str(found) != str(FORMAT):
+    if str(found) not in map(str, range(1, FORMAT + 1)):
         raise StartupError(
-            f"{where} has data format {found}, and this version of warmchat reads format {FORMAT}: upgrade warmchat"
+            f"{where} has data format {found}, and this version of warmchat reads up to {FORMAT}: upgrade warmchat"
         )
 
 
@@ -58,7 +59,7 @@ def encode(append: Append) -> Encoded:
         return Encoded(list(map(dump_event, append.events)), [])
     latest = {message["id"]: message for message in append.messages}
     events = ["".join(json_parts(_event_fields(event))) for event in append.events]
-    return Encoded(events, [(name, "".join(json_parts(message))) for name, message in latest.items()])
+    return Encoded(events, [(name, "".join(json_parts(each)), message_words(each)) for name, each in latest.items()])
 
 
 def load_title(text: str) -> str:
@@ -75,17 +76,26 @@ def intact(load: Callable[[str], Part], text: str | None) -> Part | None:
         return None
 
 
-def _load_message(text: str) -> Message | None:
+def load_metadata(text: str | None) -> dict[str, Any]:
+    return intact(lambda whole: dict(json.loads(whole)), text) or {}
+
+
+def load_message(text: str) -> Message | None:
     message: Message = json.loads(text)
     return message if isinstance(message, dict) and "id" in message else None
 
 
 def load_session(
-    title: str, meta: str, messages: Iterable[tuple[str, str | None]], turns: dict[str, str], events: Iterable[str]
+    title: str,
+    meta: str,
+    messages: Iterable[tuple[str, str | None]],
+    turns: dict[str, str],
+    events: Iterable[str],
+    metadata: str | None,
 ) -> Stored:
     """`messages` are pairs of an id and a body."""
     loaded_meta = intact(load_meta, meta)
-    loaded_messages = {name: intact(_load_message, body) for name, body in messages}
+    loaded_messages = {name: intact(load_message, body) for name, body in messages}
     loaded_events = [intact(load_event, event) for event in events]
     damaged = [f"message {name[:128]!a}" for name, message in loaded_messages.items() if not message]
     if not loaded_meta:
@@ -99,4 +109,5 @@ def load_session(
         turns,
         list(filter(None, loaded_events)),
         tuple(damaged),
+        load_metadata(metadata),
     )

@@ -62,7 +62,7 @@ class Signal:
 
 class Encoded(NamedTuple):
     events: list[str]
-    messages: list[tuple[str, str]]  # each with its id
+    messages: list[tuple[str, str, str]]  # each as its id, its body and its words
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +95,7 @@ class Stored:
     turns: dict[str, str]
     events: list[Event]  # never empty, unless it is damaged
     damaged: tuple[str, ...] = ()  # the parts that could not be read, and are left out
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +104,16 @@ class Summary:
     title: str
     created: float
     updated: float
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class Scanned(NamedTuple):
+    """A session that a search has looked at."""
+
+    id: str
+    title: str
+    updated: float
+    message: str | None  # if its messages have all the words: the one with most of them, or else the lowest id
 
 
 Listener = Callable[[Event | Signal], None]
@@ -163,6 +174,19 @@ class Store(Protocol):
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         """List an owner's sessions in descending order of `(updated, id)`."""
+
+    async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
+        """Look for folded words in the next few of an owner's sessions, in the order of `summaries`."""
+
+    async def message(self, key: SessionKey, name: str) -> Message | None: ...
+
+    async def complete_index(self) -> None:
+        """Make searchable what an older version has stored. Call it once at each start."""
+
+    async def set_metadata(self, key: SessionKey, metadata: dict[str, Any]) -> None: ...
+
+    async def scrub(self) -> None:
+        """Remove the copies of overwritten text that the storage itself has kept, as far as it can."""
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]: ...
 

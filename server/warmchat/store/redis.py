@@ -1,13 +1,15 @@
 """The Redis store, which any number of servers may share. Two sorted sets index the sessions by time."""
 
 import asyncio
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from redis.exceptions import NoScriptError, WatchError
 
 from warmchat.errors import StartupError
+from warmchat.protocol.messages import Message
 from warmchat.store.documents import (
     FORMAT,
     check_format,
@@ -17,7 +19,9 @@ from warmchat.store.documents import (
     encode,
     intact,
     load_event,
+    load_message,
     load_meta,
+    load_metadata,
     load_session,
     load_title,
 )
@@ -28,25 +32,31 @@ from warmchat.store.interface import (
     Leases,
     Listener,
     Meta,
+    Scanned,
     SessionKey,
     Signal,
     Stored,
     StoreUnavailable,
     Summary,
 )
+from warmchat.store.redis_index import WORDS, index_all
 from warmchat.store.redis_leases import RedisLeases
 from warmchat.store.redis_link import Link, key_of, script, tag_of
 from warmchat.store.redis_relay import Relay
+from warmchat.store.words import message_words
 from warmchat.workers import is_large
 
 PARTS = ("session", "events", "messages", "order", "turns")
 READ_BYTES = 1 << 20  # of messages in one command, on average; Redis serves nobody else meanwhile
+SUMMARY = ("title", "meta", "metadata")
+UPGRADE = "if tonumber(redis.call('GET', KEYS[1])) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], ARGV[1]) end"
+SET_IF_EXISTS = "return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) >= 0"
 EVERY_SERVER = SessionKey("", "")  # no session has this key, so its channel is used for broadcasts
 
 
-def _summary(session_id: str, title: str | None, meta_text: str) -> Summary:
+def _summary(session_id: str, title: str | None, meta_text: str, metadata: str | None) -> Summary:
     meta = intact(load_meta, meta_text) or Meta("", 0, 0)
-    return Summary(session_id, load_title(title or ""), meta.created, meta.updated)
+    return Summary(session_id, load_title(title or ""), meta.created, meta.updated, load_metadata(metadata))
 
 
 class RedisStore:
@@ -68,6 +78,7 @@ class RedisStore:
             async with store._reaching():
                 await store.check()
                 check_format(await store._redis.get(store._name("format")), store.description)
+                await store._redis.eval(UPGRADE, 1, store._name("format"), FORMAT)
                 store._script_sha = await store._redis.script_load(store._script)
         except (StoreUnavailable, StartupError) as error:
             await store.close()
@@ -92,7 +103,7 @@ class RedisStore:
             found = await self._redis.eval(script("load"), len(PARTS), *(self._name(part, key) for part in PARTS))
         if not found:
             return None
-        title, meta, order, newest, turns, entries = found
+        title, meta, order, newest, turns, entries, metadata = found
         bodies = [*await self._bodies(key, order[:-1], intact(load_meta, meta)), newest]
         messages = list(zip(order, bodies, strict=False))
         if missing := next((name for name, body in messages if body is None), None):
@@ -105,6 +116,7 @@ class RedisStore:
             messages,
             dict(zip(turns[::2], turns[1::2], strict=True)),
             [e for _, (_, e) in entries],
+            metadata,
         )
         return await asyncio.to_thread(load_session, *parts) if is_large(parts) else load_session(*parts)
 
@@ -146,7 +158,8 @@ class RedisStore:
                 return False
             writes.multi()
             fields = {"title": stored.title, "writer": last.writer, "seq": last.seq, "meta": dump_meta(meta)}
-            writes.hset(session, mapping=fields)
+            fields |= {WORDS + message["id"]: message_words(message) for message in stored.messages}
+            writes.hset(session, mapping=fields | {"metadata": dump(stored.metadata)})
             for event in stored.events:
                 writes.xadd(self._name("events", key), {"e": dump_event(event)}, f"{event.seq}-0")
             for message in stored.messages:
@@ -163,8 +176,8 @@ class RedisStore:
 
     async def summary(self, key: SessionKey) -> Summary | None:
         async with self._reaching():
-            title, meta = await self._redis.hmget(self._name("session", key), "title", "meta")
-        return _summary(key.id, title, meta) if meta else None
+            title, meta, metadata = await self._redis.hmget(self._name("session", key), SUMMARY)
+        return _summary(key.id, title, meta, metadata) if meta else None
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         index, newest = self._link.by_owner(owner), before[0] if before else "+inf"
@@ -179,10 +192,10 @@ class RedisStore:
                 page = [(name, updated) for name, updated in page if not before or (updated, name) < before]
                 reads = self._redis.pipeline(transaction=False)
                 for name, _ in page:
-                    reads.hmget(self._name("session", SessionKey(owner, name)), "title", "meta")
-                for (name, updated), (title, meta) in zip(page, await reads.execute(), strict=True):
+                    reads.hmget(self._name("session", SessionKey(owner, name)), SUMMARY)
+                for (name, updated), (title, meta, metadata) in zip(page, await reads.execute(), strict=True):
                     if meta:
-                        found.append(replace(_summary(name, title, meta), updated=updated))
+                        found.append(replace(_summary(name, title, meta, metadata), updated=updated))
         return found[:limit]
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
@@ -191,9 +204,31 @@ class RedisStore:
         return list(map(key_of, tags))
 
     async def rename(self, key: SessionKey, title: str) -> bool:
-        source = "return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], 'title', ARGV[1]) >= 0"
         async with self._reaching():
-            return bool(await self._redis.eval(source, 1, self._name("session", key), title))
+            return bool(await self._redis.eval(SET_IF_EXISTS, 1, self._name("session", key), "title", title))
+
+    async def set_metadata(self, key: SessionKey, metadata: dict[str, Any]) -> None:
+        async with self._reaching():
+            await self._redis.eval(SET_IF_EXISTS, 1, self._name("session", key), "metadata", dump(metadata))
+
+    async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
+        around_id = self._name("session", SessionKey(owner, " ")).rsplit(" ", 1)
+        start = (repr(before[0]), before[1]) if before else ("+inf", "")
+        async with self._reaching():
+            found = await self._redis.eval(script("scan"), 1, self._link.by_owner(owner), *around_id, *start, *words)
+        rows = json.loads(found)
+        return [Scanned(name, load_title(title), float(score), message or None) for name, title, score, message in rows]
+
+    async def message(self, key: SessionKey, name: str) -> Message | None:
+        async with self._reaching():
+            body = await self._redis.hget(self._name("messages", key), name)
+        return await asyncio.to_thread(intact, load_message, body) if is_large(body) else intact(load_message, body)
+
+    async def complete_index(self) -> None:
+        await index_all(self._link)
+
+    async def scrub(self) -> None:
+        """Redis's own files keep old text until it next writes them."""
 
     async def delete(self, key: SessionKey, at: int | None = None) -> bool:
         names, wrap = [self._name(part, key) for part in PARTS], self._relay.wrap

@@ -10,14 +10,17 @@ from typing import Any, Self, TypeVar
 from filelock import FileLock, Timeout
 
 from warmchat.errors import StartupError, first_line
+from warmchat.protocol.messages import Message
 from warmchat.store.checkpointer import Checkpointer
 from warmchat.store.database import Database
+from warmchat.store.documents import dump
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
     Append,
     Hold,
     Leases,
     Listener,
+    Scanned,
     SessionKey,
     Signal,
     Stored,
@@ -112,6 +115,22 @@ class SqliteStore:
 
     async def summaries(self, owner: str, before: tuple[float, str] | None, limit: int) -> list[Summary]:
         return await self._read(self._reader.summaries, owner, before, limit)
+
+    async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
+        return await self._read(self._reader.scan, owner, before, words)
+
+    async def message(self, key: SessionKey, name: str) -> Message | None:
+        return await self._read(self._reader.message, key, name)
+
+    async def complete_index(self) -> None:
+        """Opening the file has done so."""
+
+    async def set_metadata(self, key: SessionKey, metadata: dict[str, Any]) -> None:
+        await self._call(self._database.set_metadata, key, dump(metadata))
+
+    async def scrub(self) -> None:
+        await self._checkpointer.catch_up()
+        await self._call(self._database.truncate_log)
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
         return await self._read(self._reader.unused_since, time, limit)

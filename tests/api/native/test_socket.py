@@ -169,6 +169,7 @@ async def test_while_the_model_loads_sockets_get_progress_and_ready_is_503(start
     assert await wire.receive() == {
         "type": "status",
         "state": "loading",
+        "model": server.backend.settings.model,
         "stage": "Downloading",
         "done": 3,
         "total": 10,

@@ -33,7 +33,7 @@ async def test_the_one_model_is_listed(start_server):
     with pytest.raises(openai.NotFoundError, check=coded("model_not_found")):
         await client.models.retrieve("other")
     with pytest.raises(openai.NotFoundError, check=coded("unknown_url")):
-        await client.embeddings.create(model="", input="a")
+        await client.moderations.create(input="a")
 
 
 async def test_a_stream_adds_up_to_the_whole_answer(start_server):

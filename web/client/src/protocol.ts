@@ -3,7 +3,7 @@
 export type Wire = ClientFrame | ServerFrame | HttpBody;
 export type ClientFrame = Hello | Send | Prepare | Cancel | Ping;
 export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Heartbeat | ErrorFrame;
-export type HttpBody = SessionPage | StoredSession;
+export type HttpBody = SessionPage | SessionSummary | StoredSession;
 
 export interface Hello {
   type: "hello";
@@ -39,6 +39,10 @@ export interface SentMessage {
   tool_calls?: ToolCall[] | null;
   tool_call_id?: string | null;
   ephemeral?: boolean | null;
+  inline?: boolean | null;
+  metadata?: {
+    [k: string]: unknown;
+  } | null;
 }
 export interface ToolCall {
   id: string;
@@ -55,7 +59,7 @@ export interface Options {
   min_tokens?: number | null;
   stop?: string | string[] | null;
   stop_token_ids?: number[] | null;
-  overflow?: ("trim" | "error") | null;
+  overflow?: ("trim" | "compact" | "error") | null;
   temperature?: number | null;
   top_k?: number | null;
   top_p?: number | null;
@@ -168,6 +172,12 @@ export interface Message {
   tool_calls?: Call[];
   tool_call_id?: string;
   ephemeral?: boolean;
+  inline?: boolean;
+  metadata?: {
+    [k: string]: unknown;
+  };
+  erased?: boolean;
+  summary?: string;
   options?: {
     [k: string]: unknown;
   };
@@ -180,6 +190,7 @@ export interface Message {
   timing?: Timing;
   error?: string;
   dropped?: number;
+  window?: Window;
   partial_calls?: CallPiece[];
 }
 export interface Call {
@@ -203,6 +214,16 @@ export interface Timing {
   total_ms: number;
 }
 /**
+ * What a reply's prompt held of its path, if not all of it.
+ */
+export interface Window {
+  context: number;
+  first: string;
+  summary?: string;
+  cleared?: number;
+  cleared_until?: string;
+}
+/**
  * More of a call's arguments. The pieces with one id join up to those of the call with that id, if it is made.
  */
 export interface CallPiece {
@@ -215,6 +236,7 @@ export interface TurnStarted {
   seq: number;
   cursor: string;
   type: "turn.started";
+  amends?: boolean;
   messages: Message[];
 }
 export interface Delta {
@@ -243,6 +265,7 @@ export interface TurnDone {
   seq: number;
   cursor: string;
   type: "turn.done";
+  amends?: boolean;
   message: Message;
   prompt_logprobs?: PromptScore[];
 }
@@ -301,20 +324,37 @@ export interface ErrorFrame {
   context?: number;
 }
 export interface SessionPage {
-  sessions: SessionSummary[];
+  sessions: ListedSession[];
   next: string | null;
+}
+export interface ListedSession {
+  id: string;
+  title: string;
+  created: number;
+  updated: number;
+  metadata?: {
+    [k: string]: unknown;
+  };
+  snippet?: string;
+  message?: string;
 }
 export interface SessionSummary {
   id: string;
   title: string;
   created: number;
   updated: number;
+  metadata?: {
+    [k: string]: unknown;
+  };
 }
 export interface StoredSession {
   id: string;
   title: string;
   created: number;
   updated: number;
+  metadata?: {
+    [k: string]: unknown;
+  };
   model: string;
   usage: {
     [k: string]: number;

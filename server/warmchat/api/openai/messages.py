@@ -6,6 +6,7 @@ from typing import Any
 from warmchat.api.common.errors import invalid, unsupported
 from warmchat.api.common.fields import Fields
 from warmchat.api.common.messages import MessageCollector, function_call
+from warmchat.api.openai.compaction_item import compacted_messages
 from warmchat.api.openai.tools import custom_arguments, flat_name
 from warmchat.prompt.history import system_message
 from warmchat.protocol.messages import Message, text_of
@@ -87,6 +88,10 @@ class MessageConverter(MessageCollector):
                     reply["content"] = text_of(reply) + text_of(self.messages.pop())
                 else:
                     reply = added if added["role"] == "assistant" else None
+            elif kind == "compaction":
+                for given in compacted_messages(item):
+                    self._add(given, {"": item.name("encrypted_content")})
+                reply = None
             elif kind not in HOSTED_ITEMS:
                 raise unsupported(item.name("type"), f"this server takes no {kind[:64]!r} items")
 

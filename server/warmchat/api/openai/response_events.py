@@ -12,12 +12,23 @@ from warmchat.api.openai.tools import ToolCatalog, custom_input
 from warmchat.protocol.messages import CallPiece, TokenScore
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
+from warmchat.serving.usage import TokenUsage
 from warmchat.sessions.chains import PREFIX, ResponseId
 from warmchat.sessions.completions import Completion
 
 Event = dict[str, Any]
 
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "cancelled": "steered"}
+
+
+def usage_fields(usage: TokenUsage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.computed_tokens},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }
 
 
 class ResponseEvents:
@@ -89,16 +100,7 @@ class ResponseEvents:
             "status": "incomplete" if reason else "completed",
             "incomplete_details": {"reason": reason} if reason else None,
             "completed_at": None if reason else int(time.time()),
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": usage.cached_tokens,
-                    "cache_write_tokens": usage.computed_tokens,
-                },
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.total_tokens,
-            },
+            "usage": usage_fields(usage),
         }
 
     def release(self) -> None:

@@ -13,6 +13,7 @@ from warmchat.api.common.errors import ApiError
 from warmchat.protocol.messages import ROOT, Message
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.sessions import chains
+from warmchat.sessions.amendments import size_of
 from warmchat.sessions.chains import ResponseId
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.session_kv import cache_name
@@ -72,7 +73,7 @@ class ResponseStore:
         return next((item for item in items if item["id"] == item_id), None)
 
     def remember(self, response: ResponseId, history: History, messages: Sequence[Message]) -> None:
-        size = history.size + chains.size_of(messages)
+        size = history.size + size_of(messages)
         self._unstored[str(response)] = replace(
             history, path=[*history.path, *messages], size=size, stored=None, is_busy=False
         )
@@ -133,9 +134,7 @@ class ResponseStore:
         with self._backend.sessions.use(key) as session:
             end = await session.amend(remove)
             if end is None or not await session.delete(at=end):
-                session.tokenizer_cache.clear()
-                await services.forget(key)
-                await services.store.ask_to_forget(key)
+                await session.forget_everywhere()
 
     def _key(self, response: ResponseId) -> SessionKey:
         return SessionKey(self._owner, response.session)

@@ -21,7 +21,8 @@ from warmchat.prompt.history import system_message
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.serving.generator import Generator
-from warmchat.sessions.chains import ResponseId, check_size, size_of
+from warmchat.sessions.amendments import size_of
+from warmchat.sessions.chains import ResponseId, check_size
 from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
 from warmchat.sessions.services import Services
 
@@ -43,7 +44,9 @@ def _check_results(history: History, inputs: list[Message]) -> None:
             raise invalid("input", f"no function call has the call_id {call[:64]!r}")
 
 
-async def _inputs(request: ResponseRequest, store: ResponseStore, services: Services, owner: str) -> MessageConverter:
+async def read_inputs(
+    request: ResponseRequest, store: ResponseStore, services: Services, owner: str
+) -> MessageConverter:
     items = list(request.items)
     references = await services.workers.run_if_large(owner, items, lambda: _references(items))
     for index in references:
@@ -66,12 +69,17 @@ def _references(items: list[Any]) -> list[int]:
     ]
 
 
-def _path(request: ResponseRequest, history: History, inputs: list[Message]) -> list[Message]:
+def conversation_path(request: ResponseRequest, history: History, inputs: list[Message]) -> list[Message]:
     # A response that only warmed the cache has an empty reply, and so has one that was deleted.
     earlier = [each for each in history.path if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
     path = [*earlier, *inputs]
     if request.instructions:
         path.insert(0, system_message(request.instructions))
+    return path
+
+
+def _path(request: ResponseRequest, history: History, inputs: list[Message]) -> list[Message]:
+    path = conversation_path(request, history, inputs)
     if request.generate and not path:
         raise invalid("input", "there is nothing to reply to")
     awaits_reply = bool(path) and path[-1]["role"] in ("user", "tool")
@@ -91,6 +99,8 @@ def _reply_message(response_id: ResponseId, completion: Completion, response: di
             reply["reasoning"] = output.reasoning
         if output.end.calls:
             reply["tool_calls"] = output.end.calls
+    if window := completion.window:
+        reply["window"], reply["dropped"] = window, completion.dropped
     reply["model"] = response["model"]
     reply["usage"] = completion.usage.for_message()
     return reply
@@ -116,7 +126,7 @@ async def create(
     history = await store.find(request.previous) if request.previous else History()
     if history is None:
         raise previous_not_found()
-    inputs = await _inputs(request, store, services, owner)
+    inputs = await read_inputs(request, store, services, owner)
     added_size = await services.workers.run_if_large(owner, inputs.messages, lambda: size_of(inputs.messages))
     _check_results(history, inputs.messages)
     check_size(history.size + added_size, services.settings)

@@ -1,0 +1,85 @@
+"""The SQLite file's tables, and the steps that bring an older file up to them. A kill in any step loses nothing."""
+
+import sqlite3
+
+from warmchat.store.documents import intact, load_message
+from warmchat.store.words import message_words
+
+# Without rowids, every search of this table would read the whole of each large body that it passes.
+EVENTS = """CREATE TABLE events (
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, seq INTEGER NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (session, seq)
+)"""
+
+FORMAT_1 = f"""
+CREATE TABLE sessions (
+    number INTEGER PRIMARY KEY, owner TEXT NOT NULL, id TEXT NOT NULL, writer TEXT NOT NULL,
+    title TEXT NOT NULL, created REAL NOT NULL, updated REAL NOT NULL, meta TEXT NOT NULL,
+    UNIQUE (owner, id)
+);
+CREATE INDEX sessions_by_owner ON sessions (owner, updated, id);
+CREATE INDEX sessions_by_age ON sessions (updated);
+CREATE TABLE messages (
+    place INTEGER PRIMARY KEY, session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    id TEXT NOT NULL, body TEXT NOT NULL,
+    UNIQUE (session, id)
+);
+{EVENTS};
+CREATE TABLE turns (
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, key TEXT NOT NULL, value TEXT NOT NULL,
+    PRIMARY KEY (session, key)
+) WITHOUT ROWID;
+"""
+
+# `unindexed` exists only until `index_messages` has given every older message its words.
+FORMAT_2 = """
+ALTER TABLE sessions ADD COLUMN metadata TEXT;
+CREATE TABLE words (
+    session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, id TEXT NOT NULL, body BLOB NOT NULL,
+    UNIQUE (session, id)
+);
+CREATE TABLE unindexed (after INTEGER NOT NULL);
+INSERT INTO unindexed VALUES (0);
+"""
+
+STEPS = (FORMAT_1, FORMAT_2)
+PUT_WORDS = "INSERT INTO words VALUES (?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3"
+INDEXED_BYTES = 4 << 20  # of messages in one transaction
+
+
+def upgrade(db: sqlite3.Connection, version: int) -> None:
+    """A new file has version 0."""
+    if version < len(STEPS):
+        db.executescript(f"BEGIN IMMEDIATE; {''.join(STEPS[version:])} PRAGMA user_version = {len(STEPS)}; COMMIT;")
+
+
+def index_messages(db: sqlite3.Connection) -> None:
+    while db.execute("SELECT 1 FROM sqlite_master WHERE name = 'unindexed'").fetchone():
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            _index_some(db)
+
+
+def _index_some(db: sqlite3.Connection) -> None:
+    read = 0
+    query = "SELECT place, session, id, body FROM messages WHERE place > (SELECT after FROM unindexed) ORDER BY place"
+    for place, session, name, body in (rows := db.execute(query)):
+        if message := intact(load_message, body):
+            db.execute(PUT_WORDS, (session, name, message_words(message).encode()))
+        if (read := read + len(body)) >= INDEXED_BYTES:
+            rows.close()
+            db.execute("UPDATE unindexed SET after = ?", [place])
+            return
+    db.execute("DROP TABLE unindexed")
+
+
+def give_events_rowids(db: sqlite3.Connection) -> None:
+    """The first release made that table without them."""
+    (definition,) = db.execute("SELECT sql FROM sqlite_master WHERE name = 'events'").fetchone()
+    if "WITHOUT ROWID" in definition:
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            db.execute("ALTER TABLE events RENAME TO old_events")
+            db.execute(EVENTS)
+            db.execute("INSERT INTO events SELECT * FROM old_events")
+            db.execute("DROP TABLE old_events")
