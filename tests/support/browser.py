@@ -48,6 +48,7 @@ class Screen:
         self.texts = self.replies.locator(".markdown")
         self.questions = page.get_by_role("article", name="You").locator(".bubble")
         self.state = page.locator(".state")
+        self.picker = page.get_by_role("combobox", name="Model")
         self.alert = page.get_by_role("alert")
 
     @classmethod
@@ -63,6 +64,14 @@ class Screen:
 
     async def connected(self):
         await expect(self.state).to_contain_text("Connected")
+
+    async def sign_in(self, token):
+        await self.page.get_by_label("API key or JWT").fill(token)
+        await self.button("Connect").click()
+        await self.connected()
+
+    async def attach(self, name, data, kind="text/plain"):
+        await self.page.locator(".composer input").set_input_files({"name": name, "mimeType": kind, "buffer": data})
 
     async def send(self, text):
         await self.box.fill(text)

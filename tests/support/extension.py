@@ -68,6 +68,9 @@ class Extension:
         await self.attach()
         return self.panel()
 
+    def tab(self, url):
+        return next(page for page in self.context.pages if page.url.startswith(url))
+
     def panel(self):
         return Screen(next(page for page in self.context.pages if "panel.html" in page.url))
 

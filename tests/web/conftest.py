@@ -1,7 +1,10 @@
+import threading
+
 import pytest
 from playwright.async_api import async_playwright
 
 from tests.support.browser import launch_options, watch
+from tests.support.site import Site
 
 
 @pytest.fixture
@@ -18,3 +21,11 @@ async def context(chromium, start_server):  # after the servers, so that it clos
     yield context
     await browser.close()
     assert not faults
+
+
+@pytest.fixture
+def site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("site")) as site:
+        threading.Thread(target=site.serve_forever, args=(0.02,), daemon=True).start()
+        yield site
+        site.shutdown()

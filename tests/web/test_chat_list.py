@@ -15,7 +15,7 @@ def chats(screen):
 async def bring(screen, content):
     data = content if isinstance(content, bytes) else json.dumps(content).encode()
     file = {"name": "chat.json", "mimeType": "application/json", "buffer": data}
-    await screen.page.locator("input[type=file]").set_input_files(file)
+    await screen.page.locator("nav input[type=file]").set_input_files(file)
 
 
 def tree(session):
@@ -37,7 +37,8 @@ async def test_chats_are_made_renamed_and_deleted_in_every_tab(context, start_se
     await screen.turn("say second")
     await expect(chats(other)).to_have_text(["say second", "say first"])
     await screen.button("Rename say first").press("Enter")
-    await screen.page.get_by_label("Title").fill("Kept 🦩")
+    await expect(screen.page.get_by_label("Title")).to_be_focused()
+    await screen.page.keyboard.insert_text("Kept 🦩")  # over the old title, which is selected
     await screen.page.keyboard.press("Enter")
     await expect(other.page).to_have_title("Kept 🦩 · warmchat")
     await chats(screen).last.click()
@@ -55,8 +56,9 @@ async def test_older_chats_are_a_click_away(context, start_server):
     server = await start_server()
     for number in range(103):
         await (await Wire.open(server, f"s{number}")).turn(f"chat {number}", reply=False)
-    screen = await Screen.open(context, server)
+    screen = await Screen.open(context, server, "s0")
     await expect(chats(screen)).to_have_count(100)
+    await expect(screen.page.get_by_role("heading", level=1)).to_have_text("chat 0")
     await screen.button("Show older chats").click()
     await expect(chats(screen).last).to_have_text("chat 0")
 
@@ -117,3 +119,23 @@ async def test_the_page_asks_for_a_token_when_the_server_needs_one(context, star
     await screen.button("Sign out").click()
     await expect(screen.page.get_by_role("dialog")).to_contain_text("needs a token")
     await expect(chats(screen)).to_have_count(0)
+
+
+async def test_a_search_shows_snippets_and_leads_to_the_message_on_its_branch(context, start_server):
+    server = await start_server()
+    wire = await Wire.open(server, "birds")
+    await wire.turn("say Herons")
+    await wire.turn("say <b>Flamingos</b> are pink", max_tokens=99)
+    await wire.turn("say Owls", parent="root")
+    screen = await Screen.open(context, server)
+    await screen.turn("say other")
+    search = screen.page.get_by_role("searchbox")
+    await search.fill("nothing")
+    await expect(screen.page.get_by_role("navigation")).to_contain_text("No chat has those words.")
+    await expect(screen.page.get_by_role("heading", level=1)).to_have_text("say other")
+    await search.fill("PINK flamingo")
+    await expect(chats(screen)).to_contain_text(["<b>Flamingos</b> are pink"])
+    await chats(screen).click()
+    await expect(screen.texts).to_have_text(["Herons", "<b>Flamingos</b> are pink"])
+    await search.fill("")
+    await expect(chats(screen)).to_have_count(2)

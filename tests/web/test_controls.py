@@ -70,7 +70,7 @@ async def test_images_are_fitted_to_a_frame_and_kept_by_edit_regenerate_export_a
     await expect(screen.replies).to_contain_text("2 / 2")
     async with page.expect_download() as started:
         await screen.button("Export").click()
-    await page.locator("nav input").set_input_files(await (await started.value).path())
+    await page.locator("nav input[type=file]").set_input_files(await (await started.value).path())
     await page.wait_for_url(lambda url: not url.endswith("#s"))
     await expect(page.locator("article img").first).to_have_js_property("naturalWidth", 8)
 
@@ -89,7 +89,7 @@ async def test_a_text_model_shows_reasoning_tools_and_probabilities_and_turns_im
     page = screen.page
     await page.evaluate(GIVE, ["paste", [0]])
     await expect(screen.alert).to_contain_text("cannot take images")
-    await expect(screen.button("Add images")).to_have_count(0)
+    await expect(page.locator(".previews")).to_have_count(0)
 
     tools = [{"type": "function", "function": {"name": "f"}}]
     await screen.button("Settings").click()
@@ -124,7 +124,7 @@ async def test_a_text_model_shows_reasoning_tools_and_probabilities_and_turns_im
 
     async with page.expect_download() as started:
         await screen.button("Export").click()
-    await page.locator("nav input").set_input_files(await (await started.value).path())
+    await page.locator("nav input[type=file]").set_input_files(await (await started.value).path())
     await page.wait_for_url(lambda url: not url.endswith("#s"))
     copy = (await server.stored(page.url.split("#")[1])).messages
     assert next(message["options"] for message in copy if "options" in message) == {"tools": tools}

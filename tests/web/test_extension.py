@@ -1,10 +1,7 @@
 import asyncio
-import functools
 import json
 import subprocess
 import sys
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.async_api import expect
@@ -17,24 +14,13 @@ from warmchat.bundled import EXTENSION
 
 LONG = " ".join(f"word{number}" for number in range(60))
 ARTICLE = "Flamingos are pink because of what they eat. " * 8
+BIRDS = f"<title>Birds</title><nav>Menu</nav><main><p>{ARTICLE}</p><p id=last>They sleep on one leg.</p></main>"
 CHROME_IDLE_SECONDS = 30
 
 
 def write_out(folder):
     launch_options()
     return subprocess.run([sys.executable, "-m", "warmchat", "extension", folder], capture_output=True, text=True)
-
-
-@pytest.fixture
-def site(tmp_path):
-    page = f"<title>Birds</title><nav>Menu</nav><main><p>{ARTICLE}</p><p id=last>They sleep on one leg.</p></main>"
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "index.html").write_text(page)
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
 
 
 @pytest.fixture
@@ -48,10 +34,11 @@ async def extension(chromium, start_server, tmp_path):
         extension.close()
 
 
-async def open_panel(extension, server, site, token=""):
+async def open_panel(extension, server, site, token="", html=BIRDS):
+    site.put("index.html", html)
     await extension.set_options(server.url, token)
-    await extension.context.pages[0].goto(site)
-    return await extension.click_toolbar_button(site)
+    await extension.context.pages[0].goto(site.url)
+    return await extension.click_toolbar_button(site.url)
 
 
 async def only_session(server):
@@ -71,16 +58,16 @@ async def test_the_page_is_sent_once_and_a_selection_starts_a_chat_of_its_own(ex
     assert server.runner.prompts[-1].count("one leg") == 1
     assert second["usage"]["cached_tokens"] > first["usage"]["prompt_tokens"] > len(ARTICLE)
 
-    panel = await extension.click_toolbar_button(site)
+    panel = await extension.click_toolbar_button(site.url)
     await expect(panel.texts).to_have_text(["one", "two"])
-    tab = next(page for page in extension.context.pages if page.url == site)
+    tab = extension.tab(site.url)
     await tab.evaluate("getSelection().selectAllChildren(document.getElementById('last'))")
-    panel = await extension.click_toolbar_button(site)
+    panel = await extension.click_toolbar_button(site.url)
     await expect(panel.page.get_by_role("heading", name="Ask about your selection")).to_be_visible()
     await panel.turn("say three")
     assert "one leg" in server.runner.prompts[-1] and "Flamingos" not in server.runner.prompts[-1]
-    await next(page for page in extension.context.pages if page.url == site).evaluate("getSelection().empty()")
-    panel = await extension.click_toolbar_button(site)
+    await extension.tab(site.url).evaluate("getSelection().empty()")
+    panel = await extension.click_toolbar_button(site.url)
     await expect(panel.page.get_by_role("heading", name="Ask about this page")).to_be_visible()
 
 
@@ -146,6 +133,106 @@ async def test_options_give_a_token_and_a_long_page_is_cut_to_fit(extension, sta
     await panel.turn("say fits")
     await expect(panel.page.get_by_text("sees only its beginning")).to_be_visible()
     assert "Flamingos" in server.runner.prompts[-1]
+
+
+async def text_read(panel):
+    await expect(panel.page.locator(".page-text")).to_be_visible()
+    return await panel.page.locator(".page-text p").text_content()
+
+
+async def test_the_text_has_every_article_and_frame_and_nothing_hidden(extension, start_server, site):
+    site.put("inner.html", "<p id=inner>Framed words.</p>")
+    posts = "".join(
+        f"<article><h2>Post {number}</h2><p>{ARTICLE * (9 if number == 1 else 1)}</p></article>" for number in (1, 2, 3)
+    )
+    rest = "<table><tr><td>a<td>b</table><p style='display: none'>Hidden</p><iframe src=inner.html></iframe>"
+    server = await start_server(context=8192)
+    panel = await open_panel(extension, server, site, html=f"<nav>Menu</nav>{posts}{rest}")
+    await panel.turn("say hi")
+    text = await text_read(panel)
+    assert all(part in text for part in ("Post 1\n", "Post 2\n", "Post 3\n", "a\tb", "Framed words."))
+    assert "Hidden" not in text and "Menu" not in text and text in server.runner.prompts[-1]
+
+    story = f"<div class=sidebar>Buy now</div><div><p>{ARTICLE}</p><p>{ARTICLE}</p></div><footer>Imprint</footer>"
+    policy = """<meta http-equiv=Content-Security-Policy content="require-trusted-types-for 'script'">"""
+    site.put("story.html", policy + story)
+    await extension.tab(site.url).goto(f"{site.url}story.html")
+    panel = await extension.click_toolbar_button(site.url)
+    await expect(panel.replies).to_have_count(0)
+    await expect(panel.page.locator(".page-text p")).to_have_text(ARTICLE * 2)
+
+
+async def test_a_selection_in_a_frame_is_read_or_explained(extension, start_server, site):
+    site.put("inner.html", "<p>Framed</p><p>Other</p>")
+    foreign = site.url.replace("127.0.0.1", "localhost")
+    html = f"{BIRDS}<iframe id=own src=inner.html></iframe><iframe id=foreign src={foreign}inner.html></iframe>"
+    await open_panel(extension, await start_server(), site, html=html)
+    await extension.tab(site.url).frame_locator("#own").get_by_text("Framed").select_text()
+    await extension.tab(site.url).locator("#own").focus()
+    panel = await extension.click_toolbar_button(site.url)
+    await expect(panel.page.locator(".page-text p")).to_have_text("Framed")
+    await extension.tab(site.url).locator("#foreign").focus()
+    panel = await extension.click_toolbar_button(site.url)
+    await expect(panel.page.get_by_text("a frame from another site")).to_be_visible()
+
+
+async def test_a_changed_page_is_read_again_and_a_followed_link_is_pointed_out(extension, start_server, site):
+    server = await start_server()
+    site.put("next.html", "<title>Owls</title><p>Owls hunt at night.</p>")
+    panel = await open_panel(extension, server, site)
+    await panel.turn("say one")
+    tab = extension.tab(site.url)
+    await tab.evaluate("last.textContent = 'They sleep on two legs.'")
+    await panel.turn("say two")
+    assert "two legs" in server.runner.prompts[-1] and "one leg" not in server.runner.prompts[-1]
+    await expect(panel.texts).to_have_text(["one", "two"])
+    await expect(panel.page.locator(".page-text p")).to_contain_text("two legs")
+
+    await tab.evaluate("location.href = 'next.html'")
+    await panel.button("Read the new page").click()
+    await expect(panel.page.get_by_role("heading", name="Owls")).to_be_visible()
+    await panel.turn("say three")
+    assert "Owls hunt" in server.runner.prompts[-1] and "Flamingos" not in server.runner.prompts[-1]
+
+    await tab.goto(site.url.replace("127.0.0.1", "localhost"))  # which the click gave no permission for
+    await panel.button("Read the new page").click()
+    await expect(panel.page.get_by_text("click the toolbar button")).to_be_visible()
+
+
+async def test_a_question_that_waits_for_the_server_never_goes_to_another_page(extension, start_server, site):
+    server = await start_server()
+    site.put("next.html", "<p>Owls hunt at night.</p>")
+    panel = await open_panel(extension, server, site)
+    await panel.connected()
+    await server.stop()
+    await expect(panel.alert).to_contain_text("has stopped answering")
+    await panel.send("say about flamingos")
+    await expect(panel.page.locator(".pending")).to_contain_text("say about flamingos")
+    await extension.tab(site.url).goto(f"{site.url}next.html")
+    panel = await extension.click_toolbar_button(site.url)
+    server = await start_server(port=server.port)
+    await panel.connected()
+    await expect(panel.alert).to_contain_text("has not been sent")
+    await expect(panel.box).to_have_value("say about flamingos")
+    await panel.turn("say about owls")
+    assert [message["content"] for message in await only_session(server)][1:] == ["say about owls", "about owls"]
+
+
+async def test_the_panel_picks_a_model_and_typesets_maths(extension, start_flock, site):
+    server = await start_flock()
+    gate = server.flock.hold_back("birds/b")
+    panel = await open_panel(extension, server, site)
+    await panel.turn("say $x^2$")
+    await expect(panel.texts.locator(".katex")).to_be_visible()
+    await panel.picker.select_option("birds/b")
+    await expect(panel.page.get_by_role("progressbar", name="b: Downloading")).to_be_visible()
+    gate.set()
+    await panel.turn("who")
+    await expect(panel.replies.locator(".model")).to_have_text(["a", "b"])
+    await panel.button("New chat").click()
+    await expect(panel.replies).to_have_count(0)
+    await panel.turn("who")
+    await expect(panel.texts).to_have_text(["birds/b"])
 
 
 def test_it_is_written_only_where_it_harms_nothing_and_asks_for_no_host(tmp_path):

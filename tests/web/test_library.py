@@ -1,6 +1,7 @@
 """The client library as its users get it: packed, installed elsewhere, and run in Node, a page and a worker."""
 
 import asyncio
+import base64
 import json
 import re
 import shutil
@@ -17,9 +18,11 @@ from tests.support.parrot import Parrot
 from tests.support.proxy import Proxy
 from tests.support.servers import PATIENCE, REPOSITORY, until
 from warmchat.bundled import EXTENSION, EXTENSION_ORIGIN
+from warmchat.client import soft_table
 
 WEB = REPOSITORY / "web"
-EXAMPLES = re.findall(r"```js\n(.*?)```", (REPOSITORY / "docs" / "web.md").read_text(), re.DOTALL)
+GUIDE = (REPOSITORY / "docs" / "javascript.md").read_text()
+EXAMPLES = re.findall(r"```js\n(.*?)```", GUIDE, re.DOTALL)
 LONG = " ".join(f"wörd{number}🦩" for number in range(40))
 
 
@@ -268,3 +271,45 @@ async def test_a_calls_pieces_are_read_once_across_a_saved_cursor(project, start
         assert.deepEqual(restored.partialCalls, [{id: restored.toolCalls[0].id, name: "f", arguments: text}]);
         chat.close();"""
     await node(project, f'const url = "{server.url}"; {script}')
+
+
+async def test_the_guides_page_needs_only_the_server(context, start_server, site):
+    (html,) = re.findall(r"```html\n(.*?)```", GUIDE, re.DOTALL)
+    server = await start_server(allow_origin=[site.url.rstrip("/")])
+    site.put("index.html", html.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}"))
+    page = await context.new_page()
+    await page.goto(site.url)
+    await page.get_by_role("textbox").fill("say Hello 🦩")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("output")).to_have_text("Hello 🦩")
+
+
+async def test_models_are_listed_loaded_and_held(run, start_flock):
+    script = """const chat = await lib.connect(`${url}/v1`);
+        const failure = await chat.load("birds/broken").catch(error => error.code);
+        await chat.load("birds/b");
+        const loaded = chat.models.filter(({loaded}) => loaded).map(({name}) => name);
+        await (await chat.send("who", {options: {model: "birds/b"}})).result();
+        const edited = await (await chat.edit(chat.history()[0].id, "say again")).result();
+        return [failure, loaded, chat.modelPatterns, edited.model, chat.modelAt(), chat.modelAt("root")];"""
+    expected = ["model_unavailable", ["birds/a", "birds/b"], ["birds/*"], "birds/b", "birds/b", "birds/a"]
+    assert await run(await start_flock(), script) == expected
+
+
+async def test_a_soft_table_is_encoded_as_in_python(run, start_server):
+    rows = [[0.5, -1, 3.25], [1e-3, 0, 7]]
+    table = await run(await start_server(), "return lib.softTable(given.rows);", rows=rows)
+    assert table | {"data": base64.b64decode(table["data"])} == soft_table(rows)
+
+
+async def test_history_is_searched_forked_annotated_and_erased(run, start_server):
+    script = """const chat = await lib.connect(url, {session: "s"}), sessions = new lib.Sessions(url);
+        const reply = await (await chat.send("say secret")).result();
+        await sessions.setMetadata("s", {ticket: 7});
+        const {metadata} = await sessions.updateMessage("s", reply.id, {metadata: {rating: 5}});
+        const fork = await sessions.fork("s", {id: "copy", at: reply.parent});
+        const again = await sessions.fork("s", {id: "copy"}).catch(error => error.code);
+        for (const id of [reply.id, reply.parent]) await sessions.erase("s", id);
+        const found = await sessions.list({q: "SECRET"});
+        return [metadata, fork.metadata, again, found.sessions.map(({id, snippet}) => [id, snippet])];"""
+    assert await run(await start_server(), script) == [{"rating": 5}, {"ticket": 7}, "exists", [["copy", "say secret"]]]

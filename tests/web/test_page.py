@@ -11,6 +11,7 @@ from tests.support.parrot import Parrot
 from tests.support.proxy import Proxy
 from tests.support.servers import until
 from tests.support.wire import Wire
+from warmchat.client import Sessions
 
 LONG = " ".join(f"word{number}" for number in range(60))
 GAP = "view => view.scrollHeight - view.clientHeight - view.scrollTop"
@@ -263,3 +264,19 @@ async def test_on_a_phone_nothing_overflows_and_the_list_is_a_drawer(context, st
     await screen.button("New chat").click()
     await expect(screen.page.get_by_role("navigation")).to_be_hidden()
     await expect(screen.replies).to_have_count(0)
+
+
+async def test_the_place_of_a_summary_is_marked_and_an_erased_message_goes(context, start_server):
+    server = await start_server(context=512)
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"Message {n:030}"} for n in range(12)]
+    await (await Wire.open(server)).turn(messages=history, reply=False)
+    stored, sessions = (await server.stored("s")).messages, Sessions(server.url)
+    await sessions.update_message("s", stored[9]["id"], summary="They counted.")
+    screen = await Screen.open(context, server)
+    await screen.turn("say hi")
+    assert "They counted." in server.runner.prompts[-1]
+    await screen.page.get_by_text("summary of everything above").click()
+    await expect(screen.page.locator(f"[id='message-{stored[9]['id']}'] + details p")).to_have_text("They counted.")
+    await sessions.erase("s", stored[0]["id"])
+    await expect(screen.page.get_by_role("article").first).to_have_text("This message was erased.")
+    await expect(screen.page.locator(".summarised")).to_have_count(0)

@@ -1,14 +1,17 @@
+import { CodeXml } from "lucide-preact";
 import type { ComponentChildren } from "preact";
 import { type Message, type Status, textOf } from "warmchat-client";
-import { Markdown } from "./Markdown";
+import { Folded } from "./Folded";
+import { IconButton } from "./IconButton";
+import { Markdown } from "./markdown/Markdown";
 import { Progress } from "./Progress";
-import { Reasoning } from "./Reasoning";
 import { ToolCall } from "./ToolUse";
+import { shortName } from "./words";
 
 const count = (value: number) => Math.round(value).toLocaleString("en");
 
 /** What it cost to make a reply. */
-export function Stats({ message: { usage, timing } }: { message: Message }) {
+export function Stats({ message: { usage, timing, model } }: { message: Message }) {
   if (!usage || !timing) return null;
   const { prompt_tokens: prompt, cached_tokens: reused, completion_tokens: made } = usage;
   const first = timing.first_token_ms;
@@ -26,31 +29,63 @@ export function Stats({ message: { usage, timing } }: { message: Message }) {
         <span>first token {first < 1000 ? `${count(first)} ms` : `${(first / 1000).toFixed(1)} s`}</span>
       )}
       {speed && <span>{speed < 10 ? speed.toFixed(1) : count(speed)} tokens/s</span>}
+      {model && (
+        <span class="model" title={model}>
+          {shortName(model)}
+        </span>
+      )}
     </p>
   );
 }
 
-function remarks({ reason, dropped }: Message): string {
-  const older = dropped ? `The oldest ${dropped} messages did not fit the model’s context.` : "";
-  const ending = reason === "cancelled" ? "Stopped." : reason === "length" ? "Reached the token limit." : "";
-  return `${ending} ${older}`.trim();
+export function SourceButton({ pressed, onChange }: { pressed: boolean; onChange(pressed: boolean): void }) {
+  return (
+    <span data-stays>
+      <IconButton icon={CodeXml} label="Show source" pressed={pressed} onClick={() => onChange(!pressed)} />
+    </span>
+  );
+}
+
+function remarks({ reason, detached, dropped, window }: Message): string {
+  const all = [
+    reason === "cancelled" &&
+      (detached ? "Stopped, because no tab was connected to this chat for too long." : "Stopped."),
+    reason === "length" && "Reached the token limit.",
+    dropped && !window?.summary && `The oldest ${dropped} messages did not fit the model’s context.`,
+    window?.cleared && "The oldest tool results did not fit the model’s context.",
+  ];
+  return all.filter(Boolean).join(" ");
 }
 
 interface Props {
   message: Message;
   status?: Status;
+  /** The text exactly as the model wrote it. */
+  asSource: boolean;
   /** Shown in place of the text. */
   children?: ComponentChildren;
 }
 
 /** A reply's text, with its progress while it has none, and how it ended. */
-export function Answer({ message, status, children }: Props) {
+export function Answer({ message, status, asSource, children }: Props) {
   const text = textOf(message);
   const remark = remarks(message);
   return (
     <>
-      {message.reasoning?.trim() && <Reasoning text={message.reasoning} running={message.reason === null && !text} />}
-      {children ?? <Markdown text={text} />}
+      {message.reasoning?.trim() && (
+        <Folded
+          class="reasoning"
+          label={message.reason === null && !text ? "Reasoning…" : "Reasoning"}
+          text={message.reasoning}
+        />
+      )}
+      {asSource ? (
+        <pre class="source" dir="auto">
+          {text}
+        </pre>
+      ) : (
+        (children ?? <Markdown text={text} />)
+      )}
       {message.tool_calls?.map((call) => (
         <ToolCall key={call.id} call={call} />
       ))}

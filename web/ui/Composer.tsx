@@ -1,6 +1,6 @@
 import { ArrowUp, Square } from "lucide-preact";
 import type { ComponentChildren, Ref, RefObject } from "preact";
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
 
 interface AreaProps {
   value: string;
@@ -9,7 +9,7 @@ interface AreaProps {
   area: RefObject<HTMLTextAreaElement | null> & Ref<HTMLTextAreaElement>;
   onInput(value: string): void;
   onSubmit(): void;
-  onEscape(): void;
+  onEscape?(): void;
 }
 
 /** Grows with its text. Enter submits, except with Shift, in an IME composition, or on a touch keyboard. */
@@ -21,7 +21,10 @@ export function TextArea({ value, label, placeholder, area, onInput, onSubmit, o
   const onKeyDown = (event: KeyboardEvent) => {
     // Safari ends the composition first, and marks its last key only with this code.
     if (event.isComposing || event.keyCode === 229) return;
-    if (event.key === "Escape") onEscape();
+    if (event.key === "Escape" && onEscape) {
+      event.preventDefault();
+      onEscape();
+    }
     if (event.key !== "Enter" || event.shiftKey) return;
     if (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
@@ -46,7 +49,7 @@ interface Props {
   placeholder: string;
   canSend: boolean;
   /** Then the text may be empty. */
-  hasImages?: boolean;
+  hasAttachments?: boolean;
   /** Controls to put before the text. */
   children?: ComponentChildren;
   /** Whether there is something to stop. */
@@ -56,12 +59,39 @@ interface Props {
   onStop(): void;
 }
 
-export function Composer({ draft, placeholder, canSend, hasImages, busy, children, onInput, onSend, onStop }: Props) {
+export function Composer({
+  draft,
+  placeholder,
+  canSend,
+  hasAttachments,
+  busy,
+  children,
+  onInput,
+  onSend,
+  onStop,
+}: Props) {
   const area = useRef<HTMLTextAreaElement>(null);
-  useLayoutEffect(() => {
+  const focusUnlessTouch = () => {
     if (!matchMedia("(pointer: coarse)").matches) area.current?.focus();
+  };
+  useLayoutEffect(focusUnlessTouch, []);
+  const onStopClick = () => {
+    onStop();
+    focusUnlessTouch(); // the button is about to go
+  };
+  // Esc stops wherever the focus is, unless it is closing something else.
+  const stop = useRef(onStop);
+  stop.current = onStop;
+  useEffect(() => {
+    const onKeyDown = (event: KeyboardEvent) => {
+      const isTaken = event.defaultPrevented || event.isComposing || (event.target as Element).closest?.("dialog, nav");
+      if (event.key === "Escape" && !isTaken) stop.current();
+    };
+    addEventListener("keydown", onKeyDown);
+    return () => removeEventListener("keydown", onKeyDown);
   }, []);
-  const sendable = canSend && (hasImages || draft.trim() !== "");
+
+  const sendable = canSend && (hasAttachments || draft.trim() !== "");
   const submit = () => {
     if (sendable) onSend();
     area.current?.focus();
@@ -76,17 +106,15 @@ export function Composer({ draft, placeholder, canSend, hasImages, busy, childre
         placeholder={placeholder}
         onInput={onInput}
         onSubmit={submit}
-        onEscape={onStop}
       />
-      <button
-        type="button"
-        class="round"
-        aria-label={busy ? "Stop" : "Send"}
-        title={busy ? "Stop (Esc)" : "Send (Enter)"}
-        disabled={!busy && !sendable}
-        onClick={busy ? onStop : submit}
-      >
-        {busy ? <Square size={13} fill="currentColor" aria-hidden="true" /> : <ArrowUp size={18} aria-hidden="true" />}
+      {/* Never in the place of Send, where the second half of a double click would land on it. */}
+      {busy && (
+        <button type="button" class="round stop" aria-label="Stop" title="Stop (Esc)" onClick={onStopClick}>
+          <Square size={13} fill="currentColor" aria-hidden="true" />
+        </button>
+      )}
+      <button type="button" class="round" aria-label="Send" title="Send (Enter)" disabled={!sendable} onClick={submit}>
+        <ArrowUp size={18} aria-hidden="true" />
       </button>
     </div>
   );

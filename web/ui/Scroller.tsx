@@ -36,6 +36,19 @@ export function Scroller({ children, jumps }: Props) {
     setAway(false);
   };
 
+  /** A control that changes the height of things stays under the pointer. */
+  const keepInPlace = ({ target }: Event) => {
+    const control = (target as Element).closest("summary, [data-stays]");
+    const element = view.current;
+    if (!control || !element) return;
+    const before = control.getBoundingClientRect().top;
+    following.current = false;
+    requestAnimationFrame(() => {
+      if (control.isConnected) element.scrollTop += control.getBoundingClientRect().top - before;
+      notice(element);
+    });
+  };
+
   useLayoutEffect(jump, [jumps]);
   useLayoutEffect(() => {
     const element = view.current;
@@ -51,8 +64,14 @@ export function Scroller({ children, jumps }: Props) {
 
   return (
     <div class="scroller">
-      {/* biome-ignore lint/a11y/noNoninteractiveTabindex: the keyboard must be able to scroll it */}
-      <section ref={view} tabIndex={0} aria-label="Conversation" onScroll={(event) => notice(event.currentTarget)}>
+      <section
+        ref={view}
+        // biome-ignore lint/a11y/noNoninteractiveTabindex: the keyboard must be able to scroll it
+        tabIndex={0}
+        aria-label="Conversation"
+        onScroll={(event) => notice(event.currentTarget)}
+        onClickCapture={keepInPlace}
+      >
         <div class="column">{children}</div>
       </section>
       {away && <IconButton icon={ArrowDown} label="Jump to the latest message" class="jump" onClick={jump} />}

@@ -24,9 +24,15 @@ const LEADS: Partial<Record<ErrorCode, string>> = {
   unsupported: "This server cannot do that",
 };
 
+/** A model's name without its owner or folder. */
+export const shortName = (model: string) => model.split(/[/\\]/).findLast(Boolean) ?? model;
+
 /** An error as a sentence for the person at the keyboard. */
 export function explain(error: unknown): string {
   const message = error instanceof Error ? error.message : String(error);
+  if (error instanceof ChatError && error.field === "options.model" && error.code !== "overloaded") {
+    return `That model cannot be used: ${message.replace(/^options\.model: /, "")}.`;
+  }
   const sentence = `${message.charAt(0).toUpperCase()}${message.slice(1)}.`;
   if (!(error instanceof ChatError)) return sentence;
   return CAUSES[error.code] ?? (LEADS[error.code] ? `${LEADS[error.code]}: ${message}.` : sentence);

@@ -96,6 +96,14 @@ class Models(TypedDict):
     models: list[ModelChoice]
 
 
+class Checked(TypedDict):
+    type: Literal["checked"]
+    turn: str
+    # These are left out if the model is not loaded.
+    prompt_tokens: NotRequired[int]
+    context: NotRequired[int]
+
+
 class Heartbeat(TypedDict):
     type: Literal["heartbeat"]
 
@@ -112,7 +120,7 @@ class ErrorFrame(TypedDict):
     context: NotRequired[int]
 
 
-ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Heartbeat | ErrorFrame
+ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Checked | Heartbeat | ErrorFrame
 
 
 class SessionSummary(TypedDict):

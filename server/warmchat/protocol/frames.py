@@ -50,7 +50,7 @@ class SentMessage(Model):
 
     ignored = frozenset(
         {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
-        | {"partial_calls", "model", "window", "summary", "erased"}
+        | {"partial_calls", "model", "window", "summary", "erased", "detached"}
     )
 
     @model_validator(mode="after")
@@ -120,6 +120,15 @@ class Prepare(Input):
     pass
 
 
+class Check(Input):
+    """Asks whether this input would be accepted, and how long its prompt is."""
+
+    turn: Id
+
+    def as_send(self) -> Send:
+        return Send.model_construct(**dict(self))
+
+
 class Cancel(Model):
     turn: Id
 
@@ -128,8 +137,15 @@ class Ping(Model):
     pass
 
 
-ClientFrame = Hello | Send | Prepare | Cancel | Ping
-TYPES: dict[str, type[ClientFrame]] = {"hello": Hello, "send": Send, "prepare": Prepare, "cancel": Cancel, "ping": Ping}
+ClientFrame = Hello | Send | Prepare | Check | Cancel | Ping
+TYPES: dict[str, type[ClientFrame]] = {
+    "hello": Hello,
+    "send": Send,
+    "prepare": Prepare,
+    "check": Check,
+    "cancel": Cancel,
+    "ping": Ping,
+}
 
 
 def parse_frame(frame: Frame) -> ClientFrame:

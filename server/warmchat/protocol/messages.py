@@ -104,6 +104,7 @@ class Message(TypedDict):
     usage: NotRequired[Usage]
     timing: NotRequired[Timing]
     error: NotRequired[str]
+    detached: NotRequired[bool]  # it was cancelled because no socket was attached for too long
     dropped: NotRequired[int]
     window: NotRequired[Window]
     partial_calls: NotRequired[list[CallPiece]]  # while it is running: each call's pieces so far, joined

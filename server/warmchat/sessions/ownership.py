@@ -107,10 +107,10 @@ class Ownership:
         """The other server may have ended its turn or released its lease."""
         self._remote_change.set()
 
-    def cancel_local(self, key: str | None) -> None:
+    def cancel_local(self, key: str | None, *, is_detached: bool = False) -> None:
         if self._local and self._local[0].key == key:
             self._cancelled_turn = key
-            self._local[0].cancel()
+            self._local[0].cancel(is_detached=is_detached)
 
     async def cancel(self, key: str) -> None:
         self.cancel_local(key)

@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import Prepare, Send
+from warmchat.protocol.frames import Check, Prepare, Send
 from warmchat.serving.input_processor import ConversationCache
+from warmchat.serving.registry import ModelNotLoaded
 from warmchat.sessions import amendments
 from warmchat.sessions.admission import Admission, ModelWait
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
@@ -87,6 +89,19 @@ class Session:
                 await self._accept(subscriber, admission, send)
 
         await self._write(accept)
+
+    async def check(self, check: Check) -> Frame:
+        """Validate a turn without starting it, or raise `Refusal`. No model is loaded for this."""
+        checked: Frame = {"type": "checked", "turn": check.turn}
+        admission = Admission(self._services, await self.read(), check.as_send(), None)
+        with suppress(ModelNotLoaded), ExitStack() as claims:
+            admitted = await admission.admit(self.tokenizer_cache, claims)
+            assert admitted.job and admitted.claim
+            checked |= {
+                "prompt_tokens": len(admitted.job.prompt.tokens),
+                "context": admitted.claim.service.model.context,
+            }
+        return checked
 
     async def read(self, *, afresh: bool = False) -> SessionLog:
         """The session's log, which the caller must not change.
@@ -304,7 +319,7 @@ class Session:
 
     async def _cancel_if_detached(self) -> None:
         if not self._sockets:
-            self._ownership.cancel_local(self._log.running_turn)
+            self._ownership.cancel_local(self._log.running_turn, is_detached=True)
 
     async def _on_idle(self) -> None:
         async with self._lock:

@@ -56,14 +56,16 @@ class Turn:
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
         self._stream: ReplyStream | None = None
         self._send_logits: SendPaced | None = None
+        self._is_detached = False
         self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
     def cancelled(self) -> bool:
         return self._cancelled.done()
 
-    def cancel(self) -> None:
+    def cancel(self, *, is_detached: bool = False) -> None:
         if not self.cancelled:
+            self._is_detached = is_detached
             self._cancelled.set_result(None)
         if self._stream:
             self._stream.cancel()
@@ -215,6 +217,8 @@ class Turn:
             message["tool_calls"] = end.calls
         if end.error:
             message["error"] = end.error
+        if self._is_detached and end.finish_reason == "cancelled":
+            message["detached"] = True
         if self._record.dropped:
             message["dropped"] = self._record.dropped
         return message

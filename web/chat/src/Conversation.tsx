@@ -1,106 +1,124 @@
 import { Download, Menu, Percent, Settings2 } from "lucide-preact";
 import { useEffect, useState } from "preact/hooks";
-import { ChatError } from "warmchat-client";
+import { ChatError, type Part } from "warmchat-client";
 import { Announcer } from "../../ui/Announcer";
-import { Composer, unsent } from "../../ui/Composer";
 import { IconButton } from "../../ui/IconButton";
 import logo from "../../ui/logo.svg";
+import { ModelPicker } from "../../ui/ModelPicker";
 import { Notice } from "../../ui/Notice";
 import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
+import { Waiting } from "../../ui/Waiting";
 import { explain, needsToken, STATES } from "../../ui/words";
-import { ImageButton, Images } from "./Images";
-import type { Preferences } from "./preferences";
+import type { Account } from "./account";
+import { documentIn, typedText } from "./content";
+import { MessageBox } from "./MessageBox";
+import { explainOption } from "./optionList";
+import type { Preferences, SavePreferences } from "./preferences";
 import { SettingsDialog } from "./SettingsDialog";
-import type { Server } from "./server";
-import { useKept } from "./stored";
 import { Thread } from "./Thread";
 import { exportChat } from "./transfer";
-import { useAttachments } from "./useAttachments";
+import { useBranch } from "./useBranch";
 import { useChat } from "./useChat";
+import { useDrafts } from "./useDrafts";
+import { useModel } from "./useModel";
 import { useMoves } from "./useMoves";
 
 const DELETED = 4404;
+const TITLE_LENGTH = 60;
 
 interface Props {
-  server: Server;
+  account: Account;
   session: string;
   title: string | undefined;
+  /** The message that a search has led to. */
+  found: { message?: string } | undefined;
   preferences: Preferences;
   problem: unknown;
   /** The list of chats lies over it. */
   covered: boolean;
-  onPreferences(preferences: Preferences): void;
+  onPreferences: SavePreferences;
   onProblem(error: unknown): void;
   onActivity(): void;
-  onNeedsToken(): void;
+  onRefused(error: unknown): void;
   onShowChats(): void;
 }
 
-export function Conversation({ server, session, title, preferences, problem, covered, ...on }: Props) {
+export function Conversation({ account, session, title, found, preferences, problem, covered, ...on }: Props) {
+  const { onPreferences, onProblem } = on;
+  const storage = account.tabStorage;
   const [attempts, setAttempts] = useState(0);
-  const { chat, state, status, error } = useChat(server, session, attempts);
-  const { path, edited, system, moves, sends, sending, scored, setSystem, say, prepare, stop } = useMoves(
-    session,
-    chat,
-    preferences,
-    on.onProblem,
-  );
-  const [draft = "", setDraft] = useKept<string>(`draft.${session}`);
-  const attached = useAttachments(chat, on.onProblem);
   const [showSettings, setShowSettings] = useState(false);
+  const { chat, state, status, error } = useChat(account, session, attempts);
+  const drafts = useDrafts(storage, session, onProblem);
+  const branch = useBranch(storage, session, chat, !drafts.isEmpty);
+  const { path } = branch;
+  const leaf = path.at(-1)?.id;
+  const model = useModel({ storage, session, chat, leaf, preferences, onPreferences, onProblem });
+  const turns = useMoves({ chat, branch, drafts, model, preferences, onProblem });
+  const { system, scored, waiting } = turns;
+
   const last = chat?.messages.get(chat.head);
   const running = last?.reason === null && state !== "closed";
   const deleted = error instanceof ChatError && error.closeCode === DELETED;
+  const { probabilities } = preferences;
+  const optionProblem = explainOption(problem);
+  const hiddenEdit = [...drafts.edits.keys()].find(
+    (id) => chat?.messages.has(id) && !path.some((each) => each.id === id),
+  );
 
   useEffect(on.onActivity, [state, chat?.head]);
   useEffect(() => {
-    if (needsToken(error)) on.onNeedsToken();
+    if (needsToken(error)) on.onRefused(error);
   }, [error]);
-
-  // Switching it off takes back what the server has. Images are read ahead alone, or each key would send them again.
-  const images = preferences.readAhead && attached.images.length ? attached.images : undefined;
-  const typed = preferences.readAhead && !images ? draft : "";
-  useEffect(
-    () => prepare(typed, images ?? []),
-    [typed, images, chat, path.at(-1)?.id, system, preferences.options, preferences.probabilities],
-  );
+  useEffect(() => {
+    const id = found?.message;
+    if (!id || !chat?.messages.has(id)) return;
+    branch.show(id);
+    requestAnimationFrame(() => document.getElementById(`message-${id}`)?.scrollIntoView());
+  }, [found, chat]);
 
   const send = async () => {
-    if (!(await say(draft, attached.images))) return;
-    setDraft((current) => unsent(current ?? "", draft) || undefined);
-    attached.removeFirst(attached.images.length);
+    // The server would name a new chat after the document's first words.
+    const name = last ? undefined : drafts.attached.parts.map(documentIn).find(Boolean)?.name;
+    if (!(await turns.sendDraft()) || name === undefined) return;
+    const named = [...`${name} ${drafts.text}`.replace(/\s+/g, " ").trim()].slice(0, TITLE_LENGTH).join("");
+    account.sessions.rename(session, named).then(on.onActivity, onProblem);
   };
-  const removeImage = (index: number) => {
-    attached.remove(index);
-    document.querySelector<HTMLElement>(".composer button")?.focus(); // its own button is about to go
+  const destination = chat && {
+    model: model.choice,
+    frameBytes: chat.limits.frame_bytes,
+    check: (parts: Part[]) => turns.checkAttachments(chat, parts),
   };
-  const { probabilities } = preferences;
+
   return (
     <main class="conversation" inert={covered}>
       <header>
         <IconButton icon={Menu} label="Show chats" class="narrow" onClick={on.onShowChats} />
         <div>
           <h1 dir="auto">{title ?? "New chat"}</h1>
-          <p class={`state ${state}`} role="status">
-            <span>{state === "open" ? `${STATES.open} · ${chat?.model.split("/").at(-1)}` : STATES[state]}</span>
-          </p>
+          <div class="subtitle">
+            <p class={`state ${state}`} role="status">
+              {STATES[state]}
+            </p>
+            {chat && <ModelPicker offer={chat} value={model.choice.name} onPick={model.pick} />}
+          </div>
         </div>
         <IconButton
           icon={Percent}
           label="Token probabilities"
           pressed={probabilities}
-          onClick={() => on.onPreferences({ ...preferences, probabilities: !probabilities })}
+          onClick={() => onPreferences({ probabilities: !probabilities })}
         />
         <IconButton
           icon={Download}
           label="Export"
           disabled={!last}
-          onClick={() => exportChat(server, session).catch(on.onProblem)}
+          onClick={() => exportChat(account, session).catch(onProblem)}
         />
         <IconButton icon={Settings2} label="Settings" onClick={() => setShowSettings(true)} />
       </header>
-      <Scroller jumps={sends}>
+      <Scroller jumps={turns.sends}>
         {system && !chat?.fixedSystem && (
           <button type="button" class="system" title="Change the system prompt" onClick={() => setShowSettings(true)}>
             <b>System</b> <span dir="auto">{system}</span>
@@ -110,10 +128,10 @@ export function Conversation({ server, session, title, preferences, problem, cov
           <Thread
             chat={chat}
             path={path}
-            edited={edited}
+            edits={drafts.edits}
             status={status}
             scored={probabilities ? scored : undefined}
-            moves={moves}
+            moves={turns.moves}
           />
         )}
         {probabilities && path.at(-1)?.reason && !scored.has(path.at(-1)?.turn ?? "") && (
@@ -129,49 +147,66 @@ export function Conversation({ server, session, title, preferences, problem, cov
       </Scroller>
       <footer class="column">
         {status?.state === "loading" && <Progress status={status} />}
+        {waiting && (
+          <Waiting
+            text={waiting
+              .filter(({ role }) => role === "user")
+              .map(typedText)
+              .join("")}
+            status={status}
+            onTakeBack={turns.takeBack}
+          />
+        )}
+        {hiddenEdit && (
+          <p class="aside">
+            An edit on another branch has not been sent.
+            <button type="button" onClick={() => branch.show(hiddenEdit)}>
+              Show it
+            </button>
+          </p>
+        )}
         {error !== undefined && (
           <Notice>
             {deleted ? "This chat was deleted." : explain(error)}
-            <button type="button" onClick={needsToken(error) ? on.onNeedsToken : () => setAttempts(attempts + 1)}>
-              {needsToken(error) ? "Enter a token" : deleted ? "Start again" : "Try again"}
+            <button type="button" onClick={() => setAttempts(attempts + 1)}>
+              {deleted ? "Start again" : "Try again"}
             </button>
           </Notice>
         )}
-        {problem !== undefined && <Notice onDismiss={() => on.onProblem(undefined)}>{explain(problem)}</Notice>}
-        <Images urls={attached.images} onRemove={removeImage} />
-        <Composer
-          draft={draft}
-          placeholder="Send a message"
-          canSend={chat !== undefined && state !== "closed" && !attached.changing}
-          hasImages={attached.images.length > 0}
-          busy={running || sending}
-          onInput={(text) => setDraft(text || undefined)}
+        {problem !== undefined && (
+          <Notice onDismiss={() => onProblem(undefined)}>
+            {optionProblem?.text ?? explain(problem)}
+            {optionProblem && (
+              <button type="button" onClick={() => setShowSettings(true)}>
+                Open settings
+              </button>
+            )}
+          </Notice>
+        )}
+        <MessageBox
+          drafts={drafts}
+          destination={destination}
+          canSend={chat !== undefined && state !== "closed"}
+          busy={running || waiting !== undefined}
+          readAhead={preferences.readAhead}
+          context={JSON.stringify([Boolean(chat), leaf, system, model.option, preferences.options, probabilities])}
+          onReadAhead={(readAhead) => onPreferences({ readAhead })}
+          onPrepare={turns.prepare}
           onSend={send}
-          onStop={stop}
-        >
-          {chat?.images && <ImageButton onFiles={attached.add} />}
-        </Composer>
-        <label class="check hint">
-          <input
-            type="checkbox"
-            role="switch"
-            aria-checked={preferences.readAhead}
-            checked={preferences.readAhead}
-            onChange={() => on.onPreferences({ ...preferences, readAhead: !preferences.readAhead })}
-          />
-          Let the server read as I type, for faster replies. It stores nothing until I send.
-        </label>
+          onStop={turns.stop}
+        />
       </footer>
-      {attached.dragging && <p class="drop">{chat?.images ? "Drop images here" : "This model cannot take images"}</p>}
       <Announcer last={last} />
       {showSettings && (
         <SettingsDialog
           chat={chat}
           preferences={preferences}
           system={system}
+          check={chat && state === "open" ? (options) => turns.checkOptions(chat, options) : undefined}
           onSave={(changed, prompt) => {
-            on.onPreferences(changed);
-            if (prompt !== undefined && (prompt !== system || !last)) setSystem(prompt);
+            onPreferences(changed);
+            onProblem(undefined);
+            if (prompt !== undefined && (prompt !== system || !last)) drafts.setSystem(prompt);
           }}
           onClose={() => setShowSettings(false)}
         />

@@ -1,31 +1,40 @@
 import type { ComponentChildren } from "preact";
-import { useId, useLayoutEffect, useRef } from "preact/hooks";
+import { useId, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 interface Props {
   title: string;
   action: string;
   dangerous?: boolean;
   children: ComponentChildren;
-  onSubmit(fields: FormData): void;
+  /** A string, or a promise of one, says why it is refused. The dialog then stays open. */
+  onSubmit(fields: FormData): unknown;
   onClose(): void;
 }
 
 /** A modal form. The browser keeps the focus inside it, and gives it back afterwards. */
 export function Dialog({ title, action, dangerous, children, onSubmit, onClose }: Props) {
   const dialog = useRef<HTMLDialogElement>(null);
+  const [refusal, setRefusal] = useState("");
   const heading = useId();
   useLayoutEffect(() => dialog.current?.showModal(), []);
   return (
     <dialog ref={dialog} aria-labelledby={heading} onClose={onClose}>
       <form
-        onSubmit={(event) => {
+        onInput={() => setRefusal("")}
+        onSubmit={async (event) => {
           event.preventDefault();
-          onSubmit(new FormData(event.currentTarget));
-          dialog.current?.close();
+          const outcome = await onSubmit(new FormData(event.currentTarget));
+          if (typeof outcome === "string") setRefusal(outcome);
+          else dialog.current?.close();
         }}
       >
         <h2 id={heading}>{title}</h2>
         {children}
+        {refusal && (
+          <p class="failure refusal" role="alert">
+            {refusal}
+          </p>
+        )}
         <div class="buttons">
           <button type="button" onClick={() => dialog.current?.close()}>
             Cancel

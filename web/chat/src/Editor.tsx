@@ -1,30 +1,34 @@
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { imagesOf, type Message, textOf } from "warmchat-client";
+import { useLayoutEffect, useRef } from "preact/hooks";
+import type { Message } from "warmchat-client";
 import { TextArea } from "../../ui/Composer";
-import { Images } from "./Images";
+import { Attachments } from "./Attachments";
+import { attachmentsOf } from "./content";
+import type { Edit } from "./useDrafts";
 
 interface Props {
   message: Message;
-  onSend(text: string, images: string[]): void;
+  edit: Edit;
+  onChange(edit: Edit): void;
+  onSend(): void;
   onCancel(): void;
 }
 
-export function Editor({ message, onSend, onCancel }: Props) {
-  const [draft, setDraft] = useState(textOf(message));
-  const [images, setImages] = useState(imagesOf(message));
+export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
   const area = useRef<HTMLTextAreaElement>(null);
-  const focus = () => area.current?.focus();
-  useLayoutEffect(focus, [images]);
-  const sendable = draft.trim() !== "" || images.length > 0;
-  const submit = () => sendable && onSend(draft, images);
+  useLayoutEffect(() => area.current?.focus(), [edit.removed.length]);
+  const kept = [...attachmentsOf(message).entries()].filter(([place]) => !edit.removed.includes(place));
+  const remove = (index: number) => onChange({ ...edit, removed: [...edit.removed, kept[index]?.[0] ?? -1] });
+  const sendable = edit.text.trim() !== "" || kept.length > 0;
+  const submit = () => sendable && onSend();
+
   return (
     <div class="editor">
-      <Images urls={images} onRemove={(index) => setImages(images.toSpliced(index, 1))} />
+      <Attachments parts={kept.map(([, part]) => part)} onRemove={remove} />
       <TextArea
         area={area}
-        value={draft}
+        value={edit.text}
         label="Edited message"
-        onInput={setDraft}
+        onInput={(text) => onChange({ ...edit, text })}
         onSubmit={submit}
         onEscape={onCancel}
       />

@@ -1,18 +1,21 @@
 import { ChevronLeft, ChevronRight, Pencil, RefreshCw, StepForward } from "lucide-preact";
 import type { RefObject } from "preact";
 import { memo } from "preact/compat";
-import { useRef } from "preact/hooks";
-import { imagesOf, type Message, type Status, textOf } from "warmchat-client";
-import { Answer, Stats } from "../../ui/Answer";
+import { useRef, useState } from "preact/hooks";
+import type { Message, Status } from "warmchat-client";
+import { Answer, SourceButton, Stats } from "../../ui/Answer";
+import { Folded } from "../../ui/Folded";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import { ToolResult } from "../../ui/ToolUse";
+import { Attachments } from "./Attachments";
+import { attachmentsOf, typedText } from "./content";
 import { Editor } from "./Editor";
-import { Images } from "./Images";
 import { type Scored, Tokens } from "./Tokens";
+import type { Edit } from "./useDrafts";
 
 export interface Moves {
-  setEdited(id: string | undefined): void;
-  edit(message: Message, text: string, images: string[]): void;
+  setEdit(id: string, edit: Edit | undefined): void;
+  sendEdit(message: Message, edit: Edit): void;
   regenerate(message: Message): void;
   carryOn(message: Message): void;
   showVersion(message: Message, step: number): void;
@@ -22,8 +25,10 @@ interface Props {
   message: Message;
   version: number;
   versions: number;
-  isEdited: boolean;
+  edit: Edit | undefined;
   isLast: boolean;
+  /** The model now reads its summary in place of it and all before it. */
+  isSummarised: boolean;
   status: Status | undefined;
   /** The reply to show token by token. */
   scored: Scored | undefined;
@@ -35,81 +40,98 @@ interface Props {
 
 const SPEAKERS = { user: "You", assistant: "Assistant", tool: "Tool result", system: "System" };
 
-export const MessageView = memo(
-  ({ message, version, versions, isEdited, isLast, status, scored, tool, moves }: Props) => {
-    const article = useRef<HTMLElement>(null);
-    const text = textOf(message);
-    const isReply = message.role === "assistant";
-    /** For moves that remove the control which made them. */
-    const keepingFocus = (move: (all: Moves) => void) => {
-      article.current?.focus({ preventScroll: true });
-      move(moves.current);
-    };
-    const stopEditing = () => keepingFocus((all) => all.setEdited(undefined));
-    const sendEdit = (edited: string, images: string[]) => keepingFocus((all) => all.edit(message, edited, images));
-    // Never disabled, as that would drop the keyboard's focus: they wrap round instead.
-    const arrows = versions > 1 && (
-      <span class="versions">
-        <IconButton
-          icon={ChevronLeft}
-          label="Previous version"
-          onClick={() => moves.current.showVersion(message, -1)}
-        />
-        <span aria-live="polite">
-          {version + 1} / {versions}
-        </span>
-        <IconButton icon={ChevronRight} label="Next version" onClick={() => moves.current.showVersion(message, 1)} />
+/** A reply that ended by itself would only end again at the same place. */
+const isUnfinished = ({ reason }: Message) => reason === "length" || reason === "cancelled" || reason === "error";
+
+/** Never disabled, as that would drop the keyboard's focus: they wrap round instead. */
+function Arrows({ version, versions, onStep }: { version: number; versions: number; onStep(step: number): void }) {
+  return (
+    <span class="versions" data-stays>
+      <IconButton icon={ChevronLeft} label="Previous version" onClick={() => onStep(-1)} />
+      <span aria-live="polite">
+        {version + 1} / {versions}
       </span>
-    );
-    return (
+      <IconButton icon={ChevronRight} label="Next version" onClick={() => onStep(1)} />
+    </span>
+  );
+}
+
+export const MessageView = memo((props: Props) => {
+  const { message, version, versions, edit, isLast, isSummarised, status, scored, tool, moves } = props;
+  const article = useRef<HTMLElement>(null);
+  const [asSource, setAsSource] = useState(false);
+  const text = typedText(message);
+  const isReply = message.role === "assistant";
+  const hasEnded = message.reason !== null;
+
+  /** For moves that remove the control which made them. */
+  const keepingFocus = (move: (all: Moves) => void) => () => {
+    article.current?.focus({ preventScroll: true });
+    move(moves.current);
+  };
+
+  const body = edit ? (
+    <Editor
+      message={message}
+      edit={edit}
+      onChange={(changed) => moves.current.setEdit(message.id, changed)}
+      onSend={keepingFocus((all) => all.sendEdit(message, edit))}
+      onCancel={keepingFocus((all) => all.setEdit(message.id, undefined))}
+    />
+  ) : (
+    <>
+      <Attachments parts={attachmentsOf(message)} />
+      {isReply && (
+        <Answer message={message} status={status} asSource={asSource}>
+          {scored?.reply.tokens.length && !message.erased ? <Tokens key={message.id} {...scored} /> : undefined}
+        </Answer>
+      )}
+      {message.role === "tool" && <ToolResult name={tool} text={text} />}
+      {message.role === "user" && !message.erased && (text || typeof message.content === "string") && (
+        <div class="bubble" dir="auto">
+          {text}
+        </div>
+      )}
+      {message.erased && <p class="remark">This message was erased.</p>}
+      <div class="actions">
+        {versions > 1 && (
+          <Arrows version={version} versions={versions} onStep={(step) => moves.current.showVersion(message, step)} />
+        )}
+        {hasEnded && text && <CopyButton text={text} label="Copy message" />}
+        {isReply && hasEnded && text && <SourceButton pressed={asSource} onChange={setAsSource} />}
+        {message.role === "user" && (
+          <IconButton
+            icon={Pencil}
+            label="Edit"
+            onClick={() => moves.current.setEdit(message.id, { text, removed: [] })}
+          />
+        )}
+        {isReply && hasEnded && (
+          <IconButton icon={RefreshCw} label="Regenerate" onClick={keepingFocus((all) => all.regenerate(message))} />
+        )}
+        {isLast && isUnfinished(message) && (text || message.reasoning) && !message.tool_calls && (
+          <IconButton icon={StepForward} label="Continue" onClick={keepingFocus((all) => all.carryOn(message))} />
+        )}
+        <Stats message={message} />
+      </div>
+    </>
+  );
+
+  return (
+    <>
       <article
         ref={article}
+        id={`message-${message.id}`}
         class={`message ${message.role}`}
         tabIndex={-1}
         aria-label={SPEAKERS[message.role]}
-        aria-busy={message.reason === null}
+        aria-busy={!hasEnded}
       >
-        {isEdited ? (
-          <Editor message={message} onSend={sendEdit} onCancel={stopEditing} />
-        ) : (
-          <>
-            <Images urls={imagesOf(message)} />
-            {isReply && (
-              <Answer message={message} status={status}>
-                {scored?.reply.tokens.length ? <Tokens key={message.id} {...scored} /> : undefined}
-              </Answer>
-            )}
-            {message.role === "tool" && <ToolResult name={tool} text={text} />}
-            {message.role === "user" && (text || typeof message.content === "string") && (
-              <div class="bubble" dir="auto">
-                {text}
-              </div>
-            )}
-            <div class="actions">
-              {arrows}
-              {message.reason !== null && text && <CopyButton text={text} label="Copy message" />}
-              {message.role === "user" && (
-                <IconButton icon={Pencil} label="Edit" onClick={() => moves.current.setEdited(message.id)} />
-              )}
-              {isReply && message.reason !== null && (
-                <IconButton
-                  icon={RefreshCw}
-                  label="Regenerate"
-                  onClick={() => keepingFocus((all) => all.regenerate(message))}
-                />
-              )}
-              {isReply && message.reason !== null && isLast && (text || message.reasoning) && !message.tool_calls && (
-                <IconButton
-                  icon={StepForward}
-                  label="Continue"
-                  onClick={() => keepingFocus((all) => all.carryOn(message))}
-                />
-              )}
-              <Stats message={message} />
-            </div>
-          </>
-        )}
+        {body}
       </article>
-    );
-  },
-);
+      {isSummarised && message.summary && (
+        <Folded class="summarised" label="The model reads a summary of everything above" text={message.summary} />
+      )}
+    </>
+  );
+});

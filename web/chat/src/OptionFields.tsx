@@ -1,26 +1,5 @@
 import type { Chat, Options } from "warmchat-client";
-
-const MOST = Number.MAX_SAFE_INTEGER;
-const SAMPLING = [
-  { name: "temperature", label: "Temperature", min: 0, max: 100, step: "any", unset: "0.7" },
-  { name: "max_tokens", label: "Token limit", min: 1, max: MOST, step: 1, unset: "none" },
-  { name: "seed", label: "Seed", min: -MOST, max: MOST, step: 1, unset: "random" },
-  { name: "top_k", label: "Top-k", min: 0, max: MOST, step: 1, unset: "off" },
-  { name: "top_p", label: "Top-p", min: 0.001, max: 1, step: "any", unset: "off" },
-  { name: "min_p", label: "Min-p", min: 0, max: 1, step: "any", unset: "off" },
-] as const;
-const PENALTIES = [
-  { name: "repetition_penalty", label: "Repetition", min: 0.01, max: 100, step: "any", unset: "1" },
-  { name: "presence_penalty", label: "Presence", min: -2, max: 2, step: "any", unset: "0" },
-  { name: "frequency_penalty", label: "Frequency", min: -2, max: 2, step: "any", unset: "0" },
-] as const;
-const SEARCH = [
-  { name: "min_tokens", label: "Min tokens", min: 0, max: MOST, step: 1, unset: "0" },
-  { name: "beams", label: "Beams", min: 1, max: 16, step: 1, unset: "1" },
-  { name: "length_penalty", label: "Length penalty", min: -10, max: 10, step: "any", unset: "1" },
-] as const;
-const NUMBERS = [...SAMPLING, ...PENALTIES, ...SEARCH];
-const WITH_FIELDS: string[] = [...NUMBERS.map(({ name }) => name), "bad_words", "soft_prompt"];
+import { NUMBERS, PENALTIES, SAMPLING, SEARCH, WITH_FIELDS } from "./optionList";
 
 function parseObject(text: string): Options {
   const parsed = JSON.parse(text.trim() || "{}");

@@ -1,27 +1,44 @@
 import { useState } from "preact/hooks";
-import type { Chat } from "warmchat-client";
+import type { Chat, Options } from "warmchat-client";
 import { Dialog } from "./Dialog";
 import { OptionFields, optionsIn } from "./OptionFields";
+import { explainOption } from "./optionList";
 import type { Preferences } from "./preferences";
 
 interface Props {
   chat: Chat | undefined;
   preferences: Preferences;
   system: string;
-  onSave(preferences: Preferences, system: string | undefined): void;
+  /** Rejects if the server would refuse a turn with these options. Missing while there is no server to ask. */
+  check: ((options: Options) => Promise<unknown>) | undefined;
+  onSave(changes: Partial<Preferences>, system: string | undefined): void;
   onClose(): void;
 }
 
-export function SettingsDialog({ chat, preferences, system, onSave, onClose }: Props) {
+function pointAt(name: string): void {
+  const field = document.querySelector<HTMLElement>(`dialog [name="${name}"]`);
+  field?.closest("details")?.toggleAttribute("open", true);
+  field?.focus();
+}
+
+export function SettingsDialog({ chat, preferences, system, check, onSave, onClose }: Props) {
   // Fixed while it is open: a streaming reply draws the page again, and must not touch what is being typed.
   const [initial] = useState({ ...preferences, own: system, known: chat && !chat.fixedSystem });
-  const save = (fields: FormData) => {
+
+  const save = async (fields: FormData): Promise<string | undefined> => {
+    const options = optionsIn(fields);
+    const refusal = await check?.(options).then(() => undefined, explainOption);
+    if (refusal) {
+      pointAt(refusal.field);
+      return refusal.text;
+    }
     const prompt = fields.get("system")?.toString().replaceAll("\r\n", "\n");
     const theme = fields.get("theme") as Preferences["theme"];
     const unticked = prompt !== undefined && initial.own === initial.system ? "" : initial.system;
-    const forNew = fields.has("default") ? (prompt ?? "") : unticked;
-    onSave({ ...preferences, theme, options: optionsIn(fields), system: forNew }, prompt);
+    onSave({ theme, options, system: fields.has("default") ? (prompt ?? "") : unticked }, prompt);
+    return undefined;
   };
+
   return (
     <Dialog title="Settings" action="Save" onSubmit={save} onClose={onClose}>
       {!initial.known ? (

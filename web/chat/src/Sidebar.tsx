@@ -1,14 +1,16 @@
 import { LogOut, Pencil, SquarePen, Trash2, Upload, X } from "lucide-preact";
 import { useRef, useState } from "preact/hooks";
-import type { SessionSummary } from "warmchat-client";
+import type { ListedSession, SessionSummary } from "warmchat-client";
 import { IconButton } from "../../ui/IconButton";
 import logo from "../../ui/logo.svg";
+import { explain } from "../../ui/words";
 import { Dialog } from "./Dialog";
 import type { SessionList } from "./useSessionList";
 
 interface Props {
   list: SessionList;
   current: string;
+  onOpen(session: ListedSession): void;
   onNew(): void;
   onRename(id: string, title: string): void;
   onDelete(id: string): void;
@@ -19,7 +21,7 @@ interface Props {
 
 export const titleOf = (session: SessionSummary | undefined) => session && (session.title || "Untitled");
 
-export function Sidebar({ list, current, onNew, onRename, onDelete, onImport, onSignOut, onHide }: Props) {
+export function Sidebar({ list, current, onOpen, onNew, onRename, onDelete, onImport, onSignOut, onHide }: Props) {
   const [renaming, setRenaming] = useState<SessionSummary>();
   const [deleting, setDeleting] = useState<SessionSummary>();
   const picker = useRef<HTMLInputElement>(null);
@@ -37,16 +39,28 @@ export function Sidebar({ list, current, onNew, onRename, onDelete, onImport, on
       <button type="button" onClick={onNew}>
         <SquarePen size={16} aria-hidden="true" /> New chat
       </button>
+      <input
+        type="search"
+        dir="auto"
+        aria-label="Search chats"
+        placeholder="Search chats"
+        value={list.query}
+        onInput={(event) => list.setQuery(event.currentTarget.value)}
+      />
       <ul>
+        {list.matching && !list.sessions.length && (
+          <li class="remark">{list.error ? explain(list.error) : "No chat has those words."}</li>
+        )}
         {list.sessions.map((session) => (
           <li key={session.id}>
             <a
               href={`#${session.id}`}
               dir="auto"
               aria-current={session.id === current ? "page" : undefined}
-              onClick={onHide}
+              onClick={() => onOpen(session)}
             >
               {titleOf(session)}
+              {session.message && <small dir="auto">{session.snippet}</small>}
             </a>
             <IconButton icon={Pencil} label={`Rename ${titleOf(session)}`} onClick={() => setRenaming(session)} />
             <IconButton icon={Trash2} label={`Delete ${titleOf(session)}`} onClick={() => setDeleting(session)} />
@@ -79,12 +93,19 @@ export function Sidebar({ list, current, onNew, onRename, onDelete, onImport, on
         <Dialog
           title="Rename chat"
           action="Rename"
-          onSubmit={(fields) => onRename(renaming.id, String(fields.get("title")).trim())}
+          onSubmit={(fields) => void onRename(renaming.id, String(fields.get("title")).trim())}
           onClose={() => setRenaming(undefined)}
         >
           <label>
             Title
-            <input name="title" dir="auto" defaultValue={renaming.title} maxLength={200} required />
+            <input
+              name="title"
+              dir="auto"
+              defaultValue={renaming.title}
+              maxLength={200}
+              required
+              onFocus={(event) => event.currentTarget.select()}
+            />
           </label>
         </Dialog>
       )}
@@ -93,7 +114,7 @@ export function Sidebar({ list, current, onNew, onRename, onDelete, onImport, on
           title="Delete chat?"
           action="Delete"
           dangerous
-          onSubmit={() => onDelete(deleting.id)}
+          onSubmit={() => void onDelete(deleting.id)}
           onClose={() => setDeleting(undefined)}
         >
           <p>“{titleOf(deleting)}” will be deleted for good, with all its branches.</p>

@@ -3,11 +3,12 @@ import type { Chat, Message, Status } from "warmchat-client";
 import { versionsOf } from "./branches";
 import { MessageView, type Moves } from "./MessageView";
 import type { Scored } from "./Tokens";
+import type { Edit } from "./useDrafts";
 
 interface Props {
   chat: Chat;
   path: Message[];
-  edited: string | undefined;
+  edits: ReadonlyMap<string, Edit>;
   status: Status | undefined;
   /** The replies to show token by token, by turn. */
   scored: ReadonlyMap<string, Scored> | undefined;
@@ -20,10 +21,11 @@ function toolOf(path: Message[]): string | undefined {
   return calls.findLast(({ id }) => id === path.at(-1)?.tool_call_id)?.function.name;
 }
 
-export function Thread({ chat, path, edited, status, scored, moves }: Props) {
+export function Thread({ chat, path, edits, status, scored, moves }: Props) {
   const latest = useRef(moves);
   latest.current = moves;
   const shown = path.filter((message) => message.role !== "system");
+  const summarised = path.findLast((message) => message.reason !== undefined)?.window?.summary;
   return (
     <>
       {shown.map((message, depth) => {
@@ -34,9 +36,14 @@ export function Thread({ chat, path, edited, status, scored, moves }: Props) {
             message={message}
             version={versions.indexOf(message.id)}
             versions={versions.length}
-            isEdited={message.id === edited}
+            edit={edits.get(message.id)}
+            isSummarised={message.id === summarised}
             isLast={depth === shown.length - 1}
-            status={status?.turn === message.turn && message.reason === null ? status : undefined}
+            status={
+              status?.turn === message.turn && status.state !== "loading" && message.reason === null
+                ? status
+                : undefined
+            }
             scored={message.reason === undefined ? undefined : scored?.get(message.turn)}
             tool={message.role === "tool" ? toolOf(shown.slice(0, depth + 1)) : undefined}
             moves={latest}

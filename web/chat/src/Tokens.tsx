@@ -65,7 +65,10 @@ export function Tokens({ reply: { tokens, missedScores }, opening }: Scored) {
   const [selected, setSelected] = useState<number>();
   const token = tokens[selected ?? -1];
   const onKeyDown = (event: KeyboardEvent) => {
-    if (event.key === "Escape") setSelected(undefined);
+    if (event.key === "Escape" && selected !== undefined) {
+      event.preventDefault(); // or it would stop the reply too
+      setSelected(undefined);
+    }
     const [at, last] = [selected ?? -1, tokens.length - 1];
     const to = { ArrowRight: at + 1, ArrowDown: at + 1, ArrowLeft: at - 1, ArrowUp: at - 1, Home: 0, End: last }[
       event.key

@@ -25,6 +25,6 @@ export function newestLeaf(chat: Chat, id: string): string {
 }
 
 export function systemPromptOf(path: Message[]): string {
-  const newest = path.findLast((message) => message.role === "system");
+  const newest = path.findLast((message) => message.role === "system" && !message.inline && !message.ephemeral);
   return newest ? textOf(newest) : "";
 }

@@ -1,41 +1,48 @@
 import { useEffect, useLayoutEffect, useState } from "preact/hooks";
 import type { Options } from "warmchat-client";
-import { recall, remember } from "./stored";
+import type { PrivateStorage } from "./stored";
 
 export interface Preferences {
   theme: "system" | "light" | "dark";
-  /** For new conversations. Each conversation stores its own. */
+  /** These two are for new conversations. Each conversation stores its own. */
   system: string;
+  model: string;
   options: Options;
   readAhead: boolean;
   /** Ask for token scores, and show replies by them. */
   probabilities: boolean;
 }
 
-function load(): Preferences {
-  return {
-    theme: "system",
-    system: "",
-    options: {},
-    readAhead: true,
-    probabilities: false,
-    ...recall<Preferences>("localStorage", "preferences"),
-  };
-}
+export type SavePreferences = (changes: Partial<Preferences>) => void;
 
-export function usePreferences(): [Preferences, (preferences: Preferences) => void] {
+const DEFAULTS: Preferences = {
+  theme: "system",
+  system: "",
+  model: "",
+  options: {},
+  readAhead: true,
+  probabilities: false,
+};
+
+export function usePreferences(storage: PrivateStorage): [Preferences, SavePreferences] {
+  const load = () => ({ ...DEFAULTS, ...storage.recall<Preferences>("preferences") });
   const [preferences, setPreferences] = useState(load);
+
   useEffect(() => {
     const follow = () => setPreferences(load());
     addEventListener("storage", follow);
     return () => removeEventListener("storage", follow);
   }, []);
+
   useLayoutEffect(() => {
     document.documentElement.dataset.theme = preferences.theme;
   }, [preferences.theme]);
-  const save = (changed: Preferences) => {
-    remember("localStorage", "preferences", changed);
-    setPreferences(changed);
-  };
+
+  const save: SavePreferences = (changes) =>
+    setPreferences((current) => {
+      const changed = { ...current, ...changes };
+      storage.remember("preferences", changed);
+      return changed;
+    });
   return [preferences, save];
 }

@@ -1,5 +1,6 @@
 // Browser storage can be full, or forbidden altogether. The page works without it.
-import { useEffect, useState } from "preact/hooks";
+
+import { useLayoutEffect, useState } from "preact/hooks";
 
 const VERSION = 1;
 
@@ -29,9 +30,33 @@ export function remember(area: Area, name: string, value: unknown): void {
   }
 }
 
-/** State that outlives a reload of this tab. */
-export function useKept<Value>(name: string) {
-  const [value, setValue] = useState(() => recall<[Value]>("sessionStorage", name)?.[0]);
-  useEffect(() => remember("sessionStorage", name, value !== undefined && [value]), [name, value]);
+/** One identity's entries. The first identity to come gets those with no prefix, which an older page may have left. */
+export class PrivateStorage {
+  readonly #area: Area;
+  readonly #prefix: string;
+
+  private constructor(area: Area, prefix: string) {
+    this.#area = area;
+    this.#prefix = prefix;
+  }
+
+  static open(area: Area, identity: string): PrivateStorage {
+    if (!recall(area, "owner")) remember(area, "owner", identity);
+    return new PrivateStorage(area, recall(area, "owner") === identity ? "" : `${JSON.stringify(identity)}.`);
+  }
+
+  recall<Value>(name: string): Value | undefined {
+    return recall(this.#area, this.#prefix + name);
+  }
+
+  remember(name: string, value: unknown): void {
+    remember(this.#area, this.#prefix + name, value);
+  }
+}
+
+/** State that outlives a reload, and a visit to another chat. */
+export function useKept<Value>(storage: PrivateStorage, name: string) {
+  const [value, setValue] = useState(() => storage.recall<[Value]>(name)?.[0]);
+  useLayoutEffect(() => storage.remember(name, value !== undefined && [value]), [name, value]);
   return [value, setValue] as const;
 }

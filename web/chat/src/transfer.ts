@@ -1,5 +1,5 @@
 import { type Chat, ChatError, connect, type Options, randomId, type SentMessage } from "warmchat-client";
-import type { Server } from "./server";
+import type { Account } from "./account";
 
 const FORMAT = "warmchat.chat";
 const VERSION = 1;
@@ -14,7 +14,7 @@ interface Saved {
   messages: Entry[];
 }
 
-export async function exportChat({ sessions }: Server, id: string): Promise<void> {
+export async function exportChat({ sessions }: Account, id: string): Promise<void> {
   const { title, model, head, messages } = await sessions.get(id);
   const text = JSON.stringify({ format: FORMAT, version: VERSION, title, model, head, messages }, null, 2);
   const link = document.createElement("a");
@@ -43,7 +43,7 @@ function parse(bytes: ArrayBuffer): Saved {
   const seen = new Set([ROOT]);
   const messages = listed.map((entry, index): Entry => {
     if (typeof entry?.role !== "string") throw new Error(`message ${index + 1} has no role`);
-    const { role, content, reasoning, tool_calls, tool_call_id, ephemeral } = entry;
+    const { role, content, reasoning, tool_calls, tool_call_id, ephemeral, inline, metadata } = entry;
     const id = isTree ? entry.id : String(index);
     const parent = isTree ? (entry.parent ?? entry.parentId ?? ROOT) : index ? String(index - 1) : ROOT;
     if (!id && id !== 0) throw new Error(`message ${index + 1} has no id`);
@@ -53,7 +53,7 @@ function parse(bytes: ArrayBuffer): Saved {
     const { tools, template_args, soft_prompt } = entry.options ?? {};
     const options =
       (tools ?? template_args ?? soft_prompt) === undefined ? undefined : { tools, template_args, soft_prompt };
-    return { id, parent, role, content, reasoning, tool_calls, tool_call_id, ephemeral, options };
+    return { id, parent, role, content, reasoning, tool_calls, tool_call_id, ephemeral, inline, metadata, options };
   });
   const head = isTree && file.head !== ROOT && seen.has(file.head ?? "") ? file.head : messages.at(-1)?.id;
   return { title: typeof file.title === "string" ? file.title : undefined, head: head ?? ROOT, messages };
@@ -107,7 +107,7 @@ async function store(chat: Chat, run: Entry[], parent: string | undefined, first
 }
 
 /** Makes a new session with all the file's branches, or none at all. Returns its id. */
-export async function importChat({ url, token, sessions }: Server, file: File): Promise<string> {
+export async function importChat({ url, token, sessions }: Account, file: File): Promise<string> {
   const { title, head, messages } = parse(await file.arrayBuffer());
   const chat = await connect(url, { session: randomId(), token });
   try {

@@ -1,17 +1,40 @@
-import { useEffect, useRef, useState } from "preact/hooks";
-import type { Chat } from "warmchat-client";
-import { fitted, readImage } from "./shrink";
+import { useRef, useState } from "preact/hooks";
+import type { Checked, ModelChoice, Part } from "warmchat-client";
+import { shortName } from "../../ui/words";
+import { isImage } from "./content";
+import { readDocument, requireFit } from "./documents";
+import { fitted, isSvg, readImage } from "./shrink";
+import type { PrivateStorage } from "./stored";
 
-const hasFiles = (event: DragEvent) => event.dataTransfer?.types.includes("Files");
+const UNKNOWN_CONTEXT = 1 << 17; // of a model that has not been downloaded
 
-/** The images for the next message, from the file button or pasted or dropped anywhere on the page. */
-export function useAttachments(chat: Chat | undefined, onProblem: (error: unknown) => void) {
-  const [images, setImages] = useState<string[]>([]);
+/** What a new attachment must suit. */
+export interface Destination {
+  model: ModelChoice;
+  frameBytes: number;
+  check(attachments: Part[]): Promise<Checked>;
+}
+
+async function withFile(parts: Part[], file: File, { model, frameBytes, check }: Destination): Promise<Part[]> {
+  // The type goes by the file's name, and many source files are called things like "video/mp2t".
+  const isPicture = /^image\/(png|jpe?g|webp|gif|avif|hei[cf]|bmp|tiff|x-icon)$/.test(file.type);
+  if (model.images && (isPicture || isSvg(file))) {
+    return fitted([...parts, { type: "image_url", image_url: { url: await readImage(file) } }], frameBytes);
+  }
+  if (isPicture) throw new Error(`${shortName(model.name)} reads text only, so it cannot take images`);
+  const all = await fitted([...parts, await readDocument(file, model.context ?? UNKNOWN_CONTEXT)], frameBytes);
+  await requireFit(file, check(all));
+  return all;
+}
+
+/** The files for the next message. Documents outlive a reload, but images are too large for the browser's storage. */
+export function useAttachments(storage: PrivateStorage, session: string, onProblem: (error: unknown) => void) {
+  const [parts, setParts] = useState(() => storage.recall<Part[]>(`documents.${session}`) ?? []);
   const [changing, setChanging] = useState(0);
-  const [dragging, setDragging] = useState(false);
-  // Changes take turns, as scaling takes time and each depends on what is already there.
-  const latest = useRef(Promise.resolve(images));
-  const change = (next: (current: string[]) => string[] | Promise<string[]>) => {
+  // Changes take turns, as reading takes time and each depends on what is already there.
+  const latest = useRef(Promise.resolve(parts));
+
+  const change = (next: (current: Part[]) => Part[] | Promise<Part[]>) => {
     setChanging((count) => count + 1);
     latest.current = latest.current.then(async (current) => {
       let changed = current;
@@ -20,55 +43,22 @@ export function useAttachments(chat: Chat | undefined, onProblem: (error: unknow
       } catch (error) {
         onProblem(error);
       }
-      setImages(changed);
+      const documents = changed.filter((part) => !isImage(part));
+      storage.remember(`documents.${session}`, documents.length > 0 && documents);
+      setParts(changed);
       setChanging((count) => count - 1);
       return changed;
     });
   };
 
-  const add = (files: File[]) => {
-    onProblem(undefined);
-    if (!chat) return onProblem("images can be added once the chat has connected");
-    if (!chat.images) return onProblem(`${chat.model.split("/").at(-1)} reads text only, so it cannot take images`);
-    for (const file of files) change(async (all) => fitted([...all, await readImage(file)], chat.limits.frame_bytes));
-  };
-
-  useEffect(() => {
-    const leaving = new AbortController();
-    const until = { signal: leaving.signal };
-    const onPaste = (event: ClipboardEvent) => {
-      const { files, types } = event.clipboardData ?? new DataTransfer();
-      // Office programs copy a picture of the selection beside its text, and the text is what was meant.
-      if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
-      event.preventDefault();
-      add([...files]);
-    };
-    const onDragOver = (event: DragEvent) => {
-      if (!hasFiles(event)) return;
-      event.preventDefault();
-      setDragging(true);
-    };
-    const onDrop = (event: DragEvent) => {
-      if (!hasFiles(event)) return;
-      event.preventDefault(); // or the browser would leave the chat for the file
-      setDragging(false);
-      add([...(event.dataTransfer?.files ?? [])]);
-    };
-    addEventListener("paste", onPaste, until);
-    addEventListener("dragover", onDragOver, until);
-    addEventListener("dragleave", (event) => event.relatedTarget || setDragging(false), until);
-    addEventListener("drop", onDrop, until);
-    return () => leaving.abort();
-  }, [chat]);
-
   return {
-    images,
-    /** Whether `images` is about to change. */
+    parts,
+    /** Whether `parts` is about to change. */
     changing: changing > 0,
-    dragging,
-    add,
-    remove: (index: number) => change((current) => current.toSpliced(index, 1)),
-    /** Those that were added since they were sent stay. */
-    removeFirst: (count: number) => count && change((current) => current.slice(count)),
+    add: (files: File[], destination: Destination | undefined) => {
+      onProblem(destination ? undefined : "files can be attached once the chat has connected");
+      if (destination) for (const file of files) change((current) => withFile(current, file, destination));
+    },
+    remove: (gone: Part[]) => gone.length && change((current) => current.filter((part) => !gone.includes(part))),
   };
 }

@@ -1,7 +1,7 @@
 import { useEffect, useState } from "preact/hooks";
 import type { Chat, State, Status } from "warmchat-client";
 import { keepConnecting } from "../../ui/keepConnecting";
-import type { Server } from "./server";
+import type { Account } from "./account";
 
 export interface Connection {
   chat?: Chat;
@@ -11,7 +11,7 @@ export interface Connection {
 }
 
 /** Connects to a session, and draws again at most once a frame as it changes. */
-export function useChat({ url, token }: Server, session: string, attempt: unknown): Connection {
+export function useChat({ url, token }: Account, session: string, attempt: unknown): Connection {
   const [connection, setConnection] = useState<Connection>({ state: "connecting" });
   useEffect(() => {
     const leaving = new AbortController();

@@ -1,117 +1,110 @@
 import { useRef, useState } from "preact/hooks";
-import { type Chat, ChatError, type Message, type Part, type SentMessage, textOf } from "warmchat-client";
-import { newestLeaf, systemPromptOf, versionsOf } from "./branches";
+import { type Chat, type Options, type Part, type SentMessage, textOf } from "warmchat-client";
+import { unsent } from "../../ui/Composer";
+import { systemPromptOf, versionsOf } from "./branches";
+import { attachmentsOf, userMessage } from "./content";
 import type { Moves } from "./MessageView";
 import type { Preferences } from "./preferences";
-import { useKept } from "./stored";
 import type { Scored } from "./Tokens";
+import type { Branch } from "./useBranch";
+import type { Drafts } from "./useDrafts";
+import type { Model } from "./useModel";
+import { useSending } from "./useSending";
 
 const ALTERNATIVES = 5;
 
-/** Images go first, so that what the server has read of them holds whatever the text becomes. */
-function userMessage(text: string, images: string[]): SentMessage {
-  if (!images.length) return { role: "user", content: text };
-  const parts = images.map((url): Part => ({ type: "image_url", image_url: { url } }));
-  return { role: "user", content: text.trim() ? [...parts, { type: "text", text }] : parts };
+interface Given {
+  chat: Chat | undefined;
+  branch: Branch;
+  drafts: Drafts;
+  model: Model;
+  preferences: Preferences;
+  onProblem(error: unknown): void;
 }
 
-/** The branch on show, and every way to move the conversation on from it. */
-export function useMoves(
-  session: string,
-  chat: Chat | undefined,
-  preferences: Preferences,
-  onProblem: (error: unknown) => void,
-) {
-  // A branch chosen with the arrows holds until the next turn, wherever that comes from.
-  const [chosen, setChosen] = useState<{ leaf: string; head: string }>();
-  const [newSystem, setNewSystem] = useKept<string>(`system.${session}`);
+/** Every way to move the conversation on from the branch on show. */
+export function useMoves({ chat, branch, drafts, model, preferences, onProblem }: Given) {
+  const sending = useSending(chat, onProblem);
   const [sends, setSends] = useState(0);
-  const [sending, setSending] = useState(false);
-  const inFlight = useRef<AbortController>(undefined);
-
-  const [edited, setEdited] = useState<string>();
   const hasTyped = useRef(false);
   // The server stores no scores, so these are all there are.
   const [scored, setScored] = useState<ReadonlyMap<string, Scored>>(new Map());
-  const options = preferences.probabilities ? { logprobs: ALTERNATIVES, ...preferences.options } : preferences.options;
 
-  const leaf = () => {
-    const shown = chosen && chosen.head === chat?.head && chat.messages.has(chosen.leaf) ? chosen.leaf : chat?.head;
-    // A turn from another tab must not take an open edit out of view.
-    const hidden = chat && edited && !chat.history(shown).some(({ id }) => id === edited) && chat.messages.has(edited);
-    return hidden ? newestLeaf(chat, edited) : shown;
-  };
-  const path = chat?.history(leaf()) ?? [];
-  const system = newSystem ?? (path.length ? systemPromptOf(path) : preferences.system);
+  const optionsWith = (chosen: Options): Options => ({
+    overflow: chat?.defaults.overflow ?? "compact",
+    ...(preferences.probabilities && { logprobs: ALTERNATIVES }),
+    ...chosen,
+    ...model.option,
+  });
+  const options = optionsWith(preferences.options);
+  const system = drafts.system ?? (branch.path.length ? systemPromptOf(branch.path) : preferences.system);
+  const withSystem = (parent: string | undefined, messages: SentMessage[]): SentMessage[] =>
+    !chat || chat.fixedSystem || system === systemPromptOf(chat.history(parent))
+      ? messages
+      : [{ role: "system", content: system }, ...messages];
 
-  const systemChange = (open: Chat, parent: string | undefined): SentMessage[] =>
-    open.fixedSystem || system === systemPromptOf(open.history(parent)) ? [] : [{ role: "system", content: system }];
-
-  const send = async (parent: string | undefined, messages: SentMessage[]): Promise<boolean> => {
-    if (inFlight.current) return false;
-    inFlight.current = new AbortController();
-    const { signal } = inFlight.current;
-    setSending(true);
-    onProblem(undefined);
-    try {
-      if (!chat) throw new ChatError("unreachable", "not connected");
-      const reply = await chat.send([...systemChange(chat, parent), ...messages], {
-        parent,
-        options,
-        interrupt: true,
-        signal,
-      });
-      if (typeof options.logprobs === "number") {
-        const opening = messages[0]?.role === "assistant" ? String(messages[0].content) : "";
-        setScored((before) => new Map(before).set(reply.turn, { reply, opening }));
-      }
-      setNewSystem(undefined);
-      setEdited(undefined);
-      hasTyped.current = false;
-      setSends((count) => count + 1);
-      return true;
-    } catch (error) {
-      if (!signal.aborted) onProblem(error);
-      return false;
-    } finally {
-      inFlight.current = undefined;
-      setSending(false);
+  /** `held` has the options of the message that this turn is a new version of. */
+  const send = async (parent: string | undefined, messages: SentMessage[], held?: Options): Promise<boolean> => {
+    const reply = await sending.send(withSystem(parent, messages), { parent, options: { ...held, ...options } });
+    if (!reply) return false;
+    if (typeof options.logprobs === "number") {
+      const opening = messages[0]?.role === "assistant" ? String(messages[0].content) : "";
+      setScored((before) => new Map(before).set(reply.turn, { reply, opening }));
     }
+    drafts.setSystem((current) => (current === drafts.system ? undefined : current));
+    model.noteSent();
+    branch.showHead();
+    hasTyped.current = false;
+    setSends((count) => count + 1);
+    return true;
   };
 
   const moves: Moves = {
-    setEdited,
-    edit: (message, text, images) => send(message.parent, [userMessage(text, images)]),
-    regenerate: (message) => send(message.parent, []),
-    carryOn: (message) =>
-      send(message.parent, [{ role: "assistant", content: textOf(message), reasoning: message.reasoning }]),
-    showVersion: (message: Message, step) => {
-      if (!chat) return;
-      const versions = versionsOf(chat, message);
-      const id = versions.at((versions.indexOf(message.id) + step) % versions.length) ?? message.id;
-      setEdited(undefined);
-      setChosen({ leaf: newestLeaf(chat, id), head: chat.head });
+    setEdit: drafts.setEdit,
+    sendEdit: async (message, { text, removed }) => {
+      const kept = attachmentsOf(message).filter((_, index) => !removed.includes(index));
+      const version = { ...userMessage(text, kept), ephemeral: message.ephemeral, metadata: message.metadata };
+      if (await send(message.parent, [version], message.options)) drafts.setEdit(message.id, undefined);
+    },
+    regenerate: (message) => send(message.parent, [], message.options),
+    carryOn: (message) => {
+      const opening: SentMessage = { role: "assistant", content: textOf(message), reasoning: message.reasoning };
+      send(message.parent, [opening], message.options);
+    },
+    showVersion: (message, step) => {
+      const versions = chat ? versionsOf(chat, message) : [];
+      branch.show(versions.at((versions.indexOf(message.id) + step) % versions.length) ?? message.id);
     },
   };
+
   return {
-    path,
-    edited,
     system,
     moves,
     sends,
-    sending,
     scored,
-    setSystem: (prompt: string) => setNewSystem(prompt),
-    say: (text: string, images: string[]) => send(leaf(), [userMessage(text, images)]),
-    prepare: (text: string, images: string[]) => {
-      const hasInput = text !== "" || images.length > 0;
+    waiting: sending.waiting,
+    takeBack: sending.takeBack,
+    sendDraft: async (): Promise<boolean> => {
+      const { text, attached } = drafts;
+      if (!(await send(branch.leaf(), [userMessage(text, attached.parts)]))) return false;
+      drafts.changeText((current) => unsent(current, text));
+      attached.remove(attached.parts);
+      return true;
+    },
+    prepare: (text: string, attachments: Part[]) => {
+      const hasInput = text !== "" || attachments.length > 0;
       if (!chat || !(hasInput || hasTyped.current)) return;
       hasTyped.current = hasInput;
-      const messages = hasInput ? [...systemChange(chat, leaf()), userMessage(text, images)] : [];
-      chat.prepare(messages, { parent: leaf(), options });
+      const parent = branch.leaf();
+      chat.prepare(hasInput ? withSystem(parent, [userMessage(text, attachments)]) : [], { parent, options });
     },
+    /** Without the history, which would give way to them. */
+    checkAttachments: (open: Chat, attachments: Part[]) =>
+      open.check(withSystem("root", [userMessage("?", attachments)]), { parent: "root", options: model.option }),
+    checkOptions: (open: Chat, chosen: Options) =>
+      open.check("?", { parent: branch.leaf(), options: optionsWith(chosen) }),
     stop: () => {
-      inFlight.current?.abort();
+      sending.takeBack();
       chat?.running()?.cancel();
     },
   };

@@ -9,13 +9,13 @@ export async function currentToken(source: TokenSource | undefined): Promise<str
   return (typeof source === "function" ? await source() : source) || undefined;
 }
 
-/** A server's address under the given scheme or its secure twin, with no closing slash. */
+/** A server's address under the given scheme or its secure twin, with no closing slash or `/v1`. */
 export function serverAddress(url: string | URL, scheme: "ws" | "http"): string {
   const text = String(url).trim();
   try {
     const { protocol, host, pathname } = new URL(text.includes("://") ? text : `ws://${text}`);
     const known = /^(?:ws|http)(s?):$/.exec(protocol);
-    if (known) return `${scheme}${known[1]}://${host}${pathname.replace(/\/+$/, "")}`;
+    if (known) return `${scheme}${known[1]}://${host}${pathname.replace(/(\/v1)?\/*$/, "")}`;
   } catch {
     // Refused below.
   }

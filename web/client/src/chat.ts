@@ -1,22 +1,26 @@
 import { checkedId, randomId } from "./address.js";
 import type { Codec, Data } from "./codec.js";
+import type { Part } from "./content.js";
 import type { Cursor } from "./cursor.js";
 import { ChatError } from "./errors.js";
 import { Link, type LinkOptions } from "./link.js";
 import { logitsIn } from "./logits.js";
-import { checkReader, encode, type Input, inputFields, type SendOptions } from "./outgoing.js";
+import { checkReader, edited, encode, type Input, inputFields, type SendOptions } from "./outgoing.js";
 import type {
+  Checked,
+  ClientFrame,
   ErrorFrame,
   Limits,
   Logits,
   Message,
+  ModelChoice,
   Options,
-  Prepare,
   Ready,
   Send,
   ServerFrame,
   Status,
 } from "./protocol.js";
+import { endsLoad, Queries } from "./queries.js";
 import { Reply } from "./reply.js";
 import { Transcript } from "./transcript.js";
 import { type Place, Turn } from "./turn.js";
@@ -28,7 +32,11 @@ export type State = "connecting" | "open" | "reconnecting" | "closed";
 
 /** One conversation, kept in step with the server. `connect` makes it. */
 export class Chat {
+  /** The server's default model, which `limits.context`, `defaults`, `images` and `softPrompts` describe. */
   model = "";
+  /** The names that the option `model` takes, beside any that matches one of `modelPatterns`. */
+  models: ModelChoice[] = [];
+  modelPatterns: string[] = [];
   limits!: Limits;
   /** The options that hold where a turn gives none. */
   defaults: Options = {};
@@ -53,18 +61,23 @@ export class Chat {
   readonly #open = new Map<string, { turn: Turn; reply: Reply }>();
   readonly #listeners = new Set<() => void>();
   readonly #typing = new Typing((data) => this.#link.send(data));
+  readonly #queries = new Queries((data) => this.#link.send(data));
   #transcript = new Transcript();
   #seq = 0;
 
   /** @internal */
-  constructor(cursor: Cursor, options: Omit<LinkOptions, `on${string}`>) {
+  constructor(cursor: Cursor, options: Omit<LinkOptions, `on${string}` | "isExpecting">) {
     this.#cursor = cursor;
     this.#codec = options.codec;
     this.#retryFor = options.retryFor;
     this.restored = cursor.places.map((place) => this.#follow(place).reply);
     this.#link = new Link({
       ...options,
-      onFrame: (frame) => this.#handle(frame),
+      isExpecting: () => this.#open.size > 0 || this.#transcript.running !== undefined,
+      onFrame: (frame) => {
+        this.#handle(frame);
+        this.#queries.note(frame);
+      },
       onDrop: () => this.#setState(this.state === "connecting" ? "connecting" : "reconnecting"),
       onFailure: (error) => this.#end(error),
     });
@@ -94,7 +107,13 @@ export class Chat {
     return this.#transcript.children.get(id) ?? [];
   }
 
-  /** Call `listener` after every change to the messages, `state` or `status`. Returns a function that stops it. */
+  /** The model that a turn under this message gets unless it names another. */
+  modelAt(id = this.head): string {
+    const named = this.history(id).findLast(({ options }) => typeof options?.model === "string");
+    return (named?.options?.model as string | undefined) || this.model;
+  }
+
+  /** Call `listener` after every change to the messages, `models`, `state` or `status`. Returns a function that stops it. */
   subscribe(listener: () => void): () => void {
     this.#listeners.add(listener);
     return () => this.#listeners.delete(listener);
@@ -123,6 +142,32 @@ export class Chat {
     while (!turn.accepted && !turn.outcome) await turn.changed();
     if (!turn.accepted) throw turn.outcome;
     return reply;
+  }
+
+  /** Send a new version of a message, with the held options and the flags that it has. */
+  async edit(id: string, content: string | Part[], fields: Omit<SendOptions, "parent"> = {}): Promise<Reply> {
+    const old = this.messages.get(id);
+    if (!old) throw new ChatError("invalid", `this session has no message "${id}"`, { field: "message" });
+    const options = { ...old.options, ...fields.options };
+    return this.send([edited(old, content)], { ...fields, parent: old.parent, options });
+  }
+
+  /** Rejects as `send` would for this input and these options, but starts nothing. */
+  async check(input?: Input, { parent, options }: Pick<SendOptions, "parent" | "options"> = {}): Promise<Checked> {
+    if (this.error) throw this.error;
+    const turn = randomId();
+    const data = this.#encode({ type: "check", turn, ...inputFields(input), parent, options });
+    return (await this.#queries.ask(turn, data, (frame) => "turn" in frame && frame.turn === turn)) as Checked;
+  }
+
+  /** Have the server load a model ahead of a turn. Rejects if it cannot, or if another is asked for. */
+  async load(name: string): Promise<void> {
+    if (this.error) throw this.error;
+    const model = name || this.model;
+    this.#typing.set(undefined);
+    await this.#queries.ask("load", this.#encode({ type: "prepare", options: { model } }), (frame) =>
+      endsLoad(frame, model),
+    );
   }
 
   /** Say what `send` would be given now, for the server to read ahead. It may be called at every key. */
@@ -171,7 +216,7 @@ export class Chat {
     return followed;
   }
 
-  #encode(frame: Send | Prepare): Data {
+  #encode(frame: ClientFrame): Data {
     return encode(frame, this.#codec, this.limits.frame_bytes);
   }
 
@@ -212,9 +257,15 @@ export class Chat {
       case "status":
         this.status = frame;
         break;
+      case "models":
+        this.models = frame.models;
+        if (this.status?.state === "loading") this.status = undefined;
+        break;
       case "error":
         if (turn) this.#onError(turn, frame);
-        return;
+        if (!this.status || this.status.turn !== frame.turn) return;
+        this.status = undefined; // the wait for a model has failed
+        break;
       case "logits":
         if (turn) this.#onLogits(turn, frame);
         return;
@@ -236,6 +287,8 @@ export class Chat {
 
   #onReady(ready: Ready): void {
     this.model = ready.model;
+    this.models = ready.models ?? []; // an older server has no list
+    this.modelPatterns = ready.model_patterns ?? [];
     this.limits = ready.limits;
     this.defaults = ready.defaults;
     this.fixedSystem = ready.fixed_system;
@@ -308,6 +361,7 @@ export class Chat {
     this.status = undefined;
     this.#typing.set(undefined);
     this.#link.close();
+    this.#queries.fail(error);
     for (const { turn } of this.#open.values()) turn.settle(turn.outcome ?? error);
     this.#open.clear();
     this.#setState("closed");

@@ -1,4 +1,5 @@
-import type { ImagePart, Message, SentMessage, TextPart } from "./protocol.js";
+import { ChatError } from "./errors.js";
+import type { ImagePart, Message, SentMessage, SoftTable, TextPart } from "./protocol.js";
 
 export type Part = TextPart | ImagePart;
 
@@ -15,16 +16,33 @@ export function imagesOf({ content }: Pick<Message, "content">): string[] {
   return typeof content === "string" ? [] : content.flatMap((part) => ("image_url" in part ? part.image_url.url : []));
 }
 
-/** A part of a message's content, from a PNG, JPEG, WebP or GIF file. */
-export async function imagePart(image: Blob | BufferSource): Promise<ImagePart> {
-  const file = new Blob([image]);
-  const bytes = new Uint8Array(await file.arrayBuffer());
+/** One character for each byte, as `btoa` takes them. */
+function binaryString(buffer: ArrayBuffer): string {
+  const bytes = new Uint8Array(buffer);
   let binary = "";
   for (let start = 0; start < bytes.length; start += CHUNK) {
     binary += String.fromCharCode(...bytes.subarray(start, start + CHUNK));
   }
+  return binary;
+}
+
+/** A part of a message's content, from a PNG, JPEG, WebP or GIF file. */
+export async function imagePart(image: Blob | BufferSource): Promise<ImagePart> {
+  const binary = binaryString(await new Blob([image]).arrayBuffer());
   const type = Object.entries(SIGNATURES).find(([start]) => binary.startsWith(start))?.[1];
   return { type: "image_url", image_url: { url: `data:${type ?? "application/octet-stream"};base64,${btoa(binary)}` } };
+}
+
+/** A value for the option `soft_prompt`, from rows of embeddings. */
+export function softTable(rows: readonly ArrayLike<number>[]): SoftTable {
+  const width = rows[0]?.length;
+  if (!width || rows.some((row) => row.length !== width)) {
+    throw new ChatError("invalid", "expected one or more rows of one width", { field: "options.soft_prompt" });
+  }
+  const table = new DataView(new ArrayBuffer(4 * rows.length * width));
+  for (const [index, value] of rows.flatMap((row) => Array.from(row)).entries())
+    table.setFloat32(4 * index, value, true);
+  return { shape: [rows.length, width], data: btoa(binaryString(table.buffer)) };
 }
 
 /** The message that answers one of a reply's `toolCalls`. A result that is not a string goes as JSON. */

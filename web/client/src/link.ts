@@ -8,6 +8,9 @@ const LONGEST_WAIT = 3000;
 // Longer than the server's heartbeat, and shorter than the silence after which Chrome stops a worker.
 const PING_AFTER = 20_000;
 const ANSWER_WITHIN = 15_000;
+// The same while a turn is open. The wait doubles each time it runs out, as a large frame may be on its way.
+const URGENT_PING_AFTER = 1500;
+const URGENT_ANSWER_WITHIN = 2000;
 const BAD_TOKEN = 4401;
 const FATAL = [1009, 4400, BAD_TOKEN, 4403, 4404];
 
@@ -17,6 +20,8 @@ export interface LinkOptions {
   codec: Codec;
   retryFor: number;
   WebSocket: typeof WebSocket;
+  /** Whether a turn is open, so that silence matters at once. */
+  isExpecting(): boolean;
   onFrame(frame: ServerFrame): void;
   onDrop(): void;
   onFailure(error: ChatError): void;
@@ -33,6 +38,8 @@ export class Link {
   #wait = FIRST_WAIT;
   #failingSince: number | undefined;
   #refreshedToken = false;
+  #isUrgent = false;
+  #patience = URGENT_ANSWER_WITHIN;
 
   constructor(options: LinkOptions) {
     this.#options = options;
@@ -62,7 +69,9 @@ export class Link {
 
   /** Does nothing while there is no socket. Send again after the next `ready`. */
   send(data: Data): void {
-    if (this.#ready) this.#socket?.send(data);
+    if (!this.#ready) return;
+    this.#socket?.send(data);
+    if (!this.#isUrgent && this.#options.isExpecting()) this.#watch();
   }
 
   close(): void {
@@ -78,7 +87,7 @@ export class Link {
       this.#dropped(this.#unreachable());
       return;
     }
-    this.#watch();
+    if (frame.type === "turn.done") this.#patience = URGENT_ANSWER_WITHIN;
     if ("cursor" in frame) this.#cursor = frame.cursor;
     if (frame.type !== "error") this.#failingSince = undefined;
     if (frame.type === "ready") {
@@ -86,14 +95,23 @@ export class Link {
       this.#refreshedToken = false;
       this.#wait = FIRST_WAIT;
     }
-    this.#options.onFrame(frame);
+    try {
+      this.#options.onFrame(frame);
+    } finally {
+      if (this.#socket) this.#watch();
+    }
   }
 
   /** A network that vanishes closes nothing, so silence is the only sign. */
   #watch(): void {
-    this.#after(PING_AFTER, () => {
+    this.#isUrgent = this.#options.isExpecting();
+    this.#after(this.#isUrgent ? URGENT_PING_AFTER : PING_AFTER, () => {
       if (this.#socket?.readyState === 1) this.#socket.send(this.#options.codec.encode({ type: "ping" }));
-      this.#after(ANSWER_WITHIN + (this.#socket?.bufferedAmount ?? 0) / 20, () => this.#dropped(this.#unreachable()));
+      const uploading = (this.#socket?.bufferedAmount ?? 0) / 20;
+      this.#after((this.#isUrgent ? this.#patience : ANSWER_WITHIN) + uploading, () => {
+        this.#patience = Math.min(2 * this.#patience, PING_AFTER + ANSWER_WITHIN);
+        this.#dropped(this.#unreachable());
+      });
     });
   }
 

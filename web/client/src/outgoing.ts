@@ -2,7 +2,7 @@ import type { Codec, Data } from "./codec.js";
 import type { Part } from "./content.js";
 import { ChatError } from "./errors.js";
 import type { Logits } from "./logits.js";
-import type { Options, Prepare, Send, SentMessage } from "./protocol.js";
+import type { ClientFrame, Message, Options, SentMessage } from "./protocol.js";
 
 /** One user message as a string or as parts, or whole messages. */
 export type Input = string | Part[] | SentMessage[];
@@ -30,6 +30,12 @@ export function inputFields(input: Input | undefined) {
   return Array.isArray(input) && !isParts(input) ? { messages: input } : { content: input };
 }
 
+/** A new version of a message, with all its flags. */
+export function edited(old: Message, content: string | Part[]): SentMessage {
+  const { role, tool_call_id, ephemeral, inline, metadata } = old;
+  return { role, content, tool_call_id, ephemeral, inline, metadata };
+}
+
 export function checkReader({ options, onLogits }: SendOptions): void {
   for (const name of ["logits", "prompt_logits"] as const) {
     const field = `options.${name}`;
@@ -37,7 +43,7 @@ export function checkReader({ options, onLogits }: SendOptions): void {
   }
 }
 
-export function encode(frame: Send | Prepare, codec: Codec, frameBytes: number): Data {
+export function encode(frame: ClientFrame, codec: Codec, frameBytes: number): Data {
   let data: Data;
   try {
     data = codec.encode(frame);

@@ -1,8 +1,9 @@
 // Generated from the server's schema by `make types`. Do not edit.
 
 export type Wire = ClientFrame | ServerFrame | HttpBody;
-export type ClientFrame = Hello | Send | Prepare | Cancel | Ping;
-export type ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Heartbeat | ErrorFrame;
+export type ClientFrame = Hello | Send | Prepare | Check | Cancel | Ping;
+export type ServerFrame =
+  Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Checked | Heartbeat | ErrorFrame;
 export type HttpBody = SessionPage | SessionSummary | StoredSession;
 
 export interface Hello {
@@ -124,6 +125,17 @@ export interface Prepare {
   parent?: string | null;
   options?: Options;
 }
+/**
+ * Asks whether this input would be accepted, and how long its prompt is.
+ */
+export interface Check {
+  type: "check";
+  content?: string | (TextPart | ImagePart)[] | null;
+  messages?: SentMessage[] | null;
+  parent?: string | null;
+  options?: Options;
+  turn: string;
+}
 export interface Cancel {
   type: "cancel";
   turn: string;
@@ -189,6 +201,7 @@ export interface Message {
   usage?: Usage;
   timing?: Timing;
   error?: string;
+  detached?: boolean;
   dropped?: number;
   window?: Window;
   partial_calls?: CallPiece[];
@@ -294,6 +307,12 @@ export interface Status {
 export interface Models {
   type: "models";
   models: ModelChoice[];
+}
+export interface Checked {
+  type: "checked";
+  turn: string;
+  prompt_tokens?: number;
+  context?: number;
 }
 export interface Heartbeat {
   type: "heartbeat";

@@ -1,6 +1,11 @@
 import { checkedId, currentToken, DEFAULT_URL, serverAddress, type TokenSource } from "./address.js";
 import { ChatError } from "./errors.js";
-import type { SessionPage, SessionSummary, StoredSession } from "./protocol.js";
+import type { Message, SessionPage, SessionSummary, StoredSession } from "./protocol.js";
+
+type Metadata = Record<string, unknown>;
+
+const sessionPath = (id: string) => `sessions/${checkedId(id, "id")}`;
+const messagePath = (id: string, message: string) => `${sessionPath(id)}/messages/${checkedId(message, "message")}`;
 
 /** The caller's stored sessions, over HTTP. */
 export class Sessions {
@@ -8,35 +13,68 @@ export class Sessions {
   readonly #token: TokenSource | undefined;
 
   constructor(url: string | URL = DEFAULT_URL, { token }: { token?: TokenSource } = {}) {
-    this.#address = `${serverAddress(url, "http")}/v1/sessions`;
+    this.#address = `${serverAddress(url, "http")}/v1/`;
     this.#token = token;
   }
 
-  /** One page, most recently used first. Pass its `next` as `after` for the following one. */
-  async list({ limit = 50, after = "" }: { limit?: number; after?: string } = {}): Promise<SessionPage> {
-    return (await this.#request("GET", `?${new URLSearchParams({ limit: String(limit), after })}`)).json();
+  /** The name that the token stands for. */
+  async identity(): Promise<string> {
+    return (await this.#request<{ identity: string }>("GET", "identity")).identity;
+  }
+
+  /** One page, most recently used first. Pass its `next` as `after` for the following one. `q` searches. */
+  list({ q = "", limit = 50, after = "" }: { q?: string; limit?: number; after?: string } = {}): Promise<SessionPage> {
+    return this.#request("GET", `sessions?${new URLSearchParams({ q, limit: String(limit), after })}`);
   }
 
   async get(id: string): Promise<StoredSession> {
-    return (await this.#request("GET", `/${checkedId(id, "id")}`)).json();
+    return this.#request("GET", sessionPath(id));
+  }
+
+  /** What `list` has of one session. */
+  async summary(id: string): Promise<SessionSummary> {
+    return this.#request("GET", `${sessionPath(id)}/summary`);
   }
 
   async rename(id: string, title: string): Promise<SessionSummary> {
-    return (await this.#request("PATCH", `/${checkedId(id, "id")}`, JSON.stringify({ title }))).json();
+    return this.#request("PATCH", sessionPath(id), { title });
+  }
+
+  async setMetadata(id: string, metadata: Metadata): Promise<SessionSummary> {
+    return this.#request("PATCH", sessionPath(id), { metadata });
   }
 
   async delete(id: string): Promise<void> {
-    await this.#request("DELETE", `/${checkedId(id, "id")}`);
+    await this.#request("DELETE", sessionPath(id));
   }
 
-  async #request(method: string, path: string, body?: string): Promise<Response> {
+  /** Make a new session from the path to the message `at`, by default the head. */
+  async fork(source: string, fork: { id?: string; at?: string } = {}): Promise<SessionSummary> {
+    return this.#request("POST", `${sessionPath(source)}/fork`, fork);
+  }
+
+  /** An empty value removes the field. */
+  async updateMessage(
+    id: string,
+    message: string,
+    change: { metadata?: Metadata; summary?: string },
+  ): Promise<Message> {
+    return this.#request("PATCH", messagePath(id, message), change);
+  }
+
+  async erase(id: string, message: string): Promise<void> {
+    await this.#request("DELETE", messagePath(id, message));
+  }
+
+  async #request<Answer>(method: string, path: string, fields?: object): Promise<Answer> {
     const token = await currentToken(this.#token);
     if (token && !/^[!-~]+$/.test(token)) throw new ChatError("unauthorized", "a token is ASCII with no spaces");
     const headers: HeadersInit = token ? { Authorization: `Bearer ${token}` } : {};
+    const body = JSON.stringify(fields);
     const response = await fetch(this.#address + path, { method, headers, body }).catch(() => undefined);
-    if (response?.ok) return response;
-    const refusal = await response?.json().catch(() => undefined);
-    if (refusal?.code) throw new ChatError(refusal.code, refusal.message, { field: refusal.field });
+    const answer = await response?.json().catch(() => undefined);
+    if (response?.ok && (answer || response.status === 204)) return answer;
+    if (answer?.code) throw new ChatError(answer.code, answer.message, { field: answer.field });
     const cause = response ? `it answered ${response.status}` : "it is down, or needs --allow-origin for this page";
     throw new ChatError("unreachable", `cannot reach a warmchat server at ${this.#address}: ${cause}`);
   }

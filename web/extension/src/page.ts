@@ -1,44 +1,62 @@
 import { randomId } from "warmchat-client";
-import { loadTopic, type Page, saveTopic } from "./stored";
+import type * as reader from "./reader";
+import { loadTopic, type Page, saveTopic, type Topic } from "./stored";
 
-/** Runs in the page, so it can use nothing from this module. */
-function readPage(): Page {
-  const LONGEST = 400_000;
-  const selection = getSelection()?.toString().trim();
-  const whole = document.body?.innerText ?? "";
-  const main = document.querySelector<HTMLElement>("main, [role=main], article")?.innerText ?? "";
-  const text = selection || (main.length > whole.length / 3 ? main : whole);
-  return {
-    url: location.href.replace(/#[^/!]*$/, ""),
-    title: document.title.slice(0, 200),
-    text: text
-      .replace(/\n\s*\n/g, "\n\n")
-      .trim()
-      .slice(0, LONGEST),
-    isSelection: Boolean(selection),
-  };
-}
+declare const warmchatReader: typeof reader;
+
+/** A fragment counts only where an app uses it as a path. */
+const withoutAnchor = (url: string | undefined) => url?.replace(/#[^/!]*$/, "");
 
 /** The click's permission can reach the page's process a moment after the click reaches us. */
-async function read(tab: number, tries = 4): Promise<Page | undefined> {
+async function read(tab: number, withSelection: boolean, tries = 4): Promise<Page | undefined> {
+  const target = { tabId: tab };
   try {
-    const [frame] = await chrome.scripting.executeScript({ target: { tabId: tab }, func: readPage });
-    return frame?.result?.text ? frame.result : undefined;
+    await chrome.scripting.executeScript({ target, files: ["reader.js"], injectImmediately: true });
+    const func = (wanted: boolean) => warmchatReader.read(wanted);
+    const [frame] = await chrome.scripting.executeScript({
+      target,
+      func,
+      args: [withSelection],
+      injectImmediately: true,
+    });
+    return frame?.result?.text ? { ...frame.result, id: randomId() } : undefined;
   } catch {
     if (tries === 1) return undefined;
     await new Promise((resolve) => setTimeout(resolve, 100));
-    return read(tab, tries - 1);
+    return read(tab, withSelection, tries - 1);
   }
 }
 
+const isSamePlace = (one: Page | undefined, other: Page | undefined) =>
+  withoutAnchor(one?.url) === withoutAnchor(other?.url) && one?.isSelection === other?.isSelection;
+
+/** It keeps its id if its text is the same. */
+const updated = (before: Page | undefined, now: Page | undefined) =>
+  before && now && before.text === now.text ? { ...now, id: before.id } : now;
+
 /** A new page or a new selection starts a new chat. Otherwise the tab's chat goes on, with its warm cache. */
 export async function takeUpPage(tab: number): Promise<void> {
-  const page = await read(tab);
+  const page = await read(tab, true);
   const topic = await loadTopic(tab);
-  const before = topic?.page;
-  const isSame =
-    before?.url === page?.url &&
-    before?.isSelection === page?.isSelection &&
-    (!page?.isSelection || page.text === before?.text);
-  await saveTopic(tab, topic && isSame ? { ...topic, latest: page } : { session: randomId(), page, latest: page });
+  const goesOn = topic && isSamePlace(topic.page, page) && (!page?.isSelection || page.text === topic.page?.text);
+  await saveTopic(tab, goesOn ? { ...topic, page: updated(topic.page, page) } : { session: randomId(), page });
+}
+
+/** A new chat about whatever the tab shows now. */
+export async function startAfresh(tab: number): Promise<void> {
+  await saveTopic(tab, { session: randomId(), page: await read(tab, true, 1) });
+}
+
+/** Chrome hides the address of a tab that has gone to another site. */
+export async function hasLeft(tab: number, { page }: Topic): Promise<boolean> {
+  const { url } = await chrome.tabs.get(tab).catch(() => ({ url: undefined }));
+  return page !== undefined && withoutAnchor(url) !== withoutAnchor(page.url);
+}
+
+/** The page as it is now, if the tab still shows it. A selection stays as it was. */
+export async function refreshed(tab: number, topic: Topic): Promise<Page | undefined> {
+  const before = topic.page;
+  if (!before || before.isSelection || (await hasLeft(tab, topic))) return before;
+  const now = await read(tab, false, 1);
+  return isSamePlace(before, now) ? updated(before, now) : before;
 }

@@ -4,31 +4,36 @@ import { memo } from "preact/compat";
 import { useState } from "preact/hooks";
 import { type Message, type Status, textOf } from "warmchat-client";
 import { Announcer } from "../../ui/Announcer";
-import { Answer, Stats } from "../../ui/Answer";
+import { Answer, SourceButton, Stats } from "../../ui/Answer";
 import "../../ui/base.css";
 import { Composer, unsent } from "../../ui/Composer";
 import "../../ui/conversation.css";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import logo from "../../ui/logo.svg";
-import "../../ui/markdown.css";
+import { ModelPicker } from "../../ui/ModelPicker";
+import "../../ui/markdown/markdown.css";
 import { Notice } from "../../ui/Notice";
 import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
+import { Waiting } from "../../ui/Waiting";
 import { STATES } from "../../ui/words";
+import { PageText } from "./PageText";
 import { useWorker } from "./useWorker";
 
 const WELCOMES = {
   page: ["Ask about this page", "Select a passage and click the toolbar button again to ask about just that."],
   selection: ["Ask about your selection", "Only the selected text goes to your server."],
-  nothing: ["Ask anything", "There is no text here that an extension may read."],
+  nothing: ["Ask anything", "No text was read. To ask about this tab, click the toolbar button."],
 };
 
-const Line = memo(({ message, status }: { message: Message; status: Status | undefined }) =>
-  message.role === "assistant" ? (
+const Line = memo(({ message, status }: { message: Message; status: Status | undefined }) => {
+  const [asSource, setAsSource] = useState(false);
+  return message.role === "assistant" ? (
     <article class="message assistant" aria-label="Assistant" aria-busy={message.reason === null}>
-      <Answer message={message} status={status} />
+      <Answer message={message} status={status} asSource={asSource} />
       <div class="actions">
         {message.reason !== null && <CopyButton text={textOf(message)} label="Copy message" />}
+        {message.reason !== null && <SourceButton pressed={asSource} onChange={setAsSource} />}
         <Stats message={message} />
       </div>
     </article>
@@ -38,20 +43,19 @@ const Line = memo(({ message, status }: { message: Message; status: Status | und
         {textOf(message)}
       </div>
     </article>
-  ),
-);
+  );
+});
 
 function Panel({ tab }: { tab: string }) {
   const [draft, setDraft] = useState("");
   const [refusal, setRefusal] = useState<string>();
   const [sends, setSends] = useState(0);
-  const { view, messages, asking, ask, type, stop, restart } = useWorker(tab, ({ text }, problem) => {
-    setRefusal(problem);
-    if (problem) return;
+  const onAccepted = (text: string) => {
     setDraft((current) => unsent(current, text));
     setSends((count) => count + 1);
-  });
-  const { state, status, about, problem } = view;
+  };
+  const { view, about, messages, asking, ask, type, pick, stop, restart } = useWorker(tab, onAccepted, setRefusal);
+  const { state, status, models, problem } = view;
   const last = messages.at(-1);
   const [heading, hint] = about ? WELCOMES[about.kind] : [];
   const openOptions = () => chrome.runtime.openOptionsPage();
@@ -62,15 +66,18 @@ function Panel({ tab }: { tab: string }) {
           <h1 dir="auto">
             {about?.title ? `${about.kind === "selection" ? "Selection from " : ""}${about.title}` : "warmchat"}
           </h1>
-          <p class={`state ${state}`} role="status">
-            <span>{STATES[state]}</span>
-          </p>
+          <div class="subtitle">
+            <p class={`state ${state}`} role="status">
+              {STATES[state]}
+            </p>
+            {models && <ModelPicker offer={models.offer} value={models.picked} onPick={pick} />}
+          </div>
         </div>
         <IconButton icon={SquarePen} label="New chat" onClick={restart} />
         <IconButton icon={Settings2} label="Options" onClick={openOptions} />
       </header>
       <Scroller jumps={sends}>
-        {about?.isCut && <p class="remark">This text is long, so the model sees only its beginning.</p>}
+        {about && <PageText about={about} />}
         {messages.map((message) => (
           <Line key={message.id} message={message} status={status?.turn === message.turn ? status : undefined} />
         ))}
@@ -84,6 +91,20 @@ function Panel({ tab }: { tab: string }) {
       </Scroller>
       <footer class="column">
         {status?.state === "loading" && <Progress status={status} />}
+        {asking !== undefined && <Waiting text={asking} status={status} onTakeBack={stop} />}
+        {about?.hasLeft && (
+          <p class="aside">
+            The tab has moved on, and this chat is still about the earlier page.
+            <button type="button" onClick={restart}>
+              Read the new page
+            </button>
+          </p>
+        )}
+        {about?.isInClosedFrame && !about.hasLeft && (
+          <p class="aside">
+            You were in a frame from another site, which the extension may not read. To ask about text there, paste it.
+          </p>
+        )}
         {problem && (
           <Notice>
             {problem}
@@ -97,7 +118,7 @@ function Panel({ tab }: { tab: string }) {
           draft={draft}
           placeholder="Ask a question"
           canSend={about !== undefined && state !== "closed"}
-          busy={asking || (last?.reason === null && state !== "closed")}
+          busy={asking !== undefined || (last?.reason === null && state !== "closed")}
           onInput={(text) => {
             setDraft(text);
             type(text);

@@ -1,14 +1,19 @@
 // What the panel and the worker say to each other. The port's name is the tab's id.
+
 import type { Message, State, Status } from "warmchat-client";
+import type { Offer } from "../../ui/models";
 
 export interface Question {
   type: "ask";
   /** Chosen by the panel, which asks again if the worker dies before it answers. */
   turn: string;
+  /** The chat that it was typed in. It is never sent to another. */
+  session: string;
   text: string;
 }
 
-export type Request = Question | { type: "type"; text: string } | { type: "stop" } | { type: "restart" };
+export type Request =
+  Question | { type: "type"; text: string } | { type: "pick"; model: string } | { type: "stop" } | { type: "restart" };
 
 export interface View {
   type: "view";
@@ -16,11 +21,25 @@ export interface View {
   state: State;
   status?: Status;
   problem?: string;
-  /** Missing until the page has been read. */
-  about?: { title: string; kind: "page" | "selection" | "nothing"; isCut: boolean };
+  /** Missing until the server has been reached. */
+  models?: { offer: Offer; picked: string };
   /** The messages from this index on. Each replaces the one in its place, so nothing can be added twice. */
   from?: number;
   messages?: Message[];
 }
 
-export type Report = View | { type: "answer"; turn: string; problem?: string };
+/** What was read in the tab. */
+export interface About {
+  type: "about";
+  kind: "page" | "selection" | "nothing";
+  title: string;
+  /** What the model gets of it. */
+  text: string;
+  /** Of all that there was to read. */
+  length: number;
+  hasLeft: boolean;
+  isInClosedFrame: boolean;
+}
+
+export type Report =
+  View | About | { type: "answer"; turn: string; problem?: string } | { type: "refusal"; problem: string };

@@ -1,5 +1,7 @@
 // Everything that must outlive the worker, which Chrome may stop at any time.
 
+import type { Reading } from "./reader";
+
 const VERSION = 1;
 
 export interface Settings {
@@ -8,19 +10,15 @@ export interface Settings {
   readAhead: boolean;
 }
 
-export interface Page {
-  url: string;
-  title: string;
-  text: string;
-  isSelection: boolean;
+export interface Page extends Reading {
+  /** It changes with the text. */
+  id: string;
 }
 
 /** What a tab's panel is chatting about. There is no page where Chrome lets no extension read. */
 export interface Topic {
   session: string;
   page?: Page;
-  /** The page as it was at the last click, for the next new chat. */
-  latest?: Page;
 }
 
 export const SETTINGS = "settings";
@@ -37,6 +35,15 @@ export async function loadSettings(): Promise<Settings> {
 export async function saveSettings(settings: Settings): Promise<void> {
   await loadSettings();
   await chrome.storage.local.set({ [SETTINGS]: { version: VERSION, ...settings } });
+}
+
+/** The model that was last picked. It is apart from the options, as a change to those makes every panel reconnect. */
+export async function loadModel(): Promise<string | undefined> {
+  return (await chrome.storage.local.get<{ model?: string }>("model")).model;
+}
+
+export function saveModel(model: string): Promise<void> {
+  return chrome.storage.local.set({ model });
 }
 
 // Session storage is in memory, and is emptied when the extension is updated, so a topic needs no version.

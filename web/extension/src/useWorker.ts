@@ -1,14 +1,20 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import { type Message, randomId } from "warmchat-client";
-import type { Question, Report, Request, View } from "./port";
+import type { About, Question, Report, Request, View } from "./port";
 
 const RECONNECT_AFTER = 100;
+const MOVED_ON = "That question was about the earlier text, so it has not been sent.";
 
 /** The panel's side of the port. Connecting again wakes a worker that Chrome has stopped. */
-export function useWorker(tab: string, onAnswer: (question: Question, problem: string | undefined) => void) {
+export function useWorker(
+  tab: string,
+  onAccepted: (text: string) => void,
+  onRefusal: (problem: string | undefined) => void,
+) {
   const [view, setView] = useState<View>({ type: "view", state: "connecting" });
   const [messages, setMessages] = useState<Message[]>([]);
-  const [asking, setAsking] = useState(false);
+  const [about, setAbout] = useState<About>();
+  const [asking, setAsking] = useState<string>();
   const port = useRef<chrome.runtime.Port>(undefined);
   const unanswered = useRef<Question>(undefined);
   const stopping = useRef(false);
@@ -16,21 +22,28 @@ export function useWorker(tab: string, onAnswer: (question: Question, problem: s
   const post = (request: Request) => port.current?.postMessage(request);
   const settle = () => {
     unanswered.current = undefined;
-    setAsking(false);
+    setAsking(undefined);
   };
 
   useEffect(() => {
     let session: string | undefined;
     const receive = (report: Report) => {
+      if (report.type === "about") return setAbout(report);
+      if (report.type === "refusal") return onRefusal(report.problem);
       if (report.type === "answer") {
         if (report.turn !== unanswered.current?.turn) return;
-        onAnswer(unanswered.current, report.problem);
+        onRefusal(report.problem);
+        if (!report.problem) onAccepted(unanswered.current.text);
         settle();
         return;
       }
       setView(report);
       if (report.session !== session) setMessages([]);
       session = report.session;
+      if (unanswered.current && unanswered.current.session !== session) {
+        settle();
+        onRefusal(MOVED_ON);
+      }
       const { from, messages: changed } = report;
       if (changed) setMessages((shown) => [...shown.slice(0, from), ...changed]);
       // A stop may have gone down with the worker.
@@ -52,16 +65,20 @@ export function useWorker(tab: string, onAnswer: (question: Question, problem: s
 
   return {
     view,
+    about,
     messages,
+    /** The question that the server has not accepted yet. */
     asking,
     ask: (text: string) => {
-      if (unanswered.current) return;
-      unanswered.current = { type: "ask", turn: randomId(), text };
+      if (!view.session || unanswered.current?.text === text) return;
+      if (unanswered.current) post({ type: "stop" }); // the new wording replaces the one that waits
+      unanswered.current = { type: "ask", turn: randomId(), session: view.session, text };
       stopping.current = false;
-      setAsking(true);
+      setAsking(text);
       post(unanswered.current);
     },
     type: (text: string) => post({ type: "type", text }),
+    pick: (model: string) => post({ type: "pick", model }),
     stop: () => {
       stopping.current = true;
       settle();

@@ -72,6 +72,12 @@ def _document(key: SessionKey, stored: Stored) -> dict[str, Any]:
     return document | ({"damaged": stored.damaged} if stored.damaged else {})
 
 
+async def _summary(backend: Backend, key: SessionKey) -> Response:
+    if not (summary := await backend.services.store.summary(key)):
+        raise NotFound
+    return JSONResponse(summary_fields(summary))
+
+
 async def _export(request: Request, backend: Backend, key: SessionKey) -> Response:
     services = backend.services
     async with AsyncExitStack() as download:
@@ -102,6 +108,14 @@ async def one_session(request: Request, backend: Backend, owner: str) -> Respons
         await store.rename(key, change.title)
     if change.metadata is not None:
         await store.set_metadata(key, change.metadata)
-    if not (summary := await store.summary(key)):
-        raise NotFound
-    return JSONResponse(summary_fields(summary))
+    return await _summary(backend, key)
+
+
+@guarded
+async def session_summary(request: Request, backend: Backend, owner: str) -> Response:
+    return await _summary(backend, session_key(request, owner))
+
+
+@guarded
+async def identity(request: Request, backend: Backend, owner: str) -> Response:
+    return JSONResponse({"identity": owner})

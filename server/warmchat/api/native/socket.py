@@ -20,7 +20,7 @@ from warmchat.api.origins import foreign_reason
 from warmchat.api.socket_protocol import allow_large_frames
 from warmchat.protocol.codecs import CODECS, JSON, Codec, Frame, TooWide, cleaned
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import ID_RULE, Cancel, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
+from warmchat.protocol.frames import ID_RULE, Cancel, Check, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
 from warmchat.serving.generator import Generator
 from warmchat.serving.registry import ModelNotLoaded
 from warmchat.serving.residency import Claim
@@ -217,6 +217,8 @@ class Connection:
             elif isinstance(frame, Prepare):
                 self._preload.prepare(frame, session.on_model_loaded)
                 session.prepare(self.outbox, frame)
+            elif isinstance(frame, Check):
+                self.outbox.push(await session.check(frame))
             elif isinstance(frame, Hello):
                 raise Refusal("bad_frame", "hello may only be the first frame", field="type")
             else:

@@ -1,6 +1,6 @@
 import { common, createLowlight } from "lowlight";
 import type { ComponentChild } from "preact";
-import { CopyButton } from "./IconButton";
+import { CopyButton } from "../IconButton";
 
 // Highlighting starts again with each delta, and some grammars are slow on long lines.
 const LONGEST_HIGHLIGHTED = 20_000;
@@ -14,12 +14,13 @@ function draw(node: Node): ComponentChild {
   return <span class={[node.properties.className].flat().join(" ")}>{node.children.map(draw)}</span>;
 }
 
-export function CodeBlock({ code, language }: { code: string; language: string }) {
+export function CodeBlock({ code, info }: { code: string; info: string }) {
+  const language = info.split(/\s/)[0] ?? "";
   const highlighted = code.length <= LONGEST_HIGHLIGHTED && lowlight.registered(language);
   return (
     <figure class="code">
       <figcaption>
-        <span>{language || "text"}</span>
+        <span>{info || "text"}</span>
         <CopyButton text={code} label="Copy code" />
       </figcaption>
       <pre dir="ltr">

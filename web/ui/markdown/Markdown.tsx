@@ -1,20 +1,23 @@
 // Tokens become elements directly. No HTML string is ever made, so none can be injected.
-import markdownIt, { type Token } from "markdown-it";
+import type { Token } from "markdown-it";
 import { type ComponentChild, h } from "preact";
 import { memo } from "preact/compat";
 import { CodeBlock } from "./CodeBlock";
+import { Formula } from "./Formula";
+import { createParser } from "./parser";
 
 const DEEPEST = 40; // beyond it, elements are left out: thousands of asterisks would overflow the stack
 const PARSER_DEPTH = 100; // markdown-it drops whatever follows a block this deep
 
-const parser = markdownIt({ html: false, linkify: true, breaks: true });
-parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
-parser.linkify.set({ fuzzyLink: false }); // or main.py would be a link to Paraguay
+const MARKERS: Record<string, string> = { "-": "minus", "+": "plus" }; // they stay, as the line may be arithmetic
 
-function link(href: unknown, children: ComponentChild): ComponentChild {
-  if (!href) return children;
+const parser = createParser();
+
+function link(token: Token, children: ComponentChild): ComponentChild {
+  const href = String(token.attrGet("href") ?? token.attrGet("src") ?? "");
+  if (!href) return ["[", children, "]()"]; // as in `handlers[name]()`
   return (
-    <a href={String(href)} title={String(href)} target="_blank" rel="noopener noreferrer">
+    <a href={href} title={`${token.attrGet("title") ?? ""} ${href}`.trim()} target="_blank" rel="noopener noreferrer">
       {children}
     </a>
   );
@@ -22,8 +25,10 @@ function link(href: unknown, children: ComponentChild): ComponentChild {
 
 function container(open: Token, children: ComponentChild[]): ComponentChild {
   if (open.hidden) return children;
-  if (open.tag === "a") return link(open.attrGet("href"), children);
+  if (open.tag === "a") return link(open, children);
   if (open.tag === "table") return h("div", { class: "table" }, h("table", null, children));
+  if (open.tag === "ul") return h("ul", { class: MARKERS[open.markup] }, children);
+  if (open.tag === "li") return h("li", open.info ? { value: Number(open.info) } : null, children); // never renumbered
   const alignment = String(open.attrGet("style") ?? "").replace("text-align:", "");
   const attributes = { class: alignment || undefined, start: open.attrGet("start") ?? undefined };
   return h(open.tag, attributes, children);
@@ -35,11 +40,16 @@ function leaf(token: Token): ComponentChild {
       return draw(token.children ?? []);
     case "fence":
     case "code_block":
-      return <CodeBlock code={token.content.replace(/\n$/, "")} language={token.info.trim().split(/\s/)[0] ?? ""} />;
+      return <CodeBlock code={token.content.replace(/\n$/, "")} info={token.info.trim()} />;
+    case "formula":
+    case "display_formula":
+      return <Formula tex={token.info} source={token.content} isDisplay={token.type === "display_formula"} />;
+    case "line":
+      return <p class="untypeset">{token.content}</p>;
     case "code_inline":
       return <code>{token.content}</code>;
     case "image": // loading it would tell its host what the model chose to put in the address
-      return link(token.attrGet("src"), `[image: ${token.content || token.attrGet("src")}]`);
+      return link(token, `[image: ${token.content || token.attrGet("src")}]`);
     case "softbreak":
     case "hardbreak":
       return <br />;
@@ -88,7 +98,11 @@ export function Markdown({ text }: { text: string }) {
   return (
     <div class="markdown" dir="auto">
       {blocks.map((tokens, index) => (
-        <Block key={index} tokens={tokens} source={references + lines.slice(...(tokens[0]?.map ?? [])).join("\n")} />
+        <Block
+          key={index}
+          tokens={tokens}
+          source={references + tokens[0]?.type + lines.slice(...(tokens[0]?.map ?? [])).join("\n")}
+        />
       ))}
     </div>
   );

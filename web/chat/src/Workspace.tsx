@@ -1,0 +1,110 @@
+import { useEffect, useState } from "preact/hooks";
+import { randomId } from "warmchat-client";
+import { explain } from "../../ui/words";
+import { type Account, signOut } from "./account";
+import { Conversation } from "./Conversation";
+import { usePreferences } from "./preferences";
+import { Sidebar, titleOf } from "./Sidebar";
+import { importChat } from "./transfer";
+import { useSessionList } from "./useSessionList";
+
+/** The address always names a session, so a reload or a second tab finds the same one. */
+function sessionInAddress(): string {
+  if (!/^#[\w-]{1,128}$/.test(location.hash)) history.replaceState(null, "", `#${randomId()}`);
+  return location.hash.slice(1);
+}
+
+/** The list of chats beside the open one. */
+export function Workspace({ account, onRefused }: { account: Account; onRefused(error: unknown): void }) {
+  const [session, setSession] = useState(sessionInAddress);
+  const [preferences, savePreferences] = usePreferences(account.deviceStorage);
+  const [problem, setProblem] = useState<unknown>();
+  const [drawer, setDrawer] = useState(false);
+  const [found, setFound] = useState<{ message?: string }>();
+  const list = useSessionList(account, session);
+  const title = titleOf(list.current);
+
+  useEffect(() => {
+    const follow = () => {
+      setSession(sessionInAddress());
+      setProblem(undefined);
+    };
+    const onKeyDown = (event: KeyboardEvent) => event.key === "Escape" && setDrawer(false);
+    addEventListener("hashchange", follow);
+    addEventListener("keydown", onKeyDown);
+    return () => {
+      removeEventListener("hashchange", follow);
+      removeEventListener("keydown", onKeyDown);
+    };
+  }, []);
+
+  useEffect(() => {
+    if (title) document.title = `${title} · warmchat`;
+    return () => {
+      document.title = "warmchat";
+    };
+  }, [title]);
+
+  useEffect(() => {
+    if (!drawer) return;
+    document.querySelector<HTMLElement>("nav button")?.focus();
+    const wide = matchMedia("(width >= 48rem)");
+    wide.onchange = () => setDrawer(false);
+    return () => {
+      wide.onchange = null;
+      document.querySelector<HTMLElement>("main .narrow")?.focus();
+    };
+  }, [drawer]);
+
+  const open = (id: string) => {
+    location.hash = id;
+    setDrawer(false);
+  };
+  const fail = (error: unknown) => {
+    setProblem(error);
+    setDrawer(false);
+  };
+  const remove = async (id: string) => {
+    await account.sessions.delete(id);
+    if (id === session) location.replace(`#${randomId()}`);
+  };
+  const load = (file: File) =>
+    importChat(account, file).then(open, (error) =>
+      fail(`“${file.name}” was not imported. ${explain(error).slice(0, -1)}`),
+    );
+
+  return (
+    <div class={drawer ? "page drawer" : "page"}>
+      <Sidebar
+        list={list}
+        current={session}
+        onOpen={({ message }) => {
+          setFound({ message });
+          setDrawer(false);
+        }}
+        onNew={() => open(randomId())}
+        onRename={(id, name) => account.sessions.rename(id, name).catch(fail).then(list.changed)}
+        onDelete={(id) => remove(id).catch(fail).then(list.changed)}
+        onImport={(file) => load(file).then(list.changed)}
+        onSignOut={account.token ? signOut : undefined}
+        onHide={() => setDrawer(false)}
+      />
+      <button type="button" class="scrim" tabIndex={-1} aria-hidden="true" onClick={() => setDrawer(false)} />
+      <Conversation
+        key={session}
+        account={account}
+        session={session}
+        title={title}
+        found={found}
+        preferences={preferences}
+        problem={problem}
+        covered={drawer}
+        onPreferences={savePreferences}
+        onProblem={setProblem}
+        onActivity={list.changed}
+        onRefused={onRefused}
+        onShowChats={() => setDrawer(true)}
+      />
+    </div>
+  );
+}

@@ -1,0 +1,90 @@
+// Who is signed in. The page shows nothing private until the server has named the token's identity.
+
+import { useEffect, useState } from "preact/hooks";
+import { ChatError, randomId, Sessions } from "warmchat-client";
+import { PrivateStorage, recall, remember } from "./stored";
+
+const RETRY_AFTER = 1000;
+const SIGN_OUTS = "warmchat.sign-outs";
+
+/** An identity on the server that served this page. */
+export interface Account {
+  url: string;
+  token: string | undefined;
+  sessions: Sessions;
+  deviceStorage: PrivateStorage;
+  tabStorage: PrivateStorage;
+}
+
+/** A tab that was closed or asleep at a sign-out missed it, so a tab's token counts only since the latest. */
+function savedToken(): string | undefined {
+  const isCurrent = recall("sessionStorage", "signedOut") === recall("localStorage", "signedOut");
+  if (!isCurrent) remember("sessionStorage", "token", undefined);
+  return recall("sessionStorage", "token") ?? recall("localStorage", "token");
+}
+
+function saveToken(token: string | undefined, forGood: boolean): void {
+  remember("sessionStorage", "signedOut", recall("localStorage", "signedOut"));
+  remember("sessionStorage", "token", !forGood && token);
+  remember("localStorage", "token", forGood && token);
+}
+
+function leave(): void {
+  remember("sessionStorage", "token", undefined);
+  location.replace(".");
+}
+
+/** In every tab, this one included. */
+export function signOut(): void {
+  remember("localStorage", "token", undefined);
+  remember("localStorage", "signedOut", randomId());
+  new BroadcastChannel(SIGN_OUTS).postMessage(null);
+}
+
+async function openAccount(token: string | undefined): Promise<Account> {
+  const url = new URL(".", location.href).href;
+  const sessions = new Sessions(url, { token });
+  const identity = await sessions.identity();
+  const deviceStorage = PrivateStorage.open("localStorage", identity);
+  return { url, token, sessions, deviceStorage, tabStorage: PrivateStorage.open("sessionStorage", identity) };
+}
+
+export function useAccount() {
+  // A new object makes it ask the server again.
+  const [credentials, setCredentials] = useState(() => ({ token: savedToken() }));
+  const [outcome, setOutcome] = useState<{ account?: Account; error?: unknown }>({});
+
+  useEffect(() => {
+    let isCurrent = true;
+    openAccount(credentials.token).then(
+      (account) => isCurrent && setOutcome({ account }),
+      (error) => {
+        if (isCurrent) setOutcome({ error });
+        if (!(error instanceof ChatError && error.code === "unreachable")) return;
+        setTimeout(() => isCurrent && setCredentials({ ...credentials }), RETRY_AFTER);
+      },
+    );
+    return () => {
+      isCurrent = false;
+    };
+  }, [credentials]);
+
+  useEffect(() => {
+    const signOuts = new BroadcastChannel(SIGN_OUTS);
+    signOuts.onmessage = leave;
+    addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+    return () => signOuts.close();
+  }, []);
+
+  return {
+    ...outcome,
+    hasToken: Boolean(credentials.token),
+    signIn: (token: string, forGood: boolean) => {
+      saveToken(token, forGood);
+      setOutcome({});
+      setCredentials({ token });
+    },
+    /** The server no longer takes the token. */
+    refuse: (error: unknown) => setOutcome({ error }),
+  };
+}
