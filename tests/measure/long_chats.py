@@ -28,24 +28,7 @@ FACTS = [  # as stated, as asked for, and a word that the answer must have
     ("I am allergic to walnuts.", "What am I allergic to?", "walnut"),
     ("My flight leaves on 17 March.", "When does my flight leave?", "17"),
 ]
-TOPICS = [
-    "tides",
-    "bees",
-    "glass",
-    "chess",
-    "bread",
-    "comets",
-    "violins",
-    "glaciers",
-    "paper",
-    "owls",
-    "bridges",
-    "tea",
-    "maps",
-    "coral",
-    "steel",
-    "moss",
-]
+TOPICS = ["tides", "bees", "glass", "chess", "bread", "comets", "violins", "glaciers", "paper", "owls", "tea"]
 
 
 async def until_idle(server):
@@ -111,7 +94,19 @@ async def fill(store, sessions):
     await store.close()
 
 
+async def time_searches(server):
+    for word in ("everywhere", "seldom", "nowhere"):
+        times = []
+        for _ in range(7):
+            started = time.monotonic()
+            page = await Sessions(server.url).list(q=word)
+            times.append(1000 * (time.monotonic() - started))
+        print(f"    {word}: {len(page['sessions'])} found, median {statistics.median(times):.0f} ms")
+
+
 async def search(server):
+    print("  alone")
+    await time_searches(server)
     async with connect(server.url) as chat:
         reply, arrivals = await chat.send("go on", options={"max_tokens": 4000}), []
 
@@ -120,16 +115,11 @@ async def search(server):
                 arrivals.append(time.monotonic())
 
         listening = asyncio.create_task(listen())
-        for word in ("everywhere", "seldom", "nowhere"):
-            times = []
-            for _ in range(5):
-                started = time.monotonic()
-                page = await Sessions(server.url).list(q=word)
-                times.append(1000 * (time.monotonic() - started))
-            print(f"  {word}: {len(page['sessions'])} found, median {statistics.median(times):.0f} ms")
+        print("  beside a reply")
+        await time_searches(server)
         await reply.cancel()
         await listening
-    print(f"  longest gap in a reply: {1000 * max(b - a for a, b in itertools.pairwise(arrivals)):.0f} ms", flush=True)
+    print(f"    longest gap: {1000 * max(b - a for a, b in itertools.pairwise(arrivals)):.0f} ms", flush=True)
 
 
 async def overhead(server):

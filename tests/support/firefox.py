@@ -51,7 +51,7 @@ def running_firefox(profile):
             port_file = profile / "MarionetteActivePort"
             port = Wait(None, timeout=PATIENCE).until(lambda _: port_file.exists() and port_file.read_text())
             marionette = Marionette("127.0.0.1", int(port))
-            marionette.start_session()
+            marionette.start_session({"strictFileInteractability": False})  # the page hides its file input
             try:
                 yield Firefox(marionette)
             finally:

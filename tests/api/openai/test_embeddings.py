@@ -1,5 +1,8 @@
 """`POST /v1/embeddings`, against sentence-transformers itself."""
 
+import asyncio
+import subprocess
+import sys
 from contextlib import AsyncExitStack
 
 import numpy as np
@@ -10,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import BertConfig, BertModel
 
-from tests.support.servers import scrape
+from tests.support.servers import REPOSITORY, scrape
 from tests.support.tokenizers import byte_level, for_transformers
 from tests.support.wire import Wire
 
@@ -44,6 +47,19 @@ def save_tiny(folder, pooling, after=(), include_prompt=True, **options):
     steps = [modules.Transformer(str(folder / "base")), modules.Pooling(32, pooling, include_prompt), *after]
     SentenceTransformer(modules=steps, device="cpu", **options).save(str(folder / "model"))
     return folder / "model"
+
+
+async def test_the_retrieval_example_sends_the_passages_that_fit_its_question(serve, tmp_path):
+    server, _ = await serve(REAL)
+    notes = {"birds": "Flamingos are pink.", "tax": "VAT is due in May.", "car": "Tyres wear out.", "tea": "Steep it."}
+    for name, text in notes.items():
+        (tmp_path / f"{name}.md").write_text(text)
+    example = [sys.executable, REPOSITORY / "examples" / "retrieval.py", tmp_path, "When do I pay my taxes?"]
+    flags = ["--url", f"http://127.0.0.1:{server.port}", "--session", "s"]
+    await asyncio.to_thread(subprocess.run, example + flags, check=True)
+    _, passages, question, reply = (await server.stored("s")).messages
+    assert passages["inline"] and passages["content"].startswith("From tax.md:\nVAT")
+    assert len(question["metadata"]["sources"]) == 3 and reply["usage"]["completion_tokens"]
 
 
 async def test_a_real_models_vectors_match_the_librarys(serve):

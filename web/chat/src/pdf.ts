@@ -4,7 +4,8 @@ import "pdfjs-dist/legacy/build/pdf.worker.mjs";
 import { getDocument, VerbosityLevel } from "pdfjs-dist/legacy/build/pdf.mjs";
 
 const FOLDER = "../../node_modules/pdfjs-dist/cmaps/";
-const CHARACTER_MAPS = import.meta.glob<string>("../../node_modules/pdfjs-dist/cmaps/*.bcmap", {
+// With their licence, which is thus shipped too.
+const CHARACTER_MAPS = import.meta.glob<string>("../../node_modules/pdfjs-dist/cmaps/*", {
   query: "?url",
   import: "default",
   eager: true,

@@ -73,7 +73,7 @@ export class Chat {
     this.restored = cursor.places.map((place) => this.#follow(place).reply);
     this.#link = new Link({
       ...options,
-      isExpecting: () => this.#open.size > 0 || this.#transcript.running !== undefined,
+      isExpecting: () => this.#isExpecting(),
       onFrame: (frame) => {
         this.#handle(frame);
         this.#queries.note(frame);
@@ -214,6 +214,12 @@ export class Chat {
     const followed = { turn, reply: new Reply(turn, this.#cursor, () => this.#cancel(turn)) };
     this.#open.set(place.key, followed);
     return followed;
+  }
+
+  /** Logits are never replayed, so for their sake a slow server gets the usual patience. */
+  #isExpecting(): boolean {
+    const turns = [...this.#open.values()].map(({ turn }) => turn);
+    return (turns.length > 0 || this.#transcript.running !== undefined) && !turns.some((turn) => turn.onLogits);
   }
 
   #encode(frame: ClientFrame): Data {

@@ -104,7 +104,7 @@ export class Link {
 
   /** A network that vanishes closes nothing, so silence is the only sign. */
   #watch(): void {
-    this.#isUrgent = this.#options.isExpecting();
+    this.#isUrgent = this.#cursor !== undefined && this.#options.isExpecting(); // a first connection is never retried
     this.#after(this.#isUrgent ? URGENT_PING_AFTER : PING_AFTER, () => {
       if (this.#socket?.readyState === 1) this.#socket.send(this.#options.codec.encode({ type: "ping" }));
       const uploading = (this.#socket?.bufferedAmount ?? 0) / 20;
