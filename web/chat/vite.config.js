@@ -1,3 +1,5 @@
 import { app } from "../vite.shared.js";
 
-export default app("chat");
+const assetFileNames = ({ names }) => (names[0] === "LICENSE" ? "cmaps-license.txt" : "assets/[name]-[hash][extname]");
+
+export default app("chat", { output: { assetFileNames } });

@@ -8,8 +8,9 @@ from warmchat.protocol.messages import Message, text_of
 
 REQUEST = (
     "The messages above will now be deleted, and only your notes will remain. Write the notes as a list of short "
-    "lines. First list each fact that I told you, with its exact names, numbers and dates. Then list, very briefly, "
-    "what was decided or found out, and what is still to do. Add nothing else."
+    "lines. Start at my very first message, and list each fact that I told you about myself, my things and my plans, "
+    "with its exact names, numbers and dates. Then list, very briefly, what was decided or found out, and what is "
+    "still to do. Add nothing else."
 )
 HEADING = "Notes:\n"
 INTRODUCTION = "These are your notes on the earlier part of our conversation:\n\n"

@@ -26,13 +26,18 @@ function focused(outer: Document): Document | null {
   return isFrame(element) ? element.contentDocument && focused(element.contentDocument) : outer;
 }
 
+function collapseSpaces(element: Element): void {
+  for (const node of element.childNodes) if (node instanceof Text) node.data = node.data.replace(/\s+/g, " ");
+}
+
 /** A copy without what is hidden, and with line breaks in its text, as a copy has no layout to give them. */
 function visibleCopy(page: Document): Document {
   const copy = page.cloneNode(true) as Document;
   const twins = copy.body.querySelectorAll("*");
   for (const [index, element] of page.body.querySelectorAll("*").entries()) {
-    const { display, visibility } = getComputedStyle(element);
+    const { display, visibility, whiteSpace } = getComputedStyle(element);
     const twin = twins[index] as Element;
+    if (!/^(pre|break-spaces)/.test(whiteSpace)) collapseSpaces(twin);
     const isHidden =
       display === "none" || visibility === "hidden" || element.matches("noscript, script, style, iframe");
     if (isHidden) twin.remove();
@@ -73,7 +78,7 @@ export function read(withSelection: boolean): Reading {
   const inFocus = focused(document);
   const selection = withSelection ? inFocus?.getSelection()?.toString().trim() : "";
   const text = (selection || withFrames(document))
-    .replace(/[ \t]+\n/g, "\n")
+    .replace(/[ \t]*\n( (?=\S))?/g, "\n")
     .replace(/\n{3,}/g, "\n\n")
     .trim();
   return {
