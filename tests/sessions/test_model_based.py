@@ -90,15 +90,18 @@ async def act(viewer, rng, sent):
 
 
 async def cold_text(server, messages, message):
-    """What a server with an empty cache says at the same place."""
+    """What a server with an empty cache says after exactly the messages that the reply reports to have kept."""
     path, parent = [], message["parent"]
     while parent != "root":
         path.insert(0, messages[parent])
         parent = path[0]["parent"]
+    assert all(each.get("dropped", 0) <= message.get("dropped", 0) for each in path), "what was dropped stays dropped"
+    if "window" in message:
+        path = path[path.index(messages[message["window"]["first"]]) :]
     count = message["usage"]["completion_tokens"]
     opening = {"role": "assistant", "content": message["content"][:-count]}
     wire = await Wire.open(server, "cold")
-    text = (await wire.turn(messages=[*path, opening], max_tokens=count))["content"]
+    text = (await wire.turn(messages=[*path, opening], max_tokens=count, options={"overflow": "error"}))["content"]
     await server.http.delete("/v1/sessions/cold")
     return text
 
