@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.support.wire import Wire
@@ -67,3 +69,29 @@ async def test_pages_have_every_match_once_even_among_equal_times(server):
         page = await Sessions(server.url).list(q="match", limit=4, after=page["next"])
         found += [each["id"] for each in page["sessions"]]
     assert found == [name for _, name in sorted(matching, reverse=True)]
+
+
+async def test_a_scan_agrees_with_a_plain_search_of_every_message(start_server, each_store):
+    """Messages arrive in several appends, and some have enough words to fill a Bloom filter."""
+    store, rng, texts = (await start_server(**each_store)).backend.services.store, random.Random(0), {}
+
+    def word():
+        return "".join(rng.choices("abcdefgh12寿司", k=rng.randint(1, 7)))
+
+    for number in range(40):
+        key = SessionKey("default", f"s{number}")
+        texts[key.id] = [" ".join(word() for _ in range(rng.choice([0, 1, 20, 200, 6000]))) for _ in range(3)]
+        for seq, text in enumerate(texts[key.id]):
+            events, messages = [Event(seq + 1, "w", {})], [{"id": f"m{seq}", "content": text}]
+            await store.append([Append(key, "w", seq, events, claim=True, meta=Meta("", 1, number), messages=messages)])
+    for _ in range(150):
+        known = rng.choice(rng.choice(list(texts.values()))).split() or [word()]
+        words = [
+            rng.choice([word(), rng.choice(known), rng.choice(known)[1:] or "a"]) for _ in range(rng.randint(1, 2))
+        ]
+        expected = {name for name, own in texts.items() if all(each in " ".join(own) for each in words)}
+        found, before = set(), None
+        while scanned := await store.scan("default", before, words):
+            found |= {each.id for each in scanned if each.message}
+            before = scanned[-1].updated, scanned[-1].id
+        assert found == expected, words

@@ -45,7 +45,10 @@ for _, message in ipairs(change.messages) do
   if redis.call('HSET', messages, message[1], message[2]) == 1 then
     redis.call('RPUSH', order, message[1])
   end
-  redis.call('HSET', session, 'w:' .. message[1], message[3])
+  redis.call('HSET', session, 'w:' .. message[1], change.words[message[1]])
+end
+if change.bloom then
+  add_to_bloom(session, change.bloom)
 end
 for key, value in pairs(change.turns) do
   redis.call('HSET', turns, key, value)

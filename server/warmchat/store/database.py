@@ -151,7 +151,8 @@ class Database:
             if not (meta and append.events):
                 return False
             row = (*append.key, append.writer, append.title, meta.created, meta.updated, dump_meta(meta))
-            number = execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL)", row).lastrowid
+            number = execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", row).lastrowid
+            assert number
         elif meta:
             row_update = (append.writer, meta.updated, dump_meta(meta), number)
             execute("UPDATE sessions SET writer = ?, updated = ?, meta = ? WHERE number = ?", row_update)
@@ -162,12 +163,12 @@ class Database:
         encoded = encode(append)
         for event, body in zip(append.events, encoded.events, strict=True):
             execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, body))
-        for name, body, words in encoded.messages:
+        for name, body in encoded.messages:
             execute(
                 "INSERT INTO messages VALUES (NULL, ?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3",
                 (number, name, body),
             )
-            execute(schema.PUT_WORDS, (number, name, words.encode()))
+        schema.put_words(self._db, number, encoded.words)
         for key, value in append.turns.items():
             execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?)", (number, key, value))
         if append.keep_from:

@@ -10,7 +10,7 @@ from warmchat.protocol.codecs import whole_characters
 from warmchat.protocol.json_parts import json_parts
 from warmchat.protocol.messages import Message
 from warmchat.store.interface import Append, Encoded, Event, Meta, Stored
-from warmchat.store.words import message_words
+from warmchat.store.words import Words, words_of
 from warmchat.workers import release_gil_for
 
 Part = TypeVar("Part")
@@ -52,14 +52,14 @@ def load_event(text: str) -> Event:
 
 def encode(append: Append) -> Encoded:
     """Slow for a large append, so the journal calls it on another thread, and the stores then find the result."""
-
     if append.encoded:
         return append.encoded
     if not append.messages:
-        return Encoded(list(map(dump_event, append.events)), [])
+        return Encoded(list(map(dump_event, append.events)), [], Words({}, 0))
     latest = {message["id"]: message for message in append.messages}
     events = ["".join(json_parts(_event_fields(event))) for event in append.events]
-    return Encoded(events, [(name, "".join(json_parts(each)), message_words(each)) for name, each in latest.items()])
+    bodies = [(name, "".join(json_parts(each))) for name, each in latest.items()]
+    return Encoded(events, bodies, words_of(latest.values()))
 
 
 def load_title(text: str) -> str:

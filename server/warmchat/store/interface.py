@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.messages import ROOT, Message
+from warmchat.store.words import Words
 
 
 class StoreUnavailable(Exception):
@@ -62,7 +63,8 @@ class Signal:
 
 class Encoded(NamedTuple):
     events: list[str]
-    messages: list[tuple[str, str, str]]  # each as its id, its body and its words
+    messages: list[tuple[str, str]]  # each as its id and its body
+    words: Words
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from warmchat.protocol.messages import Message
+from warmchat.store import bloom
 from warmchat.store.documents import intact, load_event, load_message, load_metadata, load_session, load_title
 from warmchat.store.interface import Event, Scanned, SessionKey, Stored, Summary
 
@@ -67,10 +68,13 @@ class Reader:
         has_all = " AND ".join(f"EXISTS (SELECT 1 FROM words WHERE session = number AND {each})" for each in has)
         best = f"SELECT id FROM words WHERE session = number ORDER BY {' + '.join(has)} DESC, id LIMIT 1"
         query = (
-            f"SELECT id, title, updated, CASE WHEN {has_all} THEN ({best}) END FROM sessions"
-            f" WHERE owner = ?1 AND (updated, id) < (?2, ?3) ORDER BY updated DESC, id DESC LIMIT {SCANNED_AT_ONCE}"
+            f"SELECT id, title, updated, CASE WHEN may_match(CAST(bloom AS BLOB)) AND {has_all} THEN ({best}) END"
+            f" FROM sessions WHERE owner = ?1 AND (updated, id) < (?2, ?3)"
+            f" ORDER BY updated DESC, id DESC LIMIT {SCANNED_AT_ONCE}"
         )
+        wanted = bloom.filter_of(words)
         with self._connect() as db:
+            db.create_function("may_match", 1, lambda held: int.from_bytes(held or b"") & wanted == wanted)
             rows = db.execute(query, (owner, *(before or (float("inf"), "")), *map(str.encode, words))).fetchall()
         return [Scanned(name, load_title(title), updated, message) for name, title, updated, message in rows]
 

@@ -10,6 +10,7 @@ from redis.exceptions import NoScriptError, WatchError
 
 from warmchat.errors import StartupError
 from warmchat.protocol.messages import Message
+from warmchat.store import bloom
 from warmchat.store.documents import (
     FORMAT,
     check_format,
@@ -43,7 +44,7 @@ from warmchat.store.redis_index import WORDS, index_all
 from warmchat.store.redis_leases import RedisLeases
 from warmchat.store.redis_link import Link, key_of, script, tag_of
 from warmchat.store.redis_relay import Relay
-from warmchat.store.words import message_words
+from warmchat.store.words import words_of
 from warmchat.workers import is_large
 
 PARTS = ("session", "events", "messages", "order", "turns")
@@ -65,7 +66,7 @@ class RedisStore:
         self._link = link = Link(url, prefix)
         self.description, self._redis, self._reaching = link.description, link.redis, link.reaching
         self._name, self._channel, self._by_age = link.name, link.channel, link.name("by-age")
-        self._script, self._script_sha = script("append"), ""
+        self._script, self._script_sha = script("bloom", "append"), ""
         self._feed = Feed()
         self._relay = Relay(self._redis, self._feed)
         self._leases = RedisLeases(link, self._relay, lease)
@@ -158,8 +159,11 @@ class RedisStore:
                 return False
             writes.multi()
             fields = {"title": stored.title, "writer": last.writer, "seq": last.seq, "meta": dump_meta(meta)}
-            fields |= {WORDS + message["id"]: message_words(message) for message in stored.messages}
-            writes.hset(session, mapping=fields | {"metadata": dump(stored.metadata)})
+            words = words_of(stored.messages)
+            fields |= {WORDS + name: text for name, text in words.by_message.items()}
+            writes.hset(
+                session, mapping=fields | {"bloom": bloom.as_hex(words.bloom), "metadata": dump(stored.metadata)}
+            )
             for event in stored.events:
                 writes.xadd(self._name("events", key), {"e": dump_event(event)}, f"{event.seq}-0")
             for message in stored.messages:
@@ -214,8 +218,9 @@ class RedisStore:
     async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
         around_id = self._name("session", SessionKey(owner, " ")).rsplit(" ", 1)
         start = (repr(before[0]), before[1]) if before else ("+inf", "")
+        wanted = bloom.as_hex(bloom.filter_of(words)), *words
         async with self._reaching():
-            found = await self._redis.eval(script("scan"), 1, self._link.by_owner(owner), *around_id, *start, *words)
+            found = await self._redis.eval(script("scan"), 1, self._link.by_owner(owner), *around_id, *start, *wanted)
         rows = json.loads(found)
         return [Scanned(name, load_title(title), float(score), message or None) for name, title, score, message in rows]
 
@@ -292,6 +297,8 @@ class RedisStore:
                 "meta": dump_meta(append.meta) if append.meta else False,
                 "events": encoded.events,
                 "messages": encoded.messages,
+                "words": encoded.words.by_message,
+                "bloom": bloom.as_hex(encoded.words.bloom) if encoded.words.bloom else False,
                 "turns": append.turns,
                 "keep_from": append.keep_from,
                 "channel": self._channel(append.key),

@@ -7,10 +7,11 @@ start looks only at the sessions that have been used since.
 import asyncio
 
 from warmchat.protocol.messages import is_running
-from warmchat.store.documents import intact, load_message
+from warmchat.store import bloom
+from warmchat.store.documents import dump, intact, load_message
 from warmchat.store.interface import SessionKey
-from warmchat.store.redis_link import Link, key_of
-from warmchat.store.words import message_words
+from warmchat.store.redis_link import Link, key_of, script
+from warmchat.store.words import Words, words_of
 
 WORDS = "w:"  # and a message's id: a field of the session's hash, so that any version deletes it with the session
 SESSIONS_AT_ONCE, MESSAGES_AT_ONCE = 100, 32
@@ -25,10 +26,11 @@ return lacking
 """
 # A message that was erased meanwhile has its words already, and one that was deleted is gone.
 ADD = f"""
-for index = 1, #ARGV, 2 do
-  if redis.call('HEXISTS', KEYS[2], ARGV[index]) == 1 then
-    redis.call('HSETNX', KEYS[1], '{WORDS}' .. ARGV[index], ARGV[index + 1])
+if redis.call('EXISTS', KEYS[1]) == 1 then
+  for id, words in pairs(cjson.decode(ARGV[1])) do
+    if redis.call('HEXISTS', KEYS[2], id) == 1 then redis.call('HSETNX', KEYS[1], '{WORDS}' .. id, words) end
   end
+  add_to_bloom(KEYS[1], ARGV[2])
 end
 """
 
@@ -58,16 +60,12 @@ async def _index(link: Link, key: SessionKey) -> None:
         ids = lacking[start : start + MESSAGES_AT_ONCE]
         async with link.reaching():
             bodies = await link.redis.hmget(messages, ids)
-        arguments = await asyncio.to_thread(_ids_and_words, ids, bodies)
+        words = await asyncio.to_thread(_words_of_bodies, bodies)
+        arguments = dump(words.by_message), bloom.as_hex(words.bloom)
         async with link.reaching():
-            await link.redis.eval(ADD, 2, session, messages, *arguments)
+            await link.redis.eval(script("bloom") + ADD, 2, session, messages, *arguments)
 
 
-def _ids_and_words(ids: list[str], bodies: list[str | None]) -> list[str]:
-    loaded = ((name, intact(load_message, body)) for name, body in zip(ids, bodies, strict=True))
-    return [
-        each
-        for name, message in loaded
-        if message and not is_running(message)
-        for each in (name, message_words(message))
-    ]
+def _words_of_bodies(bodies: list[str | None]) -> Words:
+    messages = (intact(load_message, body) for body in bodies)
+    return words_of(message for message in messages if message and not is_running(message))

@@ -26,8 +26,8 @@ def key_of(tag: str) -> SessionKey:
     return SessionKey(*map(unquote, tag.split("/")))
 
 
-def script(name: str) -> str:
-    return resources.files(__package__).joinpath(f"{name}.lua").read_text()
+def script(*names: str) -> str:
+    return "".join(resources.files(__package__).joinpath(f"{name}.lua").read_text() for name in names)
 
 
 class Link:

@@ -1,9 +1,23 @@
 -- Looks for words in some of an owner's sessions. KEYS[1] is the owner's index, and ARGV has the start and the end of a
--- session's key, the score and id to go on from, and then the words. It stops soon, as Redis serves nobody else
--- meanwhile. Returns JSON: for each session its id, title, score, and best message or false.
-local key_start, key_end, before_score, before_id = unpack(ARGV, 1, 4)
-local words = {unpack(ARGV, 5)}
+-- session's key, the score and id to go on from, the words' Bloom filter in hex, and then the words. It stops soon, as
+-- Redis serves nobody else meanwhile. Returns JSON: for each session its id, title, score, and best message or false.
+local key_start, key_end, before_score, before_id, bloom = unpack(ARGV, 1, 5)
+local words = {unpack(ARGV, 6)}
 local SESSIONS, BYTES = 500, 2e6
+
+local wanted = {} -- from the place of a hex digit to its bits
+for place, digit in bloom:gmatch('()([^0])') do
+  wanted[place] = tonumber(digit, 16)
+end
+
+local function may_match(held)
+  for place, bits in pairs(wanted) do
+    if bit.band(tonumber(held:sub(place, place), 16) or 0, bits) ~= bits then
+      return false
+    end
+  end
+  return true
+end
 
 -- Lua's own comparison follows Redis's locale, and a sorted set's order is that of bytes.
 local function precedes(one, other)
@@ -50,8 +64,12 @@ while #found < SESSIONS and read < BYTES do
     local id, score = page[index], page[index + 1]
     if #found < SESSIONS and read < BYTES and (tonumber(score) ~= tonumber(before_score) or precedes(id, before_id)) then
       local session = key_start .. id .. key_end
-      local message, bytes = best_message(redis.call('HGETALL', session))
-      found[#found + 1], read = {id, redis.call('HGET', session, 'title') or '', score, message}, read + bytes
+      local title, held = unpack(redis.call('HMGET', session, 'title', 'bloom'))
+      local message, bytes = false, 0
+      if may_match(held or '') then
+        message, bytes = best_message(redis.call('HGETALL', session))
+      end
+      found[#found + 1], read = {id, title or '', score, message}, read + bytes
     end
   end
 end

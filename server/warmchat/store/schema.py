@@ -2,8 +2,9 @@
 
 import sqlite3
 
+from warmchat.store import bloom
 from warmchat.store.documents import intact, load_message
-from warmchat.store.words import message_words
+from warmchat.store.words import Words, words_of
 
 # Without rowids, every search of this table would read the whole of each large body that it passes.
 EVENTS = """CREATE TABLE events (
@@ -34,6 +35,7 @@ CREATE TABLE turns (
 # `unindexed` exists only until `index_messages` has given every older message its words.
 FORMAT_2 = """
 ALTER TABLE sessions ADD COLUMN metadata TEXT;
+ALTER TABLE sessions ADD COLUMN bloom BLOB;
 CREATE TABLE words (
     session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE, id TEXT NOT NULL, body BLOB NOT NULL,
     UNIQUE (session, id)
@@ -43,7 +45,6 @@ INSERT INTO unindexed VALUES (0);
 """
 
 STEPS = (FORMAT_1, FORMAT_2)
-PUT_WORDS = "INSERT INTO words VALUES (?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3"
 INDEXED_BYTES = 4 << 20  # of messages in one transaction
 
 
@@ -51,6 +52,16 @@ def upgrade(db: sqlite3.Connection, version: int) -> None:
     """A new file has version 0."""
     if version < len(STEPS):
         db.executescript(f"BEGIN IMMEDIATE; {''.join(STEPS[version:])} PRAGMA user_version = {len(STEPS)}; COMMIT;")
+
+
+def put_words(db: sqlite3.Connection, session: int, words: Words) -> None:
+    for name, text in words.by_message.items():
+        query = "INSERT INTO words VALUES (?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3"
+        db.execute(query, (session, name, text.encode()))
+    if words.bloom:
+        (held,) = db.execute("SELECT CAST(bloom AS BLOB) FROM sessions WHERE number = ?", [session]).fetchone()
+        bits = int.from_bytes(held or b"") & bloom.FULL | words.bloom
+        db.execute("UPDATE sessions SET bloom = ? WHERE number = ?", (bits.to_bytes(bloom.BYTES), session))
 
 
 def index_messages(db: sqlite3.Connection) -> None:
@@ -62,10 +73,10 @@ def index_messages(db: sqlite3.Connection) -> None:
 
 def _index_some(db: sqlite3.Connection) -> None:
     read = 0
-    query = "SELECT place, session, id, body FROM messages WHERE place > (SELECT after FROM unindexed) ORDER BY place"
-    for place, session, name, body in (rows := db.execute(query)):
+    query = "SELECT place, session, body FROM messages WHERE place > (SELECT after FROM unindexed) ORDER BY place"
+    for place, session, body in (rows := db.execute(query)):
         if message := intact(load_message, body):
-            db.execute(PUT_WORDS, (session, name, message_words(message).encode()))
+            put_words(db, session, words_of([message]))
         if (read := read + len(body)) >= INDEXED_BYTES:
             rows.close()
             db.execute("UPDATE unindexed SET after = ?", [place])
