@@ -159,8 +159,7 @@ def uvicorn_config(app: Starlette, settings: Settings) -> uvicorn.Config:
     )
 
 
-async def _run(app: Starlette, settings: Settings, listener: socket.socket, console: Console) -> None:
-    server = uvicorn.Server(uvicorn_config(app, settings))
+async def _run(app: Starlette, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises a signal again once it has stopped, which would otherwise cut the clean-up short.
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
@@ -184,9 +183,10 @@ def serve(app: Starlette, settings: Settings) -> None:
     console = Console(stderr=True)
     start_logging(settings.log_format, console)
     tune_process()
+    server = uvicorn.Server(uvicorn_config(app, settings))
     try:
-        with listen(settings) as listener:
-            asyncio.run(_run(app, settings, listener, console))
+        with listen(settings) as listener, asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
+            runner.run(_run(app, server, listener, console))
     except StartupError as error:
         if settings.log_format == "text":
             raise

@@ -80,6 +80,7 @@ def load(settings, progress, share=None):
 
 def serve_and_time_callbacks(flags):
     """The event loop's thread prints the CPU time of each of its slow callbacks."""
+    sys.modules["uvloop"] = None  # its callbacks cannot be timed, so the server gets asyncio's own loop
     run = asyncio.Handle._run
 
     def timed(handle):
