@@ -77,8 +77,7 @@ class Upkeep:
         try:
             with suppress(ModelNotLoaded, TimeoutError):
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    await asyncio.sleep(DELAY_SECONDS)
-                    while self._is_due and (reply := self._filling_reply()):
+                    while self._is_due and (reply := await self._after_pause()):
                         self._is_due = False
                         await self._follow(reply)
         except (Refusal, StoreUnavailable) as error:
@@ -86,6 +85,14 @@ class Upkeep:
             log.info("A conversation's idle work was left undone: %s", cause, extra={"session": self._log.key.id})
         except Exception:
             log.exception("A conversation's idle work failed")
+
+    async def _after_pause(self) -> Message | None:
+        """`_filling_reply`, once the log has been still for a moment. Turns that come back to back are not slowed."""
+        seq = None
+        while seq != self._log.seq and self._filling_reply():
+            seq = self._log.seq
+            await asyncio.sleep(DELAY_SECONDS)
+        return self._filling_reply()
 
     async def _follow(self, reply: Message) -> None:
         assert self._log.meta
