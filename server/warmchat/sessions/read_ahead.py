@@ -42,7 +42,14 @@ class ReadAhead:
     One task builds prompts from the latest text, so a backlog of frames costs nothing.
     """
 
-    def __init__(self, services: Services, session_log: SessionLog, tokenizer_cache: ConversationCache) -> None:
+    def __init__(
+        self,
+        services: Services,
+        session_log: SessionLog,
+        tokenizer_cache: ConversationCache,
+        is_admitting: Callable[[], bool],
+    ) -> None:
+        self._is_admitting = is_admitting
         self._services, self._log, self._tokenizer_cache = services, session_log, tokenizer_cache
         self._name = cache_name(session_log.key)
         self._typed: Prepare | None = None
@@ -89,6 +96,8 @@ class ReadAhead:
 
     async def _prefetch_loop(self, delay: float) -> None:
         await asyncio.sleep(delay)
+        while delay and self._is_admitting():  # a build beside the next turn's would slow that one down
+            await asyncio.sleep(delay)
         while not self._log.running_turn:
             typed, started = self._typed, time.monotonic()
             prompt = await self._build(typed)

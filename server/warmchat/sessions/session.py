@@ -36,9 +36,9 @@ class Session:
         self._sockets = sockets = Sockets()
         self._log = SessionLog(key, services.store, services.journal, sockets.publish, sockets.close)
         self.tokenizer_cache = ConversationCache()
-        self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache)
-        self._upkeep = Upkeep(services, self._log, self.amend, self._reschedule)
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
+        self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache, self._lock.locked)
+        self._upkeep = Upkeep(services, self._log, self.amend, self._lock.locked, self._reschedule)
         self._ownership = Ownership(services, self._log, sockets, self._lock, self._on_turn_change)
         self._users = 0
         self._subscribed = self._reloading = False

@@ -36,8 +36,16 @@ Amend = Callable[[Callable[[SessionLog], Awaitable[None]]], Awaitable[None]]  # 
 class Upkeep:
     """It needs no attached socket, and goes on through the session's turns, to which the engine makes it give way."""
 
-    def __init__(self, services: Services, session_log: SessionLog, amend: Amend, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        session_log: SessionLog,
+        amend: Amend,
+        is_admitting: Callable[[], bool],
+        on_end: Callable[[], None],
+    ) -> None:
         self._services, self._log, self._amend, self._on_end = services, session_log, amend, on_end
+        self._is_admitting = is_admitting
         self._name, self._cache = cache_name(session_log.key), ConversationCache()
         self._options = Options()  # of the last turn
         self._is_due = False
@@ -87,9 +95,9 @@ class Upkeep:
             log.exception("A conversation's idle work failed")
 
     async def _after_pause(self) -> Message | None:
-        """`_filling_reply`, once the log has been still for a moment. Turns that come back to back are not slowed."""
+        """`_filling_reply`, once the turns have paused, so that those that come back to back are not slowed."""
         seq = None
-        while seq != self._log.seq and self._filling_reply():
+        while (seq != self._log.seq or self._is_admitting()) and self._filling_reply():
             seq = self._log.seq
             await asyncio.sleep(DELAY_SECONDS)
         return self._filling_reply()
