@@ -244,7 +244,8 @@ async def test_a_refusal_keeps_nothing(seeing):
         del good
         await wire.send("ping")
         await wire.expect("heartbeat")
-        assert tracemalloc.get_traced_memory()[0] < 1_500_000
+        async with asyncio.timeout(2):  # the worker that raised the refusal holds it until its thread runs again
+            await until(lambda: tracemalloc.get_traced_memory()[0] < 1_500_000)
     finally:
         gc.enable()
         tracemalloc.stop()
