@@ -30,8 +30,8 @@ from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings
 from warmchat.store.interface import Store
-from warmchat.store.redis import RedisStore
-from warmchat.store.sqlite import SqliteStore
+from warmchat.store.redis.store import RedisStore
+from warmchat.store.sqlite.store import SqliteStore
 
 
 def _load_model(settings: Settings, progress: Progress, share: Share | None) -> LoadedModel:

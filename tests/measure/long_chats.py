@@ -17,8 +17,8 @@ from tests.support.servers import ServerProcess
 from warmchat.bench.texts import passage, question
 from warmchat.client import Sessions, connect
 from warmchat.store.interface import Append, Event, Meta, SessionKey
-from warmchat.store.redis import RedisStore
-from warmchat.store.sqlite import SqliteStore
+from warmchat.store.redis.store import RedisStore
+from warmchat.store.sqlite.store import SqliteStore
 
 FACTS = [  # as stated, as asked for, and a word that the answer must have
     ("My name is Ingrid Halvorsen.", "What is my surname?", "halvorsen"),

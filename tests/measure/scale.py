@@ -28,8 +28,8 @@ from warmchat.runners.interface import HostOutput
 from warmchat.serving.loading import assemble
 from warmchat.settings import DEFAULT_MODEL
 from warmchat.store.interface import Append, Event, Meta, SessionKey
-from warmchat.store.redis import RedisStore
-from warmchat.store.sqlite import SqliteStore
+from warmchat.store.redis.store import RedisStore
+from warmchat.store.sqlite.store import SqliteStore
 
 SOCKETS, SESSIONS, TURNS = 2000, 100_000, 60
 

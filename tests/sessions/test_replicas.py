@@ -141,7 +141,7 @@ async def test_a_send_that_another_replica_accepts_meanwhile_is_a_duplicate(repl
 
 @pytest.mark.parametrize("fault", ["the writer's is cut", "the follower's goes silent"])
 async def test_a_turn_is_not_missed_while_a_subscription_is_away(replica, redis_server, monkeypatch, fault):
-    monkeypatch.setattr("warmchat.store.redis_relay.QUIET_SECONDS", 0.2)
+    monkeypatch.setattr("warmchat.store.redis.relay.QUIET_SECONDS", 0.2)
     here, there = await replica(delay=0), await replica()
     wire, other = await Wire.open(here), await Wire.open(there)
     if fault == "the writer's is cut":
@@ -206,7 +206,7 @@ async def test_a_redis_outage_longer_than_the_lease_costs_no_socket_and_no_chara
 
 
 async def test_a_replica_whose_redis_hangs_says_so_before_its_own_commands_time_out(replica, redis_server, monkeypatch):
-    monkeypatch.setattr("warmchat.store.redis_link.TIMEOUT_SECONDS", 3600)
+    monkeypatch.setattr("warmchat.store.redis.link.TIMEOUT_SECONDS", 3600)
     monkeypatch.setattr("warmchat.api.operations.CHECK_SECONDS", 0.05)
     server = await replica()
     redis_server.process.send_signal(signal.SIGSTOP)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from warmchat.store.interface import Append, Event, Meta, SessionKey, StoreUnavailable
-from warmchat.store.sqlite import SqliteStore
+from warmchat.store.sqlite.store import SqliteStore
 
 
 async def add(store, name, count, size):

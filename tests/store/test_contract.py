@@ -8,8 +8,8 @@ import pytest
 from tests.support.servers import until
 from warmchat.store.interface import Append, Event, Meta, SessionKey, Signal
 from warmchat.store.journal import Journal
-from warmchat.store.redis import RedisStore
-from warmchat.store.sqlite import SqliteStore
+from warmchat.store.redis.store import RedisStore
+from warmchat.store.sqlite.store import SqliteStore
 
 KEY = SessionKey("ann", "chat")
 META = Meta("model", 1.0, 2.5, "m1", 10, {"prompt_tokens": 3}, {"host": "here", "device": "cpu"}, {"seed": 2**63 - 1})

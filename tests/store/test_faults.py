@@ -9,11 +9,11 @@ import pytest
 
 from tests.support.servers import REPOSITORY
 from tests.support.wire import Wire
-from warmchat.store.database import Database
 from warmchat.store.interface import SessionKey
 from warmchat.store.migration import migrate
-from warmchat.store.schema import EVENTS
-from warmchat.store.sqlite import FILE
+from warmchat.store.sqlite.database import Database
+from warmchat.store.sqlite.schema import EVENTS
+from warmchat.store.sqlite.store import FILE
 
 
 def test_sqlite_reads_and_deletes_on_a_full_disk(tmp_path):

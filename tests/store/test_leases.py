@@ -17,7 +17,7 @@ from tests.support.servers import PATIENCE
 from tests.support.wire import Wire
 from warmchat.errors import StartupError
 from warmchat.store.interface import Hold
-from warmchat.store.redis import RedisStore
+from warmchat.store.redis.store import RedisStore
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.redis_server import free_port
 from warmchat.errors import StartupError
-from warmchat.store.redis import RedisStore
-from warmchat.store.sqlite import SqliteStore
+from warmchat.store.redis.store import RedisStore
+from warmchat.store.sqlite.store import SqliteStore
 
 
 async def test_two_servers_on_one_folder_are_refused(tmp_path):

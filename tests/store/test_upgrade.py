@@ -13,9 +13,9 @@ import pytest
 from tests.support.servers import PATIENCE
 from tests.support.wire import Wire
 from warmchat.client import Sessions
-from warmchat.store import redis_index
 from warmchat.store.interface import StoreUnavailable
-from warmchat.store.redis import RedisStore
+from warmchat.store.redis import index as redis_index
+from warmchat.store.redis.store import RedisStore
 
 DATA = Path(__file__).parent / "format_1"
 KEYS = {"api_key": ["ann=a", "bob=b"]}
@@ -23,8 +23,8 @@ KEYS = {"api_key": ["ann=a", "bob=b"]}
 # Opens the store, and is killed at its Nth statement.
 DIE_AT = """
 import os, signal, sqlite3, sys, itertools, pathlib
-from warmchat.store import schema
-from warmchat.store.database import Database
+from warmchat.store.sqlite import schema
+from warmchat.store.sqlite.database import Database
 
 schema.INDEXED_BYTES, count, connect = 500, itertools.count(1), sqlite3.connect
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from warmchat.errors import StartupError
 from warmchat.store.interface import SessionKey, StoreUnavailable
-from warmchat.store.redis import RedisStore
-from warmchat.store.sqlite import FILE, SqliteStore
+from warmchat.store.redis.store import RedisStore
+from warmchat.store.sqlite.store import FILE, SqliteStore
 
 
 @dataclass(slots=True)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import accumulate, takewhile
 from pathlib import Path
 
-from warmchat.store import schema
 from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, encode
 from warmchat.store.interface import Append, SessionKey
-from warmchat.store.reader import KEEP_BAD_BYTES, THE_SESSION, Reader
-from warmchat.store.reserve import Reserve
+from warmchat.store.sqlite import schema
+from warmchat.store.sqlite.reader import KEEP_BAD_BYTES, THE_SESSION, Reader
+from warmchat.store.sqlite.reserve import Reserve
 
 # The owner of a deleted session whose rows are still to be erased. A blob equals no identity's name.
 NOBODY = "x''"

@@ -11,8 +11,6 @@ from filelock import FileLock, Timeout
 
 from warmchat.errors import StartupError, first_line
 from warmchat.protocol.messages import Message
-from warmchat.store.checkpointer import Checkpointer
-from warmchat.store.database import Database
 from warmchat.store.documents import dump
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
@@ -27,7 +25,9 @@ from warmchat.store.interface import (
     StoreUnavailable,
     Summary,
 )
-from warmchat.store.reader import Reader
+from warmchat.store.sqlite.checkpointer import Checkpointer
+from warmchat.store.sqlite.database import Database
+from warmchat.store.sqlite.reader import Reader
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from warmchat.protocol.messages import is_running
 from warmchat.store import bloom
 from warmchat.store.documents import dump, intact, load_message
 from warmchat.store.interface import SessionKey
-from warmchat.store.redis_link import Link, key_of, script
+from warmchat.store.redis.link import Link, key_of, script
 from warmchat.store.words import Words, words_of
 
 WORDS = "w:"  # and a message's id: a field of the session's hash, so that any version deletes it with the session

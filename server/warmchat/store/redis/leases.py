@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from warmchat.store.interface import Append, Hold, SessionKey, Signal
-from warmchat.store.redis_link import Link, key_of, script, tag_of
-from warmchat.store.redis_relay import Relay
+from warmchat.store.redis.link import Link, key_of, script, tag_of
+from warmchat.store.redis.relay import Relay
 
 ORPHANS_AT_ONCE = 16  # a small batch, so that a dead server's turns are spread over the other servers
 TAKE_ORPHANS = """

@@ -40,10 +40,10 @@ from warmchat.store.interface import (
     StoreUnavailable,
     Summary,
 )
-from warmchat.store.redis_index import WORDS, index_all
-from warmchat.store.redis_leases import RedisLeases
-from warmchat.store.redis_link import Link, key_of, script, tag_of
-from warmchat.store.redis_relay import Relay
+from warmchat.store.redis.index import WORDS, index_all
+from warmchat.store.redis.leases import RedisLeases
+from warmchat.store.redis.link import Link, key_of, script, tag_of
+from warmchat.store.redis.relay import Relay
 from warmchat.store.words import words_of
 from warmchat.workers import is_large
 

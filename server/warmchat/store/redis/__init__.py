@@ -1,0 +1,1 @@
+"""The Redis store, which any number of servers may share."""
