@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.wire import Wire
 from warmchat.client import ChatError, Sessions
+from warmchat.sessions.search import best_message
 from warmchat.store.interface import Append, Event, Meta, SessionKey
 
 CHATS = {
@@ -92,6 +93,8 @@ async def test_a_scan_agrees_with_a_plain_search_of_every_message(start_server, 
         expected = {name for name, own in texts.items() if all(each in " ".join(own) for each in words)}
         found, before = set(), None
         while scanned := await store.scan("default", before, words):
-            found |= {each.id for each in scanned if each.message}
+            for each in scanned:
+                if await best_message(store, SessionKey("default", each.id), words, each.matches):
+                    found.add(each.id)
             before = scanned[-1].updated, scanned[-1].id
         assert found == expected, words

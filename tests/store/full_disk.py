@@ -37,6 +37,7 @@ async def main(folder):
     assert len(await store.summaries("me", None, 10)) == 2
     assert len((await store.load(SessionKey("me", "§"))).messages) == 8
     assert await store.delete(SessionKey("me", "§"))
+    await store.scrub([])
     assert not any("§§§".encode() in path.read_bytes() for path in folder.glob("sessions*"))
     await add(store, "c", 1, 100_000)
     assert [summary.id for summary in await store.summaries("me", None, 10)] == ["c", "b"]

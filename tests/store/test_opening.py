@@ -26,9 +26,9 @@ async def test_the_data_is_private_to_its_user(tmp_path):
 async def test_a_newer_sqlite_format_is_refused_untouched(tmp_path):
     path = tmp_path / "sessions.sqlite"
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
     before = path.read_bytes()
-    with pytest.raises(StartupError, match=r"data format 3.*upgrade warmchat"):
+    with pytest.raises(StartupError, match=r"data format 4.*upgrade warmchat"):
         await SqliteStore.open(tmp_path)
     assert path.read_bytes() == before
 
@@ -41,10 +41,10 @@ async def test_a_file_that_is_not_a_database_is_refused_untouched(tmp_path):
 
 
 async def test_a_newer_redis_format_is_refused_untouched(redis_server):
-    redis_server.client.set("warmchat:format", 3)
-    with pytest.raises(StartupError, match="data format 3"):
+    redis_server.client.set("warmchat:format", 4)
+    with pytest.raises(StartupError, match="data format 4"):
         await RedisStore.open(redis_server.url)
-    assert (redis_server.client.keys(), redis_server.client.get("warmchat:format")) == (["warmchat:format"], "3")
+    assert (redis_server.client.keys(), redis_server.client.get("warmchat:format")) == (["warmchat:format"], "4")
 
 
 @pytest.mark.parametrize("url", ["redis://:hunter2@127.0.0.1:{port}/0", "htp://:hunter2@127.0.0.1"])

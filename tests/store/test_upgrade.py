@@ -1,4 +1,4 @@
-"""Sessions that release b7189d0 stored, in format 1. `format_1/` has dumps of its stores, and its own exports."""
+"""Sessions that releases b7189d0 and 153944e stored. `format_1/` and `format_2/` have their dumps and exports."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from warmchat.store.interface import StoreUnavailable
 from warmchat.store.redis import index as redis_index
 from warmchat.store.redis.store import RedisStore
 
-DATA = Path(__file__).parent / "format_1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / name for name in ("format_1", "format_2"))
 KEYS = {"api_key": ["ann=a", "bob=b"]}
 
 # Opens the store, and is killed at its Nth statement.
@@ -38,20 +38,20 @@ Database(pathlib.Path(sys.argv[1]))
 """
 
 
-def fill_sqlite(folder):
+def fill_sqlite(folder, data=FORMAT_1):
     folder.mkdir()
     with closing(sqlite3.connect(folder / "sessions.sqlite")) as db:
-        db.executescript(f"PRAGMA journal_mode = WAL; {(DATA / 'sqlite.sql').read_text('utf-8')}")
+        db.executescript(f"PRAGMA journal_mode = WAL; {(data / 'sqlite.sql').read_text('utf-8')}")
 
 
-def fill_redis(redis_server):
-    for line in (DATA / "redis.jsonl").read_text("utf-8").splitlines():
+def fill_redis(redis_server, data=FORMAT_1):
+    for line in (data / "redis.jsonl").read_text("utf-8").splitlines():
         redis_server.client.execute_command(*json.loads(line))
 
 
-async def assert_whole_and_searchable(server, store):
+async def assert_whole_and_searchable(server, store, data=FORMAT_1):
     ann, bob = (Sessions(server.url, token=token) for token in "ab")
-    assert await ann.get("birds") == json.loads((DATA / f"{store}_export.json").read_bytes())
+    assert await ann.get("birds") == json.loads((data / f"{store}_export.json").read_bytes())
     async with asyncio.timeout(PATIENCE):  # Redis's index is completed in the background
         while not (await bob.list(q="penguin"))["sessions"] or not (await ann.list(q="heron"))["sessions"]:
             await asyncio.sleep(0.01)
@@ -59,10 +59,11 @@ async def assert_whole_and_searchable(server, store):
         assert [each["id"] for each in (await ann.list(q=words))["sessions"]] == found
 
 
-async def test_old_sessions_open_go_on_and_are_searched(start_server, each_store, request, tmp_path):
-    fill_redis(request.getfixturevalue("redis_server")) if each_store else fill_sqlite(tmp_path / "data")
+@pytest.mark.parametrize("data", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+async def test_old_sessions_open_go_on_and_are_searched(start_server, each_store, request, tmp_path, data):
+    fill_redis(request.getfixturevalue("redis_server"), data) if each_store else fill_sqlite(tmp_path / "data", data)
     server = await start_server(**KEYS, **each_store)
-    await assert_whole_and_searchable(server, "redis" if each_store else "sqlite")
+    await assert_whole_and_searchable(server, "redis" if each_store else "sqlite", data)
     await (await Wire.open(server, "birds", token="a")).turn("say more")
     assert "Be brief." in server.runner.prompts[-1] and '"weather"' in server.runner.prompts[-1]
 
@@ -102,5 +103,5 @@ async def test_rediss_index_goes_on_where_it_was_cut_off(start_server, redis_ser
         patch.setattr(redis_index, "_index", index_one)
         await store.complete_index()
     await store.close()
-    assert redis_server.client.get("warmchat:format") == "2"
+    assert redis_server.client.get("warmchat:format") == "3"
     await assert_whole_and_searchable(await start_server(redis_url=redis_server.url, **KEYS), "redis")

@@ -35,4 +35,5 @@ def plan_compaction(
     exchanges = [[next(kept) for _ in exchange] for exchange in dialogue.exchanges[start:end]]
     chunks = list(chunks_of(exchanges, context, count))
     plan = SummaryPlan(dialogue.leading, previous["summary"] if previous else "", chunks)
-    return Compaction(plan, replies[-1]["id"], [*filter(None, [previous]), *sources])
+    system_prompt = [each for each in path if any(each["id"] == leading["id"] for leading in dialogue.leading)]
+    return Compaction(plan, replies[-1]["id"], [*system_prompt, *filter(None, [previous]), *sources])

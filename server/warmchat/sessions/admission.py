@@ -3,16 +3,14 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from datetime import date
-from typing import TypeVar
+from functools import partial
 
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Send
-from warmchat.protocol.json_parts import json_parts
-from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.messages import text_of
 from warmchat.protocol.options import PROMPT_OPTIONS
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
@@ -23,11 +21,8 @@ from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, place_for, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
 from warmchat.sessions.services import Services
+from warmchat.sessions.sizes import measured_size
 from warmchat.store.interface import Meta
-from warmchat.workers import is_large
-
-Given = TypeVar("Given")
-Result = TypeVar("Result")
 
 TURN_BYTES = 64  # the stored size of a turn's deduplication entry, apart from its key
 
@@ -54,11 +49,6 @@ def _digest(send: Send) -> str:
     return hashlib.sha256(json.dumps(send.given(), sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _size(messages: list[Message]) -> int:
-    texts = (json_parts(each) if is_large(each) else [json.dumps(each, ensure_ascii=False)] for each in messages)
-    return sum(len(part.encode()) for parts in texts for part in parts)
-
-
 class Admission:
     def __init__(self, services: Services, log: SessionLog, send: Send, waited: ModelWait | None) -> None:
         self._services, self._log, self._send = services, log, send
@@ -67,7 +57,9 @@ class Admission:
         self._digest = ""
 
     async def refuse_duplicate(self) -> None:
-        self._digest = self._digest or await self._measured(self._send, _digest)
+        self._digest = self._digest or await self._services.workers.run_if_large(
+            self._log.key.owner, self._send, partial(_digest, self._send)
+        )
         if remembered := self._log.turns.get(self._send.turn):
             digest, message_id = remembered.split()
             if digest not in (self._digest, ANY_SEND):
@@ -88,7 +80,12 @@ class Admission:
             last["model"] = name
         meta = self._log.meta or Meta(name, self._arrived, self._arrived)
         added = [*placement.added, last] if self._send.reply else placement.added
-        size = meta.size + len(send.turn) + TURN_BYTES + await self._measured(added, _size)
+        size = (
+            meta.size
+            + len(send.turn)
+            + TURN_BYTES
+            + await measured_size(self._services.workers, self._log.key.owner, added)
+        )
         if size > settings.max_session and not ignore_size_limit:
             text = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
             raise Refusal("invalid", text, field="content" if self._send.messages is None else "messages")
@@ -138,15 +135,10 @@ class Admission:
         ]
         if not admitted_turn.job:
             entries.append(({"type": "turn.done", "turn": turn, "message": last}, None))
-        # Keep the previous turn's events, so that a client that is slightly behind can still resume.
-        starts = [event.seq for event in self._log.events if event.frame["type"] == "turn.started"]
         await self._log.write(
             entries,
             admitted_turn.meta,
             title=title_of(admitted_turn.placement.path),
             turns={turn: f"{self._digest} {last['id']}"},
-            keep_from=starts[-1] - 1 if starts else 0,
+            keep_from=self._log.start_of_last_turn,
         )
-
-    async def _measured(self, given: Given, measure: Callable[[Given], Result]) -> Result:
-        return await self._services.workers.run_if_large(self._log.key.owner, given, lambda: measure(given))

@@ -3,21 +3,25 @@
 A chain linked by `previous_response_id` is one session, in whose message tree each response is a branch.
 """
 
+import asyncio
 import re
 import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import ROOT, Message
 from warmchat.protocol.transcript import Transcript
-from warmchat.sessions.amendments import rewrite, size_of, turn_entries
+from warmchat.sessions.amendments import computed, rewrite, turn_entries
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import title_of
+from warmchat.sessions.sizes import size_of
 from warmchat.settings import Settings
 from warmchat.store.interface import Meta
+from warmchat.workers import is_large
 
 PREFIX = "resp_"
 
@@ -68,14 +72,16 @@ async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | 
         return True
     if after and not reply_of(log.transcript, after):
         return False
+    # A message of an unstored response may have been stored with another follow-up, and erased since.
+    inputs = [message for message in inputs if message["id"] not in log.transcript.messages]
+    added = [*inputs, reply]
+    size = await asyncio.to_thread(size_of, added) if is_large(added) else size_of(added)
     model = reply["model"]
     meta = log.meta or Meta(model, time.time(), time.time())
     usage = {
         name: meta.usage.get(name, 0) + count for name, count in dict(reply["usage"]).items() if isinstance(count, int)
     }
-    meta = replace(
-        meta, model=model, updated=time.time(), head=reply["id"], size=meta.size + size_of(messages), usage=usage
-    )
+    meta = replace(meta, model=model, updated=time.time(), head=reply["id"], size=meta.size + size, usage=usage)
     await log.write(turn_entries(reply["turn"], inputs, reply), meta, title=title_of(inputs), keep_from=log.seq)
     return True
 
@@ -95,18 +101,21 @@ def messages_needed_without(transcript: Transcript, response: ResponseId) -> set
     return needed - {ROOT}
 
 
-async def remove(log: SessionLog, response: ResponseId) -> None:
-    """Delete a response. Messages cannot be removed from a tree, so those that nothing else needs are emptied."""
-    assert log.meta
-    transcript, needed = log.transcript, messages_needed_without(log.transcript, response)
-    changed: dict[str, Message] = {}
+def _without_response(transcript: Transcript, response: ResponseId) -> list[Message]:
+    """The messages that change when a response is deleted. The reply is last, so a failed deletion can be repeated."""
+    needed, changed = messages_needed_without(transcript, response), []
     for message in transcript.path(response.reply):
         name = message["id"]
         if name not in needed:
-            changed[name] = Message(
-                id=name, parent=message["parent"], turn=message["turn"], role=message["role"], content=""
+            changed.append(
+                Message(id=name, parent=message["parent"], turn=message["turn"], role=message["role"], content="")
             )
         elif name == response.reply:
-            changed[name] = message.copy()
-            del changed[name]["response"]
-    await rewrite(log, list(changed.values()), drops_log=True)
+            changed.append(message.copy())
+            del changed[-1]["response"]
+    return changed
+
+
+async def remove(log: SessionLog, response: ResponseId) -> None:
+    """Delete a response. Messages cannot be removed from a tree, so those that nothing else needs are emptied."""
+    await rewrite(log, await computed(log, partial(_without_response, log.transcript, response)), drops_log=True)

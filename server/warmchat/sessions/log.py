@@ -1,6 +1,7 @@
 """One session's stored state, mirrored in memory. Nothing changes here until the store has it."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.transcript import Transcript, messages_in
 from warmchat.sessions.inheritance import Inheritances
+from warmchat.store.documents import lacks_messages
 from warmchat.store.interface import (
     Append,
     Event,
@@ -21,6 +23,7 @@ from warmchat.store.interface import (
     StoreUnavailable,
 )
 from warmchat.store.journal import Journal
+from warmchat.workers import is_large
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +80,9 @@ class SessionLog:
         self.paused = False  # a write with `retry` is waiting for the store
         self._received_during_load: list[Event] | None = None  # a list only while `reload` runs
 
-    def reset(self, stored: Stored | None) -> None:
-        self.transcript = transcript_of(stored) if stored else Transcript()
+    def reset(self, stored: Stored | None, transcript: Transcript | None = None) -> None:
+        """`transcript` is that of `stored`, if it has been built already."""
+        self.transcript = transcript or (transcript_of(stored) if stored else Transcript())
         self.inheritances = Inheritances(self.transcript)
         self.meta = stored.meta if stored else None
         self.turns = stored.turns if stored else {}
@@ -103,13 +107,16 @@ class SessionLog:
                 log.error("A stored session is damaged", extra={"session": self.key.id, "parts": len(stored.damaged)})
                 self._on_divergence()
                 raise SessionDamaged(stored.damaged)
+            transcript = (
+                await asyncio.to_thread(transcript_of, stored) if stored and is_large(stored.messages) else None
+            )
         except BaseException:
             self.in_doubt |= was_in_doubt or bool(received)
             raise
         finally:
             self._received_during_load = None
         cursor, became_in_doubt = self.cursor, self.in_doubt
-        self.reset(stored)
+        self.reset(stored, transcript)
         if (missed := self.since(cursor)) is None:
             self._on_divergence()
         for event in missed or ():
@@ -118,6 +125,18 @@ class SessionLog:
             self.apply_remote(event)
         if became_in_doubt:
             self.mark_in_doubt()
+
+    async def is_current(self) -> bool:
+        """Ask the store whether the session is still as this log has it."""
+        found = await self._store.last_write(self.key)
+        if not (found and self.events):
+            return not (found or self.events)
+        return found in ((self.seq, self._writer), (self.seq, self.events[-1].writer))
+
+    async def is_owned(self) -> bool:
+        """Ask the store whether this log is still the session's writer."""
+        found = await self._store.last_write(self.key)
+        return found is not None and found[1] == self._writer
 
     @property
     def hold(self) -> Hold | None:
@@ -136,6 +155,11 @@ class SessionLog:
     def running_turn(self) -> str | None:
         last = self.events[-1].frame if self.events else None
         return last["turn"] if last and last["type"] != "turn.done" else None
+
+    @property
+    def start_of_last_turn(self) -> int:
+        """What a new turn gives as `keep_from`, so that a client that is slightly behind can still resume."""
+        return next((event.seq - 1 for event in reversed(self.events) if event.frame["type"] == "turn.started"), 0)
 
     def since(self, cursor: str | None) -> list[Event] | None:
         """The events after the cursor's, or None if the log does not hold that very event."""
@@ -159,7 +183,8 @@ class SessionLog:
         if back >= 0 and self.events[-1 - back].writer == event.writer:
             return False
         self.stale = True  # the other writer has changed state that events do not carry
-        if self.in_doubt or back != -1 or not self.events or self.events[-1].writer != event.writer:
+        follows_on = back == -1 and self.events and self.events[-1].writer == event.writer
+        if self.in_doubt or not follows_on or lacks_messages(event):
             self.mark_in_doubt()
         else:
             self._apply(event)
@@ -177,7 +202,9 @@ class SessionLog:
     ) -> None:
         """Store the events, then publish them. With `retry`, wait for as long as the store is unavailable."""
         events = [Event(seq, self._writer, *entry) for seq, entry in enumerate(entries, self.seq + 1)]
-        messages = [message for event in events for message in messages_in(event.frame)]
+        known = self.transcript.messages
+        latest = {message["id"]: message for event in events for message in messages_in(event.frame)}
+        messages = [message for name, message in latest.items() if known.get(name) is not message]
         leased = events[-1].frame["type"] != "turn.done" if events else self.running_turn is not None
         append = Append(
             self.key,
@@ -191,6 +218,7 @@ class SessionLog:
             turns or {},
             keep_from,
             leased,
+            added=sum(1 for _ in itertools.takewhile(lambda message: message["id"] not in known, messages)),
         )
         self._may_hold_lease |= leased
         try:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from warmchat.sessions.services import Services
 from warmchat.sessions.session import Session
-from warmchat.store.interface import SessionDamaged, SessionKey, StoreUnavailable
+from warmchat.store.interface import Erasure, SessionDamaged, SessionKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class Sessions:
         self._services = services
         self._open: dict[SessionKey, Session] = {}
         services.tasks.spawn(self._complete_index())
+        services.tasks.spawn(self._listen_for_erasures())
         if ttl := services.settings.session_ttl:
             services.tasks.spawn(self._expire(ttl))
 
@@ -38,13 +39,15 @@ class Sessions:
         finally:
             session.release()
 
-    async def delete(self, key: SessionKey, unused_since: float | None = None) -> bool:
+    async def delete(self, key: SessionKey) -> bool:
         with self.use(key) as session:
-            return await session.delete(unused_since)
+            deleted = await session.delete()
+        await self._services.forget_elsewhere(Erasure(key))  # even if not, as this may be the retry of one that failed
+        return deleted
 
     def open(self) -> None:
         """The model has loaded, so turns can run."""
-        for work in (self._renew_leases(), self._adopt_orphans(), self._listen_for_deletions()):
+        for work in (self._renew_leases(), self._adopt_orphans()):
             self._services.tasks.spawn(work)
 
     async def close(self) -> None:
@@ -105,17 +108,14 @@ class Sessions:
         except Exception:
             log.exception("Taking over a reply failed", extra={"session": key.id})
 
-    async def _listen_for_deletions(self) -> None:
-        def forget(key: SessionKey) -> None:
-            if key in self._open:
-                self._open[key].forget_text()
-            # A generating session is notified through its own subscription.
-            if not (key in self._open and self._open[key].is_generating):
-                self._services.tasks.spawn(self._services.forget(key))
+    async def _listen_for_erasures(self) -> None:
+        async def forget(erasure: Erasure) -> None:
+            with self.use(erasure.key) as session:
+                await session.on_remote_erasure(erasure)
 
         while True:
             with suppress(StoreUnavailable):
-                return await self._services.store.on_forget(forget)
+                return await self._services.store.on_erasure(forget)
             await asyncio.sleep(ORPHAN_SECONDS)
 
     def _evict(self, session: Session) -> None:
@@ -127,8 +127,12 @@ class Sessions:
             deleted, cutoff = [], time.time() - ttl
             try:
                 for key in await self._services.store.unused_since(cutoff, SWEEP_BATCH):
-                    deleted.append(await self.delete(key, cutoff))
+                    with self.use(key) as session:
+                        if await session.delete(unused_since=cutoff):
+                            deleted.append(Erasure(key))
+                if deleted:
+                    await self._services.forget_elsewhere(*deleted)
             except StoreUnavailable as error:
                 log.warning("Could not delete expired sessions: %s", error)
-            if not any(deleted):
+            if not deleted:
                 await asyncio.sleep(min(60.0, ttl / 4))

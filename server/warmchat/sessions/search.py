@@ -1,12 +1,13 @@
 """Searches one identity's titles and messages, the most recently used sessions first."""
 
 import bisect
+import operator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 from warmchat.protocol.errors import Refusal
 from warmchat.sessions.services import Services
-from warmchat.store.interface import Scanned, SessionKey, Summary
+from warmchat.store.interface import Matches, SessionKey, Store, Summary
 from warmchat.store.words import folded, searched_text, words_in
 
 MAX_QUERY_CHARACTERS, MAX_WORDS = 256, 16
@@ -42,11 +43,16 @@ def snippet_of(text: str, words: list[str]) -> str:
     return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
 
 
-def _matching(scanned: list[Scanned], words: list[str]) -> list[Scanned]:
-    def has_all(title: str) -> bool:
-        return all(word in title for word in words)
-
-    return [each for each in scanned if each.message or has_all(folded(each.title))]
+async def best_message(store: Store, key: SessionKey, words: list[str], matches: Matches) -> str | None:
+    """If the session's messages together have all the words: the one with most of them, or else the lowest id."""
+    found, ranks = 0, []
+    while True:
+        found = reduce(operator.or_, matches.masks.values(), found)
+        if matches.masks:
+            ranks.append(min((-mask.bit_count(), name) for name, mask in matches.masks.items()))
+        if matches.rest is None:
+            return min(ranks)[1] if found.bit_count() == len(words) else None
+        matches = await store.scan_rest(key, words, matches.rest)
 
 
 async def search(
@@ -57,17 +63,22 @@ async def search(
     async with services.quota.searches.of(owner):
         while len(hits) < limit and (scanned := await services.store.scan(owner, before, words)):
             before = scanned[-1].updated, scanned[-1].id
-            for each in _matching(scanned, words):
-                if len(hits) < limit and (hit := await _hit(services, SessionKey(owner, each.id), each, words)):
+            for each in scanned:
+                key, title = SessionKey(owner, each.id), folded(each.title)
+                message = await best_message(services.store, key, words, each.matches)
+                is_match = message or all(word in title for word in words)
+                if is_match and (hit := await _hit(services, key, each.updated, message, words)):
                     hits.append(hit)
+                if len(hits) == limit:
+                    break
     return hits
 
 
-async def _hit(services: Services, key: SessionKey, scanned: Scanned, words: list[str]) -> Hit | None:
+async def _hit(services: Services, key: SessionKey, updated: float, name: str | None, words: list[str]) -> Hit | None:
     if not (summary := await services.store.summary(key)):
         return None
-    summary = replace(summary, updated=scanned.updated)  # which the next page starts from
-    if not (scanned.message and (message := await services.store.message(key, scanned.message))):
+    summary = replace(summary, updated=updated)  # which the next page starts from
+    if not (name and (message := await services.store.message(key, name))):
         return Hit(summary, summary.title, None)
     text = searched_text(message)
     snippet = partial(snippet_of, text, words)

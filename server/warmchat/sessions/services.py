@@ -4,12 +4,13 @@ import asyncio
 
 from warmchat.metrics import Metrics
 from warmchat.serving.registry import Loader, Models
+from warmchat.sessions.erasure_watchers import ErasureWatchers
 from warmchat.sessions.quota import Quota
 from warmchat.sessions.session_kv import forget_kv
 from warmchat.sessions.tasks import BackgroundTasks
 from warmchat.sessions.tokenizer_caches import TokenizerCaches
 from warmchat.settings import Settings
-from warmchat.store.interface import SessionKey, Store
+from warmchat.store.interface import Erasure, SessionKey, Store
 from warmchat.store.journal import Journal
 from warmchat.workers import Workers
 
@@ -27,9 +28,17 @@ class Services:
         self.models = Models(settings, load, self.metrics, self.workers)
         self.tasks = BackgroundTasks()
         self.tokenizer_caches = TokenizerCaches()
+        self.erasure_watchers = ErasureWatchers()
         self.quarantine = asyncio.Lock()  # held while a turn that may have crashed a server runs in a batch by itself
         self.summarising = asyncio.Lock()  # held by the one summary that is being written in idle time
         self.stopping = False  # once set, this server takes over no more turns
+
+    async def forget_elsewhere(self, *erasures: Erasure) -> None:
+        """Remove the copies that other servers and the store's own files have.
+
+        The caller must not hold a session's lock, for which another server's erasure may be waiting.
+        """
+        await asyncio.gather(self.store.scrub(erasures), *map(self.store.announce, erasures))
 
     async def forget(self, key: SessionKey) -> None:
         """Drop all that is cached for a session."""

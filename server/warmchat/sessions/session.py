@@ -22,7 +22,7 @@ from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
 from warmchat.sessions.tasks import retrieve_exception
 from warmchat.sessions.upkeep import Upkeep
-from warmchat.store.interface import Event, Hold, SessionKey, Signal, StoreUnavailable
+from warmchat.store.interface import Erasure, Event, Hold, SessionDamaged, SessionKey, Signal, StoreUnavailable
 
 Result = TypeVar("Result")
 
@@ -127,28 +127,40 @@ class Session:
     async def erase(self, message: str) -> None:
         """A running reply is stopped first, as its prompt may hold the message."""
 
-        async def attempt() -> None:
+        async def remove(log: SessionLog) -> Erasure:
             await self._ownership.interrupt()
-            if self._log.stale or self._log.running_turn:
+            if log.stale or log.running_turn:
                 raise Superseded
-            if message in self._log.transcript.messages:  # otherwise the session has just been deleted
-                await amendments.erase(self._log, self._services.store, message)
-                await self.forget_everywhere()
+            if message in log.transcript.messages:  # otherwise the session has just been deleted
+                await amendments.erase(log, self._services.store, message)
+            return Erasure(self.key, message)
 
-        await self._write(attempt)
+        await self.remove_text(remove)
 
-    async def forget_everywhere(self) -> None:
-        """Once some of its text has been erased, remove the copies that caches and other servers may have."""
-        self.forget_text()
-        await self._services.forget(self.key)
-        await self._services.store.ask_to_forget(self.key)
-        await self._services.store.scrub()
-        self._read_ahead.restart()
+    async def remove_text(self, remove: Callable[[SessionLog], Awaitable[Erasure]]) -> None:
+        """Let `remove` write, and then drop every copy of what it removed, on every server."""
 
-    def forget_text(self) -> None:
-        self._upkeep.stop()
-        self.tokenizer_cache.clear()
-        self._read_ahead.restart()
+        async def attempt() -> Erasure:
+            erasure = await remove(self._log)
+            await self._drop_copies(erasure)
+            return erasure
+
+        await self._services.forget_elsewhere(await self._write(attempt))
+
+    async def on_remote_erasure(self, erasure: Erasure) -> None:
+        """Drop this server's copies of text that another server has removed."""
+        async with self._lock:
+            while self._subscribed:
+                try:
+                    if self._ownership.is_local and not await self._log.is_owned():
+                        await self._ownership.abandon()
+                    await self._refresh(afresh=True)
+                    break
+                except SessionDamaged:
+                    break
+                except StoreUnavailable:
+                    await asyncio.sleep(RETRY_SECONDS)
+            await self._drop_copies(erasure)
 
     async def cancel(self, turn: str) -> None:
         if self._log.in_doubt and not self._ownership.is_local:
@@ -160,7 +172,7 @@ class Session:
             await self.cancel(turn)
 
     async def delete(self, unused_since: float | None = None, at: int | None = None) -> bool:
-        """Delete the session.
+        """Delete the session. The caller then calls `Services.forget_elsewhere`.
 
         If given, it must be `unused_since` that time, or its last event must still be number `at`.
         """
@@ -172,7 +184,7 @@ class Session:
                 at = 0 if not stored else None if stored.damaged else stored.events[-1].seq
             if at is not None and self._ownership.is_local:
                 return False
-            await self._drop_cached()  # first, since the store may delete the session and fail to confirm it
+            await self._stop_for_deletion()  # first, since the store may delete the session and fail to confirm it
             try:
                 deleted = await self._services.store.delete(self.key, at)
             except StoreUnavailable:
@@ -241,24 +253,33 @@ class Session:
                 self._read_ahead.schedule()
 
     async def _refresh(self, *, afresh: bool = False) -> None:
-        self._log.stale |= afresh and not self._ownership.is_local
         if not self._subscribed:
             await self._log.reload()
             await self._services.store.subscribe(self.key, self._log.seq, self._on_notice)
             self._subscribed = True
+        elif afresh and not (self._log.stale or self._ownership.is_local or await self._log.is_current()):
+            self._log.stale = True
         await self._ownership.catch_up()
 
-    async def _drop_cached(self) -> None:
+    async def _drop_copies(self, erasure: Erasure) -> None:
+        """The caller holds the lock, so that no turn starts from the caches meanwhile."""
+        self._upkeep.stop()
+        self._read_ahead.restart()
+        await self._services.erasure_watchers.notify(erasure)
+        self.tokenizer_cache.clear()
+        await self._services.forget(self.key)
+        self._read_ahead.restart()
+
+    async def _stop_for_deletion(self) -> None:
         self._read_ahead.set_attached(False)
         await self._ownership.abandon()
-        self.forget_text()
-        await self._services.forget(self.key)
+        await self._drop_copies(Erasure(self.key))
 
     async def _on_remote_deletion(self) -> None:
         """Drop the caches of a session that another server has deleted, unless it has been created again since."""
         async with self._lock:
             if self._log.stale:
-                await self._drop_cached()
+                await self._stop_for_deletion()
 
     def _on_notice(self, notice: Event | Signal) -> None:
         if isinstance(notice, Event):

@@ -1,21 +1,23 @@
 """The JSON encoding that both stores use for metadata and events. Changing it needs a new FORMAT and a migration."""
 
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from warmchat.errors import StartupError
-from warmchat.protocol.codecs import whole_characters
+from warmchat.protocol.codecs import Frame, whole_characters
 from warmchat.protocol.json_parts import json_parts
-from warmchat.protocol.messages import Message
-from warmchat.store.interface import Append, Encoded, Event, Meta, Stored
-from warmchat.store.words import Words, words_of
-from warmchat.workers import release_gil_for
+from warmchat.protocol.messages import Message, is_running
+from warmchat.protocol.transcript import messages_in
+from warmchat.store.interface import Append, Encoded, Event, Meta, Part, Row, Stored
+from warmchat.store.words import words_of
+from warmchat.workers import is_large, release_gil_for
 
-Part = TypeVar("Part")
+Loaded = TypeVar("Loaded")
 
-FORMAT = 2
+FORMAT = 3
+PART_BYTES, PART_MESSAGES = 1 << 20, 256  # the most in one staged write, but for a single larger message
 ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
@@ -38,28 +40,67 @@ def load_meta(text: str) -> Meta:
     return Meta(**json.loads(text))
 
 
-def _event_fields(event: Event) -> list[Any]:
-    return [event.seq, event.writer, event.frame, event.private]
+def _mapped(frame: Frame, change: Callable[[Any], Any]) -> Frame:
+    """An event's frame, with `change` applied to each of its messages."""
+    if "message" in frame:
+        return frame | {"message": change(frame["message"])}
+    return frame | {"messages": list(map(change, frame["messages"]))}
 
 
 def dump_event(event: Event) -> str:
-    return dump(_event_fields(event))
+    """A large event is stored with its messages' ids in their place, so that the store holds each message once.
+
+    A running reply stays in the event, because its deltas follow on from the text that it had then.
+    """
+    if not (messages_in(event.frame) and is_large(event.frame)):
+        return dump([event.seq, event.writer, event.frame, event.private])
+    frame = _mapped(event.frame, lambda message: message if is_running(message) else message["id"])
+    return "".join(json_parts([event.seq, event.writer, frame, event.private]))
 
 
 def load_event(text: str) -> Event:
     return Event(*json.loads(text))
 
 
+def lacks_messages(event: Event) -> bool:
+    """Whether it has ids in place of messages. Only a load of the whole session puts the messages back."""
+    messages: list[Any] = messages_in(event.frame)
+    return any(isinstance(each, str) for each in messages)
+
+
+def _with_messages(event: Event | None, messages: Mapping[str, Message | None]) -> Event | None:
+    """None if the event or one of its messages is damaged."""
+    if not (event and lacks_messages(event)):
+        return event
+    frame = _mapped(event.frame, lambda each: messages.get(each) if isinstance(each, str) else each)
+    return replace(event, frame=frame) if all(messages_in(frame)) else None
+
+
+def _part(encoded: list[tuple[Message, str]]) -> Part:
+    words = words_of(message for message, _ in encoded)
+    return Part([Row(message["id"], body, words.by_message[message["id"]]) for message, body in encoded], words.bloom)
+
+
+def parts_of(messages: Iterable[Message], stageable: int) -> Iterator[Part]:
+    """Encode messages as one or more parts. The last part has all that follow the first `stageable`."""
+    encoded: list[tuple[Message, str]] = []
+    size = 0
+    for index, message in enumerate(messages):
+        body = "".join(json_parts(message))
+        if 0 < index <= stageable and (size + len(body) > PART_BYTES or len(encoded) == PART_MESSAGES):
+            yield _part(encoded)
+            encoded, size = [], 0
+        encoded.append((message, body))
+        size += len(body)
+    yield _part(encoded)
+
+
 def encode(append: Append) -> Encoded:
-    """Slow for a large append, so the journal calls it on another thread, and the stores then find the result."""
+    """Slow for a large append, so the journal encodes that on another thread, and the stores then find the result."""
     if append.encoded:
         return append.encoded
-    if not append.messages:
-        return Encoded(list(map(dump_event, append.events)), [], Words({}, 0))
-    latest = {message["id"]: message for message in append.messages}
-    events = ["".join(json_parts(_event_fields(event))) for event in append.events]
-    bodies = [(name, "".join(json_parts(each))) for name, each in latest.items()]
-    return Encoded(events, bodies, words_of(latest.values()))
+    part = next(parts_of(append.messages, 0)) if append.messages else Part([], 0)
+    return Encoded(list(map(dump_event, append.events)), part)
 
 
 def load_title(text: str) -> str:
@@ -67,7 +108,7 @@ def load_title(text: str) -> str:
     return whole_characters(text)
 
 
-def intact(load: Callable[[str], Part], text: str | None) -> Part | None:
+def intact(load: Callable[[str], Loaded], text: str | None) -> Loaded | None:
     """None if the text is missing or damaged. The error is dropped, as it may quote a user's text."""
     release_gil_for(len(text or ""))
     try:
@@ -96,7 +137,7 @@ def load_session(
     """`messages` are pairs of an id and a body."""
     loaded_meta = intact(load_meta, meta)
     loaded_messages = {name: intact(load_message, body) for name, body in messages}
-    loaded_events = [intact(load_event, event) for event in events]
+    loaded_events = [_with_messages(intact(load_event, event), loaded_messages) for event in events]
     damaged = [f"message {name[:128]!a}" for name, message in loaded_messages.items() if not message]
     if not loaded_meta:
         damaged.append("its metadata")

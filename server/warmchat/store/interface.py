@@ -1,12 +1,11 @@
 """The session store's interface. Its methods raise `StoreUnavailable` when they cannot reach or write the storage."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.messages import ROOT, Message
-from warmchat.store.words import Words
 
 
 class StoreUnavailable(Exception):
@@ -61,10 +60,31 @@ class Signal:
     turn: str = ""
 
 
+class Erasure(NamedTuple):
+    """Text has been removed from a session, so every server must drop its copies."""
+
+    key: SessionKey
+    message: str | None = None  # only paths through this message have lost text; None if any path may have
+
+
+class Row(NamedTuple):
+    """A message as it is stored."""
+
+    id: str
+    body: str
+    words: str  # what a search looks through
+
+
+class Part(NamedTuple):
+    """Messages that are written together."""
+
+    rows: list[Row]
+    bloom: int  # the Bloom filter of their words
+
+
 class Encoded(NamedTuple):
     events: list[str]
-    messages: list[tuple[str, str]]  # each as its id and its body
-    words: Words
+    part: Part
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +106,9 @@ class Append:
     turns: dict[str, str] = field(default_factory=dict)  # idempotency keys to add, each with a value to store
     keep_from: int = 0  # drop the events with a lower `seq`; it must not exceed the last event's `seq`
     leased: bool = False  # True renews the writer's lease, as a turn is still running; False clears the lease
-    encoded: Encoded | None = None  # `events` and `messages`, if they have been encoded ahead
+    added: int = 0  # how many of the first `messages` are new to the session, and so may be staged
+    staged: int = 0  # how many of the first `messages` have been staged
+    encoded: Encoded | None = None  # `events` and the messages that were not staged, if they have been encoded ahead
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,13 +131,20 @@ class Summary:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
+class Matches(NamedTuple):
+    """What a search has found in some of a session's messages."""
+
+    masks: dict[str, int]  # for each message that has any of the words, a bit for each word that it has
+    rest: str | None  # where `Store.scan_rest` goes on, or None if no message is left
+
+
 class Scanned(NamedTuple):
     """A session that a search has looked at."""
 
     id: str
     title: str
     updated: float
-    message: str | None  # if its messages have all the words: the one with most of them, or else the lowest id
+    matches: Matches
 
 
 Listener = Callable[[Event | Signal], None]
@@ -154,7 +183,20 @@ class Store(Protocol):
     async def append(self, batch: Sequence[Append]) -> list[bool]:
         """Commit the batch, and return which appends applied. Retrying a session's last append is harmless."""
 
+    async def stage(self, append: Append, part: Part) -> bool:
+        """Write an append's next new messages, after the `append.staged` earlier ones, without showing them yet.
+
+        The append then commits them all at once. Returns False if it can no longer apply, as when another writer's
+        append has discarded them.
+        """
+
+    async def unstage(self, append: Append) -> None:
+        """Discard what has been staged for an append that failed."""
+
     async def load(self, key: SessionKey) -> Stored | None: ...
+
+    async def last_write(self, key: SessionKey) -> tuple[int, str] | None:
+        """The session's last `seq`, and the token of the writer that owns it."""
 
     async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
         """Call `listener` with each event whose `seq` is above `after`, and with every signal.
@@ -167,10 +209,11 @@ class Store(Protocol):
 
     async def signal(self, key: SessionKey, signal: Signal) -> None: ...
 
-    async def ask_to_forget(self, key: SessionKey) -> None:
-        """Ask the other servers to drop a session's cached KV."""
+    async def announce(self, erasure: Erasure) -> None:
+        """Tell the other servers, and wait until they have dropped their copies."""
 
-    async def on_forget(self, listener: Callable[[SessionKey], None]) -> None: ...
+    async def on_erasure(self, forget: Callable[[Erasure], Awaitable[None]]) -> None:
+        """Call `forget` for each erasure that another server announces."""
 
     async def summary(self, key: SessionKey) -> Summary | None: ...
 
@@ -178,7 +221,13 @@ class Store(Protocol):
         """List an owner's sessions in descending order of `(updated, id)`."""
 
     async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
-        """Look for folded words in the next few of an owner's sessions, in the order of `summaries`."""
+        """Look for folded words in the next few of an owner's sessions, in the order of `summaries`.
+
+        One call does a bounded amount of work, so it leaves a long session to `scan_rest`.
+        """
+
+    async def scan_rest(self, key: SessionKey, words: Sequence[str], rest: str) -> Matches:
+        """Look through the next few messages of a long session."""
 
     async def message(self, key: SessionKey, name: str) -> Message | None: ...
 
@@ -187,8 +236,8 @@ class Store(Protocol):
 
     async def set_metadata(self, key: SessionKey, metadata: dict[str, Any]) -> None: ...
 
-    async def scrub(self) -> None:
-        """Remove the copies of overwritten text that the storage itself has kept, as far as it can."""
+    async def scrub(self, erasures: Sequence[Erasure]) -> None:
+        """Remove the copies of erased and deleted text that the storage has kept in its own files."""
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]: ...
 

@@ -74,11 +74,9 @@ async def test_a_response_that_outlives_its_chain_leaves_no_kv(start_server, end
     following = asyncio.create_task(ask(client, "go", previous, max_output_tokens=100, store=ending != "unstored"))
     await until(lambda: len(server.runner.prompts) == 2)
     await client.responses.delete(first.id)
-    if ending == "stored":
+    if previous:
         with pytest.raises(openai.BadRequestError, check=coded("previous_response_not_found")):
             await following
-    elif ending == "unstored":
-        await following
     following.cancel()
     await until(lambda: not (server.cache.device.contents or server.cache.allocated))
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []

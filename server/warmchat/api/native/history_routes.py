@@ -1,6 +1,7 @@
 """The HTTP routes that fork a session, and that change or erase one of its messages."""
 
 import secrets
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated
 
@@ -10,16 +11,19 @@ from starlette.responses import JSONResponse, Response
 
 from warmchat.api.backend import Backend
 from warmchat.api.http import error_response
+from warmchat.api.native.download import Download
 from warmchat.api.native.guard import NotFound, guarded, read_body, session_key, summary_fields
+from warmchat.api.pieces import in_pieces
+from warmchat.protocol.codecs import JSON
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Id
 from warmchat.protocol.messages import Message, is_running
 from warmchat.protocol.metadata import Metadata
 from warmchat.protocol.model import Model
-from warmchat.sessions.amendments import annotate, size_of, start_fork
+from warmchat.sessions.amendments import annotate, fork_of, start_fork
 from warmchat.sessions.log import SessionLog
-from warmchat.sessions.placement import title_of
 from warmchat.store.interface import SessionKey
+from warmchat.workers import is_large
 
 LONGEST_SUMMARY = 32_000
 MAX_CHANGE_BYTES = 256 << 10
@@ -51,10 +55,10 @@ async def fork_session(request: Request, backend: Backend, owner: str) -> Respon
             assert meta
             if is_running(end):
                 raise Refusal("busy", "that reply is still running: wait for it, or give an earlier message as `at`")
-            path = await services.workers.run(owner, partial(log.transcript.path, end["id"]))
-        size, target = await services.workers.run(owner, partial(size_of, path)), SessionKey(owner, fork.id)
+            path, size = await services.workers.run(owner, partial(fork_of, log.transcript, end["id"]))
+        target = SessionKey(owner, fork.id)
         with backend.sessions.use(target) as session:
-            is_new = await session.amend(partial(start_fork, source=meta, title=title_of(path), path=path, size=size))
+            is_new = await session.amend(partial(start_fork, source=meta, path=path, size=size))
     if not is_new:
         return error_response(backend, 409, "exists", "id: there is a session with this id already", field="id")
     if (original := await services.store.summary(key)) and original.metadata:
@@ -80,6 +84,9 @@ async def one_message(request: Request, backend: Backend, owner: str) -> Respons
     with backend.sessions.use(key) as session:
         _message(await session.read(afresh=True), name)
         if change:
-            return JSONResponse(await session.amend(apply))
+            message = await session.amend(apply)
+            if is_large(message):
+                return Download(in_pieces(dict(message), JSON, backend.services.workers, owner), AsyncExitStack())
+            return JSONResponse(message)
         await session.erase(name)
     return Response(status_code=204)

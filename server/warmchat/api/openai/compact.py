@@ -12,7 +12,7 @@ from warmchat.api.common.fields import Fields
 from warmchat.api.openai.compaction_item import compaction_item
 from warmchat.api.openai.response_events import usage_fields
 from warmchat.api.openai.response_request import parse_request
-from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
+from warmchat.api.openai.response_store import ResponseStore
 from warmchat.api.openai.responses import conversation_path, read_inputs
 from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.history import SYNTHETIC_ID
@@ -36,21 +36,20 @@ async def compact(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
     fields.require("model", str)
     request = await api_call.parsed(lambda: parse_request(fields, backend, generator.model))
     store, services = ResponseStore(backend, owner), backend.services
-    if (history := await store.find(request.previous) if request.previous else History()) is None:
-        raise previous_not_found()
-    path = conversation_path(request, history, (await read_inputs(request, store, services, owner)).messages)
-    if all(message["role"] == "system" for message in path):
-        raise invalid("input", "there is nothing to compact")
+    async with store.continuing(request.previous) as history:
+        path = conversation_path(request, history, (await read_inputs(request, store, services, owner)).messages)
+        if all(message["role"] == "system" for message in path):
+            raise invalid("input", "there is nothing to compact")
 
-    session = store.cache_name(history.last_stored) if history.last_stored else NO_SESSION
-    with renaming_fields(request.names | {"content": "input", "messages": "input"}), services.quota.request(owner):
-        options, cache = generator.resolve_options(request.options, {}), ConversationCache()
-        summariser = Summariser(lambda: nullcontext(generator), owner, session, options, history.today, cache)
-        try:
-            summary = await summariser.write(await generator.inputs.plan_whole_summary(owner, path, cache))
-        finally:
-            if history.last_stored:
-                services.tasks.spawn(store.forget_if_unstored(history.last_stored))
+        session = store.cache_name(history.last_stored) if history.last_stored else NO_SESSION
+        with renaming_fields(request.names | {"content": "input", "messages": "input"}), services.quota.request(owner):
+            options, cache = generator.resolve_options(request.options, {}), ConversationCache()
+            summariser = Summariser(lambda: nullcontext(generator), owner, session, options, history.today, cache)
+            try:
+                summary = await summariser.write(await generator.inputs.plan_whole_summary(owner, path, cache))
+            finally:
+                if history.last_stored:
+                    services.tasks.spawn(store.forget_if_unstored(history.last_stored))
 
     leading = itertools.takewhile(lambda message: message["role"] == "system", path)
     kept = [message for message in leading if message["id"] != SYNTHETIC_ID]  # `instructions` are never inherited

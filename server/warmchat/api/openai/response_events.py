@@ -104,9 +104,12 @@ class ResponseEvents:
         }
 
     def release(self) -> None:
-        """Let go of the model, which may be unloaded while a socket still remembers this response."""
-        self.is_finished = True
-        del self._completion, self._vocabulary
+        """Let go of the model and the text, which may be unloaded or erased while a socket remembers this response."""
+        calls = [item for item in self._output if "call_id" in item]
+        outline = [{name: call[name] for name in ("type", "call_id", "name")} for call in calls]
+        self.is_finished, self.response = True, {"id": self.response["id"], "output": outline}
+        del self._completion, self._vocabulary, self._catalog
+        del self._output, self._current_item, self._arguments, self._scores
 
     def last(self) -> Event:
         return self.event(self.response["status"], response=self.response)

@@ -50,7 +50,8 @@ class ResponseSocket:
         left = min(MAX_CONNECTION_SECONDS, (self._identity.expires or float("inf")) - time.time())
         tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._work())]
         try:
-            done, _ = await asyncio.wait(tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            with self._services.erasure_watchers.watching(self._identity.name, self._store.forget):
+                done, _ = await asyncio.wait(tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -15,16 +15,16 @@ from warmchat.api.openai.dialect import OPENAI
 from warmchat.api.openai.messages import MessageConverter, with_hint
 from warmchat.api.openai.response_events import Event, ResponseEvents
 from warmchat.api.openai.response_request import ResponseRequest, parse_request
-from warmchat.api.openai.response_store import History, ResponseStore, previous_not_found
+from warmchat.api.openai.response_store import History, ResponseStore
 from warmchat.cache.interface import NO_SESSION
 from warmchat.prompt.history import system_message
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.serving.generator import Generator
-from warmchat.sessions.amendments import size_of
 from warmchat.sessions.chains import ResponseId, check_size
 from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
 from warmchat.sessions.services import Services
+from warmchat.sessions.sizes import measured_size
 
 ROUTE = "/v1/responses"
 Emit = Callable[[Iterable[Event]], Awaitable[None]]
@@ -106,6 +106,24 @@ def _reply_message(response_id: ResponseId, completion: Completion, response: di
     return reply
 
 
+def _completion_request(
+    owner: str, request: ResponseRequest, history: History, inputs: MessageConverter, cache_name: str
+) -> CompletionRequest:
+    return CompletionRequest(
+        owner,
+        ROUTE,
+        with_hint(_path(request, history, inputs.messages), request.hint),
+        request.options,
+        inputs.images,
+        n=1 if request.generate else 0,
+        cache_name=cache_name,
+        tokenizer_cache=history.tokenizer_cache,
+        today=history.today,
+        loose=request.loose,
+        is_stored=True,
+    )
+
+
 async def create(
     backend: Backend,
     generator: Generator,
@@ -123,54 +141,45 @@ async def create(
     request = await services.workers.run_if_large(
         owner, fields.given, lambda: parse_request(fields, backend, generator.model)
     )
-    history = await store.find(request.previous) if request.previous else History()
-    if history is None:
-        raise previous_not_found()
-    inputs = await read_inputs(request, store, services, owner)
-    added_size = await services.workers.run_if_large(owner, inputs.messages, lambda: size_of(inputs.messages))
-    _check_results(history, inputs.messages)
-    check_size(history.size + added_size, services.settings)
-    if history.is_busy and request.store:
-        raise Refusal("busy", "a reply is running in this conversation")
-    response_id = ResponseId.new(history.stored.chain if history.stored else None)
-    path = with_hint(_path(request, history, inputs.messages), request.hint)
-    # Cache the KV under the chain's session, so that deleting a stored response also frees the KV of unstored ones that
-    # continue it.
-    kv_owner = response_id if request.store and not history.stored else history.last_stored
-    completion_request = CompletionRequest(
-        owner,
-        ROUTE,
-        path,
-        request.options,
-        inputs.images,
-        n=1 if request.generate else 0,
-        cache_name=store.cache_name(kv_owner) if kv_owner else NO_SESSION,
-        tokenizer_cache=history.tokenizer_cache,
-        today=history.today,
-        loose=request.loose,
-        is_stored=True,
-    )
-    with renaming_fields(request.names | {"content": "input", "messages": "input"}), ExitStack() as cleanup:
-        if kv_owner:
-            cleanup.callback(lambda: services.tasks.spawn(store.forget_if_unstored(kv_owner)))
-        async with run_completion(services, generator, completion_request) as completion:
-            events = ResponseEvents(response_id, request.echo, request.catalog, completion, generator.model)
-            on_start(events)
-            await emit(events.begin())
-            try:
+    with ExitStack() as cleanup:
+        events = None
+        try:
+            async with store.continuing(request.previous) as history, AsyncExitStack() as running:
+                inputs = await read_inputs(request, store, services, owner)
+                size = await measured_size(services.workers, owner, inputs.messages)
+                _check_results(history, inputs.messages)
+                check_size(history.size + size, services.settings)
+                if history.is_busy and request.store:
+                    raise Refusal("busy", "a reply is running in this conversation")
+                response_id = ResponseId.new(history.last_stored.chain if history.last_stored else None)
+                # Cache the KV under the chain's session, so that deleting a stored response also frees the KV of
+                # unstored ones that continue it.
+                kv_owner = history.last_stored or (response_id if request.store else None)
+                if kv_owner:
+                    cleanup.callback(lambda: services.tasks.spawn(store.forget_if_unstored(kv_owner)))
+                cache_name = store.cache_name(kv_owner) if kv_owner else NO_SESSION
+                completion_request = _completion_request(owner, request, history, inputs, cache_name)
+                with renaming_fields(request.names | {"content": "input", "messages": "input"}):
+                    completion = await running.enter_async_context(
+                        run_completion(services, generator, completion_request)
+                    )
+                events = ResponseEvents(response_id, request.echo, request.catalog, completion, generator.model)
+                on_start(events)
+                await emit(events.begin())
                 async for _, update in completion.updates():
                     await emit(events.on_update(update))
                 events.finish()
-                messages = [*inputs.messages, _reply_message(response_id, completion, events.response)]
-                if request.store:
-                    await store.save(response_id, history, messages)
-                else:
-                    store.remember(response_id, history, messages)
-            except ClientDisconnect:
+                reply = _reply_message(response_id, completion, events.response)
+                size += await measured_size(services.workers, owner, [reply])
+            if request.store:
+                await store.save(response_id, history, [*inputs.messages, reply])
+            else:
+                store.remember(response_id, history, [*inputs.messages, reply], size)
+        except Exception as error:
+            if not events or isinstance(error, ClientDisconnect):
                 raise
-            except Exception as error:
-                await emit(events.fail(failure := ApiError.of(error).reported(backend.metrics, OPENAI.name, ROUTE)))
-                return failure
+            await emit(events.fail(failure := ApiError.of(error).reported(backend.metrics, OPENAI.name, ROUTE)))
+            return failure
     await emit([events.last()])
     return events.response
 

@@ -1,10 +1,46 @@
--- Applies one Append, and returns 1 if it applied now or had already applied (a retry), and otherwise 0.
+-- Commits one Append, or stages or unstages some of its messages. Returns 1 if that applied now or had already applied
+-- (a retry), and otherwise 0. ARGV has the change as JSON, its events, and then each message's id, body and words.
 local session, events, messages, order, turns = unpack(KEYS)
 local change = cjson.decode(ARGV[1])
+local count = change.events
+local STAGED_SECONDS = 600 -- for which a new session's staged messages outlive a server that dies
 
-local held = redis.call('HMGET', session, 'writer', 'seq', 'title', 'lease')
-local writer, last = held[1], tonumber(held[2]) or 0
-local count = #change.events
+-- `stager` is the writer whose staged messages are at the end of `order`, from the index `staged_from` on.
+local held = redis.call('HMGET', session, 'writer', 'seq', 'title', 'lease', 'stager', 'staged_from')
+local writer, last, stager, staged_from = held[1], tonumber(held[2]) or 0, held[5], tonumber(held[6])
+
+local function discard_staged()
+  if last == 0 then
+    redis.call('UNLINK', session, messages, order)
+    return
+  end
+  local ids = redis.call('LRANGE', order, staged_from, -1)
+  for _, id in ipairs(ids) do
+    redis.call('HDEL', messages, id)
+    redis.call('HDEL', session, 'w:' .. id)
+  end
+  redis.call('LTRIM', order, 0, -1 - #ids)
+  redis.call('HDEL', session, 'stager', 'staged_from')
+end
+
+local function put_messages()
+  for index = 2 + count, #ARGV, 3 do
+    if redis.call('HSET', messages, ARGV[index], ARGV[index + 1]) == 1 then
+      redis.call('RPUSH', order, ARGV[index])
+    end
+    redis.call('HSET', session, 'w:' .. ARGV[index], ARGV[index + 2])
+  end
+  if change.bloom then
+    add_to_bloom(session, change.bloom)
+  end
+end
+
+if change.action == 'unstage' then
+  if stager == change.writer then
+    discard_staged()
+  end
+  return 1
+end
 if count > 0 and writer == change.writer and last == change.after + count then
   return 1
 end
@@ -18,8 +54,36 @@ end
 if last ~= change.after or not may_write then
   return 0
 end
-if last == 0 and (count == 0 or not change.meta) then
+if change.action == 'commit' and last == 0 and (count == 0 or not change.meta) then
   return 0
+end
+
+-- A new session's staged keys expire, and Redis may evict any one of them, so its bodies are counted too.
+if change.staged > 0 then
+  local staged = stager == change.writer and redis.call('LLEN', order) - staged_from
+  if change.action == 'stage' and staged == change.staged + (#ARGV - 1) / 3 then
+    return 1
+  elseif staged ~= change.staged or (last == 0 and redis.call('HLEN', messages) ~= staged) then
+    return 0
+  end
+elseif stager or (last == 0 and redis.call('EXISTS', messages, order) > 0) then
+  discard_staged()
+end
+if change.action == 'stage' then
+  if change.staged == 0 then
+    redis.call('HSET', session, 'stager', change.writer, 'staged_from', redis.call('LLEN', order))
+  end
+  put_messages()
+  for _, key in ipairs(last == 0 and {session, messages, order} or {}) do
+    redis.call('EXPIRE', key, STAGED_SECONDS)
+  end
+  return 1
+end
+if change.staged > 0 then
+  redis.call('HDEL', session, 'stager', 'staged_from')
+  for _, key in ipairs({session, messages, order}) do
+    redis.call('PERSIST', key)
+  end
 end
 
 if (held[3] or '') == '' then
@@ -35,21 +99,13 @@ if change.keep_from > last then
 end
 -- The writer delivers events to its local subscribers directly, so publish only if another server is subscribed.
 local followed = count > 0 and redis.call('PUBSUB', 'NUMSUB', change.channel)[2] > change.own
-for index, event in ipairs(change.events) do
-  redis.call('XADD', events, (last + index) .. '-0', 'e', event)
+for index = 1, count do
+  redis.call('XADD', events, (last + index) .. '-0', 'e', ARGV[1 + index])
   if followed then
-    redis.call('PUBLISH', change.channel, change.origin .. ' event ' .. event)
+    redis.call('PUBLISH', change.channel, change.origin .. ' event ' .. ARGV[1 + index])
   end
 end
-for _, message in ipairs(change.messages) do
-  if redis.call('HSET', messages, message[1], message[2]) == 1 then
-    redis.call('RPUSH', order, message[1])
-  end
-  redis.call('HSET', session, 'w:' .. message[1], change.words[message[1]])
-end
-if change.bloom then
-  add_to_bloom(session, change.bloom)
-end
+put_messages()
 for key, value in pairs(change.turns) do
   redis.call('HSET', turns, key, value)
 end

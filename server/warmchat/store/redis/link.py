@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from redis import RedisError
+from redis import RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -64,6 +64,13 @@ class Link:
 
     def channel(self, key: SessionKey) -> str:
         return self.name(f"feed-{self._database}", key)  # Redis shares channels between its databases
+
+    async def info(self, section: str) -> dict[str, Any]:
+        """Empty if this user may not run INFO."""
+        try:
+            return dict(await self.redis.info(section))
+        except ResponseError:
+            return {}
 
     @asynccontextmanager
     async def reaching(self) -> AsyncIterator[None]:

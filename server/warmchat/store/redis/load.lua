@@ -1,10 +1,15 @@
 -- Reads a session at one moment, but for its messages, which can be large. Of those, it returns the order and the
 -- newest, which is the only one that a running turn changes. Unlike MULTI, it works when Redis is out of memory.
+-- Long lists are returned as JSON, which the client parses much faster than Redis's own arrays.
 local session, events, messages, order, turns = unpack(KEYS)
-local held = redis.call('HMGET', session, 'title', 'meta', 'metadata')
-if not held[2] then
+local title, meta, metadata, staged_from = unpack(redis.call('HMGET', session, 'title', 'meta', 'metadata', 'staged_from'))
+if not meta then
   return false
 end
-local ids = redis.call('LRANGE', order, 0, -1)
+local ids = staged_from == '0' and {} or redis.call('LRANGE', order, 0, (staged_from or 0) - 1)
 local newest = #ids > 0 and redis.call('HGET', messages, ids[#ids])
-return {held[1], held[2], ids, newest, redis.call('HGETALL', turns), redis.call('XRANGE', events, '-', '+'), held[3]}
+local log = {}
+for index, entry in ipairs(redis.call('XRANGE', events, '-', '+')) do
+  log[index] = entry[2][2]
+end
+return {title, meta, cjson.encode(ids), newest, cjson.encode({redis.call('HGETALL', turns), log}), metadata}

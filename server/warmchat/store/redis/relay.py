@@ -3,8 +3,10 @@
 import asyncio
 import json
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 from redis import RedisError
@@ -15,15 +17,18 @@ from warmchat.store.interface import SessionKey, Signal
 
 RETRY_SECONDS = 0.5
 QUIET_SECONDS = 3.0
+MISSED = "signal", dump(astuple(Signal("missed")))  # what a receiver is given after its subscription was lost
+
+Receiver = Callable[[str, str], None]  # takes a message's kind and its document
 
 
 class Relay:
-    """A message is `<origin> event <document>` or `<origin> signal <document>`."""
+    """A message is `<origin> <kind> <document>`. On a session's channel, its kind is `event` or `signal`."""
 
     def __init__(self, redis: Any, feed: Feed) -> None:
         self.origin = secrets.token_hex(6)
         self._redis, self._pubsub, self._feed = redis, redis.pubsub(), feed
-        self._keys: dict[str, SessionKey] = {}
+        self._receivers: dict[str, Receiver] = {}  # by channel
         self._confirmed: dict[str, asyncio.Event] = {}
         self._commands = asyncio.Lock()
         self._reader: asyncio.Task[None] | None = None
@@ -31,9 +36,13 @@ class Relay:
     def wrap(self, signal: Signal) -> str:
         return f"{self.origin} signal {dump(astuple(signal))}"
 
-    async def join(self, channel: str, key: SessionKey) -> None:
+    async def follow(self, channel: str, key: SessionKey) -> None:
+        """Pass a session's events and signals on to the feed."""
+        await self.join(channel, partial(self._publish, key))
+
+    async def join(self, channel: str, receiver: Receiver) -> None:
         """Subscribe to a channel, and wait for Redis to confirm, so that nothing published later is missed."""
-        self._keys[channel] = key
+        self._receivers[channel] = receiver
         confirmed = self._confirmed.setdefault(channel, asyncio.Event())
         async with self._commands:
             await self._pubsub.subscribe(channel)
@@ -41,7 +50,7 @@ class Relay:
         await confirmed.wait()
 
     async def leave(self, channel: str) -> None:
-        self._keys.pop(channel, None)
+        self._receivers.pop(channel, None)
         self._confirmed.pop(channel, None)
         with suppress(RedisError, OSError):
             async with self._commands:
@@ -57,7 +66,7 @@ class Relay:
         while True:
             try:
                 message = await self._pubsub.get_message(timeout=QUIET_SECONDS) or await self._probe()
-                if message["channel"] in self._keys:
+                if message["channel"] in self._receivers:
                     await self._handle(message)
             except (RedisError, OSError):
                 # Connecting again renews the subscriptions.
@@ -82,12 +91,14 @@ class Relay:
             is_renewed = self._confirmed[channel].is_set()
             self._confirmed[channel].set()
             if is_renewed:
-                self._feed.publish(self._keys[channel], [Signal("missed")])
+                self._receivers[channel](*MISSED)
                 # append.lua publishes only if the channel has subscribers besides us. While we were disconnected, it
                 # may have counted another server's subscription as ours and not published, so tell that server too.
                 await self._redis.publish(channel, self.wrap(Signal("missed")))
         elif message["type"] == "message":
             origin, kind, document = message["data"].split(" ", 2)
             if origin != self.origin:
-                notice = load_event(document) if kind == "event" else Signal(*json.loads(document))
-                self._feed.publish(self._keys[channel], [notice])
+                self._receivers[channel](kind, document)
+
+    def _publish(self, key: SessionKey, kind: str, document: str) -> None:
+        self._feed.publish(key, [load_event(document) if kind == "event" else Signal(*json.loads(document))])

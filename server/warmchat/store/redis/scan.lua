@@ -1,9 +1,9 @@
 -- Looks for words in some of an owner's sessions. KEYS[1] is the owner's index, and ARGV has the start and the end of a
--- session's key, the score and id to go on from, the words' Bloom filter in hex, and then the words. It stops soon, as
--- Redis serves nobody else meanwhile. Returns JSON: for each session its id, title, score, and best message or false.
+-- session's key, the score and id to go on from, the words' Bloom filter in hex, and then the words. Returns JSON:
+-- for each session its id, title, score and masks, and whether it is so long that it was left for `scan_rest.lua`.
 local key_start, key_end, before_score, before_id, bloom = unpack(ARGV, 1, 5)
 local words = {unpack(ARGV, 6)}
-local SESSIONS, BYTES = 500, 2e6
+local SESSIONS, BYTES = 500, SCANNED_BYTES / #words
 
 local wanted = {} -- from the place of a hex digit to its bits
 for place, digit in bloom:gmatch('()([^0])') do
@@ -29,28 +29,14 @@ local function precedes(one, other)
   return #one < #other
 end
 
-local function best_message(fields)
-  local counts, bytes = {}, 0
-  for _, word in ipairs(words) do
-    local is_found = false
-    for index = 2, #fields, 2 do
-      local text = fields[index]
-      bytes = bytes + #text
-      if string.find(text, word, 1, true) and string.sub(fields[index - 1], 1, 2) == 'w:' then
-        counts[fields[index - 1]], is_found = (counts[fields[index - 1]] or 0) + 1, true
-      end
-    end
-    if not is_found then
-      return false, bytes
+local function masks_of(session)
+  local fields, masks = redis.call('HGETALL', session), {}
+  for index = 1, #fields, 2 do
+    if fields[index]:sub(1, 2) == 'w:' then
+      masks[fields[index]:sub(3)] = mask_of(fields[index + 1], words)
     end
   end
-  local best
-  for field, count in pairs(counts) do
-    if not best or count > counts[best] or (count == counts[best] and precedes(field, best)) then
-      best = field
-    end
-  end
-  return string.sub(best, 3), bytes
+  return masks
 end
 
 local found, read, offset = {}, 0, 0
@@ -64,12 +50,16 @@ while #found < SESSIONS and read < BYTES do
     local id, score = page[index], page[index + 1]
     if #found < SESSIONS and read < BYTES and (tonumber(score) ~= tonumber(before_score) or precedes(id, before_id)) then
       local session = key_start .. id .. key_end
-      local title, held = unpack(redis.call('HMGET', session, 'title', 'bloom'))
-      local message, bytes = false, 0
-      if may_match(held or '') then
-        message, bytes = best_message(redis.call('HGETALL', session))
+      local title, held, meta = unpack(redis.call('HMGET', session, 'title', 'bloom', 'meta'))
+      local masks, is_long = {}, false
+      if meta and may_match(held or '') then
+        local size = tonumber(meta:match('"size":(%d+)')) or 0
+        is_long = size > BYTES
+        if not is_long then
+          masks, read = masks_of(session), read + size
+        end
       end
-      found[#found + 1], read = {id, title or '', score, message}, read + bytes
+      found[#found + 1] = {id, title or '', score, masks, is_long}
     end
   end
 end

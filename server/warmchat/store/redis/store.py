@@ -1,10 +1,11 @@
-"""The Redis store, which any number of servers may share. Two sorted sets index the sessions by time."""
+"""The store's methods, as Redis commands and scripts. Two sorted sets index the sessions by time."""
 
 import asyncio
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from redis.exceptions import NoScriptError, WatchError
 
@@ -29,10 +30,13 @@ from warmchat.store.documents import (
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
     Append,
-    Event,
+    Encoded,
+    Erasure,
     Leases,
     Listener,
+    Matches,
     Meta,
+    Part,
     Scanned,
     SessionKey,
     Signal,
@@ -40,6 +44,8 @@ from warmchat.store.interface import (
     StoreUnavailable,
     Summary,
 )
+from warmchat.store.redis.erasures import Erasures
+from warmchat.store.redis.files import RedisFiles
 from warmchat.store.redis.index import WORDS, index_all
 from warmchat.store.redis.leases import RedisLeases
 from warmchat.store.redis.link import Link, key_of, script, tag_of
@@ -47,17 +53,33 @@ from warmchat.store.redis.relay import Relay
 from warmchat.store.words import words_of
 from warmchat.workers import is_large
 
+Action = Literal["commit", "stage", "unstage"]
+
 PARTS = ("session", "events", "messages", "order", "turns")
-READ_BYTES = 1 << 20  # of messages in one command, on average; Redis serves nobody else meanwhile
+READ_MESSAGES = 500  # asked for in one command
 SUMMARY = ("title", "meta", "metadata")
 UPGRADE = "if tonumber(redis.call('GET', KEYS[1])) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], ARGV[1]) end"
-SET_IF_EXISTS = "return redis.call('EXISTS', KEYS[1]) == 1 and redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) >= 0"
-EVERY_SERVER = SessionKey("", "")  # no session has this key, so its channel is used for broadcasts
+SET_IF_EXISTS = "return redis.call('HEXISTS', KEYS[1], 'meta') == 1 and redis.call('HSET', KEYS[1], unpack(ARGV)) >= 0"
 
 
 def _summary(session_id: str, title: str | None, meta_text: str, metadata: str | None) -> Summary:
     meta = intact(load_meta, meta_text) or Meta("", 0, 0)
     return Summary(session_id, load_title(title or ""), meta.created, meta.updated, load_metadata(metadata))
+
+
+def _load_session(
+    title: str | None, meta: str, messages: list[tuple[str, str | None]], log: str, metadata: str | None
+) -> Stored:
+    turns, events = map(list, json.loads(log))  # Lua encodes an empty array as an object
+    return load_session(title or "", meta, messages, dict(zip(turns[::2], turns[1::2], strict=True)), events, metadata)
+
+
+def _check_eviction(policy: str, where: str) -> None:
+    if policy.startswith("allkeys-"):
+        raise StartupError(
+            f"{where} has maxmemory-policy {policy}, which would drop parts of sessions: "
+            "set maxmemory-policy to noeviction"
+        )
 
 
 class RedisStore:
@@ -70,6 +92,7 @@ class RedisStore:
         self._feed = Feed()
         self._relay = Relay(self._redis, self._feed)
         self._leases = RedisLeases(link, self._relay, lease)
+        self._erasures, self._files = Erasures(link, self._relay), RedisFiles(link)
         self.leases: Leases = self._leases
 
     @classmethod
@@ -77,6 +100,7 @@ class RedisStore:
         store = cls(url, prefix, lease)
         try:
             async with store._reaching():
+                _check_eviction((await store._link.info("memory")).get("maxmemory_policy", ""), store.description)
                 await store.check()
                 check_format(await store._redis.get(store._name("format")), store.description)
                 await store._redis.eval(UPGRADE, 1, store._name("format"), FORMAT)
@@ -87,44 +111,42 @@ class RedisStore:
         return store
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
-        async with self._reaching():
-            try:
-                applied = await self._send(batch)
-            except NoScriptError:  # Redis has restarted, perhaps empty, so restore the format key and the script
-                await self.check()
-                await self._redis.script_load(self._script)
-                applied = await self._send(batch)
+        applied = await self._run_appends(batch, "commit")
         for append, done in zip(batch, applied, strict=True):
             if done:
                 self._feed.publish(append.key, append.events)
         return applied
+
+    async def stage(self, append: Append, part: Part) -> bool:
+        return (await self._run_appends([replace(append, encoded=Encoded([], part))], "stage"))[0]
+
+    async def unstage(self, append: Append) -> None:
+        await self._run_appends([replace(append, encoded=Encoded([], Part([], 0)))], "unstage")
 
     async def load(self, key: SessionKey) -> Stored | None:
         async with self._reaching():
             found = await self._redis.eval(script("load"), len(PARTS), *(self._name(part, key) for part in PARTS))
         if not found:
             return None
-        title, meta, order, newest, turns, entries, metadata = found
-        bodies = [*await self._bodies(key, order[:-1], intact(load_meta, meta)), newest]
-        messages = list(zip(order, bodies, strict=False))
+        title, meta, ids, newest, log, metadata = found
+        order = list(json.loads(ids))
+        messages = list(zip(order, [*await self._bodies(key, order[:-1]), newest], strict=False))
         if missing := next((name for name, body in messages if body is None), None):
             async with self._reaching():
                 if await self._redis.lpos(self._name("order", key), missing) is None:  # it was deleted meanwhile
                     return None
-        parts = (
-            title or "",
-            meta,
-            messages,
-            dict(zip(turns[::2], turns[1::2], strict=True)),
-            [e for _, (_, e) in entries],
-            metadata,
-        )
-        return await asyncio.to_thread(load_session, *parts) if is_large(parts) else load_session(*parts)
+        parts = title, meta, messages, log, metadata
+        return await asyncio.to_thread(_load_session, *parts) if is_large(parts) else _load_session(*parts)
+
+    async def last_write(self, key: SessionKey) -> tuple[int, str] | None:
+        async with self._reaching():
+            seq, writer = await self._redis.hmget(self._name("session", key), "seq", "writer")
+        return (int(seq), writer) if seq else None
 
     async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
         self._feed.add(key, listener)
         async with self._reaching():
-            await self._relay.join(self._channel(key), key)
+            await self._relay.follow(self._channel(key), key)
             entries = await self._redis.xrange(self._name("events", key), f"{after + 1}-0")
         for _, fields in entries:
             listener(load_event(fields["e"]))
@@ -139,16 +161,11 @@ class RedisStore:
         async with self._reaching():
             await self._redis.publish(self._channel(key), self._relay.wrap(signal))
 
-    async def ask_to_forget(self, key: SessionKey) -> None:
-        async with self._reaching():
-            await self._redis.publish(*self._forgetting(key))
+    async def announce(self, erasure: Erasure) -> None:
+        await self._erasures.announce(erasure)
 
-    async def on_forget(self, listener: Callable[[SessionKey], None]) -> None:
-        def hear(notice: Event | Signal) -> None:
-            if isinstance(notice, Signal) and notice.kind == "deleted":
-                listener(key_of(notice.turn))
-
-        await self.subscribe(EVERY_SERVER, 0, hear)
+    async def on_erasure(self, forget: Callable[[Erasure], Awaitable[None]]) -> None:
+        await self._erasures.listen(forget)
 
     async def put(self, key: SessionKey, stored: Stored) -> bool:
         """Write a whole session in one transaction. Returns False, and writes nothing, if the key is taken."""
@@ -220,9 +237,19 @@ class RedisStore:
         start = (repr(before[0]), before[1]) if before else ("+inf", "")
         wanted = bloom.as_hex(bloom.filter_of(words)), *words
         async with self._reaching():
-            found = await self._redis.eval(script("scan"), 1, self._link.by_owner(owner), *around_id, *start, *wanted)
-        rows = json.loads(found)
-        return [Scanned(name, load_title(title), float(score), message or None) for name, title, score, message in rows]
+            source = script("match", "scan")
+            found = await self._redis.eval(source, 1, self._link.by_owner(owner), *around_id, *start, *wanted)
+        return [
+            Scanned(name, load_title(title), float(score), Matches(masks, "0" if is_long else None))
+            for name, title, score, masks, is_long in json.loads(found)
+        ]
+
+    async def scan_rest(self, key: SessionKey, words: Sequence[str], rest: str) -> Matches:
+        """`rest` is the number of messages that have been looked through."""
+        keys = self._name("session", key), self._name("order", key)
+        async with self._reaching():
+            masks, end = json.loads(await self._redis.eval(script("match", "scan_rest"), 2, *keys, rest, *words))
+        return Matches(masks, str(end) if end > int(rest) else None)
 
     async def message(self, key: SessionKey, name: str) -> Message | None:
         async with self._reaching():
@@ -232,12 +259,12 @@ class RedisStore:
     async def complete_index(self) -> None:
         await index_all(self._link)
 
-    async def scrub(self) -> None:
-        """Redis's own files keep old text until it next writes them."""
+    async def scrub(self, erasures: Sequence[Erasure]) -> None:
+        await self._files.scrub(erasures)
 
     async def delete(self, key: SessionKey, at: int | None = None) -> bool:
         names, wrap = [self._name(part, key) for part in PARTS], self._relay.wrap
-        news = [self._channel(key), wrap(Signal("deleted")), *self._forgetting(key)]
+        news = [self._channel(key), wrap(Signal("deleted")), *self._erasures.notice_of_deletion(key)]
         async with self._reaching():
             outcome = await self._redis.eval(script("delete"), len(names), *names, "" if at is None else at, *news)
             if outcome >= 0:
@@ -252,57 +279,63 @@ class RedisStore:
             await self._redis.set(self._name("format"), FORMAT, nx=True)
 
     async def close(self) -> None:
+        await self._files.close()
+        await self._erasures.close()
         await self._relay.close()
         await self._redis.aclose()
 
-    def _forgetting(self, key: SessionKey) -> tuple[str, str]:
-        return self._channel(EVERY_SERVER), self._relay.wrap(Signal("deleted", tag_of(key)))
-
-    async def _bodies(self, key: SessionKey, ids: list[str], meta: Meta | None) -> list[str | None]:
-        count = max(1, len(ids) * READ_BYTES // max(READ_BYTES, meta.size if meta else 0))
+    async def _bodies(self, key: SessionKey, ids: list[str]) -> list[str | None]:
         bodies: list[str | None] = []
-        for start in range(0, len(ids), count):
+        while wanted := ids[len(bodies) : len(bodies) + READ_MESSAGES]:
             async with self._reaching():
-                bodies += await self._redis.hmget(self._name("messages", key), ids[start : start + count])
+                bodies += await self._redis.eval(script("bodies"), 1, self._name("messages", key), *wanted)
         return bodies
 
-    async def _send(self, batch: Sequence[Append]) -> list[bool]:
+    async def _run_appends(self, batch: Sequence[Append], action: Action) -> list[bool]:
+        async with self._reaching():
+            try:
+                return await self._send(batch, action)
+            except NoScriptError:  # Redis has restarted, perhaps empty, so restore the format key and the script
+                await self.check()
+                await self._redis.script_load(self._script)
+                return await self._send(batch, action)
+
+    async def _send(self, batch: Sequence[Append], action: Action) -> list[bool]:
         writes = self._redis.pipeline(transaction=False)
         # The indexes are not in the session's hash slot, so the script cannot update them. Write them first: if the
         # append then fails, readers skip an index entry that has no session.
-        for append in batch:
+        for append in batch if action == "commit" else ():
             self._leases.note(writes, append)
             if append.meta:
                 writes.zadd(self._link.by_owner(append.key.owner), {append.key.id: append.meta.updated}, gt=True)
                 writes.zadd(self._by_age, {tag_of(append.key): append.meta.updated}, gt=True)
         for append in batch:
             keys = [self._name(part, append.key) for part in PARTS]
-            change = await asyncio.to_thread(self._change, append) if append.encoded else self._change(append)
-            writes.evalsha(self._script_sha, len(keys), *keys, change)
+            writes.evalsha(self._script_sha, len(keys), *keys, *self._arguments(append, action))
         results = await writes.execute(raise_on_error=False)
         for result in results:
             if isinstance(result, Exception):
                 raise result
         return [bool(result) for result in results[len(results) - len(batch) :]]
 
-    def _change(self, append: Append) -> str:
-        encoded = encode(append)
-        return dump(
-            {
-                "writer": append.writer,
-                "after": append.after,
-                "claim": append.claim,
-                "lease": self._leases.milliseconds * append.leased,
-                "title": append.title,
-                "meta": dump_meta(append.meta) if append.meta else False,
-                "events": encoded.events,
-                "messages": encoded.messages,
-                "words": encoded.words.by_message,
-                "bloom": bloom.as_hex(encoded.words.bloom) if encoded.words.bloom else False,
-                "turns": append.turns,
-                "keep_from": append.keep_from,
-                "channel": self._channel(append.key),
-                "origin": self._relay.origin,
-                "own": int(append.key in self._feed),
-            }
-        )
+    def _arguments(self, append: Append, action: Action) -> list[str]:
+        """For `append.lua`. Events and messages are arguments of their own, which Redis need not parse."""
+        events, part = encode(append)
+        change = {
+            "action": action,
+            "writer": append.writer,
+            "after": append.after,
+            "claim": append.claim,
+            "lease": self._leases.milliseconds * append.leased,
+            "title": append.title,
+            "meta": dump_meta(append.meta) if append.meta else False,
+            "events": len(events),
+            "staged": append.staged,
+            "bloom": bloom.as_hex(part.bloom) if part.bloom else False,
+            "turns": append.turns,
+            "keep_from": append.keep_from,
+            "channel": self._channel(append.key),
+            "origin": self._relay.origin,
+            "own": int(append.key in self._feed),
+        }
+        return [dump(change), *events, *itertools.chain.from_iterable(part.rows)]

@@ -1,25 +1,24 @@
 """The queries that write to the SQLite file. The caller must run them all on one thread."""
 
 import sqlite3
-import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import accumulate, takewhile
 from pathlib import Path
 
 from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, encode
-from warmchat.store.interface import Append, SessionKey
+from warmchat.store.interface import Append, Part, SessionKey
 from warmchat.store.sqlite import schema
-from warmchat.store.sqlite.reader import KEEP_BAD_BYTES, THE_SESSION, Reader
+from warmchat.store.sqlite.reader import KEEP_BAD_BYTES, LAST_SEQ, THE_SESSION, Reader
 from warmchat.store.sqlite.reserve import Reserve
 
-# The owner of a deleted session whose rows are still to be erased. A blob equals no identity's name.
-NOBODY = "x''"
+# The owners of sessions that nobody can reach. A blob equals no identity's name.
+NOBODY = "x''"  # of a deleted session whose rows are still to be erased
+UNBORN = "x'00'"  # of a new session whose messages are being staged; its id is its writer's token
 BUSY_SECONDS = 2
-# The writer itself checkpoints only if `Checkpointer` falls this far behind. On a full disk, the reserve must make up
-# for what is still in the log.
-MAX_LOG_PAGES = 3000
+READERS_MILLISECONDS = 20  # how long emptying the log waits for readers, while replies wait to be stored
+LOG_BYTES = 4 << 20  # the log's file is cut back to this when the log starts again, so a larger file needs a checkpoint
 PURGE_BYTES = 1 << 20  # erased in one go, while replies wait to be stored
 # Each element of the array is an owner, an id, a writer, the last `seq`, and the event that follows that.
 INSERT_DELTAS = """
@@ -37,33 +36,74 @@ def _is_only_an_event(append: Append) -> bool:
     return len(append.events) == 1 and not any(others)
 
 
+def _may_write(append: Append, writer: str | None, last: int) -> bool:
+    return last == append.after and (append.claim or writer == append.writer)
+
+
 class Database:
     def __init__(self, path: Path) -> None:
-        self._reserve = Reserve(path.parent)
+        self.reserve = Reserve(path.parent)
         if not path.exists():
             path.touch(mode=0o600)
         # Check the format on a read-only connection: even closing a writable one could change a newer version's file.
         version = Reader(path).format()
         check_format(version or FORMAT, str(path))
-        self._reserve.release()  # the disk may be full, and opening writes to it
+        self.reserve.release()  # the disk may be full, and opening writes to it
         self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=BUSY_SECONDS)
         self._db.text_factory = KEEP_BAD_BYTES
-        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
+        for pragma in (
+            "journal_mode = WAL",
+            "synchronous = NORMAL",  # `Checkpointer` syncs the log, on another thread
+            "foreign_keys = ON",
+            "secure_delete = ON",
+            "temp_store = MEMORY",
+            f"journal_size_limit = {LOG_BYTES}",
+        ):
             self._db.execute(f"PRAGMA {pragma}")
-        self._db.execute(f"PRAGMA wal_autocheckpoint = {MAX_LOG_PAGES}")
         schema.upgrade(self._db, version)
         with suppress(sqlite3.OperationalError):  # on a full disk, these wait for a later start
+            for (writer,) in self._db.execute("SELECT writer FROM stagings").fetchall():
+                self.unstage(writer)
             while self.purge():  # a kill may have interrupted a deletion
                 pass
             schema.give_events_rowids(self._db)
             schema.index_messages(self._db)
-        self._reserve.fill()
+        self._db.execute("PRAGMA wal_autocheckpoint = 0")  # `Checkpointer` must see every page that is copied
+        self.reserve.fill()
 
     def append(self, batch: Sequence[Append]) -> list[bool]:
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")
+        with self.transaction():
             inserted = self._insert_deltas(batch)
             return [append.key in inserted or self._apply(append) for append in batch]
+
+    def stage(self, append: Append, part: Part) -> bool:
+        with self.transaction():
+            number, writer, last = self._find(append.key)
+            if not _may_write(append, writer, last):
+                return False
+            if append.staged:
+                if not (number := self._staged_session(append)):
+                    return False
+            else:
+                number = number or self._add_unborn(append.writer)
+                self._discard_staged(number)
+                query = (
+                    "INSERT INTO stagings SELECT ?1, ?2, coalesce(max(place), 0), 0 FROM messages WHERE session = ?1"
+                )
+                self._db.execute(query, (number, append.writer))
+            self._put(number, part)
+            self._db.execute("UPDATE stagings SET count = count + ? WHERE session = ?", (len(part.rows), number))
+            return True
+
+    def unstage(self, writer: str) -> None:
+        """A new session is left for `purge`, as it may be large."""
+        with self.transaction():
+            self._db.execute(f"UPDATE sessions SET owner = {NOBODY} WHERE owner = {UNBORN} AND id = ?", [writer])
+            query = (
+                f"SELECT number FROM stagings s, sessions WHERE s.writer = ? AND number = session AND owner != {NOBODY}"
+            )
+            for (number,) in self._db.execute(query, [writer]).fetchall():
+                self._discard_staged(number)
 
     def rename(self, key: SessionKey, title: str) -> bool:
         return self._db.execute(f"UPDATE sessions SET title = ? WHERE {THE_SESSION}", (title, *key)).rowcount > 0
@@ -73,9 +113,9 @@ class Database:
 
     def delete(self, key: SessionKey, at: int | None) -> bool:
         """Make the session unreachable. `purge` then erases it."""
-        is_unchanged = "? IS NULL OR ? >= (SELECT max(seq) FROM events WHERE session = number)"
+        is_unchanged = f"? IS NULL OR ? >= {LAST_SEQ}"
         query = f"UPDATE sessions SET owner = {NOBODY}, id = number WHERE {THE_SESSION} AND ({is_unchanged})"
-        return self._with_reserve(query, *key, at, at) > 0
+        return self._db.execute(query, (*key, at, at)).rowcount > 0
 
     def purge(self) -> bool:
         """Erase some of the deleted sessions' rows, and return whether there may be more."""
@@ -85,19 +125,41 @@ class Database:
         for table, column in (("messages", "id"), ("words", "id"), ("events", "seq")):
             some = f"SELECT {column} FROM {table} WHERE session = ?1 ORDER BY {column} LIMIT ?2"
             query = f"DELETE FROM {table} WHERE session = ?1 AND {column} IN ({some})"
-            if self._with_reserve(query, *found, self._rows_to_purge(table, column, *found)):
+            if self._db.execute(query, (*found, self._rows_to_purge(table, column, *found))).rowcount:
                 return True
-        self._with_reserve("DELETE FROM sessions WHERE number = ?", *found)
-        self.truncate_log()  # which would otherwise keep the deleted text
-        self._reserve.fill()
+        self._db.execute("DELETE FROM sessions WHERE number = ?", found)
         return True
+
+    def checkpoint(self) -> tuple[bool, int]:
+        """Copy the whole log into the database, and return whether that worked and the log's number of frames."""
+        return self._checkpoint("FULL")
+
+    def truncate_log(self) -> bool:
+        return self._checkpoint("TRUNCATE")[0]
+
+    def drop_cached_pages(self) -> None:
+        self._db.execute("PRAGMA shrink_memory")
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
 
     def check(self) -> None:
         self._db.execute(f"PRAGMA user_version = {FORMAT}")
 
     def close(self) -> None:
-        self._reserve.release()
+        self.reserve.release()
         self._db.close()
+
+    def _checkpoint(self, mode: str) -> tuple[bool, int]:
+        self._db.execute(f"PRAGMA busy_timeout = {READERS_MILLISECONDS}")
+        try:
+            is_busy, frames, _ = self._db.execute(f"PRAGMA wal_checkpoint({mode})").fetchone()
+        finally:
+            self._db.execute(f"PRAGMA busy_timeout = {1000 * BUSY_SECONDS}")
+        return not is_busy, frames
 
     def _rows_to_purge(self, table: str, column: str, session: int) -> int:
         """How many of the first rows come to about `PURGE_BYTES`."""
@@ -105,21 +167,32 @@ class Database:
         sizes = accumulate(size for (size,) in self._db.execute(query, [session]))
         return 1 + sum(1 for _ in takewhile(lambda total: total < PURGE_BYTES, sizes))
 
-    def _with_reserve(self, query: str, *values: object) -> int:
-        """Run a query that must work on a full disk too, and return how many rows it changed."""
-        try:
-            return self._db.execute(query, values).rowcount
-        except sqlite3.OperationalError:
-            self._reserve.release()
-            self.truncate_log()
-            return self._db.execute(query, values).rowcount
+    def _find(self, key: SessionKey) -> tuple[int | None, str | None, int]:
+        """The session's number, its writer and its last `seq`."""
+        query = f"SELECT number, writer, {LAST_SEQ} FROM sessions WHERE {THE_SESSION}"
+        return self._db.execute(query, key).fetchone() or (None, None, 0)
 
-    def truncate_log(self) -> None:
-        deadline = time.monotonic() + BUSY_SECONDS
-        with suppress(sqlite3.OperationalError):
-            # SQLite waits for readers, but not for another checkpoint.
-            while self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0] and time.monotonic() < deadline:
-                time.sleep(0.005)
+    def _add_unborn(self, writer: str) -> int:
+        query = f"INSERT INTO sessions VALUES (NULL, {UNBORN}, ?1, ?1, '', 0, 0, '', NULL, NULL)"
+        number = self._db.execute(query, [writer]).lastrowid
+        assert number
+        return number
+
+    def _staged_session(self, append: Append) -> int | None:
+        """The number of the session that has all the messages which were staged for this append."""
+        query = "SELECT session FROM stagings WHERE writer = ? AND count = ?"
+        return next((number for (number,) in self._db.execute(query, (append.writer, append.staged))), None)
+
+    def _discard_staged(self, number: int) -> None:
+        if found := self._db.execute("SELECT after FROM stagings WHERE session = ?", [number]).fetchone():
+            staged = "FROM messages WHERE session = ?1 AND place > ?2"
+            self._db.execute(f"DELETE FROM words WHERE session = ?1 AND id IN (SELECT id {staged})", (number, *found))
+            self._db.execute(f"DELETE {staged}", (number, *found))
+            self._db.execute("DELETE FROM stagings WHERE session = ?", [number])
+
+    def _put(self, number: int, part: Part) -> None:
+        schema.put_bodies(self._db, "messages", number, [(row.id, row.body) for row in part.rows])
+        schema.put_words(self._db, number, [(row.id, row.words) for row in part.rows], part.bloom)
 
     def _insert_deltas(self, batch: Sequence[Append]) -> set[SessionKey]:
         """Insert the running replies' deltas, and return their sessions if all of them applied.
@@ -138,21 +211,23 @@ class Database:
 
     def _apply(self, append: Append) -> bool:
         execute, meta = self._db.execute, append.meta
-        number, writer, last = execute(
-            f"SELECT number, writer, (SELECT max(seq) FROM events WHERE session = number) FROM sessions"
-            f" WHERE {THE_SESSION}",
-            append.key,
-        ).fetchone() or (None, None, 0)
+        number, writer, last = self._find(append.key)
         if append.events and writer == append.writer and last == append.events[-1].seq:
             return True
-        if last != append.after or not (append.claim or writer == append.writer):
+        if not _may_write(append, writer, last) or not (number or (meta and append.events)):
             return False
+        staged_in = self._staged_session(append) if append.staged else None
+        if staged_in:
+            execute("DELETE FROM stagings WHERE session = ?", [staged_in])
+        elif append.staged:
+            return False
+        elif number and append.messages:
+            self._discard_staged(number)
         if number is None:
-            if not (meta and append.events):
-                return False
-            row = (*append.key, append.writer, append.title, meta.created, meta.updated, dump_meta(meta))
-            number = execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", row).lastrowid
-            assert number
+            assert meta
+            number = staged_in or self._add_unborn(append.writer)
+            row = (*append.key, meta.created, meta.updated, dump_meta(meta), number)
+            execute("UPDATE sessions SET owner = ?, id = ?, created = ?, updated = ?, meta = ? WHERE number = ?", row)
         elif meta:
             row_update = (append.writer, meta.updated, dump_meta(meta), number)
             execute("UPDATE sessions SET writer = ?, updated = ?, meta = ? WHERE number = ?", row_update)
@@ -163,12 +238,7 @@ class Database:
         encoded = encode(append)
         for event, body in zip(append.events, encoded.events, strict=True):
             execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, body))
-        for name, body in encoded.messages:
-            execute(
-                "INSERT INTO messages VALUES (NULL, ?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3",
-                (number, name, body),
-            )
-        schema.put_words(self._db, number, encoded.words)
+        self._put(number, encoded.part)
         for key, value in append.turns.items():
             execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?)", (number, key, value))
         if append.keep_from:

@@ -1,5 +1,6 @@
 """The queries that only read the SQLite file. Each has a connection of its own, so none holds up the writer."""
 
+import json
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
@@ -9,10 +10,12 @@ from pathlib import Path
 from warmchat.protocol.messages import Message
 from warmchat.store import bloom
 from warmchat.store.documents import intact, load_event, load_message, load_metadata, load_session, load_title
-from warmchat.store.interface import Event, Scanned, SessionKey, Stored, Summary
+from warmchat.store.interface import Event, Matches, Scanned, SessionKey, Stored, Summary
 
 THE_SESSION = "owner = ? AND id = ?"
-SCANNED_AT_ONCE = 500
+LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = number)"
+# A search reads in short transactions, because the log cannot be emptied during one.
+SCANNED_SESSIONS, SCANNED_MESSAGES, SCANNED_BYTES = 500, 2000, 4 << 20
 SUMMARY = "SELECT id, title, created, updated, metadata FROM sessions"
 # sqlite3's own error for a bad byte quotes the text, and fails the whole query.
 KEEP_BAD_BYTES = partial(bytes.decode, errors="surrogateescape")
@@ -21,6 +24,15 @@ KEEP_BAD_BYTES = partial(bytes.decode, errors="surrogateescape")
 def _summary(row: tuple[str, str, float, float, str | None]) -> Summary:
     session_id, title, created, updated, metadata = row
     return Summary(session_id, load_title(title), created, updated, load_metadata(metadata))
+
+
+def _masks(db: sqlite3.Connection, words: Sequence[str], condition: str, *values: object) -> dict[str, int]:
+    """`Matches.masks`, for the rows of `words` that meet a condition."""
+    mask = " + ".join(f"(instr(body, ?) > 0) * {1 << bit}" for bit in range(len(words)))
+    # The limit keeps SQLite from merging the two queries, which would compute each mask twice.
+    rows = f"SELECT id, {mask} AS mask FROM words WHERE {condition} LIMIT -1 OFFSET 0"
+    query = f"SELECT json_group_object(id, mask) FROM ({rows}) WHERE mask"
+    return dict(json.loads(db.execute(query, (*map(str.encode, words), *values)).fetchone()[0]))
 
 
 class Reader:
@@ -40,12 +52,18 @@ class Reader:
             if row is None:
                 return None
             number, title, meta, metadata = row
-            messages = db.execute("SELECT id, body FROM messages WHERE session = ? ORDER BY place", [number]).fetchall()
+            is_committed = "place <= coalesce((SELECT after FROM stagings WHERE session = ?1), place)"
+            query = f"SELECT id, body FROM messages WHERE session = ?1 AND {is_committed} ORDER BY place"
+            messages = db.execute(query, [number]).fetchall()
             turns = dict(db.execute("SELECT key, value FROM turns WHERE session = ?", [number]))
             events = [
                 body for (body,) in db.execute("SELECT body FROM events WHERE session = ? ORDER BY seq", [number])
             ]
         return load_session(title, meta, messages, turns, events, metadata)
+
+    def last_write(self, key: SessionKey) -> tuple[int, str] | None:
+        with self._connect() as db:
+            return next(db.execute(f"SELECT {LAST_SEQ}, writer FROM sessions WHERE {THE_SESSION}", key), None)
 
     def events(self, key: SessionKey, after: int) -> list[Event]:
         query = (
@@ -64,19 +82,38 @@ class Reader:
             return list(map(_summary, db.execute(query, (owner, *(before or (float("inf"), "")), limit))))
 
     def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
-        has = [f"(instr(body, ?{number}) > 0)" for number in range(4, 4 + len(words))]
-        has_all = " AND ".join(f"EXISTS (SELECT 1 FROM words WHERE session = number AND {each})" for each in has)
-        best = f"SELECT id FROM words WHERE session = number ORDER BY {' + '.join(has)} DESC, id LIMIT 1"
         query = (
-            f"SELECT id, title, updated, CASE WHEN may_match(CAST(bloom AS BLOB)) AND {has_all} THEN ({best}) END"
-            f" FROM sessions WHERE owner = ?1 AND (updated, id) < (?2, ?3)"
-            f" ORDER BY updated DESC, id DESC LIMIT {SCANNED_AT_ONCE}"
+            "SELECT number, id, title, updated, CAST(bloom AS BLOB),"
+            " coalesce(CASE WHEN json_valid(meta) THEN json_extract(meta, '$.size') END, 0)"
+            " FROM sessions WHERE owner = ? AND (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?"
         )
-        wanted = bloom.filter_of(words)
+        wanted, budget = bloom.filter_of(words), SCANNED_BYTES // len(words)
+        scanned, read = [], 0
         with self._connect() as db:
-            db.create_function("may_match", 1, lambda held: int.from_bytes(held or b"") & wanted == wanted)
-            rows = db.execute(query, (owner, *(before or (float("inf"), "")), *map(str.encode, words))).fetchall()
-        return [Scanned(name, load_title(title), updated, message) for name, title, updated, message in rows]
+            db.execute("BEGIN")
+            for number, name, title, updated, held, size in db.execute(
+                query, (owner, *(before or (float("inf"), "")), SCANNED_SESSIONS)
+            ):
+                if int.from_bytes(held or b"") & wanted != wanted:
+                    matches = Matches({}, None)
+                elif size > budget:
+                    matches = Matches({}, "")
+                else:
+                    matches, read = Matches(_masks(db, words, "session = ?", number), None), read + size
+                scanned.append(Scanned(name, load_title(title), updated, matches))
+                if read > budget:
+                    break
+        return scanned
+
+    def scan_rest(self, key: SessionKey, words: Sequence[str], rest: str) -> Matches:
+        """`rest` is the id of the last message that has been looked through."""
+        following = f"session = (SELECT number FROM sessions WHERE {THE_SESSION}) AND id > ?"
+        sizes = f"SELECT id, length(body) AS size FROM words WHERE {following} ORDER BY id LIMIT {SCANNED_MESSAGES}"
+        totals = f"SELECT id, sum(size) OVER (ORDER BY id) - size AS earlier FROM ({sizes})"
+        query = f"SELECT max(id) FROM ({totals}) WHERE earlier < ?"
+        with self._connect() as db:
+            (last,) = db.execute(query, (*key, rest, SCANNED_BYTES // len(words))).fetchone()
+            return Matches(_masks(db, words, f"{following} AND id <= ?", *key, rest, last), last)
 
     def message(self, key: SessionKey, name: str) -> Message | None:
         query = (

@@ -1,10 +1,12 @@
 """The SQLite file's tables, and the steps that bring an older file up to them. A kill in any step loses nothing."""
 
+import itertools
 import sqlite3
+from collections.abc import Sequence
 
 from warmchat.store import bloom
 from warmchat.store.documents import intact, load_message
-from warmchat.store.words import Words, words_of
+from warmchat.store.words import words_of
 
 # Without rowids, every search of this table would read the whole of each large body that it passes.
 EVENTS = """CREATE TABLE events (
@@ -44,7 +46,16 @@ CREATE TABLE unindexed (after INTEGER NOT NULL);
 INSERT INTO unindexed VALUES (0);
 """
 
-STEPS = (FORMAT_1, FORMAT_2)
+# A session's messages whose place is above `after` are staged: `writer` has written them, but has not committed them.
+FORMAT_3 = """
+CREATE TABLE stagings (
+    session INTEGER PRIMARY KEY REFERENCES sessions ON DELETE CASCADE,
+    writer TEXT NOT NULL, after INTEGER NOT NULL, count INTEGER NOT NULL
+);
+"""
+
+STEPS = (FORMAT_1, FORMAT_2, FORMAT_3)
+ROWS_AT_ONCE = 32  # in one statement, as each statement hands the GIL over and back
 INDEXED_BYTES = 4 << 20  # of messages in one transaction
 
 
@@ -54,13 +65,24 @@ def upgrade(db: sqlite3.Connection, version: int) -> None:
         db.executescript(f"BEGIN IMMEDIATE; {''.join(STEPS[version:])} PRAGMA user_version = {len(STEPS)}; COMMIT;")
 
 
-def put_words(db: sqlite3.Connection, session: int, words: Words) -> None:
-    for name, text in words.by_message.items():
-        query = "INSERT INTO words VALUES (?1, ?2, ?3) ON CONFLICT (session, id) DO UPDATE SET body = ?3"
-        db.execute(query, (session, name, text.encode()))
-    if words.bloom:
+def put_bodies(db: sqlite3.Connection, table: str, session: int, bodies: Sequence[tuple[str, str | bytes]]) -> None:
+    """Add or replace rows of `messages` or `words`, each given as its id and its body."""
+    start = 0
+    while start < len(bodies):
+        count = ROWS_AT_ONCE if len(bodies) - start >= ROWS_AT_ONCE else 1  # two shapes, as sqlite3 caches each
+        db.execute(
+            f"INSERT INTO {table} (session, id, body) VALUES {', '.join(['(?, ?, ?)'] * count)}"
+            " ON CONFLICT (session, id) DO UPDATE SET body = excluded.body",
+            list(itertools.chain.from_iterable((session, *each) for each in bodies[start : start + count])),
+        )
+        start += count
+
+
+def put_words(db: sqlite3.Connection, session: int, words: Sequence[tuple[str, str]], added_bits: int) -> None:
+    put_bodies(db, "words", session, [(name, text.encode()) for name, text in words])
+    if added_bits:
         (held,) = db.execute("SELECT CAST(bloom AS BLOB) FROM sessions WHERE number = ?", [session]).fetchone()
-        bits = int.from_bytes(held or b"") & bloom.FULL | words.bloom
+        bits = int.from_bytes(held or b"") & bloom.FULL | added_bits
         db.execute("UPDATE sessions SET bloom = ? WHERE number = ?", (bits.to_bytes(bloom.BYTES), session))
 
 
@@ -76,7 +98,8 @@ def _index_some(db: sqlite3.Connection) -> None:
     query = "SELECT place, session, body FROM messages WHERE place > (SELECT after FROM unindexed) ORDER BY place"
     for place, session, body in (rows := db.execute(query)):
         if message := intact(load_message, body):
-            put_words(db, session, words_of([message]))
+            words = words_of([message])
+            put_words(db, session, list(words.by_message.items()), words.bloom)
         if (read := read + len(body)) >= INDEXED_BYTES:
             rows.close()
             db.execute("UPDATE unindexed SET after = ?", [place])

@@ -1,8 +1,8 @@
-"""The default store: one SQLite file, for one server."""
+"""The store's methods, each of which runs a query on the writer's thread or on a reading thread."""
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,9 +15,12 @@ from warmchat.store.documents import dump
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
     Append,
+    Erasure,
     Hold,
     Leases,
     Listener,
+    Matches,
+    Part,
     Scanned,
     SessionKey,
     Signal,
@@ -25,14 +28,17 @@ from warmchat.store.interface import (
     StoreUnavailable,
     Summary,
 )
+from warmchat.store.scrubber import Scrubber
 from warmchat.store.sqlite.checkpointer import Checkpointer
 from warmchat.store.sqlite.database import Database
 from warmchat.store.sqlite.reader import Reader
+from warmchat.store.sqlite.threads import run_on
 
 Result = TypeVar("Result")
 
 FILE = "sessions.sqlite"
 READING_THREADS = 4
+SCRUB_SECONDS = 30.0  # how long a deletion waits for readers, such as a backup, to let go of the old pages
 
 
 class NoLeases:
@@ -56,7 +62,7 @@ class NoLeases:
 
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
-        """Does blocking I/O. From async code, use `open`."""
+        """Does blocking I/O. Use `open`."""
         path = folder / FILE
         self.description = f"SQLite, {path}"
         self._lock = FileLock(folder / "server.lock", thread_local=False)
@@ -74,24 +80,39 @@ class SqliteStore:
             raise StartupError(f"cannot open {path}: {first_line(error)}") from error
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._reader, self._reading_threads = Reader(path), ThreadPoolExecutor(READING_THREADS, "sqlite-read")
-        self._checkpointer = Checkpointer(path)
+        self._checkpointer = Checkpointer(path, self._database, self._thread)
+        self._scrubber = Scrubber(self._scrub)
         self._feed = Feed()
         self.leases: Leases = NoLeases()
 
     @classmethod
     async def open(cls, folder: Path) -> Self:
-        return await asyncio.to_thread(cls, folder)
+        store = await asyncio.to_thread(cls, folder)
+        store._scrubber.request()  # a kill may have come between an erasure and its scrub
+        return store
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
-        applied = await self._call(self._database.append, batch)
-        self._checkpointer.note_write()
+        if batch[0].encoded:
+            await self._checkpointer.make_room()
+        applied = await self._write(self._database.append, batch)
         for append, done in zip(batch, applied, strict=True):
             if done:
                 self._feed.publish(append.key, append.events)
         return applied
 
+    async def stage(self, append: Append, part: Part) -> bool:
+        await self._checkpointer.make_room()
+        return await self._write(self._database.stage, append, part)
+
+    async def unstage(self, append: Append) -> None:
+        await self._write_with_reserve(self._database.unstage, append.writer)
+        await self._purge()
+
     async def load(self, key: SessionKey) -> Stored | None:
         return await self._read(self._reader.load, key)
+
+    async def last_write(self, key: SessionKey) -> tuple[int, str] | None:
+        return await self._read(self._reader.last_write, key)
 
     async def subscribe(self, key: SessionKey, after: int, listener: Listener) -> None:
         self._feed.add(key, listener)
@@ -104,10 +125,10 @@ class SqliteStore:
     async def signal(self, key: SessionKey, signal: Signal) -> None:
         self._feed.publish(key, [signal])
 
-    async def ask_to_forget(self, key: SessionKey) -> None:
+    async def announce(self, erasure: Erasure) -> None:
         pass
 
-    async def on_forget(self, listener: Callable[[SessionKey], None]) -> None:
+    async def on_erasure(self, forget: Callable[[Erasure], Awaitable[None]]) -> None:
         pass
 
     async def summary(self, key: SessionKey) -> Summary | None:
@@ -119,6 +140,9 @@ class SqliteStore:
     async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
         return await self._read(self._reader.scan, owner, before, words)
 
+    async def scan_rest(self, key: SessionKey, words: Sequence[str], rest: str) -> Matches:
+        return await self._read(self._reader.scan_rest, key, words, rest)
+
     async def message(self, key: SessionKey, name: str) -> Message | None:
         return await self._read(self._reader.message, key, name)
 
@@ -126,45 +150,59 @@ class SqliteStore:
         """Opening the file has done so."""
 
     async def set_metadata(self, key: SessionKey, metadata: dict[str, Any]) -> None:
-        await self._call(self._database.set_metadata, key, dump(metadata))
+        await self._write(self._database.set_metadata, key, dump(metadata))
 
-    async def scrub(self) -> None:
-        await self._checkpointer.catch_up()
-        await self._call(self._database.truncate_log)
+    async def scrub(self, erasures: Sequence[Erasure]) -> None:
+        if not await self._scrubber.wait(SCRUB_SECONDS):
+            raise StoreUnavailable("SQLite: removed text cannot be overwritten yet, as the file is being read")
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
         return await self._read(self._reader.unused_since, time, limit)
 
     async def rename(self, key: SessionKey, title: str) -> bool:
-        return await self._call(self._database.rename, key, title)
+        return await self._write(self._database.rename, key, title)
 
     async def delete(self, key: SessionKey, at: int | None = None) -> bool:
-        deleted = await self._call(self._database.delete, key, at)
+        deleted = await self._write_with_reserve(self._database.delete, key, at)
         if deleted:
             await self.signal(key, Signal("deleted"))
-        while await self._call(self._database.purge):  # even if not, as this may be the retry of one that failed
-            await self._checkpointer.catch_up()
+        await self._purge()  # even if not, as this may be the retry of one that failed
         return deleted
 
     async def check(self) -> None:
-        await self._call(self._database.check)
+        await self._write(self._database.check)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._reading_threads.shutdown)
-        await asyncio.to_thread(self._checkpointer.close)
-        await self._call(self._database.close)
+        await self._scrubber.close()
+        await self._checkpointer.stop()
+        await run_on(self._thread, self._database.close)
+        self._checkpointer.close()
         self._thread.shutdown()
         self._lock.release()
 
-    async def _call(self, query: Callable[..., Result], *arguments: Any) -> Result:
-        return await _run(self._thread, query, *arguments)
+    async def _purge(self) -> None:
+        while await self._write_with_reserve(self._database.purge):
+            await self._checkpointer.make_room()
+
+    async def _scrub(self) -> None:
+        await self._checkpointer.wipe()
+        await asyncio.to_thread(self._database.reserve.fill)
+
+    async def _write(self, query: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return await run_on(self._thread, query, *arguments)
+        finally:  # a query goes on if its caller is cancelled
+            self._checkpointer.note_write()
+
+    async def _write_with_reserve(self, query: Callable[..., Result], *arguments: Any) -> Result:
+        """For a query that must work on a full disk too."""
+        try:
+            return await self._write(query, *arguments)
+        except StoreUnavailable:
+            await run_on(self._thread, self._database.reserve.release)
+            await self._checkpointer.empty_log()
+            return await self._write(query, *arguments)
 
     async def _read(self, query: Callable[..., Result], *arguments: Any) -> Result:
-        return await _run(self._reading_threads, query, *arguments)
-
-
-async def _run(threads: ThreadPoolExecutor, query: Callable[..., Result], *arguments: Any) -> Result:
-    try:
-        return await asyncio.get_running_loop().run_in_executor(threads, query, *arguments)
-    except sqlite3.DatabaseError as error:
-        raise StoreUnavailable(f"SQLite: {error}") from error
+        return await run_on(self._reading_threads, query, *arguments)
