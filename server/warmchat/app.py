@@ -1,5 +1,6 @@
 """Wires the parts into an ASGI app."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -18,6 +19,7 @@ from warmchat.api.openai.routes import openai_routes
 from warmchat.api.origins import allowed_origins
 from warmchat.api.page import page_routes
 from warmchat.bundled import PAGE
+from warmchat.cache.disk.files import remove_other_formats
 from warmchat.heap import freeze_libraries
 from warmchat.models.progress import Progress
 from warmchat.serving.budget import Share
@@ -64,6 +66,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         async with AsyncExitStack() as cleanup:
+            await asyncio.to_thread(remove_other_formats, settings.cache_dir)
             store = await _open_store(settings)
             cleanup.push_async_callback(store.close)
             services = Services(settings, store, load)

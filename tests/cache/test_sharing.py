@@ -8,16 +8,12 @@ import threading
 import pytest
 
 from tests.support.parrot import Parrot
-from tests.support.pools import Pool
+from tests.support.pools import Pool, text
 from tests.support.scripted import PAGE
 from tests.support.servers import until
 from tests.support.wire import Wire
 from warmchat.cache import tiers
 from warmchat.cache.interface import NO_SESSION, CacheKey
-
-
-def text(number, length=14):
-    return list(range(100 * number, 100 * number + length))
 
 
 def pages_of(pool, session):

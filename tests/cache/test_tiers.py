@@ -7,20 +7,12 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.support.pools import PAGE, Pool
+from tests.support.pools import PAGE, Pool, page_files, text
 from warmchat.cache import copier
 from warmchat.cache import pool as tiered_pool
 from warmchat.cache.disk import files
 from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
 from warmchat.cache.prefix import DAY
-
-
-def text(number, length=14):
-    return list(range(100 * number, 100 * number + length))
-
-
-def page_files(folder):
-    return [path for path in (folder / "kv").rglob("*") if path.is_file()]
 
 
 @pytest.fixture
@@ -107,9 +99,9 @@ def test_a_damaged_file_is_discarded_and_recomputed(on_disk, tmp_path, damage, r
     assert on_disk().reused(text(0, 15)) == 14
 
 
-def test_another_model_or_a_newer_format_is_neither_used_nor_touched(on_disk, tmp_path, monkeypatch):
+def test_the_files_of_another_model_or_format_are_not_used(on_disk, tmp_path, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(files, "FORMAT", 2)
+        patched.setattr(files, "FORMAT", files.FORMAT + 1)
         on_disk().reused(text(0))
         on_disk(identity="other")
     newer = {path: path.read_bytes() for path in page_files(tmp_path)}
@@ -224,7 +216,7 @@ def test_unsent_pages_reach_no_tier_and_no_other_session(on_disk, tmp_path):
     assert pool.reused(text(0, 7)) == 6  # sent, from a page that still holds what was typed after it
     pool.flush()
     assert sum(len(node.tokens) for node in pool.cache.tiers.index.by_digest.values()) == 7
-    last = next(node for node in pool.files.scan() if node.depth == 1)
+    last = next(node for node in pool.cache.tiers.index.nodes() if node.depth == 1)
     assert list(pool.files.read(last, ["s"]).view("int64")[:PAGE] != 0) == [True, True, True, False]
 
 

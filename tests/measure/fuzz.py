@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgpack
@@ -21,8 +21,8 @@ from tests.support.parrot import Parrot
 from tests.support.replies import parsed
 from tests.support.servers import running_server
 from tests.support.wire import Wire
-from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.prefix import Node, page_digest
+from warmchat.cache.disk.files import DiskPage, PageFiles
+from warmchat.cache.prefix import page_digest
 from warmchat.output.formats import known
 from warmchat.output.parsers.reply import ReplyParser
 from warmchat.protocol.codecs import JSON, MSGPACK, cleaned
@@ -107,14 +107,19 @@ async def replies(draw, _server, note):
 
 
 async def files(draw, server, note):
-    pages = PageFiles(server.backend.settings.cache_dir, "fuzz", 16)
-    node, data = Node(bytes(16), [1, 2], page_digest(bytes(16), [1, 2]), 0), np.arange(16, dtype=np.uint8)
-    pages.write(node, "s", data)
-    path = pages.folder / "s" / node.digest.hex()
-    path.write_bytes(note(damaged(draw, path.read_bytes())))
-    for found in [node, *pages.scan()]:
-        assert (read := pages.read(found, ["s"])) is None or read.tobytes() == data.tobytes()
-    pages.close()
+    size, digest = draw.choice([1, 16, 100]), page_digest(bytes(32), [1, 2])
+    with closing(PageFiles(server.backend.settings.cache_dir, f"fuzz {size}", size)) as pages:
+        page, data = DiskPage(bytes(32), [1, 2], digest, 0, name=pages.name_of(digest)), np.arange(size, dtype=np.uint8)
+        pages.write(page, "s", data)
+        path = pages.folder / "s" / page.name
+        written = path.read_bytes()
+        path.write_bytes(changed := note(damaged(draw, written)))
+        read = pages.read(page, ["s"])
+        if changed.startswith(written):
+            assert read.tobytes() == data.tobytes(), "an intact file was misread"
+        else:
+            assert read is None, "a damaged file was accepted"
+        assert all(pages.read(found, ["s"]) is None for found in pages.scan()), "a file opened without its text"
 
 
 async def main(target, seconds):

@@ -9,6 +9,14 @@ from warmchat.cache.interface import CacheKey
 from warmchat.cache.paged import PagedCache
 
 
+def text(number, length=14):
+    return list(range(100 * number, 100 * number + length))
+
+
+def page_files(folder):
+    return [path for path in (folder / "kv").rglob("*") if path.is_file()]
+
+
 def kv_of(tokens, position, cache_key):
     salt = b"" if position < cache_key.shared_length else cache_key.salt
     return zlib.crc32(salt + repr(tokens[: position + 1]).encode())

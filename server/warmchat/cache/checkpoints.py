@@ -9,16 +9,17 @@ computing up to a page again. It stays on the device, and only that session can 
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from queue import SimpleQueue
 
 from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import DiskPage, PageFiles
+from warmchat.cache.forgetting import has_no_session
 from warmchat.cache.interface import NO_SESSION, CacheKey, PageMemory, TierUse
 from warmchat.cache.pool import TieredPool
-from warmchat.cache.prefix import Node, page_digest
+from warmchat.cache.prefix import DIGEST_BYTES, Node, page_digest
 
 OFFLOAD_AHEAD = 2
 
@@ -67,7 +68,7 @@ class CheckpointPool(TieredPool):
 
     def has(self, page: Node) -> bool:
         """Whether any tier has the checkpoint at the end of this page."""
-        return page.digest in self.device.index.by_digest or page.digest in self.tiers.index.by_digest
+        return page.digest in self.device.index.by_digest or self.tiers.has(page.digest)
 
     def copy_out(self, node: DevicePage, cache_key: CacheKey) -> int | None:
         """Hold a slot that has a copy of this checkpoint."""
@@ -99,16 +100,12 @@ class CheckpointPool(TieredPool):
 
     def look_on_disk(self, page: Node) -> None:
         """Look for the checkpoint of a page that another replica wrote. Any thread may call it."""
-        found = DiskPage(page.parent, page.tokens, page.digest, page.depth, set(page.sessions))
-        if self._files:
-            found.stamp = max(self._files.stamp_of(found, session) for session in found.sessions)
-        if found.stamp:
+        if self._files and (found := self._files.find(page)):
             self._found.put(found)
 
     def restore_last(self, pages: Sequence[Node]) -> list[Future[bool]]:
         """Start to load the last checkpoint among these pages, unless it is on the device."""
-        while not self._found.empty():
-            self.tiers.adopt([self._found.get()])
+        self._adopt_found()
         last = next((page for page in reversed(pages) if self.has(page)), None)
         if last is None:
             return []
@@ -117,7 +114,25 @@ class CheckpointPool(TieredPool):
         # A sequence runs on a copy, so the checkpoint is of no use without a second slot.
         if not self.device.allocator.can_take(2, []):
             return []
-        return self._restorer.load([self.tiers.index.by_digest[last.digest]])
+        offloaded = self.tiers.find(last)
+        assert offloaded
+        return self._restorer.load([offloaded])
+
+    def forget(self, session: str, pages: Collection[Node]) -> Future[None]:
+        """Drop the session's states, and those at the ends of `pages`, which are the KV pages that go with it."""
+        self._adopt_found()
+        self._tip_parents.pop(session, None)
+        dropped, digests = self._pages_to_forget(session), {page.digest for page in pages}
+        sessionless: list[Node] = [*filter(has_no_session, [*self.device.index.nodes(), *self.tiers.index.nodes()])]
+        dropped.update(node for node in sessionless if node.digest in digests)
+        # A tip names no page. It saves less than a page's work, so all those without a session go if any might have to.
+        if any(NO_SESSION in page.sessions for page in pages):
+            dropped.update(node for node in sessionless if isinstance(node, DevicePage) and not node.may_offload)
+        return self._drop(session, dropped)
+
+    def _adopt_found(self) -> None:
+        while not self._found.empty():
+            self.tiers.adopt([self._found.get()])
 
     # Tips.
 
@@ -155,4 +170,4 @@ class CheckpointPool(TieredPool):
 def _tip_parent(cache_key: CacheKey) -> bytes:
     purpose = "turn" if cache_key.purpose == "background" else cache_key.purpose
     owner = cache_key.salt, cache_key.session, cache_key.namespace, purpose
-    return hashlib.blake2b(repr(owner).encode(), digest_size=16, person=b"tip").digest()
+    return hashlib.blake2b(repr(owner).encode(), digest_size=DIGEST_BYTES, person=b"tip").digest()

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 from warmchat.cache.checkpoints import CheckpointPool
 from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.futures import all_done
 from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, PageMemory, StatePlan
 from warmchat.cache.paged import PagedCache
 from warmchat.cache.prefix import whole_pages
@@ -70,7 +71,7 @@ class HybridCache(PagedCache):
                 if tip.is_valid:
                     checkpoints.device.free(tip.page)
         for length in sorted(_aligned(cache_key.boundaries, size)):
-            if length <= len(with_kv) and cache_key.purpose != "unsent":
+            if length <= len(with_kv) and cache_key.purpose != "unsent" and cache_key.is_kept:
                 checkpoints.touch(pages[length // size - 1], cache_key.session)
         if reused not in states:
             slot = checkpoints.copy_out(checkpoint, cache_key) if checkpoint else checkpoints.take()
@@ -123,6 +124,8 @@ class HybridCache(PagedCache):
 
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         cache_key, states = allocation.cache_key, allocation.states
+        if not cache_key.is_kept:
+            computed = []
         kept = self._lengths_to_keep(allocation, range(len(computed), len(computed)))
         for length in sorted(states):
             if not 0 < length <= len(computed) or length not in {*kept, len(computed)}:
@@ -138,10 +141,8 @@ class HybridCache(PagedCache):
         self.checkpoints.set_attached(session, attached)
 
     def forget(self, session: str) -> Future[None]:
-        pages, states = super().forget(session), self.checkpoints.forget(session)
-        both: Future[None] = Future()
-        pages.add_done_callback(lambda _: states.add_done_callback(lambda _: both.set_result(None)))
-        return both
+        pages = self._pages_to_forget(session)
+        return all_done([self._drop(session, pages), self.checkpoints.forget(session, pages)])
 
     def poll(self) -> None:
         super().poll()
@@ -167,8 +168,12 @@ class HybridCache(PagedCache):
         return kept
 
     def _publish_state(self, allocation: Allocation, tokens: Sequence[int]) -> None:
-        *_, page = whole_pages(tokens, allocation.cache_key, self._page_size)
-        self.checkpoints.publish(allocation.states.pop(len(tokens)), page, allocation.cache_key.session)
+        cache_key, slot = allocation.cache_key, allocation.states.pop(len(tokens))
+        if cache_key.is_kept:
+            *_, page = whole_pages(tokens, cache_key, self._page_size)
+            self.checkpoints.publish(slot, page, cache_key.session)
+        else:
+            self.checkpoints.release(slot)
 
 
 def _aligned(lengths: Sequence[int], page_size: int) -> set[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -38,6 +38,7 @@ class CacheKey:
     # that the salt leaves out. The engine puts the RoPE variant here.
     namespace: int = 0
     boundaries: tuple[int, ...] = ()  # lengths near which a recurrent state is worth saving for later prompts
+    is_kept: bool = True  # whether the sequence's KV stays cached; not if it was forgotten while in use
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +50,10 @@ class Allocation:
     reused: int  # leading tokens that already had KV when it was acquired
     states: dict[int, int] = field(default_factory=dict)  # slots of recurrent state, by the tokens that each has seen
     rewinds_to: int | None = None  # its holder may go back to this length or a later one, so those states are kept
+
+    def forget(self) -> None:
+        """Its holder may go on using it, but none of its KV will be cached."""
+        self.cache_key = replace(self.cache_key, is_kept=False)
 
 
 class StatePlan(NamedTuple):
@@ -152,7 +157,11 @@ class Cache(Protocol):
         """An attached session's KV is evicted last. Detaching drops its unsent pages."""
 
     def forget(self, session: str) -> Future[None]:
-        """Drop the KV that only this session used, in every tier. The session must hold no allocation."""
+        """Drop the session's KV and tokens from every tier, but for the pages that another session has used.
+
+        Allocations that hold any of it stay usable, and cache nothing when they are released. The future is done once
+        the files are gone, and no copy, load or search that began earlier is still running.
+        """
 
     def free_idle(self) -> bool:
         """Give idle KV's memory back to the device, and say whether there was any to give."""

@@ -19,7 +19,7 @@ from warmchat.cache.interface import (
     common_prefix,
 )
 from warmchat.cache.pool import TieredPool
-from warmchat.cache.prefix import Match, match_prefix, page_digest, page_session, root_digest, salted_parent
+from warmchat.cache.prefix import Match, Node, match_prefix, page_digest, page_session, root_digest, salted_parent
 
 MAX_OFFLOAD_AHEAD_TOKENS = 16384
 
@@ -42,6 +42,7 @@ class PagedCache(TieredPool):
     def __init__(self, pages: int, memory: PageMemory) -> None:
         super().__init__(pages, memory)
         self.capacity = pages * self._page_size
+        self._allocations: set[Allocation] = set()  # not yet released
 
     def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
         # Enough for the longest prompt to evict no page without a copy.
@@ -83,9 +84,14 @@ class PagedCache(TieredPool):
         last_page = self.device.take()
         if length % self._page_size:
             self.memory.copy(allocation.pages[len(full_pages)], last_page)
-        return Allocation(allocation.cache_key, [*full_pages, last_page], allocation.reused)
+        forked = Allocation(allocation.cache_key, [*full_pages, last_page], allocation.reused)
+        self._allocations.add(forked)
+        return forked
 
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
+        self._allocations.discard(allocation)
+        if not allocation.cache_key.is_kept:
+            computed = []
         if allocation.cache_key.purpose == "unsent":
             self.device.keep_unsent(allocation.cache_key, computed, allocation.pages)
         else:
@@ -95,8 +101,31 @@ class PagedCache(TieredPool):
             self.device.release(allocation.pages.pop())
         self._offload()
 
+    def forget(self, session: str) -> Future[None]:
+        return self._drop(session, self._pages_to_forget(session))
+
+    def clear(self) -> None:
+        super().clear()
+        self._allocations.clear()
+
     def free_idle(self) -> bool:
         return False  # the pool is one block of memory, which is never given back
+
+    def _pages_to_forget(self, session: str) -> set[Node]:
+        """Also stop the running sequences from caching those pages again."""
+        for allocation in self._allocations:
+            if allocation.cache_key.session == session:
+                allocation.forget()
+                for node in self._indexed_pages(allocation):  # it would have marked them when it was released
+                    node.sessions.add(page_session(allocation.cache_key, node.depth, self._page_size))
+        dropped = super()._pages_to_forget(session)
+        for allocation in self._allocations:
+            if allocation.cache_key.session == NO_SESSION and not dropped.isdisjoint(self._indexed_pages(allocation)):
+                allocation.forget()
+        return dropped
+
+    def _indexed_pages(self, allocation: Allocation) -> list[DevicePage]:
+        return [node for node in map(self.device.contents.get, allocation.pages) if isinstance(node, DevicePage)]
 
     def _has_room(self, tokens: Sequence[int], reusable: int, cache_key: CacheKey) -> bool:
         return self.device.has_room(len(tokens), self._match(tokens[:reusable], cache_key).pages, cache_key)
@@ -116,6 +145,7 @@ class PagedCache(TieredPool):
         if partial:
             pages.append(self._copy_on_write(partial.node, partial.length, cache_key))
         allocation = Allocation(cache_key, pages, reused)
+        self._allocations.add(allocation)
         self.grow(allocation, len(tokens))
         self._offload()
         return allocation

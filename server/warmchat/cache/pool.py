@@ -2,11 +2,15 @@
 
 import time
 from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import Future
 
 from warmchat.cache.device import DevicePage, DeviceTier
 from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.forgetting import pages_to_forget
+from warmchat.cache.futures import all_done
 from warmchat.cache.interface import PageMemory, Tier, TierUse
+from warmchat.cache.prefix import Node
 from warmchat.cache.restore import Restorer
 from warmchat.cache.tiers import Tiers
 
@@ -47,15 +51,6 @@ class TieredPool:
         for order in (self.device.allocator.idle, self.tiers.host, self.tiers.disk):
             order.recheck_protected()
 
-    def forget(self, session: str) -> Future[None]:
-        self.device.drop_unsent(session)
-        for node in self.device.index.nodes():
-            if session in node.sessions:
-                node.sessions.remove(session)
-                if not node.sessions:
-                    self.device.free(node.page)
-        return self.tiers.forget(session)
-
     def poll(self) -> None:
         self._restorer.poll()
         now = time.time()
@@ -79,6 +74,19 @@ class TieredPool:
         self._restorer = Restorer(self.device, self.tiers, files if disk_pages else None)
         half_of_host = (host_pages + 1) // 2
         self._offload_ahead = min(offload_ahead, half_of_host or disk_pages)
+
+    def _pages_to_forget(self, session: str) -> set[Node]:
+        """Take the session off every page. The caller must pass the result to `_drop`."""
+        self._restorer.adopt_found()
+        return pages_to_forget([self.device.index, self.tiers.index], session)
+
+    def _drop(self, session: str, dropped: Collection[Node]) -> Future[None]:
+        """Remove these pages and the session's files. The future is done once no other thread is working on them."""
+        self.device.drop_unsent(session)
+        for node in dropped:
+            if isinstance(node, DevicePage):
+                self.device.free(node.page)
+        return all_done([*self.tiers.forget(session, dropped), *self._restorer.forget_freed()])
 
     def _offload(self) -> None:
         contents = [self.device.contents[page] for page in self.device.allocator.next_to_evict(self._offload_ahead)]

@@ -13,28 +13,37 @@ from warmchat.cache.interface import NO_SESSION, CacheKey, common_prefix
 
 DAY = 86400
 LIFETIME, LIFETIME_WITHOUT_SESSION = 14 * DAY, DAY  # since last use
+DIGEST_BYTES = 32
 
 
 def root_digest(cache_key: CacheKey) -> bytes:
     """Where the hash chain starts, so that every digest depends on the namespace."""
-    return cache_key.namespace.to_bytes(16, "little")
+    return cache_key.namespace.to_bytes(DIGEST_BYTES, "little")
 
 
 def page_digest(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Equal digests mean equal KV and, past the shared tokens, the same salt."""
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+    """Equal digests mean equal KV and, past the shared tokens, the same salt.
+
+    Never store or log one: the key of the page's file follows from it.
+    """
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=DIGEST_BYTES).digest()
 
 
 def salted_parent(cache_key: CacheKey, previous: bytes, depth: int, page_size: int) -> bytes:
     """The parent digest of the page at `depth`: the previous page's, salted at the first page not wholly shared."""
     if cache_key.salt and depth == cache_key.shared_length // page_size:
-        return hashlib.blake2b(previous + cache_key.salt, digest_size=16, person=b"salt").digest()
+        return hashlib.blake2b(previous + cache_key.salt, digest_size=DIGEST_BYTES, person=b"salt").digest()
     return previous
 
 
 def page_session(cache_key: CacheKey, depth: int, page_size: int) -> str:
     """The session that the page at `depth` is kept for. A wholly shared page belongs to none."""
     return NO_SESSION if depth < cache_key.shared_length // page_size else cache_key.session
+
+
+def is_worth_loading(tokens: int, page_size: int) -> bool:
+    """Whether loading a page for this many of its tokens is quicker than computing them."""
+    return tokens > page_size // 4
 
 
 @dataclass(slots=True, eq=False)
@@ -109,14 +118,35 @@ class PrefixIndex(Generic[NodeT]):
             del self._children[node.parent]
 
 
-def whole_pages(tokens: Sequence[int], cache_key: CacheKey, page_size: int) -> Iterator[Node]:
-    """What identifies each page that `tokens` fill, whether or not it is cached."""
-    digest = root_digest(cache_key)
-    for depth in range(len(tokens) // page_size):
+def whole_pages(
+    tokens: Sequence[int], cache_key: CacheKey, page_size: int, after: Node | None = None
+) -> Iterator[Node]:
+    """What identifies each page that `tokens` fill, whether or not it is cached. `after` is one of those pages."""
+    digest, first = _next_place(cache_key, after)
+    for depth in range(first, len(tokens) // page_size):
         page_tokens = list(tokens[depth * page_size : (depth + 1) * page_size])
         parent = salted_parent(cache_key, digest, depth, page_size)
         digest = page_digest(parent, page_tokens)
         yield Node(parent, page_tokens, digest, depth, {page_session(cache_key, depth, page_size)})
+
+
+def partial_pages(tokens: Sequence[int], cache_key: CacheKey, page_size: int, after: Node | None) -> Iterator[Node]:
+    """Each partial page that could follow `after` and is worth loading for `tokens`, the longest first."""
+    previous, depth = _next_place(cache_key, after)
+    parent = salted_parent(cache_key, previous, depth, page_size)
+    rest = list(tokens[depth * page_size : (depth + 1) * page_size - 1])
+    for length in range(len(rest), 0, -1):
+        if not is_worth_loading(length, page_size):
+            return
+        start = rest[:length]
+        yield Node(parent, start, page_digest(parent, start), depth, {page_session(cache_key, depth, page_size)})
+        if parent != previous and length == cache_key.shared_length % page_size:  # the end of the server's own tokens
+            yield Node(previous, start, page_digest(previous, start), depth, {NO_SESSION})
+
+
+def _next_place(cache_key: CacheKey, after: Node | None) -> tuple[bytes, int]:
+    """The unsalted parent digest and the depth of the page that follows `after`, or of the first page."""
+    return (after.digest, after.depth + 1) if after else (root_digest(cache_key), 0)
 
 
 def match_prefix(

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.futures import all_done
 from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, Capabilities, TierUse, common_prefix
 
 SESSIONLESS_PREFIX = "#"  # begins the name of an idle slot that has no session
@@ -40,7 +41,7 @@ class SlotCache:
         self.capacity = max(0, tokens - overhead)
         self._budget, self._overhead, self._rewind, self._clone = tokens, overhead, rewind, clone
         self._idle: dict[str, _IdleSlot] = {}  # by session, least recently used first
-        self._running: dict[int, int] = {}  # the cost of each slot that is allocated
+        self._running: dict[Allocation, int] = {}  # with the cost of each
         self._attached: set[str] = set()
         self._slots = itertools.count()
 
@@ -75,11 +76,11 @@ class SlotCache:
         return allocation
 
     def grow(self, allocation: Allocation, length: int) -> bool:
-        slot, cost = allocation.pages[0], length + self._overhead
-        free = self._budget - self.allocated + self._running.get(slot, 0) - cost
+        cost = length + self._overhead
+        free = self._budget - self.allocated + self._running.get(allocation, 0) - cost
         if free < 0:
             return False
-        self._running[slot] = cost
+        self._running[allocation] = cost
         free -= sum(map(self._cost, self._idle.values()))
         while free < 0:
             name = self._eviction_order()[0]
@@ -99,7 +100,10 @@ class SlotCache:
 
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         slot = allocation.pages.pop()
-        del self._running[slot]
+        del self._running[allocation]
+        if not allocation.cache_key.is_kept:
+            self._rewind(slot, 0)
+            return
         name = allocation.cache_key.session or f"{SESSIONLESS_PREFIX}{slot}"
         self._evict(name)
         if kept := self._rewind(slot, len(computed)):
@@ -113,9 +117,10 @@ class SlotCache:
 
     def forget(self, session: str) -> Future[None]:
         self._evict(session)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+        for allocation in self._running:
+            if allocation.cache_key.session == session:
+                allocation.forget()
+        return all_done([])
 
     def free_idle(self) -> bool:
         older_half = self._eviction_order()[: (len(self._idle) + 1) // 2]
@@ -127,7 +132,7 @@ class SlotCache:
         pass
 
     def clear(self) -> None:
-        for slot in (*self._running, *(idle.slot for idle in self._idle.values())):
+        for slot in [each.pages[0] for each in self._running] + [idle.slot for idle in self._idle.values()]:
             self._rewind(slot, 0)
         self._running, self._idle = {}, {}
 

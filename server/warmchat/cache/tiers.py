@@ -6,22 +6,26 @@ written is then made from the host's copy, or not at all.
 
 A copy is recorded from the moment that it is requested. If the copy then fails, so does its load, and the KV is
 recomputed. The same happens if another replica has removed a file. A page in use whose file has gone is written again.
+
+A file tells nothing of its text. So one that was found on disk is anonymous: it counts against the budget, expires and
+is deleted with its session, but it enters the prefix index only when a prompt gives its name.
 """
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from warmchat.cache.copier import Copier
 from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import DiskPage, PageFiles
+from warmchat.cache.forgetting import disown
 from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory
 from warmchat.cache.lru import LruOrder
-from warmchat.cache.prefix import Node, PrefixIndex
+from warmchat.cache.prefix import Node, PrefixIndex, is_worth_loading
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +63,8 @@ class Tiers:
         self.host_pages = host_pages
         self.disk_pages = disk_pages if files else 0
         self.index: PrefixIndex[OffloadedPage] = PrefixIndex()
+        self.anonymous: dict[str, OffloadedPage] = {}  # by file name
+        self._indexed_names: set[str] = set()  # the file names of the pages in `index`
         self.host = LruOrder(self._is_protected)
         self.disk = LruOrder(self._is_protected)
         self._to_host, self._to_disk = Copier("kv-host", 0), Copier("kv-disk", DISK_DELAY_SECONDS)
@@ -69,22 +75,38 @@ class Tiers:
     def adopt(self, pages: Iterable[DiskPage]) -> None:
         """Add existing files to the disk tier and its budget. The first of them is evicted first."""
         for page in pages:
-            if page.digest not in self.index.by_digest:
-                offloaded = self._record(page)
-                offloaded.last_used, offloaded.stamp = page.last_used, page.stamp
+            if page.name not in self.anonymous and page.name not in self._indexed_names:
+                offloaded = OffloadedPage(
+                    b"", [], b"", page.depth, page.sessions, page.last_used, page.name, page.stamp
+                )
+                self.anonymous[page.name] = offloaded
                 self.disk.touch(offloaded)
         self._evict_over_budget()
+
+    def has(self, digest: bytes) -> bool:
+        """Whether it has the page, if only as an anonymous file. Any thread may call it."""
+        return digest in self.index.by_digest or bool(self.anonymous and self._name_of(digest) in self.anonymous)
+
+    def find(self, node: Node) -> OffloadedPage | None:
+        """This page's entry. If its file was anonymous, it is in the index from now on."""
+        offloaded = self.index.by_digest.get(node.digest)
+        if not offloaded and self.anonymous and (offloaded := self.anonymous.pop(self._name_of(node.digest), None)):
+            offloaded.parent, offloaded.tokens, offloaded.digest = node.parent, node.tokens, node.digest
+            self._add_to_index(offloaded)
+        return offloaded
 
     def write_through(self, nodes: Sequence[DevicePage], session: str) -> None:
         """A sequence of `session` has just used these pages. Mark their copies as used, and write missing files."""
         to_write, to_renew, now = [], [], time.time()
         for node in reversed(nodes):  # so that a page is evicted before the pages that lead to it
-            if not self.disk_pages and node.digest not in self.index.by_digest:
+            # A page too short to be loaded gets no file. It would also be the easiest to open by guessing its tokens.
+            gets_file = self.disk_pages and is_worth_loading(len(node.tokens), self._memory.page_size)
+            if not gets_file and node.digest not in self.index.by_digest:
                 continue
             offloaded = self._record(node)
             if offloaded in self.host:
                 self.host.touch(offloaded)
-            if not self.disk_pages:
+            if not gets_file:
                 continue
             # A pending write from an earlier device page with this KV would fail, as that page is no longer valid.
             has_stale_write = offloaded.write_from is not None and offloaded.write_from is not node
@@ -131,24 +153,20 @@ class Tiers:
 
     def discard(self, digest: bytes) -> None:
         if offloaded := self.index.by_digest.get(digest):
-            self._remove_from_host(offloaded)
-            self._remove_from_disk(offloaded)
+            self._remove(offloaded)
 
-    def forget(self, session: str) -> Future[None]:
-        """Drop the pages that only this session used. The future is done after every copy requested before it."""
-        for offloaded in self.index.nodes():
-            if session in offloaded.sessions:
-                offloaded.sessions.remove(session)
-                if not offloaded.sessions:
-                    self.discard(offloaded.digest)
-        done = self._to_disk.submit(partial(self._remove_session_files, session))
+    def forget(self, session: str, dropped: Collection[Node]) -> list[Future[Any]]:
+        """Remove the `dropped` pages and the session's files. The futures end after all copies requested so far."""
+        for offloaded in [*filter(dropped.__contains__, self.index.nodes()), *disown(self.anonymous.values(), session)]:
+            self._remove(offloaded)
+        copies = [self._to_disk.submit(partial(self._remove_session_files, session))]
         self._to_disk.hurry()
-        return done
+        return [*copies, self._to_host.submit(lambda: None)] if self.host_pages else copies
 
     def expire(self, now: float) -> None:
-        for offloaded in self.index.nodes():
+        for offloaded in [*self.index.nodes(), *self.anonymous.values()]:
             if offloaded.has_expired(now):
-                self.discard(offloaded.digest)
+                self._remove(offloaded)
 
     def close(self) -> None:
         self._to_disk.close(FLUSH_SECONDS)  # first, as another replica may be waiting for these pages
@@ -162,12 +180,14 @@ class Tiers:
 
     def _record(self, node: Node) -> OffloadedPage:
         """Find or add this page's entry, and give it the node's sessions. The caller must put a new one in a tier."""
-        offloaded = self.index.by_digest.get(node.digest)
+        offloaded = self.find(node)
         if offloaded is None:
             if superseded := self.index.superseded_by(node):
-                self.discard(superseded.digest)
-            offloaded = OffloadedPage(node.parent, node.tokens, node.digest, node.depth)
-            self.index.add(offloaded)
+                self._remove(superseded)
+            offloaded = OffloadedPage(
+                node.parent, node.tokens, node.digest, node.depth, name=self._name_of(node.digest)
+            )
+            self._add_to_index(offloaded)
         if self._files and offloaded in self.disk:
             for session in node.sessions - offloaded.sessions:
                 self._to_disk.submit(partial(self._files.share, offloaded, tuple(offloaded.sessions), session))
@@ -175,11 +195,23 @@ class Tiers:
         offloaded.last_used = time.time()
         return offloaded
 
+    def _name_of(self, digest: bytes) -> str:
+        return self._files.name_of(digest) if self._files else ""
+
+    def _add_to_index(self, offloaded: OffloadedPage) -> None:
+        self.index.add(offloaded)
+        if offloaded.name:
+            self._indexed_names.add(offloaded.name)
+
     def _evict_over_budget(self) -> None:
         while len(self.host) > self.host_pages:
             self._remove_from_host(self.host.pop())
         while len(self.disk) > self.disk_pages:
             self._remove_from_disk(self.disk.pop())
+
+    def _remove(self, offloaded: OffloadedPage) -> None:
+        self._remove_from_host(offloaded)
+        self._remove_from_disk(offloaded)
 
     def _remove_from_host(self, offloaded: OffloadedPage) -> None:
         self.host.discard(offloaded)
@@ -194,8 +226,12 @@ class Tiers:
         self._unindex_if_in_no_tier(offloaded)
 
     def _unindex_if_in_no_tier(self, offloaded: OffloadedPage) -> None:
-        if offloaded not in self.host and offloaded not in self.disk and offloaded.digest in self.index.by_digest:
+        if offloaded in self.host or offloaded in self.disk:
+            return
+        self.anonymous.pop(offloaded.name, None)
+        if offloaded.digest in self.index.by_digest:
             self.index.remove(offloaded)
+            self._indexed_names.discard(offloaded.name)
 
     # The rest runs on the copiers' and the loaders' threads.
 

@@ -53,7 +53,6 @@ class EngineCore:
         self.prefetcher = Prefetcher(runner, cache, token_cost, wake_when_done)
         self._speculator = Speculator(proposers, token_cost, runner.rope_variant)
         self.failures = FailureHandler(cache, self.scheduler, self.prefetcher, self._finish)
-        self._sessions_to_forget: list[tuple[str, Future[None]]] = []
         self._in_flight: SubmittedStep | None = None  # an overlapped step, which the device is working on
         self._emitted_prefetched_token = False
         self.update_load()
@@ -102,12 +101,19 @@ class EngineCore:
             self.prefetcher.drop(session)
         self._cache.set_attached(session, attached)
 
-    def forget(self, session: str, done: Future[None]) -> None:
-        """It takes effect in `step`, once the session's interrupted sequence has released its pages."""
+    def forget(self, session: str) -> Future[None]:
+        """See `Engine.forget`."""
         for sequence in self.scheduler.sequences:
-            if sequence.request.is_background and sequence.request.session == session:
-                self._finish(sequence, "cancelled")
-        self._sessions_to_forget.append((session, done))
+            request = sequence.request
+            if request.session == session:
+                # One that ends here is cached first, so that the pages it has reused are known as the session's.
+                if request.is_background or request.criterion.interrupted:
+                    self._finish(sequence, "cancelled")
+                sequence.is_kept = False
+        self.prefetcher.drop(session)
+        self.prefetcher.drop(session, is_spare=True)
+        self._speculator.forget(session)
+        return self._cache.forget(session)
 
     def step(self, *, shares_device: bool = False) -> bool:
         """Return whether there was any work. After an exception, the caller must call `reset`."""
@@ -118,7 +124,6 @@ class EngineCore:
             return True
         else:
             self._finish_interrupted()
-            self._forget_sessions()
             limits = [self._pacer.prefill_tokens] if self._pacer else []
             if shares_device:  # another model's replies wait for this step
                 limits.append(self._runner.shared_step_tokens)
@@ -175,16 +180,6 @@ class EngineCore:
         for sequence in self.scheduler.sequences:
             if sequence.request.criterion.interrupted:
                 self._finish(sequence, "cancelled")
-
-    def _forget_sessions(self) -> None:
-        while self._sessions_to_forget:
-            self._forget_session(*self._sessions_to_forget.pop())
-
-    def _forget_session(self, session: str, done: Future[None]) -> None:
-        self.prefetcher.drop(session)
-        self.prefetcher.drop(session, is_spare=True)
-        self._speculator.forget(session)
-        self._cache.forget(session).add_done_callback(lambda _: done.set_result(None))
 
     def _report_queued(self) -> None:
         for sequence in self.scheduler.waiting:

@@ -1,15 +1,16 @@
 """The engine's thread, its inbox of commands from other threads, and its health."""
 
-import itertools
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from warmchat.cache.futures import all_done
 from warmchat.cache.interface import Cache
 from warmchat.engine.core import EngineCore, Load
 from warmchat.engine.costs import TokenCost
@@ -58,7 +59,8 @@ class Engine:
         )
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._closing = False
+        self._closing = self._is_closed = False
+        self._forgetting: dict[Future[None], str] = {}  # each call of `forget` that is not done, with its session
         self._step_started: float | None = None  # None while the thread waits for work or for the device
         self._is_stepping = False
 
@@ -98,10 +100,18 @@ class Engine:
         self._post(partial(self._core.set_attached, session, attached))
 
     def forget(self, session: str) -> Future[None]:
-        """Drop a session's KV from every tier. The caller must interrupt the session's sequence first."""
+        """Drop a session's KV and tokens from every tier and table. The future is done once they are gone.
+
+        The caller must first interrupt each sequence whose prompt has text that should go. Any other sequence of the
+        session runs on, but its KV is not cached. If the engine is closing, the future is done once it has closed.
+        """
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # so that a caller who stops waiting cannot cancel it
-        self._post(partial(self._core.forget, session, done))
+        self._forgetting[done] = session
+        done.add_done_callback(self._forgetting.pop)
+        self._post(partial(self._forget, session, done))
+        if self._is_closed:
+            _resolve(done)
         return done
 
     def wake(self) -> None:
@@ -117,8 +127,13 @@ class Engine:
             self._thread.join(timeout)
         if self._thread.is_alive():
             log.warning("The KV of running replies is not saved, as the model's step has not ended")
-        else:
-            self._core.close()
+            return
+        for session in self._forgetting.copy().values():  # or closing would write their pages out
+            self._core.forget(session)
+        self._core.close()
+        self._is_closed = True
+        for done in self._forgetting.copy():
+            _resolve(done)
 
     def step(self) -> bool:
         """Run the waiting commands and one step. Return whether there was any work."""
@@ -160,16 +175,22 @@ class Engine:
         sequences = self._core.scheduler.sequences
         return len(sequences) == 1 and sequences[0].generated == 1
 
+    def _forget(self, session: str, done: Future[None]) -> None:
+        try:
+            self._core.forget(session).add_done_callback(lambda _: _resolve(done))
+        except Exception as error:
+            done.set_exception(error)
+            raise
+
     def _post(self, command: Callable[[], object]) -> None:
         self._inbox.put(command)
         self.wake()
 
     def _wake_when_done(self, futures: list[Future[Any]]) -> None:
-        finished = itertools.count(1)
+        if futures:
+            all_done(futures).add_done_callback(lambda _: self.wake())
 
-        def wake_after_last(_: object) -> None:
-            if next(finished) == len(futures):
-                self.wake()
 
-        for future in futures:
-            future.add_done_callback(wake_after_last)
+def _resolve(done: Future[None]) -> None:
+    with suppress(InvalidStateError):  # the cache's threads and `close` may both get here
+        done.set_result(None)

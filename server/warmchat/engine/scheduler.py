@@ -321,6 +321,7 @@ class Scheduler:
             assert sequence.allocation
             if sequence.search:
                 sequence.search.reset(self._cache, keep=sequence.allocation)
+            sequence.is_kept &= sequence.allocation.cache_key.is_kept  # it may be admitted again
             self._cache.release(sequence.allocation, sequence.tokens[: sequence.computed])
             sequence.allocation = None
             self.running.remove(sequence)

@@ -101,6 +101,7 @@ class Sequence:
     allocation: Allocation | None = None  # while it is running
     reported_queued: bool = False  # the listener has been told of the present wait
     restore_started: bool = False  # lower tiers have been asked for its KV since it last ran
+    is_kept: bool = True  # see `CacheKey`
 
     # One state object for each feature.
     draft: DraftState = field(default_factory=DraftState)
@@ -125,7 +126,13 @@ class Sequence:
         request = self.request
         purpose: Purpose = "spare" if request.is_background else "turn"
         return CacheKey(
-            request.owner, request.session, request.shared_length, purpose, self.rope_variant, request.boundaries
+            request.owner,
+            request.session,
+            request.shared_length,
+            purpose,
+            self.rope_variant,
+            request.boundaries,
+            self.is_kept,
         )
 
     @property

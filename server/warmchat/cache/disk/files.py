@@ -1,4 +1,7 @@
-"""Pages on disk, as `kv/v1-KEY/SESSION/DIGEST`.
+"""Pages on disk, as `kv/v2-MODEL/SESSION/NAME`.
+
+A file holds a short header and the encrypted KV, and no tokens. Its name and its key follow from the page's digest
+(see `cipher.py`), so only a prompt that begins with the page's text can find it or read it.
 
 A page that several sessions use is one file with a hard link in each one's folder. So removing a session's folder
 frees the pages that no other session uses, whichever process does it and whatever model it runs.
@@ -10,29 +13,31 @@ file, and writes that into its files. At its start it counts only the files with
 
 import hashlib
 import itertools
+import logging
 import os
+import re
 import secrets
 import shutil
 import stat
 import struct
 import time
-from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import xxhash
 from filelock import BaseFileLock, FileLock, Timeout
 
+from warmchat.cache.disk.cipher import OVERHEAD_BYTES, file_key, file_name, read_encrypted, write_encrypted
 from warmchat.cache.interface import NO_SESSION, Bytes
-from warmchat.cache.prefix import LIFETIME, LIFETIME_WITHOUT_SESSION, Node, page_digest
+from warmchat.cache.prefix import LIFETIME, LIFETIME_WITHOUT_SESSION, Node
 
-FORMAT = 1  # also in the folder's name, so each version only ever opens its own files
+log = logging.getLogger(__name__)
+
+FORMAT = 2  # also in the folder's name, so each version only ever opens its own files
 MAGIC = b"WCKV"
-# Magic, format, key, parent digest, depth, token count, replica and checksum. The tokens and then the KV follow.
-HEADER = struct.Struct("<4sI16s16sIHHQ")
+HEADER = struct.Struct("<4sI16sIH")  # magic, format, the model's key, depth and replica
+MODEL_FOLDER = re.compile(r"v(\d+)-[0-9a-f]+")  # of any format
 NO_SESSION_FOLDER = "_"
 UNFINISHED_SUFFIX = ".part"
 ABANDONED_SECONDS = 3600  # a live replica may still be writing a younger unfinished file
@@ -40,16 +45,47 @@ ABANDONED_SECONDS = 3600  # a live replica may still be writing a younger unfini
 
 @dataclass(slots=True, eq=False)
 class DiskPage(Node):
-    """A page that may have a file."""
+    """A page that may have a file. If only its file is known, its `parent`, `tokens` and `digest` are empty."""
 
+    name: str = ""  # its file's
     stamp: int = 0  # the file's, in nanoseconds, as this process last saw or set it
     replica: int = 0  # the number of the one that wrote it
 
 
 def remove_session(cache_dir: Path, session: str) -> None:
-    """Remove a session's pages for every model."""
-    for folder in (cache_dir / "kv").glob(f"v{FORMAT}-*/{session}"):
-        shutil.rmtree(folder, ignore_errors=True)
+    """Remove a session's pages for every model, and in every format, as an older replica may still be running."""
+    for folder in _model_folders(cache_dir):
+        _remove_session_folder(folder / session)
+
+
+def remove_other_formats(cache_dir: Path) -> None:
+    """Remove every model's KV files that this version cannot read. Those of format 1 hold plain token ids."""
+    for folder, version in _model_folders(cache_dir).items():
+        if version != FORMAT:
+            shutil.rmtree(folder, ignore_errors=True)
+            if os.path.lexists(folder):
+                log.warning("Could not remove %s, which holds KV files of another format. Delete it by hand.", folder)
+
+
+def _model_folders(cache_dir: Path) -> dict[Path, int]:
+    """Each with its format."""
+    try:
+        folders = list((cache_dir / "kv").iterdir())
+    except OSError:
+        return {}
+    return {folder: int(match[1]) for folder in folders if (match := MODEL_FOLDER.fullmatch(folder.name))}
+
+
+def _remove_session_folder(folder: Path) -> None:
+    """Remove the folder, and the links to its files that only requests without a session have."""
+    with suppress(OSError):
+        for path in folder.iterdir():
+            with suppress(OSError):
+                link = folder.with_name(NO_SESSION_FOLDER) / path.name
+                own_links = 2 if link.samefile(path) else 1
+                if link.stat().st_nlink == own_links:
+                    link.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _make_private_folder(folder: Path) -> None:
@@ -98,8 +134,11 @@ class PageFiles:
     def close(self) -> None:
         self._lock.release()
 
+    def name_of(self, digest: bytes) -> str:
+        return file_name(self._key, digest)
+
     def scan(self) -> list[DiskPage]:
-        """This replica's pages on disk, the next to evict first. Stray and expired files are removed."""
+        """This replica's files, the next to evict first. Stray and expired files are removed."""
         nodes: dict[str, DiskPage] = {}
         for folder in self.folder.parent.glob(f"v{FORMAT}-*/*/"):
             with suppress(OSError):
@@ -114,46 +153,47 @@ class PageFiles:
                 session_used[session] = max(session_used.get(session, 0), node.last_used)
         return sorted(own, key=lambda node: (max(map(session_used.__getitem__, node.sessions)), -node.depth))
 
-    def write(self, node: Node, session: str, data: Bytes) -> None:
-        path = self._path(node, session, create=True)
-        header = HEADER.pack(
-            MAGIC, FORMAT, self._key, node.parent, node.depth, len(node.tokens), self._replica, _checksum(node, data)
-        )
+    def write(self, page: DiskPage, session: str, data: Bytes) -> None:
+        path = self._path(page, session, create=True)
+        header = HEADER.pack(MAGIC, FORMAT, self._key, page.depth, self._replica)
         unfinished = path.with_name(secrets.token_hex(8) + UNFINISHED_SUFFIX)
         try:
             with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(header + array("i", node.tokens).tobytes())
-                file.write(data.data)
-            unfinished.replace(path)  # no fsync: the checksum catches a file that a power cut has damaged
+                file.write(header)
+                write_encrypted(file, file_key(self._key, page.digest), header, data)
+            unfinished.replace(path)  # no fsync: the cipher's tag catches a file that a power cut has damaged
         finally:
             unfinished.unlink(missing_ok=True)
 
-    def share(self, node: Node, sessions: Iterable[str], new_session: str) -> None:
+    def share(self, page: DiskPage, sessions: Iterable[str], new_session: str) -> None:
         """Link the file that one of `sessions` has into the folder of `new_session`.
 
         On a file system without hard links the page is deleted with its first session, which costs only time.
         """
         for session in sessions:
             with suppress(OSError):
-                self._path(node, new_session, create=True).hardlink_to(self._path(node, session))
+                self._path(page, new_session, create=True).hardlink_to(self._path(page, session))
                 return
 
-    def read(self, node: Node, sessions: Iterable[str]) -> Bytes | None:
+    def read(self, page: DiskPage, sessions: Iterable[str]) -> Bytes | None:
         """The KV from the first of these sessions' files that is intact."""
-        data = np.empty(self._page_bytes, np.uint8)
+        key = file_key(self._key, page.digest)
         for session in sessions:
-            with suppress(OSError, struct.error), self._path(node, session).open("rb", buffering=0) as file:
-                magic, version, key, *_, checksum = HEADER.unpack(file.read(HEADER.size))
-                file.seek(4 * len(node.tokens), os.SEEK_CUR)
-                is_ours = (magic, version, key) == (MAGIC, FORMAT, self._key)
-                if is_ours and file.readinto(data.data) == len(data) and checksum == _checksum(node, data):
+            with suppress(OSError), self._path(page, session).open("rb", buffering=0) as file:
+                if (data := read_encrypted(file, key, file.read(HEADER.size), self._page_bytes)) is not None:
                     return data
         return None
 
-    def stamp_of(self, node: Node, session: str) -> int:
+    def find(self, node: Node) -> DiskPage | None:
+        """This page's file in its sessions' folders, whoever wrote it. The result holds nothing of the text."""
+        page = DiskPage(b"", [], b"", node.depth, set(node.sessions), name=self.name_of(node.digest))
+        page.stamp = max(self.stamp_of(page, session) for session in page.sessions)
+        return page if page.stamp else None
+
+    def stamp_of(self, page: DiskPage, session: str) -> int:
         """0 if there is no such file."""
         try:
-            return self._path(node, session).stat().st_mtime_ns
+            return self._path(page, session).stat().st_mtime_ns
         except OSError:
             return 0
 
@@ -174,20 +214,20 @@ class PageFiles:
                     self._path(page, session).parent.rmdir()  # fails unless that was the session's last page
 
     def remove_session(self, session: str) -> None:
-        shutil.rmtree(self.folder / (session or NO_SESSION_FOLDER), ignore_errors=True)
+        _remove_session_folder(self.folder / (session or NO_SESSION_FOLDER))
 
-    def _path(self, node: Node, session: str, *, create: bool = False) -> Path:
+    def _path(self, page: DiskPage, session: str, *, create: bool = False) -> Path:
         folder = self.folder / (session or NO_SESSION_FOLDER)
         if create and not folder.exists():
             for level in (self.folder.parent, self.folder, folder):  # the cache may be emptied while we run
                 level.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder / node.digest.hex()
+        return folder / page.name
 
     def _scan_session(self, folder: Path, nodes: dict[str, DiskPage]) -> None:
         for path in folder.iterdir():
             with suppress(OSError):
                 status = path.stat()
-                if node := nodes.get(path.name) or self._read_header(path):
+                if not path.suffix and (node := nodes.get(path.name) or self._read_header(path)):
                     nodes[path.name] = node
                     node.sessions.add(NO_SESSION if folder.name == NO_SESSION_FOLDER else folder.name)
                     node.stamp = max(node.stamp, status.st_mtime_ns)
@@ -196,17 +236,10 @@ class PageFiles:
                     path.unlink()
 
     def _read_header(self, path: Path) -> DiskPage | None:
-        """None unless the header, the size and the name all fit a page of this model."""
-        with suppress(OSError, struct.error, ValueError), path.open("rb", buffering=0) as file:
-            magic, version, key, parent, depth, count, replica, _ = HEADER.unpack(file.read(HEADER.size))
-            size = HEADER.size + 4 * count + self._page_bytes
+        """None unless the header and the size fit a page of this model. Only `read` can tell whether it is intact."""
+        with suppress(OSError, struct.error), path.open("rb", buffering=0) as file:
+            magic, version, key, depth, replica = HEADER.unpack(file.read(HEADER.size))
+            size = HEADER.size + OVERHEAD_BYTES + self._page_bytes
             if (magic, version, key, size) == (MAGIC, FORMAT, self._key, os.fstat(file.fileno()).st_size):
-                tokens = array("i", file.read(4 * count)).tolist()
-                if (digest := page_digest(parent, tokens)).hex() == path.name:
-                    return DiskPage(parent, tokens, digest, depth, last_used=0, replica=replica)
+                return DiskPage(b"", [], b"", depth, last_used=0, name=path.name, replica=replica)
         return None
-
-
-def _checksum(node: Node, data: Bytes) -> int:
-    """Seeded with the digest, so that an intact file under the wrong name fails too."""
-    return xxhash.xxh3_64_intdigest(data.data, seed=int.from_bytes(node.digest[:8], "little"))

@@ -1,7 +1,7 @@
 """Finds the pages that other replicas have written to the cache folder.
 
-A page's file is named after its digest, which follows from the prompt. So nothing is listed or read, a miss costs one
-`stat`, and an identity can find only its own pages and the shared ones.
+The name of a page's file follows from the prompt. So nothing is listed or read, a miss costs one `stat`, and an
+identity can find only its own pages and the shared ones.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from warmchat.cache.disk.files import DiskPage, PageFiles
 from warmchat.cache.interface import CacheKey
-from warmchat.cache.prefix import Node, page_digest, page_session, salted_parent, whole_pages
+from warmchat.cache.prefix import Node, partial_pages, whole_pages
 
 THREADS = 4
 MIN_UNKNOWN_PAGES = 2  # fewer are not worth a wait, so the usual follow-up never touches the disk
@@ -24,16 +24,22 @@ class Finder:
     def __init__(self, files: PageFiles, page_size: int, is_known: Callable[[bytes], bool]) -> None:
         """`is_known` says whether the cache already has the page with this digest, in any tier."""
         self._files, self._page_size, self._is_known = files, page_size, is_known
-        self.found: SimpleQueue[list[DiskPage]] = SimpleQueue()  # each search's pages, put before its future is done
+        self.found: SimpleQueue[list[DiskPage]] = SimpleQueue()  # each search's files, put before its future is done
         self.on_found: Callable[[Node], None] = lambda page: None  # called for each whole page, by a searching thread
         self._searchers = ThreadPoolExecutor(THREADS, "kv-find")
         self._watchers = ThreadPoolExecutor(THREADS, "kv-watch")  # a `stat` cannot time out by itself
         self._timed_out: Future[None] | None = None
+        self._under_way: set[Future[None]] = set()
 
     @property
     def _is_stuck(self) -> bool:
         """After a search times out, none starts until it ends, so that a slow disk cannot slow replies."""
         return self._timed_out is not None and not self._timed_out.done()
+
+    @property
+    def under_way(self) -> list[Future[None]]:
+        """The searches that have not ended, each of which holds its prompt."""
+        return list(self._under_way)
 
     def find(self, tokens: Sequence[int], cache_key: CacheKey) -> Future[None] | None:
         """Start a search for the pages of `tokens` that the cache lacks. Return None if it is not worth a wait."""
@@ -44,16 +50,16 @@ class Finder:
             return None
         search = self._search(tokens, cache_key, itertools.chain(first, unknown))
         try:
-            return self._watchers.submit(self._run_with_timeout, search)
+            watching = self._watchers.submit(self._run_with_timeout, search)
         except RuntimeError:  # the finder has been closed
             return None
+        self._under_way.add(watching)
+        watching.add_done_callback(self._under_way.discard)
+        return watching
 
     def close(self) -> None:
         self._watchers.shutdown(wait=False)
         self._searchers.shutdown(wait=False)
-
-    def _page_tokens(self, tokens: Sequence[int], depth: int) -> Sequence[int]:
-        return tokens[depth * self._page_size : (depth + 1) * self._page_size]
 
     def _run_with_timeout(self, search: Iterator[DiskPage]) -> None:
         """Run the search on another thread, wait for as long as it makes progress, and report what it has found."""
@@ -73,28 +79,19 @@ class Finder:
     def _search(self, tokens: Sequence[int], cache_key: CacheKey, unknown: Iterator[Node]) -> Iterator[DiskPage]:
         last = None
         for wanted in unknown:
-            page = self._stat_page(wanted.tokens, cache_key, wanted.depth, wanted.parent)
+            page = self._files.find(wanted)
             if page is None:
                 break
-            self.on_found(page)
-            last = page
+            self.on_found(wanted)
+            last = wanted
             yield page
         if last is None:
             return
-        # The sequence that wrote these most likely ended inside the next page. Try each length, longest first.
-        depth = last.depth + 1
-        parent = salted_parent(cache_key, last.digest, depth, self._page_size)
-        rest = self._page_tokens(tokens, depth)[: self._page_size - 1]
-        for length in range(len(rest), self._page_size // 4, -1):
-            if page := self._stat_page(rest[:length], cache_key, depth, parent):
+        # The sequence that wrote these most likely ended inside the next page. Try each length.
+        for wanted in partial_pages(tokens, cache_key, self._page_size, last):
+            if page := self._files.find(wanted):
                 yield page
                 return
-
-    def _stat_page(self, tokens: Sequence[int], cache_key: CacheKey, depth: int, parent: bytes) -> DiskPage | None:
-        session = page_session(cache_key, depth, self._page_size)
-        page = DiskPage(parent, list(tokens), page_digest(parent, tokens), depth, {session})
-        page.stamp = self._files.stamp_of(page, session)
-        return page if page.stamp else None
 
 
 def _collect(search: Iterator[DiskPage], pages: list[DiskPage]) -> None:

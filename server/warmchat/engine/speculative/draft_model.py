@@ -77,6 +77,9 @@ class DraftModel:
         self._cache.forget(session)
 
     def close(self) -> None:
+        # After a failure the engine goes on without it, and no deletion would reach these tokens.
+        self._kv.clear()
+        self._cache.clear()
         self._cache.close()
         self._runner.close()
 
