@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import time
 from array import array
 
@@ -163,6 +164,13 @@ async def test_a_start_removes_other_formats_of_every_model_even_with_no_disk_ca
     plant(tmp_path / "cache", "v1-aa")  # as an older replica that is still running would
     remove_session(server.backend.settings.cache_dir, "s")
     assert [path.parents[1].name for path in page_files(tmp_path / "cache")] == ["vacation"]
+
+
+async def test_files_expire_even_with_no_disk_cache(start_server, tmp_path):
+    plant(tmp_path / "cache", "v2-aa", "v2-bb")
+    os.utime(tmp_path / "cache/kv/v2-aa/s/page", (0, 0))
+    await start_server(disk_cache=0)
+    assert [path.parents[1].name for path in page_files(tmp_path / "cache")] == ["v2-bb"]
 
 
 def test_an_old_folder_that_cannot_be_removed_is_named(tmp_path, caplog):

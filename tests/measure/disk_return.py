@@ -17,10 +17,11 @@ import httpx
 import psutil
 
 from tests.support.servers import ServerProcess
-from warmchat.bench.texts import follow_up, opening
+from warmchat.bench.texts import opening
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SENTENCES = 135  # about 2,000 tokens
+SENTENCES = 138  # about 2,000 tokens
+FOLLOW_UP = "Go on."  # short, so that loading is most of the time, and 15 rounds fit the context
 CONTEXT, KV_MEMORY = 2400, "100MB"  # room for one such chat of the default model
 IDLE_SECONDS = 1.5  # for the files to be written
 
@@ -51,24 +52,24 @@ async def main(rounds=5, model=MODEL):
     with tempfile.TemporaryDirectory() as folder:
         flags = "--model", model, "--device", "cpu", "--context", CONTEXT, "--kv-memory", KV_MEMORY
         with ServerProcess(Path(folder), *flags) as server:
-            first, second = [], []
-            for chat in (first, second):
-                await say(server, chat, opening(rng, SENTENCES))
+            chat, others = [], [opening(rng, SENTENCES) for _ in range(2)]
+            await say(server, chat, opening(rng, SENTENCES))
             for _ in range(int(rounds)):
                 server.kill()
                 server.start()
                 await say(server, [], "Hello.")  # the first request loads code, whatever its KV
-                samples["restart"].append(await say(server, list(first), follow_up(rng)))
-                await say(server, list(second), follow_up(rng))  # which evicts the first
-                samples["eviction"].append(await say(server, list(first), follow_up(rng)))
+                samples["restart"].append(await say(server, chat, FOLLOW_UP))
+                for other in others:  # together they evict all of the chat
+                    await say(server, [], other)
+                samples["eviction"].append(await say(server, chat, FOLLOW_UP))
     print(f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}")
     for after, taken in samples.items():
         times, cpus, usages = zip(*taken, strict=True)
-        cached = min(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+        computed = max(each["prompt_tokens"] - each["prompt_tokens_details"]["cached_tokens"] for each in usages)
         print(
             f"after {after}: median {1000 * statistics.median(times):.0f} ms, from {1000 * min(times):.0f} to "
             f"{1000 * max(times):.0f}; CPU {1000 * statistics.median(cpus):.0f} ms; "
-            f"at least {cached} of {usages[0]['prompt_tokens']} tokens cached"
+            f"at most {computed} of {usages[-1]['prompt_tokens']} tokens computed"
         )
 
 

@@ -3,8 +3,9 @@
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 
-from warmchat.cache.disk.files import PageFiles
+from warmchat.cache.disk.files import PageFiles, remove_expired
 from warmchat.cache.hybrid import wanted_state_memory
 from warmchat.cache.interface import Cache, PageMemory
 from warmchat.errors import StartupError, first_line
@@ -77,6 +78,8 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
 def _open_files(settings: Settings, identity: str, memory: PageMemory) -> tuple[PageFiles | None, int]:
     """Also returns the disk budget."""
     if settings.disk_cache == 0:
+        with suppress(OSError):
+            remove_expired(settings.cache_dir)  # an earlier start may have had a disk tier
         return None, 0
     try:
         files = PageFiles(settings.cache_dir, f"{identity} {memory.layout}", memory.page_bytes)

@@ -67,6 +67,13 @@ def remove_other_formats(cache_dir: Path) -> None:
                 log.warning("Could not remove %s, which holds KV files of another format. Delete it by hand.", folder)
 
 
+def remove_expired(cache_dir: Path) -> None:
+    """Remove the expired files of every model, also of those that are no longer served."""
+    for folder in (cache_dir / "kv").glob(f"v{FORMAT}-*/*/"):
+        with suppress(OSError):
+            _remove_expired_in(folder)
+
+
 def _model_folders(cache_dir: Path) -> dict[Path, int]:
     """Each with its format."""
     try:
@@ -107,7 +114,7 @@ def _take_replica_number(cache_dir: Path, name: str) -> tuple[int, BaseFileLock]
     return number, lock
 
 
-def _remove_expired(folder: Path) -> None:
+def _remove_expired_in(folder: Path) -> None:
     """A file's stamp is when it was last used."""
     oldest = time.time() - (LIFETIME_WITHOUT_SESSION if folder.name == NO_SESSION_FOLDER else LIFETIME)
     for path in folder.iterdir():
@@ -124,7 +131,7 @@ class PageFiles:
     def __init__(self, cache_dir: Path, identity: str, page_bytes: int) -> None:
         """`identity` names the exact model, precision, runner and page layout."""
         self._key = hashlib.blake2b(identity.encode(), digest_size=16).digest()
-        self._page_bytes = page_bytes
+        self._cache_dir, self._page_bytes = cache_dir, page_bytes
         self.folder = cache_dir / "kv" / f"v{FORMAT}-{self._key.hex()}"
         cache_dir.mkdir(parents=True, exist_ok=True)
         _make_private_folder(self.folder.parent)
@@ -140,11 +147,10 @@ class PageFiles:
     def scan(self) -> list[DiskPage]:
         """This replica's files, the next to evict first. Stray and expired files are removed."""
         nodes: dict[str, DiskPage] = {}
-        for folder in self.folder.parent.glob(f"v{FORMAT}-*/*/"):
+        remove_expired(self._cache_dir)
+        for folder in self.folder.glob("*/"):
             with suppress(OSError):
-                _remove_expired(folder)  # also of models that are no longer served
-                if folder.parent == self.folder:
-                    self._scan_session(folder, nodes)
+                self._scan_session(folder, nodes)
         own = [node for node in nodes.values() if node.replica == self._replica]
         # The pages of one turn are stamped one after another, and must be evicted from the last to the first.
         session_used: dict[str, float] = {}
