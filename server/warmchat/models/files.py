@@ -19,6 +19,8 @@ VOCABULARY_SUFFIXES = (".model", ".tiktoken")
 SOFT_PROMPT_TYPES = ("PROMPT_TUNING", "P_TUNING")  # of a PEFT adapter
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 LFS_POINTER = "it is a Git LFS pointer: run git lfs pull"
+DRAFT_HEAD_PREFIXES = ("mtp-", "eagle3-", "dflash-", "dspark-")  # llama.cpp's names for them
+DRAFT_HEAD = "a draft head for speculative decoding, which cannot run alone: use the GGUF of the model that it is for"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,6 +54,11 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def is_draft_head_name(name: str) -> bool:
+    """Only the start of the file's name counts, as a whole model with such a head may be `Qwen-MTP-Q8_0.gguf`."""
+    return is_gguf_name(name) and name.rpartition("/")[2].lower().startswith(DRAFT_HEAD_PREFIXES)
 
 
 def is_soft_prompt(folder: Path) -> bool:
@@ -139,6 +146,8 @@ def _why_no_weights(names: Collection[str]) -> str:
         return f"has {found}, but neither {WEIGHTS} nor the {INDEX} that lists its shards"
     if found := first(*PICKLE_SUFFIXES):
         return f"has only pickled weights ({found}), which can run code when read: convert them to safetensors"
+    if found := min(filter(is_draft_head_name, names), default=None):
+        return f"has only {found}, {DRAFT_HEAD}"
     if found := first(".gguf"):
         return f"has {found}, which is not a language model, and no other weights"
     if CONFIG in names:

@@ -10,6 +10,11 @@ from warmchat.models.gguf.gemma4 import gemma4_fields
 from warmchat.models.gguf.hybrid_architectures import HYBRID_ARCHITECTURES
 from warmchat.models.gguf.rope import DEFAULT_THETA, plain_rope, rope_parameters
 
+# What tells Mistral 7B v0.1 and its fine-tunes from later versions and from Llama 3, which have another RoPE base.
+MISTRAL_V01 = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336, "attention.head_count_kv": 8}
+MISTRAL_V01_WINDOW = 4096
+PHI3_4K_WINDOW = 2047
+
 
 def _decoder(file: GgufFile, model_type: str) -> Fields:
     if file.get("expert_count"):
@@ -42,7 +47,11 @@ def _rope_by_layer_type(file: GgufFile, default_sliding_theta: float) -> Fields:
 
 
 def _llama(file: GgufFile) -> Fields:
-    """Mistral's files have this architecture too, and do not record a sliding window."""
+    """Mistral's files have this architecture too. Converters do not record the sliding window of its first model."""
+    has_its_sizes = all(file.get(key) == value for key, value in MISTRAL_V01.items())
+    is_mistral_v01 = has_its_sizes and rope_parameters(file) == plain_rope(DEFAULT_THETA)
+    if window := file.get("attention.sliding_window", MISTRAL_V01_WINDOW if is_mistral_v01 else None):
+        return _decoder(file, "mistral") | {"sliding_window": window}
     return _decoder(file, "llama") | _biases(file)
 
 
@@ -98,8 +107,10 @@ def _gemma3(file: GgufFile) -> Fields:
 
 
 def _phi3(file: GgufFile) -> Fields:
+    """The earliest files do not record the window of the models with a 4k context. Later ones write 0 for none."""
+    default_window = PHI3_4K_WINDOW if file.require("context_length") == 4096 else None
     return _decoder(file, "phi3") | {
-        "sliding_window": file.get("attention.sliding_window") or None,
+        "sliding_window": file.get("attention.sliding_window", default_window) or None,
         "original_max_position_embeddings": file.get("rope.scaling.original_context_length")
         or file.require("context_length"),
     }

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,18 @@ import torch
 from transformers import AutoConfig
 
 from warmchat.errors import StartupError, Unsuitable, first_line
+from warmchat.models import files
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.fingerprint import fingerprint_files
 from warmchat.models.gguf import other_architectures
 from warmchat.models.gguf.architectures import ARCHITECTURES
 from warmchat.models.gguf.file import GgufFile, open_gguf
+from warmchat.models.gguf.ollama import translate_ollama
 from warmchat.models.gguf.rope import ROPE_TENSORS
 from warmchat.models.gguf.tensor_types import gpu_size, loaded_size, quantisation_label, widened_types
 from warmchat.models.gguf.token_table import read_token_table
 from warmchat.models.gguf.tokenizer import build_tokenizer
+from warmchat.models.gguf.unread_keys import check_all_read
 from warmchat.models.gguf.weights import NativeWeights, Weights
 from warmchat.models.quantised import QuantisedMatrix
 from warmchat.sizes import format_size
@@ -34,6 +37,8 @@ SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+DRAFT_ARCHITECTURES = ("eagle3", "dflash", "dspark", "gemma4-assistant")
+NO_POOLING = (0, -1, 2**32 - 1)  # "none", and "unspecified" as a signed and as an unsigned number
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,11 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def whole_config(self) -> Any:
         with _reading(self.name):
-            native = ARCHITECTURES.get(self.file.architecture)
-            fields = native.config_fields(self.file) if native else other_architectures.config_fields(self.file)
+            file, native = replace(self.file, read_keys=set()), ARCHITECTURES.get(self.file.architecture)
+            if file.get("pooling_type", 0) not in NO_POOLING:
+                raise ValueError("it has a pooling_type, so it is an embedding or ranking model and cannot chat")
+            fields = native.config_fields(file) if native else other_architectures.config_fields(file)
+            check_all_read(file)
             if native:  # a config's default ids belong to one model's vocabulary
                 fields |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
             return AutoConfig.for_model(**fields)
@@ -134,8 +142,9 @@ class GgufCheckpoint(Checkpoint):
 
 def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None) -> GgufCheckpoint:
     """`paths` are all the parts of the model, in order."""
-    checkpoint = GgufCheckpoint(name, paths[0].parent, cache_dir=cache_dir, file=open_gguf(paths))
     with _reading(name):
+        file = translate_ollama(open_gguf(paths))
+        checkpoint = GgufCheckpoint(name, paths[0].parent, cache_dir=cache_dir, file=file)
         _check_architecture(checkpoint.file)
         widened = widened_types(checkpoint.file)
     if widened and checkpoint.file.architecture in ARCHITECTURES:
@@ -153,6 +162,8 @@ def _check_architecture(file: GgufFile) -> None:
         raise ValueError("it is a LoRA adapter: merge it into its model with llama.cpp's llama-export-lora")
     if file.architecture == "clip":
         raise ValueError("it is an image projector (mmproj): give the language model's file")
+    if _is_draft_head(file):
+        raise ValueError(f"it is {files.DRAFT_HEAD}")
     if file.architecture not in ARCHITECTURES and not other_architectures.transformers_reads(file.architecture):
         raise ValueError(
             f"its architecture {file.architecture!r:.40} cannot be read from GGUF: "
@@ -160,6 +171,13 @@ def _check_architecture(file: GgufFile) -> None:
         )
     if not file.tensors:
         raise ValueError("it holds no tensors")
+
+
+def _is_draft_head(file: GgufFile) -> bool:
+    """A multi-token prediction head has its model's architecture and metadata, but only the last of its blocks."""
+    lacks_first_block = not any(name.startswith("blk.0.") for name in file.tensors)
+    is_mtp_head = bool(file.get("nextn_predict_layers")) and lacks_first_block
+    return is_mtp_head or file.architecture in DRAFT_ARCHITECTURES or files.is_draft_head_name(file.paths[0].name)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def inputs_of(file: GgufFile, matrix: str) -> int:
     return next((file.shape(name)[-1] for name in names if name in file.tensors), 0)
 
 
-def decoder_fields(file: GgufFile, model_type: str, epsilon: str = "attention.layer_norm_rms_epsilon") -> Fields:
+def decoder_fields(file: GgufFile, model_type: str) -> Fields:
     if file.get("attention.causal") is False:
         raise ValueError("its attention is not causal, so it is an embedding model and cannot chat")
     heads, (vocabulary, hidden) = _where_attending(file, "attention.head_count"), file.shape("token_embd.weight")
@@ -47,7 +47,7 @@ def decoder_fields(file: GgufFile, model_type: str, epsilon: str = "attention.la
         "num_key_value_heads": _where_attending(file, "attention.head_count_kv", heads),
         "head_dim": file.get("attention.key_length", hidden // heads),
         "max_position_embeddings": file.require("context_length"),
-        "rms_norm_eps": file.require(epsilon),
+        "rms_norm_eps": file.require(_epsilon_key(file)),
         "rope_parameters": rope_parameters(file),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
@@ -56,6 +56,13 @@ def decoder_fields(file: GgufFile, model_type: str, epsilon: str = "attention.la
             raise ValueError(f"its RoPE covers only part of each head, which transformers' {model_type} cannot do")
         fields["rope_parameters"]["partial_rotary_factor"] = rotated / fields["head_dim"]
     return fields
+
+
+def _epsilon_key(file: GgufFile) -> str:
+    """Nemotron-H's config names the epsilon of its RMS norms as a LayerNorm's, and some of its files do too."""
+    usual = "attention.layer_norm_rms_epsilon"
+    is_misnamed = file.architecture.startswith("nemotron_h") and file.get(usual) is None
+    return "attention.layer_norm_epsilon" if is_misnamed else usual
 
 
 def granite_multipliers(file: GgufFile, head_size: int) -> Fields:

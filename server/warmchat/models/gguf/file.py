@@ -1,7 +1,7 @@
 """A GGUF model's metadata and tensors under llama.cpp's names, whether it is one file or a split set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,21 @@ class GgufFile:
     paths: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
+    read_keys: set[str] = field(default_factory=set, compare=False)  # every key that `get` was asked for
 
     @property
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"])
 
+    @property
+    def own_keys(self) -> list[str]:
+        """The keys that `get` has a value for."""
+        prefix = f"{self.architecture}."
+        return [key.removeprefix(prefix) for key in self.metadata if key.startswith(prefix)]
+
     def get(self, key: str, default: Any = None) -> Any:
         """One of the architecture's own values, such as `block_count`. An array of numbers comes as a list."""
+        self.read_keys.add(key)
         value = self.metadata.get(f"{self.architecture}.{key}", default)
         return value.tolist() if isinstance(value, np.ndarray) else value
 

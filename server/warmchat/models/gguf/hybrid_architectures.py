@@ -26,7 +26,9 @@ def _qwen_experts(file: GgufFile) -> Fields:
 
 
 def _qwen3_moe(file: GgufFile) -> Fields:
-    return decoder_fields(file, "qwen3_moe") | _qwen_experts(file) | {"norm_topk_prob": True}
+    return (
+        decoder_fields(file, "qwen3_moe") | _qwen_experts(file) | {"norm_topk_prob": file.get("norm_top_k_prob", True)}
+    )
 
 
 def _qwen3_5(file: GgufFile) -> Fields:
@@ -95,7 +97,7 @@ def _nemotron_h(file: GgufFile) -> Fields:
         next((kind for tensor, kind in kinds.items() if f"blk.{layer}.{tensor}.weight" in file.tensors), "mlp")
         for layer in range(count_layers(file))
     ]
-    fields = decoder_fields(file, "nemotron_h", epsilon="attention.layer_norm_epsilon")
+    fields = decoder_fields(file, "nemotron_h")
     heads = file.require("ssm.time_step_rank")
     del fields["rope_parameters"], fields["num_hidden_layers"]
     fields |= {
@@ -117,7 +119,8 @@ def _nemotron_h(file: GgufFile) -> Fields:
         "moe_shared_expert_intermediate_size": inputs_of(file, "ffn_down_shexp"),
         "norm_topk_prob": file.get("expert_weights_norm", False),
         "routed_scaling_factor": file.get("expert_weights_scale", 1.0),
-        "n_group": file.get("expert_group_count", 1),
+        "n_group": file.get("expert_group_count") or 1,
+        "topk_group": file.get("expert_group_used_count") or 1,
     }
 
 

@@ -29,6 +29,7 @@ def has_only_gguf(names: Collection[str]) -> bool:
 def choose_parts(source: str, names: Collection[str], tag: str | None, *, default: str | None = None) -> list[str]:
     """The files of the model that `tag` names. With no tag, those of the only model, or else of the `default` tag."""
     models = _models(names)
+    _check_not_draft_head(source, names, models, tag)
     if not models:
         raise StartupError(f"model {source!r} has no GGUF file" + (f", so leave out :{tag}" if tag else ""))
     if tag:
@@ -46,16 +47,27 @@ def choose_parts(source: str, names: Collection[str], tag: str | None, *, defaul
     return parts
 
 
+def _check_not_draft_head(source: str, names: Collection[str], models: dict[str, str], tag: str | None) -> None:
+    heads = _by_stem([name for name in names if files.is_draft_head_name(name)])
+    if tag and not _matching(models, tag) and (matches := _matching(heads, tag)):
+        others = f", one of {_choices(models, models)}" if models else ""
+        raise StartupError(f"model {source!r} has only {heads[matches[0]]!r} for {tag!r}, {files.DRAFT_HEAD}{others}")
+
+
 def check_parts(source: str, parts: list[str], present: Collection[str]) -> None:
     if missing := [part for part in parts if part not in present]:
         raise StartupError(f"model {source!r} lacks {len(missing)} of its {len(parts)} parts, such as {missing[0]!r}")
 
 
 def _models(names: Collection[str]) -> dict[str, str]:
-    """One file of each model, by its name without the suffix. A whole file is preferred to its split copy."""
     usable = [name for name in names if files.is_gguf_name(name) and not NOT_A_MODEL.search(name.rpartition("/")[2])]
-    split = {match["stem"]: name for name in sorted(usable) if (match := PART.fullmatch(name))}
-    whole = {name[: -len(".gguf")]: name for name in usable if not PART.fullmatch(name)}
+    return _by_stem([name for name in usable if not files.is_draft_head_name(name)])
+
+
+def _by_stem(names: Collection[str]) -> dict[str, str]:
+    """One file of each model, by its name without the suffix. A whole file is preferred to its split copy."""
+    split = {match["stem"]: name for name in sorted(names) if (match := PART.fullmatch(name))}
+    whole = {name[: -len(".gguf")]: name for name in names if not PART.fullmatch(name)}
     return dict(sorted((split | whole).items()))
 
 

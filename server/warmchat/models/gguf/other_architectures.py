@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers.modeling_gguf_pytorch_utils import (
-    GGUF_SUPPORTED_ARCHITECTURES,
+    GGUF_TO_TRANSFORMERS_MAPPING,
     TENSOR_PROCESSORS,
     TensorProcessor,
     get_gguf_hf_weights_map,
@@ -24,29 +24,40 @@ from warmchat.models.skeleton import Skeleton
 
 # Settings that transformers' older mapping leaves at the config's default, which is right for one model at most.
 OMITTED_SETTINGS = {
+    "falcon": {"attention.layer_norm_epsilon": "layer_norm_epsilon"},
     "gpt2": {"context_length": "n_positions", "feed_forward_length": "n_inner"},
+    "nemotron": {"attention.layer_norm_epsilon": "norm_eps"},
     "qwen2moe": {
         "expert_feed_forward_length": "moe_intermediate_size",
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     },
+    "t5": {"decoder_block_count": "num_decoder_layers"},
 }
 
 
 def transformers_reads(architecture: str) -> bool:
+    return bool(_mapped_keys(architecture))
+
+
+def _mapped_keys(architecture: str) -> set[str]:
+    """The architecture's own keys that transformers' mapping knows."""
+
     def letters(name: str) -> str:
         return name.replace("_", "").replace("-", "")  # llama.cpp's qwen2moe is transformers' qwen2_moe
 
-    listed = set(GGUF_SUPPORTED_ARCHITECTURES) - {"general", "tokenizer"}
-    return letters(architecture) in map(letters, listed)
+    mappings: dict[str, Any] = GGUF_TO_TRANSFORMERS_MAPPING["config"]
+    listed = {letters(name): keys for name, keys in mappings.items() if name not in ("general", "tokenizer")}
+    return set(listed.get(letters(architecture), ()))
 
 
 def config_fields(file: GgufFile) -> dict[str, Any]:
     fields: dict[str, Any] = load_gguf_checkpoint(str(file.paths[0]))["config"]
+    file.read_keys.update(_mapped_keys(file.architecture))
     fields["tie_word_embeddings"] = "output.weight" not in file.tensors
     for key, name in OMITTED_SETTINGS.get(file.architecture, {}).items():
         if value := file.get(key):
             fields[name] = value
-    if file.get("rope.freq_base") and not file.get("rope.freq_base_swa"):
+    if file.get("rope.freq_base"):
         fields.pop("rope_scaling", None)
         fields["rope_parameters"] = rope_parameters(file)
     if file.architecture in ("stablelm", "nemotron"):

@@ -1,5 +1,6 @@
 """How each byte-level BPE vocabulary splits text before it merges. A GGUF names this in `tokenizer.ggml.pre`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -44,3 +45,42 @@ PRE_TOKENIZERS = {
     **{name: PreTokenizer((pattern,)) for name, pattern in GGUF_PRE_TOKENIZER_SPLITS.items()},
     **{name: pre_tokenizer for pre_tokenizer, names in NAMES.items() for name in names},
 }
+# The names under which llama.cpp starts a text with BOS, unless the file says otherwise.
+ADDS_BOS = frozenset(
+    {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano", "lfm2", "tekken", "pixtral"}
+)
+
+# Files from before 2024 name no pre-tokenizer, and Ollama writes "default" for any that it does not know.
+BY_CONTROL_TOKENS = {
+    ("<|begin_of_text|>", "<|start_header_id|>", "<|eot_id|>"): "llama-bpe",
+    ("[INST]", "[TOOL_CALLS]", "<SPECIAL_999>"): "tekken",
+    ("<gh_stars>", "<jupyter_start>"): "starcoder",  # SmolLM and Granite 3 took their tokenizers from StarCoder
+}
+BY_ARCHITECTURE = {
+    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3next"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("mistral3", "nemotron_h", "nemotron_h_moe"), "tekken"),
+    **{name: name for name in ("bloom", "falcon", "lfm2")},
+    "gpt-oss": "gpt-4o",
+    "gpt2": "gpt-2",
+    "olmo2": "dbrx",
+    "smollm3": "smaug-bpe",
+    "starcoder2": "starcoder",
+}
+
+
+def pre_tokenizer_name(given: str, architecture: str, tokens: Collection[str]) -> str:
+    """A key of `PRE_TOKENIZERS`. Raises `ValueError` where that would be a guess, which would change the token ids."""
+    if given in PRE_TOKENIZERS:
+        return given
+    if given not in ("default", ""):
+        raise ValueError(
+            f"its pre-tokenizer {given!r:.40} is unknown, so use the safetensors model that it was made from"
+        )
+    recognised = (name for controls, name in BY_CONTROL_TOKENS.items() if all(each in tokens for each in controls))
+    if name := next(recognised, BY_ARCHITECTURE.get(architecture)):
+        return name
+    raise ValueError(
+        "it does not name its pre-tokenizer in tokenizer.ggml.pre, and its vocabulary is not a known one: "
+        "convert the model again with a current llama.cpp, or use the safetensors model"
+    )

@@ -37,7 +37,7 @@ def _scaling(file: GgufFile, theta: float) -> dict[str, Any]:
         return _long_rope(file)
     kind = file.get("rope.scaling.type", "linear")
     factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1.0  # the second is the older key
-    if kind == "none" or (kind == "linear" and factor == 1):
+    if kind in ("none", "default", "") or (kind == "linear" and factor == 1):
         return {}
     if kind == "linear":
         return {"rope_type": "linear", "factor": factor}
@@ -55,6 +55,12 @@ def _yarn(file: GgufFile, factor: float) -> dict[str, Any]:
     for key, name in YARN_KEYS.items():
         if (value := file.get(f"rope.scaling.{key}")) is not None:
             parameters[name] = value
+    if file.architecture == "olmo2" and (given := file.get("rope.scaling.attn_factor")):  # its older files' key
+        parameters["attention_factor"] = given
+    # The converter stores two settings under one key: YaRN's whole attention factor, which is 1 or more, and
+    # `attn_factor`, which multiplies the usual factor so as to weaken it.
+    if parameters.get("attention_factor", 1) < 1:
+        parameters["attention_factor"] *= 1 + 0.1 * math.log(factor)
     if multiplier := file.get("rope.scaling.yarn_log_multiplier"):
         parameters |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     return parameters

@@ -15,9 +15,13 @@ END_OF_TURN = frozenset(
         *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
         *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"),
         *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<EOT>", "[EOT]", "[EOS]", "[e~["),
+        "<|ifm|im_end|>",
         "<｜end▁of▁sentence｜>",  # noqa: RUF001
     }
 )
+# Some converters type these as normal tokens, so that a template's markers would be split as if they were text.
+CONTROLS = END_OF_TURN | {"<bos>", "<start_of_turn>", "<|turn>", "<|im_start|>"}
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where a file does not give them
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,11 @@ class TokenTable:
 
     def id_of(self, role: str) -> int | None:
         """The token that the file gives a role such as `bos`. Some files use an id out of range to mean none."""
-        token = self.metadata.get(f"tokenizer.ggml.{role}_token_id")
+        defaults = SENTENCEPIECE_IDS if self.metadata.get("tokenizer.ggml.model") == "llama" else {}
+        default = defaults.get(role)
+        if default is not None and self.types[default] not in (TokenType.CONTROL, TokenType.UNKNOWN):
+            default = None
+        token = self.metadata.get(f"tokenizer.ggml.{role}_token_id", default)
         return token if isinstance(token, int) and 0 <= token < len(self.tokens) else None
 
     def text_of(self, role: str) -> str | None:
@@ -41,12 +49,14 @@ class TokenTable:
             text: token
             for token, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
             # In Qwen's and Gemma's vocabularies, `</s>` is only a closing HTML tag.
-            if (kind != TokenType.NORMAL and text in END_OF_TURN) or (kind == TokenType.CONTROL and text == "</s>")
+            if text in END_OF_TURN or (kind == TokenType.CONTROL and text == "</s>")
         }
         if "<|call|>" in by_text or "<|calls|>" in by_text:  # there, `<|end|>` closes one message of a longer reply
             by_text.pop("<|end|>", None)
         declared = (self.id_of(role) for role in ("eos", "eot", "eom"))
-        return {*by_text.values(), *(token for token in declared if token is not None)}
+        listed = map(int, self.metadata.get("tokenizer.ggml.eos_token_ids", ()))  # only Ollama writes this
+        in_range = (token for token in listed if 0 <= token < len(self.tokens))
+        return {*by_text.values(), *in_range, *(token for token in declared if token is not None)}
 
 
 def read_strings(file: GgufFile, key: str) -> list[str]:
@@ -60,4 +70,11 @@ def read_token_table(file: GgufFile) -> TokenTable:
     types = file.metadata.get("tokenizer.ggml.token_type", np.full(len(tokens), TokenType.NORMAL))
     if len(types) != len(tokens):
         raise ValueError(f"it has {len(tokens)} tokens but {len(types)} token types")
-    return TokenTable(tokens, types.tolist(), file.metadata)
+    kinds = [
+        TokenType.CONTROL if kind == TokenType.NORMAL and text in CONTROLS else kind
+        for text, kind in zip(tokens, types.tolist(), strict=True)
+    ]
+    # Ollama's text-only Gemma 3 lists an image token that has no embedding, so it must stay plain text.
+    if (table := file.tensors.get("token_embd.weight")) and TokenType.NORMAL not in kinds[table.shape[0] :]:
+        tokens, kinds = tokens[: table.shape[0]], kinds[: table.shape[0]]
+    return TokenTable(tokens, kinds, file.metadata)

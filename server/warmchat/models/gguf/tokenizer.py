@@ -4,7 +4,6 @@ transformers' converter is used only for the kinds that are not built here. For 
 where it does not know the right one, drop control tokens that are not ASCII, and add tokens that the model lacks.
 """
 
-import logging
 import re
 from typing import Any
 
@@ -15,10 +14,8 @@ from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_toke
 from transformers.tokenization_utils_base import generate_merges
 
 from warmchat.models.gguf.file import GgufFile
-from warmchat.models.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from warmchat.models.gguf.pre_tokenizers import ADDS_BOS, PRE_TOKENIZERS, PreTokenizer, pre_tokenizer_name
 from warmchat.models.gguf.token_table import TokenTable, read_strings, read_token_table
-
-log = logging.getLogger(__name__)
 
 SPACE = "▁"  # as SentencePiece spells it
 PADDING = re.compile(r"\[PAD\d+\]")  # the converter's name for a row of the embedding table that no token has
@@ -38,16 +35,21 @@ class GgufTokenizer(TokenizersBackend):
 def build_tokenizer(file: GgufFile) -> GgufTokenizer:
     table, kind = read_token_table(file), file.metadata.get("tokenizer.ggml.model")
     if kind == "gpt2":
-        backend = _byte_level(file, table)
+        name = pre_tokenizer_name(str(file.metadata.get("tokenizer.ggml.pre", "")), file.architecture, table.tokens)
+        backend = _byte_level(file, table, PRE_TOKENIZERS[name])
+        adds_bos = _flag(file, "add_bos_token", name in ADDS_BOS)
     elif kind in ("llama", "gemma4"):
         backend = _sentencepiece(file, table)
+        # Gemma 4 needs its BOS, though its first files say that it has none.
+        adds_bos = _flag(file, "add_bos_token", True) or file.architecture == "gemma4"
     else:
         architecture, fields, _ = get_gguf_tokenizer(str(file.paths[0]))
         backend, _ = convert_gguf_tokenizer(architecture, fields)
+        adds_bos = _flag(file, "add_bos_token", False)
     return GgufTokenizer(
         backend,
         chat_template=_chat_template(file),
-        add_bos_token=bool(table.text_of("bos") and _flag(file, "add_bos_token", kind == "llama")),
+        add_bos_token=bool(table.text_of("bos") and adds_bos),
         add_eos_token=bool(table.text_of("eos") and _flag(file, "add_eos_token", kind == "t5")),
         **{name: table.text_of(role) for name, role in ROLES.items()},
     )
@@ -66,11 +68,10 @@ def _chat_template(file: GgufFile) -> str | dict[str, str] | None:
     return named | {"default": str(default)} if named else str(default)
 
 
-def _byte_level(file: GgufFile, table: TokenTable) -> Tokenizer:
-    rules = _pre_tokenizer(file)
+def _byte_level(file: GgufFile, table: TokenTable, rules: PreTokenizer) -> Tokenizer:
     vocabulary = _vocabulary(table.tokens, table)
     backend = Tokenizer(models.BPE(vocabulary, _listed_merges(file), ignore_merges=rules.ignores_merges))
-    if rules.is_nfc:
+    if _flag(file, "normalizer.nfc", rules.is_nfc):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -81,22 +82,6 @@ def _byte_level(file: GgufFile, table: TokenTable) -> Tokenizer:
     return backend
 
 
-def _pre_tokenizer(file: GgufFile) -> PreTokenizer:
-    name = str(file.metadata.get("tokenizer.ggml.pre", "default"))
-    if name == "default":
-        log.warning(
-            "%s does not name its pre-tokenizer, so GPT-2's is used. If the model has another, its replies will be "
-            "worse: convert it again with a current llama.cpp",
-            file.paths[0],
-        )
-        return PRE_TOKENIZERS["gpt-2"]
-    if name not in PRE_TOKENIZERS:
-        raise ValueError(
-            f"its pre-tokenizer {name!r:.40} is unknown, so use the safetensors model that it was made from"
-        )
-    return PRE_TOKENIZERS[name]
-
-
 def _sentencepiece(file: GgufFile, table: TokenTable) -> Tokenizer:
     # The converter spells user-defined tokens, such as Gemma's runs of spaces, with real spaces.
     tokens = [text.replace(" ", SPACE) if not text.strip(" ") else text for text in table.tokens]
@@ -105,15 +90,15 @@ def _sentencepiece(file: GgufFile, table: TokenTable) -> Tokenizer:
     unknown = table.text_of("unknown")
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    adds_space = _flag(file, "add_space_prefix", file.metadata["tokenizer.ggml.model"] == "llama")
-    # A file does not say what happens after a control token. Phi-3 drops the whitespace there and starts the text anew.
-    is_phi3 = file.architecture == "phi3"
+    scheme = _prepend_scheme(file)
+    adds_space = scheme != "never"
+    is_phi3 = file.architecture == "phi3"  # it drops the whitespace after a control token, and starts the text anew
     if not adds_space:
         backend.normalizer = normalizers.Replace(" ", SPACE)
     elif is_phi3:
         backend.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
     else:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
     backend.decoder = decoders.Sequence([*decoding, decoders.Strip(" ", 1, 0)] if adds_space else decoding)
     backend.add_tokens(
         [
@@ -127,6 +112,18 @@ def _sentencepiece(file: GgufFile, table: TokenTable) -> Tokenizer:
         ]
     )
     return backend
+
+
+def _prepend_scheme(file: GgufFile) -> str:
+    """Where a space is put before text: "never", at the "first" position, or "always", after control tokens too.
+
+    The last is llama.cpp's way, and how Llama 2 and its fine-tunes were trained. No Gemma adds a space, though
+    Ollama's files do not say so.
+    """
+    is_gemma = file.architecture.startswith("gemma")
+    if not _flag(file, "add_space_prefix", not is_gemma):
+        return "never"
+    return str(file.metadata.get("tokenizer.ggml.metaspace.prepend_scheme", "always"))
 
 
 def _vocabulary(tokens: list[str], table: TokenTable) -> dict[str, int]:
