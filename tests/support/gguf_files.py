@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType, TokenType
 
+from tests.support.loading import find
 from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.tokenizers import CHATML, byte_level
+from warmchat.models.reference import reference_logits
+from warmchat.runners.probe import relative_errors
 
 WIDTHS = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}  # whole K-quant blocks
 INTERLEAVED = ("llama", "granite", "smollm3", "mistral3")
@@ -45,6 +48,7 @@ def tokenizer_metadata(tokenizer):
         types = [TokenType.BYTE if text.startswith("<0x") else kind for text, kind in zip(tokens, types, strict=True)]
         ranks = {"".join(merge): rank for rank, merge in enumerate(model["merges"])}
         fields |= {"model": "llama", "scores": [-float(ranks.get(text, 0)) for text in tokens], "unknown_token_id": 0}
+        fields["metaspace.prepend_scheme"] = tokenizer.pre_tokenizer.prepend_scheme
     else:
         fields |= {"model": "gpt2", "pre": "gpt-2", "merges": [" ".join(merge) for merge in model["merges"]]}
     fields["token_type"] = list(map(int, types))
@@ -57,7 +61,7 @@ def write_gguf(path, architecture, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
         if value is not None:
-            name = key if key.startswith(("general.", "tokenizer.")) else f"{architecture}.{key}"
+            name = key if key.startswith(("general.", "tokenizer.", "prism.")) else f"{architecture}.{key}"
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
@@ -111,3 +115,12 @@ def _tensors(model, architecture, kinds):
             values = values + 1
         tensors[name] = (values, kind) if values.dtype == np.uint8 else values
     return tensors
+
+
+def assert_same_logits(path, model):
+    """The file's config and weights, in transformers' own layers, give the model's logits."""
+    tokens, checkpoint = list(range(10, 110)), find(path)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0].numpy()
+    logits = reference_logits(checkpoint.config, checkpoint.tensor, tokens, range(len(tokens)))
+    assert relative_errors(logits, expected).max() < 1e-4

@@ -5,9 +5,10 @@ import pytest
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tests.support.gguf_files import save_tiny_gguf
-from tests.support.loading import assert_same_scores
+from tests.support.gguf_files import save_tiny_gguf, sizes_of, tokenizer_metadata, write_gguf
+from tests.support.loading import assert_same_scores, find
 from tests.support.models import LONG_ROPE, YARN, logits_of, open_runner, tiny_config
+from tests.support.tokenizers import byte_level
 from warmchat.runners.probe import relative_errors
 
 TOKENS = list(range(10, 110))
@@ -81,3 +82,13 @@ def test_a_family_that_the_fused_runner_lacks_runs_on_transformers(tmp_path):
     runner = open_runner(path)
     assert (runner.name, runner.precision) == ("packed", "float32")
     assert_same_scores(runner, model)
+
+
+def test_a_buffer_in_a_file_that_transformers_maps_is_loaded(tmp_path):
+    """MiniMax-M2 holds its router's bias in a buffer, and not in a parameter."""
+    bias = np.float32([0.1, 0.2, 0.3, 0.4])
+    config = tiny_config("llama", head_dim=32)
+    metadata = sizes_of(config) | tokenizer_metadata(byte_level()) | {"expert_count": 4, "expert_used_count": 2}
+    tensors = {"token_embd.weight": np.ones((340, 128), np.float32), "blk.0.exp_probs_b.bias": bias}
+    checkpoint = find(write_gguf(tmp_path / "tiny.gguf", "minimax-m2", metadata, tensors))
+    assert (checkpoint.tensor("model.layers.0.mlp.e_score_correction_bias").numpy() == bias).all()

@@ -5,10 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support.gguf_files import save_tiny_gguf
+from tests.support.gguf_files import save_tiny_gguf, write_gguf
 from tests.support.loading import assert_same_scores, find, load, set_free_memory
 from tests.support.models import open_runner
 from warmchat.errors import StartupError
+from warmchat.models.on_disk import downloaded_names
 
 REPOSITORY = "owner/tiny-GGUF"
 
@@ -118,3 +119,41 @@ def test_a_model_that_would_run_wrongly_is_refused(tmp_path, changes, words):
     save_tiny_gguf(path := tmp_path / "files/tiny.gguf", **changes)
     with pytest.raises(StartupError, match=words):
         load(path, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("prefix", ["mtp-", "eagle3-", "dflash-", "dspark-", "MTP-"])
+def test_a_draft_head_is_passed_over_and_refused_if_asked_for(tmp_path, prefix):
+    save_tiny_gguf(model := tmp_path / "files/tiny-MTP-Q8_0.gguf")
+    head = shutil.copy(model, model.with_name(f"{prefix}tiny-Q8_0.gguf"))
+    assert find(model.parent).file.paths == find(f"{model.parent}:Q8_0").file.paths == (model,)
+    for name in (head, f"{model.parent}:{head.name}"):
+        with pytest.raises(StartupError, match="a draft head for speculative decoding"):
+            find(name)
+    model.unlink()
+    for name in (model.parent, f"{model.parent}:Q8_0"):
+        with pytest.raises(StartupError, match=f"has only '?{head.name}.* a draft head"):
+            find(name)
+
+
+def test_a_draft_head_is_neither_downloaded_nor_listed(hub, tmp_path):
+    save_tiny_gguf(model := tmp_path / "files/tiny-Q8_0.gguf")
+    head = shutil.copy(model, model.with_name("mtp-tiny-Q4_K_M.gguf"))
+    hub.publish(REPOSITORY, model.parent)
+    downloaded = find(REPOSITORY).file.paths[0]
+    with pytest.raises(StartupError, match=r"a draft head .* one of 'Q8_0'"):
+        find(f"{REPOSITORY}:Q4_K_M")
+    shutil.copy(head, downloaded.parent)
+    assert list(downloaded_names()) == [f"{REPOSITORY}:Q8_0"]
+    model.unlink()
+    hub.publish("owner/heads", head.parent)
+    with pytest.raises(StartupError, match=r"has only mtp-tiny-Q4_K_M\.gguf, a draft head"):
+        find("owner/heads")
+    assert hub.downloads == [model.name]
+
+
+@pytest.mark.parametrize(("architecture", "block"), [("eagle3", 0), ("dflash", 0), ("qwen35", 24)])
+def test_a_draft_head_under_any_name_is_refused(tmp_path, architecture, block):
+    tensors = {name: np.ones((4, 4), np.float32) for name in ("token_embd.weight", f"blk.{block}.attn_q.weight")}
+    metadata = {"block_count": block + 1, "nextn_predict_layers": 1 if block else None}
+    with pytest.raises(StartupError, match="it is a draft head"):
+        find(write_gguf(tmp_path / "sha256-0123", architecture, metadata, tensors))

@@ -35,6 +35,9 @@ TENSOR_NAMES = {  # for each architecture, a pattern and what replaces it
 BUNDLED_PARTS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
 GEMMA3_SCALED_LAYER_COUNTS = (34, 48, 62)  # of the 4B, 12B and 27B models
 PRE_TOKENIZER = "tokenizer.ggml.pre"
+# Ollama gives Llama 3's name to any pre-tokenizer with its pattern, but that name also means that a text starts with
+# BOS. It gives Qwen3.5's name to Qwen3-Next's.
+PRE_TOKENIZER_NAMES = {("olmo2", "llama-bpe"): "dbrx", ("phi3", "llama-bpe"): "dbrx", ("qwen3next", "qwen35"): "qwen2"}
 
 
 def translate_ollama(file: GgufFile) -> GgufFile:
@@ -45,8 +48,9 @@ def translate_ollama(file: GgufFile) -> GgufFile:
     metadata = {key: value for key, value in file.metadata.items() if not key.startswith(f"{file.architecture}.")}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
     metadata["general.architecture"] = architecture
-    if pre_tokenizer := _corrected_pre_tokenizer(architecture, str(metadata.get(PRE_TOKENIZER))):
-        metadata[PRE_TOKENIZER] = pre_tokenizer
+    corrected = PRE_TOKENIZER_NAMES.get((architecture, str(metadata.get(PRE_TOKENIZER))))
+    if corrected and "tokenizer.ggml.scores" in metadata:  # only Ollama gives scores to a byte-level vocabulary
+        metadata[PRE_TOKENIZER] = corrected
     tensors = {
         _tensor_name(architecture, name): entry
         for name, entry in file.tensors.items()
@@ -89,13 +93,6 @@ def _gemma3_settings(file: GgufFile) -> dict[str, Any]:
     if file.get("block_count") in GEMMA3_SCALED_LAYER_COUNTS and not file.get("rope.scaling.factor"):
         settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
     return settings
-
-
-def _corrected_pre_tokenizer(architecture: str, name: str) -> str | None:
-    """Ollama names a pre-tokenizer by its pattern alone, but Llama 3's name also means that a text starts with BOS."""
-    if architecture in ("olmo2", "phi3") and name == "llama-bpe":
-        return "dbrx"
-    return "qwen2" if (architecture, name) == ("qwen3next", "qwen35") else None
 
 
 def _tensor_name(architecture: str, name: str) -> str:

@@ -101,7 +101,8 @@ class ProcessedWeights:
             )
             if result.name:
                 made[name] = torch.from_numpy(np.ascontiguousarray(result.weights))
-        return made[name].reshape(self._skeleton.shapes[name])  # ggml drops an axis of size one
+        shapes = self._skeleton.shapes | self._skeleton.buffers
+        return made[name].reshape(shapes[name])  # ggml drops an axis of size one
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         return self.tensor(name)[rows]
