@@ -45,7 +45,7 @@ def _mapped_keys(architecture: str) -> set[str]:
     def letters(name: str) -> str:
         return name.replace("_", "").replace("-", "")  # llama.cpp's qwen2moe is transformers' qwen2_moe
 
-    mappings: dict[str, Any] = GGUF_TO_TRANSFORMERS_MAPPING["config"]
+    mappings: Any = GGUF_TO_TRANSFORMERS_MAPPING["config"]
     listed = {letters(name): keys for name, keys in mappings.items() if name not in ("general", "tokenizer")}
     return set(listed.get(letters(architecture), ()))
 

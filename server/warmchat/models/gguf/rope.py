@@ -51,7 +51,8 @@ def _original_context(file: GgufFile) -> int:
 
 
 def _yarn(file: GgufFile, factor: float) -> dict[str, Any]:
-    parameters = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": _original_context(file)}
+    parameters: dict[str, Any] = {"rope_type": "yarn", "factor": factor}
+    parameters["original_max_position_embeddings"] = _original_context(file)
     for key, name in YARN_KEYS.items():
         if (value := file.get(f"rope.scaling.{key}")) is not None:
             parameters[name] = value
