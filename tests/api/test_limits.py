@@ -108,6 +108,6 @@ async def test_a_reader_that_keeps_up_gets_frames_larger_than_the_backlog(start_
 
 async def test_turn_keys_count_towards_a_sessions_size(start_server):
     wire = await Wire.open(await start_server(max_session="1KB"))
-    for _ in range(12):
+    for _ in range(13):
         await wire.turn("same", parent="root", reply=False)
     assert "--max-session" in (await wire.refused("same", parent="root", reply=False))["message"]

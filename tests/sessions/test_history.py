@@ -1,11 +1,15 @@
 """Forks, erasing, metadata and inline messages."""
 
+import asyncio
+
 import pytest
 
+from tests.support.proxy import Proxy
 from tests.support.servers import until
 from tests.support.wire import Wire
 from warmchat.client import ChatError, Sessions, connect
 from warmchat.prompt.history import ERASED
+from warmchat.store.interface import SessionKey
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 CARD = "4111-1111-1111-1111"
@@ -172,3 +176,57 @@ async def test_an_inline_passage_replaces_nothing_and_is_never_the_title(start_s
     await wire.turn("say three")
     assert "PASSAGE" not in server.runner.prompts[-1] and (await server.stored("s")).title == "say one"
     assert (await wire.refused(messages=[note | {"inline": True}]))["field"] == "messages.0.inline"
+
+
+async def summarised(sessions, session="s"):
+    return {each["id"] for each in (await sessions.get(session))["messages"] if "summary" in each}
+
+
+async def test_erasing_removes_a_summary_that_a_sibling_branch_built_on_and_spares_an_earlier_one(server):
+    wire, sessions = await Wire.open(server), Sessions(server.url)
+    earlier = await wire.turn("say one")
+    call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{}"}}]}
+    calling = await wire.turn(messages=[{"role": "user", "content": "Look it up."}, call], reply=False)
+    secret = await wire.turn(messages=[{"role": "tool", "tool_call_id": "c", "content": CARD}], reply=False)
+    await wire.turn(messages=[{"role": "tool", "tool_call_id": "c", "content": "none"}], parent=calling["id"])
+    sibling = await wire.turn("say two")
+    for message, text in ((earlier, "One."), (calling, CARD), (sibling, f"{CARD}, and two.")):
+        await sessions.update_message("s", message["id"], summary=text)
+    await sessions.erase("s", secret["id"])
+    assert await summarised(sessions) == {earlier["id"]} and CARD not in repr(await server.stored("s"))
+
+
+async def test_erasing_a_system_prompt_removes_the_summaries_that_were_written_under_it(server):
+    wire, sessions = await Wire.open(server), Sessions(server.url)
+    earlier = await wire.turn("say one")
+    system = await wire.turn(messages=[{"role": "system", "content": CARD}], reply=False)
+    await sessions.update_message("s", earlier["id"], summary=CARD)
+    await sessions.erase("s", system["id"])
+    assert not await summarised(sessions)
+
+
+async def test_an_erase_answers_only_once_every_replica_has_forgotten(start_server, redis_server):
+    here, there = [await start_server(redis_url=redis_server.url) for _ in range(2)]
+    reply = await (await Wire.open(there)).turn(CARD)
+    there.runner.pause_at = 1  # another session's step, which its engine must end first
+    await (await Wire.open(there, "other")).start("go on")
+    await until(lambda: there.runner.paused)
+    erasing = asyncio.create_task(Sessions(here.url).erase("s", reply["parent"]))
+    assert not (await asyncio.wait([erasing], timeout=0.7))[0]
+    there.runner.pause_at = None
+    await erasing
+    assert CARD not in str(there.backend.sessions._open[SessionKey("default", "s")]._log.transcript.messages)
+
+
+async def test_a_replica_that_was_cut_off_forgets_when_it_is_back(start_server, redis_server):
+    async with Proxy(redis_server.port) as proxy:
+        here = await start_server(redis_url=redis_server.url)
+        there = await start_server(redis_url=proxy.url.replace("ws:", "redis:"))
+        reply = await (await Wire.open(there)).turn(CARD)
+        await until(there.cache.device.index.nodes)
+        proxy.is_refusing = True
+        proxy.cut()
+        await Sessions(here.url).erase("s", reply["parent"])
+        assert there.cache.device.index.nodes()
+        proxy.is_refusing = False
+        await until(lambda: not there.cache.device.index.nodes())

@@ -5,49 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.appends import AWKWARD, KEY, META, create, events, extend
 from tests.support.servers import until
-from warmchat.store.interface import Append, Event, Meta, SessionKey, Signal
+from warmchat.store.interface import SessionKey, Signal
 from warmchat.store.journal import Journal
 from warmchat.store.redis.store import RedisStore
-from warmchat.store.sqlite.store import SqliteStore
-
-KEY = SessionKey("ann", "chat")
-META = Meta("model", 1.0, 2.5, "m1", 10, {"prompt_tokens": 3}, {"host": "here", "device": "cpu"}, {"seed": 2**63 - 1})
-AWKWARD = "'; DROP TABLE sessions; -- \x00 {a}:b/%2F \\ \" \n 🦩"
-
-
-def events(after, count, writer="w"):
-    return [
-        Event(seq, writer, {"text": AWKWARD, "list": []}, {"n": seq}) for seq in range(after + 1, after + count + 1)
-    ]
-
-
-def extend(after, count=1, writer="w", key=KEY, **fields):
-    return Append(key, writer, after, events(after, count, writer), **fields)
-
-
-def create(key=KEY, count=1, **fields):
-    return extend(0, count, key=key, **{"claim": True, "meta": META, "title": "first", **fields})
-
-
-@pytest.fixture
-async def open_store(each_store, tmp_path):
-    opened = []
-
-    async def reopen():
-        if opened:
-            await opened.pop().close()
-        url = each_store.get("redis_url")
-        opened.append(await (RedisStore.open(url) if url else SqliteStore.open(tmp_path)))
-        return opened[0]
-
-    yield reopen
-    await opened[0].close()
-
-
-@pytest.fixture
-async def store(open_store):
-    return await open_store()
 
 
 async def test_a_session_comes_back_whole_after_reopening(open_store):

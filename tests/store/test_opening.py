@@ -52,3 +52,18 @@ async def test_an_unusable_redis_is_reported_without_its_password(url):
     with pytest.raises(StartupError, match=r"(?i)redis") as error:
         await RedisStore.open(url.format(port=free_port()))
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "allkeys-lfu", "allkeys-random"])
+async def test_a_redis_that_evicts_is_refused_untouched(redis_server, policy):
+    redis_server.client.config_set("maxmemory-policy", policy)
+    redis_server.client.execute_command("ACL", "SETUSER", "default", "-config")  # as on a managed Redis
+    with pytest.raises(StartupError, match=f"maxmemory-policy {policy}.*noeviction"):
+        await RedisStore.open(redis_server.url)
+    assert not redis_server.client.keys()
+
+
+async def test_a_redis_whose_policy_cannot_be_read_is_used(redis_server):
+    redis_server.client.execute_command("ACL", "SETUSER", "default", "-config", "-info")
+    await (await RedisStore.open(redis_server.url)).close()
+    assert redis_server.client.keys() == ["warmchat:format"]

@@ -8,6 +8,7 @@ class Proxy:
     def __init__(self, port):
         self._port, self._links = port, set()
         self.deaf = False  # True loses what the server says
+        self.is_refusing = False  # True closes each new connection
         self.connections = 0  # so far
 
     async def __aenter__(self):
@@ -30,6 +31,8 @@ class Proxy:
 
     async def _relay(self, client_reader, client_writer):
         try:
+            if self.is_refusing:
+                raise ConnectionRefusedError
             server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._port)
         except OSError:
             client_writer.close()

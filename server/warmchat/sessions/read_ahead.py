@@ -80,6 +80,9 @@ class ReadAhead:
             self._options = options.model_copy(update=dict.fromkeys(HELD))
         self._cancel()
 
+    def forget_options(self) -> None:
+        self._options = Options()
+
     def restart(self) -> None:
         self._cancel()
         self.schedule(0)

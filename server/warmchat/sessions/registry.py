@@ -42,7 +42,7 @@ class Sessions:
     async def delete(self, key: SessionKey) -> bool:
         with self.use(key) as session:
             deleted = await session.delete()
-        await self._services.forget_elsewhere(Erasure(key))  # even if not, as this may be the retry of one that failed
+        await self._services.finish_erasures(Erasure(key))  # even if not, as this may be the retry of one that failed
         return deleted
 
     def open(self) -> None:
@@ -131,7 +131,7 @@ class Sessions:
                         if await session.delete(unused_since=cutoff):
                             deleted.append(Erasure(key))
                 if deleted:
-                    await self._services.forget_elsewhere(*deleted)
+                    await self._services.finish_erasures(*deleted)
             except StoreUnavailable as error:
                 log.warning("Could not delete expired sessions: %s", error)
             if not deleted:

@@ -10,9 +10,11 @@ from warmchat.sessions.session_kv import forget_kv
 from warmchat.sessions.tasks import BackgroundTasks
 from warmchat.sessions.tokenizer_caches import TokenizerCaches
 from warmchat.settings import Settings
-from warmchat.store.interface import Erasure, SessionKey, Store
+from warmchat.store.interface import Erasure, SessionKey, Store, StoreUnavailable
 from warmchat.store.journal import Journal
 from warmchat.workers import Workers
+
+FORGET_SECONDS = 60.0  # the longest that a deletion waits for the engine
 
 
 class Services:
@@ -32,16 +34,28 @@ class Services:
         self.quarantine = asyncio.Lock()  # held while a turn that may have crashed a server runs in a batch by itself
         self.summarising = asyncio.Lock()  # held by the one summary that is being written in idle time
         self.stopping = False  # once set, this server takes over no more turns
+        self._forgetting: dict[asyncio.Task[None], SessionKey] = {}
 
-    async def forget_elsewhere(self, *erasures: Erasure) -> None:
-        """Remove the copies that other servers and the store's own files have.
+    def forget(self, key: SessionKey) -> None:
+        """Start to drop all that is cached for a session. No request that starts later can use it."""
+        # The first response of a chain has no session yet, so its text is in one of the owner's shared caches.
+        self.tokenizer_caches.forget(key.owner)
+        self._forgetting[task := self.tasks.spawn(forget_kv(key, self.models, self.settings.cache_dir))] = key
+        task.add_done_callback(self._forgetting.pop)
+
+    async def forgotten(self, key: SessionKey) -> None:
+        """Wait for what `forget` has started."""
+        await asyncio.gather(*(asyncio.shield(task) for task, each in self._forgetting.items() if each == key))
+
+    async def finish_erasures(self, *erasures: Erasure) -> None:
+        """Wait until the caches, the other servers and the store's own files have no copy of the removed text.
 
         The caller must not hold a session's lock, for which another server's erasure may be waiting.
         """
-        await asyncio.gather(self.store.scrub(erasures), *map(self.store.announce, erasures))
-
-    async def forget(self, key: SessionKey) -> None:
-        """Drop all that is cached for a session."""
-        # The first response of a chain has no session yet, so its text is in one of the owner's shared caches.
-        self.tokenizer_caches.forget(key.owner)
-        await forget_kv(key, self.models, self.settings.cache_dir)
+        caches = (asyncio.wait_for(self.forgotten(erasure.key), FORGET_SECONDS) for erasure in erasures)
+        try:
+            await asyncio.gather(self.store.scrub(erasures), *map(self.store.announce, erasures), *caches)
+        except TimeoutError:
+            raise StoreUnavailable(
+                "the KV of removed text is still cached, as the model's step has not ended"
+            ) from None

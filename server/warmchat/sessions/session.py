@@ -145,7 +145,7 @@ class Session:
             await self._drop_copies(erasure)
             return erasure
 
-        await self._services.forget_elsewhere(await self._write(attempt))
+        await self._services.finish_erasures(await self._write(attempt))
 
     async def on_remote_erasure(self, erasure: Erasure) -> None:
         """Drop this server's copies of text that another server has removed."""
@@ -161,6 +161,7 @@ class Session:
                 except StoreUnavailable:
                     await asyncio.sleep(RETRY_SECONDS)
             await self._drop_copies(erasure)
+        await self._services.forgotten(self.key)
 
     async def cancel(self, turn: str) -> None:
         if self._log.in_doubt and not self._ownership.is_local:
@@ -172,7 +173,7 @@ class Session:
             await self.cancel(turn)
 
     async def delete(self, unused_since: float | None = None, at: int | None = None) -> bool:
-        """Delete the session. The caller then calls `Services.forget_elsewhere`.
+        """Delete the session. The caller then calls `Services.finish_erasures`.
 
         If given, it must be `unused_since` that time, or its last event must still be number `at`.
         """
@@ -264,14 +265,14 @@ class Session:
     async def _drop_copies(self, erasure: Erasure) -> None:
         """The caller holds the lock, so that no turn starts from the caches meanwhile."""
         self._upkeep.stop()
-        self._read_ahead.restart()
         await self._services.erasure_watchers.notify(erasure)
         self.tokenizer_cache.clear()
-        await self._services.forget(self.key)
+        self._services.forget(self.key)
         self._read_ahead.restart()
 
     async def _stop_for_deletion(self) -> None:
         self._read_ahead.set_attached(False)
+        self._read_ahead.forget_options()
         await self._ownership.abandon()
         await self._drop_copies(Erasure(self.key))
 

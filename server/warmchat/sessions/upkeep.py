@@ -69,6 +69,7 @@ class Upkeep:
             self._task.cancel()
         self._task = None
         self._cache.clear()
+        self._options, self._is_due = Options(), False
 
     def _filling_reply(self) -> Message | None:
         """The last reply, if it has ended and the context is in question."""

@@ -10,6 +10,8 @@ from websockets import InvalidStatus
 from tests.support.sdk import CALL, FUNCTION, coded, sdk
 from tests.support.servers import PATIENCE, until
 from warmchat.api.openai import response_socket
+from warmchat.client import Sessions
+from warmchat.prompt.history import ERASED
 
 TOOL = {"type": "function", "strict": False, **FUNCTION}
 EVENT = pydantic.TypeAdapter(ResponsesServerEvent)
@@ -257,3 +259,51 @@ async def test_a_socket_needs_a_key_stops_its_work_when_closed_and_has_a_time_li
     monkeypatch.setattr(response_socket, "MAX_CONNECTION_SECONDS", 0.01)
     async with connect(sdk(server, "k")) as connection:
         assert (await Line(connection).outcome()).code == "websocket_connection_limit_reached"
+
+
+async def erase(server, response, text):
+    sessions, name = Sessions(server.url), f"resp-{response.id[5:29]}"
+    (message,) = [each for each in (await sessions.get(name))["messages"] if each["content"] == text]
+    await sessions.erase(name, message["id"])
+
+
+async def test_an_unstored_response_does_not_bring_back_an_erased_message(server):
+    async with connect(sdk(server)) as connection:
+        line = Line(connection)
+        first = await line.ask("secret", max_output_tokens=3)
+        unstored = await line.ask("say two", first, store=False)
+        await erase(server, first, "secret")
+        await line.ask("say three", unstored)
+    assert said(server) == [ERASED, first.output_text, "say two", "two", "say three"]
+    (session,) = (await Sessions(server.url).list())["sessions"]
+    assert "secret" not in repr(await server.stored(session["id"]))
+
+
+async def test_an_unstored_message_that_was_stored_later_can_be_erased_for_good(server):
+    async with connect(sdk(server)) as connection:
+        line = Line(connection)
+        unstored = await line.ask("secret", store=False, max_output_tokens=3)
+        sibling = await line.ask("say two", unstored, store=False)
+        await erase(server, await line.ask("say three", unstored), "secret")
+        for response in (unstored, sibling):
+            assert (await line.ask("more", response)).code == "previous_response_not_found"
+
+
+@pytest.mark.parametrize("store", [True, False])
+@pytest.mark.parametrize("place", ["this replica", "another replica"])
+async def test_an_erase_stops_the_follow_ups_that_have_the_message(start_server, redis_server, store, place):
+    server = await start_server(delay=0.002, redis_url=redis_server.url)
+    eraser = server if place == "this replica" else await start_server(redis_url=redis_server.url)
+    client = sdk(server)
+    root = await ask(client, "say one")
+    secret = await ask(client, "secret", root, max_output_tokens=3)
+    stopped, spared = (
+        asyncio.create_task(ask(client, "go", previous, store=store, max_output_tokens=length))
+        for previous, length in ((secret, 3000), (root, 300))
+    )
+    await until(lambda: len(server.runner.prompts) == 4)
+    await erase(eraser, root, "secret")
+    assert len(server.sequences) <= 1
+    with pytest.raises(openai.ConflictError, match="erased"):
+        await stopped
+    assert len((await spared).output_text) == 300

@@ -152,7 +152,7 @@ class ResponseStore:
         """
         with suppress(StoreUnavailable):
             if not await self.find(str(response)):
-                await self._backend.services.forget(self._key(response))
+                self._backend.services.forget(self._key(response))
 
     async def delete(self, text: str) -> bool:
         """Delete a response. Once begun, the deletion finishes even if the client disconnects."""
@@ -184,7 +184,7 @@ class ResponseStore:
             await session.remove_text(remove)
             is_deleted = empty_at is not None and await session.delete(at=empty_at)
         if is_deleted:  # with the title and the metadata that it may have been given
-            await services.forget_elsewhere(Erasure(key))
+            await services.finish_erasures(Erasure(key))
 
     async def _find_stored(self, response: ResponseId) -> History | None:
         with self._backend.sessions.use(self._key(response)) as session:
