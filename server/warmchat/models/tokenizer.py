@@ -8,6 +8,12 @@ from transformers import AutoTokenizer
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import file_names, has_tokenizer, read_json
+from warmchat.models.tokenizer_file import (
+    TOKENIZER_FILE,
+    conflicting_id,
+    load_tokenizer_file,
+    match_control_tokens_anywhere,
+)
 
 # In order of precedence. The last two belong to an image model's processor.
 JSON_FILES_WITH_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
@@ -18,20 +24,26 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     if (embedded := checkpoint.tokenizer()) is not None:
         return embedded
     source = next((folder for folder in checkpoint.folders if has_tokenizer(file_names(folder))), checkpoint.folder)
-    config = checkpoint.whole_config
-    # Mistral 3 was published with a pre-tokenizer pattern that it was not trained with. transformers can correct it.
-    options = {"fix_mistral_regex": True} if config.model_type == "mistral3" else {}
+    config, names = checkpoint.whole_config, file_names(source)
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **options)
+        if TOKENIZER_FILE in names:
+            tokenizer = load_tokenizer_file(source, config)
+        else:  # the vocabulary is all that there is, so the tokenizer's class must supply the rest
+            tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
     except Exception as error:  # a damaged file raises whatever its parser does
-        cause = first_line(error) if has_tokenizer(file_names(source)) else "it has no tokenizer.json"
+        cause = first_line(error) if has_tokenizer(names) else f"it has no {TOKENIZER_FILE}"
         raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {cause}") from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise StartupError(f"model {checkpoint.name!r} needs a tokenizer.json")
+        raise StartupError(f"model {checkpoint.name!r} needs a {TOKENIZER_FILE}")
     for folder in checkpoint.folders:
         if template := (folder == source and tokenizer.chat_template) or _template_in(folder):
             tokenizer.chat_template = template
             break
+    if TOKENIZER_FILE in names:
+        template_text = "".join(template.values()) if isinstance(template, dict) else template or ""
+        if conflict := conflicting_id(tokenizer, source, template_text):
+            raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {conflict}")
+        match_control_tokens_anywhere(tokenizer.backend_tokenizer, template_text)
     return tokenizer
 
 
