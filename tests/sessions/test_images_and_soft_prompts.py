@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.adapters import save_adapter
 from tests.support.vision import FULL_SIZE, TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
@@ -16,10 +16,10 @@ WIDE = noise(FULL_SIZE, 20)  # three tiles and the whole
 TABLE = torch.randn(5, 128, generator=torch.Generator().manual_seed(0))
 
 
-def part(image):
+def part(image, **settings):
     return {
         "type": "image_url",
-        "image_url": {"url": url_of(saved(image)) if isinstance(image, Image.Image) else image},
+        "image_url": {"url": url_of(saved(image)) if isinstance(image, Image.Image) else image} | settings,
     }
 
 
@@ -111,6 +111,43 @@ async def test_only_the_same_image_is_a_cache_hit_however_it_is_sent(start, tiny
     assert scores(other, reply) != scores(one, first)
 
 
+@pytest.mark.parametrize("detail", [None, "auto", "high"])
+async def test_a_small_image_is_enlarged_as_the_processor_does(start, tiny, encoded, detail):
+    wire, image = await Wire.open(await start()), noise(20, 12)
+    reply = await wire.turn([part(image, detail=detail)], **SCORED)
+    tiny.assert_same(wire, reply, [user(part(image))], [image])
+    assert len(encoded) == 7
+
+
+async def test_low_detail_is_one_tile_on_each_route_that_has_it(start, encoded):
+    server, seeds = await start(), iter(range(9))
+    wire = await Wire.open(server)
+
+    async def native(url, detail):
+        await wire.turn([part(url, detail=detail)], parent="root", max_tokens=1)
+
+    async def chat(url, detail):
+        body = {"messages": [user(part(url, detail=detail))], "max_tokens": 1}
+        (await server.http.post("/v1/chat/completions", json=body)).raise_for_status()
+
+    async def responses(url, detail):
+        body = {"input": [user({"type": "input_image", "image_url": url, "detail": detail})], "max_output_tokens": 1}
+        (await server.http.post("/v1/responses", json=body)).raise_for_status()
+
+    for route in (native, chat, responses):
+        for detail, tiles in (("low", 1), ("high", 10)):
+            encoded.clear()
+            await route(url_of(saved(noise(8, 8, next(seeds)))), detail)
+            assert len(encoded) == tiles
+
+
+async def test_an_image_that_outgrows_the_context_is_refused_and_not_shrunk(start, encoded):
+    wire, image = await Wire.open(await start(context=48)), noise(8, 8)
+    assert (await wire.refused([part(image)]))["code"] == "context_overflow"
+    await wire.turn([part(image, detail="low")], max_tokens=1)
+    assert len(encoded) == 1
+
+
 async def test_a_typed_placeholder_stays_text(start, tiny):
     wire, image = await Wire.open(await start()), noise(8, 8)
     plain = await wire.turn([part(image)], **SCORED)
@@ -151,6 +188,17 @@ async def test_smolvlm_names_what_it_sees_on_the_fused_runner(start):
     image = Image.new("RGBA", (300, 200))
     ImageDraw.Draw(image).ellipse((90, 40, 210, 160), fill="red")
     wire = await Wire.open(server)
-    reply = await wire.turn([part(image), text("What shape and colour is this?")], options={"temperature": 0})
+    reply = await wire.turn(
+        [part(image, detail="low"), text("What shape and colour is this?")], options={"temperature": 0}
+    )
     assert {"red", "circle"} <= set(reply["content"].replace(".", " ").split())
     assert reply["reason"] == "stop"
+
+
+async def test_smolvlm_reads_small_print(start):
+    server = await start(model="HuggingFaceTB/SmolVLM-256M-Instruct", precision="auto", context=512)
+    image = Image.new("RGB", (500, 120), "white")
+    ImageDraw.Draw(image).text((190, 50), "Order number 90517364", fill="black", font=ImageFont.load_default(8))
+    wire = await Wire.open(server)
+    question = [part(image), text("What is the order number?")]
+    assert "90517364" in (await wire.turn(question, max_tokens=30, options={"temperature": 0}))["content"]

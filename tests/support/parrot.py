@@ -31,15 +31,12 @@ PARTS = CHATML.replace(
 class BlankVision:
     """A vision tower that turns any image into two zero embeddings. Its placeholder token is `<s>`."""
 
-    token, tokens_per_tile, side, closing, preprocessing = 1, 2, 512, "", ""
+    token, tokens_per_tile, closing, preprocessing = 1, 2, "", ""
 
-    def tile_labels(self, width, height):
+    def tile_labels(self, width, height, *, low_detail):
         return [""]
 
-    def size_setting(self, width, height):
-        return {}
-
-    def cut(self, image):
+    def cut(self, image, *, low_detail):
         return [None]
 
     def embed(self, tile):

@@ -76,4 +76,4 @@ async def test_an_svg_is_sent_as_a_picture(context, start_server):
     await expect(screen.replies).to_have_count(1)
     (image,) = images_in((await server.stored("s")).messages[0]["content"])
     drawn = Image.open(io.BytesIO(base64.b64decode(image["url"].partition(",")[2])))
-    assert drawn.size == (1024, 512) and drawn.getpixel((512, 256))[1] < 15
+    assert drawn.size == (2048, 1024) and drawn.getpixel((1024, 512))[1] < 15

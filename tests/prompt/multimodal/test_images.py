@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import open_runner
-from tests.support.vision import TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
+from tests.support.vision import TILE, TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.prompt.multimodal import images as images_module
@@ -38,15 +38,15 @@ def encoder(tiny):
     encoder.close()
 
 
-@pytest.mark.parametrize(
-    ("width", "height", "edge"),
-    [(1, 1, 32), (3, 3, 32), (32, 20, 32), (33, 33, 64), (40, 90, 96), (700, 500, 96), (1, 900, 96), (900, 3, 96)],
-)
-def test_text_and_rows_are_the_processors_at_the_smallest_size_that_loses_nothing(tiny, encoder, width, height, edge):
+@pytest.mark.parametrize("low_detail", [False, True])
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (32, 20), (33, 33), (40, 90), (700, 500), (1, 900), (900, 3)])
+def test_text_and_rows_are_the_processors(tiny, encoder, size, low_detail):
     _, model, processor = tiny
-    image = noise(width, height)
-    prompt_image = encoder.open(url_of(saved(image)))
-    inputs = processor(images=[image], text="<image>", size={"longest_edge": edge}, return_tensors="pt")
+    image, settings = noise(*size), {"size": {"longest_edge": TILE}} if low_detail else {}
+    prompt_image = encoder.open(url := url_of(saved(image)), low_detail=low_detail)
+    inputs = processor(images=[image], text="<image>", return_tensors="pt", **settings)
+    count = encoder.count_tokens(url, low_detail=low_detail)
+    assert encoder.fewest_tokens(low_detail=low_detail) <= count == len(prompt_image.placeholders)
     assert prompt_image.text == processor.decode(inputs.input_ids[0])
     with torch.no_grad():
         expected = model.model.get_image_features(inputs.pixel_values).pooler_output[0]
@@ -69,7 +69,7 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
     tokens = inputs.input_ids[0].tolist()
     encoder = open_encoder(tmp_path, processor, runner.precision)
     places = [index for index, token in enumerate(tokens) if token == encoder.token]
-    embeddings = dict(zip(places, embeddings_of(encoder.open(url_of(saved(image)))), strict=True))
+    embeddings = dict(zip(places, embeddings_of(encoder.open(url_of(saved(image)), low_detail=True)), strict=True))
     runner.open_cache(1 << 20)
     logits = runner.submit([Segment(tokens, 0, [0], logits=len(tokens), embeddings=embeddings)]).collect()
     with torch.no_grad():
@@ -81,27 +81,27 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
 def test_a_tile_is_encoded_only_when_asked_for_and_then_cached(encoder, monkeypatch):
     encoded, embed = [], Vision.embed
     monkeypatch.setattr(Vision, "embed", lambda self, tile: encoded.append(1) or embed(self, tile))
-    monkeypatch.setattr(images_module, "MAX_CACHED_TILES", 5)
-    url = url_of(saved(noise(64, 64)))
+    monkeypatch.setattr(images_module, "MAX_CACHED_TILES", 4)
+    url = url_of(saved(noise(64, 16)))
     first, second = encoder.open(url), encoder.open(url)
     assert list(first.placeholders) == list(second.placeholders)
-    assert len(first.placeholders) == 5 * TILE_ROWS
+    assert len(first.placeholders) == 4 * TILE_ROWS
     next(iter(first.placeholders.values())).block.rows().result()
     assert len(encoded) == 1
-    for prompt_image, total in ((first, 5), (first, 5), (second, 10), (first, 15)):
+    for prompt_image, total in ((first, 4), (first, 4), (second, 8), (first, 12)):
         embeddings_of(prompt_image)
         assert len(encoded) == total
 
 
-def test_a_small_image_is_one_tile_with_ids_of_its_own(encoder):
+def test_a_low_detail_image_is_one_tile_with_ids_of_its_own(encoder):
     url = url_of(saved(noise(300, 200)))
-    whole, small = encoder.open(url), encoder.open(url, small=True)
+    whole, small = encoder.open(url), encoder.open(url, low_detail=True)
     assert len(whole.placeholders) > len(embeddings_of(small)) == TILE_ROWS
     assert whole.placeholders.keys().isdisjoint(small.placeholders)
 
 
 def test_a_tile_that_failed_is_tried_again(encoder, monkeypatch):
-    prompt_image = encoder.open(url_of(saved(noise(8, 8))))
+    prompt_image = encoder.open(url_of(saved(noise(8, 8))), low_detail=True)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Vision, "embed", lambda *_: 1 / 0)
         embeddings_of(prompt_image)
@@ -115,7 +115,7 @@ def test_ids_change_with_the_image_and_with_its_preprocessing(tmp_path, encoder)
     (tmp_path / "processor_config.json").write_text(json.dumps(config))
     one, other = (url_of(saved(noise(8, 8, seed))) for seed in (1, 2))
     opened = [encoder.open(one), encoder.open(other), open_encoder(tmp_path, processor).open(one)]
-    assert len({number for prompt_image in opened for number in prompt_image.placeholders}) == 3 * TILE_ROWS
+    assert len({number for prompt_image in opened for number in prompt_image.placeholders}) == 3 * 10 * TILE_ROWS
 
 
 def test_a_checkpoint_that_lacks_part_of_its_tower_does_not_start(tmp_path):

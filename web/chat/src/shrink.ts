@@ -5,7 +5,6 @@ const SERVER_READS = /^data:image\/(png|jpeg|webp|gif);/;
 const MOST_PIXELS = 64_000_000; // the server's default limit
 const LONGEST_SIDE = 2048; // of a scaled image; models look at no more
 const SHORTEST_SIDE = 64;
-const SVG_SIDE = 1024;
 const STEP = 0.75;
 const QUALITY = 0.85;
 const ROOM_FOR_TEXT = 256 * 1024;
@@ -53,7 +52,7 @@ export async function readImage(file: File): Promise<string> {
   const image = await decoded(isSvg(file) ? url.replace(/^[^;]*/, `data:${file.type}`) : url).catch(() => {
     throw new Error(`“${file.name}” is not an image that can be sent: use PNG, JPEG, WebP or GIF`);
   });
-  if (isSvg(file)) return redrawn(image, SVG_SIDE);
+  if (isSvg(file)) return redrawn(image, LONGEST_SIDE);
   const isReadable = SERVER_READS.test(url) && image.naturalWidth * image.naturalHeight <= MOST_PIXELS;
   return isReadable ? url : shrunk(image, Number.POSITIVE_INFINITY);
 }

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from PIL.Image import Image
-
 from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError
-from warmchat.prompt.multimodal.image_files import BadImage, data_url_bytes, decode, size_of
+from warmchat.prompt.multimodal.image_files import MAX_SIDE, BadImage, data_url_bytes, decode, size_of
 
 if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
@@ -44,6 +42,7 @@ class ImageEncoder:
     def __init__(self, vision: "Vision", marker: str, max_pixels: int) -> None:
         self.marker, self.token, self.tokens_per_tile = marker, vision.token, vision.tokens_per_tile
         self._vision, self._max_pixels = vision, max_pixels
+        self._fewest_tiles = len(vision.tile_labels(MAX_SIDE, 1, low_detail=False))
         self._checks = threading.Semaphore(MAX_CONCURRENT_CHECKS)
         self._serials = itertools.count()
         self._worker = ThreadPoolExecutor(1, "vision")
@@ -54,46 +53,45 @@ class ImageEncoder:
         with self._checks:
             decode(data_url_bytes(url), self._max_pixels)
 
-    def count_tokens(self, url: str, *, small: bool) -> int:
-        tiles = 1 if small else len(self._vision.tile_labels(*size_of(data_url_bytes(url), self._max_pixels)))
-        return tiles * self.tokens_per_tile
+    def fewest_tokens(self, *, low_detail: bool) -> int:
+        """What the thinnest image takes."""
+        return self.tokens_per_tile * (1 if low_detail else self._fewest_tiles)
 
-    def open(self, url: str, *, small: bool = False) -> PromptImage:
+    def count_tokens(self, url: str, *, low_detail: bool) -> int:
+        size = size_of(data_url_bytes(url), self._max_pixels)
+        return self.tokens_per_tile * len(self._vision.tile_labels(*size, low_detail=low_detail))
+
+    def open(self, url: str, *, low_detail: bool = False) -> PromptImage:
         """Validate an image and make its placeholders. Safe on any thread.
 
-        The pixels are not kept, since the image's KV may already be cached. A `small` image is shrunk to one tile.
+        The pixels are not kept, since the image's KV may already be cached. With `low_detail` it is one tile.
         """
         with self._checks:
             file = data_url_bytes(url)
-            width, height = self._decode(file, small).size
+            width, height = decode(file, self._max_pixels).size
         vision, serial = self._vision, next(self._serials)
-        labels = vision.tile_labels(width, height)
-        tiles = [Tile(partial(self._rows, serial, url, small, index)) for index in range(len(labels))]
+        labels = vision.tile_labels(width, height, low_detail=low_detail)
+        tiles = [Tile(partial(self._rows, serial, url, low_detail, index)) for index in range(len(labels))]
         placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tokens_per_tile)]
-        digest = hashlib.sha256(f"{vision.preprocessing} {vision.size_setting(width, height)}".encode() + file).digest()
+        digest = hashlib.sha256(f"{vision.preprocessing} {low_detail}".encode() + file).digest()
         text = "".join(label + self.marker * vision.tokens_per_tile for label in labels) + vision.closing
         return PromptImage(text, dict(zip(placeholder_ids(digest, len(placeholders)), placeholders, strict=True)))
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def _decode(self, file: bytes, small: bool) -> Image:
-        image = decode(file, self._max_pixels)
-        if small:
-            image.thumbnail((self._vision.side, self._vision.side))
-        return image
-
-    def _rows(self, serial: int, url: str, small: bool, index: int) -> Future[Rows]:
+    def _rows(self, serial: int, url: str, low_detail: bool, index: int) -> Future[Rows]:
         rows = self._tile_cache.pop((serial, index), None)
         if rows is None or (rows.done() and (rows.cancelled() or rows.exception())):
-            rows = self._worker.submit(self._embed, serial, url, small, index)
+            rows = self._worker.submit(self._embed, serial, url, low_detail, index)
         self._tile_cache[serial, index] = rows
         if len(self._tile_cache) > MAX_CACHED_TILES:
             self._tile_cache.popitem(last=False)
         return rows
 
-    def _embed(self, serial: int, url: str, small: bool, index: int) -> Rows:
-        tiles = self._tiled_images.pop(serial, None) or self._vision.cut(self._decode(data_url_bytes(url), small))
+    def _embed(self, serial: int, url: str, low_detail: bool, index: int) -> Rows:
+        if not (tiles := self._tiled_images.pop(serial, None)):
+            tiles = self._vision.cut(decode(data_url_bytes(url), self._max_pixels), low_detail=low_detail)
         if index + 1 < len(tiles):
             self._tiled_images[serial] = tiles
         if len(self._tiled_images) > MAX_TILED_IMAGES:

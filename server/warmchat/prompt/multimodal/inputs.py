@@ -60,24 +60,26 @@ class MultimodalInputs:
 
     def fewest_tokens(self, messages: Sequence[Message]) -> int:
         """What their images take at least. Nothing is read."""
-        return len(_images_of(messages)) * self.image_encoder.tokens_per_tile if self.image_encoder else 0
+        if not self.image_encoder:
+            return 0
+        return sum(self.image_encoder.fewest_tokens(low_detail="detail" in image) for image in _images_of(messages))
 
     def count_tokens(self, message: Message) -> int:
         """What its images take. Only their headers are read."""
         count = 0
         for image in _images_of([message]) if self.image_encoder else ():
             with _reading(image):
-                count += self.encoder_for("messages").count_tokens(image["url"], small="detail" in image)
+                count += self.encoder_for("messages").count_tokens(image["url"], low_detail="detail" in image)
         return count
 
     def open_all(self, messages: Sequence[Message], tokenizer_cache: TokenizerCache) -> list[PromptImage]:
         """Open their images, or find them in the cache."""
         opened = []
         for image in _images_of(messages) if self.image_encoder else ():
-            url, small = key = image["url"], "detail" in image
+            url, low_detail = key = image["url"], "detail" in image
             with _reading(image):
                 cached = tokenizer_cache.images.get(key) or tokenizer_cache.previous_images.get(key)
-                opened.append(cached or self.encoder_for("messages").open(url, small=small))
+                opened.append(cached or self.encoder_for("messages").open(url, low_detail=low_detail))
             tokenizer_cache.images[key] = opened[-1]
         return opened
 

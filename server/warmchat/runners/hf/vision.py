@@ -55,14 +55,13 @@ class Vision:
             f"{self._dtype} {self._processor.to_json_string()}"  # with the weights, what decides the rows
         )
 
-    def size_setting(self, width: int, height: int) -> dict[str, int]:
-        """The processor would enlarge any image to its full size, which adds tiles and no detail."""
-        edge = min(max(width, height), self._processor.size["longest_edge"])
-        return {"longest_edge": edge + -edge % self.side}
+    def _size(self, low_detail: bool) -> dict[str, int]:
+        """The processor scales every image to this size, up as well as down, as it did for the model's training."""
+        return {"longest_edge": self.side if low_detail else self._processor.size["longest_edge"]}
 
-    def tile_labels(self, width: int, height: int) -> list[str]:
+    def tile_labels(self, width: int, height: int, *, low_detail: bool) -> list[str]:
         """The text before each tile's placeholders. The last tile is the whole image."""
-        setting = {"size": self.size_setting(width, height)}
+        setting = {"size": self._size(low_detail)}
         _, rows, columns = self._processor.get_number_of_image_patches(height, width, setting)
         labels = []
         for row, column in np.ndindex(rows, columns):
@@ -70,9 +69,9 @@ class Vision:
             labels.append(f"{new_line}{AROUND}<row_{row + 1}_col_{column + 1}>")
         return [*labels, f"\n\n{AROUND}{WHOLE}" if labels else f"{AROUND}{WHOLE}"]
 
-    def cut(self, image: Image) -> list[Pixels]:
+    def cut(self, image: Image, *, low_detail: bool) -> list[Pixels]:
         as_bytes = {"do_rescale": False, "do_normalize": False, "do_pad": False}
-        tiles = self._processor([[image]], size=self.size_setting(*image.size), do_resize=True, **as_bytes)
+        tiles = self._processor([[image]], size=self._size(low_detail), do_resize=True, **as_bytes)
         return list(tiles["pixel_values"][0])
 
     @torch.inference_mode()
