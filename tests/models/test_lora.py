@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForSeq2SeqLM
 
 from tests.support.loading import assert_same_scores, edit_json, load
@@ -246,3 +247,20 @@ def test_an_adapter_config_that_was_left_beside_merged_weights_is_ignored_with_a
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
     assert find_checkpoint(str(tmp_path), lambda *_: None).fingerprint == plain
     assert "No adapter is merged" in caplog.text
+
+
+def test_an_adapter_beside_weights_that_include_it_is_refused(adapter, tmp_path):
+    folder = adapter.save(tmp_path / "base", "someone/elsewhere")
+    assert "adapter" in load(folder, tmp_path / "cache").notes
+    checkpoint = find(folder)
+    save_file({name: checkpoint.tensor(name).clone() for name in checkpoint.tensor_files}, tmp_path / "merged")
+    (tmp_path / "merged").replace(folder / "model.safetensors")
+    with pytest.raises(StartupError, match="applied twice"):
+        load(folder, tmp_path / "cache")
+    assert "adapter" in load(adapter.save(folder, "."), tmp_path / "cache").notes
+
+
+def test_an_adapter_that_has_lost_its_config_is_not_left_out(adapter, tmp_path):
+    (adapter.save(tmp_path / "base") / "adapter_config.json").unlink()
+    with pytest.raises(StartupError, match=r"but no adapter_config\.json"):
+        find(tmp_path / "base")

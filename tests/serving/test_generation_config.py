@@ -33,7 +33,7 @@ def test_an_unusable_value_is_left_out_with_a_warning(bad, caplog):
     assert next(iter(bad)) in caplog.text
 
 
-@pytest.mark.parametrize(("given", "end_tokens"), [(None, {3}), ([7, "</s>", -1], {3, 7})])
+@pytest.mark.parametrize(("given", "end_tokens"), [(None, {3}), ([7, "</s>", -1], {3, 7}), (["<s>", "9"], {1, 3, 9})])
 def test_a_strange_file_does_not_stop_the_start(tmp_path, tiny_llama, given, end_tokens):
     folder = shutil.copytree(tiny_llama[0], tmp_path / "model")
     config = {"top_k": -1, "top_p": 0, "max_new_tokens": -1, "eos_token_id": given}

@@ -196,10 +196,11 @@ class Checkpoint:
                 return assembled
             raise Unsuitable(f"the checkpoint has no tensor {name}")
         if self.lora and name in self.lora.patches:
-            return self.lora.patches[name].apply(lambda: self._base_tensor(name).float())
-        return self._base_tensor(name)
+            return self.lora.patches[name].apply(lambda: self.base_tensor(name).float())
+        return self.base_tensor(name)
 
-    def _base_tensor(self, name: str) -> torch.Tensor:
+    def base_tensor(self, name: str) -> torch.Tensor:
+        """One tensor in its own floats, without the adapter."""
         if matrix := self._grouped_matrix(name):
             # GPT-2's checkpoints leave out the first part of each name.
             is_transposed = any(name in (each, each.partition(".")[2]) for each in self.skeleton.transposed)
@@ -302,7 +303,10 @@ def adapter_errors(name: str) -> Iterator[None]:
 def has_adapter(folder: Path) -> bool:
     names = files.file_names(folder)
     if files.ADAPTER_WEIGHTS in names and files.ADAPTER_CONFIG not in names:
-        log.warning("%s in %s is not merged, as it has no %s", files.ADAPTER_WEIGHTS, folder, files.ADAPTER_CONFIG)
+        raise StartupError(
+            f"{folder} has an {files.ADAPTER_WEIGHTS} but no {files.ADAPTER_CONFIG}: "
+            "add the config to merge the adapter, or remove the adapter to serve the weights as they are"
+        )
     if files.ADAPTER_CONFIG not in names or files.is_soft_prompt(folder):
         return False
     if not any(name.startswith("adapter_model.") for name in names):  # as after merging one into the weights

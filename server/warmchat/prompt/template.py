@@ -63,6 +63,7 @@ class Template:
         has_named_templates = given is None and isinstance(tokenizer.chat_template, dict)
         self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_named_templates else self.source
         self.text = self.source + self._tool_source  # in which to look for control tokens
+        self.has_response_template = given is None and bool(getattr(tokenizer, "response_template", None))
         self.stops = PLAIN_STOPS if self.source == PLAIN else ()
         ids = tokenizer.encode("a")
         self._bos = tokenizer.bos_token if tokenizer.bos_token and ids[0] == tokenizer.bos_token_id else ""
@@ -131,9 +132,11 @@ class Template:
     def needs_tool_instructions(self, options: Options) -> bool:
         """Whether the server teaches the model the markup of `format`, which is not its own.
 
-        It does if the template ignores tools, or if calls must be strict and no grammar knows the template's markup.
+        It does if the template ignores tools, if nothing could parse the template's markup, or if calls must be strict
+        and no grammar knows that markup.
         """
-        return not self.own_format and (not self.traits.takes_tools or is_strict(options))
+        can_parse_calls = self.traits.takes_tools and self.has_response_template
+        return not self.own_format and (not can_parse_calls or is_strict(options))
 
     def asks_for_format(self, options: Options) -> bool:
         """Whether the model will write its calls as `format` has them."""

@@ -7,6 +7,7 @@ from typing import Any
 from warmchat.errors import StartupError, first_line
 
 RAW = "raw"
+PLAIN_NAME = "plain"  # asks for the template that a model without one gets
 PLAIN = (
     "{% for message in messages %}"
     "{% if message.role == 'assistant' %}### Assistant: {% elif message.role != 'system' %}### Human: {% endif %}"
@@ -35,6 +36,8 @@ FOR_ENCODER = (
 def find_source(tokenizer: Any, given: str | None, fallback: str) -> str:
     if given is None:
         return tokenizer.get_chat_template() if tokenizer.chat_template else fallback
+    if given == PLAIN_NAME:
+        return fallback
     if given == RAW or "{{" in given:
         return given
     try:

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import read_json
 from warmchat.models.gguf.checkpoint import GgufCheckpoint
@@ -18,7 +20,7 @@ SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalt
 SWITCHED_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def read_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def read_generation_config(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     """generation_config.json, with an adapter's own laid over its base's, and the config's end tokens as a default."""
     if isinstance(checkpoint, GgufCheckpoint):
         return checkpoint.generation_config()
@@ -26,10 +28,21 @@ def read_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
     for folder in reversed(checkpoint.folders):
         given = read_json(folder / "generation_config.json")
         settings |= {name: value for name, value in given.items() if value is not None}
+    settings["eos_token_id"] = _as_ids(settings["eos_token_id"], tokenizer)
     if checkpoint.is_wrapped:  # Gemma 3's end-of-turn token may be listed only in the outer config
         outer = getattr(checkpoint.whole_config, "eos_token_id", None)
         settings["eos_token_id"] = sorted(end_token_ids(settings["eos_token_id"], outer))
     return settings
+
+
+def _as_ids(given: Any, tokenizer: Tokenizer) -> Any:
+    """End tokens may be written as their text, or as ids in quotes. Whatever names no token stays as it is."""
+    if isinstance(given, list):
+        return [_as_ids(each, tokenizer) for each in given]
+    if not isinstance(given, str):
+        return given
+    token = int(given) if given.isdecimal() else tokenizer.token_to_id(given)
+    return given if token is None else token
 
 
 def sampling_defaults(config: dict[str, Any]) -> Options:

@@ -16,6 +16,7 @@ from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import ADAPTER_WEIGHTS
 from warmchat.models.locate import find_checkpoint
+from warmchat.models.merged_adapter import check_not_merged_yet
 from warmchat.models.progress import Progress
 from warmchat.models.sentence_modules import is_embedding_model
 from warmchat.models.tokenizer import load_tokenizer
@@ -25,6 +26,7 @@ from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.multimodal.soft_prompts import embedding_width, load_soft_prompts
 from warmchat.prompt.template import Template
+from warmchat.prompt.template_needs import check_needs_no_template
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
@@ -65,6 +67,7 @@ def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
 
 
 def load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress, budget: int | None = None) -> Runner:
+    check_not_merged_yet(checkpoint)
     runner = choose_runner(
         checkpoint,
         device=settings.device,
@@ -166,7 +169,6 @@ def assemble(
     vocabulary = Vocabulary(backend)
     format_ends = [backend.token_to_id(token) for token in template.format.end_tokens]
     end_tokens = end_token_ids(generation_config.get("eos_token_id"), tokenizer.eos_token_id, format_ends)
-    has_response_parser = getattr(tokenizer, "response_template", None) and settings.chat_template is None
     return LoadedModel(
         name=settings.model,
         fingerprint=fingerprint,
@@ -179,7 +181,7 @@ def assemble(
         vocabulary=vocabulary,
         end_tokens=end_tokens,
         grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens, template.format.text),
-        response_parser=tokenizer.get_response_parser if has_response_parser else None,
+        response_parser=tokenizer.get_response_parser if template.has_response_template else None,
         defaults=settings.default_options.over(sampling_defaults(generation_config)),
         draft=LoadedDraft(draft_runner, draft_caches[0], context) if draft_runner else None,
     )
@@ -240,11 +242,14 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
     check_kind(checkpoint := find_model(settings, progress, memory, share, check))
     context = context_length(checkpoint, settings.context, is_limit=is_other)
     tokenizer = load_tokenizer(checkpoint)
-    template = Template(tokenizer, settings.chat_template, for_encoder=checkpoint.config.is_encoder_decoder)
+    generation_config = read_generation_config(checkpoint, tokenizer.backend_tokenizer)
+    for_encoder = checkpoint.config.is_encoder_decoder
+    if not (tokenizer.chat_template or settings.chat_template or for_encoder):
+        check_needs_no_template(checkpoint, tokenizer, end_token_ids(generation_config.get("eos_token_id")))
+    template = Template(tokenizer, settings.chat_template, for_encoder=for_encoder)
     if is_other:
         settings = _for_other_model(settings, template, context)
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
-    generation_config = read_generation_config(checkpoint)
     checkpoints = [checkpoint]
     if settings.draft_model:
         checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress, memory))
