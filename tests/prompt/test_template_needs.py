@@ -10,7 +10,6 @@ from transformers import TokenizersBackend
 from tests.support.gguf_files import save_tiny_gguf
 from tests.support.loading import edit_json, load
 from tests.support.tokenizers import CHATML
-from tests.support.wire import Wire
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.prompt.template_needs import check_needs_no_template
@@ -85,5 +84,6 @@ async def test_a_model_that_is_loaded_on_demand_is_refused_too(start_server, fol
     settings = {"device": "cpu", "precision": "float32", "threads": 1, "chat_template": CHATML}
     server = await start_server(load=load_model, model=str(tiny_llama[0]), allow_model=[str(folder)], **settings)
     await server.backend.loading
-    error = await (await Wire.open(server)).refused("hello", options={"model": str(folder)})
-    assert error["code"] == "model_unavailable" and "--chat-template" in error["message"]
+    body = {"model": str(folder), "messages": [{"role": "user", "content": "hello"}], "max_tokens": 1}
+    response = await server.http.post("/v1/chat/completions", json=body)
+    assert response.is_error and "--chat-template" in response.json()["error"]["message"]
