@@ -94,7 +94,7 @@ class Settings(BaseModel):
     context: Annotated[int, Field(ge=8)] | None = _flag("Model", None, "The most tokens in a prompt and its reply.")
     no_memory_check: bool = _flag("Model", False, "Load a model even if it seems not to fit in the free memory.")
     threads: Count | None = _flag("Model", None, "CPU threads. By default, the physical cores.")
-    chat_template: str | None = _flag("Model", None, "A Jinja file, the template's text, or raw for none.")
+    chat_template: str | None = _flag("Model", None, "A Jinja file, the template's text, plain, or raw for none.")
     system_prompt: str | None = _flag(
         "Model", None, "A system prompt that clients cannot read or replace.", secret=True
     )

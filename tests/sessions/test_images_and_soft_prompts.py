@@ -119,7 +119,7 @@ async def test_a_small_image_is_enlarged_as_the_processor_does(start, tiny, enco
     assert len(encoded) == 7
 
 
-async def test_low_detail_is_one_tile_on_each_route_that_has_it(start, encoded):
+async def test_low_detail_is_one_tile_on_each_route(start, encoded):
     server, seeds = await start(), iter(range(9))
     wire = await Wire.open(server)
 
@@ -134,7 +134,12 @@ async def test_low_detail_is_one_tile_on_each_route_that_has_it(start, encoded):
         body = {"input": [user({"type": "input_image", "image_url": url, "detail": detail})], "max_output_tokens": 1}
         (await server.http.post("/v1/responses", json=body)).raise_for_status()
 
-    for route in (native, chat, responses):
+    async def anthropic(url, detail):
+        source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+        body = {"messages": [user({"type": "image", "source": source, "detail": detail})], "max_tokens": 1}
+        (await server.http.post("/v1/messages", json=body)).raise_for_status()
+
+    for route in (native, chat, responses, anthropic):
         for detail, tiles in (("low", 1), ("high", 10)):
             encoded.clear()
             await route(url_of(saved(noise(8, 8, next(seeds)))), detail)

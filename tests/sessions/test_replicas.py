@@ -243,6 +243,17 @@ async def test_another_model_keeps_the_conversation_and_cancels_the_reply_with_i
     assert cut["content"] in successor.prompts[-1]
 
 
+async def test_a_reply_whose_prompt_now_has_other_token_ids_keeps_its_text(replica, monkeypatch):
+    here, there = await replica(), await replica()
+    wire, other = await Wire.open(here), await Wire.open(there)
+    turn = await under_way(wire)
+    tokenizer = there.generator.model.prompts._tokenizer
+    monkeypatch.setattr(tokenizer, "encode", lambda *arguments, encode=tokenizer.encode: [9, *encode(*arguments)])
+    await here.stop()
+    cut = await other.done(turn)
+    assert (cut["reason"], cut["content"]) == ("cancelled", other.text(turn)) and cut["content"]
+
+
 async def test_a_deletion_reaches_a_replica_that_no_longer_has_the_session_open(replica, monkeypatch):
     monkeypatch.setattr("warmchat.sessions.session.IDLE_SECONDS", 0)
     here, there = await replica(), await replica()

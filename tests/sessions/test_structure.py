@@ -258,6 +258,6 @@ async def loaded(server):
     return server.generator.model
 
 
-async def test_an_unknown_format_is_warned_of(start_server, caplog):
+async def test_an_unknown_format_is_named_in_the_banner(start_server):
     server = await start_server(chat_template=WITH_TOOLS.replace("tool_call>", "call>"))
-    assert describe_format(await loaded(server)) == "unknown format" and "may come back as text" in caplog.text
+    assert "unknown format" in describe_format(await loaded(server))

@@ -1,6 +1,5 @@
 """Chooses a reply's parser, and sets up its detokenizer."""
 
-import logging
 from collections.abc import Collection
 
 from warmchat.constraints.tool_grammar import is_fully_structured
@@ -15,11 +14,9 @@ from warmchat.prompt.template_sources import PLAIN, RAW
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
 
-log = logging.getLogger(__name__)
-
 
 def describe_format(model: LoadedModel) -> str:
-    """For the banner. It warns of a format that nothing can parse."""
+    """For the banner."""
     template = model.prompts.template
     if template.own_format:
         return f"{template.own_format.name} format"
@@ -29,8 +26,7 @@ def describe_format(model: LoadedModel) -> str:
         return "not in the template, so the server describes tools itself"
     if model.response_parser:
         return "parsed by the tokenizer's response_template"
-    log.warning("The chat template's format is unknown, so calls of tools that are not strict may come back as text")
-    return "unknown format"
+    return "in an unknown format, so the server describes tools itself"
 
 
 def stop_strings(template: Template, prompt: Prompt, options: Options) -> list[str]:

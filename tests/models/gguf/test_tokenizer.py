@@ -6,7 +6,6 @@ from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from tests.support.gguf_files import save_tiny_gguf, tokenizer_metadata, write_gguf
 from tests.support.loading import find, load
@@ -26,7 +25,7 @@ TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=12).map
 
 
 def smollm():
-    return Tokenizer.from_str(AutoTokenizer.from_pretrained(SMALL_MODEL).backend_tokenizer.to_str())
+    return Tokenizer.from_file(str(find(SMALL_MODEL).folder / "tokenizer.json"))
 
 
 @pytest.fixture(scope="module", params=[byte_level, byte_fallback, smollm])

@@ -32,7 +32,7 @@ def _part(kind: str, block: Fields) -> dict[str, Any]:
     match kind, source.take("type", str):
         case "image", "base64":
             url = f"data:{source.require('media_type', str)};base64,{source.require('data', str)}"
-            return {"type": "image_url", "image_url": url}
+            return {"type": "image_url", "image_url": {"url": url, "detail": block.any("detail")}}
         case "image", "url":
             return {"type": "image_url", "image_url": source.require("url", str)}
         case "document", "text":
