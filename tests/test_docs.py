@@ -26,7 +26,7 @@ from warmchat import cli
 from warmchat.protocol.frames import parse_frame
 from warmchat.protocol.schema import schema
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 WEB = REPOSITORY / "web"
 PRINTED_ADDRESS = "127.0.0.1:8000"
 ANSWER = "Blue is the colour of a clear sky."

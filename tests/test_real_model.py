@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support.models import SMALL_MODEL
 from tests.support.parrot import Parrot
@@ -58,7 +58,7 @@ def fused_server(tmp_path_factory):
 
 
 async def test_ten_greedy_turns_in_float32_equal_generate_on_the_full_history(start_real):
-    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMALL_MODEL)  # which reads tokenizer.json as it is
     model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
     history, earlier = [], 0
     async with connect((await start_real(SMALL_MODEL, precision="float32")).url) as chat:

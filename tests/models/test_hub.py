@@ -73,12 +73,21 @@ def test_an_incomplete_cache_is_completed_from_its_own_commit(hub, source, file,
     assert (find().folder, hub.downloads, (folder / file).exists()) == (folder, [file], True)
 
 
-def test_without_the_hub_an_incomplete_cache_is_used_if_it_can_start(hub, caplog, monkeypatch):
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_without_the_hub_an_incomplete_cache_is_used_only_if_its_replies_would_be_right(
+    hub, source, monkeypatch, has_listing
+):
+    (source / "train_results.json").write_text("{}")
+    hub.publish(NAME, source)
     folder = find().folder
     hub.outage = 500
-    (folder / "generation_config.json").unlink()
+    (folder / "train_results.json").unlink()
+    if not has_listing:
+        shutil.rmtree(folder.parent.parent / "trees")
     assert find().folder == folder
-    assert "may be incomplete" in caplog.text
+    (folder / "generation_config.json").unlink()  # which has the end tokens
+    with pytest.raises(StartupError, match=r"500.*the cache lacks generation_config\.json"):
+        find()
     (folder / "tokenizer.json").unlink()
     with pytest.raises(StartupError, match=r"cannot download 'owner/tiny': .*500"):
         find()

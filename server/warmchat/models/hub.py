@@ -2,7 +2,6 @@
 
 import glob
 import io
-import logging
 import re
 import shutil
 from collections.abc import Callable, Collection
@@ -11,7 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from tqdm import tqdm
 
 from warmchat.errors import StartupError, first_line
@@ -20,12 +27,16 @@ from warmchat.models.gguf.names import USUAL_TAG, choose_parts, has_only_gguf
 from warmchat.models.progress import Progress
 from warmchat.sizes import format_size
 
-log = logging.getLogger(__name__)
-
 SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
 TEMPLATE_FOLDER = "additional_chat_templates"
 MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers
 TIMEOUT_SECONDS = 10
+USUAL_FILES = {"tokenizer_config.json", "generation_config.json"}
+# A model would start without one of these, but with other tokens, another template or other end tokens.
+SETTINGS_FILE = re.compile(
+    r"(tokenizer|\w+_config|special_tokens_map|added_tokens|modules)\.json|chat_template\.\w+|"
+    rf"{TEMPLATE_FOLDER}/.+|{MODULE_FILE.pattern}|{re.escape(files.ADAPTER_WEIGHTS)}"
+)
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,9 @@ def fetch_model(name: str, tag: str | None, revision: str | None, progress: Prog
     except Exception as error:  # the Hub's client lets the errors of its transport through
         reason = _explain(error, name, revision)
         if cached and has_weights and _can_start_from(cached):
-            log.warning("Using the cached files of %s, which may be incomplete: %s", name, reason)
-            return cached
+            if not (lacking := _lacking_settings(name, cached)):
+                return cached
+            raise StartupError(f"{reason} (the cache lacks {', '.join(lacking)})") from error
         raise StartupError(reason) from error
 
 
@@ -107,12 +119,21 @@ def _can_start_from(folder: Path) -> bool:
     return files.is_lone_adapter(names) or (files.CONFIG in names and files.has_tokenizer(names))
 
 
+def _lacking_settings(name: str, folder: Path) -> list[str]:
+    """The files that decide a model's replies, that its commit has or may have, and that the cache lacks."""
+    if listing := _cached_listing(name, folder):
+        expected = set(filter(SETTINGS_FILE.fullmatch, listing))
+    else:  # the cache marks a file that a client asked for in vain
+        expected = {file for file in USUAL_FILES if not try_to_load_from_cache(name, file, revision=folder.name)}
+    return sorted(file for file in expected if not (folder / file).exists())
+
+
 def _is_complete(name: str, folder: Path) -> bool:
     if listing := _cached_listing(name, folder):
         return all((folder / file).exists() for file in [*_small_files(listing), *_weight_shards(folder, listing)])
     # With no listing, trust a snapshot that has every usual file. For any other, a download fetches the listing.
     names = files.file_names(folder)
-    usual = {"tokenizer_config.json", "generation_config.json"}
+    usual = set(USUAL_FILES)
     if files.ADAPTER_CONFIG in names:
         usual.add(files.ADAPTER_WEIGHTS)
     if not (usual <= names and _has_all_weights(folder) and _can_start_from(folder)):

@@ -1,4 +1,5 @@
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -91,6 +92,23 @@ def test_a_tile_is_encoded_only_when_asked_for_and_then_cached(encoder, monkeypa
     for prompt_image, total in ((first, 4), (first, 4), (second, 8), (first, 12)):
         embeddings_of(prompt_image)
         assert len(encoded) == total
+
+
+def test_the_encoder_keeps_nothing_of_an_image_that_no_prompt_has(encoder, monkeypatch):
+    held, cut = [], Vision.cut
+
+    def note_tiles(*arguments, **options):
+        tiles = cut(*arguments, **options)
+        held.extend(weakref.ref(tile) for tile in tiles)
+        return tiles
+
+    monkeypatch.setattr(Vision, "cut", note_tiles)
+    prompt_image = encoder.open(url_of(saved(noise(64, 16))))
+    held.append(weakref.ref(next(iter(prompt_image.placeholders.values())).block.rows().result()))
+    assert len(held) == 5 and all(each() is not None for each in held)
+    del prompt_image
+    encoder._worker.submit(int).result()  # so that the worker has let go of its arguments
+    assert all(each() is None for each in held)
 
 
 def test_a_low_detail_image_is_one_tile_with_ids_of_its_own(encoder):

@@ -1,12 +1,12 @@
 """Turns an image into prompt text with placeholder tokens, and computes their embeddings on demand."""
 
 import hashlib
-import itertools
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,16 @@ class Tile:
     rows: Callable[[], Future[Rows]]
 
 
+@dataclass(eq=False)
+class _OpenImage:
+    """It holds what has been computed of an image, which so leaves memory with the last prompt that has the image."""
+
+    url: str
+    low_detail: bool
+    rows: dict[int, Future[Rows]] = field(default_factory=dict)  # by tile; used by the engine's thread only
+    tiles: "list[Pixels] | None" = None  # until the last one is encoded; used by the worker only
+
+
 class ImageEncoder:
     """Two `open`s of the same image share nothing, or timing would reveal that someone else had sent it."""
 
@@ -44,10 +54,10 @@ class ImageEncoder:
         self._vision, self._max_pixels = vision, max_pixels
         self._fewest_tiles = len(vision.tile_labels(MAX_SIDE, 1, low_detail=False))
         self._checks = threading.Semaphore(MAX_CONCURRENT_CHECKS)
-        self._serials = itertools.count()
         self._worker = ThreadPoolExecutor(1, "vision")
-        self._tile_cache: OrderedDict[tuple[int, int], Future[Rows]] = OrderedDict()  # used by the engine's thread only
-        self._tiled_images: dict[int, list[Pixels]] = {}  # used by the worker only
+        # These bound what the open images hold, and have the least recently used first.
+        self._cached_tiles: OrderedDict[tuple[weakref.ref[_OpenImage], int], None] = OrderedDict()
+        self._tiled_images: OrderedDict[weakref.ref[_OpenImage], None] = OrderedDict()
 
     def check(self, url: str) -> None:
         with self._checks:
@@ -69,9 +79,9 @@ class ImageEncoder:
         with self._checks:
             file = data_url_bytes(url)
             width, height = decode(file, self._max_pixels).size
-        vision, serial = self._vision, next(self._serials)
+        vision, image = self._vision, _OpenImage(url, low_detail)
         labels = vision.tile_labels(width, height, low_detail=low_detail)
-        tiles = [Tile(partial(self._rows, serial, url, low_detail, index)) for index in range(len(labels))]
+        tiles = [Tile(partial(self._rows, image, index)) for index in range(len(labels))]
         placeholders = [Placeholder(tile, row, self.token) for tile in tiles for row in range(vision.tokens_per_tile)]
         digest = hashlib.sha256(f"{vision.preprocessing} {low_detail}".encode() + file).digest()
         text = "".join(label + self.marker * vision.tokens_per_tile for label in labels) + vision.closing
@@ -80,22 +90,27 @@ class ImageEncoder:
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def _rows(self, serial: int, url: str, low_detail: bool, index: int) -> Future[Rows]:
-        rows = self._tile_cache.pop((serial, index), None)
+    def _rows(self, image: _OpenImage, index: int) -> Future[Rows]:
+        rows = image.rows.get(index)
         if rows is None or (rows.done() and (rows.cancelled() or rows.exception())):
-            rows = self._worker.submit(self._embed, serial, url, low_detail, index)
-        self._tile_cache[serial, index] = rows
-        if len(self._tile_cache) > MAX_CACHED_TILES:
-            self._tile_cache.popitem(last=False)
+            rows = image.rows[index] = self._worker.submit(self._embed, image, index)
+        self._cached_tiles[key := (weakref.ref(image), index)] = None
+        self._cached_tiles.move_to_end(key)
+        if len(self._cached_tiles) > MAX_CACHED_TILES:
+            (oldest, its_index), _ = self._cached_tiles.popitem(last=False)
+            if evicted := oldest():
+                del evicted.rows[its_index]
         return rows
 
-    def _embed(self, serial: int, url: str, low_detail: bool, index: int) -> Rows:
-        if not (tiles := self._tiled_images.pop(serial, None)):
-            tiles = self._vision.cut(decode(data_url_bytes(url), self._max_pixels), low_detail=low_detail)
+    def _embed(self, image: _OpenImage, index: int) -> Rows:
+        tiles, image.tiles = image.tiles, None
+        self._tiled_images.pop(weakref.ref(image), None)
+        if not tiles:
+            tiles = self._vision.cut(decode(data_url_bytes(image.url), self._max_pixels), low_detail=image.low_detail)
         if index + 1 < len(tiles):
-            self._tiled_images[serial] = tiles
-        if len(self._tiled_images) > MAX_TILED_IMAGES:
-            del self._tiled_images[next(iter(self._tiled_images))]
+            image.tiles, self._tiled_images[weakref.ref(image)] = tiles, None
+        if len(self._tiled_images) > MAX_TILED_IMAGES and (evicted := self._tiled_images.popitem(last=False)[0]()):
+            evicted.tiles = None
         return self._vision.embed(tiles[index])
 
 
