@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ import httpx
 import numpy as np
 import psutil
 
-from tests.measure.noise import INPUTS, TOKEN, Neighbour
+from tests.measure.noise import INPUTS, QUIET_TOKEN, TOKEN, WITH_TWO_MODELS, Neighbour
 from tests.support.parrot import BlankVision
 from tests.support.redis_server import RedisServer
 from tests.support.scripted import TokenPages
@@ -26,6 +27,7 @@ from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from warmchat.app import build_app
 from warmchat.cache.paged import PagedCache
+from warmchat.heap import freeze_libraries
 from warmchat.prompt.multimodal.images import ImageEncoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template import Template
@@ -35,6 +37,8 @@ from warmchat.settings import DEFAULT_MODEL, Settings
 
 STEP_SECONDS = 0.04
 SETTLE_SECONDS = 75  # until idle sessions have left memory
+MODEL_BYTES = 1 << 30
+TWO_MODELS = ["--allow-model", "idle/*", "--model-memory", MODEL_BYTES]
 IMAGE_TOKEN = "<filename>"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
@@ -70,6 +74,10 @@ def load(settings, progress, share=None):
 
     from warmchat.serving.loading import assemble
 
+    if share:
+        if share.is_first:
+            freeze_libraries()
+        share.reserve(MODEL_BYTES)
     tokenizer, vision = AutoTokenizer.from_pretrained(DEFAULT_MODEL), BlankVision()
     tokenizer.chat_template = TEMPLATE
     vision.token, vision.tokens_per_tile = tokenizer.convert_tokens_to_ids(IMAGE_TOKEN), 64
@@ -91,14 +99,15 @@ def serve_and_time_callbacks(flags):
 
     asyncio.Handle._run = timed
     given = dict(zip((flag[2:].replace("-", "_") for flag in flags[::2]), flags[1::2], strict=True))
-    settings = Settings(**given, disk_cache=0, api_key=["quiet=quiet", f"noisy={TOKEN}"])
+    given["allow_model"] = given.get("allow_model", "").split()
+    settings = Settings(**given, disk_cache=0, api_key=[f"quiet={QUIET_TOKEN}", f"noisy={TOKEN}"])
     serve(build_app(settings, load), settings)
 
 
 def listen(url, longest_gap):
     async def stream():
         for session in itertools.count():
-            wire = await Wire.open(SimpleNamespace(url=url), f"quiet-{session}", token="quiet")
+            wire = await Wire.open(SimpleNamespace(url=url), f"quiet-{session}", token=QUIET_TOKEN)
             await wire.start("Go on.", max_tokens=8000, options={"temperature": 0, "draft_tokens": 0})
             await wire.expect("delta")
             last = time.monotonic()
@@ -109,8 +118,15 @@ def listen(url, longest_gap):
     asyncio.run(stream())
 
 
-async def measure(server, names, longest_gap):
-    process, peak = psutil.Process(server.process.pid), 0
+def store_megabytes(folder, redis):
+    if redis:
+        return redis.client.info("memory")["used_memory"] >> 20
+    return sum(file.stat().st_size for file in (folder / "data").iterdir()) >> 20
+
+
+async def measure(server, names, longest_gap, store_size):
+    process = psutil.Process(server.process.pid)
+    peak = before = logged = 0
 
     def megabytes():
         return process.memory_info().rss >> 20
@@ -121,16 +137,19 @@ async def measure(server, names, longest_gap):
             peak = max(peak, megabytes())
             await asyncio.sleep(0.02)
 
+    async def start_measuring():
+        nonlocal peak, before, logged
+        await asyncio.sleep(1)
+        longest_gap.value, before, logged = 0, (peak := megabytes()), server.log.stat().st_size
+
     headers = {"Authorization": f"Bearer {TOKEN}"}
     async with httpx.AsyncClient(base_url=server.http_url, headers=headers, trust_env=False, timeout=120) as http:
-        neighbour, watcher = Neighbour(server, http), asyncio.create_task(watch_memory())
+        neighbour, watcher = Neighbour(server, http, start_measuring, store_size), asyncio.create_task(watch_memory())
         await neighbour.warm_up()
         await asyncio.sleep(3)
         at_rest = megabytes()
-        print(f"{'input':<22}{'gap over a step':>16}{'callback':>10}{'memory':>9}  outcome")
         for name in names:
-            await asyncio.sleep(1)
-            longest_gap.value, before, logged = 0, (peak := megabytes()), server.log.stat().st_size
+            await start_measuring()
             outcome = await INPUTS[name](neighbour)
             await asyncio.sleep(0.3)
             lines = server.log.read_bytes()[logged:].decode(errors="replace").splitlines()
@@ -142,25 +161,34 @@ async def measure(server, names, longest_gap):
                 flush=True,
             )
         watcher.cancel()
-    if names == list(INPUTS):
+    if set(names) == INPUTS.keys() - WITH_TWO_MODELS:
         await asyncio.sleep(SETTLE_SECONDS)
         print(f"memory afterwards: {megabytes() - at_rest:+} MB")
 
 
-def main(store="sqlite", *names):
+def serve_and_measure(store, names, flags):
     with tempfile.TemporaryDirectory() as folder:
         redis = RedisServer(Path(folder)) if store == "redis" else None
-        flags, longest_gap = ["--redis-url", redis.url] if redis else [], multiprocessing.Value("d")
+        flags, longest_gap = [*flags, *(["--redis-url", redis.url] if redis else [])], multiprocessing.Value("d")
         try:
             with ServerProcess(Path(folder), *flags, module="tests.measure.neighbour") as server:
                 listener = multiprocessing.Process(target=listen, args=(server.url, longest_gap), daemon=True)
                 listener.start()
-                asyncio.run(measure(server, list(names or INPUTS), longest_gap))
+                asyncio.run(measure(server, names, longest_gap, partial(store_megabytes, Path(folder), redis)))
                 assert listener.is_alive(), "the quiet identity's reply broke off"
                 listener.kill()
         finally:
             if redis:
                 redis.kill()
+
+
+def main(store="sqlite", *chosen):
+    if store not in ("sqlite", "redis") or not set(chosen) <= INPUTS.keys():
+        sys.exit(f"expected sqlite or redis, and then any of: {' '.join(INPUTS)}")
+    print(f"{'input':<22}{'gap over a step':>16}{'callback':>10}{'memory':>9}  outcome", flush=True)
+    for flags in ([], TWO_MODELS):
+        if names := [name for name in chosen or INPUTS if (name in WITH_TWO_MODELS) == bool(flags)]:
+            serve_and_measure(store, names, flags)
 
 
 if __name__ == "__main__":

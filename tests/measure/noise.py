@@ -16,8 +16,11 @@ from tests.support.unread import unread_request
 from tests.support.vision import noise, saved, url_of
 from tests.support.wire import Wire
 
-TOKEN = "noisy"
+TOKEN, QUIET_TOKEN = "noisy", "quiet"
+OTHER_MODEL = "idle/other"
 INPUTS = {}
+WITH_TWO_MODELS = {"cancelled_switch"}  # these get a server that allows `OTHER_MODEL`, and has room for one model
+LONGEST_WAIT = 10  # seconds
 
 
 def noisy_input(function):
@@ -38,16 +41,21 @@ def schema_format(schema):
 
 
 class Neighbour:
-    def __init__(self, server, http):
-        self.server, self.http = server, http
+    def __init__(self, server, http, start_measuring, store_megabytes):
+        self.server, self.http, self.store_megabytes = server, http, store_megabytes
+        self.start_measuring = start_measuring  # an input awaits it after its set-up, which then does not count
 
     def open(self, session="s", **options):
         return Wire.open(self.server, session, token=TOKEN, **options)
 
     async def chat(self, patience=120, **fields):
         body = {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20} | fields
-        started, response = time.monotonic(), await self.http.post("/v1/chat/completions", json=body, timeout=patience)
-        return f"{response.status_code} in {time.monotonic() - started:.2f} s"
+        return await timed_status(self.http.post("/v1/chat/completions", json=body, timeout=patience))
+
+    async def needs_large_session(self):
+        if (await self.http.get("/v1/sessions/large/summary")).status_code == 404:
+            await large_sends(self)
+            await self.start_measuring()
 
     async def warm_up(self):
         """Whatever is built on first use is not the neighbour's doing."""
@@ -102,13 +110,14 @@ async def word_bias(neighbour):
 async def large_sends(neighbour):
     wire = await neighbour.open("large")
     for number in range(8):
-        await wire.turn(str(number) * 7_000_000, reply=False)
+        await asyncio.gather(wire.turn(str(number) * 7_000_000, reply=False), asyncio.sleep(0.6))  # for the frame rate
     wire.drop()
     return "a session of 56 MB"
 
 
 @noisy_input
 async def renames(neighbour):
+    await neighbour.needs_large_session()
     started = time.monotonic()
     for number in range(10):
         (await neighbour.http.patch("/v1/sessions/large", json={"title": str(number)})).raise_for_status()
@@ -117,6 +126,7 @@ async def renames(neighbour):
 
 @noisy_input
 async def unread_exports(neighbour):
+    await neighbour.needs_large_session()
     headers = {"Authorization": f"Bearer {TOKEN}"}
     clients = [unread_request(neighbour.server.port, "/v1/sessions/large", headers) for _ in range(10)]
     await asyncio.sleep(3)
@@ -127,6 +137,7 @@ async def unread_exports(neighbour):
 
 @noisy_input
 async def unread_snapshots(neighbour):
+    await neighbour.needs_large_session()
     wires = [await Wire.connect(neighbour.server, "large") for _ in range(10)]
     for wire in wires:
         wire.socket.transport.pause_reading()
@@ -139,7 +150,79 @@ async def unread_snapshots(neighbour):
 
 @noisy_input
 async def large_deletion(neighbour):
+    await neighbour.needs_large_session()
     return (await neighbour.http.delete("/v1/sessions/large")).status_code
+
+
+async def timed_status(request):
+    started, response = time.monotonic(), await request
+    return f"{response.status_code} in {time.monotonic() - started:.2f} s"
+
+
+@noisy_input
+async def erase_during_search(neighbour):
+    """Each of the query's words nearly matches at every place in 25 MB, and is only in the last message."""
+    words, wire = [f"aaaaaaaa{letter}" for letter in "bcdefghijklmnopq"], await neighbour.open("searched")
+    for content in [*["a" * 250_000] * 100, " ".join(words)]:
+        await wire.turn(content, reply=False)
+    wire.drop()
+    wire = await neighbour.open("erased")
+    secret = await wire.turn("A secret", reply=False)
+    wire.drop()
+    await neighbour.start_measuring()
+    search = asyncio.create_task(timed_status(neighbour.http.get("/v1/sessions", params={"q": " ".join(words)})))
+    await asyncio.sleep(0.1)
+    erase = await timed_status(neighbour.http.delete(f"/v1/sessions/erased/messages/{secret['id']}"))
+    return f"erase {erase}, search {await search}"
+
+
+@noisy_input
+async def large_fork(neighbour):
+    wire, exchange = await neighbour.open("long"), [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+    for _ in range(20):
+        await wire.turn(messages=exchange * 1000, reply=False)
+    wire.drop()
+    await neighbour.start_measuring()
+    outcome = await timed_status(neighbour.http.post("/v1/sessions/long/fork", json={"id": "fork"}))
+    is_made = (await neighbour.http.get("/v1/sessions/fork/summary")).is_success
+    return f"{outcome}; the fork of 40,000 messages {'exists' if is_made else 'does not exist'}"
+
+
+@noisy_input
+async def metadata_patches(neighbour):
+    wire = await neighbour.open("annotated")
+    message = await wire.turn("x" * 7_000_000, reply=False)
+    wire.drop()
+    await neighbour.start_measuring()
+    before, route, statuses = neighbour.store_megabytes(), f"/v1/sessions/annotated/messages/{message['id']}", Counter()
+    for number in range(10):
+        statuses[(await neighbour.http.patch(route, json={"metadata": {"number": number}})).status_code] += 1
+    return f"{dict(statuses)}; the store went from {before} to {neighbour.store_megabytes()} MB"
+
+
+@noisy_input
+async def cancelled_switch(neighbour):
+    """What counts here is how long the quiet identity's next turn waits for its first text."""
+
+    async def new_turn(session):
+        wire, started = await Wire.open(neighbour.server, session, token=QUIET_TOKEN), time.monotonic()
+        await wire.start("Hello", max_tokens=1)
+        try:
+            await asyncio.wait_for(wire.expect("delta"), LONGEST_WAIT)
+        except TimeoutError:
+            return f"over {LONGEST_WAIT} s"
+        finally:
+            wire.drop()
+        return f"{1000 * (time.monotonic() - started):.0f} ms"
+
+    before, wire = await new_turn("before"), await neighbour.open("switch")
+    turn = await wire.start("Hello", options={"model": OTHER_MODEL})
+    while "replies to end" not in (await wire.expect("status"))["stage"]:
+        pass
+    during = await new_turn("during")
+    await wire.send("cancel", turn=turn)
+    await wire.expect("error")
+    return f"a new turn waits {before} before the ask, {during} during it, {await new_turn('after')} after its cancel"
 
 
 @noisy_input
