@@ -168,7 +168,7 @@ async def test_a_busy_model_finishes_its_replies_before_it_gives_way(start_flock
     while "replies to end" not in (await waiting.expect("status"))["stage"]:
         pass
     after = await late.start("who")
-    assert (await late.expect("status"))["state"] == "loading"
+    await late.expect("turn.started")
     server.flock.parrots["birds/a"].pause_at = None
     assert (await busy.done(running))["reason"] == "length"
     assert [(await waiting.done(turn))["content"], (await late.done(after))["content"]] == ["birds/b", "birds/a"]

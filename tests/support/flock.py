@@ -28,7 +28,10 @@ class NamedParrot(Parrot):
 
 
 class Flock:
-    """Loads a new parrot for any name. `birds/broken` fails, and a name in `gates` downloads until its gate opens."""
+    """Loads a new parrot for any name. One that is in `gates` downloads until its gate opens.
+
+    `birds/broken` fails before it takes memory, and `birds/fragile` afterwards. `birds/large` takes the room of three.
+    """
 
     def __init__(self, delay=0.0):
         self.delay, self.loads, self.gates, self.abandoned = delay, Counter(), {}, []
@@ -51,7 +54,9 @@ class Flock:
         if name == "birds/broken":
             raise StartupError("its weights are damaged")
         share.total(100 * SIZE)
-        share.reserve(SIZE)
+        share.reserve(3 * SIZE if name == "birds/large" else SIZE)
+        if name == "birds/fragile":
+            raise StartupError("its weights are damaged")
         parrot = self.parrots[name] = NamedParrot(name, self.delay)
         parrot.takes_images = name == "birds/seeing"
         return parrot.load(settings, progress)

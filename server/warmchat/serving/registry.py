@@ -59,7 +59,7 @@ class Models:
 
     @property
     def generators(self) -> list[Generator]:
-        """Of the loaded chat models, and of those that finish their replies before they leave."""
+        """Of the loaded chat models, and of those that are about to be unloaded."""
         residents = dict.fromkeys([*self._chat.values(), *self.budget.residents])
         return [each.service for each in residents if isinstance(each.service, Generator)]
 
@@ -79,9 +79,9 @@ class Models:
         return self._claim(self._embedding, name, load_embedder, start, is_needed=True)
 
     def claim_loaded(self, name: str, earlier: Claim[Generator] | None = None) -> Claim[Generator]:
-        """Raises `ModelNotLoaded`. The holder of an `earlier` claim on the model gets it even if it is leaving."""
+        """Raises `ModelNotLoaded`. The holder of an `earlier` claim on the model gets it even if it is draining."""
         if earlier and earlier.resident.name == name and earlier.resident.claims and earlier.resident.service:
-            return Claim(earlier.resident)
+            return Claim(earlier.resident, since=earlier.since)
         if not _is_open(self._chat.get(name)):
             raise ModelNotLoaded(name)
         return Claim(self._chat[name])
@@ -110,13 +110,16 @@ class Models:
         start: Callable[[Result], ServiceT],
         is_needed: bool,
     ) -> Claim[ServiceT]:
-        if name not in residents or residents[name].is_leaving:
-            residents[name] = Resident(name)
-            loading = asyncio.create_task(self._run_load(residents, residents[name], load, start))
-            self._loads.add(loading)
-            loading.add_done_callback(self._loads.discard)
-        residents[name].is_needed |= is_needed
-        return Claim(residents[name])
+        def find_or_load() -> Resident[ServiceT]:
+            if name not in residents or residents[name].is_leaving:
+                residents[name] = Resident(name, self.budget.note_change)
+                loading = asyncio.create_task(self._run_load(residents, residents[name], load, start))
+                self._loads.add(loading)
+                loading.add_done_callback(self._loads.discard)
+            return residents[name]
+
+        resident = find_or_load()
+        return Claim(resident.queue(find_or_load) if resident.is_draining else resident, is_needed=is_needed)
 
     async def _run_load(
         self,
@@ -174,7 +177,7 @@ class Models:
 
 
 def _is_open(resident: Resident[Any] | None) -> bool:
-    return resident is not None and resident.service is not None and not resident.is_leaving
+    return resident is not None and resident.service is not None and not (resident.is_leaving or resident.is_draining)
 
 
 def _refusal(name: str, error: Exception, *, is_logged: bool) -> Refusal:

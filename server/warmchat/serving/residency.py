@@ -1,4 +1,4 @@
-"""One stay of a model in memory, from the start of its load to its unloading, and the claims that keep it there."""
+"""A loading or loaded model, and the claims of the turns and requests that use it."""
 
 import asyncio
 import time
@@ -32,19 +32,24 @@ class Abandoned(StartupError):
 class Resident(Generic[ServiceT]):
     """Use it on the event loop, but for `report_progress`."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, on_release: Callable[[], None]) -> None:
+        """`on_release` is called whenever one of its claims ends."""
+        self.name, self._on_release = name, on_release
         self.service: ServiceT | None = None  # set while it is loaded
         self.failure: Refusal | None = None
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # when its load has ended
         self.progress = ("Starting", 0, 0)  # the load's stage, done and total
         self.memory = 0  # its part of the budget, in bytes
-        self.claims = 0
-        self.idle = asyncio.Event()  # set while it has no claims
+        self.claims: set[Claim[ServiceT]] = set()
         self.last_used = time.monotonic()
-        self.is_needed = False  # by a turn or a request, and not only by a `prepare`
+        self.is_draining = False  # another model wants its memory, so new claims go to its `queue`
         self.is_leaving = False  # it takes no new claims, which get another `Resident`
         self._abandon_timer: asyncio.TimerHandle | None = None
+        self._queue: tuple[Resident[ServiceT], Callable[[], Resident[ServiceT]]] | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        return any(claim.is_needed for claim in self.claims)
 
     def status(self) -> Status:
         stage, done, total = self.progress
@@ -57,19 +62,35 @@ class Resident(Generic[ServiceT]):
             raise Abandoned
         self.progress = (stage, done, total)
 
-    def add_claim(self) -> None:
-        self.claims += 1
-        self.idle.clear()
+    def queue(self, find: Callable[[], "Resident[ServiceT]"]) -> "Resident[ServiceT]":
+        """A stand-in that holds the claims made while this model drains. It never loads.
+
+        When the draining stops they move to what `find` returns: this model if it stays, and otherwise its next load.
+        """
+        if not self._queue:
+            self._queue = Resident(self.name, lambda: None), find
+            self._queue[0].progress = ("Waiting while another model has its turn", 0, 0)
+        return self._queue[0]
+
+    def stop_draining(self) -> None:
+        self.is_draining = False
+        if self._queue:
+            (queue, find), self._queue = self._queue, None
+            queue.settled.set_result(None)
+            for claim in list(queue.claims):
+                claim.move_to(find())
+
+    def add_claim(self, claim: "Claim[ServiceT]") -> None:
+        self.claims.add(claim)
         if self._abandon_timer:
             self._abandon_timer.cancel()
 
-    def remove_claim(self) -> None:
-        self.claims -= 1
+    def remove_claim(self, claim: "Claim[ServiceT]") -> None:
+        self.claims.remove(claim)
         self.last_used = time.monotonic()
-        if not self.claims:
-            self.idle.set()
-            if not self.settled.done():
-                self._abandon_timer = asyncio.get_running_loop().call_later(ABANDON_SECONDS, self._abandon)
+        if not (self.claims or self.settled.done()):
+            self._abandon_timer = asyncio.get_running_loop().call_later(ABANDON_SECONDS, self._abandon)
+        self._on_release()
 
     def _abandon(self) -> None:
         self.is_leaving |= not self.settled.done()
@@ -78,15 +99,22 @@ class Resident(Generic[ServiceT]):
 class Claim(Generic[ServiceT]):
     """Keeps a model in memory from its creation until its `with` block ends."""
 
-    def __init__(self, resident: Resident[ServiceT]) -> None:
-        self.resident = resident
-        resident.add_claim()
+    def __init__(self, resident: Resident[ServiceT], *, is_needed: bool = True, since: float | None = None) -> None:
+        """A turn or a request `is_needed`, and a `prepare` is not. `since` is when its holder asked for the model."""
+        self.resident, self.is_needed = resident, is_needed
+        self.since = time.monotonic() if since is None else since
+        resident.add_claim(self)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.resident.remove_claim()
+        self.resident.remove_claim(self)
+
+    def move_to(self, resident: Resident[ServiceT]) -> None:
+        self.resident.remove_claim(self)
+        self.resident = resident
+        resident.add_claim(self)
 
     @property
     def service(self) -> ServiceT:
@@ -104,7 +132,7 @@ class Claim(Generic[ServiceT]):
         self, report: Callable[[Status], None] = lambda _: None, unless: asyncio.Future[None] | None = None
     ) -> None:
         """Wait until the load has ended, or `unless` is done."""
-        endings = [self.resident.settled, *filter(None, [unless])]
-        while not any(ending.done() for ending in endings):
+        while not (self.resident.settled.done() or (unless and unless.done())):
             report(self.resident.status())
+            endings = [self.resident.settled, *filter(None, [unless])]  # the claim may have moved since the last wait
             await asyncio.wait(endings, timeout=STATUS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
