@@ -190,6 +190,10 @@ async def test_word_lists_and_grammars_are_built_once_for_all_choices(start_serv
     assert (len(built), len(compiled)) == (1, 1)
 
 
+def pair_of(name):
+    return {"type": "array", "prefixItems": [{"$ref": f"#/$defs/{name}"}] * 2, "minItems": 2}
+
+
 @pytest.mark.parametrize(
     "schema",
     [
@@ -197,8 +201,14 @@ async def test_word_lists_and_grammars_are_built_once_for_all_choices(start_serv
         {"type": "string", "pattern": "^(x|(ab){300}){300}$"},
         {"const": "a" * 200_000},
         {"type": "object", "properties": {"late": {"enum": ["a", "b" * 200_000]}}},
+        {"type": "array", "items": {"const": "a" * 8000}, "minItems": 5000},
+        {"type": "object", "additionalProperties": {"enum": ["a" * 8000]}, "required": list("abcdefgh")},
+        {
+            "$defs": {"0": {"const": "a" * 100}} | {str(level + 1): pair_of(level) for level in range(40)},
+            "$ref": "#/$defs/40",
+        },
     ],
-    ids=["repeat", "nested", "const", "enum"],
+    ids=["repeat", "nested", "const", "enum", "items", "properties", "references"],
 )
 async def test_a_schema_with_too_much_fixed_text_is_unsupported(start_server, schema):
     error = (await chat(await start_server(), n=16, response_format=schema_format(schema))).json()["error"]

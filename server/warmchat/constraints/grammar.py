@@ -18,6 +18,10 @@ from warmchat.sampling.sampler import NoChoice
 SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 JSON_CHARACTERS = b'{}[]":,\\ '
 MAX_SECONDS, SECONDS_PER_TOKEN = 1.0, 0.02  # of CPU time for one reply's masks: in a burst, and on average
+# A long forced text is tokenised one window at a time. The window has room for this many of the longest token, of which
+# `CUT_TOKENS` are dropped, and llguidance holds back up to five more.
+WINDOW_TOKENS, CUT_TOKENS = 16, 4
+MIN_WINDOW_CHARACTERS = 256
 
 
 class Unenforceable(Exception):
@@ -66,12 +70,14 @@ class Grammar:
         return mask
 
     def forced(self, reply: Sequence[int]) -> list[int]:
-        """The tokens that must follow `reply`, for as long as the grammar allows only one."""
+        """The tokens that must follow `reply`, for as long as the grammar allows only one, up to a window of text."""
         if run := self._rest_of_run(reply):
             return run
         with suppress(NoChoice), self._budget():
             self._seek(reply)
-            if run := self._matcher.compute_ff_tokens():
+            run = self._matcher.compute_ff_tokens()
+            # If the forced text ends inside a character, llguidance puts those bytes straight after the window.
+            if run := run and run[: self._matcher.validate_tokens(run)]:
                 self._run, self._run_start = [*reply, *run], len(reply)
         return run
 
@@ -120,8 +126,18 @@ class _LlguidanceVocabulary:
         for token in self.special_token_ids:
             spelled[token] = SPECIAL + f"[{token}]".encode()
         self.tokens, self.eos_token_id = spelled, min(end_tokens)
+        self._window = max(MIN_WINDOW_CHARACTERS, WINDOW_TOKENS * max(map(len, spelled)))
 
     def __call__(self, text: str) -> list[int]:
+        """Tokenise the start of a text that a grammar forces. llguidance asks again when the reply has got that far.
+
+        It asks on the engine's thread, several times for each reply, so the whole of a long text would stall the rest.
+        """
+        if len(text) <= self._window:
+            return self.encode(text)
+        return self.encode(text[: self._window])[:-CUT_TOKENS]  # the last ones depend on what was cut off
+
+    def encode(self, text: str) -> list[int]:
         """Tokenise `text`, falling back to single-byte tokens if the usual ones would decode to something else."""
         tokens = self._vocabulary.encode(text)
         if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) == text.encode():
@@ -136,12 +152,12 @@ class GrammarCompiler:
         """The special tokens that are part of `markup` count as text."""
         self._vocabulary, self._size, self._markup = vocabulary, size, markup
         self._end_tokens = sorted(token for token in end_tokens if token < size)
-        self._tokenizer: LLTokenizer | None = None
+        self._tokenizer: tuple[LLTokenizer, _LlguidanceVocabulary] | None = None
         self._tokenizer_lock = threading.Lock()
 
     def compile(self, lark: str, opening: str = "") -> Grammar:
         """Raises `Unenforceable`, or ValueError if `opening` does not begin a text of the grammar."""
-        tokenizer = self._get_tokenizer()
+        tokenizer, spelled = self._get_tokenizer()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         matcher.compute_bitmask()
@@ -149,14 +165,14 @@ class GrammarCompiler:
             raise Unenforceable(_summary(matcher.get_error()))
         if warnings := matcher.get_grammar_warnings():
             raise Unenforceable(_summary(warnings[0]))
-        tokens = tokenizer.tokenize_str(opening)
+        tokens = spelled.encode(opening)
         if matcher.try_consume_tokens(tokens) < len(tokens):
             raise ValueError(opening)
         grammar = Grammar(matcher, self._size)
         grammar.forced([])  # here, and not on the engine's thread
         return grammar
 
-    def _get_tokenizer(self) -> LLTokenizer:
+    def _get_tokenizer(self) -> tuple[LLTokenizer, _LlguidanceVocabulary]:
         if not self._end_tokens:
             raise Unenforceable("the model has no token with which to end a reply")
         if not all(bytes([byte]) in self._vocabulary.by_spelling for byte in JSON_CHARACTERS):
@@ -165,5 +181,6 @@ class GrammarCompiler:
             if self._tokenizer is None:
                 spelled = _LlguidanceVocabulary(self._vocabulary, self._size, self._end_tokens, self._markup)
                 spelling = TokenizerWrapper(spelled)
-                self._tokenizer = LLTokenizer(spelling, eos_token=self._end_tokens, slices=LLTokenizer.json_slices())
+                tokenizer = LLTokenizer(spelling, eos_token=self._end_tokens, slices=LLTokenizer.json_slices())
+                self._tokenizer = tokenizer, spelled
             return self._tokenizer

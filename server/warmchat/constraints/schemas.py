@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from warmchat.constraints.fixed_text import MAX_FIXED_BYTES, has_long_fixed_text
+from warmchat.constraints.fixed_text import fixed_text_problem
 from warmchat.constraints.lark import json_expression
 from warmchat.protocol.tools import Tool
 
@@ -53,8 +53,8 @@ def loosened(schema: Schema) -> Schema:
 
 def _error(schema: Schema) -> str:
     """The first line of llguidance's complaint."""
-    if has_long_fixed_text(schema):
-        return f"it asks for over {MAX_FIXED_BYTES} bytes of fixed text"
+    if problem := fixed_text_problem(schema):
+        return problem
     error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {json_expression(schema)}"))
     return error.strip().partition("\n")[0].rpartition("JSON schema: ")[2].rstrip(":")[:200]
 
