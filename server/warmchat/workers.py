@@ -40,7 +40,7 @@ def is_large(value: Any) -> bool:
 
 
 def release_gil_for(size: int) -> None:
-    """A thread calls it between large texts. C code keeps the GIL for each, and others need it many times in a step."""
+    """Sleep briefly after a large text, so that the engine's thread can take the GIL. Parsing holds it throughout."""
     if size > LARGE:
         time.sleep(size * PAUSE_SECONDS_PER_BYTE)
 
@@ -84,7 +84,7 @@ class Workers:
 
         def release(done: asyncio.Future[Result]) -> None:
             slots.release()
-            done.exception()  # or asyncio would log that of a caller who has gone
+            done.exception()  # Retrieve it, or asyncio logs it when the caller has been cancelled.
 
         await slots.acquire()
         running = asyncio.get_running_loop().run_in_executor(self._threads, work)

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import json.scanner
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ import msgpack
 
 from warmchat.errors import first_line
 from warmchat.protocol.errors import Refusal
+from warmchat.workers import release_gil_for
 
 Frame = dict[str, Any]
 
 CONTAINERS = (dict, list)
+MAX_UNINTERRUPTED = 256 << 10  # characters; `json.loads` keeps the GIL for up to 10 ms on this many
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 JSON_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
@@ -25,12 +28,38 @@ class TooWide(Refusal):
         super().__init__("bad_frame", f"the frame holds more than {max_values} values (--max-frame-values)")
 
 
+def _ascii(number: str) -> str:
+    """The scanner that is written in Python also takes the digits of other scripts."""
+    if not number.isascii():
+        raise ValueError("a number has digits other than 0 to 9")
+    return number
+
+
+def _loads_interruptibly(text: str) -> Any:
+    """Parse with the standard library's scanner that is written in Python, so that other threads can run meanwhile.
+
+    It is slower than the one in C, but that keeps the GIL for the whole text, and so stalls every reply.
+    """
+    decoder: Any = json.JSONDecoder(parse_int=lambda n: int(_ascii(n)), parse_float=lambda n: float(_ascii(n)))
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder.decode(text)
+
+
+def _most_values(text: str) -> int:
+    return sum(text.count(mark) for mark in ",[{")
+
+
 def _parse_json(text: str, max_values: int | None) -> Any:
-    if max_values and len(text) > max_values and sum(map(text.count, ",[{")) > max_values:
+    if not max_values:
+        return json.loads(text)
+    if len(text) > max_values and _most_values(text) > max_values:
         bare, strings = JSON_STRING.subn("", text, count=2 * max_values + 1)
-        if strings > 2 * max_values or sum(map(bare.count, ",[{")) > max_values:
+        if strings > 2 * max_values or _most_values(bare) > max_values:
             raise TooWide(max_values)
-    return json.loads(text)
+    if len(text) <= MAX_UNINTERRUPTED:
+        return json.loads(text)
+    release_gil_for(len(text))  # after decoding the bytes and counting, as one long string is still read in one call
+    return _loads_interruptibly(text)
 
 
 def _parse_msgpack(data: bytes, max_values: int | None) -> Any:
