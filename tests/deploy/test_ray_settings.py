@@ -15,7 +15,7 @@ def test_the_file_wins_over_variables_which_win_over_the_assigned_cpus():
     assert (settings.lease, settings.api_key, settings.jwt_secret) == (2, ["a=1", "b=2"], None)
     assert (settings.no_read_ahead, settings.threads) == (True, 3)
     assert replica_settings({}, REDIS | {"WARMCHAT_THREADS": "5"}, "0.0.0.0", 3.0).threads == 5
-    assert replica_settings({}, REDIS, "0.0.0.0", 0.5).threads == 1
+    assert replica_settings({"redis_url": "redis://127.0.0.1:1/0"}, {}, "0.0.0.0", 0.5).threads == 1
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,9 @@ def test_the_file_wins_over_variables_which_win_over_the_assigned_cpus():
         ({}, {}, "WARMCHAT_REDIS_URL"),
         ({"host": "127.0.0.1"}, REDIS, "under http_options"),
         ({"kv_memory": "much"}, REDIS, "kv-memory: expected a size"),
+        ({"api_key": ["a=1"]}, REDIS, "set it as WARMCHAT_API_KEY"),
+        ({"jwt_secret": "s" * 32}, REDIS, "set it as WARMCHAT_JWT_SECRET"),
+        ({"redis_url": "redis://:secret@127.0.0.1:1/0"}, {}, "set it as WARMCHAT_REDIS_URL"),
         ({"modle": "x"}, REDIS, "modle"),
     ],
 )
