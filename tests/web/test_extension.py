@@ -162,6 +162,14 @@ async def test_the_text_has_every_article_and_frame_and_nothing_hidden(extension
     await expect(panel.page.locator(".page-text p")).to_have_text(ARTICLE * 2)
 
 
+async def test_text_in_shadow_roots_is_read_where_it_is_shown(extension, start_server, site):
+    site.put("inner.html", "<p>Framed.</p>")
+    inner = "<x-b><template shadowrootmode=closed>Closed.<iframe src=inner.html></iframe></template>Unshown.</x-b>"
+    html = f"<div><template shadowrootmode=open>Before. <slot>Unused.</slot> {inner}</template>Slotted.</div>"
+    panel = await open_panel(extension, await start_server(), site, html=html)
+    assert (await text_read(panel)).split() == ["Before.", "Slotted.", "Closed.", "Framed."]
+
+
 async def test_a_selection_in_a_frame_is_read_or_explained(extension, start_server, site):
     site.put("inner.html", "<p>Framed</p><p>Other</p>")
     foreign = site.url.replace("127.0.0.1", "localhost")

@@ -5,6 +5,7 @@ import { Readability } from "@mozilla/readability";
 const LONGEST = 400_000;
 const LEAST_SHARE = 0.5; // of the page's main text; an "article" with less has lost part of it
 const DEEPEST_FRAME = 3;
+const HTML = "http://www.w3.org/1999/xhtml";
 const NAVIGATION = "nav, [role=navigation]";
 
 export interface Reading {
@@ -26,25 +27,45 @@ function focused(outer: Document): Document | null {
   return isFrame(element) ? element.contentDocument && focused(element.contentDocument) : outer;
 }
 
-function collapseSpaces(element: Element): void {
-  for (const node of element.childNodes) if (node instanceof Text) node.data = node.data.replace(/\s+/g, " ");
+const isElement = (node: Node): node is Element => node.nodeType === Node.ELEMENT_NODE;
+
+/** An element's children as they are shown: those of its shadow root if it has one, and for a slot what fills it. */
+function shownChildren(element: Element): Node[] {
+  const assigned = element.localName === "slot" ? (element as HTMLSlotElement).assignedNodes?.() : undefined;
+  if (assigned?.length) return assigned;
+  const isCustom = element.localName.includes("-") && element.namespaceURI === HTML;
+  const root = element.shadowRoot ?? (isCustom ? chrome.dom.openOrClosedShadowRoot(element as HTMLElement) : null);
+  return [...(root ?? element).childNodes];
 }
 
-/** A copy without what is hidden, and with line breaks in its text, as a copy has no layout to give them. */
+function framesIn(element: Element): HTMLIFrameElement[] {
+  return isFrame(element) ? [element] : shownChildren(element).filter(isElement).flatMap(framesIn);
+}
+
+/** Gives `twin` a copy of what `element` shows, with line breaks in its text, as a copy has no layout to give them. */
+function copyShown(element: Element, twin: Element): void {
+  const keepsSpaces = /^(pre|break-spaces)/.test(getComputedStyle(element).whiteSpace);
+  for (const node of shownChildren(element)) {
+    const text = node.nodeType === Node.TEXT_NODE && node.textContent;
+    if (text) twin.append(keepsSpaces ? text : text.replace(/\s+/g, " "));
+    if (!isElement(node) || node.matches("noscript, script, style, iframe")) continue;
+    const { display, visibility } = getComputedStyle(node);
+    if (display === "none" || visibility === "hidden") continue;
+    if (node.localName === "br") {
+      twin.append("\n");
+      continue;
+    }
+    const child = twin.appendChild(twin.ownerDocument.importNode(node));
+    copyShown(node, child);
+    if (display === "table-cell") child.append("\t");
+    else if (!/^(inline|contents|ruby|math)/.test(display)) child.append("\n");
+  }
+}
+
 function visibleCopy(page: Document): Document {
   const copy = page.cloneNode(true) as Document;
-  const twins = copy.body.querySelectorAll("*");
-  for (const [index, element] of page.body.querySelectorAll("*").entries()) {
-    const { display, visibility, whiteSpace } = getComputedStyle(element);
-    const twin = twins[index] as Element;
-    if (!/^(pre|break-spaces)/.test(whiteSpace)) collapseSpaces(twin);
-    const isHidden =
-      display === "none" || visibility === "hidden" || element.matches("noscript, script, style, iframe");
-    if (isHidden) twin.remove();
-    else if (element.localName === "br") twin.replaceWith("\n");
-    else if (display === "table-cell") twin.append("\t");
-    else if (!/^(inline|contents|ruby|math)/.test(display)) twin.append("\n");
-  }
+  copy.body.replaceChildren();
+  copyShown(page.body, copy.body);
   return copy;
 }
 
@@ -68,9 +89,7 @@ function mainText(page: Document): string {
 
 function withFrames(page: Document | null, depth = 0): string {
   if (!page?.body || depth > DEEPEST_FRAME) return "";
-  const frames = [...page.querySelectorAll<HTMLIFrameElement>("iframe, frame")].filter((frame) =>
-    frame.checkVisibility(),
-  );
+  const frames = framesIn(page.body).filter((frame) => frame.checkVisibility());
   return [mainText(page), ...frames.map((frame) => withFrames(frame.contentDocument, depth + 1))].join("\n\n");
 }
 
