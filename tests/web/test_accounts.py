@@ -21,6 +21,13 @@ async def test_signing_out_reaches_every_tab(context, start_server):
     server = await start_server(api_key=KEYS)
     first, second, asleep = [await signed_in(context, server, "anns-key") for _ in range(3)]
     await first.turn("say private")
+    await first.button("Settings").click()
+    await first.page.get_by_label("System prompt").fill("A private prompt")
+    await first.page.get_by_label("Use it for new chats too").check()
+    await first.button("Save").click()
+    await expect(first.page.get_by_role("dialog")).to_have_count(0)
+    for screen in (first, second, asleep):
+        await screen.box.fill("A private draft")
     await asleep.page.goto(f"{http_address(server)}/health")
     await first.button("Sign out").click()
     await expect(first.page.get_by_role("dialog")).to_be_visible()
@@ -28,7 +35,8 @@ async def test_signing_out_reaches_every_tab(context, start_server):
     for screen in (first, second, asleep):
         await expect(screen.page.get_by_role("dialog")).to_contain_text("needs a token")
         await expect(screen.page.locator("html")).not_to_contain_text("private")
-        assert "anns-key" not in await screen.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+        stored = await screen.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+        assert "anns-key" not in stored and "private" not in stored
 
 
 async def test_settings_and_drafts_belong_to_their_identity(context, start_server):
@@ -36,7 +44,8 @@ async def test_settings_and_drafts_belong_to_their_identity(context, start_serve
     screen = await signed_in(context, server, "anns-key")
 
     async def become(token):
-        await screen.button("Sign out").click()
+        await screen.page.evaluate("sessionStorage.removeItem('warmchat.token')")  # a sign-out would remove the rest
+        await screen.page.reload()
         await screen.sign_in(token)
         await screen.page.goto(f"{http_address(server)}/#s")
         await screen.connected()

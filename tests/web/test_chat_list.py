@@ -82,6 +82,56 @@ async def test_an_export_imports_with_its_branches_head_and_title(context, start
     assert copy.json()["id"] != "s" and tree(copy.json()) == tree(original.json())
 
 
+async def exported(screen):
+    async with screen.page.expect_download() as started:
+        await screen.button("Export").click()
+    return (await (await started.value).path()).read_bytes()
+
+
+def kept_fields(session):
+    """Of each message, with its place in the list in place of its id."""
+    places = {"root": None} | {message["id"]: place for place, message in enumerate(session["messages"])}
+    names = "role", "content", "options", "metadata", "summary", "erased"
+    messages = [(places[each["parent"]], *map(each.get, names)) for each in session["messages"]]
+    return session["metadata"], places[session["head"]], messages
+
+
+async def test_an_import_keeps_models_summaries_erasures_metadata_and_equal_versions(context, start_flock):
+    server = await start_flock()
+    wire = await Wire.open(server)
+    first = await wire.turn("say a", options={"model": "birds/b"})
+    second = await wire.turn(parent=first["parent"], options={"model": "birds/c"})
+    secrets = [await wire.turn(f"secret {number}", parent=first["id"], reply=False) for number in range(2)]
+    later = await wire.turn("say b")
+    await wire.turn("secret 0", parent=first["id"], reply=False)
+    for secret in secrets:
+        (await server.http.delete(f"/v1/sessions/s/messages/{secret['id']}")).raise_for_status()
+    for message, change in (first, {"summary": "One"}), (later, {"summary": "Two"}), (second, {"metadata": {"a": 1}}):
+        (await server.http.patch(f"/v1/sessions/s/messages/{message['id']}", json=change)).raise_for_status()
+    (await server.http.patch("/v1/sessions/s", json={"metadata": {"b": 2}})).raise_for_status()
+    screen = await Screen.open(context, server)
+    await bring(screen, file := await exported(screen))
+    await screen.page.wait_for_url(lambda url: not url.endswith("#s"))
+    original, copy = [await server.http.get(f"/v1/sessions/{name}") for name in ("s", screen.page.url.split("#")[1])]
+    assert kept_fields(copy.json()) == kept_fields(original.json())
+
+    await bring(screen, file.replace(b"birds/c", b"cats/c"))
+    await expect(screen.alert).to_contain_text("does not have cats/c")
+    copy = (await server.stored(screen.page.url.split("#")[1])).messages
+    assert [each["options"]["model"] for each in copy if "options" in each] == ["birds/b", ""]
+
+
+async def test_deleting_a_chat_removes_what_was_typed_in_it(context, start_server):
+    screen = await Screen.open(context, await start_server())
+    await screen.turn("say hi")
+    await screen.box.fill("A private draft")
+    assert "private" in await screen.page.evaluate("JSON.stringify(sessionStorage)")
+    await screen.button("Delete say hi").press("Enter")
+    await screen.button("Delete").click()
+    await screen.page.wait_for_url(lambda url: not url.endswith("#s"))
+    assert "private" not in await screen.page.evaluate("JSON.stringify(sessionStorage)")
+
+
 async def test_a_plain_list_imports_and_a_bad_file_leaves_nothing_behind(context, start_server):
     server = await start_server()
     screen = await Screen.open(context, server)

@@ -66,10 +66,17 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
   };
   const remove = async (id: string) => {
     await account.sessions.delete(id);
+    account.tabStorage.forgetChat(id);
     if (id === session) location.replace(`#${randomId()}`);
   };
+  const openImport = ({ session, missingModels }: { session: string; missingModels: string[] }) => {
+    const notice = `this server does not have ${missingModels.join(" or ")}, so the chat goes on with the default model`;
+    // Opening a chat clears any problem, so this one is shown afterwards.
+    if (missingModels.length) addEventListener("hashchange", () => fail(notice), { once: true });
+    open(session);
+  };
   const load = (file: File) =>
-    importChat(account, file).then(open, (error) =>
+    importChat(account, file).then(openImport, (error) =>
       fail(`“${file.name}” was not imported. ${explain(error).slice(0, -1)}`),
     );
 
@@ -86,7 +93,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
         onRename={(id, name) => account.sessions.rename(id, name).catch(fail).then(list.changed)}
         onDelete={(id) => remove(id).catch(fail).then(list.changed)}
         onImport={(file) => load(file).then(list.changed)}
-        onSignOut={account.token ? signOut : undefined}
+        onSignOut={account.token ? () => signOut(account) : undefined}
         onHide={() => setDrawer(false)}
       />
       <button type="button" class="scrim" tabIndex={-1} aria-hidden="true" onClick={() => setDrawer(false)} />

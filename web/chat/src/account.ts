@@ -2,7 +2,7 @@
 
 import { useEffect, useState } from "preact/hooks";
 import { ChatError, randomId, Sessions } from "warmchat-client";
-import { PrivateStorage, recall, remember } from "./stored";
+import { forget, PrivateStorage, recall, remember } from "./stored";
 
 const RETRY_AFTER = 1000;
 const SIGN_OUTS = "warmchat.sign-outs";
@@ -16,10 +16,15 @@ export interface Account {
   tabStorage: PrivateStorage;
 }
 
-/** A tab that was closed or asleep at a sign-out missed it, so a tab's token counts only since the latest. */
+/** Removes this tab's token, drafts and attachments, and notes that it has seen the latest sign-out. */
+function clearTab(): void {
+  forget("sessionStorage", () => true);
+  remember("sessionStorage", "signedOut", recall("localStorage", "signedOut"));
+}
+
+/** A tab that was closed or asleep at a sign-out missed it, so it catches up here. */
 function savedToken(): string | undefined {
-  const isCurrent = recall("sessionStorage", "signedOut") === recall("localStorage", "signedOut");
-  if (!isCurrent) remember("sessionStorage", "token", undefined);
+  if (recall("sessionStorage", "signedOut") !== recall("localStorage", "signedOut")) clearTab();
   return recall("sessionStorage", "token") ?? recall("localStorage", "token");
 }
 
@@ -30,12 +35,13 @@ function saveToken(token: string | undefined, forGood: boolean): void {
 }
 
 function leave(): void {
-  remember("sessionStorage", "token", undefined);
+  clearTab();
   location.replace(".");
 }
 
-/** In every tab, this one included. */
-export function signOut(): void {
+/** In every tab, this one included. Nothing that the user typed stays in the browser. */
+export function signOut({ deviceStorage }: Account): void {
+  deviceStorage.remember("preferences", undefined);
   remember("localStorage", "token", undefined);
   remember("localStorage", "signedOut", randomId());
   new BroadcastChannel(SIGN_OUTS).postMessage(null);

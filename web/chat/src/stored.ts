@@ -30,6 +30,17 @@ export function remember(area: Area, name: string, value: unknown): void {
   }
 }
 
+/** Removes the entries whose names `isWanted` picks. */
+export function forget(area: Area, isWanted: (name: string) => boolean): void {
+  try {
+    for (const key of Object.keys(window[area])) {
+      if (key.startsWith("warmchat.") && isWanted(key.slice("warmchat.".length))) window[area].removeItem(key);
+    }
+  } catch {
+    // Nothing was stored.
+  }
+}
+
 /** One identity's entries. The first identity to come gets those with no prefix, which an older page may have left. */
 export class PrivateStorage {
   readonly #area: Area;
@@ -51,6 +62,12 @@ export class PrivateStorage {
 
   remember(name: string, value: unknown): void {
     remember(this.#area, this.#prefix + name, value);
+  }
+
+  /** Removes a chat's entries, whose names end with its id. */
+  forgetChat(session: string): void {
+    const names = new RegExp(`^\\w+\\.${session}$`);
+    forget(this.#area, (name) => name.startsWith(this.#prefix) && names.test(name.slice(this.#prefix.length)));
   }
 }
 
