@@ -8,7 +8,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from tests.api.openai.test_models import REQUESTS
-from tests.support.servers import until
+from tests.support.servers import PATIENCE, until
 from tests.support.wire import Wire
 
 STEP_SECONDS = 0.02  # an endless reply then outlasts every wait in a test
@@ -37,16 +37,20 @@ async def ask(server, session, options, stage="replies to end"):
 
 
 async def reach(wire, stage):
-    while stage not in (await wire.expect("status"))["stage"]:
-        pass
+    async with asyncio.timeout(PATIENCE):
+        while stage not in (await wire.expect("status"))["stage"]:
+            pass
 
 
 async def answer(wire):
-    return (await wire.done("t"))["content"]
+    async with asyncio.timeout(PATIENCE):  # a turn that waits gets `status` frames, so its socket never times out
+        return (await wire.done("t"))["content"]
 
 
 async def who(server, session, **options):
-    return (await (await Wire.open(server, session)).turn("who", options=options))["content"]
+    wire = await Wire.open(server, session)
+    await wire.start("who", turn="t", options=options)
+    return await answer(wire)
 
 
 async def start_draining(server, end_first_reply):
