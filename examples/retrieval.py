@@ -45,7 +45,9 @@ async def embed(http: httpx.AsyncClient, texts: list[str]) -> NDArray[np.float64
     """Unit vectors. The request names no model, so it gets the server's only embedding model."""
     rows = []
     for start in range(0, len(texts), EMBEDDED_AT_ONCE):
-        response = await http.post("/v1/embeddings", json={"input": texts[start : start + EMBEDDED_AT_ONCE]})
+        # A passage that is one very long line is ranked by its start.
+        request = {"input": texts[start : start + EMBEDDED_AT_ONCE], "truncate": True}
+        response = await http.post("/v1/embeddings", json=request)
         if response.is_error:
             sys.exit(response.json()["error"]["message"])
         rows += [entry["embedding"] for entry in response.json()["data"]]

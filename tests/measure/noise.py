@@ -164,7 +164,7 @@ async def erase_during_search(neighbour):
     """Each of the query's words nearly matches at every place in 25 MB, and is only in the last message."""
     words, wire = [f"aaaaaaaa{letter}" for letter in "bcdefghijklmnopq"], await neighbour.open("searched")
     for content in [*["a" * 250_000] * 100, " ".join(words)]:
-        await wire.turn(content, reply=False)
+        await asyncio.gather(wire.turn(content, reply=False), asyncio.sleep(0.03))  # for the frame rate
     wire.drop()
     wire = await neighbour.open("erased")
     secret = await wire.turn("A secret", reply=False)

@@ -19,6 +19,7 @@ from tests.support.wire import Wire
 
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A flamingo stands on one leg.", "", "  Über 日本語 🦩 [SEP] ", "word " * 700, "Hi"]
+CUT = {"truncate": True}
 
 
 @pytest.fixture
@@ -64,12 +65,16 @@ async def test_the_retrieval_example_sends_the_passages_that_fit_its_question(se
 
 async def test_a_real_models_vectors_match_the_librarys(serve):
     server, client = await serve("sentence-transformers/*")
-    response = await client.embeddings.create(model=REAL, input=TEXTS)  # which asks for base64
+    response = await client.embeddings.create(model=REAL, input=TEXTS, extra_body=CUT)  # which asks for base64
     np.testing.assert_allclose(vectors_of(response), SentenceTransformer(REAL, device="cpu").encode(TEXTS), atol=1e-5)
     short = vectors_of(await client.embeddings.create(model=REAL, input="Hi", dimensions=8, encoding_format="float"))
     whole = vectors_of(response)[-1:, :8]
     np.testing.assert_allclose(short, whole / np.linalg.norm(whole), atol=1e-5)
     assert (await scrape(server))[f"embedded_tokens_total {REAL}"] == response.usage.total_tokens + 3
+
+    await client.embeddings.create(model=REAL, input="word " * 254)  # with its two special tokens, it just fits
+    refused = await server.http.post("/v1/embeddings", json={"model": REAL, "input": ["Hi", "word " * 255]})
+    assert [refused.json()["error"][name] for name in ("code", "param")] == ["context_length_exceeded", "input[1]"]
 
     listed = {model.id: model.model_extra for model in (await client.models.list()).data}
     assert (listed[REAL]["kind"], listed[REAL]["context_length"], listed[REAL]["loaded"]) == ("embedding", 256, True)
@@ -86,7 +91,9 @@ async def test_every_pooling_mode_a_dense_layer_and_prompts(serve, tmp_path, inc
     _, client = await serve(folder)
     texts, library = [text for text in TEXTS if text], SentenceTransformer(str(folder), device="cpu")
     for name in (None, "query"):
-        response = await client.embeddings.create(model=str(folder), input=texts, extra_body={"prompt_name": name})
+        response = await client.embeddings.create(
+            model=str(folder), input=texts, extra_body=CUT | {"prompt_name": name}
+        )
         np.testing.assert_allclose(vectors_of(response), library.encode(texts, prompt_name=name), atol=1e-4)
 
 

@@ -47,6 +47,13 @@ def _prompt(embedder: Embedder, name: str | None) -> str:
     return modules.default_prompt if name is None else modules.prompts[name]
 
 
+def _refuse_long(embedder: Embedder, texts: list[str], prompt: str) -> None:
+    for index, text in enumerate(texts):
+        if embedder.encoder.is_cut(text, prompt):
+            reason = f"it is over the model's {embedder.encoder.context} tokens: split it, or set truncate: true"
+            raise ApiError(400, "context_length_exceeded", f"input.{index}: {reason}", f"input.{index}")
+
+
 def _entries(vectors: list[NDArray[np.float32]], dimensions: int | None, is_unit: bool, encoding: str) -> list[Any]:
     entries = []
     for index, whole in enumerate(vectors):
@@ -64,14 +71,17 @@ async def embed(api_call: ApiCall) -> dict[str, Any]:
     encoding, prompt_name = request.take("encoding_format", str) or "float", request.take("prompt_name", str)
     if encoding not in ("float", "base64"):
         raise invalid("encoding_format", "expected float or base64")
-    name = await _model_name(backend, request.take("model", str))
+    name, may_cut = await _model_name(backend, request.take("model", str)), request.take("truncate", bool)
     backend.unknown_fields.note(request.unread(IGNORED_FIELDS))
 
     with backend.services.quota.request(owner), backend.models.claim_embedder(name) as claim:
         embedder = await waited_for(claim)
         if dimensions is not None and not 1 <= dimensions <= embedder.encoder.dimensions:
             raise invalid("dimensions", f"expected 1 to {embedder.encoder.dimensions}")
-        vectors, tokens = await embedder.embed(owner, texts, _prompt(embedder, prompt_name))
+        prompt = _prompt(embedder, prompt_name)
+        if not may_cut:
+            await backend.services.workers.run(owner, partial(_refuse_long, embedder, texts, prompt))
+        vectors, tokens = await embedder.embed(owner, texts, prompt)
     render = partial(_entries, vectors, dimensions, embedder.encoder.normalises, encoding)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return {"object": "list", "data": await backend.services.workers.run(owner, render), "model": name, "usage": usage}

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tokenizers import Encoding
 from transformers import AutoModel, AutoModelForTextEncoding
 
 from warmchat.errors import StartupError, first_line
@@ -87,9 +88,11 @@ class SentenceEncoder:
 
     def tokenize(self, texts: Sequence[str], prompt: str) -> list[list[int]]:
         """A text that is longer than the context is cut."""
-        whole = [prompt + text[: self.context * CHARACTERS_PER_TOKEN] for text in texts]
-        encodings = self._tokenizer.encode_batch([text.lower() for text in whole] if self.modules.lower_case else whole)
-        return [encoding.ids or [self._padding] for encoding in encodings]
+        return [encoding.ids or [self._padding] for encoding in self._encodings(texts, prompt)]
+
+    def is_cut(self, text: str, prompt: str) -> bool:
+        """Whether `tokenize` leaves some of the text out."""
+        return len(text) > self.context * CHARACTERS_PER_TOKEN or bool(self._encodings([text], prompt)[0].overflowing)
 
     @torch.inference_mode()
     def encode(self, batch: Sequence[list[int]], prompt: str) -> NDArray[np.float32]:
@@ -107,6 +110,10 @@ class SentenceEncoder:
         for step in self._steps:
             vectors = step(vectors)
         return vectors.cpu().numpy()
+
+    def _encodings(self, texts: Sequence[str], prompt: str) -> list[Encoding]:
+        whole = [prompt + text[: self.context * CHARACTERS_PER_TOKEN] for text in texts]
+        return list(self._tokenizer.encode_batch([text.lower() if self.modules.lower_case else text for text in whole]))
 
     def _prompt_length(self, prompt: str) -> int:
         tokens = self.tokenize([""], prompt)[0]
