@@ -83,8 +83,7 @@ def test_a_page_opens_only_with_its_own_tokens_those_before_it_and_the_salt(star
 
 
 @pytest.mark.parametrize("size", [1, 64, 65, 1000])
-def test_each_write_has_its_own_nonce_and_any_damage_is_noticed(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(cipher, "CHUNK_BYTES", 64)
+def test_each_write_has_its_own_nonce_and_any_damage_is_noticed(tmp_path, size):
     files, digest, data = PageFiles(tmp_path, "model", size), hashlib.sha256().digest(), np.arange(size).astype("uint8")
     page, nonces = DiskPage(b"", [1], digest, 0, name=files.name_of(digest)), set()
     for _ in range(3):

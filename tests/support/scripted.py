@@ -47,6 +47,9 @@ class TokenPages:
     def load(self, page, data):
         self.pool[page] = data.view(self.pool.dtype)[: self.page_size]
 
+    def host_bytes(self, page):
+        return None
+
 
 class ScriptedRunner:
     name, device, precision = "scripted", "cpu", "float32"

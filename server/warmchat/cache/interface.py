@@ -95,6 +95,9 @@ class PageMemory(Protocol):
 
     def load(self, page: int, data: Bytes) -> None: ...
 
+    def host_bytes(self, page: int) -> Bytes | None:
+        """The page itself, if it can be written in place of `load`, which saves a copy."""
+
 
 class Cache(Protocol):
     capacity: int  # the longest sequence that fits, in tokens

@@ -277,10 +277,10 @@ class Tiers:
         self, offloaded: OffloadedPage, host_copy: Future[Bytes | None] | None, sessions: tuple[str, ...], page: int
     ) -> bool:
         try:
-            data = _finished(host_copy)
+            data, in_place = _finished(host_copy), self._memory.host_bytes(page)
             if data is None and self._files:
-                data = self._files.read(offloaded, sessions)
-            if data is not None:
+                data = self._files.read(offloaded, sessions, in_place)
+            if data is not None and data is not in_place:
                 self._memory.load(page, data)
         except Exception:
             log.exception("Could not restore a page of the KV cache")

@@ -26,6 +26,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from warmchat.cache.disk.cipher import OVERHEAD_BYTES, file_key, file_name, read_encrypted, write_encrypted
@@ -181,12 +182,12 @@ class PageFiles:
                 self._path(page, new_session, create=True).hardlink_to(self._path(page, session))
                 return
 
-    def read(self, page: DiskPage, sessions: Iterable[str]) -> Bytes | None:
-        """The KV from the first of these sessions' files that is intact."""
-        key = file_key(self._key, page.digest)
+    def read(self, page: DiskPage, sessions: Iterable[str], into: Bytes | None = None) -> Bytes | None:
+        """The KV from the first of these sessions' files that is intact. It is put in `into`, if that is given."""
+        key, data = file_key(self._key, page.digest), np.empty(self._page_bytes, np.uint8) if into is None else into
         for session in sessions:
             with suppress(OSError), self._path(page, session).open("rb", buffering=0) as file:
-                if (data := read_encrypted(file, key, file.read(HEADER.size), self._page_bytes)) is not None:
+                if read_encrypted(file, key, file.read(HEADER.size), data):
                     return data
         return None
 

@@ -45,3 +45,7 @@ class FusedPages:
 
     def load(self, page: int, data: Bytes) -> None:
         self._pool[page] = data.view(np.uint16)
+
+    def host_bytes(self, page: int) -> Bytes:
+        data: Bytes = self._pool[page].view(np.uint8)
+        return data

@@ -24,3 +24,7 @@ class FusedStates:
 
     def load(self, page: int, data: Bytes) -> None:
         self._pool[page] = data.view(np.float32)
+
+    def host_bytes(self, page: int) -> Bytes:
+        data: Bytes = self._pool[page].view(np.uint8)
+        return data

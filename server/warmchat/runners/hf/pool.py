@@ -76,6 +76,9 @@ class TensorPages:
         with self._on_side_stream():
             self.memory[page].copy_(torch.from_numpy(data).view(self.memory.dtype), non_blocking=True)
 
+    def host_bytes(self, page: int) -> Bytes | None:
+        return self.memory[page].view(-1).view(torch.uint8).numpy() if self.memory.is_cpu else None
+
     def _clear_after(self, page: Tensor, count: int) -> None:
         raise ValueError("only a page of KV can be partly filled")
 
