@@ -102,7 +102,7 @@ def tiny_llama(tmp_path_factory):
 
 @pytest.fixture
 def start_tiny(start_server, tiny_llama):
-    from warmchat.serving.loading import load_model
+    from warmchat.serving.load.loading import load_model
 
     async def start(**changes):
         given = {"model": str(tiny_llama[0]), "precision": "float32", "device": "cpu", "threads": 1}

@@ -17,7 +17,7 @@ from tests.support.redis_server import free_port
 from tests.support.servers import REPOSITORY
 from warmchat import cli, serve
 from warmchat.errors import StartupError
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
 

@@ -6,7 +6,7 @@ import torch
 from tests.support.seq2seq import ARCHITECTURES, save_tiny_seq2seq
 from tests.support.wire import Wire
 from warmchat.errors import StartupError
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
 QUESTION = "the quick brown fox jumps over a lazy dog"

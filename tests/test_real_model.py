@@ -14,7 +14,7 @@ from tests.support.models import SMALL_MODEL
 from tests.support.parrot import Parrot
 from tests.support.servers import ServerProcess, until
 from warmchat.client import connect
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 
 pytestmark = pytest.mark.long
 

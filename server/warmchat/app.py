@@ -22,12 +22,12 @@ from warmchat.bundled import PAGE
 from warmchat.cache.disk.files import remove_other_formats
 from warmchat.heap import freeze_libraries
 from warmchat.models.progress import Progress
-from warmchat.serving.budget import Share
-from warmchat.serving.catalogue import Catalogue
 from warmchat.serving.generator import Generator
 from warmchat.serving.model import LoadedModel
-from warmchat.serving.registry import Loader
-from warmchat.serving.residency import Claim
+from warmchat.serving.pool.budget import Share
+from warmchat.serving.pool.catalogue import Catalogue
+from warmchat.serving.pool.registry import Loader
+from warmchat.serving.pool.residency import Claim
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings
@@ -38,7 +38,7 @@ from warmchat.store.sqlite.store import SqliteStore
 
 def _load_model(settings: Settings, progress: Progress, share: Share | None) -> LoadedModel:
     # Imported late, because torch takes seconds to import and sockets are already waiting.
-    from warmchat.serving.loading import load_model
+    from warmchat.serving.load.loading import load_model
 
     if share and share.is_first:
         freeze_libraries()

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.engines import Driver
 from warmchat.cache.interface import CacheKey
 from warmchat.runners.interface import Segment
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 from warmchat.settings import DEFAULT_MODEL, Settings
 
 REPLY_TOKENS = 64

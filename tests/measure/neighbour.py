@@ -30,7 +30,7 @@ from warmchat.cache.paged import PagedCache
 from warmchat.heap import freeze_libraries
 from warmchat.prompt.multimodal.images import ImageEncoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.runners.interface import HostOutput
 from warmchat.serve import serve
 from warmchat.settings import DEFAULT_MODEL, Settings
@@ -72,7 +72,7 @@ class SleepingRunner:
 def load(settings, progress, share=None):
     from transformers import AutoTokenizer
 
-    from warmchat.serving.loading import assemble
+    from warmchat.serving.load.loading import assemble
 
     if share:
         if share.is_first:

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import Driver
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
 ROUNDS, REPLY_TOKENS = 5, 32

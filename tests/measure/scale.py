@@ -22,10 +22,10 @@ from tests.support.scripted import ScriptedRunner, TokenPages
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from warmchat.cache.paged import PagedCache
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.runners.cpu.kernels.target import PAGE
 from warmchat.runners.interface import HostOutput
-from warmchat.serving.loading import assemble
+from warmchat.serving.load.loading import assemble
 from warmchat.settings import DEFAULT_MODEL
 from warmchat.store.interface import Append, Event, Meta, SessionKey
 from warmchat.store.redis.store import RedisStore

@@ -13,7 +13,7 @@ from tests.support.redis_server import RedisServer
 from tests.support.servers import running_server, until
 from warmchat.bench import texts
 from warmchat.client import connect
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 from warmchat.sessions import session
 from warmchat.settings import Settings
 

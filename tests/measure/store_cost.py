@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support.redis_server import RedisServer
 from tests.support.servers import running_server
 from warmchat.client import connect
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
 PAIRS, TOKENS = 120, 32

@@ -24,10 +24,10 @@ from tests.support.scripted import TokenPages
 from tests.support.servers import ServerProcess
 from tests.support.wire import Wire
 from warmchat.cache.paged import PagedCache
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.runners.interface import Accelerated
 from warmchat.sampling.params import Choice
-from warmchat.serving.loading import assemble
+from warmchat.serving.load.loading import assemble
 from warmchat.settings import DEFAULT_MODEL
 
 REPLIES, TOKENS, ROUNDS = 256, 256, 3

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.models import FAMILIES, HYBRIDS, MIXTURES, YARN, tiny_config
 from warmchat.errors import Unsuitable
-from warmchat.models.families import family_names, model_spec
+from warmchat.models.spec.families import family_names, model_spec
 
 
 def test_every_family_has_a_tiny_model_in_the_tests():

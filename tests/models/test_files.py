@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from warmchat.errors import StartupError
-from warmchat.models.locate import find_checkpoint
+from warmchat.models.files.locate import find_checkpoint
 
 
 def refusal(path, **options):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.parrot import Parrot
 from tests.support.wire import Wire
-from warmchat.models import fingerprint
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files import fingerprint
 
 
 @pytest.fixture

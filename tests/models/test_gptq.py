@@ -18,7 +18,7 @@ from tests.support.wire import Wire
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.gptq import load_gptq, uses_gptq_extra
+from warmchat.models.weights.gptq import load_gptq, uses_gptq_extra
 from warmchat.runners.probe import probe_tokens
 
 needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
@@ -142,6 +142,6 @@ def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
 
 def test_int8_is_refused_for_a_checkpoint_that_only_the_library_reads(tmp_path, monkeypatch):
     save_tiny_quantised(tmp_path, bits=2)
-    monkeypatch.setattr("warmchat.models.gptq._is_extra_installed", lambda: True)
+    monkeypatch.setattr("warmchat.models.weights.gptq._is_extra_installed", lambda: True)
     with pytest.raises(StartupError, match=r"--precision int8 .* GPTQ"):
         open_runner(tmp_path, "int8")

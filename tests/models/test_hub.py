@@ -10,7 +10,7 @@ from tests.support.lora import Adapter
 from tests.support.models import save_tiny_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.locate import find_checkpoint
+from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.tokenizer import load_tokenizer
 
 NAME = "owner/tiny"

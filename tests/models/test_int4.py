@@ -6,11 +6,11 @@ import torch
 
 from tests.support.loading import find, set_free_memory
 from tests.support.models import logits_of, open_runner, save_tiny_model, tiny_config
-from warmchat.models.error_feedback import round_with_feedback
-from warmchat.models.families import model_spec
-from warmchat.models.int4 import int4_bytes
-from warmchat.models.int4_formats import FORMATS
 from warmchat.models.memory_check import weight_bytes
+from warmchat.models.quantise.error_feedback import round_with_feedback
+from warmchat.models.quantise.int4 import int4_bytes
+from warmchat.models.quantise.int4_formats import FORMATS
+from warmchat.models.spec.families import model_spec
 from warmchat.runners.probe import relative_errors
 from warmchat.runners.selection import choose_runner
 

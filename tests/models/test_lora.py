@@ -17,8 +17,8 @@ from tests.support.vision import save_tiny_vision_model
 from tests.support.wrapped import save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.locate import find_checkpoint
-from warmchat.models.pretrained import load_causal_lm, load_pretrained
+from warmchat.models.files.locate import find_checkpoint
+from warmchat.models.reference.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.tokenizer import load_tokenizer
 
 TOKENS = torch.arange(10, 50)[None]

@@ -12,11 +12,12 @@ from tests.support.loading import check_memory, edit_json, load, set_free_memory
 from tests.support.models import open_runner, save_tiny_model
 from tests.support.prequantised import Quantiser, save_tiny_quantised
 from warmchat.errors import StartupError, Unsuitable
-from warmchat.models import gptq, memory
+from warmchat.models import memory
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.locate import find_checkpoint
+from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.memory import free_host_memory
 from warmchat.models.memory_check import weight_bytes
+from warmchat.models.weights import gptq
 from warmchat.runners import selection
 
 GB = 1 << 30

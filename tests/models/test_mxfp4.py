@@ -9,7 +9,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from tests.support.loading import assert_same_scores, edit_json
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from warmchat.errors import StartupError
-from warmchat.models import mxfp4
+from warmchat.models.weights import mxfp4
 from warmchat.runners.probe import relative_errors
 
 TOKENS = list(range(10, 110))

@@ -14,7 +14,7 @@ from tests.support.seq2seq import save_tiny_seq2seq
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.runners.probe import relative_errors
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"

@@ -9,7 +9,7 @@ from tests.support.models import SMALL_MODEL
 from tests.support.tokenizers import CHATML, CONTROLS, KINDS, byte_fallback, bytes_only, for_transformers
 from warmchat.errors import StartupError
 from warmchat.prompt.builder import PromptBuilder
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options

@@ -12,9 +12,9 @@ from tests.support.loading import edit_json, load
 from tests.support.tokenizers import CHATML
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.prompt.template_needs import check_needs_no_template
-from warmchat.prompt.template_sources import PLAIN
-from warmchat.serving.loading import load_model
+from warmchat.prompt.template.needs import check_needs_no_template
+from warmchat.prompt.template.sources import PLAIN
+from warmchat.serving.load.loading import load_model
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from tests.support.models import LLAMA3_ROPE, LONG_ROPE, YARN, open_runner, save_tiny_model
 from warmchat.errors import StartupError, Unsuitable
-from warmchat.models.miniature import Miniature
-from warmchat.models.spec import QueryGrowth
+from warmchat.models.reference.miniature import Miniature
+from warmchat.models.spec.model import QueryGrowth
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
@@ -71,7 +71,7 @@ def test_a_wrong_description_keeps_a_model_off_the_fused_runner(tmp_path, monkey
     family, changes, break_spec = FAULTS[fault]
     save_tiny_model(tmp_path, family, **changes)
     assert open_runner(tmp_path).name == "fused"
-    module = importlib.import_module(f"warmchat.models.families.{family.split()[0]}")
+    module = importlib.import_module(f"warmchat.models.spec.families.{family.split()[0]}")
     describe = module.describe
     monkeypatch.setattr(module, "describe", lambda config: break_spec(describe(config)))
     with pytest.raises(StartupError, match="past a window or at far positions"):

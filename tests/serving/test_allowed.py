@@ -1,6 +1,6 @@
 import pytest
 
-from warmchat.serving.allowed import AllowedModels
+from warmchat.serving.pool.allowed import AllowedModels
 from warmchat.settings import Settings
 
 

@@ -8,8 +8,8 @@ from tests.support.models import save_tiny_model
 from tests.support.scripted import ScriptedRunner
 from warmchat.errors import StartupError
 from warmchat.runners.interface import Accelerated
-from warmchat.serving import kv_memory, loading
-from warmchat.serving.profiling import BatchSizes, batch_sizes
+from warmchat.serving.load import kv_memory, loading
+from warmchat.serving.load.profiling import BatchSizes, batch_sizes
 from warmchat.settings import Settings
 
 

@@ -86,7 +86,7 @@ async def test_a_model_that_is_never_idle_still_gives_way_and_then_returns(start
 
 @pytest.mark.parametrize("how", ["cancel", "interrupt", "disconnect", "responses socket", "/v1/embeddings", *REQUESTS])
 async def test_nobody_waits_once_the_asker_has_gone(start_flock, monkeypatch, how):
-    monkeypatch.setattr("warmchat.serving.registry.load_embedder", lambda *given: server.flock.load(*given))
+    monkeypatch.setattr("warmchat.serving.pool.registry.load_embedder", lambda *given: server.flock.load(*given))
     server = await start_flock(room=1, delay=STEP_SECONDS)
     end_reply = await endless_reply(server, "first")
     async with AsyncExitStack() as on_leaving:

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.support.loading import load
-from warmchat.serving.generation_config import sampling_defaults
+from warmchat.serving.load.generation_config import sampling_defaults
 
 UNSET = {"temperature": 0.7, "draft_tokens": 15}
 

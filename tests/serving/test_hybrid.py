@@ -5,7 +5,7 @@ import pytest
 from tests.support.models import save_tiny_model
 from tests.support.servers import scrape
 from warmchat.client import connect
-from warmchat.serving.loading import load_model
+from warmchat.serving.load.loading import load_model
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

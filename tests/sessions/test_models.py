@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.servers import ServerProcess, scrape, until
 from tests.support.wire import Wire
-from warmchat.serving import residency
+from warmchat.serving.pool import residency
 
 B, C = {"model": "birds/b"}, {"model": "birds/c"}
 

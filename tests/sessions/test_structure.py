@@ -14,9 +14,9 @@ from tests.support.servers import until
 from tests.support.tokenizers import CHATML, byte_fallback, bytes_only, for_transformers
 from tests.support.wire import Wire
 from warmchat.constraints import validation
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.protocol.messages import joined_pieces
-from warmchat.serving.loading import assemble
+from warmchat.serving.load.loading import assemble
 from warmchat.serving.parser_choice import describe_format
 
 WEATHER = {

@@ -10,7 +10,7 @@ from tests.support.device import DEVICE
 from tests.support.kernels import PLACE
 from tests.support.models import VOCABULARY, save_tiny_model
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.families import model_spec
+from warmchat.models.spec.families import model_spec
 from warmchat.runners.cuda.fused.model import FusedModel
 from warmchat.runners.cuda.fused.runner import FusedCudaRunner
 from warmchat.runners.cuda.fused.weights import Weights

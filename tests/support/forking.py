@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-PRELOADED = ["warmchat.app", "warmchat.serving.loading", "warmchat.serve"]
+PRELOADED = ["warmchat.app", "warmchat.serving.load.loading", "warmchat.serve"]
 
 _asking = threading.Lock()
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.quantised import QuantisedMatrix, rotate
-from warmchat.models.weight_format import INT8, WeightFormat, float_format
+from warmchat.models.quantise.quantised import QuantisedMatrix, rotate
+from warmchat.models.quantise.weight_format import INT8, WeightFormat, float_format
 
 LEVELS = (0, 20, 45, 63, 79, 93, 106, 118, 128, 141, 153, 166, 181, 197, 217, 255)
 TWO_STEPS = WeightFormat(4, 32, 256, has_scale_steps=True, has_offsets=True, has_offset_steps=True, step_bits=6)

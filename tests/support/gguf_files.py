@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType, TokenType
 from tests.support.loading import find
 from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.tokenizers import CHATML, byte_level
-from warmchat.models.reference import reference_logits
+from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.probe import relative_errors
 
 WIDTHS = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}  # whole K-quant blocks

@@ -8,9 +8,9 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY
-from warmchat.models.locate import find_checkpoint
-from warmchat.serving.load_memory import LoadMemory
-from warmchat.serving.loading import load_model
+from warmchat.models.files.locate import find_checkpoint
+from warmchat.serving.load.load_memory import LoadMemory
+from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
 

@@ -172,7 +172,7 @@ def open_runner(path, precision="auto", threads=2, device="cpu"):
     """`path` is a folder or a GGUF file."""
     checkpoint = Checkpoint(path.name, path)
     if not path.is_dir():
-        from warmchat.models.locate import find_checkpoint  # here, as the GPU tests must run without `gguf`
+        from warmchat.models.files.locate import find_checkpoint  # here, as the GPU tests must run without `gguf`
 
         checkpoint = find_checkpoint(str(path), lambda *_: None)
     return choose_runner(

@@ -18,9 +18,9 @@ from warmchat.app import build_app
 from warmchat.engine.costs import TokenCost
 from warmchat.prompt.multimodal.images import ImageEncoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.serve import serve
-from warmchat.serving.loading import assemble
+from warmchat.serving.load.loading import assemble
 from warmchat.settings import Settings
 
 PARTS = CHATML.replace(

@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from warmchat.models.families import model_spec
-from warmchat.models.quantised import QuantisedMatrix
-from warmchat.models.reference import model_without_weights
-from warmchat.models.weight_format import WeightFormat
+from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.quantise.weight_format import WeightFormat
+from warmchat.models.reference.forward import model_without_weights
+from warmchat.models.spec.families import model_spec
 from warmchat.runners.cuda.fused.model import FusedModel
 from warmchat.runners.cuda.fused.runner import FusedCudaRunner
 from warmchat.runners.cuda.fused.weights import Weights

@@ -10,7 +10,7 @@ from tests.support.tokenizers import bytes_only, for_transformers
 from warmchat.constraints.grammar import GrammarCompiler
 from warmchat.output.parsers.reply import ReplyParser
 from warmchat.output.vocabulary import Vocabulary
-from warmchat.prompt.template import Template
+from warmchat.prompt.template.render import Template
 from warmchat.protocol.messages import joined_pieces
 from warmchat.protocol.options import Options
 from warmchat.sampling.sampler import NoChoice

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.engines import Driver
 from tests.support.models import SMALL_MODEL, open_runner, save_tiny_model
-from warmchat.models.locate import find_checkpoint
+from warmchat.models.files.locate import find_checkpoint
 
 MODELS = [SMALL_MODEL, "HuggingFaceTB/SmolVLM-256M-Instruct", "distilbert/distilgpt2"]
 

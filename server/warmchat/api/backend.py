@@ -9,10 +9,10 @@ from warmchat.api.auth import Auth
 from warmchat.api.unknown_fields import UnknownFields
 from warmchat.api.waiting_room import WaitingRoom
 from warmchat.metrics import Metrics
-from warmchat.serving.catalogue import Catalogue
 from warmchat.serving.generator import Generator
-from warmchat.serving.registry import Models
-from warmchat.serving.residency import Resident
+from warmchat.serving.pool.catalogue import Catalogue
+from warmchat.serving.pool.registry import Models
+from warmchat.serving.pool.residency import Resident
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings

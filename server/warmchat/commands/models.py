@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from warmchat.commands.tables import print_table
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files.on_disk import NotDownloaded, downloaded_names, open_downloaded, size_on_disk
+from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.memory import free_memory
 from warmchat.models.memory_check import needed_bytes
-from warmchat.models.on_disk import NotDownloaded, downloaded_names, open_downloaded, size_on_disk
-from warmchat.models.sentence_modules import is_embedding_model
 from warmchat.runners.cpu.packed_copies import list_copies
 from warmchat.runners.hf.sentence_encoder import encoder_bytes
 from warmchat.runners.selection import plan_load, resolve_device
-from warmchat.serving.loading import quieten_libraries
+from warmchat.serving.load.loading import quieten_libraries
 from warmchat.settings import DEFAULT_MODEL, Settings
 from warmchat.sizes import format_size
 

@@ -4,13 +4,13 @@ from rich.console import Console
 
 from warmchat.logs import start_logging
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.on_disk import size_on_disk
-from warmchat.models.sentence_modules import is_embedding_model
+from warmchat.models.files.on_disk import size_on_disk
+from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.tokenizer import load_tokenizer
 from warmchat.progress_bar import progress_bar
 from warmchat.runners.selection import plan_load
-from warmchat.serving.load_memory import LoadMemory
-from warmchat.serving.loading import find_model, load_runner, quieten_libraries
+from warmchat.serving.load.load_memory import LoadMemory
+from warmchat.serving.load.loading import find_model, load_runner, quieten_libraries
 from warmchat.settings import Settings
 from warmchat.sizes import format_size
 

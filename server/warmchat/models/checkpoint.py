@@ -13,17 +13,18 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models import experts, files, fp8, mxfp4, wrapped
-from warmchat.models.fingerprint import fingerprint_files, location_fingerprint
-from warmchat.models.prequantised.grouped import GroupedMatrix
-from warmchat.models.prequantised.layouts import plain_name
-from warmchat.models.prequantised.scheme import Scheme, read_scheme
-from warmchat.models.prequantised.weights import PrequantisedWeights
-from warmchat.models.quantised import QuantisedMatrix, joined
-from warmchat.models.skeleton import Skeleton, build_skeleton
+from warmchat.models.files import folder as files
+from warmchat.models.files.fingerprint import fingerprint_files, location_fingerprint
+from warmchat.models.quantise.quantised import QuantisedMatrix, joined
+from warmchat.models.reference.skeleton import Skeleton, build_skeleton
+from warmchat.models.weights import experts, fp8, mxfp4, wrapped
+from warmchat.models.weights.prequantised.grouped import GroupedMatrix
+from warmchat.models.weights.prequantised.layouts import plain_name
+from warmchat.models.weights.prequantised.scheme import Scheme, read_scheme
+from warmchat.models.weights.prequantised.weights import PrequantisedWeights
 
 if TYPE_CHECKING:
-    from warmchat.models.lora import Lora
+    from warmchat.models.weights.lora import Lora
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ class Checkpoint:
     def lora(self) -> "Lora | None":
         if not self.adapter_folder:
             return None
-        from warmchat.models.lora import load_lora  # here, so that a runner can be loaded without pydantic
+        from warmchat.models.weights.lora import load_lora  # here, so that a runner can be loaded without pydantic
 
         with adapter_errors(self.name):
             if getattr(self._base_config, "quantization_config", None):

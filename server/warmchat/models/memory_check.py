@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from warmchat.errors import StartupError
-from warmchat.models import fp8
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.families import optional_spec
-from warmchat.models.feed_forward import LAYER_INPUT_TABLE
-from warmchat.models.gptq import can_stay_quantised
-from warmchat.models.int4 import int4_bytes
 from warmchat.models.memory import free_memory
+from warmchat.models.quantise.int4 import int4_bytes
+from warmchat.models.spec.families import optional_spec
+from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE
+from warmchat.models.weights import fp8
+from warmchat.models.weights.gptq import can_stay_quantised
 from warmchat.sizes import format_size
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import TOKENIZER_MAPPING, TokenizersBackend
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-from warmchat.models.files import read_json
+from warmchat.models.files.folder import read_json
 
 TOKENIZER_FILE, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")

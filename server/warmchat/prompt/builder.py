@@ -11,8 +11,8 @@ from warmchat.engine.placeholders import Placeholder
 from warmchat.prompt.history import Dialogue, HistoryRule, native_history
 from warmchat.prompt.multimodal.images import PromptImage
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
-from warmchat.prompt.template import Template
-from warmchat.prompt.template_sources import RAW
+from warmchat.prompt.template.render import Template
+from warmchat.prompt.template.sources import RAW
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.prompt.trimming import CountTokens, Cut, Trimmer, latest_window
 from warmchat.protocol.errors import Refusal, bad_option

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from warmchat.cache.hybrid import MIN_SLOTS
 from warmchat.cache.interface import CacheKey, StatePlan
 from warmchat.errors import Unsuitable
-from warmchat.models.miniature import Miniature
-from warmchat.models.reference import reference_logits
-from warmchat.models.spec import ModelSpec
+from warmchat.models.reference.forward import reference_logits
+from warmchat.models.reference.miniature import Miniature
+from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.interface import Runner, Segment
 
 PROBE_LENGTH = 24

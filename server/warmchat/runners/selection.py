@@ -13,9 +13,7 @@ import psutil
 import torch
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models import fp8
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.gptq import needs_gptq_extra
 from warmchat.models.memory_check import (
     AS_STORED,
     FLOAT_FILES,
@@ -25,6 +23,8 @@ from warmchat.models.memory_check import (
     comfortable_precision,
 )
 from warmchat.models.progress import Progress
+from warmchat.models.weights import fp8
+from warmchat.models.weights.gptq import needs_gptq_extra
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.cuda.checks import warn_of_failure

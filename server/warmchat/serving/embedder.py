@@ -11,7 +11,7 @@ from warmchat.engine.device_lock import DeviceLock
 from warmchat.errors import StartupError
 from warmchat.metrics import Metrics
 from warmchat.models.progress import Progress
-from warmchat.serving.budget import Share
+from warmchat.serving.pool.budget import Share
 from warmchat.settings import Settings
 from warmchat.workers import Workers
 
@@ -25,10 +25,10 @@ TOKENIZED_AT_ONCE = 64
 
 def load_embedder(settings: Settings, progress: Progress, share: Share | None) -> "SentenceEncoder":
     # Imported late, like the chat models' loader.
-    from warmchat.models.sentence_modules import is_embedding_model
+    from warmchat.models.files.sentence_modules import is_embedding_model
     from warmchat.runners.hf.sentence_encoder import SentenceEncoder, encoder_bytes
-    from warmchat.serving.load_memory import LoadMemory
-    from warmchat.serving.loading import find_model
+    from warmchat.serving.load.load_memory import LoadMemory
+    from warmchat.serving.load.loading import find_model
 
     def check(checkpoint: "Checkpoint") -> None:
         if not is_embedding_model(checkpoint):

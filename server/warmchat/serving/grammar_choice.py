@@ -7,8 +7,8 @@ from warmchat.constraints.grammar import Grammar, GrammarCompiler, Unenforceable
 from warmchat.constraints.schemas import arguments_schema, loosened, obstacle
 from warmchat.output.formats.known import HERMES
 from warmchat.prompt.builder import Prompt
-from warmchat.prompt.template import Template
-from warmchat.prompt.thinking import is_switched_off
+from warmchat.prompt.template.render import Template
+from warmchat.prompt.template.thinking import is_switched_off
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.options import Options
 from warmchat.protocol.tools import Tool

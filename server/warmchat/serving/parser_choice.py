@@ -9,8 +9,8 @@ from warmchat.output.parsers.reply import CallPosition, ReplyParser, StartState
 from warmchat.output.parsers.transformers_parser import TransformersParser
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import Prompt
-from warmchat.prompt.template import Template
-from warmchat.prompt.template_sources import PLAIN, RAW
+from warmchat.prompt.template.render import Template
+from warmchat.prompt.template.sources import PLAIN, RAW
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
 

@@ -10,9 +10,9 @@ from warmchat.prompt.summaries import SummaryPlan, tidied
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
-from warmchat.serving.generation_config import DEFAULT_DRAFT_TOKENS
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
+from warmchat.serving.load.generation_config import DEFAULT_DRAFT_TOKENS
 from warmchat.serving.usage import TokenUsage
 
 RETRY_SECONDS = 0.25  # after a background summary has given way

@@ -15,7 +15,7 @@ from warmchat.protocol.options import PROMPT_OPTIONS
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
-from warmchat.serving.residency import Claim
+from warmchat.serving.pool.residency import Claim
 from warmchat.sessions.amendments import ANY_SEND
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, place_for, title_of

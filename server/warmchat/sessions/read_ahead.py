@@ -15,7 +15,7 @@ from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
 from warmchat.serving.generator import PrefetchPart
 from warmchat.serving.input_processor import ConversationCache
-from warmchat.serving.registry import ModelNotLoaded
+from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import place_for
 from warmchat.sessions.services import Services

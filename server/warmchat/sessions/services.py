@@ -3,7 +3,7 @@
 import asyncio
 
 from warmchat.metrics import Metrics
-from warmchat.serving.registry import Loader, Models
+from warmchat.serving.pool.registry import Loader, Models
 from warmchat.sessions.erasure_watchers import ErasureWatchers
 from warmchat.sessions.quota import Quota
 from warmchat.sessions.session_kv import forget_kv

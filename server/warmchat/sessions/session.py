@@ -12,7 +12,7 @@ from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import Check, Prepare, Send
 from warmchat.serving.input_processor import ConversationCache
-from warmchat.serving.registry import ModelNotLoaded
+from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.sessions import amendments
 from warmchat.sessions.admission import Admission, ModelWait
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded

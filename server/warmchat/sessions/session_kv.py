@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 
 from warmchat.cache.disk.files import remove_session
-from warmchat.serving.registry import Models
+from warmchat.serving.pool.registry import Models
 from warmchat.store.interface import SessionKey
 
 

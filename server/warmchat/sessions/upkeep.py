@@ -14,7 +14,7 @@ from warmchat.protocol.messages import Message
 from warmchat.protocol.options import HELD, Options
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
-from warmchat.serving.registry import ModelNotLoaded
+from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.serving.summariser import RETRY_SECONDS, Summariser
 from warmchat.sessions.amendments import add_summary
 from warmchat.sessions.log import SessionLog

@@ -12,7 +12,7 @@ from tests.support.chat_templates import TEMPLATES
 from tests.support.sdk import CALL, FUNCTION, sdk
 from tests.support.servers import until
 from warmchat.api.common import endpoint
-from warmchat.api.openai import response_socket
+from warmchat.api.openai.responses import socket as response_socket
 from warmchat.sessions import completions
 
 CHAT_TOOL = {"type": "function", "function": FUNCTION}

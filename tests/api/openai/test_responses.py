@@ -9,7 +9,7 @@ from websockets import InvalidStatus
 
 from tests.support.sdk import CALL, FUNCTION, coded, sdk
 from tests.support.servers import PATIENCE, until
-from warmchat.api.openai import response_socket
+from warmchat.api.openai.responses import socket as response_socket
 from warmchat.client import Sessions
 from warmchat.prompt.history import ERASED
 

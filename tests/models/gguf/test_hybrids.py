@@ -10,7 +10,7 @@ from tests.support.gguf_hybrids import FAMILIES, save_hybrid
 from tests.support.loading import find
 from tests.support.models import logits_of, open_runner
 from warmchat.errors import StartupError
-from warmchat.models.reference import reference_logits
+from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.probe import relative_errors
 
 TOKENS = list(range(10, 110))

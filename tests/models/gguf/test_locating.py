@@ -9,7 +9,7 @@ from tests.support.gguf_files import save_tiny_gguf, write_gguf
 from tests.support.loading import assert_same_scores, find, load, set_free_memory
 from tests.support.models import open_runner
 from warmchat.errors import StartupError
-from warmchat.models.on_disk import downloaded_names
+from warmchat.models.files.on_disk import downloaded_names
 
 REPOSITORY = "owner/tiny-GGUF"
 

@@ -8,7 +8,7 @@ import torch
 from tests.support.gguf_files import FLOAT_TYPES, quantised_rows, save_tiny_gguf
 from tests.support.loading import assert_same_scores, find
 from tests.support.models import logits_of, open_runner
-from warmchat.models.gguf.blocks import unpack
+from warmchat.models.weights.gguf.blocks import unpack
 from warmchat.runners.probe import relative_errors
 
 NATIVE = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]

@@ -24,8 +24,8 @@ from tests.support.models import (
 )
 from tests.support.servers import REPOSITORY
 from warmchat.cache.interface import StatePlan
-from warmchat.models.int8 import quantise_int8
-from warmchat.models.reference import reference_logits
+from warmchat.models.quantise.int8 import quantise_int8
+from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.interface import Segment
 from warmchat.runners.probe import relative_errors

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.models import open_runner, save_tiny_model
 from tests.support.servers import REPOSITORY
 from warmchat.errors import StartupError
-from warmchat.models.miniature import Miniature
+from warmchat.models.reference.miniature import Miniature
 from warmchat.runners.cpu import packed_weights, packing
 from warmchat.runners.interface import Segment
 

@@ -12,7 +12,7 @@ from tests.support.cuda_runners import check, fused_runner, random_tokens, tiny_
 from tests.support.engines import Driver
 from tests.support.formats import FORMATS, RandomlyQuantised
 from tests.support.models import FAMILIES, HYBRIDS, MIXTURES, save_tiny_model
-from warmchat.models.reference import reference_logits
+from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.probe import relative_errors
 
 LONG_ROPE = "phi3 with LongRoPE"

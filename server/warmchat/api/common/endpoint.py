@@ -21,7 +21,7 @@ from warmchat.api.pieces import in_pieces
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.serving.generator import Generator
-from warmchat.serving.residency import Claim, ServiceT
+from warmchat.serving.pool.residency import Claim, ServiceT
 from warmchat.settings import Settings
 from warmchat.workers import LARGE, is_large
 

@@ -6,7 +6,7 @@ from typing import Any
 from warmchat.api.backend import Backend
 from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import Fields
-from warmchat.prompt.thinking import SWITCH
+from warmchat.prompt.template.thinking import SWITCH
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
 

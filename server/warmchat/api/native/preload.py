@@ -8,7 +8,7 @@ from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Prepare
 from warmchat.serving.generator import Generator
-from warmchat.serving.residency import Claim
+from warmchat.serving.pool.residency import Claim
 
 
 class Preload:

@@ -22,8 +22,8 @@ from warmchat.protocol.codecs import CODECS, JSON, Codec, Frame, TooWide, cleane
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import ID_RULE, Cancel, Check, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
 from warmchat.serving.generator import Generator
-from warmchat.serving.registry import ModelNotLoaded
-from warmchat.serving.residency import Claim
+from warmchat.serving.pool.registry import ModelNotLoaded
+from warmchat.serving.pool.residency import Claim
 from warmchat.sessions.admission import ModelWait
 from warmchat.sessions.session import Session
 from warmchat.store.interface import SessionDamaged, SessionKey, StoreUnavailable

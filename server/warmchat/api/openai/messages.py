@@ -6,7 +6,7 @@ from typing import Any
 from warmchat.api.common.errors import invalid, unsupported
 from warmchat.api.common.fields import Fields
 from warmchat.api.common.messages import MessageCollector, function_call
-from warmchat.api.openai.compaction_item import compacted_messages
+from warmchat.api.openai.responses.compaction_item import compacted_messages
 from warmchat.api.openai.tools import custom_arguments, flat_name
 from warmchat.prompt.history import system_message
 from warmchat.protocol.messages import Message, text_of

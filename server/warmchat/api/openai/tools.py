@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from warmchat.api.common.fields import Fields
-from warmchat.prompt.template_messages import joined_text
+from warmchat.prompt.template.messages import joined_text
 
 IGNORED_FIELDS = ("cache_control", "output_schema", "defer_loading", "async")
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

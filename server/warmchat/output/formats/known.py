@@ -1,4 +1,4 @@
-"""The formats that the server knows. `prompt/format_detection.py` finds which one a chat template writes."""
+"""The formats that the server knows. `prompt/template/format_detection.py` finds which one a chat template writes."""
 
 # ruff: noqa: RUF001 (DeepSeek writes its tags with full-width bars)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from warmchat.errors import Unsuitable
-from warmchat.models.projections import Projected, Source, module_of
-from warmchat.models.spec import ModelSpec
+from warmchat.models.spec.model import ModelSpec
+from warmchat.models.spec.projections import Projected, Source, module_of
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.target import PANEL
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from warmchat.models.experts import DOWN, first_parameter, gates_first
-from warmchat.models.feed_forward import ExpertsSpec
+from warmchat.models.spec.feed_forward import ExpertsSpec
+from warmchat.models.weights.experts import DOWN, first_parameter, gates_first
 from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, Fields, part_starts
 from warmchat.runners.cpu.kernels import operations as ops
 

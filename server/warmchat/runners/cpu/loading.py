@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from warmchat.models.memory_check import LoadPlan
-from warmchat.models.miniature import Miniature
 from warmchat.models.progress import Progress
-from warmchat.models.reference import reference_logits
-from warmchat.models.spec import ModelSpec
+from warmchat.models.reference.forward import reference_logits
+from warmchat.models.reference.miniature import Miniature
+from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.cpu.packed_copies import MINIATURE, write_label
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights

@@ -24,9 +24,9 @@ from numpy.typing import NDArray
 
 from warmchat import models
 from warmchat.models.progress import Progress
-from warmchat.models.reference import ReadTensor
-from warmchat.models.spec import ModelSpec
-from warmchat.models.weight_format import WeightFormat
+from warmchat.models.quantise.weight_format import WeightFormat
+from warmchat.models.reference.forward import ReadTensor
+from warmchat.models.spec.model import ModelSpec
 from warmchat.runners import probe
 from warmchat.runners.cpu import (
     emitter,

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from warmchat.errors import Unsuitable
-from warmchat.models.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.progress import Progress
-from warmchat.models.projections import Projected, Source, module_of
-from warmchat.models.quantised import QuantisedMatrix
-from warmchat.models.reference import ReadTensor
-from warmchat.models.weight_format import WeightFormat
+from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.quantise.weight_format import WeightFormat
+from warmchat.models.reference.forward import ReadTensor
+from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE
+from warmchat.models.spec.projections import Projected, Source, module_of
 from warmchat.runners.cpu.emitter import PackedMatrix, padded
 from warmchat.runners.cpu.kernels.layout import Floats, Ints
 from warmchat.runners.cpu.kernels.operations import ABSENT

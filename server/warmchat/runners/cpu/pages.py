@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.interface import Bytes
-from warmchat.models.spec import AttentionSpec, ModelSpec
+from warmchat.models.spec.model import AttentionSpec, ModelSpec
 from warmchat.runners.cpu.kernels.jit import SOURCE_DIGEST
 from warmchat.runners.cpu.kernels.target import PAGE, PANEL
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmchat.models.quantised import QuantisedMatrix
-from warmchat.models.weight_format import WeightFormat, float_format
+from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.quantise.weight_format import WeightFormat, float_format
 from warmchat.runners.cpu.kernels.tiles.layout import RUN_VECTORS, bit_fields
 
 Matrix = QuantisedMatrix | torch.Tensor

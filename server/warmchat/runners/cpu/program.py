@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmchat.models.feed_forward import LayerInputsSpec, MlpSpec
-from warmchat.models.projections import Projected
-from warmchat.models.spec import AttentionSpec, LayerSpec, ModelSpec
+from warmchat.models.spec.feed_forward import LayerInputsSpec, MlpSpec
+from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
+from warmchat.models.spec.projections import Projected
 from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, Fields, Packer, part_starts
 from warmchat.runners.cpu.experts_program import add_expert_results, add_experts
 from warmchat.runners.cpu.kernels import operations as ops

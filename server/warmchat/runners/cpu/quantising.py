@@ -11,14 +11,14 @@ from typing import Literal
 import torch
 
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.experts import as_matrix, as_parameter
-from warmchat.models.int4 import Int4Quantiser
-from warmchat.models.int8 import quantise_int8
 from warmchat.models.progress import Progress
-from warmchat.models.quantised import QuantisedMatrix
-from warmchat.models.reference import ReadTensor
-from warmchat.models.spec import ModelSpec
-from warmchat.models.weight_source import WeightSource
+from warmchat.models.quantise.int4 import Int4Quantiser
+from warmchat.models.quantise.int8 import quantise_int8
+from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.reference.forward import ReadTensor
+from warmchat.models.spec.model import ModelSpec
+from warmchat.models.weights.experts import as_matrix, as_parameter
+from warmchat.models.weights.source import WeightSource
 from warmchat.runners.cpu.panels import Matrix
 
 Readers = tuple[Callable[[str], Matrix], ReadTensor]

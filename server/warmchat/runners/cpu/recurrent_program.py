@@ -2,8 +2,8 @@
 
 import torch
 
-from warmchat.models.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
-from warmchat.models.spec import ModelSpec
+from warmchat.models.spec.model import ModelSpec
+from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
 from warmchat.runners.cpu.emitter import Emitter, Fields, padded, part_starts
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.recurrent import TAPS

@@ -3,10 +3,10 @@
 from typing import Any
 
 from warmchat.errors import Unsuitable
-from warmchat.models.families import model_spec
-from warmchat.models.recurrent import ShortConvSpec
-from warmchat.models.spec import ModelSpec
-from warmchat.models.weight_format import INT8
+from warmchat.models.quantise.weight_format import INT8
+from warmchat.models.spec.families import model_spec
+from warmchat.models.spec.model import ModelSpec
+from warmchat.models.spec.recurrent import ShortConvSpec
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.cpu.kernels.recurrent import TAPS
 

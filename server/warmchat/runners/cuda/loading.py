@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from warmchat.errors import first_line
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.experts import PARTS, as_parameter
-from warmchat.models.families import model_spec, optional_spec
-from warmchat.models.miniature import Miniature
 from warmchat.models.progress import Progress
-from warmchat.models.reference import reference_logits
-from warmchat.models.spec import ModelSpec
+from warmchat.models.reference.forward import reference_logits
+from warmchat.models.reference.miniature import Miniature
+from warmchat.models.spec.families import model_spec, optional_spec
+from warmchat.models.spec.model import ModelSpec
+from warmchat.models.weights.experts import PARTS, as_parameter
 from warmchat.runners.cuda.checks import check_length, check_logits, switch_on_parts, warn_of_failure
 from warmchat.runners.cuda.fused.model import FusedModel
 from warmchat.runners.cuda.fused.runner import FusedCudaRunner

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmchat.models.quantised import QuantisedMatrix
+from warmchat.models.quantise.quantised import QuantisedMatrix
 
 MAX_GROUP = 128  # a tile holds whole groups
 

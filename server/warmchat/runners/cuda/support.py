@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from warmchat.errors import Unsuitable
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.families import model_spec
+from warmchat.models.spec.families import model_spec
 
 
 def has_kernels(device: str) -> bool:

@@ -11,10 +11,10 @@ from transformers import AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.families import optional_spec
-from warmchat.models.gptq import load_gptq, uses_gptq_extra
-from warmchat.models.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.progress import Progress
+from warmchat.models.reference.pretrained import load_causal_lm, load_pretrained
+from warmchat.models.spec.families import optional_spec
+from warmchat.models.weights.gptq import load_gptq, uses_gptq_extra
 from warmchat.runners.cuda.checks import check_length
 from warmchat.runners.cuda.support import has_kernels
 from warmchat.runners.hf.internals import long_rope_limit, other_layer_kinds

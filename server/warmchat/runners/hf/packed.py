@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.errors import Unsuitable
-from warmchat.models.families import optional_spec
+from warmchat.models.spec.families import optional_spec
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.hf.internals import (
     has_sliding_window,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from warmchat.models.spec import RopeSpec
+from warmchat.models.spec.model import RopeSpec
 
 
 class Rotations:

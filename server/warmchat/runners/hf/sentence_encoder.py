@@ -12,9 +12,9 @@ from tokenizers import Encoding
 from transformers import AutoModel, AutoModelForTextEncoding
 
 from warmchat.errors import StartupError, first_line
-from warmchat.models import files
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.sentence_modules import SentenceModules, read_modules
+from warmchat.models.files import folder as files
+from warmchat.models.files.sentence_modules import SentenceModules, read_modules
 from warmchat.models.tokenizer import load_tokenizer
 
 Step = Callable[[torch.Tensor], torch.Tensor]

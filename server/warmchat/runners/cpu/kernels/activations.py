@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from warmchat.models.feed_forward import SWIGLU_SLOPE
+from warmchat.models.spec.feed_forward import SWIGLU_SLOPE
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.operations import GELU_TANH, RELU2, SILU
 from warmchat.runners.cpu.kernels.vector import add, divide, exp2, fma, larger, multiply, splat, subtract

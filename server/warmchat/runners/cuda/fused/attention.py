@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warmchat.models.spec import AttentionSpec, ModelSpec
+from warmchat.models.spec.model import AttentionSpec, ModelSpec
 from warmchat.runners.cuda.fused.step import StepContext
 from warmchat.runners.cuda.fused.weights import Weights
 from warmchat.runners.cuda.ops.attention import HeadNorm

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from warmchat.models.experts import DOWN, first_parameter, gates_first
-from warmchat.models.feed_forward import LAYER_INPUT_TABLE, ExpertsSpec, LayerInputsSpec, MlpSpec
+from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE, ExpertsSpec, LayerInputsSpec, MlpSpec
+from warmchat.models.weights.experts import DOWN, first_parameter, gates_first
 from warmchat.runners.cuda.fused.embeddings import look_up
 from warmchat.runners.cuda.fused.step import StepContext
 from warmchat.runners.cuda.fused.weights import Weights

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmchat.models.progress import Progress
-from warmchat.models.recurrent import ShortConvSpec
-from warmchat.models.spec import AttentionSpec
+from warmchat.models.spec.model import AttentionSpec
+from warmchat.models.spec.recurrent import ShortConvSpec
 from warmchat.runners.cuda.fused.attention import Attention
 from warmchat.runners.cuda.fused.embeddings import look_up
 from warmchat.runners.cuda.fused.feed_forward import Experts, LayerInputMlp, LayerInputs, Mlp

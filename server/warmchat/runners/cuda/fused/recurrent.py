@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warmchat.models.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
+from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
 from warmchat.runners.cuda.fused.step import StepContext
 from warmchat.runners.cuda.fused.weights import Weights
 from warmchat.runners.cuda.ops.recurrent import gated_norm

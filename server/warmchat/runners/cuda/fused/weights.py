@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from warmchat.errors import Unsuitable
-from warmchat.models.experts import as_matrix
-from warmchat.models.projections import Projected, Source, module_of
-from warmchat.models.spec import ModelSpec
-from warmchat.models.weight_source import WeightSource
+from warmchat.models.spec.model import ModelSpec
+from warmchat.models.spec.projections import Projected, Source, module_of
+from warmchat.models.weights.experts import as_matrix
+from warmchat.models.weights.source import WeightSource
 from warmchat.runners.cuda.matrix import Matrix, joined, upload
 from warmchat.runners.cuda.ops.matmul import NO_EPILOGUE, Epilogue, finish, multiply
 

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from warmchat.models import feed_forward
+from warmchat.models.spec import feed_forward
 
 GELU_SLOPE, GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
 SWIGLU_SLOPE = tl.constexpr(feed_forward.SWIGLU_SLOPE)

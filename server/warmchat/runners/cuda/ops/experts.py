@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warmchat.models.feed_forward import ExpertsSpec
+from warmchat.models.spec.feed_forward import ExpertsSpec
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.kernels import experts as kernels
 from warmchat.runners.cuda.ops.matmul import Routing, takes_choices_singly

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from warmchat.models.feed_forward import Activation
+from warmchat.models.spec.feed_forward import Activation
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.kernels import matmul as kernels
 from warmchat.runners.cuda.matrix import MAX_GROUP, Matrix

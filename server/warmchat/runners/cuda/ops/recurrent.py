@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from warmchat.models.recurrent import DeltaNetSpec, MambaSpec
+from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.kernels import recurrent as kernels
 from warmchat.runners.cuda.layout import SEGMENT_FIELDS, Bucket, Fields

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numpy.typing import NDArray
 
-from warmchat.models.weight_format import WeightFormat
+from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.target import Cpu
 from warmchat.runners.cpu.kernels.tiles.inputs import emit_prepare
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout

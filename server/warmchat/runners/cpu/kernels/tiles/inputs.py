@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from warmchat.models.weight_format import ROTATION
+from warmchat.models.quantise.weight_format import ROTATION
 from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64, call
 from warmchat.runners.cpu.kernels.tiles.dot import LARGEST_ACTIVATION
 from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector

@@ -15,7 +15,7 @@ Where `BlockLayout.is_wide`, the values are held as int16, and each four lie in 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmchat.models.weight_format import WeightFormat
+from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet
 
 RUN_VECTORS = 8

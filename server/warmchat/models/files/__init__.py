@@ -1,0 +1,1 @@
+"""Finding a model: its name, the Hub, folders on this machine, and its fingerprint."""

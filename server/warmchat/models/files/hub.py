@@ -1,0 +1,236 @@
+"""Finds a model in the Hugging Face cache, and downloads the files that the cache lacks."""
+
+import glob
+import io
+import re
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from tqdm import tqdm
+
+from warmchat.errors import StartupError, first_line
+from warmchat.models.files import folder as files
+from warmchat.models.progress import Progress
+from warmchat.models.weights.gguf.names import USUAL_TAG, choose_parts, has_only_gguf
+from warmchat.sizes import format_size
+
+SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
+TEMPLATE_FOLDER = "additional_chat_templates"
+MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers
+TIMEOUT_SECONDS = 10
+USUAL_FILES = {"tokenizer_config.json", "generation_config.json"}
+# A model would start without one of these, but with other tokens, another template or other end tokens.
+SETTINGS_FILE = re.compile(
+    r"(tokenizer|\w+_config|special_tokens_map|added_tokens|modules)\.json|chat_template\.\w+|"
+    rf"{TEMPLATE_FOLDER}/.+|{MODULE_FILE.pattern}|{re.escape(files.ADAPTER_WEIGHTS)}"
+)
+
+
+@dataclass(frozen=True)
+class DownloadChecks:
+    """Each is called before any weights are downloaded, and can raise to prevent that."""
+
+    folder: Callable[[Path], None]  # gets a safetensors model's folder, once the config is in it
+    gguf: Callable[[int], None]  # gets a GGUF's size in bytes, which is all that is known of it
+
+
+def fetch_model(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
+    """The folder of a Hub model's files, or its first file if it is a GGUF. A `tag` chooses among GGUF files.
+
+    If the cache has all that is needed, the Hub is not contacted.
+    """
+    cached = _cached_snapshot(name, revision)
+    if cached and (gguf := _cached_gguf(name, tag, cached)):
+        return gguf
+    if cached and not tag and _is_complete(name, cached):
+        return cached
+    has_weights = cached is not None and not tag and _has_all_weights(cached)
+    try:
+        # Cached weights are completed from their own commit. The branch may have moved on to other weights.
+        return _download(name, tag, cached.name if cached and has_weights else revision, progress, checks)
+    except StartupError:
+        raise
+    except Exception as error:  # the Hub's client lets the errors of its transport through
+        reason = _explain(error, name, revision)
+        if cached and has_weights and _can_start_from(cached):
+            if not (lacking := _lacking_settings(name, cached)):
+                return cached
+            raise StartupError(f"{reason} (the cache lacks {', '.join(lacking)})") from error
+        raise StartupError(reason) from error
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    try:
+        # With no pattern to match, the client accepts a snapshot whichever files it lacks.
+        return Path(snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[]))
+    except errors.HFValidationError:
+        raise StartupError(f"model {name!r} is neither a folder nor a Hugging Face name such as owner/model") from None
+    except OSError:
+        return None
+
+
+def _small_files(listing: Collection[str]) -> list[str]:
+    """Everything that is needed except the base weights: configs, tokenizer, chat templates and any adapter."""
+    return [
+        file
+        for file in listing
+        if file == files.ADAPTER_WEIGHTS
+        or (file.endswith(SMALL_FILE_SUFFIXES) and file.rpartition("/")[0] in ("", TEMPLATE_FOLDER))
+        or MODULE_FILE.fullmatch(file)
+    ]
+
+
+def _weight_shards(folder: Path, listing: Collection[str]) -> list[str]:
+    """Only the files that transformers reads. Mistral's repositories hold a second copy under other names."""
+    if files.is_lone_adapter(listing):
+        return []
+    return [files.WEIGHTS] if files.WEIGHTS in listing else files.weight_names(folder)
+
+
+def _cached_listing(name: str, folder: Path) -> dict[str, int]:
+    """The size of each file in the snapshot's commit. Empty if the client that filled the cache kept no listing."""
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(name, revision=folder.name)}
+    except errors.CachedRepoTreeNotFoundError:
+        return {}
+
+
+def _has_all_weights(folder: Path) -> bool:
+    if files.is_lone_adapter(files.file_names(folder)):
+        return (folder / files.ADAPTER_WEIGHTS).exists()
+    return all(path.exists() for path in files.weight_files(folder))
+
+
+def _can_start_from(folder: Path) -> bool:
+    names = files.file_names(folder)
+    return files.is_lone_adapter(names) or (files.CONFIG in names and files.has_tokenizer(names))
+
+
+def _lacking_settings(name: str, folder: Path) -> list[str]:
+    """The files that decide a model's replies, that its commit has or may have, and that the cache lacks."""
+    if listing := _cached_listing(name, folder):
+        expected = set(filter(SETTINGS_FILE.fullmatch, listing))
+    else:  # the cache marks a file that a client asked for in vain
+        expected = {file for file in USUAL_FILES if not try_to_load_from_cache(name, file, revision=folder.name)}
+    return sorted(file for file in expected if not (folder / file).exists())
+
+
+def _is_complete(name: str, folder: Path) -> bool:
+    if listing := _cached_listing(name, folder):
+        return all((folder / file).exists() for file in [*_small_files(listing), *_weight_shards(folder, listing)])
+    # With no listing, trust a snapshot that has every usual file. For any other, a download fetches the listing.
+    names = files.file_names(folder)
+    usual = set(USUAL_FILES)
+    if files.ADAPTER_CONFIG in names:
+        usual.add(files.ADAPTER_WEIGHTS)
+    if not (usual <= names and _has_all_weights(folder) and _can_start_from(folder)):
+        return False
+    has_template_file = any(file.startswith("chat_template.") for file in names)
+    return has_template_file or "chat_template" in files.read_json(folder / "tokenizer_config.json")
+
+
+def _cached_gguf(name: str, tag: str | None, folder: Path) -> Path | None:
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    listing = _cached_listing(name, folder)
+    if tag or has_only_gguf(listing):
+        with suppress(StartupError):  # the file may have been added to the repository since
+            parts = choose_parts(name, listing or present, tag, default=USUAL_TAG)
+            if present.issuperset(parts):
+                return folder / parts[0]
+    return None
+
+
+def _download(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
+    progress("Downloading", 0, 0)
+    # Asked first because `snapshot_download` hides some of the Hub's errors, and would wait for ever.
+    listing = {file.rfilename for file in model_info(name, revision=revision, timeout=TIMEOUT_SECONDS).siblings or ()}
+    if tag or has_only_gguf(listing):
+        return _download_gguf(name, choose_parts(name, listing, tag, default=USUAL_TAG), revision, progress, checks)
+    files.check_file_names(name, {file for file in listing if "/" not in file or file.endswith(".gguf")})
+    patterns = [glob.escape(file) for file in _small_files(listing)]
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    missing = [shard for shard in _weight_shards(folder, listing) if not (folder / shard).exists()]
+    if not missing:
+        return folder
+    if files.WEIGHTS not in listing:
+        files.check_shards(name, folder, listing)
+    checks.folder(folder)
+    _download_weights(name, folder, missing, progress)
+    return folder
+
+
+def _download_gguf(
+    name: str, parts: list[str], revision: str | None, progress: Progress, checks: DownloadChecks
+) -> Path:
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))  # this fetches only the listing
+    folder.mkdir(parents=True, exist_ok=True)
+    if missing := [part for part in parts if not (folder / part).exists()]:
+        sizes = _cached_listing(name, folder)
+        checks.gguf(sum(sizes.get(part, 0) for part in parts))
+        _download_weights(name, folder, missing, progress)
+    return folder / parts[0]
+
+
+def _download_weights(name: str, folder: Path, missing: list[str], progress: Progress) -> None:
+    sizes = _cached_listing(name, folder)
+    _check_disk_space(name, folder, sum(sizes.get(shard, 0) for shard in missing))
+    for shard in missing:
+        hf_hub_download(name, shard, revision=folder.name, tqdm_class=_progress_bar(shard, progress))
+
+
+def _check_disk_space(name: str, folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise StartupError(
+            f"downloading {name} needs {format_size(needed)} of disk, but {constants.HF_HUB_CACHE} has "
+            f"{format_size(free)} free: make room, or set HF_HUB_CACHE to a folder on a larger disk"
+        )
+
+
+def _progress_bar(file: str, progress: Progress) -> Any:
+    """A tqdm class that reports to `progress` and prints nothing."""
+
+    class Reporter(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            progress(f"Downloading {file}", int(self.n), int(self.total or 0))
+
+    return Reporter
+
+
+def _explain(error: BaseException, name: str, revision: str | None) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__  # the client reports a failed request as a file that is not in the cache
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"model {name!r} is not fully downloaded, and HF_HUB_OFFLINE is set"
+    if not isinstance(error, errors.HfHubHTTPError):
+        return f"cannot download {name!r}: {first_line(error)}"
+    status, page = error.response.status_code, f"{constants.ENDPOINT}/{name}"
+    if isinstance(error, errors.GatedRepoError):
+        if status == 401:
+            return f"model {name!r} is gated: accept its licence at {page}, and set HF_TOKEN to that account's token"
+        return f"model {name!r} is gated, and your token's account has no access yet: accept its licence at {page}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"model {name!r} has no revision {revision or 'main'!r}: expected a branch, a tag or a commit hash"
+    # To a caller with no token, the Hub answers 401 for both a missing repository and a private one.
+    if status == 404 or (status == 401 and "Invalid credentials" not in (error.server_message or "")):
+        # A mirror may give a bare 404 for a wrong revision too.
+        suspects = f"the name and the revision {revision!r}" if revision and status == 404 else "the name"
+        return f"model {name!r} was not found on Hugging Face: check {suspects}, or set HF_TOKEN if it is private"
+    if status in (401, 403):
+        return f"Hugging Face refused access to {name!r}; check HF_TOKEN: {error.server_message or first_line(error)}"
+    return f"cannot download {name!r}: {first_line(error)}"

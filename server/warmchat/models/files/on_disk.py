@@ -1,0 +1,67 @@
+"""Finds the models that are on this machine, without loading or downloading any weights."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from warmchat.errors import StartupError
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files import folder as files
+from warmchat.models.files.locate import find_checkpoint
+from warmchat.models.weights.gguf.checkpoint import GgufCheckpoint
+from warmchat.models.weights.gguf.names import has_only_gguf, tags_of
+
+
+class NotDownloaded(StartupError):
+    def __init__(self, config_only: Checkpoint | None = None) -> None:
+        self.config_only = config_only
+
+
+def downloaded_names() -> Iterator[str]:
+    """The models in the Hugging Face cache that have weights. Each GGUF is named with its tag."""
+    for main in sorted(Path(constants.HF_HUB_CACHE).glob("models--*/refs/main")):
+        name = main.parents[1].name.removeprefix("models--").replace("--", "/")
+        folder = main.parents[1] / "snapshots" / main.read_text().strip()
+        names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        if has_only_gguf(names):
+            yield from (f"{name}:{tag}" for tag in tags_of(names))
+        elif any(each.endswith(".safetensors") for each in names):
+            yield name
+
+
+def local_names(pattern: str) -> list[str]:
+    """The folders and files that a pattern matches, written as it is."""
+    home = str(Path.home()) if pattern.startswith("~/") else ""
+    found = glob.glob("*".join(map(glob.escape, (home + pattern[bool(home) :]).split("*"))))  # noqa: PTH207
+    return sorted(f"~{path.removeprefix(home)}" if home else path for path in found)
+
+
+def open_downloaded(name: str) -> Checkpoint:
+    """Raises `StartupError`, which is `NotDownloaded` where the Hub would have to be asked."""
+
+    def refuse(stage: str, done: int, total: int) -> None:
+        raise NotDownloaded
+
+    return find_checkpoint(name, refuse)
+
+
+def fetch_config(name: str) -> Checkpoint | None:
+    """Download all but a model's weights. None for a GGUF, which has no config apart from them."""
+
+    def stop_at_weights(config_only: Checkpoint | int) -> None:
+        raise NotDownloaded(config_only if isinstance(config_only, Checkpoint) else None)
+
+    try:
+        return find_checkpoint(
+            name, lambda *_: None, before_download=stop_at_weights, before_gguf_download=stop_at_weights
+        )
+    except NotDownloaded as stop:
+        return stop.config_only
+
+
+def size_on_disk(checkpoint: Checkpoint) -> int:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return sum(path.stat().st_size for path in checkpoint.file.paths)
+    return sum(path.stat().st_size for path in files.weight_files(checkpoint.folder))

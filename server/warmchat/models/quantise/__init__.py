@@ -1,0 +1,1 @@
+"""Weight formats, and quantising float weights to them."""

@@ -1,0 +1,156 @@
+"""A description of a decoder model, from which the CPU step is built, and for a dense one the CUDA layers too.
+
+Tensor names are transformers' module names, without `.weight` or `.bias`. A layer's names follow `layer_prefix`.
+A projection has a bias if the checkpoint holds one.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from warmchat.models.spec.feed_forward import ExpertsSpec, LayerInputsSpec, MlpSpec
+from warmchat.models.spec.projections import Projected, Source
+from warmchat.models.spec.recurrent import RecurrentSpec
+
+
+@dataclass(frozen=True, slots=True)
+class RopeSpec:
+    """Rotates element `i` of a head with element `i + len(frequencies)`. Any further elements are left alone."""
+
+    frequencies: tuple[float, ...]
+    long_frequencies: tuple[float, ...]  # for sequences past `ModelSpec.long_rope_after`
+    scale: float = 1.0  # multiplies the cosines and sines
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    scale: float  # multiplies each score
+    rope: RopeSpec | None
+    window: int | None = None  # the tokens that a query sees, its own included
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
+    qk_norm: Literal["head", "projection"] | None = None  # an RMS norm before RoPE, over each head or over them all
+    qkv: tuple[Source, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # their outputs are joined
+    gate: Source | None = None  # its sigmoid multiplies the heads' results
+    qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    output: str = "self_attn.o_proj"
+    kv_heads: int | None = None  # where it differs from the model's
+    head_size: int | None = None
+    kv_from: int | None = None  # an earlier layer, whose KV this one reads; `qkv` is then the queries alone
+    norms_values: bool = False  # with an RMS norm over each head, which has no gains
+    sinks: str | None = None  # a parameter: for each head, a score that takes weight in the softmax and has no value
+
+
+@dataclass(frozen=True, slots=True)
+class Norms:
+    """A layer's RMS norms. One that comes after a block applies before the block's output joins the residual stream."""
+
+    before_attention: str | None = None
+    after_attention: str | None = None
+    before_mlp: str | None = None
+    after_mlp: str | None = None
+
+
+PRE_NORMS = Norms(before_attention="input_layernorm", before_mlp="post_attention_layernorm")
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    mixer: AttentionSpec | RecurrentSpec | None
+    mlp: MlpSpec | None
+    norms: Norms = PRE_NORMS
+    experts: ExpertsSpec | None = None  # they have the MLP's input, and their results are added to its own
+    output_scale: str | None = None  # a tensor of one value, which multiplies the residual stream after the layer
+
+
+@dataclass(frozen=True, slots=True)
+class QueryGrowth:
+    """Queries are multiplied by 1 + rate * ln(1 + position // period), which keeps attention sharp in long texts."""
+
+    rate: float = 0.0
+    period: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    vocabulary: int
+    max_positions: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    layers: tuple[LayerSpec, ...]
+    norm_epsilon: float
+    norm_offset: float = 0.0  # added to every norm's stored gains
+    embedding_scale: float = 1.0  # multiplies a token's embedding, but not a placeholder's
+    input_scale: float = 1.0  # multiplies the first layer's input, wherever that came from
+    residual_scale: float = 1.0  # multiplies each block's output as it joins the residual stream
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    long_rope_after: int | None = None  # LongRoPE: a longer sequence uses `long_frequencies` at all its positions
+    query_growth: QueryGrowth = QueryGrowth()
+    layer_inputs: LayerInputsSpec | None = None
+    embeddings: str = "model.embed_tokens"
+    layer_names: str = "model.layers"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+
+    def layer_prefix(self, index: int) -> str:
+        return f"{self.layer_names}.{index}."
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
+    def recurrent_mixers(self) -> list[RecurrentSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, RecurrentSpec)]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether every layer is plain attention and an MLP."""
+        is_plain = not any(each.gate or each.sinks or each.head_size for each in self.attentions)
+        return is_plain and all(
+            isinstance(layer.mixer, AttentionSpec) and layer.mlp and not layer.experts for layer in self.layers
+        )
+
+    @property
+    def has_transposed_experts(self) -> bool:
+        return any(layer.experts and layer.experts.is_transposed for layer in self.layers)
+
+    @property
+    def ropes(self) -> list[RopeSpec]:
+        """The distinct RoPE tables, in order of first use."""
+        return list(dict.fromkeys(attention.rope for attention in self.attentions if attention.rope))
+
+    @property
+    def matrix_values(self) -> int:
+        """The weights of all matrices but the embedding table."""
+        rows = self.vocabulary  # each of `hidden` weights
+        for layer in self.layers:
+            rows += sum(part.outputs for part in self.mixer_inputs(layer)) + self.mixer_width(layer)
+            rows += (2 + layer.mlp.is_gated) * layer.mlp.width if layer.mlp else 0
+            rows += 3 * self.layer_inputs.width if self.layer_inputs else 0
+            if experts := layer.experts:
+                rows += (2 + experts.is_gated) * experts.count * experts.width
+                rows += sum(part.outputs for part in experts.projected)
+        return rows * self.hidden
+
+    def kv_shape(self, attention: AttentionSpec) -> tuple[int, int]:
+        """Its KV heads, and the size of a head."""
+        return attention.kv_heads or self.kv_heads, attention.head_size or self.head_size
+
+    def mixer_inputs(self, layer: LayerSpec) -> list[Projected]:
+        if not isinstance(mixer := layer.mixer, AttentionSpec):
+            return mixer.projected if mixer else []
+        kv_heads, size = self.kv_shape(mixer)
+        qkv = Projected(mixer.qkv, (self.heads + (2 * kv_heads if mixer.kv_from is None else 0)) * size)
+        return [qkv, Projected((mixer.gate,), self.mixer_width(layer))] if mixer.gate else [qkv]
+
+    def mixer_width(self, layer: LayerSpec) -> int:
+        """The inputs of the mixer's output projection."""
+        if isinstance(layer.mixer, AttentionSpec):
+            return self.heads * self.kv_shape(layer.mixer)[1]
+        return layer.mixer.width if layer.mixer else 0
+
+    def rope_variant(self, length: int) -> int:
+        """1 if a sequence of this length uses the long frequencies, or else 0."""
+        return int(self.long_rope_after is not None and length > self.long_rope_after)

@@ -1,0 +1,1 @@
+"""Reading a model's weights, with one reader for each file format."""

@@ -1,0 +1,138 @@
+"""The transformers config of each GGUF architecture that has recurrent layers or experts and a `ModelSpec`."""
+
+from warmchat.models.weights.gguf.decoder import (
+    Architecture,
+    Fields,
+    count_layers,
+    decoder_fields,
+    granite_multipliers,
+    inputs_of,
+)
+from warmchat.models.weights.gguf.file import GgufFile
+
+
+def _layer_types(file: GgufFile, recurrent: str) -> Fields:
+    """Files record the pattern in several ways, but the tensors always show it."""
+    attends = (f"blk.{layer}.attn_output.weight" in file.tensors for layer in range(count_layers(file)))
+    return {"layer_types": ["full_attention" if each else recurrent for each in attends]}
+
+
+def _qwen_experts(file: GgufFile) -> Fields:
+    return {
+        "num_experts": file.require("expert_count"),
+        "num_experts_per_tok": file.require("expert_used_count"),
+        "moe_intermediate_size": inputs_of(file, "ffn_down_exps"),
+    }
+
+
+def _qwen3_moe(file: GgufFile) -> Fields:
+    return (
+        decoder_fields(file, "qwen3_moe") | _qwen_experts(file) | {"norm_topk_prob": file.get("norm_top_k_prob", True)}
+    )
+
+
+def _qwen3_5(file: GgufFile) -> Fields:
+    """Qwen3-Next computes the same as Qwen3.5 with experts, and its converter has split the projections alike."""
+    has_experts, heads = file.get("expert_count"), file.require("ssm.time_step_rank")
+    fields = decoder_fields(file, "qwen3_5_moe_text" if has_experts else "qwen3_5_text")
+    fields["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    if has_experts:
+        shared = inputs_of(file, "ffn_down_shexp")
+        fields |= _qwen_experts(file) | {"shared_expert_intermediate_size": shared}
+    delta_net = {
+        "linear_conv_kernel_dim": file.require("ssm.conv_kernel"),
+        "linear_num_key_heads": file.require("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": file.require("ssm.state_size"),
+        "linear_value_head_dim": file.require("ssm.inner_size") // heads,
+    }
+    return fields | delta_net | _layer_types(file, "linear_attention")
+
+
+def _lfm2(file: GgufFile) -> Fields:
+    fields = decoder_fields(file, "lfm2") | _layer_types(file, "conv")
+    sizes = {"conv_L_cache": file.require("shortconv.l_cache"), "block_auto_adjust_ff_dim": False}
+    return fields | sizes | {"norm_eps": fields["rms_norm_eps"]}
+
+
+def _granite_with_parts(file: GgufFile) -> Fields:
+    """Any Granite with experts or Mamba layers. llama.cpp uses `rope.scaling.finetuned` as its switch for RoPE."""
+    experts, layers = file.get("expert_count", 0), _layer_types(file, "linear_attention")
+    shared = "blk.0.ffn_down_shexp.weight" if experts else "blk.0.ffn_down.weight"
+    fields = decoder_fields(file, "granitemoehybrid" if shared in file.tensors else "granitemoe")
+    fields |= granite_multipliers(file, fields["head_dim"])
+    fields |= {"num_local_experts": experts, "num_experts_per_tok": file.get("expert_used_count", 0)}
+    if shared not in file.tensors:
+        return fields
+    fields |= layers | {"shared_intermediate_size": file.shape(shared)[-1]}
+    fields["position_embedding_type"] = "rope" if file.get("rope.scaling.finetuned", True) else "nope"
+    if "linear_attention" not in layers["layer_types"]:
+        return fields
+    width, heads = file.require("ssm.inner_size"), file.require("ssm.time_step_rank")
+    return fields | {
+        "mamba_n_heads": heads,
+        "mamba_d_head": width // heads,
+        "mamba_expand": width // fields["hidden_size"],
+        "mamba_n_groups": file.require("ssm.group_count"),
+        "mamba_d_state": file.require("ssm.state_size"),
+        "mamba_d_conv": file.require("ssm.conv_kernel"),
+        "mamba_conv_bias": any(name.endswith(".ssm_conv1d.bias") for name in file.tensors),
+    }
+
+
+def _gpt_oss(file: GgufFile) -> Fields:
+    fields = decoder_fields(file, "gpt_oss")
+    if fields["rope_parameters"]["rope_type"] == "yarn":
+        fields["rope_parameters"].setdefault("truncate", False)
+    return fields | {
+        "num_local_experts": file.require("expert_count"),
+        "num_experts_per_tok": file.require("expert_used_count"),
+        "sliding_window": file.require("attention.sliding_window"),
+    }
+
+
+def _nemotron_h(file: GgufFile) -> Fields:
+    kinds = {"ssm_in": "linear_attention", "attn_output": "full_attention", "ffn_gate_inp": "moe"}
+    layers = [
+        next((kind for tensor, kind in kinds.items() if f"blk.{layer}.{tensor}.weight" in file.tensors), "mlp")
+        for layer in range(count_layers(file))
+    ]
+    fields = decoder_fields(file, "nemotron_h")
+    heads = file.require("ssm.time_step_rank")
+    del fields["rope_parameters"], fields["num_hidden_layers"]
+    fields |= {
+        "layers_block_type": layers,
+        "layer_norm_epsilon": fields["rms_norm_eps"],
+        "intermediate_size": inputs_of(file, "ffn_down") or fields["intermediate_size"],
+        "mamba_num_heads": heads,
+        "mamba_head_dim": file.require("ssm.inner_size") // heads,
+        "n_groups": file.require("ssm.group_count"),
+        "ssm_state_size": file.require("ssm.state_size"),
+        "conv_kernel": file.require("ssm.conv_kernel"),
+    }
+    if "moe" not in layers:
+        return fields
+    return fields | {
+        "n_routed_experts": file.require("expert_count"),
+        "num_experts_per_tok": file.require("expert_used_count"),
+        "moe_intermediate_size": inputs_of(file, "ffn_down_exps"),
+        "moe_shared_expert_intermediate_size": inputs_of(file, "ffn_down_shexp"),
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "routed_scaling_factor": file.get("expert_weights_scale", 1.0),
+        "n_group": file.get("expert_group_count") or 1,
+        "topk_group": file.get("expert_group_used_count") or 1,
+    }
+
+
+HYBRID_ARCHITECTURES = {
+    "gpt-oss": Architecture(_gpt_oss, transposes_experts=True),
+    "nemotron_h": Architecture(_nemotron_h),
+    "nemotron_h_moe": Architecture(_nemotron_h),
+    "granitehybrid": Architecture(_granite_with_parts, interleaves_rope=True),
+    "granitemoe": Architecture(_granite_with_parts, interleaves_rope=True),
+    "lfm2": Architecture(_lfm2),
+    "qwen35": Architecture(_qwen3_5, norm_offset=1.0, tiles_value_heads=True),
+    "qwen35moe": Architecture(_qwen3_5, norm_offset=1.0, tiles_value_heads=True),
+    "qwen3moe": Architecture(_qwen3_moe),
+    "qwen3next": Architecture(_qwen3_5, norm_offset=1.0),
+}

@@ -1,0 +1,119 @@
+"""The weights of an architecture in `ARCHITECTURES`, under transformers' names and with its row order."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from gguf import dequantize
+from numpy.typing import NDArray
+
+from warmchat.models.quantise.int8 import quantise_int8
+from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.quantise.weight_format import INT8
+from warmchat.models.reference.skeleton import Skeleton
+from warmchat.models.weights.experts import GATE_UP, as_matrix, as_parameter
+from warmchat.models.weights.gguf.architectures import ARCHITECTURES
+from warmchat.models.weights.gguf.blocks import NATIVE_TYPES, unpack
+from warmchat.models.weights.gguf.file import GgufFile
+from warmchat.models.weights.gguf.placement import Placement, Placer
+from warmchat.models.weights.gguf.tensor_types import FLOAT_TYPES
+
+
+class Weights(Protocol):
+    @property
+    def sources(self) -> Mapping[str, list[str]]:
+        """For each of transformers' parameters, the file's tensors that it is made from."""
+
+    def tensor(self, name: str) -> torch.Tensor: ...
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor: ...
+
+    def stored(self, name: str) -> QuantisedMatrix | torch.Tensor: ...
+
+
+class NativeWeights:
+    def __init__(self, file: GgufFile, config: Any, skeleton: Skeleton) -> None:
+        self._file, self._config, self._skeleton = file, config, skeleton
+        self._architecture = ARCHITECTURES[file.architecture]
+        self._shapes = skeleton.shapes | skeleton.buffers
+
+    @property
+    def sources(self) -> dict[str, list[str]]:
+        return {name: list(placement.sources) for name, placement in self._placements.items()}
+
+    def tensor(self, name: str) -> torch.Tensor:
+        placement = self._placements[name]
+        first = placement.sources[0]
+        values = self._joined(placement, [self._read_floats(source) for source in placement.sources])
+        if placement.input_order is not None:
+            values = values[:, np.argsort(placement.input_order)]
+        if first.endswith("norm.weight") and not first.endswith("ssm_norm.weight"):
+            values -= self._architecture.norm_offset
+        if first.endswith(".ssm_a"):
+            values = np.log(-values)
+        is_transposed = self._architecture.transposes_experts
+        if is_transposed and name.endswith(f"{GATE_UP}_bias"):
+            values = values.reshape(len(values), 2, -1).swapaxes(1, 2)
+        return as_parameter(name, torch.from_numpy(values), self._shapes[name], is_transposed=is_transposed)
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return torch.from_numpy(self._read_floats(self._placements[name].sources[0], rows))
+
+    def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
+        """Experts come as one matrix, with their outputs end to end."""
+        placement = self._placements[name]
+        entry, *others = (self._file.tensors[source] for source in placement.sources)
+        if len(entry.shape) == 1:
+            return self.tensor(name)
+        if all(other.type == entry.type for other in others):
+            if entry.type in NATIVE_TYPES:
+                return replace(unpack(self._bytes(placement), entry.type), input_order=placement.input_order)
+            if entry.type in FLOAT_TYPES:
+                matrix = torch.from_numpy(self._bytes(placement)).view(FLOAT_TYPES[entry.type])
+                return matrix if placement.input_order is None else matrix[:, np.argsort(placement.input_order)]
+        matrix = as_matrix(name, self.tensor(name), is_transposed=self._architecture.transposes_experts)
+        return matrix if entry.shape[-1] % INT8.block else quantise_int8(matrix)
+
+    @cached_property
+    def _placements(self) -> dict[str, Placement]:
+        """Raises `ValueError` if a tensor is missing, or has a shape that the metadata does not give it."""
+        placer, placements = Placer(self._file, self._architecture, self._config), {}
+        for name, shape in self._shapes.items():
+            if name not in self._skeleton.tied:
+                placements[name] = placer.place(name)
+                self._check_shape(placements[name], shape)
+        return placements
+
+    def _check_shape(self, placement: Placement, shape: tuple[int, ...]) -> None:
+        """The converter drops axes of length 1, and gives some vectors two axes."""
+        first, *others = map(self._file.shape, placement.sources)
+        values, rows = math.prod(first) * len(placement.sources), placement.rows
+        if rows is not None:
+            values = values // max(1, first[0]) * len(rows)
+        has_inputs = len(shape) != 2 or placement.sources[0].endswith(".bias") or first[-1] == shape[-1]
+        is_inside = rows is None or rows.max() < first[0]
+        if not (values == math.prod(shape) and has_inputs and is_inside and all(each == first for each in others)):
+            raise ValueError(
+                f"its tensor {placement.sources[0]} has the shape {first}, but its metadata implies {shape}"
+            )
+
+    def _read_floats(self, source: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        stored, kind = self._file.read_bytes(source, rows), self._file.tensors[source].type
+        if kind in FLOAT_TYPES:
+            return torch.from_numpy(stored).view(FLOAT_TYPES[kind]).float().numpy()
+        return dequantize(stored, kind)
+
+    def _bytes(self, placement: Placement) -> NDArray[np.uint8]:
+        """No block spans two rows, so rows can be put back in transformers' order while they are still bytes."""
+        joined = self._joined(placement, [self._file.read_bytes(source) for source in placement.sources])
+        return joined.reshape(-1, joined.shape[-1])
+
+    @staticmethod
+    def _joined(placement: Placement, parts: list[NDArray[Any]]) -> NDArray[Any]:
+        is_matrix = not placement.sources[0].endswith(".bias")
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=parts[0].ndim - 1 - is_matrix)
+        return joined if placement.rows is None else joined[placement.rows]

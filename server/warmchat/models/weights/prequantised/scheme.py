@@ -1,0 +1,129 @@
+"""What a config's `quantization_config` says about how the weights are stored."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warmchat.errors import Unsuitable, first_line
+from warmchat.models.reference.skeleton import Skeleton
+
+GPTQ, AWQ, COMPRESSED_TENSORS = "gptq", "awq", "compressed-tensors"
+PER_CHANNEL = -1  # the group size that gives each output one scale
+GROUP_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Modules may differ in bits and group size. The shapes of a module's tensors tell which it has."""
+
+    method: str
+    bits: tuple[int, ...]  # the first is that of most modules
+    group_sizes: tuple[int, ...]  # likewise
+    is_symmetric: bool
+    stores_zeros_less_one: bool = False  # GPTQ's first format
+    float_modules: tuple[re.Pattern[str], ...] = ()  # they match the names of modules that were not quantised
+
+    @property
+    def label(self) -> str:
+        return f"{self.method}-int{self.bits[0]}"
+
+    def estimate_bytes(self, skeleton: Skeleton) -> int:
+        """The size of the weight files, taking whatever is not quantised to be in a 16-bit float type."""
+        quantised = sum(
+            skeleton.size(name)
+            for name in skeleton.linear - {skeleton.head}
+            if not any(pattern.match(name.removesuffix(".weight")) for pattern in self.float_modules)
+        )
+        bits, group_size = self.bits[0], self.group_sizes[0]
+        scale_and_zero_bits = 0 if group_size == PER_CHANNEL else (16 + bits) / group_size
+        return int(quantised * (bits + scale_and_zero_bits) / 8) + 2 * (skeleton.parameters - quantised)
+
+
+def read_scheme(settings: Any) -> Scheme:
+    """Raises `Unsuitable`, with words that follow "is quantised with", unless this package can read the weights."""
+    readers = {GPTQ: _gptq, AWQ: _awq, COMPRESSED_TENSORS: _compressed_tensors}
+    try:
+        method = settings.get("quant_method") or "an unnamed method"
+        if method not in readers:
+            raise Unsuitable(method)
+        scheme = readers[method](settings)
+    except (LookupError, AttributeError, TypeError, re.error) as error:
+        raise Unsuitable(f"settings that cannot be read ({type(error).__name__}: {first_line(error)})") from error
+    for bits in scheme.bits:
+        if not isinstance(bits, int) or bits not in ((4,) if method == AWQ else (4, 8)):
+            raise Unsuitable(f"{method} at {bits} bits")
+    for size in scheme.group_sizes:
+        if not isinstance(size, int) or (size != PER_CHANNEL and (size <= 0 or size % GROUP_MULTIPLE)):
+            raise Unsuitable(f"{method} in groups of {size}")
+    return scheme
+
+
+def _gptq(settings: Mapping[str, Any]) -> Scheme:
+    layout = (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        raise Unsuitable(f"gptq in the {layout} format")
+    if (word := settings.get("pack_dtype") or "int32") != "int32":
+        raise Unsuitable(f"gptq packed in {word}")
+    if settings.get("rotation"):
+        raise Unsuitable("gptq after a rotation")
+    # `dynamic` maps patterns of module names to other settings. A pattern that starts with "-:" skips its modules.
+    dynamic = settings.get("dynamic") or {}
+    variants = [settings, *({**settings, **changes} for changes in dynamic.values() if changes)]
+    return Scheme(
+        GPTQ,
+        bits=tuple(each["bits"] for each in variants),
+        group_sizes=tuple(each.get("group_size", 128) for each in variants),
+        is_symmetric=settings.get("sym", True),
+        stores_zeros_less_one=layout == "gptq",
+        float_modules=tuple(re.compile(pattern[2:]) for pattern in dynamic if pattern.startswith("-:")),
+    )
+
+
+def _awq(settings: Mapping[str, Any]) -> Scheme:
+    layout = (settings.get("version") or settings.get("format") or "gemm").lower()
+    if settings.get("backend") == "llm-awq":
+        layout = "llm-awq"
+    if layout != "gemm":
+        raise Unsuitable(f"awq in the {layout} format")
+    return Scheme(
+        AWQ,
+        bits=(settings.get("bits", 4),),
+        group_sizes=(settings.get("group_size", 128),),
+        is_symmetric=not settings.get("zero_point", True),
+        float_modules=tuple(
+            re.compile(f".*{re.escape(part)}") for part in settings.get("modules_to_not_convert") or ()
+        ),
+    )
+
+
+def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
+    """A `kv_cache_scheme` is ignored: the KV cache is kept more exactly than it asks."""
+    if settings.get("transform_config"):
+        raise Unsuitable("compressed-tensors with transforms")
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise Unsuitable("compressed-tensors in a sparse format")
+    groups = list(settings["config_groups"].values())
+    for group in groups:
+        if (layout := group.get("format") or settings["format"]) != "pack-quantized":
+            raise Unsuitable(f"compressed-tensors in the {layout} format")
+        if group.get("input_activations") or group.get("output_activations"):
+            raise Unsuitable("compressed-tensors with quantised activations")
+        if (kind := group["weights"].get("type", "int")) != "int":
+            raise Unsuitable(f"compressed-tensors with {kind} weights")
+        if (strategy := group["weights"].get("strategy")) not in ("group", "channel"):
+            raise Unsuitable(f"compressed-tensors with the {strategy} strategy")
+    if not (weights := [group["weights"] for group in groups]):
+        raise Unsuitable("compressed-tensors with no config_groups")
+    return Scheme(
+        COMPRESSED_TENSORS,
+        bits=tuple(each["num_bits"] for each in weights),
+        group_sizes=tuple(each["group_size"] if each["strategy"] == "group" else PER_CHANNEL for each in weights),
+        is_symmetric=all(each.get("symmetric", True) for each in weights),
+        float_modules=tuple(
+            re.compile(target[3:] if target.startswith("re:") else f"{re.escape(target)}$")
+            for target in settings.get("ignore") or ()
+        ),
+    )

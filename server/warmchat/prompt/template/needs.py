@@ -1,0 +1,57 @@
+"""Tells a chat model that has lost its template from a base model, which never had one."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from warmchat.errors import StartupError
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.weights.gguf.checkpoint import GgufCheckpoint
+
+# A family's base model usually has the same vocabulary as its chat model. With these markers, the chat model declares
+# the marker as an end token and the base model does not.
+DECLARED_BY_CHAT_MODELS = ("<|im_end|>", "<|eot_id|>", "<|eot|>")
+# With these, both may declare the same end tokens.
+OTHER_TURN_MARKERS = (
+    *("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|turn>", "[INST]", "<|user|>", "<|assistant|>"),
+    *("<|start_of_role|>", "<|channel|>", "<|START_OF_TURN_TOKEN|>", "<end_of_utterance>", "<|end_of_turn|>"),
+    "<｜Assistant｜>",  # noqa: RUF001
+)
+CHAT_WORDS = frozenset({"instruct", "chat", "it", "sft", "dpo", "thinking"})
+BASE_WORDS = frozenset({"base", "pt"})
+GGUF_NAME_KEYS = ("general.name", "general.finetune")
+
+
+def check_needs_no_template(checkpoint: Checkpoint, tokenizer: Any, end_tokens: frozenset[int]) -> None:
+    """Refuse a model that has no chat template, unless the plain template suits it.
+
+    `end_tokens` are those of its generation config.
+    """
+    ids = {
+        marker: token
+        for marker in (*DECLARED_BY_CHAT_MODELS, *OTHER_TURN_MARKERS)
+        if (token := tokenizer.backend_tokenizer.token_to_id(marker)) is not None
+    }
+    # A GGUF's generation config has every token that looks like the end of a turn, also for a base model.
+    declared = {tokenizer.eos_token_id, *(() if isinstance(checkpoint, GgufCheckpoint) else end_tokens)}
+    if ids and not _is_base_model(_name_words(checkpoint), ids, declared):
+        raise StartupError(
+            f"{checkpoint.name} has no chat template, but its vocabulary has turn markers such as {next(iter(ids))}: "
+            "serve it as --model with --chat-template FILE, or with --chat-template plain if it is a base model"
+        )
+
+
+def _is_base_model(name_words: set[str], markers: dict[str, int], end_tokens: set[int]) -> bool:
+    if name_words & CHAT_WORDS:
+        return False
+    turn_ends = {markers[marker] for marker in DECLARED_BY_CHAT_MODELS if marker in markers}
+    return turn_ends.isdisjoint(end_tokens) if turn_ends else bool(name_words & BASE_WORDS)
+
+
+def _name_words(checkpoint: Checkpoint) -> set[str]:
+    names = [PurePath(checkpoint.name).name]
+    if checkpoint.separate_adapter:
+        names.append(PurePath(checkpoint.separate_adapter.base_name).name)
+    if isinstance(checkpoint, GgufCheckpoint):
+        names += [str(checkpoint.file.metadata.get(key, "")) for key in GGUF_NAME_KEYS]
+    return set(re.findall("[a-z]+", " ".join(names).lower()))

@@ -1,0 +1,281 @@
+"""Loads the chat model that the settings name, and warms it up."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
+from datetime import date
+from functools import partial
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from warmchat.constraints.grammar import GrammarCompiler
+from warmchat.errors import StartupError, first_line
+from warmchat.heap import release_freed_memory
+from warmchat.logs import gather_library_logs
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files.folder import ADAPTER_WEIGHTS
+from warmchat.models.files.locate import find_checkpoint
+from warmchat.models.files.sentence_modules import is_embedding_model
+from warmchat.models.progress import Progress
+from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.weights.merged_adapter import check_not_merged_yet
+from warmchat.output.vocabulary import Vocabulary
+from warmchat.prompt.builder import PromptBuilder
+from warmchat.prompt.multimodal.images import load_image_encoder
+from warmchat.prompt.multimodal.inputs import MultimodalInputs
+from warmchat.prompt.multimodal.soft_prompts import embedding_width, load_soft_prompts
+from warmchat.prompt.template.needs import check_needs_no_template
+from warmchat.prompt.template.render import Template
+from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import Message
+from warmchat.protocol.options import Options
+from warmchat.runners.interface import Accelerated, Runner
+from warmchat.runners.selection import choose_runner, startup_errors
+from warmchat.serving.job import build_job
+from warmchat.serving.load.generation_config import end_token_ids, read_generation_config, sampling_defaults
+from warmchat.serving.load.kv_memory import add_tiers, open_caches
+from warmchat.serving.load.load_memory import LoadMemory
+from warmchat.serving.load.profiling import DeviceTurn, profile_steps, size_batches
+from warmchat.serving.model import LoadedDraft, LoadedModel
+from warmchat.serving.options import resolve
+from warmchat.serving.parser_choice import describe_format
+from warmchat.serving.pool.budget import Share
+from warmchat.settings import Settings
+
+DEFAULT_CONTEXT = 4096  # for a model whose config states none
+
+STEP_SECONDS = 1.0  # about the longest that a cancel waits
+
+
+def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
+    """Build a one-word turn, so that a template or default that would refuse every turn stops the start instead."""
+    greeting = Message(id="", parent="", turn="", role="user", content="Hi")
+    try:
+        model.prompts.build([greeting], Options(), date.today(), TokenizerCache())
+    except Refusal as refusal:
+        raise StartupError(f"cannot build even a one-word prompt: {str(refusal).removeprefix('messages: ')}") from None
+    try:
+        options = resolve(defaults, {}, model.defaults)
+        prompt = model.prompts.build([greeting], options, date.today(), TokenizerCache())
+        build_job(model, prompt, options).new_detokenizer()
+    except Refusal as refusal:
+        raise StartupError(f"--default-options: {str(refusal).removeprefix('options.')}") from None
+    except ValueError as error:
+        raise StartupError(f"the tokenizer's response_template cannot be used: {first_line(error)}") from None
+
+
+def load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress, budget: int | None = None) -> Runner:
+    check_not_merged_yet(checkpoint)
+    runner = choose_runner(
+        checkpoint,
+        device=settings.device,
+        precision=settings.precision,
+        threads=settings.threads,
+        cache_dir=settings.cache_dir,
+        progress=progress,
+        without=settings.without,
+        must_fit=not settings.no_memory_check,
+        budget=budget,
+    )
+    if tokens := settings.step_tokens:
+        if tokens > runner.step_tokens and not isinstance(runner, Accelerated):
+            runner.close()
+            problem = f"the {runner.name} runner takes at most {runner.step_tokens} on {runner.device}"
+            raise StartupError(f"--step-tokens {tokens}: {problem}")
+        runner.step_tokens = tokens
+    return runner
+
+
+def find_model(
+    settings: Settings, progress: Progress, memory: LoadMemory, share: Share | None, check: Callable[[Checkpoint], None]
+) -> Checkpoint:
+    """`check` can refuse the model before its weights are downloaded."""
+    return find_checkpoint(
+        settings.model,
+        progress,
+        revision=settings.revision,
+        cache_dir=settings.cache_dir,
+        before_download=check,
+        before_gguf_download=partial(memory.check_size, settings.model),
+        may_open=share.is_allowed if share and not share.is_default else lambda _: True,
+    )
+
+
+def _find_draft_model(
+    name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress, memory: LoadMemory
+) -> Checkpoint:
+    def check_both_fit(draft: Checkpoint) -> None:
+        memory.check([target, draft])
+
+    checkpoint = find_checkpoint(
+        name,
+        progress,
+        cache_dir=settings.cache_dir,
+        before_download=check_both_fit,
+        before_gguf_download=partial(memory.check_size, name),
+    )
+    target_vocabulary, draft_vocabulary = tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab()
+    # A family's larger models may have a few more control tokens.
+    if len(target_vocabulary.items() ^ draft_vocabulary.items()) > len(target_vocabulary) // 100:
+        raise StartupError(f"--draft-model: {name} does not have the same tokenizer as the model")
+    check_both_fit(checkpoint)
+    return checkpoint
+
+
+def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: bool) -> int:
+    """If `requested` is only a limit, a model with a shorter context gets its own."""
+    # T5 accepts more than it was trained on, but its encoder runs in one step that blocks every other turn.
+    trained = getattr(checkpoint.config, "n_positions", None)
+    context = requested or checkpoint.context or trained or DEFAULT_CONTEXT
+    if checkpoint.context and context > checkpoint.context:
+        if is_limit:
+            return checkpoint.context
+        raise StartupError(f"--context {context} is more than the {checkpoint.context} tokens of {checkpoint.name}")
+    return context
+
+
+def _banner_notes(checkpoint: Checkpoint, settings: Settings) -> dict[str, str]:
+    notes = {"revision": settings.revision} if settings.revision else {}
+    if separate := checkpoint.separate_adapter:
+        notes["adapter"] = f"{checkpoint.name}, merged into {separate.base_name}"
+    elif checkpoint.adapter_folder:
+        notes["adapter"] = f"{checkpoint.adapter_folder / ADAPTER_WEIGHTS}, merged into the weights beside it"
+    if checkpoint.is_wrapped and not checkpoint.has_vision:
+        notes["images"] = f"off: only the text model of this {checkpoint.whole_config.model_type} checkpoint is served"
+    return notes
+
+
+def assemble(
+    settings: Settings,
+    tokenizer: Any,
+    template: Template,
+    runner: Runner,
+    context: int,
+    fingerprint: str,
+    generation_config: dict[str, Any],
+    draft_runner: Runner | None = None,
+    multimodal: MultimodalInputs | None = None,
+) -> LoadedModel:
+    """Open the runners' KV caches, and build what turns messages into prompts and tokens into text."""
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context)
+    add_tiers(cache, runner, fingerprint, settings, context)
+    template.takes_images = bool(multimodal and multimodal.image_encoder)
+    prompt_tokenizer = PromptTokenizer(backend, template.text, tokenizer.unk_token)
+    vocabulary = Vocabulary(backend)
+    format_ends = [backend.token_to_id(token) for token in template.format.end_tokens]
+    end_tokens = end_token_ids(generation_config.get("eos_token_id"), tokenizer.eos_token_id, format_ends)
+    return LoadedModel(
+        name=settings.model,
+        fingerprint=fingerprint,
+        context=context,
+        runner=runner,
+        cache=cache,
+        prompts=PromptBuilder(
+            template, prompt_tokenizer, context, settings.system_prompt, runner.vocabulary, multimodal
+        ),
+        vocabulary=vocabulary,
+        end_tokens=end_tokens,
+        grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens, template.format.text),
+        response_parser=tokenizer.get_response_parser if template.has_response_template else None,
+        defaults=settings.default_options.over(sampling_defaults(generation_config)),
+        draft=LoadedDraft(draft_runner, draft_caches[0], context) if draft_runner else None,
+    )
+
+
+def _profiled(
+    model: LoadedModel, settings: Settings, draft_context: int | None, device_turn: DeviceTurn
+) -> LoadedModel:
+    runner, draft = model.runner, model.draft
+    costs = profile_steps(runner, model.cache, device_turn)
+    if draft:
+        if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
+            raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
+        step_cost = profile_steps(draft.runner, draft.cache, device_turn).step / costs.step
+        draft = replace(draft, context=min(draft.context, draft_context or draft.context), step_cost=step_cost)
+    sizes = size_batches(runner, model.cache, model.context, costs.step)
+    runner.shared_step_tokens = min(settings.prefill_chunk or sizes.prefill_chunk, runner.step_tokens)
+    max_running = settings.max_running or sizes.max_running
+    step_seconds = None if settings.step_tokens or runner.device.startswith("cuda") else STEP_SECONDS
+    return replace(model, token_cost=costs.token, draft=draft, max_running=max_running, step_seconds=step_seconds)
+
+
+def _for_other_model(settings: Settings, template: Template, context: int) -> Settings:
+    """The flags were written for `--model`. Any other takes what it can of them."""
+    arguments = template.known_arguments(settings.default_options.template_args or {})
+    options = settings.default_options.model_copy(update={"template_args": arguments or None})
+    return settings.model_copy(update={"default_options": options, "context": settings.context and context})
+
+
+def _device_turns(device: str, share: Share | None) -> tuple[DeviceTurn, DeviceTurn]:
+    """What to hold around all of a load's work on the device, and around each timed step.
+
+    On CUDA it is all of it, as the capture of a graph forbids every thread to wait for the device.
+    """
+    turn = share.device.turn if share else nullcontext
+    return (turn, nullcontext) if device.startswith("cuda") else (nullcontext, turn)
+
+
+def quieten_libraries(settings: Settings) -> None:
+    if settings.log_format == "json":
+        gather_library_logs()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+
+
+def load_model(settings: Settings, progress: Progress, share: Share | None = None) -> LoadedModel:
+    quieten_libraries(settings)
+    memory, is_other = LoadMemory(settings, share), share is not None and not share.is_default
+
+    def check_kind(checkpoint: Checkpoint) -> None:
+        if is_other and is_embedding_model(checkpoint):
+            raise StartupError(f"{checkpoint.name} is an embedding model, for POST /v1/embeddings")
+
+    def check(checkpoint: Checkpoint) -> None:
+        check_kind(checkpoint)
+        memory.check([checkpoint])
+
+    check_kind(checkpoint := find_model(settings, progress, memory, share, check))
+    context = context_length(checkpoint, settings.context, is_limit=is_other)
+    tokenizer = load_tokenizer(checkpoint)
+    generation_config = read_generation_config(checkpoint, tokenizer.backend_tokenizer)
+    for_encoder = checkpoint.config.is_encoder_decoder
+    if not (tokenizer.chat_template or settings.chat_template or for_encoder):
+        check_needs_no_template(checkpoint, tokenizer, end_token_ids(generation_config.get("eos_token_id")))
+    template = Template(tokenizer, settings.chat_template, for_encoder=for_encoder)
+    if is_other:
+        settings = _for_other_model(settings, template, context)
+    soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
+    checkpoints = [checkpoint]
+    if settings.draft_model:
+        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress, memory))
+
+    device_turn, step_turn = _device_turns(memory.device, share)
+    memory.reserve_weights(checkpoints)
+    with ExitStack() as on_failure:  # the server goes on, so no thread or file may be left
+        runners = []
+        with device_turn():
+            for each in checkpoints:
+                runners.append(on_failure.enter_context(closing(load_runner(each, settings, progress, memory.budget))))
+            runner, draft_runner = runners[0], runners[1] if settings.draft_model else None
+            pixels = settings.max_image_pixels
+            if image_encoder := load_image_encoder(checkpoint, tokenizer, runner.device, runner.precision, pixels):
+                on_failure.callback(image_encoder.close)
+
+        progress("Warming up", 0, 0)
+        release_freed_memory()  # before the caches are sized from what is free
+        settings = settings.model_copy(update={"kv_memory": memory.reserve_kv(checkpoints, runners, context)})
+        multimodal = MultimodalInputs(image_encoder, soft_prompts, embedding_width(checkpoint))
+        with device_turn(), startup_errors(checkpoint.name, runner.device):
+            parts = tokenizer, template, runner, context, checkpoint.fingerprint, generation_config
+            model = assemble(settings, *parts, draft_runner, multimodal)
+            on_failure.callback(model.cache.close)
+            _check_first_turn(model, settings.default_options)
+            model = _profiled(model, settings, checkpoints[-1].context, step_turn)
+        on_failure.pop_all()
+    notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)}
+    return replace(model, legacy_fingerprint=checkpoint.legacy_fingerprint, notes=notes)

@@ -1,0 +1,1 @@
+"""Which models are loaded, within the memory that they share."""
