@@ -2,13 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .venv/installed-tools
-GPTQ := .venv/gptq
 WEB := server/warmchat/static/chat/index.html
 WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -prune -o -type f -print)
 TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
 .NOTPARALLEL:
-.PHONY: serve chat tools test test-gptq check types gpu
+.PHONY: serve chat tools test check types gpu
 
 serve: $(INSTALLED) $(WEB)
 	$(BIN)/warmchat serve $(ARGS)
@@ -21,9 +20,6 @@ tools: $(TOOLS)
 # Three workers keep two cores busy, as many tests mostly wait.
 test: $(TOOLS) $(WEB)
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
-
-test-gptq: $(GPTQ)/installed
-	$(GPTQ)/bin/pytest tests/models/test_gptq.py $(ARGS)
 
 check: $(TOOLS) $(WEB)
 	$(BIN)/ruff check
@@ -47,13 +43,6 @@ $(INSTALLED) $(TOOLS): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable $(PACKAGES)
 	touch $(INSTALLED) $@
-
-# An environment of its own, as gptqmodel pins another NumPy.
-$(GPTQ)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(GPTQ)
-	grep -v '^numpy==' constraints.txt > $(GPTQ)/constraints.txt
-	$(GPTQ)/bin/pip install --constraint $(GPTQ)/constraints.txt --editable '.[dev,gptq]'
-	touch $@
 
 $(WEB): $(WEB_SOURCES) | $(INSTALLED)
 	$(BIN)/python server/build_hook.py

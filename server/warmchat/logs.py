@@ -91,8 +91,6 @@ def start_logging(log_format: Literal["text", "json"], console: Console) -> None
     handler.addFilter(_is_news)
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("warmchat").setLevel(logging.INFO)
-    for name in ("torchao", "torch.utils._pytree"):  # the gptq extra brings warnings that nobody can act on
-        logging.getLogger(name).setLevel(logging.ERROR)
     if is_json:
         logging.captureWarnings(True)
         sys.excepthook = lambda _, error, __: _log_crash(error)

@@ -1,11 +1,8 @@
 import os
 import shutil
-from dataclasses import replace
 
 import pytest
 
-from tests.support.parrot import Parrot
-from tests.support.wire import Wire
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import fingerprint
 
@@ -57,18 +54,3 @@ def test_a_damaged_or_unusable_cache_changes_nothing(folder, hashed, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     (tmp_path / "cache").touch()  # even root cannot make a folder under it
     assert fingerprint_of(folder) == expected
-
-
-async def test_a_reply_begun_by_an_older_server_resumes(start_server):
-    def load_upgraded(settings, progress, share=None):
-        model = Parrot().load(settings, progress)
-        return replace(model, fingerprint="by content", legacy_fingerprint=model.fingerprint)
-
-    server = await start_server(delay=0.002)
-    wire = await Wire.open(server)
-    turn = await wire.start("talk", max_tokens=800, options={"temperature": 6, "seed": 3})
-    await wire.expect("delta")
-    await server.stop()
-    await wire.closed()
-    resumed = await Wire.open(await start_server(load=load_upgraded), cursor=wire.events[-1]["cursor"])
-    assert (await resumed.done(turn))["reason"] == "length"

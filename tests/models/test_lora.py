@@ -219,7 +219,6 @@ def test_the_adapter_is_part_of_the_fingerprint(adapter, tmp_path):
     fingerprints.append(find(adapter.add_lora("v_proj").save(folder, "../base", lora_alpha=9)).fingerprint)
     assert len(set(fingerprints)) == 4
     assert Checkpoint("beside", adapter.save(base, "../base", lora_alpha=9)).fingerprint == fingerprints[-1]
-    assert find(base).legacy_fingerprint is None
 
 
 def test_an_adapters_own_tokenizer_and_template_each_win_over_the_bases(adapter, tmp_path):

@@ -5,7 +5,6 @@ import json
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.support.device import require_triton
 from tests.support.loading import check_memory, edit_json, load, set_free_memory
@@ -17,7 +16,6 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.memory import free_host_memory
 from warmchat.models.memory_check import weight_bytes
-from warmchat.models.weights import gptq
 from warmchat.runners import selection
 
 GB = 1 << 30
@@ -86,13 +84,9 @@ def test_the_estimate_is_what_transformers_holds(tmp_path, architecture):
     assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == sum(each.nbytes for each in model.parameters())
 
 
-def test_gptq_counts_as_floats_unless_the_extra_can_keep_it_at_its_stored_size(tmp_path, monkeypatch):
+def test_gptq_counts_as_floats_when_it_is_dequantised(tmp_path):
     floats = sum(each.nbytes for each in save_tiny_quantised(tmp_path).parameters())
-    stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
-    monkeypatch.setattr(gptq, "_is_extra_installed", lambda: False)
     assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == floats
-    monkeypatch.setattr(gptq, "_is_extra_installed", lambda: True)
-    assert weight_bytes(Checkpoint("tiny", tmp_path), "float32") == pytest.approx(stored, rel=0.03)
 
 
 def test_a_tensor_can_be_read_from_a_file_that_is_larger_than_memory(tmp_path):

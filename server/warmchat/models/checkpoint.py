@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.files import folder as files
-from warmchat.models.files.fingerprint import fingerprint_files, location_fingerprint
+from warmchat.models.files.fingerprint import fingerprint_files
 from warmchat.models.quantise.quantised import QuantisedMatrix, joined
 from warmchat.models.reference.skeleton import Skeleton, build_skeleton
 from warmchat.models.weights import experts, fp8, mxfp4, wrapped
@@ -128,11 +128,6 @@ class Checkpoint:
             paths += [self.adapter_folder / files.ADAPTER_CONFIG, self.adapter_folder / files.ADAPTER_WEIGHTS]
         return fingerprint_files(paths, self.cache_dir)
 
-    @property
-    def legacy_fingerprint(self) -> str | None:
-        """What older servers called this model. They ignored adapters, so a merged model had no name."""
-        return None if self.adapter_folder else location_fingerprint(self.folder)
-
     @cached_property
     def tensor_files(self) -> dict[str, tuple[Path, str]]:
         """For each tensor of the text-only model, the file that holds its base value and its name in that file."""
@@ -143,7 +138,7 @@ class Checkpoint:
     def quantisation(self) -> str | None:
         """What users call the format of the stored weights, such as Q4_K_M or gptq-int4. It needs only the config.
 
-        None for a float checkpoint, and for one that is quantised in a way that `stored` and `tensor` cannot read.
+        None for a float checkpoint.
         """
         if self._is_mxfp4:
             return mxfp4.METHOD
@@ -244,10 +239,13 @@ class Checkpoint:
     @cached_property
     def _scheme(self) -> Scheme | None:
         settings = getattr(self._base_config, "quantization_config", None)
-        try:
-            return read_scheme(settings) if settings else None
-        except Unsuitable:  # `needs_gptq_extra` gives the reason
+        if not settings or self._is_mxfp4 or self._is_fp8:
             return None
+        try:
+            return read_scheme(settings)
+        except Unsuitable as error:
+            advice = "use a 4-bit GGUF, GPTQ, AWQ or compressed-tensors checkpoint, or an unquantised one"
+            raise StartupError(f"{self.name} is quantised with {error}, which is not supported: {advice}") from None
 
     @cached_property
     def _prequantised(self) -> PrequantisedWeights | None:

@@ -12,7 +12,6 @@ from warmchat.models.quantise.int4 import int4_bytes
 from warmchat.models.spec.families import optional_spec
 from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.weights import fp8
-from warmchat.models.weights.gptq import can_stay_quantised
 from warmchat.sizes import format_size
 
 AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
@@ -58,14 +57,7 @@ def weight_bytes(checkpoint: Checkpoint, precision: str) -> int:
     if precision in FUSED_PRECISIONS:
         on_disk = sum(map(skeleton.size, tables - {skeleton.embedding} if is_tied else tables))  # a tied head is held
         return int(max((parameters - on_disk) * width, packing))
-    if not can_stay_quantised(checkpoint):
-        return int(parameters * width)
-    quantisation = checkpoint.config.quantization_config
-    # GPTQ stores the layers' matrices in a few bits, with a float16 scale and a zero point for each group.
-    quantised = sum(skeleton.size(name) for name in skeleton.linear - {skeleton.head})
-    bits, group = quantisation.get("bits", 4), quantisation.get("group_size", 128)
-    bits += (16 + bits) / group if group > 0 else 0
-    return int((parameters - quantised) * width + quantised * bits / 8)
+    return int(parameters * width)
 
 
 def _bytes_per_parameter(checkpoint: Checkpoint, precision: str) -> float:

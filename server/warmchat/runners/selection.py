@@ -24,7 +24,6 @@ from warmchat.models.memory_check import (
 )
 from warmchat.models.progress import Progress
 from warmchat.models.weights import fp8
-from warmchat.models.weights.gptq import needs_gptq_extra
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.cuda.checks import warn_of_failure
@@ -76,8 +75,6 @@ def _float_precision(config: Any, device: str) -> str:
 
 def _needs_transformers(checkpoint: Checkpoint) -> str | None:
     """Why the fused runner is not even a candidate for this kind of checkpoint, if it is not."""
-    if needs_gptq_extra(checkpoint):
-        return "only the gptq extra reads this kind of GPTQ checkpoint"
     return "it is an encoder-decoder model" if checkpoint.config.is_encoder_decoder else None
 
 

@@ -59,7 +59,6 @@ class LoadedModel:
     token_cost: TokenCost = field(default_factory=TokenCost)
     max_running: int = DEFAULT_MAX_RUNNING
     step_seconds: float | None = None  # see `StepPacer`
-    legacy_fingerprint: str | None = None  # as older servers wrote it in a running turn's record
     notes: dict[str, str] = field(default_factory=dict)  # further lines for the start-up banner
 
     def facts(self) -> ModelFacts:

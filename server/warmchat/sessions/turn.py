@@ -137,9 +137,7 @@ class Turn:
             job = await inputs.job_for(owner, prompt, options, reply=record.reply)
         except Refusal:
             return None
-        same = record.model in (model.fingerprint, model.legacy_fingerprint) and record.prompt == prompt_digest(
-            job.prompt
-        )
+        same = record.model == model.fingerprint and record.prompt == prompt_digest(job.prompt)
         return job if same and len(job.prompt.tokens) + len(self._tokens) < model.context else None
 
     async def _give_up(self, reason: Reason, error: str | None = None) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 import xxhash
 
 from warmchat.errors import StartupError, first_line
-from warmchat.models.files.folder import CONFIG, weight_files
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +54,3 @@ def _remembered_hash(path: Path, cache_dir: Path) -> str:
         except OSError as error:
             log.debug("%s will be hashed again at the next start: %s", path, first_line(error))
     return content_hash
-
-
-def location_fingerprint(folder: Path) -> str:
-    """The fingerprint that older servers store in a running turn's record, made from where the weights lie."""
-    digest = hashlib.sha256((folder / CONFIG).read_bytes())
-    for path in weight_files(folder):
-        real, status = path.resolve(), path.stat()
-        identity = real.name if real.parent.name == "blobs" else f"{real} {status.st_mtime_ns}"
-        digest.update(f"{identity} {status.st_size}".encode())
-    return digest.hexdigest()[:LENGTH]

@@ -14,7 +14,6 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.progress import Progress
 from warmchat.models.reference.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.spec.families import optional_spec
-from warmchat.models.weights.gptq import load_gptq, uses_gptq_extra
 from warmchat.runners.cuda.checks import check_length
 from warmchat.runners.cuda.support import has_kernels
 from warmchat.runners.hf.internals import long_rope_limit, other_layer_kinds
@@ -71,8 +70,7 @@ def load_torch_runner(
     progress("Loading weights", 0, 0)
     if checkpoint.config.is_encoder_decoder:
         return _encoder_decoder(checkpoint, device, precision)
-    load = load_gptq if uses_gptq_extra(checkpoint, device, precision) else load_causal_lm
-    model = load(checkpoint, device, precision)
+    model = load_causal_lm(checkpoint, device, precision)
     limits = checkpoint.context, long_rope_limit(model.config)
     length = check_length(*limits) if has_kernels(device) else probe_length(*limits)
     all_expected = uncached_logits(model, probe_tokens(model.config.get_text_config().vocab_size, length))

@@ -278,4 +278,4 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
             model = _profiled(model, settings, checkpoints[-1].context, step_turn)
         on_failure.pop_all()
     notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)}
-    return replace(model, legacy_fingerprint=checkpoint.legacy_fingerprint, notes=notes)
+    return replace(model, notes=notes)

@@ -69,10 +69,6 @@ class GgufCheckpoint(Checkpoint):
     def fingerprint(self) -> str:
         return fingerprint_files(self.file.paths, self.cache_dir)
 
-    @property
-    def legacy_fingerprint(self) -> None:
-        return None
-
     @cached_property
     def tensor_files(self) -> dict[str, tuple[Path, str]]:
         with _reading(self.name):
