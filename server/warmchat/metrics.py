@@ -10,7 +10,7 @@ REASONS = ("stop", "length", "cancelled", "tool_calls", "error")
 
 
 class ModelMetrics:
-    """One chat model's, which outlive its unloading. A scrape names each after the model, and adds them up."""
+    """One chat model's metrics, which outlive its unloading. A scrape adds the label `model` to them."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()

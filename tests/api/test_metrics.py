@@ -33,9 +33,12 @@ async def test_native_turns_and_chat_completions_count_what_their_usage_says(sta
     found = await scrape(server)
     assert {name: found[name] for name in expected} == expected and all(expected.values())
     assert "private-name" not in str(found)
+    lines = (await server.http.get("/metrics")).text.splitlines()
+    assert [line for line in lines if "generated_tokens_total" in line and not line.startswith("#")] == [
+        f'warmchat_generated_tokens_total{{model="{server.backend.settings.model}"}} {generated}.0'
+    ]
     documented = (REPOSITORY / "docs/operations.md").read_text()
     names = {name.split()[0] for name in found if "_seconds_" not in name}
-    names -= {f"model_{name}" for name in names}  # each model's copies are described together
     assert not [name for name in names if f"`warmchat_{name}`" not in documented]
 
 

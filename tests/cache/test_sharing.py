@@ -10,7 +10,7 @@ import pytest
 from tests.support.parrot import Parrot
 from tests.support.pools import Pool, text
 from tests.support.scripted import PAGE
-from tests.support.servers import until
+from tests.support.servers import scrape, until
 from tests.support.wire import Wire
 from warmchat.cache import tiers
 from warmchat.cache.interface import NO_SESSION, CacheKey
@@ -129,7 +129,7 @@ async def test_a_running_reply_is_resumed_from_the_kv_that_its_server_left(start
     await here.stop()
     reply = await (await Wire.open(there)).done(turn)
     assert (reply["reason"], len(reply["content"])) == ("length", 300)
-    assert "warmchat_takeovers_total 1.0" in (await there.http.get("/metrics")).text
+    assert (await scrape(there))["takeovers_total"] == 1
     assert 0 < sum(count for batch in there.runner.batches for _, count in batch) < 300
 
 

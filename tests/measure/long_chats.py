@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import json
 import random
 import statistics
 import tempfile
@@ -80,16 +81,17 @@ async def recall(server):
             print(f"{overflow}: {recalled} of {len(FACTS)} facts", flush=True)
 
 
-async def fill(store, sessions):
-    """Ten messages of about 400 characters in each, from 20,000 made-up words."""
+async def fill(store, length):
+    """100,000 messages of about 400 characters, from 20,000 made-up words, in sessions of `length` messages."""
+    sessions = 100_000 // length
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshrdlucmfwyp", k=rng.randint(2, 9))) for _ in range(20_000)]
     weights = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
     for number in range(sessions):
-        texts = [" ".join(rng.choices(words, cum_weights=weights, k=60)) for _ in range(10)]
+        texts = [" ".join(rng.choices(words, cum_weights=weights, k=60)) for _ in range(length)]
         messages = [{"id": f"m{index}", "content": text} for index, text in enumerate(texts)]
-        messages[-1]["content"] += " everywhere" + " seldom" * (number % 1000 == 0)
-        meta, key = Meta("", number, number), SessionKey("default", f"s{number}")
+        messages[-1]["content"] += " everywhere" + " seldom" * (number % (sessions // 10) == 0)
+        meta, key = Meta("", number, number, size=len(json.dumps(messages))), SessionKey("default", f"s{number}")
         await store.append([Append(key, "w", 0, [Event(1, "w", {})], True, texts[0][:60], meta, messages)])
     await store.close()
 
@@ -141,14 +143,14 @@ async def overhead(server):
     print(*(f"  {count} messages: median {statistics.median(own):.1f} ms" for count, own in times.items()), sep="\n")
 
 
-def on_each_store(what, folder, cleanup):
+def on_each_store(what, folder, cleanup, length):
     redis = RedisServer(folder)
     cleanup.callback(redis.kill)
     for flags in ([], ["--redis-url", redis.url]):
         print("Redis" if flags else "SQLite")
 
         async def prepare(flags=flags):
-            await fill(await (RedisStore.open(redis.url) if flags else SqliteStore.open(folder / "data")), 10_000)
+            await fill(await (RedisStore.open(redis.url) if flags else SqliteStore.open(folder / "data")), length)
 
         if what == "search":
             asyncio.run(prepare())
@@ -163,6 +165,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["waits", "recall", "search", "overhead"])
     parser.add_argument("--turns", type=int, default=200)
+    parser.add_argument("--length", type=int, default=10, help="messages in each session of a search")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         if given.what == "waits":
@@ -172,7 +175,7 @@ def main():
             flags = "--model", "HuggingFaceTB/SmolLM3-3B", "--context", 1024
             asyncio.run(recall(cleanup.enter_context(ServerProcess(Path(folder), *flags))))
         else:
-            on_each_store(given.what, Path(folder), cleanup)
+            on_each_store(given.what, Path(folder), cleanup, given.length)
 
 
 if __name__ == "__main__":

@@ -195,15 +195,15 @@ async def test_kv_never_crosses_models_and_is_found_again_on_disk(start_flock):
     assert not [path for path in (server.backend.settings.cache_dir / "kv").rglob("*") if path.is_file()]
 
 
-async def test_metrics_keep_their_totals_and_name_each_model(start_flock):
+async def test_metrics_name_each_model(start_flock):
     server = await start_flock(room=1)
     wire = await Wire.open(server)
     for options in ({}, {}, B):
         await wire.turn("go", max_tokens=5, options=options)
     found = await scrape(server)
-    counts = [found[f"model_generated_tokens_total birds/{letter}"] for letter in "ab"]
-    assert (found["generated_tokens_total"], counts, found["turns_total length"]) == (15, [10, 5], 3)
-    assert found["cache_hits_total device"] == found["model_cache_hits_total birds/a device"] > 0  # though unloaded
+    counts = [found[f"generated_tokens_total{model}"] for model in ("", " birds/b")]
+    assert (counts, found["turns_total length"], found["turns_total birds/b length"]) == ([10, 5], 2, 1)
+    assert found["cache_hits_total device"] > 0  # though that model has been unloaded
     assert [name for name in found if name.startswith("memory_bytes")] == ["memory_bytes birds/b"]
 
 

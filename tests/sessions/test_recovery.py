@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.parrot import Parrot
-from tests.support.servers import ServerProcess
+from tests.support.servers import ServerProcess, scrape
 from tests.support.wire import Wire
 from warmchat.output.detokenizer import Detokenizer
 from warmchat.store.interface import StoreUnavailable
@@ -119,7 +119,7 @@ async def test_a_reply_begun_under_other_settings_is_cancelled_with_its_text(sta
     wire = await resumed(server, wire)
     reply = await wire.done(turn)
     assert (reply["reason"], reply["content"], successor.batches) == ("cancelled", wire.text(turn), [])
-    assert 'warmchat_turns_total{reason="cancelled"} 1.0' in (await server.http.get("/metrics")).text
+    assert (await scrape(server))["turns_total cancelled"] == 1
 
 
 async def check_outage(server, http, break_store, mend_store):

@@ -73,7 +73,7 @@ async def test_pages_have_every_match_once_even_among_equal_times(server):
 
 
 async def test_a_scan_agrees_with_a_plain_search_of_every_message(start_server, each_store):
-    """Messages arrive in several appends, and some have enough words to fill a Bloom filter."""
+    """Messages arrive in several appends."""
     store, rng, texts = (await start_server(**each_store)).backend.services.store, random.Random(0), {}
 
     def word():

@@ -29,14 +29,14 @@ async def large(request, store):
 async def stage_some(store, append):
     part = next(parts_of(append.messages, append.added))
     assert await store.stage(append, part)
-    return replace(append, staged=len(part.rows))
+    return replace(append, staged=len(part))
 
 
 async def test_it_is_invisible_until_it_is_whole(store, large, monkeypatch):
     before, stage, sizes = (await store.load(KEY), await store.summaries("ann", None, 9)), store.stage, []
 
     async def stage_and_look(append, part):
-        sizes.append(len(part.rows))
+        sizes.append(len(part))
         assert await stage(append, part)
         assert (await store.load(KEY), await store.summaries("ann", None, 9)) == before
         return True

@@ -105,3 +105,15 @@ async def test_rediss_index_goes_on_where_it_was_cut_off(start_server, redis_ser
     await store.close()
     assert redis_server.client.get("warmchat:format") == "3"
     await assert_whole_and_searchable(await start_server(redis_url=redis_server.url, **KEYS), "redis")
+
+
+async def test_redis_is_indexed_only_once(redis_server, monkeypatch):
+    fill_redis(redis_server, FORMAT_2)
+    index, indexed = redis_index._index, []
+    monkeypatch.setattr(redis_index, "_index", lambda link, key: indexed.append(key) or index(link, key))
+    for _ in range(2):
+        store = await RedisStore.open(redis_server.url)
+        await store.complete_index()
+        await store.close()
+    assert len(indexed) == len(set(indexed)) == 3
+    assert not redis_server.client.hexists("warmchat:{ann/birds}:session", "bloom")

@@ -30,10 +30,16 @@ async def until(condition):
 
 
 async def scrape(server):
-    """Each sample by its name, less the prefix, and its labels' values."""
+    """Each sample by its name, less the prefix, and its labels' values. The default model's name is left out."""
     families = text_string_to_metric_families((await server.http.get("/metrics")).raise_for_status().text)
     samples = [sample for family in families for sample in family.samples if sample.name.startswith("warmchat_")]
-    return {" ".join([each.name.removeprefix("warmchat_"), *each.labels.values()]): each.value for each in samples}
+    default = ("model", server.backend.settings.model)
+
+    def name_of(sample):
+        values = (value for label, value in sample.labels.items() if (label, value) != default)
+        return " ".join([sample.name.removeprefix("warmchat_"), *values])
+
+    return {name_of(each): each.value for each in samples}
 
 
 class Server:

@@ -1,7 +1,7 @@
 """Renders `GET /metrics`: the counters, and gauges that are read at scrape time."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -38,7 +38,6 @@ class Scrape(Collector):
         loads = {generator.model.name: generator.engine.load for generator in models.generators}
         by_model = {name: _of_model(each, loads.get(name, Load())) for name, each in backend.metrics.models.items()}
         for families in zip(*by_model.values(), strict=True):
-            yield _total(families)
             yield _with_model_label(dict(zip(by_model, families, strict=True)))
 
 
@@ -87,25 +86,10 @@ def _by_tier(
     return used, capacity, hits
 
 
-def _total(families: Sequence[Metric]) -> Metric:
-    """The sum over all models, with no label for them, so that a query written for one model keeps working."""
-    sums: dict[tuple[str, tuple[tuple[str, str], ...]], float] = {}
-    for sample in (sample for family in families for sample in family.samples):
-        key = sample.name, tuple(sample.labels.items())
-        sums[key] = sums.get(key, 0) + sample.value
-    total = Metric(families[0].name, families[0].documentation, families[0].type)
-    for (name, labels), value in sums.items():
-        total.add_sample(name, dict(labels), value)
-    return total
-
-
 def _with_model_label(families: Mapping[str, Metric]) -> Metric:
-    def renamed(name: str) -> str:
-        return name.replace("warmchat_", "warmchat_model_", 1)
-
     first = next(iter(families.values()))
-    labelled = Metric(renamed(first.name), first.documentation, first.type)
+    labelled = Metric(first.name, first.documentation, first.type)
     for model, family in families.items():
         for sample in family.samples:
-            labelled.add_sample(renamed(sample.name), {"model": model, **sample.labels}, sample.value)
+            labelled.add_sample(sample.name, {"model": model, **sample.labels}, sample.value)
     return labelled

@@ -244,7 +244,7 @@ class Chat:
     def _on_ready(self, frame: Frame) -> None:
         self.model, self.limits = frame["model"], frame["limits"]
         self.images, self.soft_prompts = frame["images"], frame["soft_prompts"]
-        self.models, self.model_patterns = frame.get("models", []), frame.get("model_patterns", [])
+        self.models, self.model_patterns = frame["models"], frame["model_patterns"]
         for pending in self._pending.values():
             pending.reconnected(frame["resumed"])
         if not frame["resumed"]:

@@ -102,9 +102,7 @@ class Admission:
             await inputs.check_images(owner, placement.images, tokenizer_cache)
             return AdmittedTurn(placement, meta)
 
-        # The default model goes unnamed in the record, so that an older server can resume the reply.
-        options = generator.resolve_options(send.options, placement.inherited)
-        options = options.model_copy(update={"model": None if name == settings.model else name})
+        options = generator.resolve_options(send.options, placement.inherited).model_copy(update={"model": name})
         today = date.fromtimestamp(meta.created)  # so that the prompt's prefix does not change at midnight
         prompt = await inputs.build_prompt(
             owner, placement.path, options, today, tokenizer_cache, images=placement.images

@@ -43,13 +43,11 @@ class Turn:
         self._record = TurnRecord.load(session_log.meta.running)
         self.was_cancelled = self._record.cancelled
         self.key = session_log.running_turn
-        self._model: str = self._record.options.get("model") or services.settings.model
+        # Another replica may know this server's default model by another path. `_rebuild_job` compares their files.
+        name = self._record.options.get("model", "")
+        self._model: str = name if name in services.models.allowed else services.settings.model
         self._device: str | None = None  # that it runs on, once it does
-        self.labels: dict[str, Any] = {
-            "session": session_log.key.id,
-            "turn": self.key,
-            "model": self._model,
-        }  # for logs
+        self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key, "model": self._model}
         stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
         self._stored_count = len(self._tokens)
@@ -93,9 +91,6 @@ class Turn:
             return
         if not suspected:
             await self._update_record(recovered_at=len(self._tokens), tried_alone=False)
-        if self._model not in self._services.models.allowed:
-            await self._give_up("cancelled")
-            return
         with self._services.models.claim(self._model) as claim:
             await claim.wait(self._publish_status, unless=self._cancelled)
             if failure := claim.resident.failure:

@@ -10,7 +10,7 @@ from warmchat.protocol.codecs import Frame, whole_characters
 from warmchat.protocol.json_parts import json_parts
 from warmchat.protocol.messages import Message, is_running
 from warmchat.protocol.transcript import messages_in
-from warmchat.store.interface import Append, Encoded, Event, Meta, Part, Row, Stored
+from warmchat.store.interface import Append, Encoded, Event, Meta, Row, Stored
 from warmchat.store.words import words_of
 from warmchat.workers import is_large, release_gil_for
 
@@ -76,31 +76,25 @@ def _with_messages(event: Event | None, messages: Mapping[str, Message | None]) 
     return replace(event, frame=frame) if all(messages_in(frame)) else None
 
 
-def _part(encoded: list[tuple[Message, str]]) -> Part:
-    words = words_of(message for message, _ in encoded)
-    return Part([Row(message["id"], body, words.by_message[message["id"]]) for message, body in encoded], words.bloom)
-
-
-def parts_of(messages: Iterable[Message], stageable: int) -> Iterator[Part]:
+def parts_of(messages: Iterable[Message], stageable: int) -> Iterator[list[Row]]:
     """Encode messages as one or more parts. The last part has all that follow the first `stageable`."""
-    encoded: list[tuple[Message, str]] = []
+    rows: list[Row] = []
     size = 0
     for index, message in enumerate(messages):
-        body = "".join(json_parts(message))
-        if 0 < index <= stageable and (size + len(body) > PART_BYTES or len(encoded) == PART_MESSAGES):
-            yield _part(encoded)
-            encoded, size = [], 0
-        encoded.append((message, body))
-        size += len(body)
-    yield _part(encoded)
+        row = Row(message["id"], "".join(json_parts(message)), words_of(message))
+        if 0 < index <= stageable and (size + len(row.body) > PART_BYTES or len(rows) == PART_MESSAGES):
+            yield rows
+            rows, size = [], 0
+        rows.append(row)
+        size += len(row.body)
+    yield rows
 
 
 def encode(append: Append) -> Encoded:
     """Slow for a large append, so the journal encodes that on another thread, and the stores then find the result."""
     if append.encoded:
         return append.encoded
-    part = next(parts_of(append.messages, 0)) if append.messages else Part([], 0)
-    return Encoded(list(map(dump_event, append.events)), part)
+    return Encoded(list(map(dump_event, append.events)), next(parts_of(append.messages, 0)))
 
 
 def load_title(text: str) -> str:

@@ -75,16 +75,9 @@ class Row(NamedTuple):
     words: str  # what a search looks through
 
 
-class Part(NamedTuple):
-    """Messages that are written together."""
-
-    rows: list[Row]
-    bloom: int  # the Bloom filter of their words
-
-
 class Encoded(NamedTuple):
     events: list[str]
-    part: Part
+    rows: list[Row]
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,7 +176,7 @@ class Store(Protocol):
     async def append(self, batch: Sequence[Append]) -> list[bool]:
         """Commit the batch, and return which appends applied. Retrying a session's last append is harmless."""
 
-    async def stage(self, append: Append, part: Part) -> bool:
+    async def stage(self, append: Append, rows: list[Row]) -> bool:
         """Write an append's next new messages, after the `append.staged` earlier ones, without showing them yet.
 
         The append then commits them all at once. Returns False if it can no longer apply, as when another writer's
@@ -232,7 +225,7 @@ class Store(Protocol):
     async def message(self, key: SessionKey, name: str) -> Message | None: ...
 
     async def complete_index(self) -> None:
-        """Make searchable what an older version has stored. Call it once at each start."""
+        """Finish any migration that opening the store has left to the background."""
 
     async def set_metadata(self, key: SessionKey, metadata: dict[str, Any]) -> None: ...
 

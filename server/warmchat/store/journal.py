@@ -38,12 +38,12 @@ class Journal:
         try:
             while True:
                 part = await asyncio.to_thread(parts.__next__)
-                if append.staged + len(part.rows) == len(append.messages):
+                if append.staged + len(part) == len(append.messages):
                     break
                 async with self._large_write:
                     if not await self._store.stage(append, part):
                         return False
-                append = replace(append, staged=append.staged + len(part.rows))
+                append = replace(append, staged=append.staged + len(part))
             events = await asyncio.to_thread(lambda: list(map(dump_event, append.events)))
             async with self._large_write:
                 return (await self._store.append([replace(append, encoded=Encoded(events, part))]))[0]

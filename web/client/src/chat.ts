@@ -293,8 +293,8 @@ export class Chat {
 
   #onReady(ready: Ready): void {
     this.model = ready.model;
-    this.models = ready.models ?? []; // an older server has no list
-    this.modelPatterns = ready.model_patterns ?? [];
+    this.models = ready.models;
+    this.modelPatterns = ready.model_patterns;
     this.limits = ready.limits;
     this.defaults = ready.defaults;
     this.fixedSystem = ready.fixed_system;

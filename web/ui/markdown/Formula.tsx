@@ -1,15 +1,5 @@
 import { lazy, Suspense } from "preact/compat";
-
-export interface FormulaProps {
-  tex: string;
-  /** As it was written, with its delimiters. */
-  source: string;
-  isDisplay: boolean;
-}
-
-export function Untypeset({ source }: FormulaProps) {
-  return <span class="untypeset">{source}</span>;
-}
+import { type FormulaProps, Untypeset } from "./Untypeset";
 
 const Typeset = lazy(() => import("./Typeset").catch(() => ({ default: Untypeset })));
 

@@ -6,7 +6,7 @@ import katex from "katex";
 import "katex/dist/katex.css";
 import { type ComponentChild, h } from "preact";
 import { useMemo } from "preact/hooks";
-import { type FormulaProps, Untypeset } from "./Formula";
+import { type FormulaProps, Untypeset } from "./Untypeset";
 
 const LONGEST_TEX = 10_000;
 const LIMITS = { maxSize: 20, maxExpand: 300 };

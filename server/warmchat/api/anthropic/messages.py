@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from warmchat.api.common.errors import invalid, unsupported
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.messages import MessageCollector, function_call
 
 # It differs in every request, so it would leave nothing of the cache, and it is not meant for the model.
@@ -14,21 +14,21 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 SKIPPED_BLOCKS = re.compile(r"redacted_thinking|server_tool_use|\w+_tool_result")  # only Anthropic's servers make these
 
 
-def _blocks(owner: Fields, field: str) -> Iterator[tuple[str, Fields]]:
+def _blocks(owner: RequestFields, field: str) -> Iterator[tuple[str, RequestFields]]:
     """Each block of a content, with its type."""
     given = owner.any(field)
     if not isinstance(given, str | list | None):
         raise invalid(owner.name(field), "expected a string or an array of blocks")
     for index, block in enumerate([{"type": "text", "text": given}] if isinstance(given, str) else given or ()):
-        fields = Fields(block, f"{owner.name(field)}.{index}")
+        fields = RequestFields(block, f"{owner.name(field)}.{index}")
         if not SKIPPED_BLOCKS.fullmatch(kind := fields.require("type", str)):
             yield kind, fields
 
 
-def _part(kind: str, block: Fields) -> dict[str, Any]:
+def _part(kind: str, block: RequestFields) -> dict[str, Any]:
     if kind in ("text", "tool_reference"):
         return {"type": "text", "text": block.require("text" if kind == "text" else "tool_name", str)}
-    source = block.nested_object("source") if kind in ("image", "document") else Fields({})
+    source = block.nested_object("source") if kind in ("image", "document") else RequestFields({})
     match kind, source.take("type", str):
         case "image", "base64":
             url = f"data:{source.require('media_type', str)};base64,{source.require('data', str)}"
@@ -50,12 +50,12 @@ def _content(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
 
 
 class MessageConverter(MessageCollector):
-    def add_system(self, owner: Fields, field: str) -> None:
+    def add_system(self, owner: RequestFields, field: str) -> None:
         texts = [BILLING_LINE.sub("", block.require("text", str)) for _, block in _blocks(owner, field)]
         if text := "\n\n".join(filter(None, texts)):
             self._add({"role": "system", "content": text}, {"role": owner.name(field)})
 
-    def add(self, message: Fields) -> None:
+    def add(self, message: RequestFields) -> None:
         match message.any("role"):
             case "system":
                 self.add_system(message, "content")
@@ -66,7 +66,7 @@ class MessageConverter(MessageCollector):
             case _:
                 raise invalid(message.name("role"), "expected user, assistant or system")
 
-    def _add_user(self, message: Fields) -> None:
+    def _add_user(self, message: RequestFields) -> None:
         parts, count = [], len(self.messages)
         for kind, block in _blocks(message, "content"):
             if kind != "tool_result":
@@ -80,7 +80,7 @@ class MessageConverter(MessageCollector):
         if parts or len(self.messages) == count:
             self._add({"role": "user", "content": _content(parts)}, {"": message.place})
 
-    def _add_assistant(self, message: Fields) -> None:
+    def _add_assistant(self, message: RequestFields) -> None:
         parts, reasoning, calls = [], "", []
         for kind, block in _blocks(message, "content"):
             if kind == "thinking":

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from warmchat.api.anthropic.messages import MessageConverter
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.options import OptionTranslator
 from warmchat.prompt.history import continuing_history
 from warmchat.serving.model import LoadedModel
@@ -22,7 +22,7 @@ class MessageRequest(NamedTuple):
     shows_thinking: bool
 
 
-def _read_tools(request: Fields, translator: OptionTranslator) -> None:
+def _read_tools(request: RequestFields, translator: OptionTranslator) -> None:
     """Tools whose schema only Anthropic has, such as its web search, are left out."""
     tools = [tool for tool in request.each("tools") if tool.take("type", str) in (None, "custom")]
     functions = []
@@ -43,7 +43,7 @@ def _read_tools(request: Fields, translator: OptionTranslator) -> None:
         translator.put("parallel_tool_calls", False, "tool_choice")
 
 
-def _read_output(request: Fields, translator: OptionTranslator) -> bool:
+def _read_output(request: RequestFields, translator: OptionTranslator) -> bool:
     """Returns whether thinking is on. As at Anthropic, it is off unless it is asked for."""
     config, thinking = request.nested_object("output_config"), request.nested_object("thinking")
     is_thinking, effort = thinking.take("type", str) not in (None, "disabled"), config.take("effort", str)
@@ -55,7 +55,7 @@ def _read_output(request: Fields, translator: OptionTranslator) -> bool:
     return is_thinking
 
 
-def parse_request(api_call: ApiCall, request: Fields, model: LoadedModel) -> MessageRequest:
+def parse_request(api_call: ApiCall, request: RequestFields, model: LoadedModel) -> MessageRequest:
     converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
     converter.add_system(request, "system")
     messages = list(request.each("messages"))

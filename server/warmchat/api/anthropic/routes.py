@@ -8,7 +8,7 @@ from warmchat.api.anthropic.events import MessageEvents
 from warmchat.api.anthropic.request import parse_request
 from warmchat.api.common.endpoint import ApiCall, Dialect, Endpoint, with_model
 from warmchat.api.common.errors import ApiError, renaming_fields
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.protocol.errors import Refusal
 from warmchat.serving.generator import Generator
 from warmchat.sessions.completions import build_prompt, run_completion
@@ -32,7 +32,7 @@ ANTHROPIC = Dialect("anthropic", _error_body, keep_alive='event: ping\ndata: {"t
 
 
 async def _messages(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
-    fields = Fields(api_call.body)
+    fields = RequestFields(api_call.body)
     is_streamed = fields.take("stream", bool)
     request = await api_call.parsed(lambda: parse_request(api_call, fields, generator.model))
     try:
@@ -57,7 +57,7 @@ async def _messages(api_call: ApiCall, generator: Generator) -> dict[str, Any] |
 
 
 async def _count_tokens(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
-    request = await api_call.parsed(lambda: parse_request(api_call, Fields(api_call.body), generator.model))
+    request = await api_call.parsed(lambda: parse_request(api_call, RequestFields(api_call.body), generator.model))
     try:
         with renaming_fields(request.names):
             prompt = await build_prompt(api_call.backend.services, generator, request.completion)

@@ -11,7 +11,7 @@ Kind = TypeVar("Kind")
 KINDS = {str: "a string", bool: "a boolean", int: "an integer", list: "an array", dict: "an object"}
 
 
-class Fields:
+class RequestFields:
     """A JSON object whose fields are consumed as they are read. A null counts as an absent field."""
 
     def __init__(self, given: Any, place: str = "") -> None:
@@ -39,11 +39,14 @@ class Fields:
             raise invalid(self.name(field), "it is required")
         return value
 
-    def nested_object(self, field: str) -> "Fields":
-        return Fields(self.take(field, dict) or {}, self.name(field))
+    def nested_object(self, field: str) -> "RequestFields":
+        return RequestFields(self.take(field, dict) or {}, self.name(field))
 
-    def each(self, field: str) -> Iterator["Fields"]:
-        return (Fields(item, f"{self.name(field)}.{index}") for index, item in enumerate(self.take(field, list) or ()))
+    def each(self, field: str) -> Iterator["RequestFields"]:
+        return (
+            RequestFields(item, f"{self.name(field)}.{index}")
+            for index, item in enumerate(self.take(field, list) or ())
+        )
 
     def refuse_unless(self, field: str, *harmless: Any) -> None:
         """Refuse a field for an unsupported feature, unless it has one of the `harmless` values."""

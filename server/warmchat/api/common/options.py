@@ -5,7 +5,7 @@ from typing import Any
 
 from warmchat.api.backend import Backend
 from warmchat.api.common.errors import invalid, renaming_fields
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.prompt.template.thinking import SWITCH
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
@@ -43,7 +43,7 @@ REFUSED_FIELDS: dict[str, tuple[Any, ...]] = {
 class OptionTranslator:
     """Collects native options, with the request field that each came from, for error messages."""
 
-    def __init__(self, request: Fields, backend: Backend, model: LoadedModel) -> None:
+    def __init__(self, request: RequestFields, backend: Backend, model: LoadedModel) -> None:
         self._request, self._backend, self._template = request, backend, model.prompts.template
         self._given: dict[str, Any] = {"overflow": "error"}
         self.names = {"options": ""}
@@ -91,7 +91,7 @@ class OptionTranslator:
         with renaming_fields(names):
             return Options.parse(given)
 
-    def _finish(self, fields: Fields, ignored: Collection[str]) -> None:
+    def _finish(self, fields: RequestFields, ignored: Collection[str]) -> None:
         for name, harmless in REFUSED_FIELDS.items():
             fields.refuse_unless(name, *harmless)
         self._backend.unknown_fields.note(map(fields.name, fields.unread({*IGNORED_FIELDS, *ignored})))

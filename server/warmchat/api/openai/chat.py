@@ -7,7 +7,7 @@ from typing import Any
 from warmchat.api.backend import Backend
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid, renaming_fields
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.messages import MessageConverter, verbosity_hint, with_hint
 from warmchat.api.openai.options import OpenAiOptions
 from warmchat.api.openai.scores import logprobs_of
@@ -23,7 +23,7 @@ IGNORED = ("store", "prediction")  # a prediction is only a hint for speed
 REFUSED = ("audio", "functions", "function_call", "web_search_options")
 
 
-def choice_count(request: Fields, backend: Backend) -> int:
+def choice_count(request: RequestFields, backend: Backend) -> int:
     count = request.take("n", int)
     if count is not None and not 1 <= count <= backend.settings.max_turns:
         raise invalid("n", f"expected 1 to {backend.settings.max_turns} (--max-turns)")
@@ -40,7 +40,9 @@ def usage_fields(usage: TokenUsage) -> dict[str, Any]:
     }
 
 
-def parse_request(api_call: ApiCall, request: Fields, model: LoadedModel) -> tuple[CompletionRequest, dict[str, str]]:
+def parse_request(
+    api_call: ApiCall, request: RequestFields, model: LoadedModel
+) -> tuple[CompletionRequest, dict[str, str]]:
     """Also returns the names for `renaming_fields`."""
     converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
     for message in request.each("messages"):
@@ -131,7 +133,7 @@ def _delta(update: ReplyUpdate, call_ids: list[str]) -> dict[str, Any]:
 
 
 async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
-    request = Fields(api_call.body)
+    request = RequestFields(api_call.body)
     is_streamed, with_usage = (
         request.take("stream", bool),
         request.nested_object("stream_options").take("include_usage", bool),

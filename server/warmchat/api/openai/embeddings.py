@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warmchat.api.backend import Backend
 from warmchat.api.common.endpoint import ApiCall, waited_for
 from warmchat.api.common.errors import ApiError, invalid, unsupported
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.options import IGNORED_FIELDS
 from warmchat.protocol.model import suggestion
 from warmchat.serving.embedder import Embedder
@@ -66,7 +66,7 @@ def _entries(vectors: list[NDArray[np.float32]], dimensions: int | None, is_unit
 
 
 async def embed(api_call: ApiCall) -> dict[str, Any]:
-    request, backend, owner = Fields(api_call.body), api_call.backend, api_call.owner
+    request, backend, owner = RequestFields(api_call.body), api_call.backend, api_call.owner
     texts, dimensions = _texts(request.any("input")), request.take("dimensions", int)
     encoding, prompt_name = request.take("encoding_format", str) or "float", request.take("prompt_name", str)
     if encoding not in ("float", "base64"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from warmchat.api.common.errors import invalid, unsupported
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.messages import MessageCollector, function_call
 from warmchat.api.openai.responses.compaction_item import compacted_messages
 from warmchat.api.openai.tools import custom_arguments, flat_name
@@ -16,7 +16,7 @@ TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text")
 VERBOSITY = {"low": "Keep your answers short.", "medium": None, "high": "Answer in full detail."}
 
 
-def _part(part: Fields) -> dict[str, Any]:
+def _part(part: RequestFields) -> dict[str, Any]:
     kind = part.require("type", str)
     if kind in (*TEXT_KINDS, "refusal"):
         return {"type": "text", "text": part.require("refusal" if kind == "refusal" else "text", str)}
@@ -28,21 +28,21 @@ def _part(part: Fields) -> dict[str, Any]:
     raise unsupported(part.name("type"), "this server takes text and images only")
 
 
-def _content(message: Fields, field: str) -> Any:
+def _content(message: RequestFields, field: str) -> Any:
     given = message.any(field)
     if not isinstance(given, list):
         return given
-    return [_part(Fields(part, f"{message.name(field)}.{index}")) for index, part in enumerate(given)]
+    return [_part(RequestFields(part, f"{message.name(field)}.{index}")) for index, part in enumerate(given)]
 
 
-def _item_call(kind: str, item: Fields) -> dict[str, Any]:
+def _item_call(kind: str, item: RequestFields) -> dict[str, Any]:
     is_custom = kind == "custom_tool_call"
     arguments = custom_arguments(item.require("input", str)) if is_custom else item.require("arguments", str)
     return function_call(flat_name(item), arguments, item.require("call_id", str))
 
 
 class MessageConverter(MessageCollector):
-    def add_chat(self, message: Fields) -> None:
+    def add_chat(self, message: RequestFields) -> None:
         message.refuse_unless("audio")
         message.refuse_unless("function_call")
         calls = []
@@ -60,7 +60,7 @@ class MessageConverter(MessageCollector):
         if author := message.take("name", str):
             added["name"] = author
 
-    def add_items(self, items: Iterable[Fields]) -> None:
+    def add_items(self, items: Iterable[RequestFields]) -> None:
         """Responses has separate items for a reply's reasoning, text and calls. They are merged into one message."""
         reply: dict[str, Any] | None = None
         for item in items:
@@ -96,7 +96,7 @@ class MessageConverter(MessageCollector):
                 raise unsupported(item.name("type"), f"this server takes no {kind[:64]!r} items")
 
 
-def verbosity_hint(request: Fields) -> str | None:
+def verbosity_hint(request: RequestFields) -> str | None:
     """Open models have no verbosity setting, so it becomes an instruction.
 
     It cannot be refused, because the Agents SDK sends `low` by default.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from warmchat.api.common.errors import invalid, unsupported
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.options import OptionTranslator
 from warmchat.api.openai.tools import ToolCatalog, chat_function, flat_name
 
@@ -19,7 +19,7 @@ class OpenAiOptions(OptionTranslator):
         self._put_tools(catalog.functions, nested=False)
         return catalog
 
-    def format(self, given: Fields, *, nested: bool) -> None:
+    def format(self, given: RequestFields, *, nested: bool) -> None:
         kind = given.take("type", str) or "text"
         if kind not in ("text", "json_object", "json_schema"):
             raise unsupported(given.name("type"), "expected text, json_object or json_schema")
@@ -47,11 +47,11 @@ class OpenAiOptions(OptionTranslator):
         self.put("tool_choice", self._choice(choice, nested) if isinstance(choice, dict) else choice, "tool_choice")
 
     def _choice(self, given: dict[str, Any], nested: bool) -> Any:
-        def name_in(tool: Fields) -> str:
+        def name_in(tool: RequestFields) -> str:
             tool.refuse_unless("type", "function", *(() if nested else ("custom",)))
             return tool.nested_object("function").require("name", str) if nested else flat_name(tool)
 
-        choice = Fields(given, "tool_choice")
+        choice = RequestFields(given, "tool_choice")
         if given.get("type") != "allowed_tools":
             return {"type": "function", "function": {"name": name_in(choice)}}
         allowed = choice.nested_object("allowed_tools") if nested else choice

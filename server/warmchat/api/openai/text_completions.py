@@ -10,7 +10,7 @@ from typing import Any
 
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid, renaming_fields, unsupported
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.chat import choice_count, usage_fields
 from warmchat.api.openai.options import OpenAiOptions
 from warmchat.output.vocabulary import Vocabulary
@@ -84,7 +84,7 @@ def _text_of(prompt: RawPrompt, vocabulary: Vocabulary) -> str:
 
 
 async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
-    request, backend = Fields(api_call.body), api_call.backend
+    request, backend = RequestFields(api_call.body), api_call.backend
     prompts, count, echoes = _prompts(request.any("prompt")), choice_count(request, backend), request.take("echo", bool)
     is_streamed, with_usage = request.take("stream", bool), request.nested_object("stream_options").any("include_usage")
     is_prompt_only = api_call.body.get("max_tokens") == 0 and request.any("max_tokens") == 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid, renaming_fields
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.chat import parse_request
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.serving.generator import Generator
@@ -12,7 +12,7 @@ from warmchat.sessions.completions import build_prompt
 
 
 async def tokenize(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
-    request, backend = Fields(api_call.body), api_call.backend
+    request, backend = RequestFields(api_call.body), api_call.backend
     is_secret = False
     if api_call.body.get("messages") is not None:
         completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request, generator.model))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.prompt.template.messages import joined_text
 
 IGNORED_FIELDS = ("cache_control", "output_schema", "defer_loading", "async")
@@ -25,7 +25,7 @@ class ToolName(NamedTuple):
         return f"{self.namespace}.{self.name}" if self.namespace else self.name
 
 
-def flat_name(item: Fields) -> str:
+def flat_name(item: RequestFields) -> str:
     return ToolName(item.require("name", str), item.take("namespace", str)).flat
 
 
@@ -39,19 +39,19 @@ def custom_input(arguments: str) -> str:
     return str(json.loads(f'"{found[1]}"')) if found else ""
 
 
-def chat_function(tool: Fields) -> Function:
+def chat_function(tool: RequestFields) -> Function:
     tool.refuse_unless("type", "function")
     return _function(tool.nested_object("function"))
 
 
-def _function(body: Fields) -> Function:
+def _function(body: RequestFields) -> Function:
     function = {name: body.any(name) for name in ("name", "description", "parameters", "strict")}
     body.refuse_unless("allowed_callers", ["direct"])
     body.finish(IGNORED_FIELDS)
     return function, body.place
 
 
-def _custom_function(tool: Fields) -> Function:
+def _custom_function(tool: RequestFields) -> Function:
     """Its grammar is shown to the model, but not enforced."""
     grammar = tool.nested_object("format").take("definition", str)
     description = joined_text(
@@ -64,7 +64,7 @@ def _custom_function(tool: Fields) -> Function:
 class ToolCatalog:
     """The tools of a request to Responses. Hosted ones, such as `web_search`, are left out."""
 
-    def __init__(self, tools: Iterable[Fields]) -> None:
+    def __init__(self, tools: Iterable[RequestFields]) -> None:
         self.functions: list[Function] = []
         self._names: dict[str, ToolName] = {}
         for tool in tools:
@@ -78,7 +78,7 @@ class ToolCatalog:
     def __getitem__(self, flat: str) -> ToolName:
         return self._names.get(flat, ToolName(flat))
 
-    def _add(self, tool: Fields, kind: str, namespace: str | None, introduction: str) -> None:
+    def _add(self, tool: RequestFields, kind: str, namespace: str | None, introduction: str) -> None:
         if kind not in ("function", "custom"):
             return
         function, place = _custom_function(tool) if kind == "custom" else _function(tool)

@@ -54,7 +54,7 @@ class DiskPage(Node):
 
 
 def remove_session(cache_dir: Path, session: str) -> None:
-    """Remove a session's pages for every model, and in every format, as an older replica may still be running."""
+    """Remove a session's pages for every model."""
     for folder in _model_folders(cache_dir):
         _remove_session_folder(folder / session)
 

@@ -30,9 +30,6 @@ local function put_messages()
     end
     redis.call('HSET', session, 'w:' .. ARGV[index], ARGV[index + 2])
   end
-  if change.bloom then
-    add_to_bloom(session, change.bloom)
-  end
 end
 
 if change.action == 'unstage' then

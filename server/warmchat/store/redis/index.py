@@ -1,23 +1,22 @@
-"""Adds the words of messages that were stored without them: before format 2, or by an older replica that still ran.
+"""The migration to format 3, which makes searchable the messages that were stored without their words.
 
-A key records how far it has come, in the order of the sessions' last use. So it goes on after a kill, and a later
-start looks only at the sessions that have been used since.
+While it is due, a key records how far it has come in the order of the sessions' last use. So it goes on after a kill.
 """
 
 import asyncio
 
 from warmchat.protocol.messages import is_running
-from warmchat.store import bloom
 from warmchat.store.documents import dump, intact, load_message
 from warmchat.store.interface import SessionKey
-from warmchat.store.redis.link import Link, key_of, script
-from warmchat.store.words import Words, words_of
+from warmchat.store.redis.link import Link, key_of
+from warmchat.store.words import words_of
 
-WORDS = "w:"  # and a message's id: a field of the session's hash, so that any version deletes it with the session
+WORDS = "w:"  # and a message's id name a field of the session's hash
 SESSIONS_AT_ONCE, MESSAGES_AT_ONCE = 100, 32
-CLOCK_SLACK_SECONDS = 3600  # replicas' clocks differ, and a session keeps the time at which its turn began
+PROGRESS = "unindexed-after"
 
 LACKING = f"""
+redis.call('HDEL', KEYS[1], 'bloom') -- format 2 had a Bloom filter of the session's words
 local lacking = {{}}
 for _, id in ipairs(redis.call('LRANGE', KEYS[2], 0, -1)) do
   if redis.call('HEXISTS', KEYS[1], '{WORDS}' .. id) == 0 then lacking[#lacking + 1] = id end
@@ -30,26 +29,26 @@ if redis.call('EXISTS', KEYS[1]) == 1 then
   for id, words in pairs(cjson.decode(ARGV[1])) do
     if redis.call('HEXISTS', KEYS[2], id) == 1 then redis.call('HSETNX', KEYS[1], '{WORDS}' .. id, words) end
   end
-  add_to_bloom(KEYS[1], ARGV[2])
 end
 """
 
 
 async def index_all(link: Link) -> None:
-    by_age, progress = link.name("by-age"), link.name("indexed-until")
-    async with link.reaching():
-        reached = float(await link.redis.get(progress) or 0) - CLOCK_SLACK_SECONDS
+    by_age, progress = link.name("by-age"), link.name(PROGRESS)
     while True:
         async with link.reaching():
-            page = await link.redis.zrangebyscore(by_age, f"({reached!r}", "+inf", 0, SESSIONS_AT_ONCE, withscores=True)
-            if not page:
+            if (reached := await link.redis.get(progress)) is None:
                 return
-            reached = page[-1][1]
-            tags = dict.fromkeys([*dict(page), *await link.redis.zrangebyscore(by_age, reached, reached)])
+            page = await link.redis.zrangebyscore(by_age, f"({reached}", "+inf", 0, SESSIONS_AT_ONCE, withscores=True)
+            if not page:
+                await link.redis.delete(progress, link.name("indexed-until"))  # the latter is format 2's
+                return
+            last = page[-1][1]
+            tags = dict.fromkeys([*dict(page), *await link.redis.zrangebyscore(by_age, last, last)])
         for tag in tags:
             await _index(link, key_of(tag))
         async with link.reaching():
-            await link.redis.set(progress, repr(reached))
+            await link.redis.set(progress, repr(last), xx=True)
 
 
 async def _index(link: Link, key: SessionKey) -> None:
@@ -61,11 +60,10 @@ async def _index(link: Link, key: SessionKey) -> None:
         async with link.reaching():
             bodies = await link.redis.hmget(messages, ids)
         words = await asyncio.to_thread(_words_of_bodies, bodies)
-        arguments = dump(words.by_message), bloom.as_hex(words.bloom)
         async with link.reaching():
-            await link.redis.eval(script("bloom") + ADD, 2, session, messages, *arguments)
+            await link.redis.eval(ADD, 2, session, messages, dump(words))
 
 
-def _words_of_bodies(bodies: list[str | None]) -> Words:
+def _words_of_bodies(bodies: list[str | None]) -> dict[str, str]:
     messages = (intact(load_message, body) for body in bodies)
-    return words_of(message for message in messages if message and not is_running(message))
+    return {message["id"]: words_of(message) for message in messages if message and not is_running(message)}

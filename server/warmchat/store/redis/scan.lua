@@ -1,23 +1,9 @@
 -- Looks for words in some of an owner's sessions. KEYS[1] is the owner's index, and ARGV has the start and the end of a
--- session's key, the score and id to go on from, the words' Bloom filter in hex, and then the words. Returns JSON:
--- for each session its id, title, score and masks, and whether it is so long that it was left for `scan_rest.lua`.
-local key_start, key_end, before_score, before_id, bloom = unpack(ARGV, 1, 5)
-local words = {unpack(ARGV, 6)}
+-- session's key, the score and id to go on from, and then the words. Returns JSON: for each session its id, title,
+-- score and masks, and whether it is so long that it was left for `scan_rest.lua`.
+local key_start, key_end, before_score, before_id = unpack(ARGV, 1, 4)
+local words = {unpack(ARGV, 5)}
 local SESSIONS, BYTES = 500, SCANNED_BYTES / #words
-
-local wanted = {} -- from the place of a hex digit to its bits
-for place, digit in bloom:gmatch('()([^0])') do
-  wanted[place] = tonumber(digit, 16)
-end
-
-local function may_match(held)
-  for place, bits in pairs(wanted) do
-    if bit.band(tonumber(held:sub(place, place), 16) or 0, bits) ~= bits then
-      return false
-    end
-  end
-  return true
-end
 
 -- Lua's own comparison follows Redis's locale, and a sorted set's order is that of bytes.
 local function precedes(one, other)
@@ -32,8 +18,9 @@ end
 local function masks_of(session)
   local fields, masks = redis.call('HGETALL', session), {}
   for index = 1, #fields, 2 do
-    if fields[index]:sub(1, 2) == 'w:' then
-      masks[fields[index]:sub(3)] = mask_of(fields[index + 1], words)
+    local mask = mask_of(fields[index + 1], words)
+    if mask and fields[index]:sub(1, 2) == 'w:' then
+      masks[fields[index]:sub(3)] = mask
     end
   end
   return masks
@@ -50,9 +37,9 @@ while #found < SESSIONS and read < BYTES do
     local id, score = page[index], page[index + 1]
     if #found < SESSIONS and read < BYTES and (tonumber(score) ~= tonumber(before_score) or precedes(id, before_id)) then
       local session = key_start .. id .. key_end
-      local title, held, meta = unpack(redis.call('HMGET', session, 'title', 'bloom', 'meta'))
+      local title, meta = unpack(redis.call('HMGET', session, 'title', 'meta'))
       local masks, is_long = {}, false
-      if meta and may_match(held or '') then
+      if meta then
         local size = tonumber(meta:match('"size":(%d+)')) or 0
         is_long = size > BYTES
         if not is_long then

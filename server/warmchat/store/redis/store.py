@@ -11,7 +11,6 @@ from redis.exceptions import NoScriptError, WatchError
 
 from warmchat.errors import StartupError
 from warmchat.protocol.messages import Message
-from warmchat.store import bloom
 from warmchat.store.documents import (
     FORMAT,
     check_format,
@@ -36,7 +35,7 @@ from warmchat.store.interface import (
     Listener,
     Matches,
     Meta,
-    Part,
+    Row,
     Scanned,
     SessionKey,
     Signal,
@@ -46,7 +45,7 @@ from warmchat.store.interface import (
 )
 from warmchat.store.redis.erasures import Erasures
 from warmchat.store.redis.files import RedisFiles
-from warmchat.store.redis.index import WORDS, index_all
+from warmchat.store.redis.index import PROGRESS, WORDS, index_all
 from warmchat.store.redis.leases import RedisLeases
 from warmchat.store.redis.link import Link, key_of, script, tag_of
 from warmchat.store.redis.relay import Relay
@@ -58,7 +57,9 @@ Action = Literal["commit", "stage", "unstage"]
 PARTS = ("session", "events", "messages", "order", "turns")
 READ_MESSAGES = 500  # asked for in one command
 SUMMARY = ("title", "meta", "metadata")
-UPGRADE = "if tonumber(redis.call('GET', KEYS[1])) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], ARGV[1]) end"
+UPGRADE = """
+if tonumber(redis.call('GET', KEYS[1])) < tonumber(ARGV[1]) then redis.call('MSET', KEYS[1], ARGV[1], KEYS[2], -1) end
+"""
 SET_IF_EXISTS = "return redis.call('HEXISTS', KEYS[1], 'meta') == 1 and redis.call('HSET', KEYS[1], unpack(ARGV)) >= 0"
 
 
@@ -88,7 +89,7 @@ class RedisStore:
         self._link = link = Link(url, prefix)
         self.description, self._redis, self._reaching = link.description, link.redis, link.reaching
         self._name, self._channel, self._by_age = link.name, link.channel, link.name("by-age")
-        self._script, self._script_sha = script("bloom", "append"), ""
+        self._script, self._script_sha = script("append"), ""
         self._feed = Feed()
         self._relay = Relay(self._redis, self._feed)
         self._leases = RedisLeases(link, self._relay, lease)
@@ -103,7 +104,7 @@ class RedisStore:
                 _check_eviction((await store._link.info("memory")).get("maxmemory_policy", ""), store.description)
                 await store.check()
                 check_format(await store._redis.get(store._name("format")), store.description)
-                await store._redis.eval(UPGRADE, 1, store._name("format"), FORMAT)
+                await store._redis.eval(UPGRADE, 2, store._name("format"), store._name(PROGRESS), FORMAT)
                 store._script_sha = await store._redis.script_load(store._script)
         except (StoreUnavailable, StartupError) as error:
             await store.close()
@@ -117,11 +118,11 @@ class RedisStore:
                 self._feed.publish(append.key, append.events)
         return applied
 
-    async def stage(self, append: Append, part: Part) -> bool:
-        return (await self._run_appends([replace(append, encoded=Encoded([], part))], "stage"))[0]
+    async def stage(self, append: Append, rows: list[Row]) -> bool:
+        return (await self._run_appends([replace(append, encoded=Encoded([], rows))], "stage"))[0]
 
     async def unstage(self, append: Append) -> None:
-        await self._run_appends([replace(append, encoded=Encoded([], Part([], 0)))], "unstage")
+        await self._run_appends([replace(append, encoded=Encoded([], []))], "unstage")
 
     async def load(self, key: SessionKey) -> Stored | None:
         async with self._reaching():
@@ -176,11 +177,8 @@ class RedisStore:
                 return False
             writes.multi()
             fields = {"title": stored.title, "writer": last.writer, "seq": last.seq, "meta": dump_meta(meta)}
-            words = words_of(stored.messages)
-            fields |= {WORDS + name: text for name, text in words.by_message.items()}
-            writes.hset(
-                session, mapping=fields | {"bloom": bloom.as_hex(words.bloom), "metadata": dump(stored.metadata)}
-            )
+            fields |= {WORDS + message["id"]: words_of(message) for message in stored.messages}
+            writes.hset(session, mapping=fields | {"metadata": dump(stored.metadata)})
             for event in stored.events:
                 writes.xadd(self._name("events", key), {"e": dump_event(event)}, f"{event.seq}-0")
             for message in stored.messages:
@@ -235,10 +233,9 @@ class RedisStore:
     async def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
         around_id = self._name("session", SessionKey(owner, " ")).rsplit(" ", 1)
         start = (repr(before[0]), before[1]) if before else ("+inf", "")
-        wanted = bloom.as_hex(bloom.filter_of(words)), *words
         async with self._reaching():
             source = script("match", "scan")
-            found = await self._redis.eval(source, 1, self._link.by_owner(owner), *around_id, *start, *wanted)
+            found = await self._redis.eval(source, 1, self._link.by_owner(owner), *around_id, *start, *words)
         return [
             Scanned(name, load_title(title), float(score), Matches(masks, "0" if is_long else None))
             for name, title, score, masks, is_long in json.loads(found)
@@ -320,7 +317,7 @@ class RedisStore:
 
     def _arguments(self, append: Append, action: Action) -> list[str]:
         """For `append.lua`. Events and messages are arguments of their own, which Redis need not parse."""
-        events, part = encode(append)
+        events, rows = encode(append)
         change = {
             "action": action,
             "writer": append.writer,
@@ -331,11 +328,10 @@ class RedisStore:
             "meta": dump_meta(append.meta) if append.meta else False,
             "events": len(events),
             "staged": append.staged,
-            "bloom": bloom.as_hex(part.bloom) if part.bloom else False,
             "turns": append.turns,
             "keep_from": append.keep_from,
             "channel": self._channel(append.key),
             "origin": self._relay.origin,
             "own": int(append.key in self._feed),
         }
-        return [dump(change), *events, *itertools.chain.from_iterable(part.rows)]
+        return [dump(change), *events, *itertools.chain.from_iterable(rows)]

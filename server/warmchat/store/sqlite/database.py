@@ -8,7 +8,7 @@ from itertools import accumulate, takewhile
 from pathlib import Path
 
 from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, encode
-from warmchat.store.interface import Append, Part, SessionKey
+from warmchat.store.interface import Append, Row, SessionKey
 from warmchat.store.sqlite import schema
 from warmchat.store.sqlite.reader import KEEP_BAD_BYTES, LAST_SEQ, THE_SESSION, Reader
 from warmchat.store.sqlite.reserve import Reserve
@@ -76,7 +76,7 @@ class Database:
             inserted = self._insert_deltas(batch)
             return [append.key in inserted or self._apply(append) for append in batch]
 
-    def stage(self, append: Append, part: Part) -> bool:
+    def stage(self, append: Append, rows: list[Row]) -> bool:
         with self.transaction():
             number, writer, last = self._find(append.key)
             if not _may_write(append, writer, last):
@@ -91,8 +91,8 @@ class Database:
                     "INSERT INTO stagings SELECT ?1, ?2, coalesce(max(place), 0), 0 FROM messages WHERE session = ?1"
                 )
                 self._db.execute(query, (number, append.writer))
-            self._put(number, part)
-            self._db.execute("UPDATE stagings SET count = count + ? WHERE session = ?", (len(part.rows), number))
+            self._put(number, rows)
+            self._db.execute("UPDATE stagings SET count = count + ? WHERE session = ?", (len(rows), number))
             return True
 
     def unstage(self, writer: str) -> None:
@@ -190,9 +190,9 @@ class Database:
             self._db.execute(f"DELETE {staged}", (number, *found))
             self._db.execute("DELETE FROM stagings WHERE session = ?", [number])
 
-    def _put(self, number: int, part: Part) -> None:
-        schema.put_bodies(self._db, "messages", number, [(row.id, row.body) for row in part.rows])
-        schema.put_words(self._db, number, [(row.id, row.words) for row in part.rows], part.bloom)
+    def _put(self, number: int, rows: list[Row]) -> None:
+        schema.put_bodies(self._db, "messages", number, [(row.id, row.body) for row in rows])
+        schema.put_bodies(self._db, "words", number, [(row.id, row.words.encode()) for row in rows])
 
     def _insert_deltas(self, batch: Sequence[Append]) -> set[SessionKey]:
         """Insert the running replies' deltas, and return their sessions if all of them applied.
@@ -238,7 +238,7 @@ class Database:
         encoded = encode(append)
         for event, body in zip(append.events, encoded.events, strict=True):
             execute("INSERT INTO events VALUES (?, ?, ?)", (number, event.seq, body))
-        self._put(number, encoded.part)
+        self._put(number, encoded.rows)
         for key, value in append.turns.items():
             execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?)", (number, key, value))
         if append.keep_from:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from warmchat.protocol.messages import Message
-from warmchat.store import bloom
 from warmchat.store.documents import intact, load_event, load_message, load_metadata, load_session, load_title
 from warmchat.store.interface import Event, Matches, Scanned, SessionKey, Stored, Summary
 
@@ -26,13 +25,13 @@ def _summary(row: tuple[str, str, float, float, str | None]) -> Summary:
     return Summary(session_id, load_title(title), created, updated, load_metadata(metadata))
 
 
-def _masks(db: sqlite3.Connection, words: Sequence[str], condition: str, *values: object) -> dict[str, int]:
-    """`Matches.masks`, for the rows of `words` that meet a condition."""
+def _masks(db: sqlite3.Connection, words: Sequence[str], condition: str, *values: object) -> dict[int, dict[str, int]]:
+    """`Matches.masks` by session, for the rows of `words` that meet a condition."""
     mask = " + ".join(f"(instr(body, ?) > 0) * {1 << bit}" for bit in range(len(words)))
-    # The limit keeps SQLite from merging the two queries, which would compute each mask twice.
-    rows = f"SELECT id, {mask} AS mask FROM words WHERE {condition} LIMIT -1 OFFSET 0"
-    query = f"SELECT json_group_object(id, mask) FROM ({rows}) WHERE mask"
-    return dict(json.loads(db.execute(query, (*map(str.encode, words), *values)).fetchone()[0]))
+    # The offset keeps SQLite from merging the two queries, which would compute each mask twice.
+    rows = f"SELECT session, id, {mask} AS mask FROM words WHERE {condition} LIMIT -1 OFFSET 0"
+    query = f"SELECT session, json_group_object(id, mask) FROM ({rows}) WHERE mask GROUP BY session"
+    return {number: json.loads(masks) for number, masks in db.execute(query, (*map(str.encode, words), *values))}
 
 
 class Reader:
@@ -82,28 +81,25 @@ class Reader:
             return list(map(_summary, db.execute(query, (owner, *(before or (float("inf"), "")), limit))))
 
     def scan(self, owner: str, before: tuple[float, str] | None, words: Sequence[str]) -> list[Scanned]:
+        size = "coalesce(CASE WHEN json_valid(meta) THEN json_extract(meta, '$.size') END, 0)"
         query = (
-            "SELECT number, id, title, updated, CAST(bloom AS BLOB),"
-            " coalesce(CASE WHEN json_valid(meta) THEN json_extract(meta, '$.size') END, 0)"
-            " FROM sessions WHERE owner = ? AND (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?"
+            f"SELECT number, id, title, updated, {size} FROM sessions WHERE owner = ? AND (updated, id) < (?, ?)"
+            f" ORDER BY updated DESC, id DESC LIMIT {SCANNED_SESSIONS}"
         )
-        wanted, budget = bloom.filter_of(words), SCANNED_BYTES // len(words)
-        scanned, read = [], 0
+        sessions, short, budget, read = [], set(), SCANNED_BYTES // len(words), 0
         with self._connect() as db:
             db.execute("BEGIN")
-            for number, name, title, updated, held, size in db.execute(
-                query, (owner, *(before or (float("inf"), "")), SCANNED_SESSIONS)
-            ):
-                if int.from_bytes(held or b"") & wanted != wanted:
-                    matches = Matches({}, None)
-                elif size > budget:
-                    matches = Matches({}, "")
-                else:
-                    matches, read = Matches(_masks(db, words, "session = ?", number), None), read + size
-                scanned.append(Scanned(name, load_title(title), updated, matches))
-                if read > budget:
-                    break
-        return scanned
+            for *session, session_size in db.execute(query, (owner, *(before or (float("inf"), "")))):
+                sessions.append(session)
+                if session_size <= budget:
+                    short.add(session[0])
+                    if (read := read + session_size) > budget:
+                        break
+            masks = _masks(db, words, "session IN (SELECT value FROM json_each(?))", json.dumps(list(short)))
+        return [
+            Scanned(name, load_title(title), updated, Matches(masks.get(number, {}), None if number in short else ""))
+            for number, name, title, updated in sessions
+        ]
 
     def scan_rest(self, key: SessionKey, words: Sequence[str], rest: str) -> Matches:
         """`rest` is the id of the last message that has been looked through."""
@@ -113,7 +109,8 @@ class Reader:
         query = f"SELECT max(id) FROM ({totals}) WHERE earlier < ?"
         with self._connect() as db:
             (last,) = db.execute(query, (*key, rest, SCANNED_BYTES // len(words))).fetchone()
-            return Matches(_masks(db, words, f"{following} AND id <= ?", *key, rest, last), last)
+            masks = _masks(db, words, f"{following} AND id <= ?", *key, rest, last)
+        return Matches(next(iter(masks.values()), {}), last)
 
     def message(self, key: SessionKey, name: str) -> Message | None:
         query = (

@@ -4,7 +4,6 @@ import itertools
 import sqlite3
 from collections.abc import Sequence
 
-from warmchat.store import bloom
 from warmchat.store.documents import intact, load_message
 from warmchat.store.words import words_of
 
@@ -47,7 +46,9 @@ INSERT INTO unindexed VALUES (0);
 """
 
 # A session's messages whose place is above `after` are staged: `writer` has written them, but has not committed them.
+# `bloom` is no longer used, and only SQLite 3.35 and later could drop it.
 FORMAT_3 = """
+UPDATE sessions SET bloom = NULL;
 CREATE TABLE stagings (
     session INTEGER PRIMARY KEY REFERENCES sessions ON DELETE CASCADE,
     writer TEXT NOT NULL, after INTEGER NOT NULL, count INTEGER NOT NULL
@@ -78,14 +79,6 @@ def put_bodies(db: sqlite3.Connection, table: str, session: int, bodies: Sequenc
         start += count
 
 
-def put_words(db: sqlite3.Connection, session: int, words: Sequence[tuple[str, str]], added_bits: int) -> None:
-    put_bodies(db, "words", session, [(name, text.encode()) for name, text in words])
-    if added_bits:
-        (held,) = db.execute("SELECT CAST(bloom AS BLOB) FROM sessions WHERE number = ?", [session]).fetchone()
-        bits = int.from_bytes(held or b"") & bloom.FULL | added_bits
-        db.execute("UPDATE sessions SET bloom = ? WHERE number = ?", (bits.to_bytes(bloom.BYTES), session))
-
-
 def index_messages(db: sqlite3.Connection) -> None:
     while db.execute("SELECT 1 FROM sqlite_master WHERE name = 'unindexed'").fetchone():
         with db:
@@ -98,8 +91,7 @@ def _index_some(db: sqlite3.Connection) -> None:
     query = "SELECT place, session, body FROM messages WHERE place > (SELECT after FROM unindexed) ORDER BY place"
     for place, session, body in (rows := db.execute(query)):
         if message := intact(load_message, body):
-            words = words_of([message])
-            put_words(db, session, list(words.by_message.items()), words.bloom)
+            put_bodies(db, "words", session, [(message["id"], words_of(message).encode())])
         if (read := read + len(body)) >= INDEXED_BYTES:
             rows.close()
             db.execute("UPDATE unindexed SET after = ?", [place])
@@ -108,7 +100,7 @@ def _index_some(db: sqlite3.Connection) -> None:
 
 
 def give_events_rowids(db: sqlite3.Connection) -> None:
-    """The first release made that table without them."""
+    """Early files of format 1 have that table without them."""
     (definition,) = db.execute("SELECT sql FROM sqlite_master WHERE name = 'events'").fetchone()
     if "WITHOUT ROWID" in definition:
         with db:

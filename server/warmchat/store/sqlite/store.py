@@ -20,7 +20,7 @@ from warmchat.store.interface import (
     Leases,
     Listener,
     Matches,
-    Part,
+    Row,
     Scanned,
     SessionKey,
     Signal,
@@ -100,9 +100,9 @@ class SqliteStore:
                 self._feed.publish(append.key, append.events)
         return applied
 
-    async def stage(self, append: Append, part: Part) -> bool:
+    async def stage(self, append: Append, rows: list[Row]) -> bool:
         await self._checkpointer.make_room()
-        return await self._write(self._database.stage, append, part)
+        return await self._write(self._database.stage, append, rows)
 
     async def unstage(self, append: Append) -> None:
         await self._write_with_reserve(self._database.unstage, append.writer)

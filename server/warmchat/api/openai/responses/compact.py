@@ -8,7 +8,7 @@ from typing import Any
 
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid, renaming_fields
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.responses.compaction_item import compaction_item
 from warmchat.api.openai.responses.create import conversation_path, read_inputs
 from warmchat.api.openai.responses.events import usage_fields
@@ -32,7 +32,7 @@ def _open_question(path: list[Message]) -> list[Message]:
 
 
 async def compact(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
-    backend, owner, fields = api_call.backend, api_call.owner, Fields(api_call.body)
+    backend, owner, fields = api_call.backend, api_call.owner, RequestFields(api_call.body)
     fields.require("model", str)
     request = await api_call.parsed(lambda: parse_request(fields, backend, generator.model))
     store, services = ResponseStore(backend, owner), backend.services

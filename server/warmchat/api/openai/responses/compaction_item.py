@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from warmchat.api.common.errors import invalid
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.protocol.codecs import cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
@@ -26,7 +26,7 @@ def compaction_item(messages: Sequence[Message]) -> dict[str, Any]:
     return {"type": "compaction", "id": f"cmp_{secrets.token_hex(12)}", "encrypted_content": content}
 
 
-def compacted_messages(item: Fields) -> list[dict[str, Any]]:
+def compacted_messages(item: RequestFields) -> list[dict[str, Any]]:
     """They are a client's input, and still to be validated."""
     version, content = item.require("encrypted_content", str)[: len(PREFIX)], item.given["encrypted_content"]
     try:

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from warmchat.api.backend import Backend
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import ApiError, invalid, renaming_fields, unsupported
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.dialect import OPENAI
 from warmchat.api.openai.messages import MessageConverter, with_hint
 from warmchat.api.openai.responses.events import Event, ResponseEvents
@@ -50,12 +50,12 @@ async def read_inputs(
     items = list(request.items)
     references = await services.workers.run_if_large(owner, items, lambda: _references(items))
     for index in references:
-        items[index] = await store.item(Fields(items[index], f"input.{index}").require("id", str))
+        items[index] = await store.item(RequestFields(items[index], f"input.{index}").require("id", str))
         if not items[index]:
             raise ApiError(404, "item_not_found", f"input.{index}: there is no such item", f"input.{index}")
         await asyncio.sleep(0)
     converter = MessageConverter(system_is_fixed=services.settings.system_prompt is not None)
-    each_item = (Fields(item, f"input.{index}") for index, item in enumerate(items))
+    each_item = (RequestFields(item, f"input.{index}") for index, item in enumerate(items))
     await services.workers.run_if_large(owner, items, lambda: converter.add_items(each_item))
     return converter
 
@@ -129,7 +129,7 @@ async def create(
     generator: Generator,
     store: ResponseStore,
     owner: str,
-    fields: Fields,
+    fields: RequestFields,
     emit: Emit,
     on_start: Callable[[ResponseEvents], None] = lambda _: None,
 ) -> Event | ApiError:
@@ -185,7 +185,7 @@ async def create(
 
 
 async def post(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
-    fields = Fields(api_call.body)
+    fields = RequestFields(api_call.body)
     is_streamed = fields.take("stream", bool)
 
     async def emit(events: Iterable[Event]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmchat.api.backend import Backend
 from warmchat.api.common.errors import invalid
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.messages import verbosity_hint
 from warmchat.api.openai.options import OpenAiOptions
 from warmchat.api.openai.tools import ToolCatalog
@@ -29,7 +29,7 @@ class ResponseRequest:
     echo: dict[str, Any]  # the request's fields that the response echoes
 
 
-def _metadata_fields(request: Fields) -> dict[str, Any]:
+def _metadata_fields(request: RequestFields) -> dict[str, Any]:
     given = request.take("metadata", dict) or {}
     metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()}
     return {"metadata": metadata} | {
@@ -57,7 +57,7 @@ def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]
     return {"tools": tools, "tool_choice": choice, "text": {"format": text_format}}
 
 
-def parse_request(request: Fields, backend: Backend, model: LoadedModel) -> ResponseRequest:
+def parse_request(request: RequestFields, backend: Backend, model: LoadedModel) -> ResponseRequest:
     items = request.any("input")
     if not isinstance(items, str | list | None):
         raise invalid("input", "expected a string or an array of items")
@@ -77,7 +77,7 @@ def parse_request(request: Fields, backend: Backend, model: LoadedModel) -> Resp
     catalog = translator.response_tools()
     text, reasoning = request.nested_object("text"), request.nested_object("reasoning")
     text_format = text.take("format", dict) or {}
-    translator.format(Fields(text_format, "text.format"), nested=False)
+    translator.format(RequestFields(text_format, "text.format"), nested=False)
     hint = verbosity_hint(text)
     text.finish()
     translator.effort(reasoning.take("effort", str))

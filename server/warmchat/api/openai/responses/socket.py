@@ -20,7 +20,7 @@ from warmchat.api.common.endpoint import (
     wait_for_model,
 )
 from warmchat.api.common.errors import ApiError, invalid
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.frame_rate import RateLimit
 from warmchat.api.http import STALLED_SECONDS
 from warmchat.api.openai.dialect import OPENAI
@@ -126,7 +126,7 @@ class ResponseSocket:
 
     async def _create(self, request: dict[str, Any]) -> tuple[Steering | None, bool]:
         """Create one response. Returns its steering, if it began, and whether it succeeded."""
-        fields, steering = Fields(request), None
+        fields, steering = RequestFields(request), None
         stream_fields: dict[str, str] = {}
 
         def on_start(events: ResponseEvents) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmchat.api.common.errors import ApiError, invalid
-from warmchat.api.common.fields import Fields
+from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.messages import MessageConverter
 from warmchat.api.openai.responses.events import Event, ResponseEvents
 from warmchat.protocol.errors import Refusal
@@ -16,7 +16,7 @@ RESULT_KINDS = {"function_call": "function_call_output", "custom_tool_call": "cu
 
 def steered_items(request: dict[str, Any]) -> list[Any]:
     """Raises `ApiError` unless the event has only a user's messages."""
-    fields, given = Fields(request), request.get("input")
+    fields, given = RequestFields(request), request.get("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     try:
         fields.require("previous_response_id", str)
@@ -24,7 +24,7 @@ def steered_items(request: dict[str, Any]) -> list[Any]:
         if not isinstance(items, list) or not items:
             raise invalid("input", "expected a string or an array of messages")
         converter = MessageConverter(system_is_fixed=False)
-        converter.add_items(Fields(item, f"input.{index}") for index, item in enumerate(items))
+        converter.add_items(RequestFields(item, f"input.{index}") for index, item in enumerate(items))
         if len(converter.messages) < len(items) or any(each["role"] != "user" for each in converter.messages):
             raise invalid("input", "expected only messages with the role user")
     except Refusal as refusal:
