@@ -11,7 +11,7 @@ from tests.support.models import save_tiny_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import find_checkpoint
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 
 NAME = "owner/tiny"
 

@@ -19,7 +19,7 @@ from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.reference.pretrained import load_causal_lm, load_pretrained
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 
 TOKENS = torch.arange(10, 50)[None]
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"

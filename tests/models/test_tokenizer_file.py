@@ -12,7 +12,7 @@ from tests.support.models import SMALL_MODEL
 from tests.support.tokenizers import CHATML, CONTROLS, byte_fallback, byte_level, for_transformers
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 
 TEXTS = ["Steps:\n\n1. Pay  42", " hello\tred  sky \n", "e\u0301 ﬁ 龘 x²  ½", "<s>hello<|im_end|> ok </s>"]

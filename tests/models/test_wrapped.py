@@ -18,7 +18,7 @@ from tests.support.tokenizers import CHATML, for_transformers
 from tests.support.wire import Wire
 from tests.support.wrapped import as_published, save_wrapped_model
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 
 WEIGHTS = "model.safetensors"
 

@@ -6,7 +6,7 @@ from warmchat.logs import start_logging
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.on_disk import size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.progress_bar import progress_bar
 from warmchat.runners.selection import plan_load
 from warmchat.serving.load.load_memory import LoadMemory

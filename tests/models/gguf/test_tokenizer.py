@@ -12,7 +12,7 @@ from tests.support.loading import find, load
 from tests.support.models import SMALL_MODEL
 from tests.support.tokenizers import CHATML, CONTROLS, WORDS, byte_fallback, byte_level
 from warmchat.errors import StartupError
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.models.weights.gguf.checkpoint import open_checkpoint
 
 PIECES = [

@@ -23,8 +23,8 @@ from tqdm import tqdm
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.files import folder as files
+from warmchat.models.files.gguf_names import USUAL_TAG, choose_parts, has_only_gguf
 from warmchat.models.progress import Progress
-from warmchat.models.weights.gguf.names import USUAL_TAG, choose_parts, has_only_gguf
 from warmchat.sizes import format_size
 
 SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken")

@@ -8,11 +8,11 @@ from pathlib import Path
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint, SeparateAdapter, adapter_errors, has_adapter
 from warmchat.models.files import folder as files
+from warmchat.models.files.gguf_names import check_parts, choose_parts, has_only_gguf, part_names
 from warmchat.models.files.hub import DownloadChecks, fetch_model
 from warmchat.models.progress import Progress
 from warmchat.models.weights.gguf.checkpoint import open_checkpoint
 from warmchat.models.weights.gguf.header import is_gguf
-from warmchat.models.weights.gguf.names import check_parts, choose_parts, has_only_gguf, part_names
 from warmchat.models.weights.lora_config import read_lora_config
 
 

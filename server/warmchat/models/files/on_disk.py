@@ -9,9 +9,9 @@ from huggingface_hub import constants
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
+from warmchat.models.files.gguf_names import has_only_gguf, tags_of
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.weights.gguf.checkpoint import GgufCheckpoint
-from warmchat.models.weights.gguf.names import has_only_gguf, tags_of
 
 
 class NotDownloaded(StartupError):

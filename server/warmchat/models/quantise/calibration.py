@@ -14,7 +14,7 @@ from warmchat.models.quantise.int4_formats import Role, list_projections
 from warmchat.models.quantise.weight_format import ROTATION
 from warmchat.models.reference.forward import streamed_model
 from warmchat.models.spec.model import ModelSpec
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.models.weights import experts
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
 from warmchat.models.files.sentence_modules import SentenceModules, read_modules
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 

@@ -16,10 +16,10 @@ from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.folder import ADAPTER_WEIGHTS
 from warmchat.models.files.locate import find_checkpoint
+from warmchat.models.files.merged_adapter import check_not_merged_yet
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.progress import Progress
-from warmchat.models.tokenizer import load_tokenizer
-from warmchat.models.weights.merged_adapter import check_not_merged_yet
+from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.prompt.multimodal.images import load_image_encoder

@@ -16,14 +16,14 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
 from warmchat.models.files.fingerprint import fingerprint_files
 from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.tokenizer.gguf import build_tokenizer
+from warmchat.models.tokenizer.token_table import read_token_table
 from warmchat.models.weights.gguf import other_architectures
 from warmchat.models.weights.gguf.architectures import ARCHITECTURES
 from warmchat.models.weights.gguf.file import GgufFile, open_gguf
 from warmchat.models.weights.gguf.ollama import translate_ollama
 from warmchat.models.weights.gguf.rope import ROPE_TENSORS
 from warmchat.models.weights.gguf.tensor_types import gpu_size, loaded_size, quantisation_label, widened_types
-from warmchat.models.weights.gguf.token_table import read_token_table
-from warmchat.models.weights.gguf.tokenizer import build_tokenizer
 from warmchat.models.weights.gguf.unread_keys import check_all_read
 from warmchat.models.weights.gguf.weights import NativeWeights, Weights
 from warmchat.sizes import format_size

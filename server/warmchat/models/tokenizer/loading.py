@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.folder import file_names, has_tokenizer, read_json
-from warmchat.models.tokenizer_file import (
+from warmchat.models.tokenizer.tokenizer_file import (
     TOKENIZER_FILE,
     conflicting_id,
     load_tokenizer_file,

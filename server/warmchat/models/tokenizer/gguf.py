@@ -13,9 +13,9 @@ from transformers import TokenizersBackend
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.tokenization_utils_base import generate_merges
 
+from warmchat.models.tokenizer.pre_tokenizers import ADDS_BOS, PRE_TOKENIZERS, PreTokenizer, pre_tokenizer_name
+from warmchat.models.tokenizer.token_table import TokenTable, read_strings, read_token_table
 from warmchat.models.weights.gguf.file import GgufFile
-from warmchat.models.weights.gguf.pre_tokenizers import ADDS_BOS, PRE_TOKENIZERS, PreTokenizer, pre_tokenizer_name
-from warmchat.models.weights.gguf.token_table import TokenTable, read_strings, read_token_table
 
 SPACE = "▁"  # as SentencePiece spells it
 PADDING = re.compile(r"\[PAD\d+\]")  # the converter's name for a row of the embedding table that no token has
