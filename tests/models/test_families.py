@@ -1,14 +1,20 @@
 """What `tests/runners` cannot show of the families, as it compares each of them with transformers."""
 
 import pytest
+from transformers import CONFIG_MAPPING
 
 from tests.support.models import FAMILIES, HYBRIDS, MIXTURES, YARN, tiny_config
 from warmchat.errors import Unsuitable
-from warmchat.models.spec.families import family_names, model_spec
+from warmchat.models.spec.families import _families, family_names, model_spec
 
 
 def test_every_family_has_a_tiny_model_in_the_tests():
     assert set(family_names()) == {name.split()[0] for name in FAMILIES | MIXTURES | HYBRIDS}
+
+
+def test_quirks_are_listed_once_and_under_a_model_type_that_transformers_knows():
+    listed = [model_type for family in _families().values() for model_type in getattr(family, "QUIRKS", {})]
+    assert listed and sorted(listed) == sorted(set(listed) & set(CONFIG_MAPPING.keys()))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.lora import Adapter
 from tests.support.models import save_tiny_model
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files.locate import find_checkpoint
+from warmchat.models.files.locate import fetch_config, find_checkpoint, open_downloaded
 from warmchat.models.tokenizer.loading import load_tokenizer
 
 NAME = "owner/tiny"
@@ -164,6 +164,18 @@ def test_an_adapter_brings_its_base_at_the_revision_that_it_names(hub, source, t
     assert (find("owner/adapter"), hub.requests) == (merged, [])
     with pytest.raises(StartupError, match="needs its base model: model 'owner/gone' was not found"):
         find(str(adapter.save(tmp_path / "adapter", "owner/gone")))
+
+
+@pytest.mark.parametrize("name", [NAME, "owner/adapter"])
+def test_a_model_can_be_looked_at_without_downloading_its_weights(hub, source, tmp_path, name):
+    model = save_tiny_model(source, "llama")
+    hub.publish(NAME, source)
+    hub.publish("owner/adapter", Adapter(model).add_lora("q_proj").save(tmp_path / "adapter", NAME))
+    assert (open_downloaded(name), hub.requests) == (None, [])
+    assert fetch_config(name).context == model.config.max_position_embeddings
+    hub.requests.clear()
+    assert (open_downloaded(name), hub.requests) == (None, []) and "model.safetensors" not in hub.downloads
+    assert find(name) == open_downloaded(name)
 
 
 def test_an_adapter_beside_the_weights_is_downloaded_with_them(hub, source, tmp_path):

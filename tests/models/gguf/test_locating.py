@@ -47,8 +47,14 @@ def test_any_part_names_a_split_set(tmp_path):
 
 def test_a_tag_chooses_among_a_folders_files(folder):
     for tag in ("f16", "BF16", "Q4_K_S", "tiny-Q4_K_M.gguf"):
-        assert find(f"{folder}:{tag}").file.paths[0].name.lower().count(f"-{tag.lower().removeprefix('tiny-')}") == 1
-    assert len(find(f"{folder}:Q8_0").file.paths) == 2
+        assert (
+            find(f"{folder}:{tag}")
+            .container.weight_paths[0]
+            .name.lower()
+            .count(f"-{tag.lower().removeprefix('tiny-')}")
+            == 1
+        )
+    assert len(find(f"{folder}:Q8_0").container.weight_paths) == 2
     with pytest.raises(StartupError, match=r"several GGUF files: add :TAG .*'BF16', 'F16', 'Q4_K_M', 'Q4_K_S'$"):
         find(folder)
     with pytest.raises(StartupError, match=r"no GGUF file for 'Q4_K': it has .*'Q4_K_M'"):
@@ -125,7 +131,7 @@ def test_a_model_that_would_run_wrongly_is_refused(tmp_path, changes, words):
 def test_a_draft_head_is_passed_over_and_refused_if_asked_for(tmp_path, prefix):
     save_tiny_gguf(model := tmp_path / "files/tiny-MTP-Q8_0.gguf")
     head = shutil.copy(model, model.with_name(f"{prefix}tiny-Q8_0.gguf"))
-    assert find(model.parent).file.paths == find(f"{model.parent}:Q8_0").file.paths == (model,)
+    assert find(model.parent).container.weight_paths == find(f"{model.parent}:Q8_0").container.weight_paths == (model,)
     for name in (head, f"{model.parent}:{head.name}"):
         with pytest.raises(StartupError, match="a draft head for speculative decoding"):
             find(name)
@@ -139,7 +145,7 @@ def test_a_draft_head_is_neither_downloaded_nor_listed(hub, tmp_path):
     save_tiny_gguf(model := tmp_path / "files/tiny-Q8_0.gguf")
     head = shutil.copy(model, model.with_name("mtp-tiny-Q4_K_M.gguf"))
     hub.publish(REPOSITORY, model.parent)
-    downloaded = find(REPOSITORY).file.paths[0]
+    downloaded = find(REPOSITORY).container.weight_paths[0]
     with pytest.raises(StartupError, match=r"a draft head .* one of 'Q8_0'"):
         find(f"{REPOSITORY}:Q4_K_M")
     shutil.copy(head, downloaded.parent)

@@ -12,8 +12,8 @@ from tests.support.loading import find, load
 from tests.support.models import SMALL_MODEL
 from tests.support.tokenizers import CHATML, CONTROLS, WORDS, byte_fallback, byte_level
 from warmchat.errors import StartupError
+from warmchat.models.files.gguf import open_checkpoint
 from warmchat.models.tokenizer.loading import load_tokenizer
-from warmchat.models.weights.gguf.checkpoint import open_checkpoint
 
 PIECES = [
     *("Grüße aus Köln", "Привет, мир", "今日は良い天気", "مرحبا بالعالم", "नमस्ते", "👩‍👩‍👧🎉", "e\u0301", "\x00\x7f"),

@@ -1,13 +1,14 @@
 """The files that make up a model in a folder, and the reason when some are missing."""
 
 import json
+import logging
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from warmchat.errors import StartupError, first_line
+
+log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -70,7 +71,23 @@ def is_lone_adapter(names: Collection[str]) -> bool:
     return ADAPTER_CONFIG in names and not has_weights(names)
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
+def has_adapter(folder: Path) -> bool:
+    """Whether the folder has an adapter to merge. A soft prompt is not one."""
+    names = file_names(folder)
+    if ADAPTER_WEIGHTS in names and ADAPTER_CONFIG not in names:
+        raise StartupError(
+            f"{folder} has an {ADAPTER_WEIGHTS} but no {ADAPTER_CONFIG}: "
+            "add the config to merge the adapter, or remove the adapter to serve the weights as they are"
+        )
+    if ADAPTER_CONFIG not in names or is_soft_prompt(folder):
+        return False
+    if not any(name.startswith("adapter_model.") for name in names):  # as after merging one into the weights
+        log.warning("No adapter is merged, as %s has an %s but no %s", folder, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+        return False
+    return True
+
+
+def weight_map(folder: Path) -> dict[str, str]:
     shards = read_json(folder / INDEX).get("weight_map")
     if not (isinstance(shards, dict) and shards and all(isinstance(shard, str) for shard in shards.values())):
         raise StartupError(f"cannot read {folder / INDEX}: it has no weight_map from tensors to files")
@@ -81,41 +98,11 @@ def weight_names(folder: Path) -> list[str]:
     """The files that should hold the weights. As in transformers, a single file takes precedence over an index."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
-    return sorted(set(_weight_map(folder).values()))
+    return sorted(set(weight_map(folder).values()))
 
 
 def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in weight_names(folder)]
-
-
-def open_weights(path: Path) -> Any:
-    """Open a safetensors file without mapping it, as Linux refuses torch's kind of mapping if it exceeds memory."""
-    return safe_open(path, "pt", backend="pread")
-
-
-def read_tensor(path: Path, key: str) -> Any:
-    with open_weights(path) as tensors:
-        return tensors.get_tensor(key)
-
-
-def stored_tensors(folder: Path) -> dict[str, Path]:
-    """The file of each tensor, by the name that it is stored under. Only the files' headers are read."""
-    files: dict[str, Path] = {}
-    for path in weight_files(folder):
-        try:
-            with open_weights(path) as tensors:
-                files |= dict.fromkeys(tensors.keys(), path)
-        except (OSError, SafetensorError) as error:
-            cause = LFS_POINTER if is_lfs_pointer(path) else first_line(error)
-            raise StartupError(f"cannot read the weights in {path}: {cause}") from error
-    return files
-
-
-def known_tensor_names(folder: Path) -> Collection[str]:
-    """The stored tensors' names, as far as they are known: before a download, only an index lists them."""
-    if (folder / WEIGHTS).exists():
-        return stored_tensors(folder)
-    return _weight_map(folder) if (folder / INDEX).exists() else ()
 
 
 def is_lfs_pointer(path: Path) -> bool:

@@ -26,25 +26,36 @@ def has_only_gguf(names: Collection[str]) -> bool:
     return not files.has_weights(names) and not files.is_lone_adapter(names) and bool(_models(names))
 
 
+def find_parts(names: Collection[str], tag: str | None, *, default: str | None = None) -> list[str] | None:
+    """The files of the model that `tag` names. With no tag, those of the only model, or else of the `default` tag.
+
+    None unless exactly one model matches. Some of its files may not be among `names`.
+    """
+    models = _models(names)
+    matches = _candidates(models, tag, default)
+    return part_names(models[matches[0]]) if len(matches) == 1 else None
+
+
 def choose_parts(source: str, names: Collection[str], tag: str | None, *, default: str | None = None) -> list[str]:
-    """The files of the model that `tag` names. With no tag, those of the only model, or else of the `default` tag."""
+    """Like `find_parts`, but raises with the reason unless there is one model and all its files are there."""
+    if parts := find_parts(names, tag, default=default):
+        check_parts(source, parts, names)
+        return parts
     models = _models(names)
     _check_not_draft_head(source, names, models, tag)
     if not models:
         raise StartupError(f"model {source!r} has no GGUF file" + (f", so leave out :{tag}" if tag else ""))
-    if tag:
-        matches = _matching(models, tag)
-    else:
-        matches = (default and len(models) > 1 and _matching(models, default)) or list(models)
-    if not matches:
+    if not (matches := _candidates(models, tag, default)):
         raise StartupError(f"model {source!r} has no GGUF file for {tag!r}: it has {_choices(models, models)}")
-    if len(matches) > 1:
-        raise StartupError(
-            f"model {source!r} has several GGUF files: add :TAG to its name, with one of {_choices(matches, models)}"
-        )
-    parts = part_names(models[matches[0]])
-    check_parts(source, parts, names)
-    return parts
+    raise StartupError(
+        f"model {source!r} has several GGUF files: add :TAG to its name, with one of {_choices(matches, models)}"
+    )
+
+
+def _candidates(models: dict[str, str], tag: str | None, default: str | None) -> list[str]:
+    if tag:
+        return _matching(models, tag)
+    return (default and _matching(models, default)) or list(models)
 
 
 def _check_not_draft_head(source: str, names: Collection[str], models: dict[str, str], tag: str | None) -> None:

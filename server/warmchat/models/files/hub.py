@@ -4,8 +4,7 @@ import glob
 import io
 import re
 import shutil
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from tqdm import tqdm
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.files import folder as files
-from warmchat.models.files.gguf_names import USUAL_TAG, choose_parts, has_only_gguf
+from warmchat.models.files.gguf_names import USUAL_TAG, choose_parts, find_parts, has_only_gguf
 from warmchat.models.progress import Progress
 from warmchat.sizes import format_size
 
@@ -40,36 +39,62 @@ SETTINGS_FILE = re.compile(
 
 
 @dataclass(frozen=True)
-class DownloadChecks:
-    """Each is called before any weights are downloaded, and can raise to prevent that."""
+class Download:
+    """The weight files of a Hub model that the cache lacks."""
 
-    folder: Callable[[Path], None]  # gets a safetensors model's folder, once the config is in it
-    gguf: Callable[[int], None]  # gets a GGUF's size in bytes, which is all that is known of it
+    repository: str
+    revision: str | None
+    folder: Path  # the snapshot that they belong in
+    missing: list[str]
+    model_bytes: int  # of all its weight files, including any that are in the cache
 
 
-def fetch_model(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
-    """The folder of a Hub model's files, or its first file if it is a GGUF. A `tag` chooses among GGUF files.
+@dataclass(frozen=True)
+class Found:
+    path: Path  # a folder with a model or an adapter, or one file of a GGUF model
+    download: Download | None = None  # None if the weights are here too
 
-    If the cache has all that is needed, the Hub is not contacted.
+
+def cached_model(name: str, tag: str | None, revision: str | None) -> Path | None:
+    """The folder of a Hub model, or its first file if it is a GGUF. None unless the cache has all that is needed.
+
+    A `tag` chooses among GGUF files. The Hub is not contacted.
     """
+    if not (cached := _cached_snapshot(name, revision)):
+        return None
+    return _cached_gguf(name, tag, cached) or (cached if not tag and _is_complete(name, cached) else None)
+
+
+def fetch_all_but_weights(name: str, tag: str | None, revision: str | None, progress: Progress) -> Found:
+    """Download the config, tokenizer and templates that the cache lacks. A GGUF has none apart from its weights."""
     cached = _cached_snapshot(name, revision)
-    if cached and (gguf := _cached_gguf(name, tag, cached)):
-        return gguf
-    if cached and not tag and _is_complete(name, cached):
-        return cached
     has_weights = cached is not None and not tag and _has_all_weights(cached)
+    progress("Downloading", 0, 0)
     try:
         # Cached weights are completed from their own commit. The branch may have moved on to other weights.
-        return _download(name, tag, cached.name if cached and has_weights else revision, progress, checks)
+        return _fetch_small_files(name, tag, cached.name if cached and has_weights else revision)
     except StartupError:
         raise
     except Exception as error:  # the Hub's client lets the errors of its transport through
         reason = _explain(error, name, revision)
         if cached and has_weights and _can_start_from(cached):
             if not (lacking := _lacking_settings(name, cached)):
-                return cached
+                return Found(cached)
             raise StartupError(f"{reason} (the cache lacks {', '.join(lacking)})") from error
         raise StartupError(reason) from error
+
+
+def fetch_weights(download: Download, progress: Progress) -> None:
+    name, folder = download.repository, download.folder
+    sizes = _cached_listing(name, folder)
+    _check_disk_space(name, folder, sum(sizes.get(file, 0) for file in download.missing))
+    try:
+        for file in download.missing:
+            hf_hub_download(name, file, revision=folder.name, tqdm_class=_progress_bar(file, progress))
+    except StartupError:
+        raise
+    except Exception as error:  # the Hub's client lets the errors of its transport through
+        raise StartupError(_explain(error, name, download.revision)) from error
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -145,50 +170,32 @@ def _is_complete(name: str, folder: Path) -> bool:
 def _cached_gguf(name: str, tag: str | None, folder: Path) -> Path | None:
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     listing = _cached_listing(name, folder)
-    if tag or has_only_gguf(listing):
-        with suppress(StartupError):  # the file may have been added to the repository since
-            parts = choose_parts(name, listing or present, tag, default=USUAL_TAG)
-            if present.issuperset(parts):
-                return folder / parts[0]
-    return None
+    parts = find_parts(listing or present, tag, default=USUAL_TAG) if tag or has_only_gguf(listing) else None
+    return folder / parts[0] if parts and present.issuperset(parts) else None
 
 
-def _download(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
-    progress("Downloading", 0, 0)
+def _fetch_small_files(name: str, tag: str | None, revision: str | None) -> Found:
     # Asked first because `snapshot_download` hides some of the Hub's errors, and would wait for ever.
     listing = {file.rfilename for file in model_info(name, revision=revision, timeout=TIMEOUT_SECONDS).siblings or ()}
     if tag or has_only_gguf(listing):
-        return _download_gguf(name, choose_parts(name, listing, tag, default=USUAL_TAG), revision, progress, checks)
+        parts = choose_parts(name, listing, tag, default=USUAL_TAG)
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))  # this fetches only the listing
+        folder.mkdir(parents=True, exist_ok=True)
+        return Found(folder / parts[0], _download_of(name, revision, folder, parts))
     files.check_file_names(name, {file for file in listing if "/" not in file or file.endswith(".gguf")})
     patterns = [glob.escape(file) for file in _small_files(listing)]
     folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    missing = [shard for shard in _weight_shards(folder, listing) if not (folder / shard).exists()]
-    if not missing:
-        return folder
-    if files.WEIGHTS not in listing:
+    download = _download_of(name, revision, folder, _weight_shards(folder, listing))
+    if download and files.WEIGHTS not in listing:
         files.check_shards(name, folder, listing)
-    checks.folder(folder)
-    _download_weights(name, folder, missing, progress)
-    return folder
+    return Found(folder, download)
 
 
-def _download_gguf(
-    name: str, parts: list[str], revision: str | None, progress: Progress, checks: DownloadChecks
-) -> Path:
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))  # this fetches only the listing
-    folder.mkdir(parents=True, exist_ok=True)
-    if missing := [part for part in parts if not (folder / part).exists()]:
-        sizes = _cached_listing(name, folder)
-        checks.gguf(sum(sizes.get(part, 0) for part in parts))
-        _download_weights(name, folder, missing, progress)
-    return folder / parts[0]
-
-
-def _download_weights(name: str, folder: Path, missing: list[str], progress: Progress) -> None:
+def _download_of(name: str, revision: str | None, folder: Path, weights: list[str]) -> Download | None:
+    if not (missing := [file for file in weights if not (folder / file).exists()]):
+        return None
     sizes = _cached_listing(name, folder)
-    _check_disk_space(name, folder, sum(sizes.get(shard, 0) for shard in missing))
-    for shard in missing:
-        hf_hub_download(name, shard, revision=folder.name, tqdm_class=_progress_bar(shard, progress))
+    return Download(name, revision, folder, missing, sum(sizes.get(file, 0) for file in weights))
 
 
 def _check_disk_space(name: str, folder: Path, needed: int) -> None:

@@ -1,19 +1,22 @@
 """Turns the name that a user gave into a checkpoint, on this machine or on the Hugging Face Hub."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from warmchat.errors import StartupError
-from warmchat.models.checkpoint import Checkpoint, SeparateAdapter, adapter_errors, has_adapter
+from warmchat.models.checkpoint import Checkpoint, SeparateAdapter
 from warmchat.models.files import folder as files
+from warmchat.models.files.gguf import open_checkpoint
 from warmchat.models.files.gguf_names import check_parts, choose_parts, has_only_gguf, part_names
-from warmchat.models.files.hub import DownloadChecks, fetch_model
+from warmchat.models.files.hub import Found, cached_model, fetch_all_but_weights, fetch_weights
 from warmchat.models.progress import Progress
-from warmchat.models.weights.gguf.checkpoint import open_checkpoint
 from warmchat.models.weights.gguf.header import is_gguf
-from warmchat.models.weights.lora_config import read_lora_config
+from warmchat.models.weights.lora_config import adapter_errors, read_lora_config
+
+Result = TypeVar("Result", Found, Found | None)  # only a search that does not ask the Hub can give None
+Search = Callable[[str, str | None, str | None], Result]  # takes a path or a Hub name, a tag and a revision
 
 
 def find_checkpoint(
@@ -32,19 +35,86 @@ def find_checkpoint(
     its config in the same file as its weights, so `before_gguf_download` gets only their size in bytes.
     `may_open` is asked about the base model that an adapter names.
     """
+    found, adapter = _locate(name, revision, partial(_search_everywhere, progress), may_open)
+    if found.download:
+        if found.path.is_dir():
+            before_download(Checkpoint(name, found.path, adapter, cache_dir))
+        else:
+            before_gguf_download(found.download.model_bytes)
+        fetch_weights(found.download, progress)
+    return _open(name, found.path, adapter, cache_dir)
+
+
+def open_downloaded(name: str) -> Checkpoint | None:
+    """None if the model is not all on this machine. The Hub is not contacted."""
+    found, adapter = _locate(name, None, _search_this_machine)
+    return _open(name, found.path, adapter) if found else None
+
+
+def fetch_config(name: str) -> Checkpoint | None:
+    """Download all but a model's weights. None for a GGUF that is not downloaded, as its config is in the same file."""
+    found, adapter = _locate(name, None, partial(_search_everywhere, lambda *_: None))
+    if not found.download:
+        return _open(name, found.path, adapter)
+    return Checkpoint(name, found.path, adapter) if found.path.is_dir() else None
+
+
+def _open(name: str, path: Path, adapter: SeparateAdapter | None, cache_dir: Path | None = None) -> Checkpoint:
+    if path.is_dir():
+        checkpoint = Checkpoint(name, path, adapter, cache_dir)
+    else:
+        checkpoint = open_checkpoint(name, _gguf_parts(name, path), cache_dir)
+    if not checkpoint.tensor_files:
+        raise StartupError(f"the weights of {name} hold no tensors")
+    return checkpoint
+
+
+def _locate(
+    name: str, revision: str | None, search: Search[Result], may_open: Callable[[str], bool] = lambda _: True
+) -> tuple[Result, SeparateAdapter | None]:
+    """Where the weights are. If `name` is only an adapter, those are its base model's, and the adapter comes too."""
     source, tag = _split_tag(name)
     if revision and (local := Path(source).expanduser()).exists():
         kind = "folder" if local.is_dir() else "file"
         raise StartupError(f"--revision applies to a Hugging Face name, but {source!r} is a {kind}")
-    in_folder = partial(Checkpoint, name, cache_dir=cache_dir)
-    checks = DownloadChecks(lambda folder: before_download(in_folder(folder)), before_gguf_download)
-    path = _find_path(source, tag, revision, progress, checks)
-    checkpoint = in_folder(path) if path.is_dir() else open_checkpoint(name, _gguf_parts(name, path), cache_dir)
-    if path.is_dir() and files.is_lone_adapter(files.file_names(path)):
-        checkpoint = _with_base(checkpoint, progress, before_download, may_open)
-    if not checkpoint.tensor_files:
-        raise StartupError(f"the weights of {name} hold no tensors")
-    return checkpoint
+    found = search(source, tag, revision)
+    if found and not found.download and found.path.is_dir() and files.is_lone_adapter(files.file_names(found.path)):
+        return _locate_base(name, found.path, search, may_open)
+    return found, None
+
+
+def _locate_base(
+    name: str, adapter: Path, search: Search[Result], may_open: Callable[[str], bool]
+) -> tuple[Result, SeparateAdapter]:
+    with adapter_errors(name):
+        config = read_lora_config(adapter)
+        if not (base_name := config.base_model_name_or_path):
+            raise ValueError(f"its {files.ADAPTER_CONFIG} has no base_model_name_or_path")
+    if not may_open(base_name):
+        raise StartupError(f"the adapter {name} needs {base_name!r:.200}, which --allow-model does not name")
+    needs_base = f"the adapter {name} needs its base model"
+    try:
+        base = search(_base_source(base_name, adapter), None, config.revision)
+    except StartupError as error:
+        raise StartupError(f"{needs_base}: {error}") from error
+    if base and not base.path.is_dir():
+        raise StartupError(f"{needs_base}: {base_name!r} is a GGUF, and merging needs safetensors weights")
+    if base and files.has_adapter(base.path):
+        raise StartupError(f"the base model of {name}, {base_name}, has an adapter too: only one can be merged")
+    return base, SeparateAdapter(adapter, base_name)
+
+
+def _search_this_machine(source: str, tag: str | None, revision: str | None) -> Found | None:
+    if (path := Path(source).expanduser()).exists():
+        return Found(_model_at(source, path, tag))
+    if path.suffix == ".gguf" and not tag:
+        raise StartupError(f"there is no file {source!r}; for one on Hugging Face, write owner/repo:{path.name}")
+    cached = cached_model(source, tag, revision)
+    return Found(_model_at(source, cached, None)) if cached else None
+
+
+def _search_everywhere(progress: Progress, source: str, tag: str | None, revision: str | None) -> Found:
+    return _search_this_machine(source, tag, revision) or fetch_all_but_weights(source, tag, revision, progress)
 
 
 def _split_tag(name: str) -> tuple[str, str | None]:
@@ -54,13 +124,8 @@ def _split_tag(name: str) -> tuple[str, str | None]:
     return (source, tag) if source and tag and is_source and not Path(name).expanduser().exists() else (name, None)
 
 
-def _find_path(name: str, tag: str | None, revision: str | None, progress: Progress, checks: DownloadChecks) -> Path:
-    """A folder with a model or an adapter, or one file of a GGUF model."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        if path.suffix == ".gguf" and not tag:
-            raise StartupError(f"there is no file {name!r}; for one on Hugging Face, write owner/repo:{path.name}")
-        path, tag = fetch_model(name, tag, revision, progress, checks), None
+def _model_at(name: str, path: Path, tag: str | None) -> Path:
+    """A folder with a model or an adapter, or one file of a GGUF model. Raises if `path` holds none of these."""
     if not path.is_dir():
         if not is_gguf(path):
             raise files.refuse_file(name, path)
@@ -82,37 +147,6 @@ def _gguf_parts(name: str, any_part: Path) -> list[Path]:
     parts = part_names(any_part.name)
     check_parts(name, parts, [part for part in parts if any_part.with_name(part).is_file()])
     return [any_part.with_name(part) for part in parts]
-
-
-def _with_base(
-    adapter: Checkpoint,
-    progress: Progress,
-    before_download: Callable[[Checkpoint], None],
-    may_open: Callable[[str], bool],
-) -> Checkpoint:
-    """The checkpoint for a folder that holds only an adapter, whose config names the base model."""
-    with adapter_errors(adapter.name):
-        config = read_lora_config(adapter.folder)
-        if not (base_name := config.base_model_name_or_path):
-            raise ValueError(f"its {files.ADAPTER_CONFIG} has no base_model_name_or_path")
-    if not may_open(base_name):
-        raise StartupError(f"the adapter {adapter.name} needs {base_name!r:.200}, which --allow-model does not name")
-    merged = replace(adapter, separate_adapter=SeparateAdapter(adapter.folder, base_name))
-    source = _base_source(base_name, adapter.folder)
-
-    def refuse_gguf(*_: object) -> None:
-        raise StartupError(f"{base_name!r} is a GGUF, and merging needs safetensors weights")
-
-    checks = DownloadChecks(lambda folder: before_download(replace(merged, folder=folder)), refuse_gguf)
-    try:
-        base = _find_path(source, None, config.revision, progress, checks)
-        if not base.is_dir():
-            refuse_gguf()
-    except StartupError as error:
-        raise StartupError(f"the adapter {adapter.name} needs its base model: {error}") from error
-    if has_adapter(base):
-        raise StartupError(f"the base model of {adapter.name}, {base_name}, has an adapter too: only one can be merged")
-    return replace(merged, folder=base)
 
 
 def _base_source(base_name: str, adapter: Path) -> str:

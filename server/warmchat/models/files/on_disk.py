@@ -6,17 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files import folder as files
 from warmchat.models.files.gguf_names import has_only_gguf, tags_of
-from warmchat.models.files.locate import find_checkpoint
-from warmchat.models.weights.gguf.checkpoint import GgufCheckpoint
-
-
-class NotDownloaded(StartupError):
-    def __init__(self, config_only: Checkpoint | None = None) -> None:
-        self.config_only = config_only
 
 
 def downloaded_names() -> Iterator[str]:
@@ -38,30 +29,5 @@ def local_names(pattern: str) -> list[str]:
     return sorted(f"~{path.removeprefix(home)}" if home else path for path in found)
 
 
-def open_downloaded(name: str) -> Checkpoint:
-    """Raises `StartupError`, which is `NotDownloaded` where the Hub would have to be asked."""
-
-    def refuse(stage: str, done: int, total: int) -> None:
-        raise NotDownloaded
-
-    return find_checkpoint(name, refuse)
-
-
-def fetch_config(name: str) -> Checkpoint | None:
-    """Download all but a model's weights. None for a GGUF, which has no config apart from them."""
-
-    def stop_at_weights(config_only: Checkpoint | int) -> None:
-        raise NotDownloaded(config_only if isinstance(config_only, Checkpoint) else None)
-
-    try:
-        return find_checkpoint(
-            name, lambda *_: None, before_download=stop_at_weights, before_gguf_download=stop_at_weights
-        )
-    except NotDownloaded as stop:
-        return stop.config_only
-
-
 def size_on_disk(checkpoint: Checkpoint) -> int:
-    if isinstance(checkpoint, GgufCheckpoint):
-        return sum(path.stat().st_size for path in checkpoint.file.paths)
-    return sum(path.stat().st_size for path in files.weight_files(checkpoint.folder))
+    return sum(path.stat().st_size for path in checkpoint.container.weight_paths)

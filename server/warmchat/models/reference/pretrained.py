@@ -13,12 +13,11 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.folder import weight_files
 
 
-def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str, **options: Any) -> Any:
-    """With a `config` among the options, the folder is loaded whole, as transformers would load it."""
+def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str) -> Any:
     dtype = getattr(torch, precision)
-    options |= {"dtype": dtype, "output_loading_info": True, "generation_config": _generation_config(checkpoint)}
+    options = {"dtype": dtype, "output_loading_info": True, "generation_config": _generation_config(checkpoint)}
     try:
-        if (checkpoint.is_wrapped or checkpoint.lora or checkpoint.quantisation) and "config" not in options:
+        if checkpoint.is_wrapped or checkpoint.lora or checkpoint.quantisation:
             # Given the folder, transformers would load the vision tower, and apply the adapter again if PEFT is there.
             config, tensors = copy.deepcopy(checkpoint.config), _state_dict(checkpoint, dtype)
             vars(config).pop("quantization_config", None)  # the tensors are dequantised

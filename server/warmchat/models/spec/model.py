@@ -1,4 +1,4 @@
-"""A description of a decoder model, from which the CPU step is built, and for a dense one the CUDA layers too.
+"""A description of a decoder model, from which the CPU step and the CUDA layers are built.
 
 Tensor names are transformers' module names, without `.weight` or `.bias`. A layer's names follow `layer_prefix`.
 A projection has a bias if the checkpoint holds one.

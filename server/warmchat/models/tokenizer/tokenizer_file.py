@@ -13,17 +13,18 @@ from transformers import TOKENIZER_MAPPING, TokenizersBackend
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
 from warmchat.models.files.folder import read_json
+from warmchat.models.spec.families import quirks_of
 
 TOKENIZER_FILE, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 MATCHING_RULES = ("single_word", "lstrip", "rstrip", "normalized")
-# Published with a split pattern that they were not trained with. transformers knows the right one.
-WRONG_SPLIT_PATTERN = ("mistral3",)
 
 
 def load_tokenizer_file(folder: Path, config: Any) -> Any:
     """The files beside it name the tokens' roles, and may list further tokens."""
-    options: dict[str, Any] = {"fix_mistral_regex": True} if config.model_type in WRONG_SPLIT_PATTERN else {}
+    options: dict[str, Any] = (
+        {"fix_mistral_regex": True} if quirks_of(config.model_type).has_wrong_split_pattern else {}
+    )
     tokenizer: Any = TokenizersBackend.from_pretrained(folder, **options)
     _name_default_roles(tokenizer, read_json(folder / TOKENIZER_CONFIG).get("tokenizer_class"), config)
     _restore_matching_rules(tokenizer.backend_tokenizer, read_json(folder / TOKENIZER_FILE).get("added_tokens", []))

@@ -1,19 +1,38 @@
 """FP8 checkpoints, whose weights are widened as they are read. Their scales for activations and KV are not needed."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from warmchat.errors import StartupError
+from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.safetensors import SafetensorsReader
 
 LABEL = "fp8"
-WEIGHT_SCALES = ("_scale_inv", "_scale")  # either follows a weight's name, and despite the first, both multiply it
+WEIGHT_SCALES = ("_scale_inv", "_scale")  # endings of a weight's name; both kinds multiply the weight
 OTHER_SCALES = (".input_scale", ".output_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
-def is_used_by(config: Any) -> bool:
-    settings = getattr(config, "quantization_config", None)
+class Fp8Reader(SafetensorsReader):
+    def _plain_name(self, key: str) -> str | None:
+        scales_weight = any(
+            key.endswith(ending) and key.removesuffix(ending) in self._paths for ending in WEIGHT_SCALES
+        )
+        return None if scales_weight or key.endswith(OTHER_SCALES) else key
+
+    def _estimate_bytes(self) -> int:
+        skeleton = self.config.skeleton
+        return 2 * skeleton.parameters - sum(map(skeleton.size, skeleton.linear - {skeleton.head}))
+
+    def _widen(self, key: str, weights: torch.Tensor) -> torch.Tensor:
+        for scales in (key + ending for ending in WEIGHT_SCALES):
+            if scales in self._paths:
+                return _scaled(key, weights, self._read_key(scales), _block(self.config.quantization_config))
+        return super()._widen(key, weights)
+
+
+def is_used_by(config: ModelConfig) -> bool:
+    settings = config.quantization_config
     if not isinstance(settings, dict):
         return False
     method = settings.get("quant_method")
@@ -23,20 +42,10 @@ def is_used_by(config: Any) -> bool:
     return method in ("fp8", "fbgemm_fp8") or (method == "modelopt" and settings.get("quant_algo") == "FP8")
 
 
-def is_scale(key: str, stored: Collection[str]) -> bool:
-    """Whether this is one of the scales among the `stored` tensors' names."""
-    of_weight = any(key.endswith(ending) and key.removesuffix(ending) in stored for ending in WEIGHT_SCALES)
-    return of_weight or key.endswith(OTHER_SCALES)
-
-
-def is_fp8(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 1
-
-
-def widen(name: str, weights: torch.Tensor, scales: torch.Tensor, config: Any) -> torch.Tensor:
+def _scaled(name: str, weights: torch.Tensor, scales: torch.Tensor, block: list[int]) -> torch.Tensor:
     """In float32. There is one scale for the matrix, one for each output, or one for each block of weights."""
     scales = scales.float().reshape(*scales.shape, *[1] * (weights.ndim - scales.ndim))
-    for axis, size in zip((-2, -1), _block(config.quantization_config), strict=False):
+    for axis, size in zip((-2, -1), block, strict=False):
         if scales.shape[axis] == -(-weights.shape[axis] // size):
             scales = scales.repeat_interleave(size, dim=axis).narrow(axis, 0, weights.shape[axis])
     fits = all(own in (1, size) for own, size in zip(scales.shape, weights.shape, strict=False))

@@ -4,12 +4,14 @@ The merged model computes what PEFT computes with the adapter attached, as in tr
 tied embedding table and head unties them, where PEFT's own merge would change both.
 """
 
+import copy
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,7 +20,8 @@ from safetensors.torch import load_file
 from warmchat.errors import first_line
 from warmchat.models.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from warmchat.models.reference.skeleton import Skeleton
-from warmchat.models.weights.lora_config import LoraConfig, read_lora_config
+from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.lora_config import LoraConfig, adapter_errors, read_lora_config
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +73,25 @@ class Lora:
     vocab_size: int  # larger than the base's if the adapter added tokens
     unties_head: bool
 
+    def adapt(self, base_config: Any) -> Any:
+        """The merged model's config."""
+        config = copy.deepcopy(base_config)
+        config.get_text_config().vocab_size = self.vocab_size
+        if self.unties_head:
+            config.tie_word_embeddings = False
+        return config
 
-def load_lora(folder: Path, skeleton: Skeleton, rename: Callable[[str], str | None]) -> Lora:
-    """Raises ValueError unless every tensor has a place in the base model.
 
-    `rename` maps the adapter's names to the skeleton's, or to None for a vision tower that is never loaded.
-    """
+def load_lora(folder: Path, base: ModelConfig) -> Lora:
+    """Raises `StartupError` unless every tensor has a place in the base model."""
+    with adapter_errors(base.name):
+        if base.quantization_config:
+            raise ValueError("its base model is quantised, and merging needs unquantised weights")
+        return _load(folder, base.skeleton, base.text_name)
+
+
+def _load(folder: Path, skeleton: Skeleton, rename: Callable[[str], str | None]) -> Lora:
+    """`rename` maps the adapter's names to the skeleton's, or to None for a vision tower that is never loaded."""
     config = read_lora_config(folder)
     patches: dict[str, Patch] = defaultdict(Patch)
     unused = 0

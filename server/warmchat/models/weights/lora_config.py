@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from warmchat.errors import StartupError
 from warmchat.models.files.folder import ADAPTER_CONFIG, SOFT_PROMPT_TYPES, read_json
 
 UNMERGEABLE_SETTINGS = {
@@ -60,6 +63,15 @@ def _for_module(values: dict[re.Pattern[str], Any], module: str, default: float)
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", module))]
     matches = (value for pattern, value in values.items() if any(pattern.fullmatch(module, at) for at in starts))
     return next(matches, default)
+
+
+@contextmanager
+def adapter_errors(name: str) -> Iterator[None]:
+    """Report a ValueError as the reason why the adapter of the model `name` cannot be merged."""
+    try:
+        yield
+    except ValueError as error:
+        raise StartupError(f"cannot merge the adapter of {name}: {error}") from error
 
 
 def read_lora_config(folder: Path) -> LoraConfig:

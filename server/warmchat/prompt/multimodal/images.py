@@ -38,7 +38,7 @@ class Tile:
 
 @dataclass(eq=False)
 class _OpenImage:
-    """It holds what has been computed of an image, which so leaves memory with the last prompt that has the image."""
+    """An image's tiles and embeddings. They are freed with the last prompt that has the image."""
 
     url: str
     low_detail: bool
@@ -55,7 +55,7 @@ class ImageEncoder:
         self._fewest_tiles = len(vision.tile_labels(MAX_SIDE, 1, low_detail=False))
         self._checks = threading.Semaphore(MAX_CONCURRENT_CHECKS)
         self._worker = ThreadPoolExecutor(1, "vision")
-        # These bound what the open images hold, and have the least recently used first.
+        # These limit the memory that open images hold. The least recently used entry comes first.
         self._cached_tiles: OrderedDict[tuple[weakref.ref[_OpenImage], int], None] = OrderedDict()
         self._tiled_images: OrderedDict[weakref.ref[_OpenImage], None] = OrderedDict()
 

@@ -58,7 +58,7 @@ def for_template(message: Message) -> dict[str, Any]:
 
 
 def _as_object(arguments: str) -> dict[str, Any]:
-    """Templates need one, so arguments that were cut off become an empty one."""
+    """The arguments as an object, which templates need. Arguments that were cut off become an empty one."""
     with suppress(ValueError, RecursionError, Refusal):
         if isinstance(parsed := json.loads(arguments), dict):
             return cleaned(parsed, MAX_ARGUMENT_DEPTH)

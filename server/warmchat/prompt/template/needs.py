@@ -6,7 +6,6 @@ from typing import Any
 
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.weights.gguf.checkpoint import GgufCheckpoint
 
 # A family's base model usually has the same vocabulary as its chat model. With these markers, the chat model declares
 # the marker as an end token and the base model does not.
@@ -19,7 +18,6 @@ OTHER_TURN_MARKERS = (
 )
 CHAT_WORDS = frozenset({"instruct", "chat", "it", "sft", "dpo", "thinking"})
 BASE_WORDS = frozenset({"base", "pt"})
-GGUF_NAME_KEYS = ("general.name", "general.finetune")
 
 
 def check_needs_no_template(checkpoint: Checkpoint, tokenizer: Any, end_tokens: frozenset[int]) -> None:
@@ -32,8 +30,8 @@ def check_needs_no_template(checkpoint: Checkpoint, tokenizer: Any, end_tokens: 
         for marker in (*DECLARED_BY_CHAT_MODELS, *OTHER_TURN_MARKERS)
         if (token := tokenizer.backend_tokenizer.token_to_id(marker)) is not None
     }
-    # A GGUF's generation config has every token that looks like the end of a turn, also for a base model.
-    declared = {tokenizer.eos_token_id, *(() if isinstance(checkpoint, GgufCheckpoint) else end_tokens)}
+    # Guessed end tokens, as a GGUF's are, would be the same for a base model.
+    declared = {tokenizer.eos_token_id, *(() if checkpoint.container.guesses_end_tokens else end_tokens)}
     if ids and not _is_base_model(_name_words(checkpoint), ids, declared):
         raise StartupError(
             f"{checkpoint.name} has no chat template, but its vocabulary has turn markers such as {next(iter(ids))}: "
@@ -49,9 +47,7 @@ def _is_base_model(name_words: set[str], markers: dict[str, int], end_tokens: se
 
 
 def _name_words(checkpoint: Checkpoint) -> set[str]:
-    names = [PurePath(checkpoint.name).name]
+    names = [PurePath(checkpoint.name).name, *checkpoint.container.own_names]
     if checkpoint.separate_adapter:
         names.append(PurePath(checkpoint.separate_adapter.base_name).name)
-    if isinstance(checkpoint, GgufCheckpoint):
-        names += [str(checkpoint.file.metadata.get(key, "")) for key in GGUF_NAME_KEYS]
     return set(re.findall("[a-z]+", " ".join(names).lower()))

@@ -33,7 +33,7 @@ class ThinkingControls:
         return self.for_switch(True) | self._nearest_level(effort)
 
     def _nearest_level(self, effort: str) -> dict[str, Any]:
-        """Of two that are as near, the one further from medium. A level that only the template knows is passed on."""
+        """The nearest level. A tie goes to the one further from medium. A level only the template knows is kept."""
         if not (self._effort_name and self._levels):
             return {}
         if effort not in RANKS:

@@ -1,4 +1,4 @@
-"""What a chat template would refuse or silently lose, found by trying it, and messages rewritten to spare it that."""
+"""Finds what a chat template would refuse or silently drop, by trying it, and rewrites messages to avoid that."""
 
 import json
 from functools import cached_property

@@ -86,7 +86,7 @@ class PackedRunner:
         swap_attention(self._model, self._stock_attention)
 
     def run_reference(self, batch: FlatBatch, kv_layout: KVLayout | None = None) -> torch.Tensor:
-        """With `kv_layout`, that takes the pool's place."""
+        """If a `kv_layout` is given, it takes the pool's place, and records the layers' shapes."""
         step, variants = (
             ReferenceAttention(batch, kv_layout or self.pool, self.device),
             torch.tensor(batch.rope_variants),

@@ -50,7 +50,7 @@ class TensorPages:
         self._arena = HostArena(self.page_bytes, 0, pin=False)
 
     def pin_host_memory(self, pages: int) -> None:
-        """For a host tier of this many pages. The pages of a pool on the CPU need none."""
+        """Pin memory for a host tier of this many pages. A pool on the CPU needs none."""
         if self.memory.is_cuda:
             with torch.cuda.device(self.memory.device):
                 self._arena = HostArena(self.page_bytes, pages + PAGES_IN_TRANSIT, pin=True)

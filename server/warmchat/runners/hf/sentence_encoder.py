@@ -16,6 +16,7 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
 from warmchat.models.files.sentence_modules import SentenceModules, read_modules
 from warmchat.models.tokenizer.loading import load_tokenizer
+from warmchat.models.weights.safetensors import read_tensor
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 
@@ -45,13 +46,12 @@ def _dense_layer(folder: Path, device: str) -> Step:
         raise ValueError(f"{folder.name} has a residual, or an activation other than {', '.join(ACTIVATIONS)}")
     layer = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
     names = layer.state_dict()
-    layer.load_state_dict({name: files.read_tensor(folder / files.WEIGHTS, f"linear.{name}") for name in names})
+    layer.load_state_dict({name: read_tensor(folder / files.WEIGHTS, f"linear.{name}") for name in names})
     return torch.nn.Sequential(layer, getattr(torch.nn, activation)()).to(device)
 
 
 def _load_transformer(checkpoint: Checkpoint, device: str) -> Any:
-    config = checkpoint.whole_config
-    auto_class = AutoModelForTextEncoding if config.model_type in ("t5", "mt5", "umt5") else AutoModel
+    auto_class = AutoModelForTextEncoding if checkpoint.quirks.embeds_with_encoder else AutoModel
     model, report = auto_class.from_pretrained(
         checkpoint.folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True, output_loading_info=True
     )

@@ -104,7 +104,7 @@ class Seq2SeqRunner:
         if segment.read_only:
             raise ValueError("an encoder-decoder model cannot score its prompt")
         slot = segment.pages[0]
-        # Out of its slot while it changes, so that a failed forward pass leaves no half-written cache behind.
+        # Take the state out of its slot, so that a failed forward pass leaves no half-written cache there.
         state = self._slots.pop(slot) if segment.start else _State(Segment([], 0, []))
         if state.length != segment.start:
             raise ValueError(f"the cache holds {state.length} tokens and cannot continue from {segment.start}")

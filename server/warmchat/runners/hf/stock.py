@@ -91,7 +91,7 @@ class StockRunner:
         slot = segment.pages[0]
         if segment.read_only:
             return self._extend(self._slots[slot].copy(segment.start), segment)
-        # Out of its slot while it changes, so that a failed forward pass leaves no half-written cache behind.
+        # Take the state out of its slot, so that a failed forward pass leaves no half-written cache there.
         state = self._slots.pop(slot) if segment.start else StockCache(self._model.config)
         rows = self._extend(state, segment)
         self._slots[slot] = state

@@ -1,4 +1,4 @@
-"""The stock runner for a model with recurrent layers, on pages and checkpoints.
+"""The stock runner for a model with recurrent layers, on pages and saved states.
 
 Each forward pass gets a transformers cache that is built from the pools, and what it adds is written back to them.
 """
@@ -44,7 +44,7 @@ class HybridStockRunner(StockRunner):
         if not _states(example) or tensor_bytes(unknown):
             raise Unsuitable("its cache is not made of plain KV and recurrent states")
         self._example, self._kv_layout = example.without_saved_states(), KVLayout()
-        # A model with no attention gets pages of one value for each token, as its checkpoints are keyed by them.
+        # A model with no attention gets pages of one value for each token, as its saved states are keyed by them.
         one_value = torch.zeros(1, 1, 1, 1, device=device)
         for keys, values in [(each.keys, each.values) for each in _attending(example)] or [(one_value, one_value)]:
             self._kv_layout.layer(0, *(states[0].transpose(0, 1) for states in (keys, keys, values)))

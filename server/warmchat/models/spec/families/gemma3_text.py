@@ -5,6 +5,9 @@ from typing import Any
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.families import gemma2
 from warmchat.models.spec.model import AttentionSpec, ModelSpec
+from warmchat.models.spec.quirks import Quirks
+
+QUIRKS = {"gemma3": Quirks(wraps_text_model=True), "gemma3_text": Quirks(overflows_float16=True)}
 
 
 def describe(config: Any) -> ModelSpec:

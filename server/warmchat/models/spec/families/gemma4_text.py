@@ -8,7 +8,9 @@ from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.families import gemma2
 from warmchat.models.spec.feed_forward import ExpertNorms, ExpertsSpec, LayerInputsSpec, MlpSpec
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
+from warmchat.models.spec.quirks import Quirks
 
+QUIRKS = {"gemma4": Quirks(wraps_text_model=True)}
 QUERY, KEY, VALUE = (f"self_attn.{name}_proj" for name in "qkv")
 EXPERT_NORMS = ExpertNorms(
     router="router.scale",

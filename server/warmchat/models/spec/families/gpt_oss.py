@@ -7,6 +7,9 @@ from warmchat.errors import Unsuitable
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.feed_forward import SWIGLU_SLOPE, ExpertsSpec
 from warmchat.models.spec.model import LayerSpec, ModelSpec
+from warmchat.models.spec.quirks import Quirks
+
+QUIRKS = {"gpt_oss": Quirks(has_mxfp4_experts=True)}
 
 
 def describe(config: Any) -> ModelSpec:

@@ -5,6 +5,9 @@ from typing import Any
 
 from warmchat.models.spec.families import mistral
 from warmchat.models.spec.model import ModelSpec, QueryGrowth
+from warmchat.models.spec.quirks import Quirks
+
+QUIRKS = {"mistral3": Quirks(wraps_text_model=True, has_wrong_split_pattern=True)}  # it may also wrap a `mistral`
 
 
 def describe(config: Any) -> ModelSpec:

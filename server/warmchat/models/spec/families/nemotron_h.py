@@ -8,8 +8,10 @@ from warmchat.errors import Unsuitable
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.feed_forward import ExpertsSpec, MlpSpec
 from warmchat.models.spec.model import LayerSpec, ModelSpec, Norms
+from warmchat.models.spec.quirks import Quirks
 from warmchat.models.spec.recurrent import MambaSpec
 
+QUIRKS = {"nemotron_h": Quirks(stored_prefix="backbone.", allows_partial_rope=True)}  # it never applies RoPE
 NORMS = Norms(before_attention="norm", before_mlp="norm")
 
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.model import LayerSpec, ModelSpec
+from warmchat.models.spec.quirks import Quirks
+
+QUIRKS = {"phi3": Quirks(allows_partial_rope=True)}
 
 
 def describe(config: Any) -> ModelSpec:

@@ -8,7 +8,10 @@ from warmchat.errors import Unsuitable
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.projections import Rows
+from warmchat.models.spec.quirks import Quirks
 from warmchat.models.spec.recurrent import DeltaNetSpec
+
+QUIRKS = {"qwen3_5": Quirks(wraps_text_model=True), "qwen3_5_text": Quirks(allows_partial_rope=True)}
 
 
 def describe(config: Any) -> ModelSpec:

@@ -1,1 +1,1 @@
-"""Reads a GGUF file as a checkpoint: its config, tokenizer and tensors, in the terms that transformers uses."""
+"""Reads a GGUF file's config and tensors, in the terms that transformers uses."""

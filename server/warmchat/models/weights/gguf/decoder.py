@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.rope import rope_parameters
 
@@ -52,7 +53,7 @@ def decoder_fields(file: GgufFile, model_type: str) -> Fields:
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
     if (rotated := file.get("rope.dimension_count", fields["head_dim"])) != fields["head_dim"]:
-        if not model_type.startswith(("phi3", "qwen3_5", "nemotron_h")):  # the last has no RoPE at all
+        if not quirks_of(model_type).allows_partial_rope:
             raise ValueError(f"its RoPE covers only part of each head, which transformers' {model_type} cannot do")
         fields["rope_parameters"]["partial_rotary_factor"] = rotated / fields["head_dim"]
     return fields

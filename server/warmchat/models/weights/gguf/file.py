@@ -1,6 +1,7 @@
 """A GGUF model's metadata and tensors under llama.cpp's names, whether it is one file or a split set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from gguf import dequantize
 from numpy.typing import NDArray
 
-from warmchat.errors import StartupError
+from warmchat.errors import StartupError, first_line
 from warmchat.models.weights.gguf.header import TensorEntry, read_header
 
 
@@ -80,3 +81,16 @@ def open_gguf(paths: Sequence[Path]) -> GgufFile:
     if "general.architecture" not in metadata:
         raise StartupError(f"cannot read {first}: its metadata lacks general.architecture")
     return GgufFile(tuple(paths), metadata, tensors)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Report any failure as the reason why `what` cannot be loaded."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # metadata can have any type, and each family validates its fields in its own way
+        # A library's message may quote the file, whose control characters must not reach a terminal.
+        cause = "".join(each if each.isprintable() else repr(each)[1:-1] for each in first_line(error))
+        raise StartupError(f"cannot load {what}: {cause}") from error

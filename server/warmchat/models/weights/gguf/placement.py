@@ -7,6 +7,7 @@ import numpy as np
 from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from numpy.typing import NDArray
 
+from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights.gguf.decoder import Architecture
 from warmchat.models.weights.gguf.file import GgufFile
 
@@ -48,6 +49,7 @@ class Placement:
 class Placer:
     def __init__(self, file: GgufFile, architecture: Architecture, config: Any) -> None:
         self._file, self._architecture, self._config = file, architecture, config
+        self._stored_prefix = quirks_of(config.model_type).stored_prefix
         known_as = next(key for key, name in MODEL_ARCH_NAMES.items() if name == file.architecture)
         self._names = get_tensor_name_map(known_as, config.num_hidden_layers)
 
@@ -67,8 +69,8 @@ class Placer:
                 layer = name.split(".")[2]
                 named = [tuple(f"blk.{layer}.{tensor}" for tensor in choice) for choice in choices]
                 return next((each for each in named if each[0] in self._file.tensors), named[-1])
-        if self._config.model_type == "nemotron_h":
-            name = name.replace("model.", "backbone.")
+        if self._stored_prefix:  # the name map has only the names that the safetensors files use
+            name = name.replace("model.", self._stored_prefix)
         return (self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name,)
 
     def _in_delta_net(self, part: str, placement: Placement) -> Placement:

@@ -1,0 +1,57 @@
+"""What holds a model's config, weights and tokenizer: a folder, or a GGUF file (`files/gguf.py`)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from warmchat.models.files import folder as files
+from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.formats import choose_reader, read_config
+from warmchat.models.weights.reader import Reader
+
+
+class Container(ABC):
+    folders: Sequence[Path] = ()  # where to look for a tokenizer, chat template, generation config or adapter
+    config_paths: Sequence[Path] = ()  # the config's files, if it is not in the same file as the weights
+    own_names: Sequence[str] = ()  # what the files call the model
+    guesses_end_tokens: bool = False  # its generation config lists every token that looks like the end of a turn
+
+    @property
+    @abstractmethod
+    def weight_paths(self) -> Sequence[Path]: ...
+
+    @property
+    @abstractmethod
+    def config(self) -> ModelConfig: ...
+
+    @property
+    @abstractmethod
+    def reader(self) -> Reader: ...
+
+    def tokenizer(self) -> Any:
+        """The tokenizer that lies in the same file as the weights, or None."""
+        return None
+
+    def generation_config(self) -> dict[str, Any] | None:
+        """Likewise the end tokens and sampling defaults, under the names that generation_config.json has for them."""
+        return None
+
+
+class FolderContainer(Container):
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name, self._folder = name, folder
+        self.folders, self.config_paths = [folder], [folder / files.CONFIG]
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        return files.weight_files(self._folder)
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return read_config(self._name, self._folder)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return choose_reader(self.config, self._folder)

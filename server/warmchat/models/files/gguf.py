@@ -1,0 +1,103 @@
+"""Opens a GGUF model. Everything comes from the file, and nothing from the folder that it is in."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files import folder as files
+from warmchat.models.files.container import Container
+from warmchat.models.tokenizer.gguf import build_tokenizer
+from warmchat.models.tokenizer.token_table import read_token_table
+from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.gguf import other_architectures
+from warmchat.models.weights.gguf.architectures import ARCHITECTURES
+from warmchat.models.weights.gguf.file import GgufFile, reading
+from warmchat.models.weights.gguf.reader import GgufReader, open_file, read_config
+from warmchat.models.weights.gguf.tensor_types import loaded_size, widened_types
+from warmchat.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+DRAFT_ARCHITECTURES = ("eagle3", "dflash", "dspark", "gemma4-assistant")
+NAME_KEYS = ("general.name", "general.finetune")
+
+
+class GgufContainer(Container):
+    guesses_end_tokens = True
+
+    def __init__(self, name: str, file: GgufFile) -> None:
+        self._name, self._file = name, file
+        self.own_names = [str(file.metadata.get(key, "")) for key in NAME_KEYS]
+
+    @property
+    def weight_paths(self) -> Sequence[Path]:
+        return self._file.paths
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return read_config(self._name, self._file)
+
+    @cached_property
+    def reader(self) -> GgufReader:
+        return GgufReader(self.config, self._file)
+
+    def tokenizer(self) -> Any:
+        with reading(f"the tokenizer of {self._name}"):
+            return build_tokenizer(self._file)
+
+    def generation_config(self) -> dict[str, Any]:
+        with reading(f"the tokenizer of {self._name}"):
+            settings: dict[str, Any] = {"eos_token_id": sorted(read_token_table(self._file).end_tokens())}
+        for key, name in SAMPLING_KEYS.items():
+            if isinstance(value := self._file.metadata.get(f"general.sampling.{key}"), int | float):
+                settings[name] = value
+        return settings
+
+
+def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None) -> Checkpoint:
+    """`paths` are all the parts of the model, in order."""
+    with reading(name):
+        file = open_file(paths)
+        _check_architecture(file)
+        widened = widened_types(file)
+    if widened and file.architecture in ARCHITECTURES:
+        log.warning(
+            "The kernels have no %s, so those tensors of %s are widened to 8 bits, and its weights take %s",
+            " or ".join(widened),
+            name,
+            format_size(sum(map(loaded_size, file.tensors.values()))),
+        )
+    return Checkpoint(name, paths[0].parent, cache_dir=cache_dir, model_file=GgufContainer(name, file))
+
+
+def _check_architecture(file: GgufFile) -> None:
+    if file.metadata.get("general.type") == "adapter":
+        raise ValueError("it is a LoRA adapter: merge it into its model with llama.cpp's llama-export-lora")
+    if file.architecture == "clip":
+        raise ValueError("it is an image projector (mmproj): give the language model's file")
+    if _is_draft_head(file):
+        raise ValueError(f"it is {files.DRAFT_HEAD}")
+    if file.architecture not in ARCHITECTURES and not other_architectures.transformers_reads(file.architecture):
+        raise ValueError(
+            f"its architecture {file.architecture!r:.40} cannot be read from GGUF: "
+            "use the safetensors model that it was made from"
+        )
+    if not file.tensors:
+        raise ValueError("it holds no tensors")
+
+
+def _is_draft_head(file: GgufFile) -> bool:
+    """A multi-token prediction head has its model's architecture and metadata, but only the last of its blocks."""
+    lacks_first_block = not any(name.startswith("blk.0.") for name in file.tensors)
+    is_mtp_head = bool(file.get("nextn_predict_layers")) and lacks_first_block
+    return is_mtp_head or file.architecture in DRAFT_ARCHITECTURES or files.is_draft_head_name(file.paths[0].name)

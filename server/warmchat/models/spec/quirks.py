@@ -1,0 +1,17 @@
+"""What the loaders must know of a model family, apart from its layers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Quirks:
+    """A family's file lists these in `QUIRKS`, for each `model_type` that has any."""
+
+    wraps_text_model: bool = False  # an image model, whose `text_config` describes the model that a runner runs
+    takes_images: bool = False  # the server runs its vision tower; any other wrapper's tower is never loaded
+    stored_prefix: str | None = None  # the files' tensor names may start with this in place of "model."
+    has_mxfp4_experts: bool = False  # its experts may be stored in MXFP4, in gpt-oss's layout
+    allows_partial_rope: bool = False  # a GGUF of it may rotate only part of each head
+    has_wrong_split_pattern: bool = False  # its tokenizer.json needs transformers' `fix_mistral_regex`
+    overflows_float16: bool = False  # its activations do, so float16 is never the default precision
+    embeds_with_encoder: bool = False  # an encoder-decoder, of which an embedding model holds only the encoder

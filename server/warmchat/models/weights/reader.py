@@ -1,0 +1,58 @@
+"""The interface of every format's reader."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+
+from warmchat.errors import Unsuitable
+from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.weights import experts
+from warmchat.models.weights.config import HEAD, ModelConfig
+
+TensorFiles = dict[str, tuple[Path, str]]
+
+
+class Reader(ABC):
+    """Gives a model's tensors under transformers' names. A call reads one tensor, and keeps nothing."""
+
+    def __init__(self, config: ModelConfig, quantisation: str | None = None) -> None:
+        self.config = config
+        self.quantisation = quantisation  # what users call the format, such as Q4_K_M or gptq-int4; None for floats
+
+    @property
+    @abstractmethod
+    def tensor_files(self) -> TensorFiles:
+        """For each tensor of the text-only model, the file that holds it and its name in that file."""
+
+    @property
+    @abstractmethod
+    def stored_bytes(self) -> int:
+        """The size of the weights as they are stored. Before they are downloaded, it is an estimate."""
+
+    @property
+    def gpu_bytes(self) -> int:
+        """The size of quantised weights on a GPU, where every group of codes has an offset as well as a scale."""
+        return int(self.stored_bytes * 1.05)
+
+    @abstractmethod
+    def read(self, name: str) -> torch.Tensor:
+        """One of the `tensor_files`, dequantised, in any float type."""
+
+    def floats(self, name: str) -> torch.Tensor:
+        """Like `read`, but also for a tied head, and for experts that are stored one by one."""
+        if name == HEAD and name not in self.tensor_files and self.config.text.tie_word_embeddings:
+            name = "model.embed_tokens.weight"
+        if name in self.tensor_files:
+            return self.read(name)
+        if (assembled := experts.assemble(name, self.tensor_files, self.read)) is None:
+            raise Unsuitable(f"the checkpoint has no tensor {name}")
+        return assembled
+
+    def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
+        """One tensor with its own integers and scales if a `WeightFormat` holds them, or else as its own floats."""
+        return self.floats(name)
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        """Some rows of an embedding table, in float32. The whole table may be too large to hold in that type."""
+        return self.floats(name).float()[rows]
