@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from warmchat.commands.tables import print_table
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files.on_disk import NotDownloaded, downloaded_names, open_downloaded, size_on_disk
+from warmchat.models.files.locate import open_downloaded
+from warmchat.models.files.on_disk import downloaded_names, size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.memory import free_memory
 from warmchat.models.memory_check import needed_bytes
@@ -37,13 +38,12 @@ def _rows(settings: Settings, device: str, free: int) -> Iterator[tuple[str, ...
     packed = [copy.model for copy in list_copies(settings.cache_dir)]
     for name in dict.fromkeys([*downloaded_names(), *filter(None, packed)]):
         try:
-            checkpoint = open_downloaded(name)
-            if checkpoint.can_generate or is_embedding_model(checkpoint):
+            if not (checkpoint := open_downloaded(name)):
+                yield name, "", "", "", "not all here: pull it"
+            elif checkpoint.can_generate or is_embedding_model(checkpoint):
                 runner, needed = _runner_and_memory(checkpoint, device, settings)
                 fits = f"{'yes' if needed <= free else 'no'}, needs {format_size(needed)}"
                 yield name, format_size(size_on_disk(checkpoint)), runner, "yes" if name in packed else "no", fits
-        except NotDownloaded:
-            yield name, "", "", "", "not all here: pull it"
         except StartupError as error:
             yield name, "", "", "", f"cannot run: {first_line(error)[:100]}"
 

@@ -7,7 +7,6 @@ from tokenizers import Tokenizer
 
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.folder import read_json
-from warmchat.models.weights.gguf.checkpoint import GgufCheckpoint
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options
 
@@ -22,8 +21,8 @@ SWITCHED_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.
 
 def read_generation_config(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     """generation_config.json, with an adapter's own laid over its base's, and the config's end tokens as a default."""
-    if isinstance(checkpoint, GgufCheckpoint):
-        return checkpoint.generation_config()
+    if embedded := checkpoint.generation_config():
+        return embedded
     settings = {"eos_token_id": getattr(checkpoint.config, "eos_token_id", None)}
     for folder in reversed(checkpoint.folders):
         given = read_json(folder / "generation_config.json")

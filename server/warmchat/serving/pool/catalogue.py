@@ -75,23 +75,25 @@ class Catalogue:
         return self._described.get(name, Description())
 
     def _scan(self) -> list[str]:
-        from warmchat.models.files import on_disk
+        from warmchat.models.files import locate, on_disk
 
         found = []
         if patterns := self._allowed.patterns:
             found = [*on_disk.downloaded_names(), *(name for each in patterns for name in on_disk.local_names(each))]
         listed = []
         for name in [*self._allowed.names[1:], *filter(self._allowed.__contains__, found)]:
-            with suppress(StartupError):  # it is not a model, or not all here
+            with suppress(StartupError):  # it is not a model that can be served
                 if not self._description(name).is_downloaded:
-                    self._described[name] = replace(self._describe(on_disk.open_downloaded(name)), is_downloaded=True)
+                    if not (checkpoint := locate.open_downloaded(name)):
+                        continue
+                    self._described[name] = replace(self._describe(checkpoint), is_downloaded=True)
                 listed.append(name)
         return listed
 
     def _fetch_config(self, name: str) -> None:
-        from warmchat.models.files import on_disk
+        from warmchat.models.files import locate
 
-        if checkpoint := on_disk.fetch_config(name):
+        if checkpoint := locate.fetch_config(name):
             self._described.setdefault(name, self._describe(checkpoint))
 
     def _describe(self, checkpoint: "Checkpoint") -> Description:
