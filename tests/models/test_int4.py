@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.loading import find, set_free_memory
+from tests.support.loading import find, load, set_free_memory
 from tests.support.models import logits_of, open_runner, save_tiny_model, tiny_config
-from warmchat.models.memory_check import weight_bytes
 from warmchat.models.quantise.error_feedback import round_with_feedback
 from warmchat.models.quantise.int4 import int4_bytes
 from warmchat.models.quantise.int4_formats import FORMATS
 from warmchat.models.spec.families import model_spec
+from warmchat.runners.choice import best_choice
 from warmchat.runners.probe import relative_errors
-from warmchat.runners.selection import choose_runner
+from warmchat.runners.selection import select_runner
+from warmchat.serving.load.weight_memory import weight_bytes
 
 TOKENS = list(range(10, 60))
 
@@ -31,8 +32,8 @@ def test_a_family_runs_close_to_its_floats_in_the_bytes_that_were_foreseen(tmp_p
 def test_only_the_first_start_quantises_and_it_reports_progress(tmp_path):
     def stages():
         seen = {}
-        options = {"device": "cpu", "precision": "int4", "threads": 1, "cache_dir": tmp_path / "cache"}
-        choose_runner(find(tmp_path), progress=lambda stage, *counts: seen.update({stage: counts}), **options).close()
+        choice, options = best_choice(find(tmp_path), "cpu", "int4"), {"threads": 1, "cache_dir": tmp_path / "cache"}
+        select_runner(choice, progress=lambda stage, *counts: seen.update({stage: counts}), **options).close()
         return seen
 
     save_tiny_model(tmp_path, "llama")
@@ -61,5 +62,5 @@ def test_a_matrix_of_zeros_stays_zero():
 def test_auto_takes_int4_only_where_int8_would_crowd_memory_and_says_so(tmp_path, monkeypatch, caplog, room, precision):
     save_tiny_model(tmp_path, "llama", num_hidden_layers=6)
     set_free_memory(monkeypatch, room * weight_bytes(find(tmp_path), "int8"))
-    assert open_runner(tmp_path).precision == precision
+    assert load(tmp_path, tmp_path / "cache", precision="auto").runner.precision == precision
     assert ("at int4, as int8 would leave too little memory free" in caplog.text) == (precision == "int4")

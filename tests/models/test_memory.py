@@ -8,15 +8,15 @@ import torch
 
 from tests.support.device import require_triton
 from tests.support.loading import check_memory, edit_json, load, set_free_memory
-from tests.support.models import open_runner, save_tiny_model
+from tests.support.models import save_tiny_model
 from tests.support.prequantised import Quantiser, save_tiny_quantised
 from warmchat.errors import StartupError, Unsuitable
 from warmchat.models import memory
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.memory import free_host_memory
-from warmchat.models.memory_check import weight_bytes
-from warmchat.runners import selection
+from warmchat.runners import choice, selection
+from warmchat.serving.load.weight_memory import weight_bytes
 
 GB = 1 << 30
 V2 = ("cgroup2 cgroup2 rw", "0::", "memory.max", "memory.current", "", "max")
@@ -126,7 +126,7 @@ def big(tmp_path):
 def test_the_refusal_says_what_is_needed_what_is_free_and_what_would_fit(big, monkeypatch, precision, free, words):
     set_free_memory(monkeypatch, free * GB)
     with pytest.raises(StartupError, match=words):
-        open_runner(big, precision)
+        load(big, big / "cache", precision=precision)
 
 
 @pytest.mark.parametrize("known_from_config", [True, False])
@@ -137,9 +137,9 @@ def test_the_fall_back_from_int8_is_checked_too(big, monkeypatch, known_from_con
     set_free_memory(monkeypatch, 20 * GB)
     monkeypatch.setattr(selection, "load_fused_runner", fail_check)
     if known_from_config:
-        monkeypatch.setattr(selection, "fused_obstacle", lambda _: "this CPU is too old")
+        monkeypatch.setattr(choice, "fused_obstacle", lambda _: "this CPU is too old")
     with pytest.raises(StartupError, match=r"needs 32\.9GB at float32.*would fit with --precision bfloat16"):
-        open_runner(big)
+        load(big, big / "cache", precision="auto")
 
 
 @pytest.mark.parametrize(

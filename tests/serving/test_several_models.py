@@ -58,7 +58,7 @@ async def test_a_model_answers_as_it_does_alone_and_its_weights_are_freed(start_
 async def test_a_model_that_can_never_fit_is_refused_with_both_sizes(start_tiny, folder):
     server = await start_tiny(allow_model=[f"{folder}/*"], model_memory="4MB", kv_memory=None)
     error = await (await Wire.open(server)).refused("hello", options={"model": str(folder / "large")})
-    assert "needs 8.5MB, and all models together have 4.0MB (--model-memory)" in error["message"]
+    assert "needs 8.5MB at float32, and all models together have 4.0MB (--model-memory)" in error["message"]
     assert server.generator
 
 

@@ -9,8 +9,8 @@ import torch
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY
 from warmchat.models.files.locate import find_checkpoint
-from warmchat.serving.load.load_memory import LoadMemory
 from warmchat.serving.load.loading import load_model
+from warmchat.serving.load.plan import check_fit, find_room, plan_models
 from warmchat.settings import Settings
 
 
@@ -24,7 +24,8 @@ def load(model, cache_dir, **changes):
 
 
 def check_memory(checkpoints, device, precision, without=()):
-    LoadMemory(Settings(device=device, precision=precision, without=list(without)), None).check(checkpoints)
+    settings = Settings(device=device, precision=precision, without=list(without))
+    check_fit(plan_models(checkpoints, settings, find_room(settings)))
 
 
 def assert_same_scores(runner, model, tolerance=2e-4):

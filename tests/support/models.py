@@ -8,10 +8,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.tokenizers import byte_level, for_transformers
 from warmchat.cache.interface import StatePlan
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.memory_check import AS_STORED, LoadPlan
+from warmchat.runners.choice import AS_STORED, RunnerChoice, best_choice
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.interface import Segment
-from warmchat.runners.selection import choose_runner
+from warmchat.runners.selection import select_runner
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 340
@@ -175,14 +175,8 @@ def open_runner(path, precision="auto", threads=2, device="cpu"):
         from warmchat.models.files.locate import find_checkpoint  # here, as the GPU tests must run without `gguf`
 
         checkpoint = find_checkpoint(str(path), lambda *_: None)
-    return choose_runner(
-        checkpoint,
-        device=device,
-        precision=precision,
-        threads=threads,
-        cache_dir=checkpoint.folder / "cache",
-        progress=lambda *_: None,
-    )
+    choice = best_choice(checkpoint, device, precision)
+    return select_runner(choice, threads=threads, cache_dir=checkpoint.folder / "cache", progress=lambda *_: None)
 
 
 def logits_of(runner, tokens):
@@ -194,7 +188,7 @@ def logits_of(runner, tokens):
 
 def open_as_stored(checkpoint, threads=2):
     """The fused runner with nothing quantised on the way, so that it can be held to a tight tolerance."""
-    return load_fused_runner(LoadPlan(checkpoint, AS_STORED), threads, checkpoint.folder / "cache", lambda *_: None)
+    return load_fused_runner(RunnerChoice(checkpoint, AS_STORED), threads, checkpoint.folder / "cache", lambda *_: None)
 
 
 def open_unquantised(folder):

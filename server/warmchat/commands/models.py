@@ -8,12 +8,10 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import open_downloaded
 from warmchat.models.files.on_disk import downloaded_names, size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
-from warmchat.models.memory import free_memory
-from warmchat.models.memory_check import needed_bytes
 from warmchat.runners.cpu.packed_copies import list_copies
-from warmchat.runners.hf.sentence_encoder import encoder_bytes
-from warmchat.runners.selection import plan_load, resolve_device
 from warmchat.serving.load.loading import quieten_libraries
+from warmchat.serving.load.plan import MemoryPlan, ModelMemory, Room, find_room, plan_models
+from warmchat.serving.load.weight_memory import encoder_bytes
 from warmchat.settings import DEFAULT_MODEL, Settings
 from warmchat.sizes import format_size
 
@@ -26,23 +24,24 @@ SUGGESTIONS = (  # each with its download's size
 )
 
 
-def _runner_and_memory(checkpoint: Checkpoint, device: str, settings: Settings) -> tuple[str, int]:
+def _runner_and_plan(checkpoint: Checkpoint, settings: Settings, room: Room) -> tuple[str, MemoryPlan]:
     if is_embedding_model(checkpoint):
-        return "embeddings", encoder_bytes(checkpoint)
-    plan = plan_load(checkpoint, device, settings.precision, ())
-    runner = "fused" if plan.is_fused else "CUDA kernels" if plan.has_fused_layers else "transformers"
-    return f"{runner}, {plan.label}", needed_bytes([plan])
+        return "embeddings", MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint)))
+    plan = plan_models([checkpoint], settings, room)
+    (choice,) = plan.choices
+    runner = "fused" if choice.is_fused else "CUDA kernels" if choice.has_fused_layers else "transformers"
+    return f"{runner}, {choice.label}", plan
 
 
-def _rows(settings: Settings, device: str, free: int) -> Iterator[tuple[str, ...]]:
+def _rows(settings: Settings, room: Room) -> Iterator[tuple[str, ...]]:
     packed = [copy.model for copy in list_copies(settings.cache_dir)]
     for name in dict.fromkeys([*downloaded_names(), *filter(None, packed)]):
         try:
             if not (checkpoint := open_downloaded(name)):
                 yield name, "", "", "", "not all here: pull it"
             elif checkpoint.can_generate or is_embedding_model(checkpoint):
-                runner, needed = _runner_and_memory(checkpoint, device, settings)
-                fits = f"{'yes' if needed <= free else 'no'}, needs {format_size(needed)}"
+                runner, plan = _runner_and_plan(checkpoint, settings, room)
+                fits = f"{'yes' if plan.fits else 'no'}, needs {format_size(plan.total)}"
                 yield name, format_size(size_on_disk(checkpoint)), runner, "yes" if name in packed else "no", fits
         except StartupError as error:
             yield name, "", "", "", f"cannot run: {first_line(error)[:100]}"
@@ -50,9 +49,9 @@ def _rows(settings: Settings, device: str, free: int) -> Iterator[tuple[str, ...
 
 def list_models(settings: Settings) -> None:
     quieten_libraries(settings)
-    free = free_memory(device := resolve_device(settings.device))
-    if rows := list(_rows(settings, device, free)):
-        print_table(("MODEL", "SIZE", "RUNNER", "PACKED", f"FITS IN THE FREE {format_size(free)}"), rows)
+    room = find_room(settings)
+    if rows := list(_rows(settings, room)):
+        print_table(("MODEL", "SIZE", "RUNNER", "PACKED", f"FITS IN THE FREE {format_size(room.size)}"), rows)
     else:
         print("No model is on disk yet.")
     if missing := [each for each in SUGGESTIONS if each[0] not in {row[0] for row in rows}]:

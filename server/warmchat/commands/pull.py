@@ -8,9 +8,8 @@ from warmchat.models.files.on_disk import size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.progress_bar import progress_bar
-from warmchat.runners.selection import plan_load
-from warmchat.serving.load.load_memory import LoadMemory
 from warmchat.serving.load.loading import find_model, load_runner, quieten_libraries
+from warmchat.serving.load.plan import check_fit, find_room, plan_models
 from warmchat.settings import Settings
 from warmchat.sizes import format_size
 
@@ -20,18 +19,21 @@ def pull(settings: Settings) -> str:
     console = Console(stderr=True)
     start_logging("text", console)
     quieten_libraries(settings)
-    memory = LoadMemory(settings, None)
+    room = find_room(settings)
 
     def check(checkpoint: Checkpoint) -> None:
         if not is_embedding_model(checkpoint):
-            memory.check([checkpoint])
+            check_fit(plan_models([checkpoint], settings, room))
 
     with progress_bar(console) as progress:
-        checkpoint = find_model(settings, progress, memory, None, check)
+        checkpoint = find_model(settings, progress, room, None, check)
         load_tokenizer(checkpoint)
         done = f"{checkpoint.name} is downloaded ({format_size(size_on_disk(checkpoint))})"
-        if is_embedding_model(checkpoint) or not plan_load(checkpoint, memory.device, settings.precision, ()).is_fused:
+        if is_embedding_model(checkpoint):
             return done
-        runner = load_runner(checkpoint, settings, progress)
+        (choice,) = plan_models([checkpoint], settings, find_room(settings)).choices
+        if not choice.is_fused:
+            return done
+        runner = load_runner(choice, settings, progress)
     runner.close()
     return f"{done}, and packed at {runner.precision}" if runner.name == "fused" else done

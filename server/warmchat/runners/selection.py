@@ -1,33 +1,21 @@
-"""Picks the fastest runner that gets a model right on this machine."""
+"""Loads a model on the runner that was chosen for it, or on a slower one if that fails its start-up check."""
 
 import gc
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
 from warmchat.errors import StartupError, Unsuitable, first_line
-from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.memory_check import (
-    AS_STORED,
-    FLOAT_FILES,
-    FUSED_PRECISIONS,
-    LoadPlan,
-    check_fit,
-    comfortable_precision,
-)
 from warmchat.models.progress import Progress
-from warmchat.models.weights import fp8
+from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.loading import load_fused_runner
-from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.cuda.checks import warn_of_failure
-from warmchat.runners.cuda.support import has_kernels, layers_obstacle
+from warmchat.runners.cuda.support import has_kernels
 from warmchat.runners.hf.loading import load_torch_runner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
@@ -66,132 +54,73 @@ def resolve_device(device: str) -> str:
     return device
 
 
-def _float_precision(config: Any, device: str) -> str:
-    if device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0):
-        return "bfloat16"
-    overflows_float16 = config.is_encoder_decoder or config.model_type == "gemma3_text"  # T5 is an encoder-decoder
-    return "float32" if device == "cpu" or overflows_float16 else "float16"
-
-
-def _needs_transformers(checkpoint: Checkpoint) -> str | None:
-    """Why the fused runner is not even a candidate for this kind of checkpoint, if it is not."""
-    return "it is an encoder-decoder model" if checkpoint.config.is_encoder_decoder else None
-
-
-def _float_plan(checkpoint: Checkpoint, device: str, precision: str) -> LoadPlan:
-    """The plan for a runner on transformers' model code."""
-    default = _float_precision(checkpoint.config, device)
-    smallest = "bfloat16" if device == "cpu" else default
-    return LoadPlan(checkpoint, default if precision == "auto" else precision, alternatives=[smallest])
-
-
-def _fused_precisions(checkpoint: Checkpoint) -> list[str]:
-    """The most accurate first. Weights that are already quantised are never quantised again."""
-    if checkpoint.quantisation in (None, fp8.LABEL):
-        return ["int8", "int4"]
-    return [AS_STORED, "int8", "int4"] if checkpoint.quantisation in FLOAT_FILES else [AS_STORED]
-
-
-def _fused_plan(checkpoint: Checkpoint, precision: str, budget: int | None) -> LoadPlan:
-    precisions = _fused_precisions(checkpoint)
-    chosen = precision if precision in precisions else comfortable_precision(checkpoint, precisions, budget)
-    return LoadPlan(checkpoint, chosen, alternatives=precisions)
-
-
-def _explain_choice(plan: LoadPlan, asked: str) -> None:
-    name, best = plan.checkpoint.name, LoadPlan(plan.checkpoint, plan.alternatives[0])
-    if asked not in ("auto", plan.precision):
-        log.warning("%s is already quantised, so it runs as %s and not as %s", name, plan.label, asked)
-    elif asked == "auto" and plan.precision != best.precision:
-        log.warning("Running %s at %s, as %s would leave too little memory free", name, plan.label, best.label)
-
-
-def plan_load(
-    checkpoint: Checkpoint, device: str, precision: str, without: Collection[str], budget: int | None = None
-) -> LoadPlan:
-    """The precision that a model will be tried in first. It needs only the config, so it can precede a download.
-
-    With a `budget` it does not depend on the free memory, and so not on which other models are loaded.
-    """
-    if precision in FUSED_PRECISIONS and device != "cpu":
-        raise StartupError(
-            f"--precision {precision} runs on the CPU only: add --device cpu, or choose another precision"
-        )
-    obstacle = _needs_transformers(checkpoint)  # on any device, this refuses an unsupported quantisation
-    plan = _float_plan(checkpoint, device, precision)
-    if has_kernels(device):
-        return replace(plan, has_fused_layers=not (obstacle or layers_obstacle(checkpoint, without)))
-    if device != "cpu":
-        return plan
-    if obstacle := obstacle or fused_obstacle(checkpoint.config):
-        if precision in FUSED_PRECISIONS:
-            raise StartupError(f"--precision {precision} cannot run {checkpoint.name}: {obstacle}")
-        return plan
-    if precision == "auto" or precision in FUSED_PRECISIONS:
-        return _fused_plan(checkpoint, precision, budget)
-    return LoadPlan(checkpoint, precision, alternatives=[*_fused_precisions(checkpoint), *plan.alternatives])
-
-
-def choose_runner(
-    checkpoint: Checkpoint,
+def select_runner(
+    choice: RunnerChoice,
     *,
-    device: str,
-    precision: str,
     threads: int | None,
     cache_dir: Path,
     progress: Progress,
     without: Collection[str] = (),
-    must_fit: bool = True,
-    budget: int | None = None,
+    before_load: Callable[[RunnerChoice], None] = lambda _: None,
 ) -> Runner:
-    """Load the checkpoint on the first runner that covers it, fits in memory and passes its start-up check."""
-    device, threads = resolve_device(device), threads or default_threads()
+    """`before_load` is called with the choice, and again with its fallback if that is needed. It may raise."""
+    checkpoint, device, threads = choice.checkpoint, choice.device, threads or default_threads()
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a new plan for every sequence length
-    plan = plan_load(checkpoint, device, precision, without, budget)
-    if must_fit:
-        check_fit([plan], device)
-    if plan.is_fused:
-        _explain_choice(plan, precision)
-        try:
-            with device_errors(device):
-                return load_fused_runner(plan, threads, cache_dir, progress)
-        except (MemoryError, OutOfMemory):
-            problem = f"an allocation failed at {plan.label}"
-            raise StartupError(f"{checkpoint.name} does not fit in memory: {problem}") from None
-        except (Unsuitable, OSError, RuntimeError, ValueError) as error:  # the last two are transformers' and torch's
-            if precision != "auto":
-                problem = first_line(error)
-                raise StartupError(f"--precision {precision} cannot run {checkpoint.name}: {problem}") from error
-            log.warning(FLOAT_FALLBACK, first_line(error))
-        gc.collect()  # the failed runner's weights must not count against the next one
-        plan = _float_plan(checkpoint, device, precision)
-        if must_fit:
-            check_fit([plan], device)
-    elif device == "cpu" and precision == "auto" and not _needs_transformers(checkpoint):
-        log.warning(FLOAT_FALLBACK, fused_obstacle(checkpoint.config))
-    elif plan.has_fused_layers:
-        if runner := _try_fused_layers(plan, device, without, progress):
+    before_load(choice)
+    _explain(choice)
+    if choice.is_fused or choice.has_fused_layers:
+        if choice.is_fused:
+            runner = _try_fused_runner(choice, threads, cache_dir, progress)
+        else:
+            runner = _try_fused_layers(choice, without, progress)
+        if runner:
             return runner
-        gc.collect()
+        gc.collect()  # the failed runner's weights must not count against the next one
         torch.cuda.empty_cache()
-        if must_fit:
-            check_fit([replace(plan, has_fused_layers=False)], device)
-    elif has_kernels(device):
-        reason = _needs_transformers(checkpoint) or layers_obstacle(checkpoint, without)
-        log.info("Running the model's own layers: %s", reason)
-    elif device.startswith("cuda"):
-        log.warning("Running the reference path, as Triton is not installed")
+        before_load(choice := choice.fallback())
     with startup_errors(checkpoint.name, device):
-        return load_torch_runner(checkpoint, device, plan.precision, without, progress)
+        return load_torch_runner(checkpoint, device, choice.precision, without, progress)
 
 
-def _try_fused_layers(plan: LoadPlan, device: str, without: Collection[str], progress: Progress) -> Runner | None:
+def _explain(choice: RunnerChoice) -> None:
+    """Log why the model does not run as the user would expect, if it does not."""
+    name, asked = choice.checkpoint.name, choice.asked
+    if choice.is_fused:
+        best = choice.at(choice.alternatives[0])
+        if asked not in ("auto", choice.precision):
+            log.warning("%s is already quantised, so it runs as %s and not as %s", name, choice.label, asked)
+        elif asked == "auto" and choice.precision != best.precision:
+            log.warning("Running %s at %s, as %s would leave too little memory free", name, choice.label, best.label)
+    elif choice.device == "cpu":
+        if asked == "auto" and not choice.checkpoint.config.is_encoder_decoder:
+            log.warning(FLOAT_FALLBACK, choice.obstacle)
+    elif choice.obstacle:
+        log.info("Running the model's own layers: %s", choice.obstacle)
+    elif choice.device.startswith("cuda") and not has_kernels(choice.device):
+        log.warning("Running the reference path, as Triton is not installed")
+
+
+def _try_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progress: Progress) -> Runner | None:
+    name = choice.checkpoint.name
     try:
-        with startup_errors(plan.checkpoint.name, device):
+        with device_errors(choice.device):
+            return load_fused_runner(choice, threads, cache_dir, progress)
+    except (MemoryError, OutOfMemory):
+        raise StartupError(f"{name} does not fit in memory: an allocation failed at {choice.label}") from None
+    except (Unsuitable, OSError, RuntimeError, ValueError) as error:  # the last two are transformers' and torch's
+        if choice.asked != "auto":
+            raise StartupError(f"--precision {choice.asked} cannot run {name}: {first_line(error)}") from error
+        log.warning(FLOAT_FALLBACK, first_line(error))
+        return None
+
+
+def _try_fused_layers(choice: RunnerChoice, without: Collection[str], progress: Progress) -> Runner | None:
+    try:
+        with startup_errors(choice.checkpoint.name, choice.device):
             from warmchat.runners.cuda.loading import load_fused_cuda_runner
 
-            return load_fused_cuda_runner(plan.checkpoint, device, plan.precision, without, progress)
+            return load_fused_cuda_runner(choice.checkpoint, choice.device, choice.precision, without, progress)
     except StartupError:
         raise
     except Exception as error:  # a driver, compiler or kernel can fail in any way

@@ -24,23 +24,23 @@ TOKENIZED_AT_ONCE = 64
 
 
 def load_embedder(settings: Settings, progress: Progress, share: Share | None) -> "SentenceEncoder":
-    # Imported late, like the chat models' loader.
+    # Imported here, so that the server can listen before torch has been imported.
     from warmchat.models.files.sentence_modules import is_embedding_model
-    from warmchat.runners.hf.sentence_encoder import SentenceEncoder, encoder_bytes
-    from warmchat.serving.load.load_memory import LoadMemory
-    from warmchat.serving.load.loading import find_model
+    from warmchat.runners.hf.sentence_encoder import SentenceEncoder
+    from warmchat.serving.load.loading import find_model, reserve
+    from warmchat.serving.load.plan import MemoryPlan, ModelMemory, check_fit, find_room
+    from warmchat.serving.load.weight_memory import encoder_bytes
 
     def check(checkpoint: "Checkpoint") -> None:
         if not is_embedding_model(checkpoint):
             raise StartupError(f"{checkpoint.name} is not a sentence-transformers model: it has no modules.json")
 
-    memory = LoadMemory(settings, share)
-    checkpoint = find_model(settings, progress, memory, share, check)
-    check(checkpoint)
-    memory.check_size(checkpoint.name, size := encoder_bytes(checkpoint))
-    memory.reserve(size)
+    room = find_room(settings, share)
+    check(checkpoint := find_model(settings, progress, room, share, check))
+    check_fit(plan := MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint))))
+    reserve(plan, share)
     progress("Loading weights", 0, 0)
-    return SentenceEncoder.load(checkpoint, memory.device)
+    return SentenceEncoder.load(checkpoint, room.device)
 
 
 def _batches(tokens: Sequence[list[int]]) -> Iterator[list[int]]:

@@ -12,7 +12,7 @@ from tests.support.engines import Driver
 from tests.support.models import open_runner
 from tests.support.prequantised import save_tiny_quantised
 from warmchat.errors import StartupError
-from warmchat.runners import probe, selection
+from warmchat.runners import choice, probe
 from warmchat.runners.cuda import checks, graphs, sampler
 from warmchat.runners.cuda.fused import attention, feed_forward
 from warmchat.runners.cuda.ops.attention import KernelAttention
@@ -26,7 +26,7 @@ needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="there is no CUDA devic
 @pytest.fixture(autouse=True)
 def kernels_on_any_device(monkeypatch):
     if DEVICE == "cpu":
-        for module in (selection, loading):
+        for module in (choice, loading):
             monkeypatch.setattr(module, "has_kernels", lambda _: True)
         monkeypatch.setattr(checks, "LONGEST", 4)  # or the interpreter would take minutes
         monkeypatch.setattr(probe, "MINIATURE_LENGTH", 15)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from warmchat.models.memory_check import LoadPlan
 from warmchat.models.progress import Progress
 from warmchat.models.reference.forward import reference_logits
 from warmchat.models.reference.miniature import Miniature
 from warmchat.models.spec.model import ModelSpec
+from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.packed_copies import MINIATURE, write_label
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
@@ -25,34 +25,34 @@ from warmchat.runners.probe import (
 )
 
 
-def load_fused_runner(plan: LoadPlan, threads: int, cache_dir: Path, progress: Progress) -> Runner:
+def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progress: Progress) -> Runner:
     """Raises `Unsuitable`. The miniature is checked first, as that takes no time and packing may take minutes."""
-    checkpoint, config = plan.checkpoint, plan.checkpoint.config
+    checkpoint, config = choice.checkpoint, choice.checkpoint.config
     spec = fused_spec(config)
     progress("Preparing kernels", 0, 0)
     _check_miniature(Miniature(config), f"{checkpoint.fingerprint}{MINIATURE}", cache_dir)
     tokens = probe_tokens(spec.vocabulary, probe_length(spec.max_positions, spec.long_rope_after))
     packed = load_packed(
-        _weights(plan, spec),
+        _weights(choice, spec),
         checkpoint.fingerprint,
         lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens)), checkpoint.table_rows),
         cache_dir,
         progress,
     )
-    write_label(packed.folder, checkpoint.name, plan.label)
-    runner = FusedRunner(packed, plan.label, threads)
+    write_label(packed.folder, checkpoint.name, choice.label)
+    runner = FusedRunner(packed, choice.label, threads)
     with closed_on_failure(runner):
         tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE
         probe(runner, packed.expected_logits, quantised_tolerance=tolerance)
     return runner
 
 
-def _weights(plan: LoadPlan, spec: ModelSpec) -> Weights:
-    if plan.precision == "int4":
-        return Weights(plan.checkpoint, spec, "int4")
+def _weights(choice: RunnerChoice, spec: ModelSpec) -> Weights:
+    if choice.precision == "int4":
+        return Weights(choice.checkpoint, spec, "int4")
     # GPTQ and its like leave the head in floats, which a step would take as long to read as many layers.
-    has_float_head = hasattr(plan.checkpoint.config, "quantization_config")
-    return Weights(plan.checkpoint, spec, "int8" if plan.precision == "int8" or has_float_head else "stored")
+    has_float_head = hasattr(choice.checkpoint.config, "quantization_config")
+    return Weights(choice.checkpoint, spec, "int8" if choice.precision == "int8" or has_float_head else "stored")
 
 
 def _check_miniature(miniature: Miniature, name: str, cache_dir: Path) -> None:

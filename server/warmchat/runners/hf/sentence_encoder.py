@@ -29,14 +29,7 @@ POOLERS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {  # 
     "mean_sqrt_len_tokens": lambda rows, _: rows.sum(0) / len(rows) ** 0.5,
     "weightedmean": lambda rows, positions: (positions + 1) @ rows / (positions + 1).sum(),
 }
-HEADROOM = 1.2  # for activations
 CHARACTERS_PER_TOKEN = 64  # more of a text than this cannot matter, and is not tokenised
-
-
-def encoder_bytes(checkpoint: Checkpoint) -> int:
-    """Its weights are held in float32."""
-    widening = 2 if checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16) else 1
-    return int(HEADROOM * widening * sum(path.stat().st_size for path in files.weight_files(checkpoint.folder)))
 
 
 def _dense_layer(folder: Path, device: str) -> Step:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from warmchat.cache.disk.files import PageFiles, remove_expired
-from warmchat.cache.hybrid import wanted_state_memory
+from warmchat.cache.hybrid import MAX_SLOTS, wanted_state_memory
 from warmchat.cache.interface import Cache, PageMemory
 from warmchat.errors import StartupError, first_line
 from warmchat.models.memory import free_host_memory, free_memory
@@ -17,37 +17,66 @@ from warmchat.settings import Settings
 log = logging.getLogger(__name__)
 
 MIN_CONTEXT = 8
+SPARE_TOKENS = 64  # beyond a full context, as a cache is rounded down to whole pages
 CPU_KV_MEMORY = 2 << 30
+KV_SHARE = 0.25  # of the budget, that one model's KV gets unless a full context needs more
 HOST_CACHE = 32 << 30
 DISK_CACHE = 8 << 30
 
 
-def full_context_bytes(runners: Sequence[Runner], context: int) -> int:
-    return (context + 64) * sum(runner.token_bytes for runner in runners) + wanted_state_memory(runners[0].state_bytes)
+def full_context_bytes(runner: Runner, context: int) -> int:
+    """The memory with which the runner's cache holds one full context, beside its recurrent states."""
+    kv, states = (context + SPARE_TOKENS) * runner.token_bytes, wanted_state_memory(runner.state_bytes)
+    if fast_parts(runner).get("layers"):  # CUDA's fused layers give states half of the cache, however large it is
+        states = max(states, min(kv, MAX_SLOTS * runner.state_bytes))
+    return kv + states
 
 
-def default_kv_memory(runners: Sequence[Runner], context: int) -> int:
-    for runner in runners:
-        if isinstance(runner, Accelerated):
-            runner.warm_up()  # again, as loading another model has given the first one's working memory back
-    free = free_memory(runners[0].device)
-    if not runners[0].device.startswith("cuda"):
-        return min(max(CPU_KV_MEMORY, full_context_bytes(runners, context)), free // 2)
-    # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.
-    return int(free * (0.9 if fast_parts(runners[0]).get("attention") else 0.75))
+def size_kv(
+    runners: Sequence[Runner], context: int, requested: int | None, budget: int | None = None, weights: int = 0
+) -> list[int]:
+    """The memory for each runner's cache. Together they get what is `requested`, or else a default.
+
+    Each gets a full context first, if all can. The rest is divided so that it gives each as many tokens.
+    """
+    full = [full_context_bytes(runner, context) for runner in runners]
+    memory = requested or _default_kv(runners, sum(full), budget, weights)
+    first = full if memory >= sum(full) else [0] * len(runners)
+    rest, token_bytes = memory - sum(first), sum(runner.token_bytes for runner in runners)
+    return [size + rest * runner.token_bytes // token_bytes for size, runner in zip(first, runners, strict=True)]
 
 
-def open_caches(runners: Sequence[Runner], settings: Settings, context: int) -> tuple[list[Cache], int]:
-    """Open a cache for each runner, all of about the same length. Also returns the context that the first holds."""
-    memory = settings.kv_memory or default_kv_memory(runners, context)
-    token_bytes, needed = sum(runner.token_bytes for runner in runners), full_context_bytes(runners, context)
+def _default_kv(runners: Sequence[Runner], full_context: int, budget: int | None, weights: int) -> int:
+    """The usual size, or one full context if that is more, but at most a share of what the weights leave."""
+    is_cuda = runners[0].device.startswith("cuda")
+    if budget:
+        left = budget - weights if weights < budget else budget  # the latter under --no-memory-check
+    else:
+        for runner in runners:
+            if isinstance(runner, Accelerated):
+                runner.warm_up()  # again, as loading a draft model has freed the first runner's working memory
+        left = free_memory(runners[0].device)
+    share = 0.5
+    if is_cuda and not budget:
+        # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.
+        share = 0.9 if fast_parts(runners[0]).get("attention") else 0.75
+    usual = min(left if is_cuda else CPU_KV_MEMORY, KV_SHARE * budget if budget else left)
+    return int(min(max(usual, full_context), share * left))
+
+
+def open_caches(
+    runners: Sequence[Runner], settings: Settings, context: int, sizes: Sequence[int] = ()
+) -> tuple[list[Cache], int]:
+    """Open a cache for each runner, of the planned size if there is one. Also returns the context that fits."""
+    sizes = sizes or size_kv(runners, context, settings.kv_memory)
     try:
-        caches = [runner.open_cache(memory * runner.token_bytes // token_bytes) for runner in runners]
+        caches = [runner.open_cache(size) for runner, size in zip(runners, sizes, strict=True)]
     except (OSError, RuntimeError, OverflowError) as error:
-        raise StartupError(f"--kv-memory: cannot set aside {memory >> 20}MB: {first_line(error)}") from error
+        raise StartupError(f"--kv-memory: cannot set aside {sum(sizes) >> 20}MB: {first_line(error)}") from error
     capacity = caches[0].capacity
     if capacity >= context:
         return caches, context
+    needed = sum(full_context_bytes(runner, context) for runner in runners)
     advice = f"a context of {context} needs --kv-memory {(needed >> 20) + 1}MB"
     if settings.context or capacity < MIN_CONTEXT:
         raise StartupError(f"the KV cache holds only {capacity} tokens: {advice}")
@@ -76,7 +105,7 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
 
 
 def _open_files(settings: Settings, identity: str, memory: PageMemory) -> tuple[PageFiles | None, int]:
-    """Also returns the disk budget."""
+    """Open the disk tier's folder, and return it with the bytes that it may hold."""
     if settings.disk_cache == 0:
         with suppress(OSError):
             remove_expired(settings.cache_dir)  # an earlier start may have had a disk tier

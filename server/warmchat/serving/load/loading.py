@@ -1,12 +1,12 @@
 """Loads the chat model that the settings name, and warms it up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from datetime import date
-from functools import partial
 from typing import Any
 
+import torch
 from transformers.utils import logging as transformers_logging
 
 from warmchat.constraints.grammar import GrammarCompiler
@@ -31,12 +31,22 @@ from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
+from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.interface import Accelerated, Runner
-from warmchat.runners.selection import choose_runner, startup_errors
+from warmchat.runners.selection import select_runner, startup_errors
 from warmchat.serving.job import build_job
 from warmchat.serving.load.generation_config import end_token_ids, read_generation_config, sampling_defaults
 from warmchat.serving.load.kv_memory import add_tiers, open_caches
-from warmchat.serving.load.load_memory import LoadMemory
+from warmchat.serving.load.plan import (
+    MemoryPlan,
+    ModelMemory,
+    Room,
+    check_fit,
+    find_room,
+    plan_choices,
+    plan_models,
+    with_kv,
+)
 from warmchat.serving.load.profiling import DeviceTurn, profile_steps, size_batches
 from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
@@ -66,18 +76,24 @@ def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
         raise StartupError(f"the tokenizer's response_template cannot be used: {first_line(error)}") from None
 
 
-def load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress, budget: int | None = None) -> Runner:
-    check_not_merged_yet(checkpoint)
-    runner = choose_runner(
-        checkpoint,
-        device=settings.device,
-        precision=settings.precision,
+def reserve(plan: MemoryPlan, share: Share | None) -> None:
+    """Take the plan's memory from the budget, if there is one. It blocks until other models have made room."""
+    if share and plan.room.is_budget:
+        share.reserve(min(plan.total, plan.room.size))
+        if plan.room.device.startswith("cuda"):
+            torch.cuda.empty_cache()  # torch still holds the memory of the models that were unloaded
+
+
+def load_runner(choice: RunnerChoice, settings: Settings, progress: Progress) -> Runner:
+    """Each runner that is tried must fit in the memory that is free by then, which may be less than a budget says."""
+    check_not_merged_yet(choice.checkpoint)
+    runner = select_runner(
+        choice,
         threads=settings.threads,
         cache_dir=settings.cache_dir,
         progress=progress,
         without=settings.without,
-        must_fit=not settings.no_memory_check,
-        budget=budget,
+        before_load=lambda tried: check_fit(plan_choices([tried], find_room(settings))),
     )
     if tokens := settings.step_tokens:
         if tokens > runner.step_tokens and not isinstance(runner, Accelerated):
@@ -89,7 +105,7 @@ def load_runner(checkpoint: Checkpoint, settings: Settings, progress: Progress, 
 
 
 def find_model(
-    settings: Settings, progress: Progress, memory: LoadMemory, share: Share | None, check: Callable[[Checkpoint], None]
+    settings: Settings, progress: Progress, room: Room, share: Share | None, check: Callable[[Checkpoint], None]
 ) -> Checkpoint:
     """`check` can refuse the model before its weights are downloaded."""
     return find_checkpoint(
@@ -98,34 +114,30 @@ def find_model(
         revision=settings.revision,
         cache_dir=settings.cache_dir,
         before_download=check,
-        before_gguf_download=partial(memory.check_size, settings.model),
+        before_gguf_download=lambda size: check_fit(MemoryPlan(room, ModelMemory(settings.model, size))),
         may_open=share.is_allowed if share and not share.is_default else lambda _: True,
     )
 
 
 def _find_draft_model(
-    name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress, memory: LoadMemory
+    name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress, room: Room
 ) -> Checkpoint:
-    def check_both_fit(draft: Checkpoint) -> None:
-        memory.check([target, draft])
-
     checkpoint = find_checkpoint(
         name,
         progress,
         cache_dir=settings.cache_dir,
-        before_download=check_both_fit,
-        before_gguf_download=partial(memory.check_size, name),
+        before_download=lambda draft: check_fit(plan_models([target, draft], settings, room)),
+        before_gguf_download=lambda size: check_fit(MemoryPlan(room, ModelMemory(name, size))),
     )
     target_vocabulary, draft_vocabulary = tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab()
     # A family's larger models may have a few more control tokens.
     if len(target_vocabulary.items() ^ draft_vocabulary.items()) > len(target_vocabulary) // 100:
         raise StartupError(f"--draft-model: {name} does not have the same tokenizer as the model")
-    check_both_fit(checkpoint)
     return checkpoint
 
 
 def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: bool) -> int:
-    """If `requested` is only a limit, a model with a shorter context gets its own."""
+    """The context to serve. One that is longer than the model's own is refused, or with `is_limit` cut to that."""
     # T5 accepts more than it was trained on, but its encoder runs in one step that blocks every other turn.
     trained = getattr(checkpoint.config, "n_positions", None)
     context = requested or checkpoint.context or trained or DEFAULT_CONTEXT
@@ -157,12 +169,13 @@ def assemble(
     generation_config: dict[str, Any],
     draft_runner: Runner | None = None,
     multimodal: MultimodalInputs | None = None,
+    kv_sizes: Sequence[int] = (),
 ) -> LoadedModel:
     """Open the runners' KV caches, and build what turns messages into prompts and tokens into text."""
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context)
+    (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context, kv_sizes)
     add_tiers(cache, runner, fingerprint, settings, context)
     template.takes_images = bool(multimodal and multimodal.image_encoder)
     prompt_tokenizer = PromptTokenizer(backend, template.text, tokenizer.unk_token)
@@ -205,16 +218,17 @@ def _profiled(
 
 
 def _for_other_model(settings: Settings, template: Template, context: int) -> Settings:
-    """The flags were written for `--model`. Any other takes what it can of them."""
+    """Adapt the flags to a model other than `--model`: drop template arguments that it lacks, and cap the context."""
     arguments = template.known_arguments(settings.default_options.template_args or {})
     options = settings.default_options.model_copy(update={"template_args": arguments or None})
     return settings.model_copy(update={"default_options": options, "context": settings.context and context})
 
 
 def _device_turns(device: str, share: Share | None) -> tuple[DeviceTurn, DeviceTurn]:
-    """What to hold around all of a load's work on the device, and around each timed step.
+    """The device locks to hold around all of a load's work on the device, and around each timed step.
 
-    On CUDA it is all of it, as the capture of a graph forbids every thread to wait for the device.
+    On a CPU only the timed steps pause other models. On CUDA the whole load does, because no other thread may
+    synchronise with the device while a graph is being captured.
     """
     turn = share.device.turn if share else nullcontext
     return (turn, nullcontext) if device.startswith("cuda") else (nullcontext, turn)
@@ -229,7 +243,7 @@ def quieten_libraries(settings: Settings) -> None:
 
 def load_model(settings: Settings, progress: Progress, share: Share | None = None) -> LoadedModel:
     quieten_libraries(settings)
-    memory, is_other = LoadMemory(settings, share), share is not None and not share.is_default
+    room, is_other = find_room(settings, share), share is not None and not share.is_default
 
     def check_kind(checkpoint: Checkpoint) -> None:
         if is_other and is_embedding_model(checkpoint):
@@ -237,9 +251,9 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
 
     def check(checkpoint: Checkpoint) -> None:
         check_kind(checkpoint)
-        memory.check([checkpoint])
+        check_fit(plan_models([checkpoint], settings, room))
 
-    check_kind(checkpoint := find_model(settings, progress, memory, share, check))
+    check_kind(checkpoint := find_model(settings, progress, room, share, check))
     context = context_length(checkpoint, settings.context, is_limit=is_other)
     tokenizer = load_tokenizer(checkpoint)
     generation_config = read_generation_config(checkpoint, tokenizer.backend_tokenizer)
@@ -252,15 +266,17 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
     checkpoints = [checkpoint]
     if settings.draft_model:
-        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress, memory))
+        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress, room))
 
-    device_turn, step_turn = _device_turns(memory.device, share)
-    memory.reserve_weights(checkpoints)
-    with ExitStack() as on_failure:  # the server goes on, so no thread or file may be left
+    plan = plan_models(checkpoints, settings, find_room(settings, share))  # a download may have taken minutes
+    check_fit(plan)
+    reserve(plan, share)
+    device_turn, step_turn = _device_turns(room.device, share)
+    with ExitStack() as on_failure:  # the server outlives a failed load, so its threads and files must be closed
         runners = []
         with device_turn():
-            for each in checkpoints:
-                runners.append(on_failure.enter_context(closing(load_runner(each, settings, progress, memory.budget))))
+            for choice in plan.choices:
+                runners.append(on_failure.enter_context(closing(load_runner(choice, settings, progress))))
             runner, draft_runner = runners[0], runners[1] if settings.draft_model else None
             pixels = settings.max_image_pixels
             if image_encoder := load_image_encoder(checkpoint, tokenizer, runner.device, runner.precision, pixels):
@@ -268,11 +284,13 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
 
         progress("Warming up", 0, 0)
         release_freed_memory()  # before the caches are sized from what is free
-        settings = settings.model_copy(update={"kv_memory": memory.reserve_kv(checkpoints, runners, context)})
+        with device_turn(), startup_errors(checkpoint.name, runner.device):
+            plan = with_kv(plan, runners, context, settings.kv_memory)
+        reserve(plan, share)  # outside the device lock, as it may wait for other models' replies
         multimodal = MultimodalInputs(image_encoder, soft_prompts, embedding_width(checkpoint))
         with device_turn(), startup_errors(checkpoint.name, runner.device):
             parts = tokenizer, template, runner, context, checkpoint.fingerprint, generation_config
-            model = assemble(settings, *parts, draft_runner, multimodal)
+            model = assemble(settings, *parts, draft_runner, multimodal, [part.kv for part in plan.parts])
             on_failure.callback(model.cache.close)
             _check_first_turn(model, settings.default_options)
             model = _profiled(model, settings, checkpoints[-1].context, step_turn)
