@@ -11,7 +11,7 @@ Work = Callable[[], object]
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """The collector might destroy an old graph, and that would spoil a capture that is under way."""
+    """Pause garbage collection. It might destroy an old graph, which would spoil a capture that is under way."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -48,7 +48,7 @@ class Graphs:
             with _no_waiting():  # a capture that fails can leave CUDA unusable, so find out first whether it would
                 work()
             stream.synchronize()
-            # `torch.cuda.graph` would empty the allocator's cache, and with it the memory that a rehearsal has taken.
+            # `torch.cuda.graph` would empty the allocator's cache, and so free the memory that warming up reserved.
             with no_garbage_collection():
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:

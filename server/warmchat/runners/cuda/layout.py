@@ -24,7 +24,9 @@ ITEMS_PER_SM = 2
 Array = TypeVar("Array")
 
 
-class Fields(NamedTuple, Generic[Array]):
+class BatchArrays(NamedTuple, Generic[Array]):
+    """The parts of a batch's one array, as views of it."""
+
     tokens: Array
     rope_positions: Array
     rope_variants: Array
@@ -52,13 +54,13 @@ class Bucket:
     def is_narrow(self) -> bool:
         return self.height == NARROW
 
-    def fields(self, array: Array) -> Fields[Array]:
+    def fields(self, array: Array) -> BatchArrays[Array]:
         """Views of a NumPy array or a tensor. Each starts on 16 bytes, or Triton would compile variants."""
         views, start = [], 0
         for size in self._sizes:
             views.append(array[start : start + size])  # type: ignore[index]
             start += -(-size // 4) * 4
-        return Fields._make([*views, array[start:]])  # type: ignore[index]
+        return BatchArrays._make([*views, array[start:]])  # type: ignore[index]
 
     def length(self, pages: int) -> int:
         return sum(-(-size // 4) * 4 for size in self._sizes) + max(1, pages)
@@ -120,7 +122,7 @@ class Planner:
         array[:] = 0
         fields = bucket.fields(array)
         fields.slots[:] = NO_SLOT
-        lists = Fields(
+        lists = BatchArrays(
             batch.tokens, batch.rope_positions, batch.rope_variants, batch.slots, batch.logits_indices,
             token_items, items, segments, batch.state_targets, batch.page_tables,
         )  # fmt: skip

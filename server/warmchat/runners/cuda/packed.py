@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warmchat.cache.interface import Cache
 from warmchat.runners.batch import FlatBatch
-from warmchat.runners.cuda.layout import Bucket, Fields
+from warmchat.runners.cuda.layout import BatchArrays, Bucket
 from warmchat.runners.cuda.ops.attention import KernelAttention
 from warmchat.runners.cuda.runner import CudaRunner, Overrides
 from warmchat.runners.hf.internals import skip_padding_warning
@@ -38,7 +38,7 @@ class PackedCudaRunner(CudaRunner):
     def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
         return super()._run(batch, tokens) if self.parts["attention"] else self._packed.run_reference(batch)
 
-    def _forward(self, bucket: Bucket, fields: Fields[Tensor], overrides: Overrides) -> Tensor:
+    def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Tensor:
         given = model_input(self._model, fields.tokens.long()[None], overrides)
         given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.logits_indices.long()}
         return self._packed.run_model(KernelAttention(self._packed.pool, bucket, fields), given, fields.rope_variants)

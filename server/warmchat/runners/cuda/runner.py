@@ -15,7 +15,7 @@ from warmchat.errors import first_line
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.graphs import Graphs, Work
-from warmchat.runners.cuda.layout import Bucket, Fields, Planner
+from warmchat.runners.cuda.layout import BatchArrays, Bucket, Planner
 from warmchat.runners.cuda.sampler import DeviceOutput, DeviceSamples, rehearsal_draws
 from warmchat.runners.hf.pool import PAGE, KVLayout
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, staging, step_sizes
@@ -44,7 +44,7 @@ class CudaRunner(Accelerated):
         self._forget_graphs()
 
     @abstractmethod
-    def _forward(self, bucket: Bucket, fields: Fields[Tensor], overrides: Overrides) -> Tensor:
+    def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Tensor:
         """The wanted tokens' logits. Without `overrides`, it must not wait for the device."""
 
     def switch(self, part: str, on: bool) -> None:
@@ -90,7 +90,7 @@ class CudaRunner(Accelerated):
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Triton launches on the calling thread's device, whatever device its tensors are on."""
+        """Select our device: Triton launches on the calling thread's, whatever device its tensors are on."""
         current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with current, torch.inference_mode(), device_errors(self._device):
             yield
@@ -100,7 +100,7 @@ class CudaRunner(Accelerated):
         self._replays: dict[Bucket, Work] = {}
 
     def _make_way_for_cache(self) -> None:
-        """Graphs hold the old pool's address. Their memory can serve new ones only once the device has it back."""
+        """Drop the graphs, which hold the old pool's address, and return their memory to the device for new ones."""
         self._forget_graphs()
         torch.cuda.empty_cache()
 

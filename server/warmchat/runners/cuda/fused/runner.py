@@ -10,7 +10,7 @@ from warmchat.runners.batch import FlatBatch
 from warmchat.runners.cuda.fused.attention import kv_layers
 from warmchat.runners.cuda.fused.model import FusedModel
 from warmchat.runners.cuda.fused.recurrent import state_floats
-from warmchat.runners.cuda.layout import Bucket, Fields
+from warmchat.runners.cuda.layout import BatchArrays, Bucket
 from warmchat.runners.cuda.ops.attention import KernelAttention
 from warmchat.runners.cuda.ops.recurrent import KernelRecurrence
 from warmchat.runners.cuda.runner import CudaRunner, Overrides
@@ -54,6 +54,6 @@ class FusedCudaRunner(CudaRunner):
             batch.add_states(len(self._states))
         return super()._run(batch, tokens)
 
-    def _forward(self, bucket: Bucket, fields: Fields[Tensor], overrides: Overrides) -> Tensor:
+    def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Tensor:
         attention = KernelAttention(self._pool, bucket, fields)
         return self._model(attention, KernelRecurrence(self._states, bucket, fields), overrides)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from warmchat.runners.cuda.layout import Fields
+from warmchat.runners.cuda.layout import BatchArrays
 from warmchat.runners.cuda.ops.attention import KernelAttention
 from warmchat.runners.cuda.ops.recurrent import KernelRecurrence
 
 
 class StepContext(NamedTuple):
-    fields: Fields[Tensor]
+    fields: BatchArrays[Tensor]
     attention: KernelAttention
     recurrence: KernelRecurrence
     residual: Tensor  # the stream, which is updated in place

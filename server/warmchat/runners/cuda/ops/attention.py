@@ -9,7 +9,7 @@ from torch import Tensor
 from warmchat.errors import Unsuitable
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.kernels import attention, rowwise
-from warmchat.runners.cuda.layout import Bucket, Fields
+from warmchat.runners.cuda.layout import BatchArrays, Bucket
 from warmchat.runners.cuda.ops.sizes import width
 from warmchat.runners.cuda.tiles import attention_tile
 from warmchat.runners.hf.paged_attention import AttentionParams
@@ -35,7 +35,7 @@ class KernelAttention:
 
     pool: Pool
     bucket: Bucket
-    fields: Fields[Tensor]
+    fields: BatchArrays[Tensor]
     calls: int = 0
     saw_window: bool = False
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.kernels import recurrent as kernels
-from warmchat.runners.cuda.layout import SEGMENT_FIELDS, Bucket, Fields
+from warmchat.runners.cuda.layout import SEGMENT_FIELDS, BatchArrays, Bucket
 from warmchat.runners.cuda.ops.sizes import tile_count, width
 
 CHANNEL_BLOCK, VALUE_BLOCK = 128, 32
@@ -19,7 +19,7 @@ class KernelRecurrence:
 
     states: Tensor  # float32 [slot, state]
     bucket: Bucket
-    fields: Fields[Tensor]
+    fields: BatchArrays[Tensor]
 
     def convolve(
         self,
