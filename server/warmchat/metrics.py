@@ -27,7 +27,7 @@ class ModelMetrics:
             self.turns.labels(reason)
         # By tier, from the model's earlier loads. A loaded model's cache counts its own.
         self.earlier_cache_hits: collections.Counter[str] = collections.Counter()
-        self.earlier_checkpoint_hits: collections.Counter[str] = collections.Counter()
+        self.earlier_state_hits: collections.Counter[str] = collections.Counter()
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"warmchat_{name}", description, labels, registry=self.registry)

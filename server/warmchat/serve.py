@@ -88,9 +88,9 @@ def _tiers(model: LoadedModel) -> dict[str, str]:
 
 
 def _states(model: LoadedModel) -> dict[str, str]:
-    if not (checkpoints := model.cache.checkpoints):
+    if not (saved_states := model.cache.saved_states):
         return {}
-    slots = checkpoints.device.page_count
+    slots = saved_states.device.page_count
     return {"states": f"{slots:,} recurrent states ({slots * model.runner.state_bytes >> 20:,}MB)"}
 
 

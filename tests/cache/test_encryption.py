@@ -15,8 +15,8 @@ from tests.support.pools import PAGE, Pool, kv_of, page_files, text
 from warmchat.cache import pool as tiered_pool
 from warmchat.cache.disk import cipher
 from warmchat.cache.disk.files import HEADER, DiskPage, PageFiles, remove_other_formats, remove_session
-from warmchat.cache.interface import NO_SESSION, CacheKey
 from warmchat.cache.prefix import DAY, whole_pages
+from warmchat.cache.types import NO_SESSION, CacheKey
 
 KEY = CacheKey(b"the salt of an identity", "s")
 SECRET = list(range(0x51525354, 0x51525354 + 4 * PAGE - 1))

@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import Driver
 from tests.support.models import VOCABULARY, open_runner, save_tiny_model
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import NO_SESSION, StatePlan
+from warmchat.cache.types import NO_SESSION, StatePlan
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
@@ -82,13 +82,13 @@ class Replica(Driver):
         runner = open_runner(model, "int8", threads=1)
         super().__init__(runner, proposers=proposers, token_cost=0.01, states=2 * states)
         # Each pool gets exactly the size that is asked for.
-        self.cache.__init__(tokens // PAGE, self.cache.memory, states, self.cache.checkpoints.memory)
+        self.cache.__init__(tokens // PAGE, self.cache.memory, states, self.cache.saved_states.memory)
         pages, slots = (
             folder and PageFiles(folder, memory.layout, memory.page_bytes)
-            for memory in (self.cache.memory, self.cache.checkpoints.memory)
+            for memory in (self.cache.memory, self.cache.saved_states.memory)
         )
         self.cache.add_tiers(8 * host, pages, 1000, tokens)
-        self.cache.checkpoints.add_tiers(host, slots, 100)
+        self.cache.saved_states.add_tiers(host, slots, 100)
 
     def send(self, prompt, max_tokens=5, shared_length=0, **options):
         boundaries = message_boundaries(prompt, [END], shared_length)
@@ -169,13 +169,13 @@ def test_a_restarted_server_and_another_replica_resume_from_disk(model, oracle, 
     first.engine.close()
     second = second or Replica(model, tmp_path)
     assert_resumes(second, oracle, render([*messages, [4], [4]]), len(render(messages)) - 2)
-    assert second.cache.checkpoints.usage()[2].hits == 1
+    assert second.cache.saved_states.usage()[2].hits == 1
 
 
-def test_a_damaged_checkpoint_costs_only_time(model, oracle, tmp_path):
+def test_a_damaged_saved_state_costs_only_time(model, oracle, tmp_path):
     messages = chat(first := Replica(model, tmp_path), 1)
     first.engine.close()
-    for path in first.cache.checkpoints.tiers._files.folder.glob("*/*"):
+    for path in first.cache.saved_states.tiers._files.folder.glob("*/*"):
         path.write_bytes(path.read_bytes()[:-4] + b"oops")
     oracle.check(render(messages), turn := Replica(model, tmp_path).turn(render(messages)))
     assert turn.cached == 0
@@ -185,7 +185,7 @@ def test_states_keep_to_their_budget_and_come_back_from_host_memory(model, oracl
     messages = chat(replica := Replica(model, host=20, states=6), 1)
     chat(replica, 4, seed=1, session="other")
     assert_resumes(replica, oracle, render(messages), len(render(messages)) - 1)
-    device, host, _ = replica.cache.checkpoints.usage()
+    device, host, _ = replica.cache.saved_states.usage()
     assert device.pages <= 6 and host.hits == 1
 
 
@@ -205,7 +205,7 @@ def test_deleting_a_session_removes_its_states_from_every_tier(model, tmp_path):
     done = replica.engine.forget("s")
     replica.finish()
     done.result()
-    assert [use.pages for use in replica.cache.checkpoints.usage()] == [0, 0, 0]
+    assert [use.pages for use in replica.cache.saved_states.usage()] == [0, 0, 0]
     assert not [path for path in (tmp_path / "kv").rglob("*") if path.is_file()]
 
 
@@ -214,7 +214,7 @@ def test_typed_text_survives_a_pause_and_a_backspace_and_stays_private(model, or
     replica.engine.set_attached("s", True)
     for typed, whole in [(text[:50], False), (text[:50], True), (text[:53], False), ([*text[:53], 4, 4], False)]:
         replica.type(render([system, typed]), whole=whole)
-    assert replica.cache.checkpoints.usage()[2].pages == 0
+    assert replica.cache.saved_states.usage()[2].pages == 0
     prompt = render([system, text])
     oracle.check(prompt, turn := replica.turn(prompt))
     assert turn.cached == len(render([system, text[:53]])) - 7
@@ -234,7 +234,7 @@ def test_a_hybrid_can_draft_for_another(model, oracle, states):
     prompt = render([[20] * 70, [21] * 30])
     oracle.check(prompt, turn := replica.turn(prompt, 80))
     assert 20 < turn.counts.accepted < turn.counts.proposed
-    assert cache.checkpoints.held == 0
+    assert cache.saved_states.held == 0
 
 
 def test_beams_and_prompt_scores_equal_those_of_a_cold_cache(model):
@@ -245,7 +245,7 @@ def test_beams_and_prompt_scores_equal_those_of_a_cold_cache(model):
         search = replica.turn(prompt, 40, search=BeamSearch(3, 1.0))
         scores = replica.turn(prompt, 0, score_prompt=SamplingParams(logprobs=0), hidden_length=70).prompt_choices
         results.append((search.tokens, {position: choice.logprob for position, choice in scores.items()}))
-        assert replica.cache.checkpoints.held == 0
+        assert replica.cache.saved_states.held == 0
     assert results[0] == results[1] and len(results[0][1]) == len(prompt) - 71
 
 
@@ -279,7 +279,7 @@ def test_any_mix_of_edits_cancels_typing_evictions_and_restarts_equals_cold(mode
             oracle.check(prompt, turn)
             messages.append(turn.tokens[rng.randrange(3) :])
             accepted, cached = accepted + turn.counts.accepted, cached + turn.cached
-        assert replica.cache.checkpoints.held == replica.cache.allocated == 0
+        assert replica.cache.saved_states.held == replica.cache.allocated == 0
         if rng.random() < 0.15:
             replica.engine.close()
             replica = start()

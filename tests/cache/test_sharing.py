@@ -13,7 +13,7 @@ from tests.support.scripted import PAGE
 from tests.support.servers import scrape, until
 from tests.support.wire import Wire
 from warmchat.cache import tiers
-from warmchat.cache.interface import NO_SESSION, CacheKey
+from warmchat.cache.types import NO_SESSION, CacheKey
 
 
 def pages_of(pool, session):

@@ -1,7 +1,7 @@
 import pytest
 
-from warmchat.cache.interface import NO_SESSION, CacheKey
 from warmchat.cache.slots import SlotCache
+from warmchat.cache.types import NO_SESSION, CacheKey
 
 
 def make(tokens):

@@ -11,8 +11,8 @@ from tests.support.pools import PAGE, Pool, page_files, text
 from warmchat.cache import copier
 from warmchat.cache import pool as tiered_pool
 from warmchat.cache.disk import files
-from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
 from warmchat.cache.prefix import DAY
+from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from tests.support.models import open_runner, save_tiny_model
 from tests.support.pools import page_files
 from tests.support.scripted import TOKEN_BYTES, ScriptedRunner, cold
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import NO_SESSION, CacheKey
 from warmchat.cache.slots import SlotCache
+from warmchat.cache.types import NO_SESSION, CacheKey
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.lookup import Lookup
@@ -52,7 +52,7 @@ class Replica(Driver):
         memory = self.cache.memory
         self.files = PageFiles(folder, memory.layout, memory.page_bytes)
         self.cache.add_tiers(host, self.files, 1000, tokens)
-        if states := self.cache.checkpoints:
+        if states := self.cache.saved_states:
             states.add_tiers(host, PageFiles(folder, states.memory.layout, states.memory.page_bytes), 100)
 
     def forget(self, session="s"):
@@ -243,7 +243,7 @@ def test_recurrent_states_go_with_their_pages(start, secret, assert_gone, tmp_pa
     replica.prefetch(secret(80, 10))
     replica.finish()
     running = replica.add(secret(200, 11), 3, boundaries=(32, 96, 160))
-    assert replica.cache.checkpoints.usage()[2].pages == 4
+    assert replica.cache.saved_states.usage()[2].pages == 4
     replica.forget()
     assert_gone(replica)
-    assert running.reason == "length" and [use.pages for use in replica.cache.checkpoints.usage()] == [0, 0, 0]
+    assert running.reason == "length" and [use.pages for use in replica.cache.saved_states.usage()] == [0, 0, 0]

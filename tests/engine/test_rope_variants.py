@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import Driver
 from tests.support.scripted import PAGE, TOKEN_BYTES, ScriptedRunner
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey
+from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.runners.interface import Accelerated, Segment

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.engines import Driver
-from warmchat.cache.interface import CacheKey
+from warmchat.cache.types import CacheKey
 from warmchat.runners.interface import Segment
 from warmchat.serving.load.loading import load_model
 from warmchat.settings import DEFAULT_MODEL, Settings

@@ -22,7 +22,7 @@ from tests.support.models import SMALL_MODEL
 from tests.support.ray_cluster import both_replicas, is_isolated, naming_its_process, ray_serve, run_isolated
 from tests.support.redis_server import RedisServer
 from warmchat.app import create_app
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.types import common_prefix
 from warmchat.client import connect
 
 CLIENTS, KILLS = 4, 5

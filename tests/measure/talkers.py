@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.types import common_prefix
 from warmchat.client import connect
 
 QUESTIONS = ["Tell a long story about a lighthouse 🦩.", "Go on, at length.", "Now retell it as a poem."]

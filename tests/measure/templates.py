@@ -12,7 +12,7 @@ from pathlib import Path
 import jsonschema
 
 from tests.support.replies import FORECAST, QUESTION, REASONING, TemplateKit, calling, parsed, results_of, wander
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.types import common_prefix
 from warmchat.constraints import tool_grammar
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options

@@ -6,7 +6,7 @@ import pytest
 from torch.profiler import profile
 
 from tests.support.models import open_runner, save_tiny_model
-from warmchat.cache.interface import StatePlan
+from warmchat.cache.types import StatePlan
 from warmchat.runners.interface import Segment
 
 SMALL_POOL, LARGE_POOL = 1 << 20, 64 << 20

@@ -11,7 +11,7 @@ from websockets import ConnectionClosed
 from tests.support.parrot import Parrot
 from tests.support.servers import until
 from tests.support.wire import LOGGED, Wire
-from warmchat.cache.interface import CacheKey
+from warmchat.cache.types import CacheKey
 from warmchat.serving import handover
 from warmchat.sessions import read_ahead, session
 

@@ -2,7 +2,7 @@
 
 import time
 
-from warmchat.cache.interface import CacheKey
+from warmchat.cache.types import CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.loop import Engine
 from warmchat.engine.prefetch import Prefetch

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tokenizers import byte_level, for_transformers
-from warmchat.cache.interface import StatePlan
+from warmchat.cache.types import StatePlan
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.runners.choice import AS_STORED, RunnerChoice, best_choice
 from warmchat.runners.cpu.loading import load_fused_runner

@@ -5,8 +5,8 @@ from concurrent.futures import wait
 
 from tests.support.scripted import PAGE, TokenPages
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import CacheKey
 from warmchat.cache.paged import PagedCache
+from warmchat.cache.types import CacheKey
 
 
 def text(number, length=14):

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from warmchat.api.backend import Backend
-from warmchat.cache.interface import TierUse
+from warmchat.cache.types import TierUse
 from warmchat.engine.core import Load
 from warmchat.metrics import ModelMetrics
 
@@ -59,14 +59,14 @@ def _of_model(metrics: ModelMetrics, load: Load) -> list[Metric]:
         GaugeMetricFamily("warmchat_cache_capacity_pages", "Pages that fit.", labels=["tier"]),
         CounterMetricFamily("warmchat_cache_hits", "Pages that turns reused, by their source.", labels=["tier"]),
     )
-    checkpoints = _by_tier(
-        load.checkpoint_tiers,
-        metrics.earlier_checkpoint_hits,
+    saved_states = _by_tier(
+        load.state_tiers,
+        metrics.earlier_state_hits,
         GaugeMetricFamily("warmchat_checkpoint_bytes", "Recurrent states that are kept.", labels=["tier"]),
         GaugeMetricFamily("warmchat_checkpoint_budget_bytes", "Recurrent states that fit.", labels=["tier"]),
-        CounterMetricFamily("warmchat_checkpoint_hits", "Checkpoints that turns resumed from.", labels=["tier"]),
+        CounterMetricFamily("warmchat_checkpoint_hits", "Saved states that turns resumed from.", labels=["tier"]),
     )
-    return [*_collected(metrics.registry), queue, *pages, *checkpoints]
+    return [*_collected(metrics.registry), queue, *pages, *saved_states]
 
 
 def _by_tier(

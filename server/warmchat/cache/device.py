@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmchat.cache.allocator import Allocator
-from warmchat.cache.interface import CacheKey, Tier
 from warmchat.cache.prefix import Node, PrefixIndex
+from warmchat.cache.types import CacheKey, Tier
 
 
 @dataclass(slots=True, eq=False)

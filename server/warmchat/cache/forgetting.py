@@ -7,8 +7,8 @@ Their pages that continue the session's text go too: those repeat the end of it,
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from warmchat.cache.interface import NO_SESSION, common_prefix
 from warmchat.cache.prefix import Node, NodeT, PrefixIndex
+from warmchat.cache.types import NO_SESSION, common_prefix
 
 
 def has_no_session(node: Node) -> bool:

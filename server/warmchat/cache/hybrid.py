@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from warmchat.cache.checkpoints import CheckpointPool
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.futures import all_done
-from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, PageMemory, StatePlan
 from warmchat.cache.paged import PagedCache
 from warmchat.cache.prefix import whole_pages
+from warmchat.cache.saved_states import SavedStates
+from warmchat.cache.types import NO_SESSION, Allocation, CacheKey, PageMemory, StatePlan
 
 MIN_SLOTS, WANTED_SLOTS, MAX_SLOTS = 4, 32, 4096
 WANTED_BYTES = 1 << 30
@@ -34,50 +34,50 @@ def split_memory(memory: int, page_bytes: int, state_bytes: int, wanted: int | N
 class HybridCache(PagedCache):
     """See `Cache` for what its methods promise."""
 
-    checkpoints: CheckpointPool
+    saved_states: SavedStates
 
     def __init__(self, pages: int, memory: PageMemory, slots: int, state_memory: PageMemory) -> None:
         super().__init__(pages, memory)
-        self.checkpoints = CheckpointPool(slots, state_memory)
+        self.saved_states = SavedStates(slots, state_memory)
 
     def add_tiers(self, host_pages: int, files: PageFiles | None, disk_pages: int, context: int) -> None:
         super().add_tiers(host_pages, files, disk_pages, context)
-        self._restorer.on_found(self.checkpoints.look_on_disk)
+        self._restorer.on_found(self.saved_states.look_on_disk)
 
     @property
     def is_restoring(self) -> bool:
-        return super().is_restoring or self.checkpoints.is_restoring
+        return super().is_restoring or self.saved_states.is_restoring
 
     def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
         loads = super().restore(tokens, cache_key)
         pages = whole_pages(tokens[:-1], cache_key, self._page_size)
         on_device = list(itertools.takewhile(lambda page: page.digest in self.device.index.by_digest, pages))
-        return loads + self.checkpoints.restore_last(on_device)
+        return loads + self.saved_states.restore_last(on_device)
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
-        checkpoints, size = self.checkpoints, self._page_size
+        saved_states, size = self.saved_states, self._page_size
         with_kv = list(tokens[: self._match(tokens[:-1], cache_key).length])
         pages = list(whole_pages(with_kv, cache_key, size))
-        checkpoint = next(filter(None, map(checkpoints.find, reversed(pages))), None)
-        tips = checkpoints.tips(cache_key)
+        saved_state = next(filter(None, map(saved_states.find, reversed(pages))), None)
+        tips = saved_states.tips(cache_key)
         usable = {len(tip.tokens): tip for tip in tips if with_kv[: len(tip.tokens)] == tip.tokens}
-        reused = max([(checkpoint.depth + 1) * size if checkpoint else 0, *usable])
+        reused = max([(saved_state.depth + 1) * size if saved_state else 0, *usable])
         if not self._has_room(tokens, reused, cache_key):
             return None
 
-        states = {length: checkpoints.take_tip(tip) for length, tip in usable.items()}
+        states = {length: saved_states.take_tip(tip) for length, tip in usable.items()}
         if cache_key.session != NO_SESSION:  # otherwise they are other conversations'
             for tip in tips:
                 if tip.is_valid:
-                    checkpoints.device.free(tip.page)
+                    saved_states.device.free(tip.page)
         for length in sorted(_aligned(cache_key.boundaries, size)):
             if length <= len(with_kv) and cache_key.purpose != "unsent" and cache_key.is_kept:
-                checkpoints.touch(pages[length // size - 1], cache_key.session)
+                saved_states.touch(pages[length // size - 1], cache_key.session)
         if reused not in states:
-            slot = checkpoints.copy_out(checkpoint, cache_key) if checkpoint else checkpoints.take()
+            slot = saved_states.copy_out(saved_state, cache_key) if saved_state else saved_states.take()
             if slot is None:
                 for length, held in states.items():
-                    checkpoints.add_tip(held, tokens[:length], cache_key)
+                    saved_states.add_tip(held, tokens[:length], cache_key)
                 return None
             states[reused] = slot
         allocation = self._acquire(tokens, reused, cache_key)
@@ -86,39 +86,39 @@ class HybridCache(PagedCache):
         return allocation
 
     def plan_states(self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0) -> StatePlan:
-        checkpoints, cache_key, states = self.checkpoints, allocation.cache_key, allocation.states
+        saved_states, cache_key, states = self.saved_states, allocation.cache_key, allocation.states
         source, kept = states[span.start], self._lengths_to_keep(allocation, span)
         if allocation.rewinds_to is not None:
             kept.update(range(allocation.rewinds_to, span.stop))
         for length in sorted(states.keys() - {span.start}):
             if length not in kept or length > span.start:  # the later ones follow rejected draft tokens
-                checkpoints.release(states.pop(length))
+                saved_states.release(states.pop(length))
             elif cache_key.purpose != "unsent" and length in _aligned(cache_key.boundaries, self._page_size):
                 self._publish_state(allocation, tokens[:length])
 
-        target = checkpoints.take() if span.start in kept else None
+        target = saved_states.take() if span.start in kept else None
         targets = {span.stop: states.pop(span.start) if target is None else target}
         for length in sorted((each for each in kept if span.start < each < span.stop), reverse=True):
-            if (slot := checkpoints.take()) is not None:
+            if (slot := saved_states.take()) is not None:
                 targets[length] = slot
-        # Draft tokens are worth less than checkpoints, so they leave most of the pool alone.
-        spare = checkpoints.device.page_count // 2 - checkpoints.held
+        # Draft tokens are worth less than saved states, so they leave most of the pool alone.
+        spare = saved_states.device.page_count // 2 - saved_states.held
         for length in range(span.stop + 1, span.stop + 1 + min(drafts, spare)):
-            slot = checkpoints.take()
+            slot = saved_states.take()
             assert slot is not None
             targets[length] = slot
         states |= targets
         return StatePlan(source, targets)
 
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
-        slot = self.checkpoints.take()
+        slot = self.saved_states.take()
         if slot is None:
             return None
         forked = super().fork(allocation, length)
         if forked is None:
-            self.checkpoints.release(slot)
+            self.saved_states.release(slot)
             return None
-        self.checkpoints.memory.copy(allocation.states[length], slot)
+        self.saved_states.memory.copy(allocation.states[length], slot)
         forked.states = {length: slot}
         return forked
 
@@ -129,38 +129,38 @@ class HybridCache(PagedCache):
         kept = self._lengths_to_keep(allocation, range(len(computed), len(computed)))
         for length in sorted(states):
             if not 0 < length <= len(computed) or length not in {*kept, len(computed)}:
-                self.checkpoints.release(states.pop(length))
+                self.saved_states.release(states.pop(length))
             elif length in kept and cache_key.purpose != "unsent":
                 self._publish_state(allocation, computed[:length])
             else:
-                self.checkpoints.add_tip(states.pop(length), computed[:length], cache_key)
+                self.saved_states.add_tip(states.pop(length), computed[:length], cache_key)
         super().release(allocation, computed)
 
     def set_attached(self, session: str, attached: bool) -> None:
         super().set_attached(session, attached)
-        self.checkpoints.set_attached(session, attached)
+        self.saved_states.set_attached(session, attached)
 
     def forget(self, session: str) -> Future[None]:
         pages = self._pages_to_forget(session)
-        return all_done([self._drop(session, pages), self.checkpoints.forget(session, pages)])
+        return all_done([self._drop(session, pages), self.saved_states.forget(session, pages)])
 
     def poll(self) -> None:
         super().poll()
-        self.checkpoints.poll()
+        self.saved_states.poll()
 
     def clear(self) -> None:
         super().clear()
-        self.checkpoints.clear()
+        self.saved_states.clear()
 
     def close(self) -> None:
         super().close()
-        self.checkpoints.close()
+        self.saved_states.close()
 
     def _lengths_to_keep(self, allocation: Allocation, span: range) -> set[int]:
         """The earlier states that are worth a slot once the tokens in `span` are computed."""
         cache_key = allocation.cache_key
         kept = _aligned(cache_key.boundaries, self._page_size)
-        if cache_key.purpose not in ("background", "spare"):  # those would publish a checkpoint after every chunk
+        if cache_key.purpose not in ("background", "spare"):  # those would publish a saved state after every chunk
             kept |= _aligned([span.stop], self._page_size)  # the sequence may stop at any moment
         if cache_key.purpose == "unsent":
             earlier = sorted(length for length in allocation.states if 0 < length < span.stop)
@@ -171,9 +171,9 @@ class HybridCache(PagedCache):
         cache_key, slot = allocation.cache_key, allocation.states.pop(len(tokens))
         if cache_key.is_kept:
             *_, page = whole_pages(tokens, cache_key, self._page_size)
-            self.checkpoints.publish(slot, page, cache_key.session)
+            self.saved_states.publish(slot, page, cache_key.session)
         else:
-            self.checkpoints.release(slot)
+            self.saved_states.release(slot)
 
 
 def _aligned(lengths: Sequence[int], page_size: int) -> set[int]:

@@ -6,20 +6,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from warmchat.cache.checkpoints import CheckpointPool
 from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import PageFiles
-from warmchat.cache.interface import (
-    NO_SESSION,
-    Allocation,
-    CacheKey,
-    Capabilities,
-    PageMemory,
-    StatePlan,
-    common_prefix,
-)
 from warmchat.cache.pool import TieredPool
 from warmchat.cache.prefix import Match, Node, match_prefix, page_digest, page_session, root_digest, salted_parent
+from warmchat.cache.saved_states import SavedStates
+from warmchat.cache.types import NO_SESSION, Allocation, CacheKey, Capabilities, PageMemory, StatePlan, common_prefix
 
 MAX_OFFLOAD_AHEAD_TOKENS = 16384
 
@@ -37,7 +29,7 @@ class PagedCache(TieredPool):
     """See `Cache` for what its methods promise."""
 
     capabilities = Capabilities(can_rewind=True, can_share=True)
-    checkpoints: CheckpointPool | None = None
+    saved_states: SavedStates | None = None
 
     def __init__(self, pages: int, memory: PageMemory) -> None:
         super().__init__(pages, memory)

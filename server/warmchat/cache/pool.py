@@ -1,4 +1,4 @@
-"""A pool of equal pieces of device memory, with its lower tiers. KV pages have one, and state checkpoints another."""
+"""A pool of equal pieces of device memory, with its lower tiers. KV pages have one, and saved states another."""
 
 import time
 from collections import Counter
@@ -9,10 +9,10 @@ from warmchat.cache.device import DevicePage, DeviceTier
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.forgetting import pages_to_forget
 from warmchat.cache.futures import all_done
-from warmchat.cache.interface import PageMemory, Tier, TierUse
 from warmchat.cache.prefix import Node
 from warmchat.cache.restore import Restorer
 from warmchat.cache.tiers import Tiers
+from warmchat.cache.types import PageMemory, Tier, TierUse
 
 EXPIRY_INTERVAL_SECONDS = 600
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from warmchat.cache.interface import NO_SESSION, CacheKey, common_prefix
+from warmchat.cache.types import NO_SESSION, CacheKey, common_prefix
 
 DAY = 86400
 LIFETIME, LIFETIME_WITHOUT_SESSION = 14 * DAY, DAY  # since last use

@@ -8,9 +8,9 @@ from typing import Any
 from warmchat.cache.device import DevicePage, DeviceTier
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.disk.finder import Finder
-from warmchat.cache.interface import CacheKey
 from warmchat.cache.prefix import Node, PrefixIndex, is_worth_loading, match_prefix, partial_pages, whole_pages
 from warmchat.cache.tiers import OffloadedPage, Tiers
+from warmchat.cache.types import CacheKey
 
 
 class Restorer:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.futures import all_done
-from warmchat.cache.interface import NO_SESSION, Allocation, CacheKey, Capabilities, TierUse, common_prefix
+from warmchat.cache.types import NO_SESSION, Allocation, CacheKey, Capabilities, TierUse, common_prefix
 
 SESSIONLESS_PREFIX = "#"  # begins the name of an idle slot that has no session
 
@@ -27,7 +27,7 @@ class _IdleSlot:
 
 class SlotCache:
     capabilities = Capabilities(can_rewind=False, can_share=False)
-    memory = checkpoints = None
+    memory = saved_states = None
     is_restoring = False
 
     def __init__(

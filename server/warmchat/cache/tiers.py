@@ -23,9 +23,9 @@ from warmchat.cache.copier import Copier
 from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import DiskPage, PageFiles
 from warmchat.cache.forgetting import disown
-from warmchat.cache.interface import NO_SESSION, Bytes, PageMemory
 from warmchat.cache.lru import LruOrder
 from warmchat.cache.prefix import Node, PrefixIndex, is_worth_loading
+from warmchat.cache.types import NO_SESSION, Bytes, PageMemory
 
 log = logging.getLogger(__name__)
 

@@ -27,12 +27,12 @@ ANY_HUB_MODEL = "*/*"
 
 class _QuietServer(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Ctrl-C belongs to the chat."""
+        """Install no signal handlers, so that Ctrl-C reaches the chat and does not stop the server."""
         return nullcontext()
 
 
 def _data_folder(settings: Settings, cleanup: ExitStack) -> Path | None:
-    """Apart from that of `warmchat serve`, so that both can run at once. None if another `run` has it."""
+    """Lock a data folder apart from `warmchat serve`'s, so that both can run. None if another `run` holds it."""
     folder = settings.data_dir / "run"
     try:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -76,5 +76,5 @@ def run(settings: Settings, flags: ChatFlags) -> None:
         listener = cleanup.enter_context(listen(settings))
         url, options = f"ws://127.0.0.1:{listener.getsockname()[1]}", {"model": settings.model} | flags.options
         flags = replace(flags, url=url, token=key, options=options, command=command)
-        cleanup.callback(gc.unfreeze)  # or Triton's bindings list their frozen objects as leaks at exit
+        cleanup.callback(gc.unfreeze)  # otherwise Triton's bindings report frozen objects as leaks at exit
         asyncio.run(_chat(settings, listener, flags, console))

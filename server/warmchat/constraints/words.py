@@ -5,7 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.types import common_prefix
 from warmchat.output.vocabulary import Vocabulary
 
 

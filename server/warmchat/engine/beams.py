@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmchat.cache.interface import Allocation, Cache, common_prefix
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import Allocation, common_prefix
 from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams

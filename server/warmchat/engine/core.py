@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
-from warmchat.cache.interface import Cache, TierUse
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import TierUse
 from warmchat.engine.advance import advance, emit, emit_agreed
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.failures import FailureHandler
@@ -27,7 +28,7 @@ class Load(NamedTuple):
     running: int = 0
     waiting: int = 0
     tiers: tuple[TierUse, ...] = ()
-    checkpoint_tiers: tuple[TierUse, ...] = ()  # in bytes, but for the hits
+    state_tiers: tuple[TierUse, ...] = ()  # in bytes, but for the hits
     foreground: bool = False  # whether there is work that a background request would give way to
 
 
@@ -146,8 +147,8 @@ class EngineCore:
 
     def update_load(self) -> None:
         """`load` is always replaced whole, so other threads may read it."""
-        scheduler, checkpoints = self.scheduler, self._cache.checkpoints
-        states = checkpoints.usage_in_bytes() if checkpoints else ()
+        scheduler, saved_states = self.scheduler, self._cache.saved_states
+        states = saved_states.usage_in_bytes() if saved_states else ()
         tiers, foreground = self._cache.usage(), self._has_foreground_work()
         self.load = Load(len(scheduler.running), scheduler.waiting_or_restoring, tiers, states, foreground)
 

@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from warmchat.cache.interface import Allocation, Cache, CacheKey
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import Allocation, CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.placeholders import PlaceholderEmbeddings, WakeWhenDone
 from warmchat.runners.interface import Runner, Segment

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from warmchat.cache.interface import Allocation, Cache
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import Allocation
 from warmchat.engine.placeholders import WakeWhenDone
 from warmchat.engine.prefill_order import PrefillOrder
 from warmchat.engine.sequence import Sequence, Status

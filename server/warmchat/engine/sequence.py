@@ -5,7 +5,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Protocol
 
-from warmchat.cache.interface import Allocation, CacheKey, Purpose
+from warmchat.cache.types import Allocation, CacheKey, Purpose
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.placeholders import PlaceholderEmbeddings

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, lru_cache
 
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.types import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.engine.placeholders import Placeholder
 from warmchat.prompt.history import Dialogue, HistoryRule, native_history

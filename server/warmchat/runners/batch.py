@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import StatePlan
+from warmchat.cache.types import StatePlan
 from warmchat.runners.interface import Segment
 
 NO_SLOT = -1  # the token's keys and values are not written

@@ -7,6 +7,7 @@ import torch
 
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights import fp8
 from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.cuda.support import has_kernels, layers_obstacle
@@ -75,7 +76,7 @@ def _float_precision(checkpoint: Checkpoint, device: str) -> str:
     if device.startswith("cuda") and torch.cuda.get_device_capability(device) >= (8, 0):
         return "bfloat16"
     config = checkpoint.config
-    overflows_float16 = config.is_encoder_decoder or config.model_type == "gemma3_text"  # T5 is an encoder-decoder
+    overflows_float16 = config.is_encoder_decoder or quirks_of(config.model_type).overflows_float16
     return "float32" if device == "cpu" or overflows_float16 else "float16"
 
 

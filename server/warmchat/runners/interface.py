@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import Cache, StatePlan
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import StatePlan
 from warmchat.sampling.params import Choice
 from warmchat.sampling.sampler import SampleRequest
 
@@ -24,7 +25,7 @@ class OutOfMemory(Exception):
     """The step did not fit in the device's memory. A smaller one may."""
 
 
-@dataclass(slots=True)  # one is made for every token that is decoded, and a frozen one takes three times as long
+@dataclass(slots=True)  # not frozen: that takes three times as long to make, and every decoded token needs one
 class Segment:
     """Extend one sequence by `tokens`, the first of which has position `start`."""
 
@@ -90,7 +91,7 @@ class Runner(Protocol):
     precision: str
     vocabulary: int  # token ids lie below this
     token_bytes: int  # KV memory for one token
-    state_bytes: int  # what a sequence costs whatever its length
+    state_bytes: int  # one recurrent state, which a sequence needs whatever its length
     step_tokens: int  # the most tokens in one batch
     shared_step_tokens: int  # the most prompt tokens in a batch that also decodes
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.hybrid import MIN_SLOTS
-from warmchat.cache.interface import CacheKey, StatePlan
+from warmchat.cache.types import CacheKey, StatePlan
 from warmchat.errors import Unsuitable
 from warmchat.models.reference.forward import reference_logits
 from warmchat.models.reference.miniature import Miniature

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import common_prefix
+from warmchat.cache.types import common_prefix
 from warmchat.sampling.edits import LogitEdits, Tokens
 
 

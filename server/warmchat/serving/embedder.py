@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
     from warmchat.runners.hf.sentence_encoder import SentenceEncoder
 
-BATCH_TOKENS = 512  # with padding; running replies wait for each batch
+BATCH_TOKENS = 512  # including padding; it is small because running replies wait for each batch
 TOKENIZED_AT_ONCE = 64
 
 

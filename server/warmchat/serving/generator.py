@@ -8,7 +8,7 @@ from datetime import date
 from functools import partial
 from typing import Any, Literal
 
-from warmchat.cache.interface import NO_SALT, NO_SESSION, CacheKey, Purpose
+from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey, Purpose
 from warmchat.engine.device_lock import DeviceLock
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
@@ -155,7 +155,7 @@ class Generator:
         self._is_closed = True
         load = self.engine.load
         self.metrics.earlier_cache_hits.update({use.tier: use.hits for use in load.tiers})
-        self.metrics.earlier_checkpoint_hits.update({use.tier: use.hits for use in load.checkpoint_tiers})
+        self.metrics.earlier_state_hits.update({use.tier: use.hits for use in load.state_tiers})
         self.engine.close()
         if image_encoder := self.model.prompts.multimodal.image_encoder:
             image_encoder.close()
@@ -181,7 +181,7 @@ class Generator:
         return listener, stream
 
     def _boundaries(self, prompt: Prompt) -> tuple[int, ...]:
-        if not self.model.cache.checkpoints:
+        if not self.model.cache.saved_states:
             return ()
         return message_boundaries(prompt.tokens, self.model.end_tokens, prompt.shared_length)
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import date
 
-from warmchat.cache.interface import NO_SESSION
+from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, openai_history
 from warmchat.protocol.errors import Refusal

@@ -23,7 +23,7 @@ from tests.support.models import (
     save_tiny_model,
 )
 from tests.support.servers import REPOSITORY
-from warmchat.cache.interface import StatePlan
+from warmchat.cache.types import StatePlan
 from warmchat.models.quantise.int8 import quantise_int8
 from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.cpu.kernels import target

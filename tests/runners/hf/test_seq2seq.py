@@ -11,7 +11,7 @@ import torch
 from tests.support.engines import Driver
 from tests.support.models import open_runner
 from tests.support.seq2seq import ARCHITECTURES, save_tiny_seq2seq
-from warmchat.cache.interface import CacheKey
+from warmchat.cache.types import CacheKey
 from warmchat.errors import StartupError
 from warmchat.runners.hf import seq2seq
 from warmchat.runners.interface import Segment

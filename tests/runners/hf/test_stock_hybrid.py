@@ -1,4 +1,4 @@
-"""Recurrent models on transformers' own code get checkpoints, sharing and tiers too."""
+"""Recurrent models on transformers' own code get saved states, sharing and tiers too."""
 
 import random
 
@@ -42,10 +42,10 @@ def test_a_restart_resumes_from_disk(subject, tmp_path):
         driver = Driver(subject.runner, states=12)
         pages, states = (
             PageFiles(tmp_path, each.layout, each.page_bytes)
-            for each in (driver.cache.memory, driver.cache.checkpoints.memory)
+            for each in (driver.cache.memory, driver.cache.saved_states.memory)
         )
         driver.cache.add_tiers(0, pages, 100, 128)
-        driver.cache.checkpoints.add_tiers(0, states, 100)
+        driver.cache.saved_states.add_tiers(0, states, 100)
         cached.append(subject.turn(driver, PROMPT, **BOUNDARIES).cached)
         driver.cache.close()
     assert cached == [0, 96]

@@ -12,7 +12,7 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # unlike `Cipher`, it releases the GIL
 
-from warmchat.cache.interface import Bytes
+from warmchat.cache.types import Bytes
 
 NONCE_BYTES, TAG_BYTES = 12, 16
 OVERHEAD_BYTES = NONCE_BYTES + TAG_BYTES  # the nonce comes before the ciphertext, and the tag after it

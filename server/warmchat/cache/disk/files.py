@@ -30,8 +30,8 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from warmchat.cache.disk.cipher import OVERHEAD_BYTES, file_key, file_name, read_encrypted, write_encrypted
-from warmchat.cache.interface import NO_SESSION, Bytes
 from warmchat.cache.prefix import LIFETIME, LIFETIME_WITHOUT_SESSION, Node
+from warmchat.cache.types import NO_SESSION, Bytes
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 
 from warmchat.cache.disk.files import DiskPage, PageFiles
-from warmchat.cache.interface import CacheKey
 from warmchat.cache.prefix import Node, partial_pages, whole_pages
+from warmchat.cache.types import CacheKey
 
 THREADS = 4
 MIN_UNKNOWN_PAGES = 2  # fewer are not worth a wait, so the usual follow-up never touches the disk

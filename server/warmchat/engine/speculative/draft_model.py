@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from warmchat.cache.interface import Allocation, Cache, common_prefix
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import Allocation, common_prefix
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
 from warmchat.engine.speculative.speculator import DraftBudget

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from warmchat.cache.interface import Bytes
+from warmchat.cache.types import Bytes
 from warmchat.models.spec.model import AttentionSpec, ModelSpec
 from warmchat.runners.cpu.kernels.jit import SOURCE_DIGEST
 from warmchat.runners.cpu.kernels.target import PAGE, PANEL

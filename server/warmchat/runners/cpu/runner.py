@@ -6,8 +6,9 @@ import numba
 import numpy as np
 
 from warmchat.cache.hybrid import HybridCache, split_memory
-from warmchat.cache.interface import Cache, StatePlan
+from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
+from warmchat.cache.types import StatePlan
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cpu.attention_plan import SPARE_PARTIALS, plan_attention
 from warmchat.runners.cpu.emitter import padded

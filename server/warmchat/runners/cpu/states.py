@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warmchat.cache.interface import Bytes
+from warmchat.cache.types import Bytes
 from warmchat.runners.cpu.kernels.layout import Floats
 from warmchat.runners.cpu.kernels.target import PAGE
 

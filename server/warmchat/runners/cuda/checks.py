@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.cache.hybrid import MIN_SLOTS
-from warmchat.cache.interface import StatePlan
+from warmchat.cache.types import StatePlan
 from warmchat.errors import Unsuitable, first_line
 from warmchat.runners.hf.pool import PAGE
 from warmchat.runners.interface import Accelerated, Segment

@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from warmchat.cache.interface import Bytes
+from warmchat.cache.types import Bytes
 from warmchat.errors import first_line
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from warmchat.cache.interface import Bytes
+from warmchat.cache.types import Bytes
 from warmchat.runners.hf.host_arena import HostArena
 
 PAGE = 32

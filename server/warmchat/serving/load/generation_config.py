@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TEMPERATURE = 0.7
 DEFAULT_DRAFT_TOKENS = 15
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# Other servers and trainers switch these off with zero or a negative number. Here is what switches each off for us.
+# Other servers and trainers switch these off with zero or a negative number. We switch them off with these values.
 SWITCHED_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -35,7 +35,7 @@ def read_generation_config(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict
 
 
 def _as_ids(given: Any, tokenizer: Tokenizer) -> Any:
-    """End tokens may be written as their text, or as ids in quotes. Whatever names no token stays as it is."""
+    """Turn end tokens that are given as text, or as ids in quotes, into ids. Anything else is left as it is."""
     if isinstance(given, list):
         return [_as_ids(each, tokenizer) for each in given]
     if not isinstance(given, str):

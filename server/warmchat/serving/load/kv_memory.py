@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from warmchat.cache.disk.files import PageFiles, remove_expired
 from warmchat.cache.hybrid import MAX_SLOTS, wanted_state_memory
-from warmchat.cache.interface import Cache, PageMemory
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import PageMemory
 from warmchat.errors import StartupError, first_line
 from warmchat.models.memory import free_host_memory, free_memory
 from warmchat.runners.hf.pool import TensorPages
@@ -97,10 +98,10 @@ def add_tiers(cache: Cache, runner: Runner, fingerprint: str, settings: Settings
         host = 0 if runner.device == "cpu" else min(HOST_CACHE, free_host_memory() // 4)
     identity = f"{fingerprint} {runner.name} {runner.precision}"
     files, disk = _open_files(settings, identity, memory)
-    if checkpoints := cache.checkpoints:
-        host, disk, states = host // 2, disk // 2, checkpoints.memory
+    if saved_states := cache.saved_states:
+        host, disk, states = host // 2, disk // 2, saved_states.memory
         state_files = _open_files(settings, identity, states)[0] if files else None
-        checkpoints.add_tiers(_host_pages(states, host), state_files, disk // states.page_bytes)
+        saved_states.add_tiers(_host_pages(states, host), state_files, disk // states.page_bytes)
     cache.add_tiers(_host_pages(memory, host), files, disk // memory.page_bytes, context)
 
 

@@ -56,7 +56,7 @@ from warmchat.settings import Settings
 
 DEFAULT_CONTEXT = 4096  # for a model whose config states none
 
-STEP_SECONDS = 1.0  # about the longest that a cancel waits
+STEP_SECONDS = 1.0  # the target for a CPU step's length, which is about the longest that a cancel waits
 
 
 def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
@@ -107,7 +107,7 @@ def load_runner(choice: RunnerChoice, settings: Settings, progress: Progress) ->
 def find_model(
     settings: Settings, progress: Progress, room: Room, share: Share | None, check: Callable[[Checkpoint], None]
 ) -> Checkpoint:
-    """`check` can refuse the model before its weights are downloaded."""
+    """Find or download `settings.model`. `check` can refuse it before its weights are downloaded."""
     return find_checkpoint(
         settings.model,
         progress,
@@ -138,7 +138,7 @@ def _find_draft_model(
 
 def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: bool) -> int:
     """The context to serve. One that is longer than the model's own is refused, or with `is_limit` cut to that."""
-    # T5 accepts more than it was trained on, but its encoder runs in one step that blocks every other turn.
+    # T5 defaults to its trained length. It accepts more, but its encoder runs in one step that blocks other turns.
     trained = getattr(checkpoint.config, "n_positions", None)
     context = requested or checkpoint.context or trained or DEFAULT_CONTEXT
     if checkpoint.context and context > checkpoint.context:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from warmchat.cache.interface import NO_SALT, NO_SESSION, Cache, CacheKey
+from warmchat.cache.interface import Cache
+from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
 from warmchat.engine.costs import EARLY_TOKENS, TokenCost
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.runners.interface import Accelerated, Runner, Segment, fast_parts
@@ -19,12 +20,12 @@ DeviceTurn = Callable[[], AbstractContextManager[None]]  # see `DeviceLock.turn`
 LATE_TOKENS = 12
 TRIES = 4
 MAX_SECONDS = 2.0
-MIN_EARLY_COST, MIN_LATE_COST = 0.03, 0.005  # every token also costs time on the host
+MIN_EARLY_COST, MIN_LATE_COST = 0.03, 0.005  # floors, as each token also costs host time that is not measured
 
-# On a GPU. Running replies pause for about this long when a prompt joins their step, or for two steps if that is more.
+# These size batches on a GPU. A prompt's chunk delays running replies by about this long, or two steps if that is more.
 PREFILL_PAUSE_SECONDS = 0.025
 FULL_BATCH_SECONDS = 0.05  # for the matrix products of a token for each running reply
-MOST_RUNNING = 512  # the largest graph
+MOST_RUNNING = 512  # the tokens of the largest CUDA graph
 PROFILED_TOKENS, TOKEN_MULTIPLE = 1024, 64
 
 
@@ -41,10 +42,10 @@ def profile_steps(runner: Runner, cache: Cache, device_turn: DeviceTurn = nullco
     best, deadline = dict.fromkeys((1, EARLY_TOKENS, max_tokens), float("inf")), time.monotonic() + MAX_SECONDS
     for attempt in range(TRIES):
         for count in best:
-            tokens = probe_tokens(runner.vocabulary, count)  # they differ, so that they are routed to different experts
+            tokens = probe_tokens(runner.vocabulary, count)  # varied, so that they are routed to different experts
             allocation = cache.acquire(tokens, CacheKey(NO_SALT, NO_SESSION))
             assert allocation
-            # Like draft tokens, each saves a recurrent state, as far as there are slots.
+            # Save a recurrent state for each token while slots last, as a step with draft tokens does.
             states = cache.plan_states(allocation, tokens, range(1), count - 1)
             segment = Segment(tokens, 0, allocation.pages, count, states=states)
             with device_turn():
@@ -68,7 +69,7 @@ class BatchSizes:
 
 
 def size_batches(runner: Runner, cache: Cache, context: int, step_seconds: float) -> BatchSizes:
-    """A runner with our attention kernel is sized by the time of a prompt's token. The others have fixed sizes."""
+    """With our attention kernel, time a prefill and size the batches from it. Other runners have fixed sizes."""
     if not fast_parts(runner).get("attention"):
         return BatchSizes(runner.shared_step_tokens, DEFAULT_MAX_RUNNING)
     assert cache.memory

@@ -33,7 +33,7 @@ class AllowedModels:
             return True
         if not isinstance(name, str) or len(name) > LONGEST_NAME or "" in name.split("/")[1:]:
             return False
-        # With an empty first part, `*/*` would match a path from the root.
+        # Only an absolute pattern may match an absolute path. Otherwise `*/*` would, with its first `*` empty.
         return any(
             expression.fullmatch(name) and name.startswith("/") == pattern.startswith("/") and name
             for pattern, expression in zip(self.patterns, self._expressions, strict=True)
@@ -47,5 +47,5 @@ class AllowedModels:
         return name or self.default
 
     def or_default(self, name: object) -> str:
-        """OpenAI's and Anthropic's clients often name a model of those services."""
+        """The name if it is allowed, or else the default model, as OpenAI's and Anthropic's clients name theirs."""
         return str(name) if name in self else self.default

@@ -22,11 +22,14 @@ WAITING_FOR_REPLIES = ("Waiting for another model's replies to end", 0, 0)
 
 
 class NoIdleModel(StartupError):
-    """A model that is only being prepared for would have to wait for other models' replies."""
+    """Ends a load that only a `prepare` asked for, when it would need the memory of a busy model."""
 
 
 async def _collect(service: Callable[[], object]) -> None:
-    """An engine is full of reference cycles. The threads that have just finished with it may hold it for a moment."""
+    """Collect garbage until the weak reference to an unloaded service is dead.
+
+    An engine has reference cycles, so only a collection frees it, and its threads may hold it for a moment longer.
+    """
     for pause in COLLECTION_PAUSES:
         await asyncio.sleep(pause)
         gc.collect()
@@ -40,20 +43,20 @@ def _has_claim_from_before(moment: float, residents: list[Resident[Any]]) -> boo
 
 
 class MemoryBudget:
-    """Use it on the event loop, but for `total`.
+    """Divides the budget among the loaded models. Only `total` may be called off the event loop.
 
-    One model at a time holds the turn to load, from when it first takes memory to `end_load`. So no two models that
-    are half loaded can wait for each other's memory.
+    Loads take memory one at a time: a load holds a lock from its first `reserve` to `end_load`. Otherwise two
+    half-loaded models could each wait for the other's memory.
 
-    A model that needs a busy one's memory first waits for the replies that were running when it asked, and holds up
+    A load that needs a busy model's memory first waits for the replies that were running when it asked, and blocks
     nobody meanwhile. If newer replies are running by then, the busy model drains: its new turns wait. Otherwise a model
-    that is never idle would keep the other out for ever. The draining stops as soon as nobody needs the other model.
+    that is never idle would keep the other out for ever. The draining stops as soon as no turn needs the new model.
     """
 
     def __init__(self, total: int | None) -> None:
         self._total = total
         self.residents: list[Resident[Any]] = []  # those that hold memory
-        self._turn = asyncio.Lock()
+        self._load_lock = asyncio.Lock()
         self._loading: Resident[Any] | None = None
         self._unloading = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -73,15 +76,15 @@ class MemoryBudget:
         self._changed.clear()
 
     async def reserve(self, resident: Resident[Any], size: int) -> None:
-        """Return once the model may hold `size` bytes in all, which is at most the total."""
+        """Unload other models until this one can hold `size` bytes in all. `size` is at most the budget."""
         earlier_progress, asked_at = resident.progress, time.monotonic()
         if self._loading is not resident:
-            # Wait without the turn, so that a model which needs no busy one's memory can load meanwhile.
+            # Wait before taking the lock, so that a model that needs no busy one's memory can load meanwhile.
             while resident.is_needed and _has_claim_from_before(asked_at, self._victims(resident, size)):
                 resident.progress = WAITING_FOR_REPLIES
                 await self._changed.wait()
             resident.progress = ("Waiting for another model to load", 0, 0)
-            await self._turn.acquire()
+            await self._load_lock.acquire()
             self._loading = resident
             self.residents.append(resident)
         for victim in await self._take_victims(resident, size, asked_at):
@@ -92,10 +95,10 @@ class MemoryBudget:
     def end_load(self, resident: Resident[Any]) -> None:
         if self._loading is resident:
             self._loading = None
-            self._turn.release()
+            self._load_lock.release()
 
     async def unload(self, resident: Resident[Any]) -> None:
-        """Also frees what a failed load has left."""
+        """Close the model and return its memory to the budget. After a failed load, free what that left."""
         async with self._unloading:
             if resident.service:
                 service, closing = weakref.ref(resident.service), asyncio.to_thread(resident.service.close)
@@ -111,12 +114,12 @@ class MemoryBudget:
                 self.note_change()
 
     async def wait_for_unloading(self) -> None:
-        """A model that is being unloaded still writes KV to the disk."""
+        """Wait for an unloading that is under way, as that model is still writing its KV to disk."""
         async with self._unloading:
             pass
 
     async def _take_victims(self, newcomer: Resident[Any], size: int, asked_at: float) -> list[Resident[Any]]:
-        """Wait until enough models are idle at once, and mark those as leaving. Until then none is given up."""
+        """Wait until enough models are idle at once, then mark them as leaving. None is unloaded before that."""
         try:
             while victims := self._victims(newcomer, size):
                 is_blocked = any(victim.claims for victim in victims)
@@ -142,7 +145,10 @@ class MemoryBudget:
                 resident.stop_draining()
 
     def _victims(self, newcomer: Resident[Any], size: int) -> list[Resident[Any]]:
-        """Idle models go first. Then come those that are draining, or two busy ones could take turns for ever."""
+        """The models to unload so that `size` bytes fit: idle ones first, and the least recently used among equals.
+
+        A model that already drains comes before other busy ones, or the choice could alternate between two for ever.
+        """
         assert self._total
         others = [each for each in self.residents if each is not newcomer]
         others.sort(key=lambda each: (bool(each.claims), not each.is_draining, each.last_used))
@@ -159,7 +165,7 @@ class MemoryBudget:
 
 @dataclass(frozen=True)
 class Share:
-    """What a load is told of the server's other models. Its thread makes the calls."""
+    """A load's access to what all models share: the budget and the device. Call it from the load's thread."""
 
     total: Callable[[int], int]  # see `MemoryBudget.total`
     reserve: Callable[[int], None]  # see `MemoryBudget.reserve`; it blocks

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FRESH_SECONDS = 2.0  # how long a look at the disk serves for
+FRESH_SECONDS = 2.0  # how long a scan of the disk is reused
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Description:
 
 
 class Catalogue:
-    """Use it on the event loop, once the first model has loaded. Until then torch is still being imported."""
+    """Use it on the event loop, and only after the first load: a scan needs torch, which that load is importing."""
 
     def __init__(self, settings: Settings, models: Models) -> None:
         self._settings, self._models, self._allowed = settings, models, models.allowed
@@ -82,7 +82,7 @@ class Catalogue:
             found = [*on_disk.downloaded_names(), *(name for each in patterns for name in on_disk.local_names(each))]
         listed = []
         for name in [*self._allowed.names[1:], *filter(self._allowed.__contains__, found)]:
-            with suppress(StartupError):  # it is not a model that can be served
+            with suppress(StartupError):  # it is not a model, or is only partly downloaded
                 if not self._description(name).is_downloaded:
                     if not (checkpoint := locate.open_downloaded(name)):
                         continue

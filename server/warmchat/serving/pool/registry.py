@@ -31,7 +31,7 @@ DEFAULT_MODELS_OPTIONS = ("soft_prompt", "logit_bias", "stop_token_ids")
 
 
 class ModelNotLoaded(Exception):
-    """The caller should claim the model, wait for it while it holds no lock, and try again."""
+    """The model must load first. The caller should release its locks, claim the model, wait, and try again."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -54,12 +54,12 @@ class Models:
 
     @property
     def default(self) -> ModelFacts:
-        """Once the first load has succeeded."""
+        """The facts of `--model`. They exist once the first load has succeeded."""
         return self.facts[self.allowed.default]
 
     @property
     def generators(self) -> list[Generator]:
-        """Of the loaded chat models, and of those that are about to be unloaded."""
+        """The generators of all loaded chat models, including those that are about to be unloaded."""
         residents = dict.fromkeys([*self._chat.values(), *self.budget.residents])
         return [each.service for each in residents if isinstance(each.service, Generator)]
 
@@ -71,7 +71,7 @@ class Models:
         return any(_is_open(residents.get(name)) for residents in (self._chat, self._embedding))
 
     def claim(self, name: str, *, is_needed: bool = True) -> Claim[Generator]:
-        """Starts a load if there must be one. Unless the model `is_needed`, only idle models give way to it."""
+        """Claim a chat model, and start loading it if need be. Without `is_needed`, that unloads only idle models."""
         return self._claim(self._chat, name, self._load, self._start_generator, is_needed)
 
     def claim_embedder(self, name: str) -> Claim[Embedder]:
@@ -79,7 +79,10 @@ class Models:
         return self._claim(self._embedding, name, load_embedder, start, is_needed=True)
 
     def claim_loaded(self, name: str, earlier: Claim[Generator] | None = None) -> Claim[Generator]:
-        """Raises `ModelNotLoaded`. The holder of an `earlier` claim on the model gets it even if it is draining."""
+        """Claim a model that is loaded, or raise `ModelNotLoaded`.
+
+        A draining model counts as loaded only for a caller that still holds an `earlier` claim on it.
+        """
         if earlier and earlier.resident.name == name and earlier.resident.claims and earlier.resident.service:
             return Claim(earlier.resident, since=earlier.since)
         if not _is_open(self._chat.get(name)):
@@ -93,7 +96,7 @@ class Models:
             generator.engine.set_attached(session, attached)
 
     async def close(self) -> None:
-        """Waits while the engines finish their steps and save their KV."""
+        """Cancel the loads, and wait while the engines finish their steps and save their KV."""
         residents: list[Resident[Any]] = [*self._chat.values(), *self._embedding.values()]
         for resident in residents:
             resident.is_leaving = True

@@ -9,14 +9,14 @@ from warmchat.errors import StartupError
 from warmchat.protocol.errors import Refusal
 
 STATUS_SECONDS = 0.25
-# A load goes on this long after its last claim has gone, as that may have been a page that is being reloaded.
+# A load goes on this long after its last claim has ended, in case the client is only reloading its web page.
 ABANDON_SECONDS = 10.0
 
 Status = dict[str, Any]  # the fields of a `status` frame
 
 
 class Service(Protocol):
-    """What a loaded model does for requests."""
+    """What serves a loaded model's requests: a `Generator` or an `Embedder`."""
 
     def close(self) -> None:
         """It blocks, so call it on a thread."""
@@ -30,7 +30,7 @@ class Abandoned(StartupError):
 
 
 class Resident(Generic[ServiceT]):
-    """Use it on the event loop, but for `report_progress`."""
+    """A loading or loaded model, with its claims. Only `report_progress` may be called off the event loop."""
 
     def __init__(self, name: str, on_release: Callable[[], None]) -> None:
         """`on_release` is called whenever one of its claims ends."""
@@ -43,7 +43,7 @@ class Resident(Generic[ServiceT]):
         self.claims: set[Claim[ServiceT]] = set()
         self.last_used = time.monotonic()
         self.is_draining = False  # another model wants its memory, so new claims go to its `queue`
-        self.is_leaving = False  # it takes no new claims, which get another `Resident`
+        self.is_leaving = False  # it is being unloaded or has failed, so a new claim starts another load
         self._abandon_timer: asyncio.TimerHandle | None = None
         self._queue: tuple[Resident[ServiceT], Callable[[], Resident[ServiceT]]] | None = None
 
@@ -57,7 +57,7 @@ class Resident(Generic[ServiceT]):
         return status | ({"done": done, "total": total} if total else {})
 
     def report_progress(self, stage: str, done: int, total: int) -> None:
-        """The load's thread calls it, and is stopped here."""
+        """Record the load's progress, on its thread. Raises `Abandoned` to stop a load that is no longer wanted."""
         if self.is_leaving:
             raise Abandoned
         self.progress = (stage, done, total)
@@ -100,7 +100,7 @@ class Claim(Generic[ServiceT]):
     """Keeps a model in memory from its creation until its `with` block ends."""
 
     def __init__(self, resident: Resident[ServiceT], *, is_needed: bool = True, since: float | None = None) -> None:
-        """A turn or a request `is_needed`, and a `prepare` is not. `since` is when its holder asked for the model."""
+        """`is_needed` is false for a `prepare`, which no busy model is unloaded for. `since` is when it was asked."""
         self.resident, self.is_needed = resident, is_needed
         self.since = time.monotonic() if since is None else since
         resident.add_claim(self)
@@ -118,7 +118,7 @@ class Claim(Generic[ServiceT]):
 
     @property
     def service(self) -> ServiceT:
-        """Once the load has ended. Raises as `check` does."""
+        """The model's service. Read it once the load has ended; it raises `Refusal` if that failed."""
         self.check()
         assert self.resident.service
         return self.resident.service

@@ -14,7 +14,7 @@ from warmchat.api.openai.responses.create import conversation_path, read_inputs
 from warmchat.api.openai.responses.events import usage_fields
 from warmchat.api.openai.responses.request import parse_request
 from warmchat.api.openai.responses.store import ResponseStore
-from warmchat.cache.interface import NO_SESSION
+from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.history import SYNTHETIC_ID
 from warmchat.prompt.summaries import summary_messages
 from warmchat.protocol.messages import Message

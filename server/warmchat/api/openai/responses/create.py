@@ -16,7 +16,7 @@ from warmchat.api.openai.messages import MessageConverter, with_hint
 from warmchat.api.openai.responses.events import Event, ResponseEvents
 from warmchat.api.openai.responses.request import ResponseRequest, parse_request
 from warmchat.api.openai.responses.store import History, ResponseStore
-from warmchat.cache.interface import NO_SESSION
+from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.history import system_message
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message

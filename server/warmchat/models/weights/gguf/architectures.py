@@ -4,7 +4,7 @@ transformers' own mapping lacks half of these. For the others it drops RoPE scal
 which gives wrong logits with no error. Where a file leaves a setting out, the default here is llama.cpp's.
 """
 
-from warmchat.models.weights.gguf.decoder import Architecture, Fields, decoder_fields, granite_multipliers
+from warmchat.models.weights.gguf.decoder import Architecture, ConfigFields, decoder_fields, granite_multipliers
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.gemma4 import gemma4_fields
 from warmchat.models.weights.gguf.hybrid_architectures import HYBRID_ARCHITECTURES
@@ -16,13 +16,13 @@ MISTRAL_V01_WINDOW = 4096
 PHI3_4K_WINDOW = 2047
 
 
-def _decoder(file: GgufFile, model_type: str) -> Fields:
+def _decoder(file: GgufFile, model_type: str) -> ConfigFields:
     if file.get("expert_count"):
         raise ValueError(f"it is a {file.architecture} model with experts, which transformers cannot read from GGUF")
     return decoder_fields(file, model_type)
 
 
-def _biases(file: GgufFile) -> Fields:
+def _biases(file: GgufFile) -> ConfigFields:
     return {"attention_bias": "blk.0.attn_q.bias" in file.tensors, "mlp_bias": "blk.0.ffn_up.bias" in file.tensors}
 
 
@@ -31,7 +31,7 @@ def _all_but_each(period: int, file: GgufFile) -> list[bool]:
     return [(layer + 1) % period != 0 for layer in range(file.require("block_count"))]
 
 
-def _windows(file: GgufFile, default_period: int, default_window: int | None = None) -> Fields:
+def _windows(file: GgufFile, default_period: int, default_window: int | None = None) -> ConfigFields:
     window = file.get("attention.sliding_window", default_window)
     pattern = file.get("attention.sliding_window_pattern", default_period)
     slides = pattern if isinstance(pattern, list) else _all_but_each(pattern, file)
@@ -41,12 +41,12 @@ def _windows(file: GgufFile, default_period: int, default_window: int | None = N
     }
 
 
-def _rope_by_layer_type(file: GgufFile, default_sliding_theta: float) -> Fields:
+def _rope_by_layer_type(file: GgufFile, default_sliding_theta: float) -> ConfigFields:
     sliding = plain_rope(file.get("rope.freq_base_swa", default_sliding_theta))
     return {"rope_parameters": {"full_attention": rope_parameters(file), "sliding_attention": sliding}}
 
 
-def _llama(file: GgufFile) -> Fields:
+def _llama(file: GgufFile) -> ConfigFields:
     """Mistral's files have this architecture too. Converters do not record the sliding window of its first model."""
     has_its_sizes = all(file.get(key) == value for key, value in MISTRAL_V01.items())
     is_mistral_v01 = has_its_sizes and rope_parameters(file) == plain_rope(DEFAULT_THETA)
@@ -55,7 +55,7 @@ def _llama(file: GgufFile) -> Fields:
     return _decoder(file, "llama") | _biases(file)
 
 
-def _mistral3(file: GgufFile) -> Fields:
+def _mistral3(file: GgufFile) -> ConfigFields:
     if not (growth := file.get("attention.temperature_scale")):  # Mistral Small 3, whose text model is a plain Mistral
         return _llama(file)
     fields = _decoder(file, "ministral3")
@@ -63,20 +63,20 @@ def _mistral3(file: GgufFile) -> Fields:
     return fields
 
 
-def _qwen2(file: GgufFile) -> Fields:
+def _qwen2(file: GgufFile) -> ConfigFields:
     return _decoder(file, "qwen2")
 
 
-def _qwen3(file: GgufFile) -> Fields:
+def _qwen3(file: GgufFile) -> ConfigFields:
     return _decoder(file, "qwen3") | {"attention_bias": _biases(file)["attention_bias"]}
 
 
-def _smollm3(file: GgufFile) -> Fields:
+def _smollm3(file: GgufFile) -> ConfigFields:
     has_rope = file.get("attention.rope_pattern") or _all_but_each(4, file)
     return _decoder(file, "smollm3") | _biases(file) | {"no_rope_layers": list(map(int, has_rope))}
 
 
-def _granite(file: GgufFile) -> Fields:
+def _granite(file: GgufFile) -> ConfigFields:
     """A Granite 4 with neither Mamba layers nor experts is stored as a Granite 3, and computes the same."""
     fields = _decoder(file, "granite") | _biases(file)
     if not file.get("rope.scaling.finetuned", True):  # llama.cpp uses this key as Granite's switch for RoPE
@@ -84,7 +84,7 @@ def _granite(file: GgufFile) -> Fields:
     return fields | granite_multipliers(file, fields["head_dim"])
 
 
-def _gemma(file: GgufFile, model_type: str, layers_of_27b: int) -> Fields:
+def _gemma(file: GgufFile, model_type: str, layers_of_27b: int) -> ConfigFields:
     """The file does not record the attention scale. Only in the 27B models does it not follow from the head size."""
     fields = _decoder(file, model_type)
     is_27b = fields["num_hidden_layers"] == layers_of_27b
@@ -92,7 +92,7 @@ def _gemma(file: GgufFile, model_type: str, layers_of_27b: int) -> Fields:
     return fields | {"query_pre_attn_scalar": scalar}
 
 
-def _gemma2(file: GgufFile) -> Fields:
+def _gemma2(file: GgufFile) -> ConfigFields:
     soft_caps = {
         "attn_logit_softcapping": file.get("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": file.get("final_logit_softcapping", 30.0),
@@ -100,13 +100,13 @@ def _gemma2(file: GgufFile) -> Fields:
     return _gemma(file, "gemma2", layers_of_27b=46) | _windows(file, 2, default_window=4096) | soft_caps
 
 
-def _gemma3(file: GgufFile) -> Fields:
+def _gemma3(file: GgufFile) -> ConfigFields:
     fields = _gemma(file, "gemma3_text", layers_of_27b=62) | _windows(file, 6)
     soft_cap = {"final_logit_softcapping": file.get("final_logit_softcapping") or None}
     return fields | _rope_by_layer_type(file, DEFAULT_THETA) | soft_cap
 
 
-def _phi3(file: GgufFile) -> Fields:
+def _phi3(file: GgufFile) -> ConfigFields:
     """The earliest files do not record the window of the models with a 4k context. Later ones write 0 for none."""
     default_window = PHI3_4K_WINDOW if file.require("context_length") == 4096 else None
     return _decoder(file, "phi3") | {
@@ -116,7 +116,7 @@ def _phi3(file: GgufFile) -> Fields:
     }
 
 
-def _olmo2(file: GgufFile) -> Fields:
+def _olmo2(file: GgufFile) -> ConfigFields:
     """OLMo 3's files have this architecture too, with a sliding window."""
     if not file.get("attention.sliding_window"):
         return _decoder(file, "olmo2")

@@ -8,12 +8,12 @@ from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.rope import rope_parameters
 
-Fields = dict[str, Any]
+ConfigFields = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Architecture:
-    config_fields: Callable[[GgufFile], Fields]
+    config_fields: Callable[[GgufFile], ConfigFields]
     interleaves_rope: bool = False  # the rows of each query and key head are reordered, so that RoPE pairs neighbours
     norm_offset: float = 0.0  # the converter has added this to the weights of every norm but a recurrent mixer's
     tiles_value_heads: bool = False  # a delta net's heads lie as [head of its group, key head], and not the reverse
@@ -34,7 +34,7 @@ def inputs_of(file: GgufFile, matrix: str) -> int:
     return next((file.shape(name)[-1] for name in names if name in file.tensors), 0)
 
 
-def decoder_fields(file: GgufFile, model_type: str) -> Fields:
+def decoder_fields(file: GgufFile, model_type: str) -> ConfigFields:
     if file.get("attention.causal") is False:
         raise ValueError("its attention is not causal, so it is an embedding model and cannot chat")
     heads, (vocabulary, hidden) = _where_attending(file, "attention.head_count"), file.shape("token_embd.weight")
@@ -66,7 +66,7 @@ def _epsilon_key(file: GgufFile) -> str:
     return "attention.layer_norm_epsilon" if is_misnamed else usual
 
 
-def granite_multipliers(file: GgufFile, head_size: int) -> Fields:
+def granite_multipliers(file: GgufFile, head_size: int) -> ConfigFields:
     return {
         "attention_multiplier": file.get("attention.scale") or head_size**-0.5,
         "embedding_multiplier": file.get("embedding_scale") or 1.0,

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from warmchat.models.weights.gguf.decoder import Fields, count_layers, decoder_fields, inputs_of
+from warmchat.models.weights.gguf.decoder import ConfigFields, count_layers, decoder_fields, inputs_of
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.rope import DEFAULT_THETA, LLAMA3_FACTORS, plain_rope
 
 
-def gemma4_fields(file: GgufFile) -> Fields:
+def gemma4_fields(file: GgufFile) -> ConfigFields:
     slides, kv_heads = file.require("attention.sliding_window_pattern"), file.require("attention.head_count_kv")
     kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(slides)
     full, last = slides.index(False), count_layers(file) - 1

@@ -2,7 +2,7 @@
 
 from warmchat.models.weights.gguf.decoder import (
     Architecture,
-    Fields,
+    ConfigFields,
     count_layers,
     decoder_fields,
     granite_multipliers,
@@ -11,13 +11,13 @@ from warmchat.models.weights.gguf.decoder import (
 from warmchat.models.weights.gguf.file import GgufFile
 
 
-def _layer_types(file: GgufFile, recurrent: str) -> Fields:
+def _layer_types(file: GgufFile, recurrent: str) -> ConfigFields:
     """Files record the pattern in several ways, but the tensors always show it."""
     attends = (f"blk.{layer}.attn_output.weight" in file.tensors for layer in range(count_layers(file)))
     return {"layer_types": ["full_attention" if each else recurrent for each in attends]}
 
 
-def _qwen_experts(file: GgufFile) -> Fields:
+def _qwen_experts(file: GgufFile) -> ConfigFields:
     return {
         "num_experts": file.require("expert_count"),
         "num_experts_per_tok": file.require("expert_used_count"),
@@ -25,13 +25,13 @@ def _qwen_experts(file: GgufFile) -> Fields:
     }
 
 
-def _qwen3_moe(file: GgufFile) -> Fields:
+def _qwen3_moe(file: GgufFile) -> ConfigFields:
     return (
         decoder_fields(file, "qwen3_moe") | _qwen_experts(file) | {"norm_topk_prob": file.get("norm_top_k_prob", True)}
     )
 
 
-def _qwen3_5(file: GgufFile) -> Fields:
+def _qwen3_5(file: GgufFile) -> ConfigFields:
     """Qwen3-Next computes the same as Qwen3.5 with experts, and its converter has split the projections alike."""
     has_experts, heads = file.get("expert_count"), file.require("ssm.time_step_rank")
     fields = decoder_fields(file, "qwen3_5_moe_text" if has_experts else "qwen3_5_text")
@@ -49,13 +49,13 @@ def _qwen3_5(file: GgufFile) -> Fields:
     return fields | delta_net | _layer_types(file, "linear_attention")
 
 
-def _lfm2(file: GgufFile) -> Fields:
+def _lfm2(file: GgufFile) -> ConfigFields:
     fields = decoder_fields(file, "lfm2") | _layer_types(file, "conv")
     sizes = {"conv_L_cache": file.require("shortconv.l_cache"), "block_auto_adjust_ff_dim": False}
     return fields | sizes | {"norm_eps": fields["rms_norm_eps"]}
 
 
-def _granite_with_parts(file: GgufFile) -> Fields:
+def _granite_with_parts(file: GgufFile) -> ConfigFields:
     """Any Granite with experts or Mamba layers. llama.cpp uses `rope.scaling.finetuned` as its switch for RoPE."""
     experts, layers = file.get("expert_count", 0), _layer_types(file, "linear_attention")
     shared = "blk.0.ffn_down_shexp.weight" if experts else "blk.0.ffn_down.weight"
@@ -80,7 +80,7 @@ def _granite_with_parts(file: GgufFile) -> Fields:
     }
 
 
-def _gpt_oss(file: GgufFile) -> Fields:
+def _gpt_oss(file: GgufFile) -> ConfigFields:
     fields = decoder_fields(file, "gpt_oss")
     if fields["rope_parameters"]["rope_type"] == "yarn":
         fields["rope_parameters"].setdefault("truncate", False)
@@ -91,7 +91,7 @@ def _gpt_oss(file: GgufFile) -> Fields:
     }
 
 
-def _nemotron_h(file: GgufFile) -> Fields:
+def _nemotron_h(file: GgufFile) -> ConfigFields:
     kinds = {"ssm_in": "linear_attention", "attn_output": "full_attention", "ffn_gate_inp": "moe"}
     layers = [
         next((kind for tensor, kind in kinds.items() if f"blk.{layer}.{tensor}.weight" in file.tensors), "mlp")

@@ -1,7 +1,7 @@
 """The recurrent mixers, for a ragged batch: a short causal convolution, and a gated delta net or Mamba2.
 
 States are float32, and lie in slots. A segment starts from its source slot, or from zeros if that is negative. After
-each token that has a target slot the state is saved there, which is how draft tokens and checkpoints get theirs.
+each token that has a target slot the state is saved there, which is how draft tokens and saved states get theirs.
 """
 
 import triton

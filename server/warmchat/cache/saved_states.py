@@ -1,7 +1,7 @@
 """Keeps recurrent states, which cannot be cut back as KV can. Each takes one slot of a pool.
 
-A checkpoint is the state at the end of a whole KV page. It has that page's digest and sessions, so it is shared, salted
-and deleted as the page is, and it goes through the same tiers.
+A saved state is the state at the end of a whole KV page. It has that page's digest and sessions, so it is shared,
+salted and deleted as the page is, and it goes through the same tiers.
 
 A tip is the state at the very token where a session's last sequence or prefetch stopped. It saves the next one from
 computing up to a page again. It stays on the device, and only that session can find it.
@@ -17,14 +17,14 @@ from queue import SimpleQueue
 from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import DiskPage, PageFiles
 from warmchat.cache.forgetting import has_no_session
-from warmchat.cache.interface import NO_SESSION, CacheKey, PageMemory, TierUse
 from warmchat.cache.pool import TieredPool
 from warmchat.cache.prefix import DIGEST_BYTES, Node, page_digest
+from warmchat.cache.types import NO_SESSION, CacheKey, PageMemory, TierUse
 
 OFFLOAD_AHEAD = 2
 
 
-class CheckpointPool(TieredPool):
+class SavedStates(TieredPool):
     def __init__(self, slots: int, memory: PageMemory) -> None:
         super().__init__(slots, memory)
         self._files: PageFiles | None = None
@@ -59,19 +59,19 @@ class CheckpointPool(TieredPool):
     def release(self, slot: int) -> None:
         self.device.release(slot)
 
-    # Checkpoints.
+    # Saved states.
 
     def find(self, page: Node) -> DevicePage | None:
-        """The checkpoint at the end of this page, if it is on the device."""
+        """The saved state at the end of this page, if it is on the device."""
         node = self.device.index.by_digest.get(page.digest)
         return node if node and node.is_ready else None
 
     def has(self, page: Node) -> bool:
-        """Whether any tier has the checkpoint at the end of this page."""
+        """Whether any tier has the saved state at the end of this page."""
         return page.digest in self.device.index.by_digest or self.tiers.has(page.digest)
 
     def copy_out(self, node: DevicePage, cache_key: CacheKey) -> int | None:
-        """Hold a slot that has a copy of this checkpoint."""
+        """Hold a slot that has a copy of this saved state."""
         self.device.hold(node.page)
         slot = self.take()
         self.device.release(node.page)
@@ -83,14 +83,14 @@ class CheckpointPool(TieredPool):
         return slot
 
     def publish(self, slot: int, page: Node, session: str) -> None:
-        """Make a held slot the checkpoint at the end of `page`, and release it."""
+        """Make a held slot the saved state at the end of `page`, and release it."""
         if page.digest not in self.device.index.by_digest:
             self.device.add(DevicePage(page.parent, page.tokens, page.digest, page.depth, page=slot))
         self.device.release(slot)
         self.touch(page, session)
 
     def touch(self, page: Node, session: str) -> None:
-        """Mark the checkpoint at the end of `page` as used by that page's sessions, and write it through to disk."""
+        """Mark the saved state at the end of `page` as used by that page's sessions, and write it through to disk."""
         if node := self.find(page):
             node.sessions |= page.sessions
             node.last_used = time.time()
@@ -99,19 +99,19 @@ class CheckpointPool(TieredPool):
             self.tiers.write_through([node], session)
 
     def look_on_disk(self, page: Node) -> None:
-        """Look for the checkpoint of a page that another replica wrote. Any thread may call it."""
+        """Look for the saved state of a page that another replica wrote. Any thread may call it."""
         if self._files and (found := self._files.find(page)):
             self._found.put(found)
 
     def restore_last(self, pages: Sequence[Node]) -> list[Future[bool]]:
-        """Start to load the last checkpoint among these pages, unless it is on the device."""
+        """Start to load the last saved state among these pages, unless it is on the device."""
         self._adopt_found()
         last = next((page for page in reversed(pages) if self.has(page)), None)
         if last is None:
             return []
         if node := self.device.index.by_digest.get(last.digest):
             return [node.loading] if node.loading else []
-        # A sequence runs on a copy, so the checkpoint is of no use without a second slot.
+        # A sequence runs on a copy, so the saved state is of no use without a second slot.
         if not self.device.allocator.can_take(2, []):
             return []
         offloaded = self.tiers.find(last)
