@@ -22,7 +22,7 @@ CONTEXT = 8000
 @pytest.fixture(autouse=True)
 def few_states(monkeypatch):
     """Then a tiny model's states take less than its KV, as a real model's do at a long context."""
-    monkeypatch.setattr(hybrid, "WANTED_BYTES", 0)
+    monkeypatch.setattr(hybrid, "WANTED_BYTES", MB)
 
 
 def budget(size):
@@ -55,8 +55,8 @@ def test_so_it_does_on_cudas_fused_layers_whose_states_take_half(tmp_path):
 
 
 def test_the_kv_memory_that_a_refusal_advises_is_enough_for_a_hybrid_with_a_draft_model(tmp_path):
-    save_tiny_model(tmp_path / "model", "granitemoehybrid", max_position_embeddings=CONTEXT)
-    save_tiny_model(tmp_path / "draft", "llama")
+    save_tiny_model(tmp_path / "model", "lfm2", max_position_embeddings=CONTEXT)
+    save_tiny_model(tmp_path / "draft", "llama", num_hidden_layers=8)
     given = {"precision": "int8", "draft_model": str(tmp_path / "draft"), "context": CONTEXT}
     with pytest.raises(StartupError, match="the KV cache holds only") as refusal:
         load(tmp_path / "model", tmp_path / "cache", kv_memory="2MB", **given)

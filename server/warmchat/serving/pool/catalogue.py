@@ -82,7 +82,7 @@ class Catalogue:
             found = [*on_disk.downloaded_names(), *(name for each in patterns for name in on_disk.local_names(each))]
         listed = []
         for name in [*self._allowed.names[1:], *filter(self._allowed.__contains__, found)]:
-            with suppress(StartupError):  # it is not a model, or is only partly downloaded
+            with suppress(StartupError):  # it is not a model, or not all here
                 if not self._description(name).is_downloaded:
                     if not (checkpoint := locate.open_downloaded(name)):
                         continue
