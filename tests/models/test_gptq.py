@@ -1,147 +1,77 @@
-"""GPTQ checkpoints with the `gptq` extra, against the float model with the weights that they stand for."""
+"""The variants that only GPTQ has. `test_prequantised.py` covers what it shares with AWQ and compressed-tensors."""
 
-import logging
-import sys
-from importlib.util import find_spec
-
-import numpy as np
-import psutil
 import pytest
 import torch
 
-from tests.support.device import DEVICE
-from tests.support.engines import Driver
-from tests.support.models import VOCABULARY, open_runner
-from tests.support.prequantised import quantise_checkpoint, save_tiny_quantised
-from tests.support.servers import ServerProcess
-from tests.support.wire import Wire
+from tests.support.loading import assert_same_scores, edit_json
+from tests.support.models import logits_of, open_runner, save_tiny_model
+from tests.support.prequantised import Quantiser, quantise_checkpoint, save_tiny_quantised
 from tests.support.wrapped import as_published, save_wrapped_model
-from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.weights.gptq import load_gptq, uses_gptq_extra
-from warmchat.runners.probe import probe_tokens
+from warmchat.models.weights.prequantised.layouts import unpack_matrix
+from warmchat.models.weights.prequantised.scheme import read_scheme
+from warmchat.runners.probe import relative_errors
 
-needs_extra = pytest.mark.skipif(not find_spec("gptqmodel"), reason="the gptq extra is not installed: make test-gptq")
-
-SCHEMES = {
-    "symmetric": {},
-    "act-order": {"desc_act": True, "group_size": 64},
-    "asymmetric": {"sym": False, "group_size": 16},
-    "second format": {"sym": False, "desc_act": True, "checkpoint_format": "gptq_v2"},
-    "8 bits, one group": {"bits": 8, "group_size": -1},
-    "2 bits": {"bits": 2, "sym": False},
+# What gptqmodel 7.6 packs these 32 values into, by bits: as codes, and as zero points in the first format.
+VALUES = torch.tensor([3, 0, 0, 7, 1, 6, 2, 5, 4, 0, 7, 3, 6, 1, 5, 2, 7, 7, 0, 4, 2, 6, 1, 3, 5, 0, 4, 6, 3, 2, 1, 0])
+GPTQMODEL_WORDS = {
+    2: ([0x96F069C3, 0x1B81DA0F], [0x419B146E, 0xC62C84BA]),
+    3: ([0xC4AB1E03, 0x283F54E7, 0x053D0567], [0xBB868DFA, 0x97F63055, 0xE0AAFC42]),
+    4: ([0x52617003, 0x25163704, 0x31624077, 0x01236405], [0x41505EF2, 0x140525F3, 0x20512F66, 0xF01252F4]),
 }
 
 
-def leave_little_memory(monkeypatch):
-    memory = psutil.virtual_memory()._replace(available=900_000)  # enough for the quantised weights only
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+@pytest.mark.parametrize("bits", GPTQMODEL_WORDS)
+def test_words_that_gptqmodel_packed_give_their_values(bits):
+    codes, zeros = (torch.tensor(words).int() for words in GPTQMODEL_WORDS[bits])
+    parts = {"qweight": codes[:, None].expand(-1, 32), "qzeros": zeros[None], "scales": torch.ones(1, 32)}
+    matrix = unpack_matrix(read_scheme({"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": False}), parts)
+    values = VALUES % 2**bits
+    assert torch.equal(matrix.dequantise(), values[None] - values[:, None])
 
 
-def check_two_sessions(runner, model, tolerance):
-    driver, prompt = Driver(runner), list(range(10, 60))
-    for session, cached in (("first", 0), ("second", 49)):
-        turn = driver.run(prompt, 4, session, logprobs=VOCABULARY)
-        with torch.no_grad():
-            expected = model(torch.tensor([prompt + turn.tokens[:-1]])).logits[0, -4:].log_softmax(-1)
-        for choice, row in zip(turn.choices, expected, strict=True):
-            tokens, scores = zip(*choice.alternatives, strict=True)
-            np.testing.assert_allclose(scores, row[list(tokens)], atol=tolerance)
-        assert turn.cached == cached
+@pytest.mark.parametrize("checkpoint_format", ["gptq", "gptq_v2", "gptq_p"])
+@pytest.mark.parametrize("pack_dtype", ["int8", "int16", "int32"])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_each_word_size_and_format_is_read_even_if_the_last_word_is_padded(bits, pack_dtype, checkpoint_format):
+    torch.manual_seed(0)
+    quantiser = Quantiser(bits=bits, sym=False, checkpoint_format=checkpoint_format, pack_dtype=pack_dtype)
+    rounded = quantiser.round(torch.randn(37, 77))
+    matrix = unpack_matrix(read_scheme(quantiser.settings), quantiser.tensors(rounded))
+    assert torch.equal(matrix.dequantise(), rounded.weights)
 
 
-@needs_extra
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_checkpoint_runs_packed_and_equals_its_float_model(tmp_path, scheme):
-    model, runner = save_tiny_quantised(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path, "float32")
-    assert (runner.name, runner.precision) == ("packed", "float32")
-    check_two_sessions(runner, model, 2e-4)
+def test_layers_of_2_3_and_8_bits_and_a_quantised_head_run_on_the_fused_runner(tmp_path):
+    model, tokens = save_tiny_model(tmp_path, "qwen2", vocab_size=352), list(range(10, 60))
+    quantise_checkpoint(tmp_path, model.model.layers[0], "model.layers.0", bits=2)
+    quantise_checkpoint(tmp_path, model.model.layers[1], "model.layers.1", bits=3, group_size=64, sym=False)
+    quantise_checkpoint(tmp_path, model.lm_head, "lm_head", bits=8)
+    dynamic = {r"+:.*\.1\..*": {"bits": 3, "group_size": 64, "sym": False}, "lm_head": {"bits": 8}}
+    settings = Quantiser(bits=2).settings | {"dynamic": dynamic, "lm_head": True}
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    runner = open_runner(tmp_path)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0].numpy()
+    assert (runner.name, runner.precision) == ("fused", "gptq-int2")
+    assert relative_errors(logits_of(runner, tokens), expected).mean() < 0.05
 
 
-@needs_extra
-@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme != "2 bits"])
-def test_the_library_reads_the_same_weights_as_the_server_does_without_it(tmp_path, scheme):
-    save_tiny_quantised(tmp_path, **SCHEMES[scheme])
-    checkpoint = Checkpoint("tiny", tmp_path)
-    for name, weights in load_gptq(checkpoint, "cpu", "float32").state_dict().items():
-        torch.testing.assert_close(checkpoint.tensor(name), weights, rtol=0, atol=0)
+@pytest.mark.parametrize(("family", "layers"), [("bloom", "transformer.h"), ("starcoder2", "model.layers")])
+def test_a_family_without_a_spec_runs_the_dequantised_weights(tmp_path, family, layers):
+    model = save_tiny_model(tmp_path, family)
+    quantise_checkpoint(tmp_path, model.get_submodule(layers), layers, bits=3, desc_act=True)
+    assert_same_scores(open_runner(tmp_path, threads=1), model)
 
 
-@needs_extra
-def test_the_library_is_used_only_where_it_adds_something(tmp_path):
-    save_tiny_quantised(tmp_path / "gptq")
-    save_tiny_quantised(tmp_path / "awq", method="awq")
-    gptq, awq = Checkpoint("gptq", tmp_path / "gptq"), Checkpoint("awq", tmp_path / "awq")
-    assert uses_gptq_extra(gptq, "cuda", "float16")
-    assert not uses_gptq_extra(gptq, "cpu", "float32")
-    assert not uses_gptq_extra(awq, "cuda", "float16")
-
-
-@needs_extra
 def test_a_text_model_that_is_wrapped_in_an_image_model_loads(tmp_path):
     model = save_wrapped_model(tmp_path, "gemma3", True, as_published)
     quantise_checkpoint(tmp_path, model.model.language_model.layers, "language_model.model.layers", bits=2)
-    check_two_sessions(open_runner(tmp_path), model, 2e-4)
+    assert_same_scores(open_runner(tmp_path, "float32", 1), model)
 
 
-@needs_extra
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.01), ("bfloat16", 0.2)])
-def test_weights_stay_quantised_where_memory_is_short(tmp_path, monkeypatch, caplog, precision, tolerance):
-    model = save_tiny_quantised(tmp_path, desc_act=True, sym=False)
-    leave_little_memory(monkeypatch)
-    runner = open_runner(tmp_path, precision)
-    assert (runner.name, runner._model.model.layers[0].mlp.up_proj.qweight.dtype) == ("packed", torch.int32)
-    assert [record.message[:26] for record in caplog.records if record.levelno >= logging.WARNING] == [
-        "The weights stay quantised"
-    ]
-    check_two_sessions(runner, model, tolerance)  # the kernel rounds the weights to float16
-
-
-@needs_extra
-def test_the_gpu_runner_keeps_the_models_own_layers(tmp_path, monkeypatch, caplog):
-    gpu = pytest.importorskip("warmchat.runners.cuda.loading")
-    save_tiny_quantised(tmp_path)
-    leave_little_memory(monkeypatch)
-    model = load_gptq(Checkpoint("tiny", tmp_path), DEVICE, "float32")
-    expected = model(torch.tensor([probe_tokens(VOCABULARY, 8)], device=DEVICE)).logits[0]
-    runner = gpu.PackedCudaRunner(model, DEVICE, "float32")
-    runner.step_tokens = 8
-    gpu.speed_up(runner, model.config, expected.detach().float().cpu().numpy(), ["graphs", "sampling"])
-    assert (runner.parts["attention"], runner.parts["layers"]) == (True, False)
-    assert "failed its check" not in caplog.text
-
-
-@needs_extra
-def test_a_scheme_that_the_library_lacks_is_a_start_up_error(tmp_path):
-    save_tiny_quantised(tmp_path, group_size=8)
-    with pytest.raises(StartupError, match=r"cannot load .*group.size"):
-        open_runner(tmp_path)
-
-
-@needs_extra
-async def test_a_server_hides_the_librarys_chatter_and_reuses_its_cache(tmp_path):
-    save_tiny_quantised(tmp_path / "model", desc_act=True, bits=2)
-    with ServerProcess(tmp_path, "--model", tmp_path / "model", "--kv-memory", "16MB") as server:
-        wire = await Wire.open(server)
-        first, second = [await wire.turn(text, options={"temperature": 0}) for text in ("hello", "more")]
-        await wire.socket.close()
-    assert second["usage"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
-    assert not [
-        word
-        for word in ("GPT-QModel", "GIL", "Kernel:", "FutureWarning", "torchao", "pytree")
-        if word in server.log.read_text()
-    ]
-
-
-def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
-    save_tiny_quantised(tmp_path, bits=2)
-    monkeypatch.setitem(sys.modules, "gptqmodel", None)
-    with pytest.raises(StartupError, match=r"gptq at 2 bits, which needs an extra: pip install 'warmchat\[gptq\]'"):
-        open_runner(tmp_path)
-
-
-def test_int8_is_refused_for_a_checkpoint_that_only_the_library_reads(tmp_path, monkeypatch):
-    save_tiny_quantised(tmp_path, bits=2)
-    monkeypatch.setattr("warmchat.models.weights.gptq._is_extra_installed", lambda: True)
-    with pytest.raises(StartupError, match=r"--precision int8 .* GPTQ"):
-        open_runner(tmp_path, "int8")
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_the_scheme_knows_how_much_widening_adds(tmp_path, bits):
+    model, checkpoint = save_tiny_quantised(tmp_path, bits=bits), Checkpoint("tiny", tmp_path)
+    matrices = [checkpoint.stored(name) for name in model.state_dict() if name.endswith("_proj.weight")]
+    added = sum(matrix.codes.size * (matrix.format.bits - bits) // 8 for matrix in matrices)
+    assert read_scheme(Quantiser(bits=bits).settings).widening_bytes(checkpoint.skeleton) == added

@@ -1,7 +1,6 @@
-"""GPTQ, AWQ and compressed-tensors checkpoints with no extra, against the float weights that they stand for."""
+"""GPTQ, AWQ and compressed-tensors checkpoints, against the float weights that they stand for."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -26,17 +25,16 @@ SCHEMES = {
     "gptq, second format": {"sym": False, "desc_act": True, "checkpoint_format": "gptq_v2"},
     "gptq, per channel": {"sym": False, "group_size": -1},
     "gptq, 8 bits": {"bits": 8, "group_size": 64},
+    "gptq, 2 bits": {"bits": 2},
+    "gptq, 2 bits asymmetric": {"bits": 2, "sym": False, "desc_act": True},
+    "gptq, 3 bits": {"bits": 3, "desc_act": True, "group_size": 128},
+    "gptq, 3 bits asymmetric": {"bits": 3, "sym": False},
     "awq": AWQ,
     "awq, a module left out": AWQ | {"group_size": 64, "ignore": (UP,)},
     "compressed": COMPRESSED | {"scale_type": torch.bfloat16, "ignore": (DOWN,)},
     "compressed, asymmetric act-order": COMPRESSED | {"sym": False, "desc_act": True},
     "compressed, 8 bits per channel": COMPRESSED | {"bits": 8, "group_size": -1},
 }
-
-
-@pytest.fixture(autouse=True)
-def without_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gptqmodel", None)
 
 
 def assert_equal(actual, expected):
@@ -80,13 +78,13 @@ def test_each_matrix_keeps_its_integers_and_stands_for_the_same_weights(tmp_path
         assert_equal(checkpoint.tensor(name), weights)
         stored = checkpoint.stored(name)
         if name.endswith("_proj.weight") and name.removesuffix(".weight") not in quantiser.ignore:
-            assert (stored.format.bits, stored.format.has_offsets) == (quantiser.bits, not quantiser.sym)
+            assert (stored.format.bits, stored.format.has_offsets) == (max(quantiser.bits, 4), not quantiser.sym)
             assert (stored.input_order is not None) <= quantiser.desc_act
             stored = stored.dequantise()
         assert_equal(stored.float(), weights)
 
 
-@pytest.mark.parametrize("scheme", ["gptq, second format", "awq", "compressed"])
+@pytest.mark.parametrize("scheme", ["gptq, second format", "gptq, 3 bits", "awq", "compressed"])
 def test_a_float_precision_runs_the_dequantised_weights(tmp_path, scheme):
     model, runner = save_tiny_quantised(tmp_path, "qwen2", **SCHEMES[scheme]), open_runner(tmp_path, "float32", 1)
     assert runner.name == "packed"
@@ -187,7 +185,12 @@ UNSUPPORTED = {
     "awq at 3 bits": Quantiser(bits=3, **AWQ).settings,
     "awq in groups of 0": Quantiser(group_size=0, **AWQ).settings,
     "gptq in the marlin format": Quantiser(checkpoint_format="marlin").settings,
-    "gptq at 3 bits": Quantiser().settings | {"dynamic": {".*mlp.*": {"bits": 3}}},
+    "gptq at 5 bits": Quantiser().settings | {"dynamic": {".*mlp.*": {"bits": 5}}},
+    "gptq at 3 bits in the gptq_p format": Quantiser(bits=3, checkpoint_format="gptq_p").settings,
+    "gptq packed in int16": Quantiser(bits=3, pack_dtype="int16").settings,
+    "gptq packed in int64": Quantiser(pack_dtype="int64").settings,
+    "gptq after a rotation": Quantiser().settings | {"rotation": "hadamard"},
+    "gptq in groups of 8": Quantiser(group_size=8).settings,
     "compressed-tensors in the float-quantized format": compressed() | {"format": "float-quantized"},
     "compressed-tensors with quantised activations": compressed(input_activations={"num_bits": 8}),
     "compressed-tensors with the block strategy": compressed({"strategy": "block"}),
@@ -202,10 +205,8 @@ def test_another_scheme_is_refused_by_name_before_a_download(tmp_path, reason):
     save_tiny_model(tmp_path, "llama")
     (tmp_path / "model.safetensors").unlink()
     edit_json(tmp_path / "config.json", quantization_config=UNSUPPORTED[reason])
-    checkpoint = Checkpoint("tiny", tmp_path)
-    assert checkpoint.quantisation is None
     with pytest.raises(StartupError, match=f"^tiny is quantised with {reason}.*$"):
-        check_memory([checkpoint], "cpu", "auto")
+        check_memory([Checkpoint("tiny", tmp_path)], "cpu", "auto")
 
 
 @pytest.mark.parametrize(

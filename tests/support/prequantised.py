@@ -26,12 +26,13 @@ class Rounded:
         return ((self.codes - self.zeros[self.groups]) * self.scales[self.groups].float()).T
 
 
-def _packed(values, bits):
-    """Each int32 holds consecutive rows, the first in its lowest bits."""
-    padded = np.pad(values.numpy().astype(np.uint32), ((0, -len(values) % (32 // bits)), (0, 0)))
-    shifts = np.arange(0, 32, bits, dtype=np.uint32)[:, None]
-    words = padded.reshape(-1, 32 // bits, values.shape[1]) << shifts
-    return torch.from_numpy(np.bitwise_or.reduce(words, axis=1).view(np.int32))
+def _packed(values, bits, word="int32"):
+    """Each column becomes one stream of bits, from the lowest bit of its first value, and is cut into words."""
+    stream = (values.numpy().astype(np.uint8).T[..., None] >> np.arange(bits, dtype=np.uint8) & 1).reshape(
+        values.shape[1], -1
+    )
+    stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % np.iinfo(word).bits)))
+    return torch.from_numpy(np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(word).T.copy())
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Quantiser:
     desc_act: bool = False
     sym: bool = True
     checkpoint_format: str = "gptq"
+    pack_dtype: str = "int32"
     scale_type: torch.dtype = torch.float16
     ignore: tuple[str, ...] = ()  # the names of modules that stay in floats
 
@@ -68,10 +70,15 @@ class Quantiser:
         return {part: tensor.contiguous() for part, tensor in write(rounded).items()}
 
     def _gptq(self, rounded):
-        zeros = _packed(rounded.zeros.T, self.bits).T
-        if self.checkpoint_format == "gptq":  # the first format subtracts a word of ones
-            zeros = zeros - _packed(torch.ones(32 // self.bits, 1), self.bits)
-        codes = _packed(rounded.codes, self.bits)
+        def packed(values):
+            return _packed(values, self.bits, self.pack_dtype)
+
+        zeros = packed(rounded.zeros.T).T
+        if self.checkpoint_format == "gptq" and self.bits == 3:  # the first format subtracts one from each zero point
+            zeros = packed((rounded.zeros.T - 1) % 8).T
+        elif self.checkpoint_format == "gptq":  # or, at the other widths, a word of ones from each word
+            zeros = zeros - packed(torch.ones(32, 1))[0]
+        codes = packed(rounded.codes)
         return {"qweight": codes, "qzeros": zeros, "scales": rounded.scales, "g_idx": rounded.groups.int()}
 
     def _awq(self, rounded):
@@ -98,7 +105,8 @@ class Quantiser:
         """The config's `quantization_config`."""
         common = {"quant_method": self.method, "bits": self.bits, "group_size": self.group_size}
         if self.method == "gptq":
-            return common | {"desc_act": self.desc_act, "sym": self.sym, "checkpoint_format": self.checkpoint_format}
+            own = ("desc_act", "sym", "checkpoint_format", "pack_dtype")
+            return common | {name: getattr(self, name) for name in own}
         if self.method == "awq":
             return common | {"version": "gemm", "zero_point": not self.sym, "modules_to_not_convert": self.ignore}
         is_grouped = self.group_size != -1

@@ -1,6 +1,6 @@
 """The tensors that stand for one quantised matrix, in each method's layout.
 
-All three pack codes into int32 words, the first code in the lowest bits:
+All three pack codes end to end into integer words, from the lowest bit. A 3-bit code may span two words.
 
     method              codes                            zero points                          scales
     GPTQ                qweight [inputs packed, outputs] qzeros [groups, outputs packed]      scales [groups, outputs]
@@ -11,6 +11,7 @@ All three pack codes into int32 words, the first code in the lowest bits:
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from warmchat.models.weights.prequantised.grouped import GroupedMatrix
 from warmchat.models.weights.prequantised.scheme import AWQ, GPTQ, PER_CHANNEL, Scheme
 
 Parts = Mapping[str, torch.Tensor]  # a module's tensors, by the last part of their names
+Words = NDArray[np.unsignedinteger[Any]]
 
 CODES = ("qweight", "weight_packed")
 OTHER_PARTS = ("qzeros", "scales", "g_idx", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
@@ -44,15 +46,27 @@ def unpack_matrix(scheme: Scheme, parts: Parts) -> GroupedMatrix:
 def _gptq(scheme: Scheme, parts: Parts) -> GroupedMatrix:
     scales = _scales(parts, "scales").T
     outputs, group_count = scales.shape
-    zero_words = _words(parts, "qzeros", group_count, None)
+    zero_words = _words(parts, "qzeros", group_count, None, scheme.word_bits)
     bits = _bits(scheme, "qzeros", zero_words.shape[1], outputs)
-    if scheme.stores_zeros_less_one:
-        # gptqmodel subtracts the ones from the whole word, so a zero point of 0 has borrowed from the next one.
-        zero_words = zero_words + np.uint32(0x11111111 if bits == 4 else 0x01010101)
-    zeros = _unpack(zero_words, bits)[:, :outputs].T
-    codes = _unpack(_words(parts, "qweight", None, outputs).T, bits)
+    zeros = _zeros_plus_one(zero_words, bits) if scheme.stores_zeros_less_one else _unpack(zero_words, bits)
+    words = _words(parts, "qweight", None, outputs, scheme.word_bits)
+    codes = _unpack(words.T, bits)
+    if "g_idx" in parts and math.ceil(parts["g_idx"].numel() * bits / scheme.word_bits) == len(words):
+        codes = codes[:, : parts["g_idx"].numel()]  # drop the padding of the last word
     groups = _groups(scheme, parts, "g_idx", codes.shape[1], group_count)
-    return GroupedMatrix(bits, codes, scales, _unless_symmetric(scheme, zeros, bits), groups)
+    return GroupedMatrix(bits, codes, scales, _unless_symmetric(scheme, zeros[:, :outputs].T, bits), groups)
+
+
+def _zeros_plus_one(words: Words, bits: int) -> NDArray[np.uint8]:
+    """Unpack zero points of GPTQ's first format, from which gptqmodel has subtracted one.
+
+    At 3 bits it subtracts from each code. Otherwise it subtracts a word of ones from each word, so a zero point of 0
+    has borrowed from its neighbour, and only adding to the whole word undoes that.
+    """
+    if bits == 3:
+        return (_unpack(words, bits) + 1) & 7
+    ones = sum(1 << shift for shift in range(0, 8 * words.itemsize, bits))
+    return _unpack(words + words.dtype.type(ones), bits)
 
 
 def _awq(scheme: Scheme, parts: Parts) -> GroupedMatrix:
@@ -80,7 +94,7 @@ def _compressed_tensors(scheme: Scheme, parts: Parts) -> GroupedMatrix:
 
 
 def _part(parts: Parts, name: str, *shape: int | None) -> torch.Tensor:
-    """None stands for any size."""
+    """The named tensor, checked against `shape`, in which None stands for any size."""
     if name not in parts:
         raise ValueError(f"it has no {name}")
     found = parts[name].shape
@@ -90,11 +104,11 @@ def _part(parts: Parts, name: str, *shape: int | None) -> torch.Tensor:
     return parts[name]
 
 
-def _words(parts: Parts, name: str, rows: int | None, columns: int | None) -> NDArray[np.uint32]:
-    words = _part(parts, name, rows, columns)
-    if words.dtype != torch.int32:
-        raise ValueError(f"expected {name} in torch.int32, got {words.dtype}")
-    return words.numpy().view(np.uint32)
+def _words(parts: Parts, name: str, rows: int | None, columns: int | None, word_bits: int = 32) -> Words:
+    words, expected = _part(parts, name, rows, columns), getattr(torch, f"int{word_bits}")
+    if words.dtype != expected:
+        raise ValueError(f"expected {name} in {expected}, got {words.dtype}")
+    return words.numpy().view(f"uint{word_bits}")
 
 
 def _scales(parts: Parts, name: str, rows: int | None = None) -> NDArray[np.float32]:
@@ -106,18 +120,26 @@ def _scales(parts: Parts, name: str, rows: int | None = None) -> NDArray[np.floa
 
 def _bits(scheme: Scheme, name: str, words: int, codes: int) -> int:
     for bits in scheme.bits:
-        if words == math.ceil(codes * bits / 32):
+        if words == math.ceil(codes * bits / scheme.word_bits):
             return bits
     raise ValueError(f"a row of {name} has {words} words, which is not {codes} codes of {scheme.bits[0]} bits")
 
 
-def _unpack(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
+def _unpack(words: Words, bits: int) -> NDArray[np.uint8]:
     """The codes along each row."""
-    octets = np.ascontiguousarray(words, "<u4").view(np.uint8)
-    return octets if bits == 8 else np.stack([octets & 15, octets >> 4], axis=-1).reshape(len(words), -1)
+    octets = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
+    if bits == 8:
+        return octets
+    runs: Words = octets  # each holds a whole number of codes
+    if bits == 3:  # eight codes fill three bytes
+        triples = np.pad(octets, ((0, 0), (0, -octets.shape[1] % 3))).astype(np.uint32)
+        runs = triples[:, 0::3] | triples[:, 1::3] << 8 | triples[:, 2::3] << 16
+    shifts = range(0, math.lcm(bits, 8), bits)
+    codes = [(runs >> shift).astype(np.uint8, copy=False) & (1 << bits) - 1 for shift in shifts]
+    return np.stack(codes, axis=-1).reshape(len(words), -1)
 
 
-def _unpack_awq(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
+def _unpack_awq(words: Words) -> NDArray[np.uint8]:
     """From [input or group, outputs packed] to [output, input or group]."""
     columns = np.ascontiguousarray(words.T)
     nibbles = [(columns >> 4 * nibble).astype(np.uint8) & 15 for nibble in AWQ_NIBBLES]
@@ -125,7 +147,7 @@ def _unpack_awq(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
 
 
 def _unless_symmetric(scheme: Scheme, zeros: NDArray[np.uint8], bits: int) -> NDArray[np.uint8] | None:
-    """Symmetric checkpoints store their zero points too, and those count if the config disagrees with them."""
+    """The zero points, or None if all are the middle code. Stored ones win over a config that says symmetric."""
     return None if scheme.is_symmetric and (zeros == 1 << (bits - 1)).all() else zeros
 
 

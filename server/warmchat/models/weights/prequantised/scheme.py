@@ -7,10 +7,13 @@ from typing import Any
 
 from warmchat.errors import Unsuitable, first_line
 from warmchat.models.reference.skeleton import Skeleton
+from warmchat.models.weights.prequantised.grouped import MIN_BITS
 
 GPTQ, AWQ, COMPRESSED_TENSORS = "gptq", "awq", "compressed-tensors"
 PER_CHANNEL = -1  # the group size that gives each output one scale
 GROUP_MULTIPLE = 16
+BITS = {GPTQ: (2, 3, 4, 8), AWQ: (4,), COMPRESSED_TENSORS: (4, 8)}
+WORD_BITS = {"int8": 8, "int16": 16, "int32": 32}  # by GPTQ's `pack_dtype`
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Scheme:
     group_sizes: tuple[int, ...]  # likewise
     is_symmetric: bool
     stores_zeros_less_one: bool = False  # GPTQ's first format
+    word_bits: int = 32  # the width of the integers that the codes are packed into
     float_modules: tuple[re.Pattern[str], ...] = ()  # they match the names of modules that were not quantised
 
     @property
@@ -30,18 +34,25 @@ class Scheme:
 
     def estimate_bytes(self, skeleton: Skeleton) -> int:
         """The size of the weight files, taking whatever is not quantised to be in a 16-bit float type."""
-        quantised = sum(
-            skeleton.size(name)
-            for name in skeleton.linear - {skeleton.head}
-            if not any(pattern.match(name.removesuffix(".weight")) for pattern in self.float_modules)
-        )
+        quantised = self._quantised_weights(skeleton)
         bits, group_size = self.bits[0], self.group_sizes[0]
         scale_and_zero_bits = 0 if group_size == PER_CHANNEL else (16 + bits) / group_size
         return int(quantised * (bits + scale_and_zero_bits) / 8) + 2 * (skeleton.parameters - quantised)
 
+    def widening_bytes(self, skeleton: Skeleton) -> int:
+        """How much larger the weights are in memory than in the files, as 2-bit and 3-bit codes are widened."""
+        return self._quantised_weights(skeleton) * max(0, MIN_BITS - min(self.bits)) // 8
+
+    def _quantised_weights(self, skeleton: Skeleton) -> int:
+        return sum(
+            skeleton.size(name)
+            for name in skeleton.linear - {skeleton.head}
+            if not any(pattern.match(name.removesuffix(".weight")) for pattern in self.float_modules)
+        )
+
 
 def read_scheme(settings: Any) -> Scheme:
-    """Raises `Unsuitable`, with words that follow "is quantised with", unless this package can read the weights."""
+    """Raises `Unsuitable` if the weights cannot be read. Its message completes "the model is quantised with ..."."""
     readers = {GPTQ: _gptq, AWQ: _awq, COMPRESSED_TENSORS: _compressed_tensors}
     try:
         method = settings.get("quant_method") or "an unnamed method"
@@ -51,7 +62,7 @@ def read_scheme(settings: Any) -> Scheme:
     except (LookupError, AttributeError, TypeError, re.error) as error:
         raise Unsuitable(f"settings that cannot be read ({type(error).__name__}: {first_line(error)})") from error
     for bits in scheme.bits:
-        if not isinstance(bits, int) or bits not in ((4,) if method == AWQ else (4, 8)):
+        if not isinstance(bits, int) or bits not in BITS[method]:
             raise Unsuitable(f"{method} at {bits} bits")
     for size in scheme.group_sizes:
         if not isinstance(size, int) or (size != PER_CHANNEL and (size <= 0 or size % GROUP_MULTIPLE)):
@@ -63,21 +74,25 @@ def _gptq(settings: Mapping[str, Any]) -> Scheme:
     layout = (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if settings.get("is_marlin_format"):
         layout = "marlin"
-    if layout not in ("gptq", "gptq_v2"):
+    if layout not in ("gptq", "gptq_v2", "gptq_p"):
         raise Unsuitable(f"gptq in the {layout} format")
-    if (word := settings.get("pack_dtype") or "int32") != "int32":
-        raise Unsuitable(f"gptq packed in {word}")
     if settings.get("rotation"):
         raise Unsuitable("gptq after a rotation")
     # `dynamic` maps patterns of module names to other settings. A pattern that starts with "-:" skips its modules.
     dynamic = settings.get("dynamic") or {}
     variants = [settings, *({**settings, **changes} for changes in dynamic.values() if changes)]
+    bits, word = tuple(each["bits"] for each in variants), settings.get("pack_dtype") or "int32"
+    if word not in WORD_BITS or (word != "int32" and 3 in bits):
+        raise Unsuitable(f"gptq packed in {word}")
+    if layout == "gptq_p" and 3 in bits:  # it splits such codes into bit planes; at 2, 4 and 8 bits it equals gptq_v2
+        raise Unsuitable("gptq at 3 bits in the gptq_p format")
     return Scheme(
         GPTQ,
-        bits=tuple(each["bits"] for each in variants),
+        bits=bits,
         group_sizes=tuple(each.get("group_size", 128) for each in variants),
         is_symmetric=settings.get("sym", True),
         stores_zeros_less_one=layout == "gptq",
+        word_bits=WORD_BITS[word],
         float_modules=tuple(re.compile(pattern[2:]) for pattern in dynamic if pattern.startswith("-:")),
     )
 
