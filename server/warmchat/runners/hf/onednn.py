@@ -1,7 +1,8 @@
 """Runs a model's linear layers through oneDNN on x86 CPUs.
 
 torch gives float32 products to MKL, which is up to twice as slow on AMD's CPUs. It already uses oneDNN for bfloat16,
-but reorders the weights again in every call.
+but reorders the weights again in every call. The operators used here are private to torch, so pyproject.toml caps its
+version.
 """
 
 from functools import partial

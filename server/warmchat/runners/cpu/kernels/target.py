@@ -2,11 +2,12 @@
 
 import platform
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from llvmlite import binding
 from numba import config
-from numpy._core._multiarray_umath import __cpu_features__
 
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet, best_instruction_set
 
@@ -24,10 +25,19 @@ class Cpu:
         return best_instruction_set(frozenset(each[1:] for each in self.features.split(",") if each.startswith("+")))
 
 
+def _has_arm_dot_product() -> bool:
+    """Ask the system, as LLVM does not report this feature. Every Mac with an Arm CPU has it."""
+    host = platform.system(), platform.machine()
+    if host == ("Linux", "aarch64"):
+        with suppress(OSError):
+            return "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    return host == ("Darwin", "arm64")
+
+
 def _host() -> Cpu:
     """NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override what is found, for all the kernels."""
     features = binding.get_host_cpu_features().flatten()
-    if __cpu_features__.get("ASIMDDP"):  # LLVM does not look for Arm's dot product
+    if _has_arm_dot_product():
         features = ",".join(filter(None, (features, "+neon,+dotprod")))
     return Cpu(
         binding.get_process_triple(),
