@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 STAGE = "Calibrating"
 SEQUENCES = 4  # a sequence's first token has activations unlike any other's, so there are several
 MAX_SEQUENCE_LENGTH = 256
-MIN_TOKENS = 256  # a tokenizer that makes fewer of the text does not cover it
+MIN_TOKENS = 256  # if the text gives fewer, the tokenizer cannot encode it, and random tokens are used
 MAX_SPAN = 256  # products are measured within runs of this many inputs at most, which bounds their memory
 
 
@@ -39,7 +39,7 @@ def calibration_tokens(checkpoint: Checkpoint, spec: ModelSpec) -> list[list[int
     stride = len(tokens) // SEQUENCES
     length = min(stride, MAX_SEQUENCE_LENGTH, spec.max_positions)
     sequences = [tokens[index * stride :] for index in range(SEQUENCES)]
-    # Some templates begin with the start token and others do not.
+    # Give every other sequence the start token, as only some templates begin with it.
     return [(start + each if index % 2 else each)[:length] for index, each in enumerate(sequences)]
 
 

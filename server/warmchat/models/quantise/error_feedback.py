@@ -68,7 +68,7 @@ def _round_spans(
 
 
 def _scale(targets: torch.Tensor, zero: int) -> torch.Tensor:
-    """There is one more level below zero than above, so the scale's sign turns the larger extreme to that side."""
+    """Each group's scale. Its sign maps the largest weight to the negative levels, of which there is one more."""
     low, high = targets.amin(1, keepdim=True), targets.amax(1, keepdim=True)
     larger, smaller = torch.maximum(-low, high), torch.minimum(-low, high)
     scale = torch.maximum(larger / (zero + CLIP), smaller / (zero - 1 + CLIP))

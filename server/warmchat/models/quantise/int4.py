@@ -22,7 +22,7 @@ def int4_bytes(spec: ModelSpec) -> int:
 
 
 class Int4Quantiser:
-    """The first matrix takes longest, as the model is calibrated then. The order of the calls changes no result."""
+    """Quantises matrices on demand, in any order. The first call also calibrates the model, so it takes longest."""
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, progress: Progress) -> None:
         self._checkpoint = checkpoint

@@ -24,6 +24,6 @@ def quantise_int8(weights: torch.Tensor) -> QuantisedMatrix:
 
 
 def _rounded_up(exact: NDArray[np.float32]) -> NDArray[np.float16]:
-    """Never rounded down, or the largest weight would not fit, and never zero."""
+    """Round scales up to a float16 above zero. With a smaller scale, the largest weight would not fit in a code."""
     nearest = exact.astype(np.float16)
     return np.where((nearest < exact) | (nearest == 0), np.nextafter(nearest, np.float16(np.inf)), nearest)

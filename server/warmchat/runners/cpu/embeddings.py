@@ -11,7 +11,7 @@ from warmchat.runners.cpu.kernels.layout import Floats
 
 
 class EmbeddingTable:
-    """Rows are read and not mapped, as Linux maps up to 2 MB of the file around each row that is touched."""
+    """Reads rows with `pread`. A mapping would hold more memory, as Linux maps up to 2 MB around each row used."""
 
     def __init__(self, path: Path) -> None:
         """`path` is a NumPy file of float16 [token, width]. It may be deleted once it is open."""
