@@ -7,7 +7,7 @@ from warmchat.models.reference.forward import reference_logits
 from warmchat.models.reference.miniature import Miniature
 from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.choice import RunnerChoice
-from warmchat.runners.cpu.packed_copies import MINIATURE, write_label
+from warmchat.runners.cpu.packed_copies import MINIATURE, Label
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
@@ -38,8 +38,8 @@ def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progr
         lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens)), checkpoint.table_rows),
         cache_dir,
         progress,
+        Label(checkpoint.name, choice.label),
     )
-    write_label(packed.folder, checkpoint.name, choice.label)
     runner = FusedRunner(packed, choice.label, threads)
     with closed_on_failure(runner):
         tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE
@@ -50,7 +50,7 @@ def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progr
 def _weights(choice: RunnerChoice, spec: ModelSpec) -> Weights:
     if choice.precision == "int4":
         return Weights(choice.checkpoint, spec, "int4")
-    # GPTQ and its like leave the head in floats, which a step would take as long to read as many layers.
+    # Quantise the head that GPTQ and its like leave in floats, or reading it would take as long as many layers.
     has_float_head = hasattr(choice.checkpoint.config, "quantization_config")
     return Weights(choice.checkpoint, spec, "int8" if choice.precision == "int8" or has_float_head else "stored")
 

@@ -11,18 +11,23 @@ MINIATURE = "-miniature"  # follows the fingerprint in the name of the small cop
 
 
 @dataclass(frozen=True)
+class Label:
+    """What `warmchat packed` shows for a copy, whose folder is named by digests."""
+
+    model: str
+    precision: str
+
+    def write(self, folder: Path) -> None:
+        (folder / LABEL).write_bytes(os.fsencode(f"{self.precision}\n{self.model}"))
+
+
+@dataclass(frozen=True)
 class PackedCopy:
     folder: Path
-    model: str | None  # None for a copy that only an older version has loaded
+    model: str
     precision: str
     size: int
     last_used: float
-
-
-def write_label(folder: Path, model: str, precision: str) -> None:
-    """The same weights may go by several names, so the label has the one that they were last loaded by."""
-    with suppress(OSError):  # the cache may be read-only
-        (folder / LABEL).write_bytes(os.fsencode(f"{precision}\n{model}"))
 
 
 def list_copies(cache_dir: Path) -> list[PackedCopy]:
@@ -31,10 +36,9 @@ def list_copies(cache_dir: Path) -> list[PackedCopy]:
         if MINIATURE in folder.name or folder.name.startswith(PARTIAL):
             continue
         with suppress(OSError):  # a server has just removed it
-            label = os.fsdecode((folder / LABEL).read_bytes()) if (folder / LABEL).exists() else ""
-            precision, _, model = label.partition("\n")
+            precision, _, model = os.fsdecode((folder / LABEL).read_bytes()).partition("\n")
             size = sum(file.stat().st_size for file in folder.iterdir())
-            copies.append(PackedCopy(folder, model or None, precision, size, folder.stat().st_mtime))
+            copies.append(PackedCopy(folder, model, precision, size, folder.stat().st_mtime))
     return copies
 
 

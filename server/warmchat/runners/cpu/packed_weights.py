@@ -1,7 +1,7 @@
 """The cache of packed models under `--cache-dir`, as `packed/NAME-KEY/`.
 
 NAME says which model, precision and CPU a folder is for. KEY is a digest of all else that decides its bytes: the spec,
-the packer's source and transformers' version. So an upgrade packs again, and nobody keeps a format number by hand.
+the packer's code (see `sources.py`) and the version of transformers, which computes the logits that are stored there.
 """
 
 import hashlib
@@ -22,35 +22,21 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from warmchat import models
 from warmchat.models.progress import Progress
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.models.reference.forward import ReadTensor
 from warmchat.models.spec.model import ModelSpec
-from warmchat.runners import probe
-from warmchat.runners.cpu import (
-    emitter,
-    experts_program,
-    packing,
-    pages,
-    panels,
-    program,
-    quantising,
-    recurrent_program,
-)
+from warmchat.runners.cpu import packing
 from warmchat.runners.cpu.embeddings import EmbeddingTable
-from warmchat.runners.cpu.kernels import operations, recurrent, target
+from warmchat.runners.cpu.kernels import target
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
-from warmchat.runners.cpu.kernels.tiles import layout
-from warmchat.runners.cpu.packed_copies import FOLDER, PARTIAL
+from warmchat.runners.cpu.kernels.recurrent import TAPS
+from warmchat.runners.cpu.packed_copies import FOLDER, PARTIAL, Label
 from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, INPUT_ORDERS, OPERATIONS, VECTORS, WEIGHTS
 from warmchat.runners.cpu.quantising import Weights
+from warmchat.runners.cpu.sources import PACKER, source_digest
 
-PACKER_SOURCES = (
-    *(Path(str(module.__file__)) for module in (program, recurrent_program, experts_program, emitter, pages)),
-    *(Path(str(module.__file__)) for module in (packing, panels, quantising, operations, recurrent, layout, probe)),
-    *sorted(path for path in Path(models.__file__).parent.rglob("*") if path.suffix in (".py", ".txt")),
-)
+PACKER_DIGEST = source_digest(PACKER)  # at import, as an upgrade may replace the files under a running server
 CHECKSUMS, LOCK = "checksums.json", "packing.lock"
 READERS, PIECE_BYTES = 4, 32 << 20
 UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of both may run during an upgrade
@@ -59,8 +45,7 @@ UNUSED_SECONDS = 86400  # another version's copy stays this long, as replicas of
 @dataclass(frozen=True)
 class PackedModel:
     spec: ModelSpec
-    key: str
-    folder: Path
+    digest: str  # of the spec and of the bytes that the kernels read; packing the same bytes again keeps it
     operations: NDArray[np.void]
     formats: list[WeightFormat]
     weights: NDArray[np.uint8]
@@ -77,40 +62,46 @@ def load_packed(
     expected_logits: Callable[[ReadTensor], Floats],
     cache_dir: Path,
     progress: Progress,
+    label: Label | None = None,
 ) -> PackedModel:
     """Read the packed model, packing it first if its copy is missing or damaged. `name` identifies the weights."""
-    root, spec, key = cache_dir / FOLDER, weights.spec, _key(weights)
+    root, spec = cache_dir / FOLDER, weights.spec
     prefix = f"{name}-{weights.floats_as}-{target.PANEL}-"
-    folder = root / f"{prefix}{key}"
+    folder = root / f"{prefix}{_key(weights)}"
     with suppress(OSError):
-        os.utime(folder)  # marks it as in use, for other versions' sweeps
+        os.utime(folder)  # mark it as in use, so that servers of other versions do not sweep it
     with suppress(OSError), FileLock(root / LOCK, blocking=False):  # another server is packing, or it is read-only
         _sweep(root, prefix)
     progress("Loading weights", 0, 0)
-    if packed := _read_checked(folder, spec, key):
+    if packed := _read_checked(folder, spec):
+        if label:  # the same weights may go by several names, and the latest is listed
+            with suppress(OSError):  # the cache may be read-only
+                label.write(folder)
         return packed
     progress("Waiting to pack weights", 0, 0)
     with FileLock(root / LOCK):
-        if not _is_whole(folder):  # another server may have packed it while we waited
+        if not _verified_checksums(folder):  # another server may have packed it while we waited
             shutil.rmtree(folder, ignore_errors=True)
             with tempfile.TemporaryDirectory(dir=root, prefix=PARTIAL) as temporary:
                 (partial := Path(temporary, "model")).mkdir()
                 packing.write_packed(weights, expected_logits, partial, progress)
                 (partial / CHECKSUMS).write_text(json.dumps({name: _checksum(partial / name) for name in FILES}))
+                if label:
+                    label.write(partial)
                 partial.rename(folder)
     progress("Loading weights", 0, 0)
-    if packed := _read_checked(folder, spec, key):
+    if packed := _read_checked(folder, spec):
         return packed
     raise OSError(f"the weights that were packed into {folder} cannot be read back")
 
 
-def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None:
+def _read_checked(folder: Path, spec: ModelSpec) -> PackedModel | None:
     """None if the folder is missing or damaged."""
     try:
         weights = _read_weights(folder / WEIGHTS)
     except OSError:
         return None
-    if not _is_whole(folder, weights):
+    if not (checksums := _verified_checksums(folder, weights)):
         return None
     embeddings = EmbeddingTable(folder / EMBEDDINGS)
     table, orders, vectors, expected = (
@@ -118,11 +109,12 @@ def _read_checked(folder: Path, spec: ModelSpec, key: str) -> PackedModel | None
     )
     layer_inputs = EmbeddingTable(folder / packing.LAYER_INPUTS) if spec.layer_inputs else None
     formats = packing.read_formats(folder)
-    return PackedModel(spec, key, folder, table, formats, weights, orders, vectors, embeddings, layer_inputs, expected)
+    digest = xxhash.xxh3_64_hexdigest(f"{spec} {[checksums[name] for name in FILES if name != EXPECTED]}".encode())
+    return PackedModel(spec, digest, table, formats, weights, orders, vectors, embeddings, layer_inputs, expected)
 
 
 def _read_weights(path: Path) -> NDArray[np.uint8]:
-    """Copied, not mapped, as they stream faster from huge pages. Several threads share the page faults."""
+    """Copy the file into huge pages, which stream faster than a mapped file. Several threads share the page faults."""
     weights = aligned_zeros((path.stat().st_size,), np.uint8)
 
     def read_piece(start: int) -> None:
@@ -136,14 +128,13 @@ def _read_weights(path: Path) -> NDArray[np.uint8]:
 
 
 def _key(weights: Weights) -> str:
-    sources = b"".join(path.read_bytes() for path in PACKER_SOURCES)
-    return xxhash.xxh3_64_hexdigest(sources + f"{weights.spec} {weights.floats_as} {transformers.__version__}".encode())
+    facts = PACKER_DIGEST, weights.spec, target.PAGE, TAPS, transformers.__version__
+    return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 
 def _sweep(root: Path, prefix: str) -> None:
     """Remove what killed servers left, and outdated copies. The caller holds the lock, so nobody is packing."""
-    copies = [*root.glob(f"{prefix}*"), *root.glob("v1-*")]  # the second is how the first release named them
-    outdated = [folder for folder in copies if time.time() - folder.stat().st_mtime > UNUSED_SECONDS]
+    outdated = [folder for folder in root.glob(f"{prefix}*") if time.time() - folder.stat().st_mtime > UNUSED_SECONDS]
     for folder in (*root.glob(f"{PARTIAL}*"), *outdated):
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -153,11 +144,11 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def _is_whole(folder: Path, weights: NDArray[np.uint8] | None = None) -> bool:
-    """Give `weights` if that file has been read already."""
+def _verified_checksums(folder: Path, weights: NDArray[np.uint8] | None = None) -> dict[str, str] | None:
+    """Each file's checksum, or None if any file is missing or damaged. Pass `weights` to save reading them again."""
     try:
         sums = {} if weights is None else {WEIGHTS: xxhash.xxh3_64_hexdigest(weights.data)}
         sums |= {name: _checksum(folder / name) for name in FILES if name not in sums}
-        return bool(json.loads((folder / CHECKSUMS).read_text()) == sums)
+        return sums if json.loads((folder / CHECKSUMS).read_text()) == sums else None
     except (OSError, ValueError):
-        return False
+        return None

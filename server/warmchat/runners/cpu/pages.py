@@ -9,6 +9,9 @@ from warmchat.cache.types import Bytes
 from warmchat.models.spec.model import AttentionSpec, ModelSpec
 from warmchat.runners.cpu.kernels.jit import SOURCE_DIGEST
 from warmchat.runners.cpu.kernels.target import PAGE, PANEL
+from warmchat.runners.cpu.sources import KV, source_digest
+
+KV_DIGEST = source_digest(KV)
 
 
 def kv_starts(spec: ModelSpec) -> list[int]:
@@ -26,8 +29,8 @@ def _kv_shapes(spec: ModelSpec) -> list[tuple[int, int]]:
 class FusedPages:
     page_size = PAGE
 
-    def __init__(self, pool: NDArray[np.uint16], spec: ModelSpec, packing_key: str) -> None:
-        self.layout = f"kernels {SOURCE_DIGEST}, panels of {PANEL}, packed as {packing_key}"
+    def __init__(self, pool: NDArray[np.uint16], spec: ModelSpec, packed_digest: str) -> None:
+        self.layout = f"kernels {SOURCE_DIGEST}, runner {KV_DIGEST}, panels of {PANEL}, weights {packed_digest}"
         self._pool, self.page_bytes = pool, pool.shape[1] * pool.itemsize
         self._starts, self._shapes = kv_starts(spec), _kv_shapes(spec)
 

@@ -69,7 +69,7 @@ class FusedRunner:
         pool[: min(self._spec.max_positions, TOUCHED_BYTES // self.token_bytes) // PAGE] = 0
         states = aligned_zeros((slots, self.state_bytes // 4), np.float32)
         self._model = self._model._replace(pool=pool, states=states)
-        kv = FusedPages(pool, self._spec, self._packed.key)
+        kv = FusedPages(pool, self._spec, self._packed.digest)
         return HybridCache(pages, kv, slots, FusedStates(states, kv.layout)) if slots else PagedCache(pages, kv)
 
     def rope_variant(self, length: int) -> int:

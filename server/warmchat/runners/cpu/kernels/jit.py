@@ -1,8 +1,6 @@
 """Decorators that turn Python into kernels, and LLVM IR into operations that kernels can call."""
 
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -10,14 +8,14 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from warmchat.runners.cpu.sources import KERNELS, source_digest
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 
-SOURCE_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-).hexdigest()[:12]
+SOURCE_DIGEST = source_digest(KERNELS)
 
 
 def kernel(function: Function) -> Function:
@@ -31,7 +29,7 @@ def kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and its machine code is cached on disk."""
-    # Numba watches only the function's own file, but names the cache after the function.
+    # Put the digest in the name of the cache file, as Numba notices changes only in the function's own source file.
     function.__qualname__ += f"_{SOURCE_DIGEST}"
     options = {"_nrt": False, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))

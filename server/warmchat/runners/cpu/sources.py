@@ -1,0 +1,77 @@
+"""Lists the source files that each cache on disk depends on, and hashes them.
+
+A cache's name includes such a digest, so a change to that code rebuilds the cache, and nobody keeps a format number
+by hand. The patterns are relative to the package's folder.
+"""
+
+import ast
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+PACKAGE = Path(__file__).parents[2]
+
+# What Numba compiles. It builds in the constants that the kernels import from the last two files.
+KERNELS = ("runners/cpu/kernels/**/*.py", "models/spec/feed_forward.py", "runners/batch.py")
+
+# What decides the packed bytes. The families are left out, as the spec that they make is hashed as data.
+PACKER = (
+    "models/checkpoint.py",
+    "models/quantise/*.py",
+    "models/quantise/calibration.txt",
+    "models/spec/*.py",  # the methods that derive tensors' names and shapes from that data
+    "models/weights/**/*.py",
+    "runners/cpu/*program.py",
+    "runners/cpu/emitter.py",
+    "runners/cpu/packing.py",
+    "runners/cpu/pages.py",
+    "runners/cpu/panels.py",
+    "runners/cpu/quantising.py",
+    "runners/cpu/kernels/operations.py",
+    "runners/cpu/kernels/tiles/layout.py",
+    # The logits for the start-up check are stored with the weights.
+    "models/reference/forward.py",
+    "models/reference/miniature.py",
+    "models/reference/skeleton.py",
+    "runners/probe.py",
+)
+
+# What decides the bytes of KV pages and recurrent states, besides the kernels, the spec and the packed weights.
+KV = (
+    "models/quantise/weight_format.py",
+    "models/spec/*.py",
+    "runners/cpu/attention_plan.py",
+    "runners/cpu/embeddings.py",
+    "runners/cpu/pages.py",
+    "runners/cpu/program.py",
+    "runners/cpu/runner.py",
+    "runners/cpu/states.py",
+)
+
+
+def source_files(patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in PACKAGE.glob(pattern)})
+
+
+def source_digest(patterns: Iterable[str]) -> str:
+    """Python files are hashed as syntax trees, so comments, docstrings and formatting do not count."""
+    digest = xxhash.xxh3_64()
+    for path in source_files(patterns):
+        content = path.read_bytes()
+        digest.update(_code(content).encode() if path.suffix == ".py" else content)
+    return digest.hexdigest()
+
+
+def _code(source: bytes) -> str:
+    tree = ast.parse(source)
+    _remove_docstrings(tree)
+    return ast.unparse(tree)
+
+
+def _remove_docstrings(node: ast.AST) -> None:
+    if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+        if ast.get_docstring(node, clean=False) is not None:
+            del node.body[0]
+        for child in node.body:
+            _remove_docstrings(child)
