@@ -64,7 +64,7 @@ def _zeros_plus_one(words: Words, bits: int) -> NDArray[np.uint8]:
     has borrowed from its neighbour, and only adding to the whole word undoes that.
     """
     if bits == 3:
-        return (_unpack(words, bits) + 1) & 7
+        return ((_unpack(words, bits) + 1) & 7).astype(np.uint8)
     ones = sum(1 << shift for shift in range(0, 8 * words.itemsize, bits))
     return _unpack(words + words.dtype.type(ones), bits)
 
@@ -130,7 +130,7 @@ def _unpack(words: Words, bits: int) -> NDArray[np.uint8]:
     octets = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
     if bits == 8:
         return octets
-    runs: Words = octets  # each holds a whole number of codes
+    runs: NDArray[Any] = octets  # each holds a whole number of codes
     if bits == 3:  # eight codes fill three bytes
         triples = np.pad(octets, ((0, 0), (0, -octets.shape[1] % 3))).astype(np.uint32)
         runs = triples[:, 0::3] | triples[:, 1::3] << 8 | triples[:, 2::3] << 16
