@@ -17,7 +17,7 @@ from tests.support.loading import find
 from tests.support.models import SMALL_MODEL, logits_of, open_runner
 from tests.support.tokenizers import CORPUS, byte_fallback, byte_level
 from warmchat.models.reference.forward import reference_logits
-from warmchat.models.tokenizer import load_tokenizer
+from warmchat.models.tokenizer.loading import load_tokenizer
 
 TEXT = " ".join(CORPUS)
 PROSE = (

@@ -11,7 +11,7 @@ from warmchat.models.spec.projections import Projected, Source, module_of
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.target import PANEL
 
-Fields = dict[str, float]  # of one operation
+OperationFields = dict[str, float]  # of one operation
 
 EPILOGUES = {"silu": ops.SILU, "gelu_tanh": ops.GELU_TANH, "relu2": ops.RELU2, "clamped_swiglu": ops.CLAMPED_SWIGLU}
 
@@ -57,12 +57,12 @@ def part_starts(parts: Sequence[Projected]) -> list[int]:
 class Emitter:
     def __init__(self, spec: ModelSpec, packer: Packer) -> None:
         self.spec, self.packer = spec, packer
-        self.operations: list[Fields] = []
+        self.operations: list[OperationFields] = []
 
     def add(self, kind: int, **fields: float) -> None:
         self.operations.append({"kind": kind, **fields})
 
-    def norm(self, prefix: str, norm: str | None) -> Fields:
+    def norm(self, prefix: str, norm: str | None) -> OperationFields:
         """A `make_input` that reads the residual stream."""
         return {"kind": ops.NORM, "inputs": self.spec.hidden, "vector": self.gains(prefix, norm)}
 
@@ -72,7 +72,7 @@ class Emitter:
         gains = self.packer.read_vector([f"{prefix}{norm}.weight"], self.spec.hidden)
         return self.packer.add_vector(gains + self.spec.norm_offset)
 
-    def add_to_residual(self, make_input: Fields, prefix: str, projection: Source, norm: str | None) -> None:
+    def add_to_residual(self, make_input: OperationFields, prefix: str, projection: Source, norm: str | None) -> None:
         hidden, scale = self.spec.hidden, self.spec.residual_scale
         parts = [Projected((projection,), hidden)]
         if norm:
@@ -82,8 +82,13 @@ class Emitter:
             self.project(make_input, prefix, parts, {"epilogue": ops.ADD_TO_RESIDUAL, "scale": scale})
 
     def project(
-        self, make_input: Fields, prefix: str, parts: Sequence[Projected], fields: Fields, cut: int = 0
-    ) -> list[Fields]:
+        self,
+        make_input: OperationFields,
+        prefix: str,
+        parts: Sequence[Projected],
+        fields: OperationFields,
+        cut: int = 0,
+    ) -> list[OperationFields]:
         """Add the parts' MATMULs, and return them. `make_input` runs again whenever the input's form changes."""
         inputs, first_output, matmuls = int(make_input["inputs"]), 0, []
         last_form: dict[str, int] = {}

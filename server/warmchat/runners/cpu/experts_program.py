@@ -4,14 +4,14 @@ import torch
 
 from warmchat.models.spec.feed_forward import ExpertsSpec
 from warmchat.models.weights.experts import DOWN, first_parameter, gates_first
-from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, Fields, part_starts
+from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, OperationFields, part_starts
 from warmchat.runners.cpu.kernels import operations as ops
 
 
-def add_experts(emitter: Emitter, experts: ExpertsSpec, prefix: str, norm: Fields) -> None:
+def add_experts(emitter: Emitter, experts: ExpertsSpec, prefix: str, norm: OperationFields) -> None:
     """`norm` makes the input of the layer's MLP. The experts' results stay in `Scratch.expert_product`."""
     hidden, packer = emitter.spec.hidden, emitter.packer
-    sizes: Fields = {"experts": experts.count, "chosen": experts.chosen}
+    sizes: OperationFields = {"experts": experts.count, "chosen": experts.chosen}
     router_norm = norm
     if experts.norms:
         gains = packer.read_vector([prefix + experts.norms.router], hidden) * hidden**-0.5
@@ -30,7 +30,7 @@ def add_experts(emitter: Emitter, experts: ExpertsSpec, prefix: str, norm: Field
 
 def add_expert_results(emitter: Emitter, experts: ExpertsSpec, prefix: str, *, has_mlp: bool) -> None:
     """Leaves their sum in `Scratch.product`, added to the MLP's result that is there."""
-    fields: Fields = {"inputs": emitter.spec.hidden, "chosen": experts.chosen, "has_mlp": has_mlp}
+    fields: OperationFields = {"inputs": emitter.spec.hidden, "chosen": experts.chosen, "has_mlp": has_mlp}
     if norms := experts.norms:
         names = [f"{prefix}{name}.weight" for name in (norms.after, norms.after_mlp)]
         gains = emitter.packer.read_vector(names, 2 * emitter.spec.hidden) + emitter.spec.norm_offset
@@ -38,7 +38,7 @@ def add_expert_results(emitter: Emitter, experts: ExpertsSpec, prefix: str, *, h
     emitter.add(ops.SUM_EXPERTS, **fields)
 
 
-def _routing(emitter: Emitter, experts: ExpertsSpec, prefix: str) -> Fields:
+def _routing(emitter: Emitter, experts: ExpertsSpec, prefix: str) -> OperationFields:
     """ROUTE's vector holds each expert's selection bias, and then each one's scale."""
     packer, count, starts = emitter.packer, experts.count, part_starts(experts.projected)
     bias = packer.read_vector([prefix + experts.selection_bias], count) if experts.selection_bias else None
@@ -52,12 +52,12 @@ def _routing(emitter: Emitter, experts: ExpertsSpec, prefix: str) -> Fields:
     }
 
 
-def _matrix(emitter: Emitter, experts: ExpertsSpec, name: str, *, is_down: bool) -> Fields:
+def _matrix(emitter: Emitter, experts: ExpertsSpec, name: str, *, is_down: bool) -> OperationFields:
     packer, hidden = emitter.packer, emitter.spec.hidden
     inputs, outputs = (experts.width, hidden) if is_down else (hidden, experts.width)
     halves = 2 if experts.is_gated and not is_down else 1
     matrix = packer.add_experts(name, (experts.count, halves * outputs, inputs), is_gated=halves == 2)
-    fields: Fields = {"inputs": inputs, "outputs": outputs, "format": matrix.format, "matrix": matrix.start}
+    fields: OperationFields = {"inputs": inputs, "outputs": outputs, "format": matrix.format, "matrix": matrix.start}
     if packer.has(f"{name}_bias"):
         bias = packer.read_vector([f"{name}_bias"], experts.count * halves * outputs).view(experts.count, -1)
         is_interleaved = experts.is_transposed and halves == 2

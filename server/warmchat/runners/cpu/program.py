@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from warmchat.models.spec.feed_forward import LayerInputsSpec, MlpSpec
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.projections import Projected
-from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, Fields, Packer, part_starts
+from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, OperationFields, Packer, part_starts
 from warmchat.runners.cpu.experts_program import add_expert_results, add_experts
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.layout import Floats
@@ -66,14 +66,14 @@ def _add_model(emitter: Emitter) -> None:
     emitter.project(emitter.norm("", spec.final_norm) | last, "", [head], logits | last)
 
 
-def _add_attention(emitter: Emitter, attention: AttentionSpec, index: int, norm: Fields) -> Fields:
+def _add_attention(emitter: Emitter, attention: AttentionSpec, index: int, norm: OperationFields) -> OperationFields:
     """Returns the `make_input` of its output projection."""
     spec, packer, prefix = emitter.spec, emitter.packer, emitter.spec.layer_prefix(index)
     (kv_heads, size), writes_kv = spec.kv_shape(attention), attention.kv_from is None
     parts = spec.mixer_inputs(spec.layers[index])
     starts = part_starts(parts)
     emitter.project(norm, prefix, parts, {})
-    heads: Fields = {"heads": spec.heads, "key_heads": kv_heads, "key_size": size, "result_width": starts[-1]}
+    heads: OperationFields = {"heads": spec.heads, "key_heads": kv_heads, "key_size": size, "result_width": starts[-1]}
     heads["kv_start"] = kv_starts(spec)[index if attention.kv_from is None else attention.kv_from]
 
     place = heads | {"scale": attention.scale, "writes_kv": writes_kv}
@@ -111,7 +111,7 @@ def _add_feed_forward(emitter: Emitter, layer: LayerSpec, prefix: str) -> None:
     emitter.add(ops.ADD_NORMED, inputs=spec.hidden, vector=gains, scale=spec.residual_scale)
 
 
-def _add_gate_up(emitter: Emitter, mlp: MlpSpec, prefix: str, norm: Fields) -> Fields:
+def _add_gate_up(emitter: Emitter, mlp: MlpSpec, prefix: str, norm: OperationFields) -> OperationFields:
     """Returns the `make_input` of the down projection."""
     gates = mlp.width if mlp.is_gated else 0
     for matmul in emitter.project(norm, prefix, mlp.projected, {"result_width": mlp.width}, cut=gates):
@@ -131,5 +131,5 @@ def _add_layer_inputs(emitter: Emitter, inputs: LayerInputsSpec) -> None:
 def _add_layer_input(emitter: Emitter, inputs: LayerInputsSpec, index: int) -> None:
     prefix = emitter.spec.layer_prefix(index)
     emitter.project(emitter.norm(prefix, None), prefix, [Projected((inputs.gate,), inputs.width)], {})
-    gated: Fields = {"kind": ops.GATE_LAYER_INPUT, "inputs": inputs.width, "values_at": index * inputs.width}
+    gated: OperationFields = {"kind": ops.GATE_LAYER_INPUT, "inputs": inputs.width, "values_at": index * inputs.width}
     emitter.add_to_residual(gated | {"epilogue": EPILOGUES[inputs.activation]}, prefix, inputs.output, inputs.norm)

@@ -4,7 +4,7 @@ import torch
 
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
-from warmchat.runners.cpu.emitter import Emitter, Fields, padded, part_starts
+from warmchat.runners.cpu.emitter import Emitter, OperationFields, padded, part_starts
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.recurrent import TAPS
 
@@ -19,11 +19,13 @@ def slot_floats(spec: ModelSpec) -> int:
     return sum(map(state_floats, spec.recurrent_mixers))
 
 
-def add_recurrent_mixer(emitter: Emitter, mixer: RecurrentSpec, prefix: str, norm: Fields, state: int) -> Fields:
+def add_recurrent_mixer(
+    emitter: Emitter, mixer: RecurrentSpec, prefix: str, norm: OperationFields, state: int
+) -> OperationFields:
     """`state` is where its part of a slot begins. Returns the `make_input` of its output projection."""
     parts, width = mixer.projected, mixer.width
     starts = part_starts(parts)
-    row: Fields = {"result_width": starts[-1]}
+    row: OperationFields = {"result_width": starts[-1]}
     if isinstance(mixer, ShortConvSpec):
         row |= {"mixer": ops.SHORT_CONV, "first_output": 0, "gates_at": width, "values_at": 2 * width}
     elif isinstance(mixer, DeltaNetSpec):
