@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install
 INSTALLED := .venv/installed
 TOOLS := .venv/installed-tools
 WEB := server/warmchat/static/chat/index.html
@@ -7,7 +8,7 @@ WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -
 TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
 .NOTPARALLEL:
-.PHONY: serve chat tools test check types gpu
+.PHONY: serve chat tools test check check-python check-web types gpu
 
 serve: $(INSTALLED) $(WEB)
 	$(BIN)/warmchat serve $(ARGS)
@@ -21,11 +22,15 @@ tools: $(TOOLS)
 test: $(TOOLS) $(WEB)
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-check: $(TOOLS) $(WEB)
+check: check-python check-web
+
+check-python: $(TOOLS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-web: $(TOOLS) $(WEB)
 	cd web && npm run check
 	$(TYPES) | diff web/client/src/protocol.ts -
 
@@ -41,7 +46,7 @@ $(TOOLS): PACKAGES := '.[dev,ray]'
 $(INSTALLED) $(TOOLS): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmchat needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable $(PACKAGES)
+	$(INSTALL) --constraint constraints.txt --editable $(PACKAGES)
 	touch $(INSTALLED) $@
 
 $(WEB): $(WEB_SOURCES) | $(INSTALLED)

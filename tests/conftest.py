@@ -1,6 +1,4 @@
-import logging
 import threading
-from contextlib import AsyncExitStack
 
 import pytest
 from huggingface_hub import constants, hf_api
@@ -9,10 +7,8 @@ from hypothesis import settings
 from tests.support.flock import FLAGS, SIZE, Flock
 from tests.support.hub import Hub
 from tests.support.needs import missing
-from tests.support.parrot import Parrot
 from tests.support.redis_server import RedisServer
-from tests.support.servers import running_server
-from warmchat.settings import Settings
+from tests.support.starter import server_starter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -35,23 +31,8 @@ def each_store(request):
 
 @pytest.fixture
 async def start_server(tmp_path, caplog):
-    """Starts parrot servers, each with a `stop`. A traceback in the log fails the test, unless it was scripted."""
-    async with AsyncExitStack() as servers:
-
-        async def start(runner=None, load=None, delay=0.0, **changes):
-            # Off unless a test asks for them, as they would blur its counts of reused tokens.
-            plain = {"no_read_ahead": True, "disk_cache": 0, "kv_memory": "16MB"}
-            given = Settings(
-                **{"port": 0, "data_dir": tmp_path / "data", "cache_dir": tmp_path / "cache", **plain, **changes}
-            )
-            own = await servers.enter_async_context(AsyncExitStack())
-            server = await own.enter_async_context(running_server(given, runner or Parrot(delay), load))
-            server.stop = own.aclose
-            return server
-
+    async with server_starter(tmp_path, caplog) as start:
         yield start
-    records = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR and record.exc_info]
-    assert not [record.exc_info for record in records if "scripted" not in str(record.exc_info[1])]
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.support.engines import Driver
-from tests.support.models import FAMILIES, VOCABULARY, open_runner, open_unquantised, save_tiny_model
-from warmchat.cache.types import CacheKey
+from tests.support.models import FAMILIES, REPRESENTATIVES, VOCABULARY, open_runner, open_unquantised, save_tiny_model
+from warmchat.cache.interface import CacheKey
 from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
 
@@ -17,6 +17,7 @@ PACKED = [*FAMILIES, "gpt_oss", "qwen3_moe", "granitemoe", "gpt2"]
 STOCK = ["lfm2", "bloom"]
 CASES = [(name, "fused") for name in FAMILIES] + [(name, "packed") for name in PACKED]
 CASES += [(name, "stock") for name in [*STOCK, "mistral", LONG_ROPE]]
+SCENARIO_CASES = [(name, kind) for name, kind in CASES if kind == "stock" or name in [*REPRESENTATIVES, "gpt2"]]
 
 
 def random_tokens(count, seed=0):
@@ -51,18 +52,21 @@ class Subject:
         return turn
 
 
-@pytest.fixture(scope="module", params=CASES, ids="-".join)
+@pytest.fixture(scope="module", params=SCENARIO_CASES, ids="-".join)
 def subject(request, tmp_path_factory):
     subject = Subject(tmp_path_factory.mktemp("model"), *request.param)
     yield subject
     subject.runner.close()
 
 
-def test_a_follow_up_computes_only_its_suffix_and_matches_cold(subject):
+@pytest.mark.parametrize(("architecture", "kind"), CASES)
+def test_a_follow_up_computes_only_its_suffix_and_matches_cold(tmp_path, architecture, kind):
+    subject = Subject(tmp_path, architecture, kind)
     driver, prompt = Driver(subject.runner), random_tokens(45)
     first = subject.turn(driver, prompt)
     second = subject.turn(driver, prompt + first.tokens + random_tokens(30, seed=1))
     assert (first.cached, second.cached) == (0, 45 + 3)
+    subject.runner.close()
 
 
 def test_an_edit_far_behind_the_window_matches_cold(subject):

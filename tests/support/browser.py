@@ -11,6 +11,11 @@ from warmchat.bundled import PAGE
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+# Chromium draws parts of each window as web pages, which take longer to load than ours does.
+WINDOW_FEATURES = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI"
+# The flag replaces Playwright's own, so it repeats those that delay input or use the network.
+PLAYWRIGHT_FEATURES = "PaintHolding,HttpsUpgrades,MediaRouter,OptimizationHints,NetworkTimeServiceQuerying,AimEnabled"
+WITHOUT_FEATURES = f"--disable-features={WINDOW_FEATURES},SpareRendererForSitePerProcess,{PLAYWRIGHT_FEATURES}"
 
 expect.set_options(timeout=PATIENCE * 500)
 
@@ -21,7 +26,7 @@ def launch_options(*flags):
         missing("chromium is not installed; CHROMIUM may name it")
     if not PAGE.exists():
         missing("the web code is not built, which needs Node")
-    return {"executable_path": program, "args": [*QUIET, LOOPBACK_ONLY, *flags]}
+    return {"executable_path": program, "args": [*QUIET, LOOPBACK_ONLY, WITHOUT_FEATURES, *flags]}
 
 
 def watch(context):

@@ -1,8 +1,10 @@
-"""Compiles the kernel launches that real model shapes make, for a GPU that need not be here. Prints one line each."""
+"""Compiles the kernel launches that real model shapes make, for GPUs that need not be here. Prints one line each."""
 
 import json
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -24,17 +26,23 @@ from warmchat.runners.interface import Segment
 DECODE, EXTEND, PROMPT = 1, 64, 1024
 
 
-def compile_in_place_of_running(device):
+@contextmanager
+def compiling_in_place_of_running(device):
     """Triton's own launch path does the rest, so each kernel is specialised as it would be on that GPU."""
     target, launch = GPUTarget("cuda", device.capability, 32), JITFunction.run
-    asked = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
-    triton.runtime.driver.set_active(SimpleNamespace(**asked))
+    driver = SimpleNamespace(
+        get_current_device=lambda: device.capability,  # Triton keeps each device's kernels apart
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
 
     def run(kernel, *arguments, warmup, **named):
         built = launch(kernel, *arguments, warmup=True, **named)
-        print(json.dumps([kernel.__name__, len(built.asm["cubin"]), built.metadata.shared]))
+        print(json.dumps([built.metadata.target.arch, kernel.__name__, len(built.asm["cubin"]), built.metadata.shared]))
 
-    JITFunction.run, gpu.describe = run, lambda _: device
+    with patch.object(JITFunction, "run", run), patch.object(gpu, "describe", lambda _: device):
+        yield
 
 
 def attend(tokens, heads, kv_heads, size, dtype, **params):
@@ -74,12 +82,14 @@ def every_kernel(half):
         runner.open_cache(4 * runner.state_bytes)
         runner.switch("graphs", False)
         runner.submit([Segment([0] * tokens, 0, [0], read_only=True)])
-    torch.Tensor.gather = lambda self, *_: self  # no kernel has run, so its indices are garbage
-    DeviceSamples(torch.zeros(2, 128256, dtype=getattr(torch, half)), rehearsal_draws(2, 128256, with_edits=False))
+    with patch.object(torch.Tensor, "gather", lambda self, *_: self):  # no kernel has run, so its indices are garbage
+        DeviceSamples(torch.zeros(2, 128256, dtype=getattr(torch, half)), rehearsal_draws(2, 128256, with_edits=False))
 
 
 if __name__ == "__main__":
-    capability, shared_memory = map(int, sys.argv[1:3])
-    compile_in_place_of_running(gpu.Gpu(capability, 132, shared_memory))
-    for work in (largest_tiles, every_kernel):
-        work("bfloat16" if capability >= 80 else "float16")
+    for capability, shared_memory, wants_every_kernel in json.loads(sys.argv[1]):
+        half = "bfloat16" if capability >= 80 else "float16"
+        with compiling_in_place_of_running(gpu.Gpu(capability, 132, shared_memory)):
+            largest_tiles(half)
+            if wants_every_kernel:
+                every_kernel(half)

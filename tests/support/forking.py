@@ -75,9 +75,11 @@ def _become(module, arguments, log, environment):
 
 
 def _answer():
+    gc.disable()  # an import leaves little garbage, and searching for it is slow
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # or each fork's first collection would copy every page
+    gc.enable()
     for request in map(json.loads, sys.stdin):
         if "poll" in request:
             ended, status = os.waitpid(request["poll"], os.WNOHANG)

@@ -137,6 +137,17 @@ HYBRIDS = {
     "granitemoehybrid with experts": DENSE_GRANITE_4 | MAMBA | GRANITE_EXPERTS,
     "nemotron_h": NEMOTRON,
 }
+# Between them these have every kind of layer. Long scenarios run on them, and the rest are compared with transformers.
+REPRESENTATIVES = [
+    "llama",
+    "gemma2",  # a window, soft caps, and norms on both sides of a block
+    "phi3 with LongRoPE",  # joined projections, and two RoPE variants
+    "gpt_oss",  # sinks, and experts with biases
+    "gemma4_text",  # shared KV, normed heads of two sizes, and embeddings for each layer
+    "qwen3_5_moe_text",  # a delta net, gated attention and a shared expert
+    "nemotron_h",  # Mamba, and layers with one block
+    "lfm2",  # a short convolution
+]
 ARCHITECTURES = FAMILIES | MIXTURES | HYBRIDS
 ARCHITECTURES |= {
     "mamba2": {"num_heads": 4, "head_dim": 64, "n_groups": 1, "state_size": 16, "chunk_size": 32},

@@ -93,22 +93,25 @@ async def running_server(settings, runner, load=None):
 
 
 class ServerProcess:
-    """`warmchat serve`, or the parrot's server, which can be killed and started again on the same port."""
+    """`warmchat serve`, or the parrot's server, which can be killed and started again on the same port.
 
-    def __init__(self, folder, *flags, module="warmchat"):
+    It is forked with torch already imported. With `is_fresh`, its first start is a new process, as a user's is.
+    """
+
+    def __init__(self, folder, *flags, module="warmchat", is_fresh=False):
         self.port, self.log = free_port(), folder / "server.log"
         self.url, self.http_url = f"ws://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
         own = ["--port", str(self.port), "--data-dir", str(folder / "data"), "--cache-dir", str(folder / "cache")]
         self._module, self._arguments = module, ["serve", *own, *map(str, flags)]
-        self.process = None
+        self._is_fresh, self.process = is_fresh, None
 
     def start(self, patience=300):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("WARMCHAT_")}
         with self.log.open("ab") as log:
             earlier = log.tell()
-            if self._module.startswith("tests.support."):
+            if self.process or not self._is_fresh:
                 self.process = Fork(self._module, self._arguments, self.log, environment)
-            else:  # the real command starts from nothing, as it does for a user
+            else:
                 command = [sys.executable, "-m", self._module, *self._arguments]
                 self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=REPOSITORY, env=environment)
         deadline = time.monotonic() + patience

@@ -10,6 +10,8 @@ import pytest
 # A thread that spins while it waits takes the core that the thread it waits for needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The server's own threshold. At Python's default, the garbage collector takes a third of the time of an import.
+gc.set_threshold(50_000)
 
 
 def pytest_configure(config):

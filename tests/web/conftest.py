@@ -1,25 +1,48 @@
+"""The web tests share one browser, and so one event loop. Each has its own context and servers."""
+
+import inspect
 import threading
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import async_playwright
 
 from tests.support.browser import launch_options, watch
 from tests.support.site import Site
+from tests.support.starter import server_starter
 
 
-@pytest.fixture
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(name, obj):
+    if name.startswith("test_") and inspect.iscoroutinefunction(obj):
+        pytest.mark.asyncio(loop_scope="session")(obj)
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def start_server(tmp_path, caplog):
+    async with server_starter(tmp_path, caplog) as start:
+        yield start
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def chromium():
     async with async_playwright() as playwright:
         yield playwright.chromium
 
 
-@pytest.fixture
-async def context(chromium, start_server):  # after the servers, so that it closes before them
-    browser = await chromium.launch(**launch_options())
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def browser(chromium):
+    async with await chromium.launch(**launch_options()) as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def context(browser, start_server):  # after the servers, so that it closes before them
     context = await browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     faults = watch(context)
     yield context
-    await browser.close()
+    for each in browser.contexts:  # a test may have opened more
+        await each.close()
     assert not faults
 
 

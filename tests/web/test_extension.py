@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 
 from tests.support.browser import launch_options
@@ -23,7 +24,7 @@ def write_out(folder):
     return subprocess.run([sys.executable, "-m", "warmchat", "extension", folder], capture_output=True, text=True)
 
 
-@pytest.fixture
+@pytest_asyncio.fixture(loop_scope="session")
 async def extension(chromium, start_server, tmp_path):
     assert write_out(tmp_path / "unpacked").returncode == 0
     extension = Extension(chromium, tmp_path / "unpacked", tmp_path / "profile")

@@ -38,7 +38,7 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture
-async def run(context, project):
+def run(context, project):
     """Runs a function's body in a page of the server's origin, with the library as `lib` and the address as `url`."""
 
     async def run(server, body, **given):

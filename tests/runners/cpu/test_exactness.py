@@ -1,5 +1,6 @@
 """The fused runner's logits do not depend on how, when or where they were computed."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -16,6 +17,7 @@ from tests.support.models import (
     FAMILIES,
     HYBRIDS,
     MIXTURES,
+    REPRESENTATIVES,
     VOCABULARY,
     open_as_stored,
     open_runner,
@@ -54,6 +56,13 @@ def in_large_chunks(runner):
     return prefill(runner, iter(lambda: 256, None))
 
 
+def in_any_chunks(runner):
+    """The logits, which must be the same for large chunks and for a mix of sizes."""
+    logits = in_large_chunks(runner)
+    assert (prefill(runner, itertools.cycle([1, 2, 13, 70])) == logits).all()
+    return logits
+
+
 @torch.no_grad()
 def torch_logits(model):
     return model(torch.tensor([TOKENS])).logits[0].numpy()
@@ -80,11 +89,11 @@ def in_another_process(folder, opener, **environment):
     return np.load(folder / "logits.npy")
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *MIXTURES, *HYBRIDS, *FORMATS])
+@pytest.fixture(scope="module", params=[*REPRESENTATIVES, *FORMATS])
 def fused(request, tmp_path_factory):
-    """Each family at int8, and one family in each format."""
+    """Each kind of layer at int8, and one family in each format."""
     folder = tmp_path_factory.mktemp("model")
-    if request.param not in FORMATS:
+    if request.param in REPRESENTATIVES:
         save_tiny_model(folder, request.param)
         reopen = partial(open_runner, folder, "int8")
     else:
@@ -99,7 +108,7 @@ def test_a_long_prompt_is_close_to_transformers_at_every_position(tmp_path, fami
     assert relative_errors(in_large_chunks(open_unquantised(tmp_path)), expected).max() < 0.005
     weights = model.state_dict()
     simulated = torch_logits(simulate(model, lambda name: quantise_int8(weights[name])))
-    assert_only_rounding_differs(in_large_chunks(open_runner(tmp_path, "int8")), simulated, expected)
+    assert_only_rounding_differs(in_any_chunks(open_runner(tmp_path, "int8")), simulated, expected)
 
 
 @pytest.mark.parametrize("family", [*MIXTURES, *HYBRIDS])
@@ -109,7 +118,7 @@ def test_experts_and_recurrent_layers_are_close_to_transformers(tmp_path, family
     errors = relative_errors(in_large_chunks(open_unquantised(tmp_path)), expected)
     assert np.median(errors) < 0.002 and np.quantile(errors, 0.95) < 0.01
     int8, int4 = (
-        np.median(relative_errors(in_large_chunks(open_runner(tmp_path, each)), expected)) for each in ("int8", "int4")
+        np.median(relative_errors(in_any_chunks(open_runner(tmp_path, each)), expected)) for each in ("int8", "int4")
     )
     assert int8 < 0.1 and int8 < int4 < 0.35
 
