@@ -18,12 +18,14 @@ from warmchat.runners.probe import relative_errors
 LONG_ROPE = "phi3 with LongRoPE"
 FUSED = [name for name in FAMILIES | MIXTURES | HYBRIDS if name != LONG_ROPE]
 CASES = [(name, "fused") for name in FUSED] + [(name, "own") for name in ("gemma2", "gpt_oss", "gpt2")]
+# The interpreter's time goes by the token. These prompts pass a page's end, Qwen2's window and YaRN's original length.
+PROMPT_LENGTHS = dict.fromkeys(["llama", "gemma2", "qwen2", "ministral3", "olmo3"], 43) | {"phi3": 23}
 
 
 @pytest.mark.parametrize(("architecture", "layers"), CASES)
 def test_a_batch_and_a_follow_up_match_the_cold_forward_pass(tmp_path, architecture, layers):
     model, runner = tiny_runner(tmp_path, architecture, is_fused=layers == "fused")
-    driver, prompts = Driver(runner, states=16), [random_tokens(43 if architecture in FAMILIES else 19), [7, 5]]
+    driver, prompts = Driver(runner, states=16), [random_tokens(PROMPT_LENGTHS.get(architecture, 19)), [7, 5]]
     turns = [driver.add(prompt, 3, str(index), logprobs=20) for index, prompt in enumerate(prompts)]
     driver.finish()
     prompts.append(prompts[0] + turns[0].tokens + [9, 8])
