@@ -18,9 +18,9 @@ chat: $(INSTALLED)
 
 tools: $(TOOLS)
 
-# Three workers keep two cores busy, as many tests mostly wait.
+# Four workers keep two cores busy, as many tests mostly wait.
 test: $(TOOLS) $(WEB)
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 check: check-python check-web
 

@@ -80,6 +80,7 @@ def ray_serve(builder, arguments, variables):
             "HF_HOME": HF_HOME,
             "HF_HUB_OFFLINE": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # by default 15, at which other tests would starve the replicas
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # one node on loopback, with no search for its own address
         }
         import ray  # which reads the variables

@@ -1,5 +1,6 @@
-"""Downloads the tests' models and compiles the CPU kernels, which several workers would otherwise each wait for."""
+"""Downloads the tests' models and compiles code, which several workers would otherwise each do at once."""
 
+import importlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,7 @@ from tests.support.models import SMALL_MODEL, open_runner, save_tiny_model
 from warmchat.models.files.locate import find_checkpoint
 
 MODELS = [SMALL_MODEL, "HuggingFaceTB/SmolVLM-256M-Instruct", "distilbert/distilgpt2"]
+LIBRARIES = ["agents", "anthropic", "hypothesis", "playwright.async_api", "warmchat.serving.load.loading"]
 
 
 def download():
@@ -26,3 +28,5 @@ if __name__ == "__main__":
         downloading = pool.submit(download)
         compile_kernels(Path(folder))
         downloading.result()
+    for name in LIBRARIES:  # the first import writes their bytecode
+        importlib.import_module(name)
