@@ -21,6 +21,7 @@ WITH_EVERY_KERNEL = (75, 86, 120)
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1200)  # over a minute of compiling, on a core that other workers share
 def test_every_kernel_compiles_ahead_of_time_and_fits_its_shared_memory(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     cards = [(capability, limit, capability in WITH_EVERY_KERNEL) for capability, limit in SHARED_MEMORY.items()]
