@@ -8,7 +8,7 @@ import torch
 
 from tests.support.engines import Driver
 from tests.support.models import FAMILIES, REPRESENTATIVES, VOCABULARY, open_runner, open_unquantised, save_tiny_model
-from warmchat.cache.interface import CacheKey
+from warmchat.cache.types import CacheKey
 from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.interface import Segment
 
