@@ -52,7 +52,7 @@ def start_real(start_server):
 def fused_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     with ServerProcess(
-        folder, "--model", SMALL_MODEL, "--device", "cpu", "--disk-cache", 0, "--no-read-ahead", is_fresh=True
+        folder, "--model", SMALL_MODEL, "--device", "cpu", "--disk-cache", 0, "--no-read-ahead", fresh_starts=1
     ) as server:
         yield server
 

@@ -15,7 +15,7 @@ from tests.measure.talkers import Talkers
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import Proxy
 from tests.support.redis_server import RedisServer
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 
 CLIENTS = 4
 DROPS, KILLS, REDIS_RESTARTS = 500, 10, 5  # on each store
@@ -43,7 +43,7 @@ async def run(folder, redis):
     random.Random(0).shuffle(faults)
     flags = ["--model", SMALL_MODEL, "--device", "cpu", *(["--redis-url", redis.url] if redis else [])]
     talkers, started = Talkers(CLIENTS), time.monotonic()
-    with ServerProcess(folder, *flags) as server:
+    with MeasuredServer(folder, *flags) as server:
         async with asyncio.timeout(LONGEST_SECONDS), Proxy(server.port) as proxy, talkers.talking(proxy.url):
             dropped, caught = await inject(faults, server, redis, proxy, talkers)
         wrong = await talkers.wrong_characters(server)

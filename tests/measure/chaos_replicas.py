@@ -11,7 +11,7 @@ import psutil
 from tests.measure.talkers import Talkers
 from tests.support.haproxy import HaProxy
 from tests.support.models import SMALL_MODEL
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 
 REPLICAS, CLIENTS = 3, 6
 FAULTS = ["kill", "pause", "kill", "redis", "roll", "kill", "pause", "kill", "redis", "pause", "kill", "roll"]
@@ -77,7 +77,7 @@ async def run(folder, redis):
     with ExitStack() as running:
         for number in range(REPLICAS):
             (own := folder / str(number)).mkdir()
-            replicas.append(running.enter_context(ServerProcess(own, *flags, "--cache-dir", folder / "cache")))
+            replicas.append(running.enter_context(MeasuredServer(own, *flags, "--cache-dir", folder / "cache")))
         front = running.enter_context(HaProxy(folder, [replica.port for replica in replicas]))
         faults = Faults(replicas, redis, talkers)
         async with asyncio.timeout(LONGEST_SECONDS), talkers.talking(front.url):

@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from warmchat.bench.texts import opening
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -51,7 +51,7 @@ async def main(rounds=5, model=MODEL):
     rng, samples = random.Random(0), {"restart": [], "eviction": []}
     with tempfile.TemporaryDirectory() as folder:
         flags = "--model", model, "--device", "cpu", "--context", CONTEXT, "--kv-memory", KV_MEMORY
-        with ServerProcess(Path(folder), *flags) as server:
+        with MeasuredServer(Path(folder), *flags) as server:
             chat, others = [], [opening(rng, SENTENCES) for _ in range(2)]
             await say(server, chat, opening(rng, SENTENCES))
             for _ in range(int(rounds)):

@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright
 
 from tests.measure.long_chats import until_idle
 from tests.support.browser import Screen, launch_options
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from warmchat.bench.texts import passage
 
 
@@ -29,7 +29,7 @@ async def measure(context, server, number, reads_ahead):
 
 
 async def main(folder):
-    with ServerProcess(folder, "--model", "ibm-granite/granite-4.0-350m") as server:
+    with MeasuredServer(folder, "--model", "ibm-granite/granite-4.0-350m") as server:
         async with async_playwright() as playwright:
             context = await (await playwright.chromium.launch(**launch_options())).new_context()
             for number in range(4):

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from tests.measure.bandwidth import Reader
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from warmchat.bench import scenarios, texts
 from warmchat.bench.samples import Setup
 from warmchat.bench.targets import Native
@@ -64,7 +64,7 @@ def main(model=DEFAULT_MODEL):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         started = time.perf_counter()
-        with ServerProcess(folder, "--device", "cpu", "--model", model) as server:
+        with MeasuredServer(folder, "--device", "cpu", "--model", model) as server:
             print(f"first start: {time.perf_counter() - started:.0f} s, with a peak of {peak_gigabytes(server):.2f} GB")
             seconds = []
             for _ in range(STARTS):

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.redis_server import RedisServer
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from warmchat.bench.texts import passage, question
 from warmchat.client import Sessions, connect
 from warmchat.store.interface import Append, Event, Meta, SessionKey
@@ -154,7 +154,7 @@ def on_each_store(what, folder, cleanup, length):
 
         if what == "search":
             asyncio.run(prepare())
-        with ServerProcess(
+        with MeasuredServer(
             folder, *flags, "--context", 4096 if what == "search" else 2048, module="tests.support.parrot"
         ) as server:
             asyncio.run(until_idle(server))
@@ -170,10 +170,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         if given.what == "waits":
             flags = "--model", "ibm-granite/granite-4.0-350m", "--context", 2048
-            asyncio.run(waits(cleanup.enter_context(ServerProcess(Path(folder), *flags)), given.turns))
+            asyncio.run(waits(cleanup.enter_context(MeasuredServer(Path(folder), *flags)), given.turns))
         elif given.what == "recall":
             flags = "--model", "HuggingFaceTB/SmolLM3-3B", "--context", 1024
-            asyncio.run(recall(cleanup.enter_context(ServerProcess(Path(folder), *flags))))
+            asyncio.run(recall(cleanup.enter_context(MeasuredServer(Path(folder), *flags))))
         else:
             on_each_store(given.what, Path(folder), cleanup, given.length)
 

@@ -23,7 +23,7 @@ from tests.measure.noise import INPUTS, QUIET_TOKEN, TOKEN, WITH_TWO_MODELS, Nei
 from tests.support.parrot import BlankVision
 from tests.support.redis_server import RedisServer
 from tests.support.scripted import TokenPages
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from tests.support.wire import Wire
 from warmchat.app import build_app
 from warmchat.cache.paged import PagedCache
@@ -171,7 +171,7 @@ def serve_and_measure(store, names, flags):
         redis = RedisServer(Path(folder)) if store == "redis" else None
         flags, longest_gap = [*flags, *(["--redis-url", redis.url] if redis else [])], multiprocessing.Value("d")
         try:
-            with ServerProcess(Path(folder), *flags, module="tests.measure.neighbour") as server:
+            with MeasuredServer(Path(folder), *flags, module="tests.measure.neighbour") as server:
                 listener = multiprocessing.Process(target=listen, args=(server.url, longest_gap), daemon=True)
                 listener.start()
                 asyncio.run(measure(server, names, longest_gap, partial(store_megabytes, Path(folder), redis)))

@@ -9,7 +9,7 @@ from pathlib import Path
 from playwright.async_api import async_playwright
 
 from tests.support.browser import Screen, launch_options
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from tests.support.wire import Wire
 
 REPLY = "A paragraph with **bold** and `code`.\n\n- one\n- two\n\n```python\ndef f(x):\n    return x + 1\n```\n\n"
@@ -39,7 +39,7 @@ async def measure(context, server, count):
 
 
 async def main(folder):
-    with ServerProcess(folder, module="tests.support.parrot") as server:
+    with MeasuredServer(folder, module="tests.support.parrot") as server:
         async with async_playwright() as playwright:
             context = await (await playwright.chromium.launch(**launch_options())).new_context()
             for count in (2, 500, 4, 502):

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from tests.support.parrot import serve_from_arguments
 from tests.support.redis_server import RedisServer
 from tests.support.scripted import ScriptedRunner, TokenPages
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from tests.support.wire import Wire
 from warmchat.cache.paged import PagedCache
 from warmchat.prompt.template.render import Template
@@ -95,7 +95,7 @@ async def fill(store):
 async def run(folder, redis):
     print("Redis" if redis else "SQLite")
     flags = ["--redis-url", redis.url] if redis else []
-    with ServerProcess(folder, *flags, module="tests.measure.scale") as server:
+    with MeasuredServer(folder, *flags, module="tests.measure.scale") as server:
         await idle_sockets(server)
         await asyncio.sleep(2)
         print(f"  send to turn.done: {await overhead(server, 'a', 100)}, {await overhead(server, 'b', 1000)}")

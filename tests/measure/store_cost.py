@@ -15,7 +15,7 @@ from warmchat.client import connect
 from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
-PAIRS, TOKENS = 120, 32
+PAIRS, TOKENS = 30, 96  # a reply spans several of SQLite's syncs
 PLAIN = {"port": 0, "device": "cpu", "disk_cache": 0, "no_read_ahead": True, "default_options": {"draft_tokens": 0}}
 
 
@@ -23,6 +23,7 @@ async def decode_ms(url):
     async with connect(url) as chat:
         reply = await chat.send("Tell a long story.", options={"temperature": 0, "max_tokens": TOKENS})
         timing = (await reply.result())["timing"]
+    await asyncio.sleep(0.6)  # so that its last sync does not fall in the next reply
     return timing["total_ms"] - timing["first_token_ms"]
 
 

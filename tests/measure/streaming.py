@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 from tests.support.parrot import serve_from_arguments
 from tests.support.redis_server import RedisServer
 from tests.support.scripted import TokenPages
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from tests.support.wire import Wire
 from warmchat.cache.paged import PagedCache
 from warmchat.prompt.template.render import Template
@@ -101,7 +101,7 @@ async def one_round(server, name):
 def measure(folder, name, *flags):
     for step_ms in STEP_MS:
         os.environ["STEP_MS"] = str(step_ms)
-        with ServerProcess(folder, "--max-turns", REPLIES, *flags, module="tests.measure.streaming") as server:
+        with MeasuredServer(folder, "--max-turns", REPLIES, *flags, module="tests.measure.streaming") as server:
             rounds = [asyncio.run(one_round(server, f"{step_ms}-{number}")) for number in range(ROUNDS)]
         cpu, rate, size = map(statistics.median, zip(*rounds, strict=True))
         print(f"{name}, steps of {step_ms} ms: {cpu:.0f} µs a token, {rate:,.0f} tokens/s, {size:.1f} tokens a delta")

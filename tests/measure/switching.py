@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import ServerProcess
+from tests.support.servers import MeasuredServer
 from warmchat.bench.texts import opening
 from warmchat.client import connect
 
@@ -89,11 +89,11 @@ async def with_room_for_two(server):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         flags = "--model", SMALL, "--allow-model", MEDIUM, "--allow-model", GRANITE, "--kv-memory", "512MB"
-        with ServerProcess(Path(folder), *flags, "--model-memory", "1200MB") as server:
+        with MeasuredServer(Path(folder), *flags, "--model-memory", "1200MB") as server:
             for model in (MEDIUM, GRANITE):  # which packs them
                 asyncio.run(fresh_first_token(server, model))
             asyncio.run(with_room_for_one(server))
-        with ServerProcess(Path(folder), *flags, "--model-memory", "2000MB") as server:
+        with MeasuredServer(Path(folder), *flags, "--model-memory", "2000MB") as server:
             asyncio.run(with_room_for_two(server))
 
 

@@ -1,6 +1,8 @@
 """Real servers on loopback: in this process under uvicorn, or in a process of their own."""
 
 import asyncio
+import functools
+import math
 import os
 import socket
 import subprocess
@@ -95,21 +97,22 @@ async def running_server(settings, runner, load=None):
 class ServerProcess:
     """`warmchat serve`, or the parrot's server, which can be killed and started again on the same port.
 
-    It is forked with torch already imported. With `is_fresh`, its first start is a new process, as a user's is.
+    It is forked with torch already imported. Its first `fresh_starts` are new processes, as a user's are.
     """
 
-    def __init__(self, folder, *flags, module="warmchat", is_fresh=False):
+    def __init__(self, folder, *flags, module="warmchat", fresh_starts=0):
         self.port, self.log = free_port(), folder / "server.log"
         self.url, self.http_url = f"ws://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
         own = ["--port", str(self.port), "--data-dir", str(folder / "data"), "--cache-dir", str(folder / "cache")]
         self._module, self._arguments = module, ["serve", *own, *map(str, flags)]
-        self._is_fresh, self.process = is_fresh, None
+        self._fresh_starts, self.process = fresh_starts, None
 
     def start(self, patience=300):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("WARMCHAT_")}
         with self.log.open("ab") as log:
             earlier = log.tell()
-            if self.process or not self._is_fresh:
+            self._fresh_starts -= 1
+            if self._fresh_starts < 0:
                 self.process = Fork(self._module, self._arguments, self.log, environment)
             else:
                 command = [sys.executable, "-m", self._module, *self._arguments]
@@ -130,3 +133,7 @@ class ServerProcess:
 
     def __exit__(self, *_):
         self.kill()
+
+
+# For measurements, as a fork would hide the time and the memory that imports take.
+MeasuredServer = functools.partial(ServerProcess, fresh_starts=math.inf)
