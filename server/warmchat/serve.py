@@ -107,7 +107,7 @@ def _other_models(backend: Backend) -> dict[str, str]:
 
 def _banner(backend: Backend, address: str) -> dict[str, str]:
     assert backend.first_model.service
-    model, settings = backend.first_model.service.model, backend.settings
+    model = backend.first_model.service.model
     runner, capacity = model.runner, model.cache.capacity
     return {
         "model": model.name,
@@ -120,7 +120,6 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
         **_tiers(model),
         **_states(model),
         "batches": _batches(model),
-        **({"draft": settings.draft_model} if settings.draft_model else {}),
         **_other_models(backend),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",

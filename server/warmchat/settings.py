@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options
 
+AUTO_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAFT_MODES = ("auto", "none")  # the values of --draft-model that name no model
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -69,6 +71,7 @@ Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 Budget = Annotated[int, BeforeValidator(_bytes), Field(ge=0)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
+DraftModelName = Annotated[str, BeforeValidator(lambda name: "none" if name in (None, "") else name)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -111,7 +114,9 @@ class Settings(BaseModel):
     max_running: Count | None = _flag("Speed", None, "Replies that are computed at once; the others wait.")
     step_tokens: Annotated[int, Field(ge=16)] | None = _flag("Speed", None, "The most tokens in one forward pass.")
     prefill_chunk: Count | None = _flag("Speed", None, "The most prompt tokens in a pass that other replies wait for.")
-    draft_model: str | None = _flag("Speed", None, "A smaller model with the same tokenizer, for speculation.")
+    draft_model: DraftModelName = _flag(
+        "Speed", "auto", "A small model that drafts tokens for speculation, or auto or none."
+    )
     without: list[Literal["attention", "layers", "graphs", "sampling"]] = _flag(
         "Speed", [], "A fast part of the CUDA path to leave off: attention, layers, graphs or sampling. Repeats."
     )

@@ -96,7 +96,7 @@ def drafting(runner):
 
 
 def test_branches_beams_typing_and_drafts_leave_nothing_in_any_tier(start, secret, assert_gone):
-    lookup = Lookup(min_chance=0.5)
+    lookup = Lookup()
     replica = start(proposers=[lookup, drafting(ScriptedRunner())])
     for branch in range(4):
         replica.run([*secret(10), *secret(40, 150 + branch)], 9)

@@ -52,7 +52,7 @@ class EngineCore:
             cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, wake_when_done, max_running
         )
         self.prefetcher = Prefetcher(runner, cache, token_cost, wake_when_done)
-        self._speculator = Speculator(proposers, token_cost, runner.rope_variant)
+        self.speculator = Speculator(proposers, token_cost, runner.rope_variant)
         self.failures = FailureHandler(cache, self.scheduler, self.prefetcher, self._finish)
         self._in_flight: SubmittedStep | None = None  # an overlapped step, which the device is working on
         self._emitted_prefetched_token = False
@@ -60,7 +60,7 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.sequences or self.prefetcher.prefetches)
+        return bool(self.scheduler.sequences or self.prefetcher.prefetches or self.speculator.is_reading_ahead)
 
     @property
     def has_replies(self) -> bool:
@@ -101,6 +101,7 @@ class EngineCore:
         if not attached:
             self.prefetcher.drop(session)
         self._cache.set_attached(session, attached)
+        self.speculator.set_attached(session, attached)
 
     def forget(self, session: str) -> Future[None]:
         """See `Engine.forget`."""
@@ -113,7 +114,7 @@ class EngineCore:
                 sequence.is_kept = False
         self.prefetcher.drop(session)
         self.prefetcher.drop(session, is_spare=True)
-        self._speculator.forget(session)
+        self.speculator.forget(session)
         return self._cache.forget(session)
 
     def step(self, *, shares_device: bool = False) -> bool:
@@ -135,7 +136,10 @@ class EngineCore:
             finished_any = self._finish_unschedulable()
             chunks = self._fill_spare_budget(plan)
             if not plan and not chunks:
-                return finished_any
+                if self.scheduler.sequences or not self.speculator.is_reading_ahead:
+                    return finished_any
+                self.speculator.read_ahead()
+                return True
             self.update_load()  # now, as a step of a long prefill can take seconds
             step = build_step(self._cache, plan, chunks)
         started = time.monotonic()
@@ -164,7 +168,7 @@ class EngineCore:
 
     def close(self) -> None:
         self._cache.close()
-        self._speculator.close()
+        self.speculator.close()
         self._runner.close()
 
     # Schedule.
@@ -210,7 +214,7 @@ class EngineCore:
         ]
         batch_tokens = token_count(plan)
         if decoding:
-            self._speculator.propose(decoding, batch_tokens, scheduler.token_budget - batch_tokens)
+            self.speculator.propose(decoding, batch_tokens, scheduler.token_budget - batch_tokens)
             batch_tokens += scheduler.allocate_drafts(decoding)
         if not self.prefetcher.prefetches or len(decoding) < len(plan) or scheduler.waiting_or_restoring:
             return []
@@ -264,5 +268,5 @@ class EngineCore:
 
     def _finish(self, sequence: Sequence, reason: Reason, error: str | None = None) -> None:
         self.scheduler.finish(sequence)
-        self._speculator.end(sequence)
+        self.speculator.end(sequence)
         sequence.request.listener.on_end(reason, sequence.counts, error)

@@ -12,6 +12,7 @@ from typing import Any
 
 from warmchat.cache.futures import all_done
 from warmchat.cache.interface import Cache
+from warmchat.cache.types import CacheKey
 from warmchat.engine.core import EngineCore, Load
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.device_lock import DeviceLock
@@ -19,6 +20,7 @@ from warmchat.engine.prefetch import BUSY_SHARE, Prefetch
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.engine.sequence import EngineRequest, Sequence
 from warmchat.engine.speculative.speculator import Proposer
+from warmchat.engine.speculative.translation import Translation
 from warmchat.runners.interface import Runner
 
 log = logging.getLogger(__name__)
@@ -94,6 +96,14 @@ class Engine:
     def prefetch(self, prefetch: Prefetch) -> None:
         """Compute KV in time that no request needs. It is ignored if its session has a sequence in the engine."""
         self._post(partial(self._core.prefetch, prefetch))
+
+    def prefetch_draft(self, translation: Translation, cache_key: CacheKey) -> None:
+        """Have the draft model read a prompt, once the engine has nothing else to do."""
+        self._post(partial(self._core.speculator.prefetch, translation, cache_key))
+
+    def add_proposer(self, proposer: Proposer) -> None:
+        """The engine closes it, unless the engine has begun to close already."""
+        self._post(partial(self._core.speculator.add, proposer))
 
     def set_attached(self, session: str, attached: bool) -> None:
         """Say whether a client is connected to the session. If so, its KV is evicted last."""

@@ -118,7 +118,7 @@ class Prefetcher:
 
     def _earn_credit(self, batch_tokens: int, room: int) -> float:
         """Add this step's share to the credit, and return how many tokens the step may prefetch."""
-        earned = BUSY_SHARE * self._token_cost.of_step(batch_tokens) / self._token_cost.late
+        earned = BUSY_SHARE * self._token_cost.of_step(batch_tokens) / self._token_cost.marginal
         max_credit = max(MIN_CREDIT, min(self.idle_tokens, room, 2 * MIN_CREDIT + earned))
         self._credit = min(self._credit + earned, max_credit)
         return min(self._credit, room) if self._credit >= MIN_CREDIT else 0

@@ -10,6 +10,7 @@ from warmchat.engine.beams import BeamSearch
 from warmchat.engine.logits_processor import LogitsProcessor
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.speculative.draft_tokens import DraftState
+from warmchat.engine.speculative.translation import Translation
 from warmchat.engine.stopping import Reason, StoppingCriterion
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 from warmchat.sampling.sampler import SampleRequest
@@ -59,6 +60,7 @@ class EngineRequest:
     boundaries: tuple[int, ...] = ()  # see `CacheKey`
     hidden_length: int = 0  # leading tokens that the client must learn nothing about
     max_draft_tokens: int = 0  # per step
+    translation: Translation | None = None  # for a draft model that has another tokenizer
     logits_processor: LogitsProcessor | None = None
     placeholders: PlaceholderEmbeddings | None = None
     score_prompt: SamplingParams | None = None  # what to report for each prompt token but the hidden ones and the next

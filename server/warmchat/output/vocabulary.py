@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,6 +28,7 @@ class Vocabulary:
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in stages else None
+        self._to_bytes = str.maketrans(self._alphabet or {})
         self._byte_fallback = "ByteFallback" in stages
         self._is_context_free = bool(self._alphabet) or stages <= CONTEXT_FREE_DECODERS
         self._known_spellings: dict[int, bytes] = {}
@@ -47,9 +51,18 @@ class Vocabulary:
     def specials(self) -> dict[str, int]:
         return {self.label(token): token for token in self._special}
 
+    def noise_keys(self, size: int) -> NDArray[np.int64]:
+        """A different number for each of `size` tokens. Tokens of the same text get the same one in any vocabulary."""
+        keys: dict[int, None] = {}
+        for token in reversed(range(size)):  # so that a byte token, which comes early, gives way to its letter's
+            key = xxhash.xxh3_64_intdigest(self._rough_spelling(token)) >> 2
+            if key in keys:  # another token has the same text, or none
+                key = xxhash.xxh3_64_intdigest(b"\xff%d" % token) >> 2
+            keys[key] = None
+        return np.fromiter(keys, np.int64, size)[::-1].copy()
+
     def spell(self, tokens: Iterable[int]) -> bytes:
-        spellings = self.spellings
-        return b"".join(spellings[token] for token in tokens if 0 <= token < len(spellings))
+        return b"".join(self.bytes_after(token, token) for token in tokens if token >= 0 and not self.is_silent(token))
 
     def encode(self, text: str) -> list[int]:
         """Tokenise `text` as in the middle of a text, without the leading space that SentencePiece adds."""
@@ -78,6 +91,17 @@ class Vocabulary:
         if self.is_silent(token):
             return self._tokenizer.id_to_token(token) or ""
         return self.bytes_after(token, token).decode(errors="backslashreplace")
+
+    def _rough_spelling(self, token: int) -> bytes:
+        """Its spelling under the usual decoders, found much faster than by decoding."""
+        name: str | None = None if token in self._special else self._tokenizer.id_to_token(token)
+        if name is None:
+            return b""
+        if self._alphabet:
+            return name.translate(self._to_bytes).encode("latin-1", "backslashreplace")
+        if match := BYTE_TOKEN.fullmatch(name):
+            return bytes([int(match[1], 16)])
+        return name.replace("\u2581", " ").encode()
 
     def _bytes_after(self, previous: int | None, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token)

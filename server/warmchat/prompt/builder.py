@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from warmchat.cache.types import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.engine.placeholders import Placeholder
-from warmchat.prompt.history import Dialogue, HistoryRule, native_history
+from warmchat.prompt.history import SYNTHETIC_ID, Dialogue, HistoryRule, native_history
 from warmchat.prompt.multimodal.images import PromptImage
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template.render import Template
@@ -38,6 +38,7 @@ class Prompt:
     ends_in_reasoning: bool = False  # the template has opened a reasoning block, so the reply starts inside it
     is_raw: bool = False  # no template made it, so the reply has no markup and simply continues it
     window: Window | None = None
+    messages: Sequence[Message] = ()  # those that it was made from, less the server's system prompt
 
 
 def _may_reveal(options: Options) -> bool:
@@ -212,6 +213,7 @@ class PromptBuilder:
             ends_in_reasoning=not dialogue.opening and self.template.format.opens_reasoning(text),
             is_raw=self.template.source == RAW,
             window=trimmer.window(cut),
+            messages=[each for each in messages if self.system_prompt is None or each["id"] != SYNTHETIC_ID],
         )
 
     def tokenize(self, text: str, *, as_prompt: bool) -> list[int]:

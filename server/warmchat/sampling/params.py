@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 LogitsRow = NDArray[np.float32]
+NoiseKeys = NDArray[np.int64]  # by token; see `gumbel.py`
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class SamplingParams:
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to score
     logits: bool = False  # keep the whole row
+    noise_keys: NoiseKeys | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

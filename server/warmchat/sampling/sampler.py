@@ -72,7 +72,9 @@ def choose(logits: LogitsRow, sampling: SamplingParams, position: int, processed
         raise NoChoice() if np.isfinite(logits.max()) else FloatingPointError(NOT_FINITE)
     if sampling.temperature > 0:
         floor = max(LOWEST, logit_floor(drawn, top, sampling))
-        token = gumbel_argmax(drawn, token, floor, float(sampling.temperature), sampling.seed, position)
+        token = gumbel_argmax(
+            drawn, token, floor, float(sampling.temperature), sampling.seed, position, sampling.noise_keys
+        )
     return scored(logits, token, sampling)
 
 

@@ -20,16 +20,20 @@ from warmchat.prompt.boundaries import message_boundaries
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
 from warmchat.sampling.params import SamplingParams
+from warmchat.serving.draft_loader import DraftLoader
 from warmchat.serving.handover import Backpressure, UpdateBatcher
 from warmchat.serving.input_processor import InputProcessor
 from warmchat.serving.job import Job
 from warmchat.serving.listener import ReplyListener, replay_tokens
 from warmchat.serving.meter import ReplyMeter
-from warmchat.serving.model import LoadedModel
+from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
 from warmchat.serving.stream import ReplyStream
+from warmchat.serving.text_translation import TextTranslation
 from warmchat.serving.usage import UsageCounter
 from warmchat.workers import Workers
+
+RAW_TOKENS = 700  # of a prompt with no template, that a draft model reads
 
 PrefetchPart = Literal["history", "typing", "whole", "next trim"]
 PURPOSES: dict[PrefetchPart, Purpose] = {
@@ -63,7 +67,11 @@ class Generator:
             device,
         )
         self.engine.start()
-        self._is_closed = False
+        self._is_closed, self._draft = False, model.draft
+        self._draft_loader = None
+        if model.load_draft:
+            self._draft_loader = DraftLoader(model.load_draft, self.engine, self._add_draft, model.name)
+            self._draft_loader.start()
 
     @property
     def healthy(self) -> bool:
@@ -105,12 +113,13 @@ class Generator:
             listener.expect_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
         if options.scores_prompt and prompt.hidden_length + 1 < len(prompt.tokens):
             score_prompt = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
+        sampling = options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
         self.engine.add(
             EngineRequest(
                 prompt=prompt.tokens,
                 owner=self._salt(owner),
                 session=session,
-                sampling=SamplingParams(**options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)),
+                sampling=SamplingParams(**sampling, noise_keys=self.model.noise_keys),
                 criterion=criterion,
                 listener=listener,
                 replay=() if search else tuple(replay),
@@ -119,6 +128,7 @@ class Generator:
                 boundaries=self._boundaries(prompt),
                 max_draft_tokens=options.draft_tokens or 0,
                 hidden_length=prompt.hidden_length,
+                translation=self._translation(prompt),
                 logits_processor=job.logits_processor,
                 placeholders=placeholders,
                 score_prompt=score_prompt,
@@ -142,6 +152,8 @@ class Generator:
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders))
+        if part in ("history", "whole") and (translation := self._translation(prompt)):
+            self.engine.prefetch_draft(translation, cache_key)
 
     def prefetch_system_prompt(self) -> None:
         tokens = self.model.prompts.server_tokens(date.today())
@@ -153,12 +165,29 @@ class Generator:
         if self._is_closed:
             return
         self._is_closed = True
+        if self._draft_loader:
+            self._draft_loader.close()
         load = self.engine.load
         self.metrics.earlier_cache_hits.update({use.tier: use.hits for use in load.tiers})
         self.metrics.earlier_state_hits.update({use.tier: use.hits for use in load.state_tiers})
         self.engine.close()
+        if self._draft:  # the engine may have closed before it got it
+            self._draft.runner.close()
         if image_encoder := self.model.prompts.multimodal.image_encoder:
             image_encoder.close()
+
+    def _add_draft(self, draft: LoadedDraft) -> None:
+        self._draft = draft
+        self.engine.add_proposer(draft.proposer(self.model.runner.vocabulary))
+
+    def _translation(self, prompt: Prompt) -> TextTranslation | None:
+        if not (self._draft and self._draft.text):
+            return None
+        vocabulary = self.model.vocabulary
+        if prompt.is_raw:  # the reply simply continues it
+            text = vocabulary.spell(prompt.tokens[prompt.hidden_length :][-RAW_TOKENS:]).decode(errors="ignore")
+            return TextTranslation(vocabulary, self._draft.text, (), text)
+        return TextTranslation(vocabulary, self._draft.text, prompt.messages, prompt.opening)
 
     def _open_stream(
         self, job: Job, owner: str, criterion: StoppingCriterion, replay: Sequence[int], metrics: ModelMetrics

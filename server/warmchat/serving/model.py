@@ -12,21 +12,32 @@ from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.forced import Forced
 from warmchat.engine.speculative.lookup import Lookup
 from warmchat.engine.speculative.speculator import Proposer
+from warmchat.models.progress import Progress
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Runner, fast_parts
-
-# With a draft model, prompt lookup proposes only when it is at least this likely to be right.
-MIN_LOOKUP_CONFIDENCE = 0.7
+from warmchat.sampling.params import NoiseKeys
+from warmchat.serving.text_translation import DraftText
 
 
 @dataclass(frozen=True)
 class LoadedDraft:
+    name: str
     runner: Runner
     cache: Cache
     context: int
-    step_cost: float = 0.1  # as a fraction of the target model's step
+    step_cost: float  # as a fraction of the target model's step
+    text: DraftText | None  # None if it reads the target's own tokens
+
+    def proposer(self, target_vocabulary: int) -> DraftModel:
+        if self.text:
+            return DraftModel(self.runner, self.cache, self.context, None, self.step_cost, self.text.noise_keys)
+        return DraftModel(self.runner, self.cache, self.context, target_vocabulary, self.step_cost)
+
+    def close(self) -> None:
+        self.cache.close()
+        self.runner.close()
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,10 @@ class LoadedModel:
     grammars: GrammarCompiler
     # Builds transformers' parser, if the tokenizer has a response template.
     response_parser: Callable[..., Any] | None = None
+    noise_keys: NoiseKeys | None = None
     draft: LoadedDraft | None = None
+    load_draft: Callable[[Progress], LoadedDraft | None] | None = None  # for a draft model that loads while it serves
+    step_time: float = 1.0  # seconds, for one token
     token_cost: TokenCost = field(default_factory=TokenCost)
     max_running: int = DEFAULT_MAX_RUNNING
     step_seconds: float | None = None  # see `StepPacer`
@@ -72,10 +86,4 @@ class LoadedModel:
         """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""
         if not self.cache.capabilities.can_rewind:
             return []
-        if not (draft := self.draft):
-            return [Forced(), Lookup()]
-        return [
-            Forced(),
-            Lookup(MIN_LOOKUP_CONFIDENCE),
-            DraftModel(draft.runner, draft.cache, draft.context, self.runner.vocabulary, draft.step_cost),
-        ]
+        return [Forced(), Lookup(), *([self.draft.proposer(self.runner.vocabulary)] if self.draft else [])]

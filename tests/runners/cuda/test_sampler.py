@@ -60,6 +60,17 @@ def test_the_device_chooses_the_very_tokens_that_the_host_does(dtype):
     check_against_host(logits, draws)
 
 
+def test_the_device_keys_its_noise_as_the_host_does():
+    keys = np.random.default_rng(0).integers(2**62, size=VOCABULARY)
+    logits = normal(8, VOCABULARY, dtype="float32")
+    keyed, plain = (
+        [SampleRequest(SamplingParams(2.0, seed=seed, logprobs=0, noise_keys=each), 3) for seed in range(8)]
+        for each in (keys, None)
+    )
+    check_against_host(logits, keyed)
+    assert DeviceSamples(logits, keyed).tokens.tolist() != DeviceSamples(logits, plain).tokens.tolist()
+
+
 def test_penalties_biases_and_masks_change_the_logits_as_on_the_host():
     logits, edits = normal(16, VOCABULARY, dtype=DTYPES[-1]), {row: random_edits(row) for row in range(3, 15)}
     before = logits.float().cpu().numpy()

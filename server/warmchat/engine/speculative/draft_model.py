@@ -1,22 +1,34 @@
-"""Drafts with a smaller model, which draws the same sampling noise as the target and keeps a warm cache of its own."""
+"""Drafts with a smaller model, which draws the same sampling noise as the target and keeps a warm cache of its own.
 
+Its tokenizer may differ from the target's, so its own tokens are called pieces here.
+"""
+
+import bisect
+import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from warmchat.cache.interface import Cache
-from warmchat.cache.types import Allocation, common_prefix
+from warmchat.cache.types import Allocation, CacheKey, common_prefix
+from warmchat.engine.costs import TokenCost
+from warmchat.engine.prefetch import Prefetch, Prefetcher
 from warmchat.engine.sequence import Sequence
+from warmchat.engine.speculative.budget import DraftBudget
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
-from warmchat.engine.speculative.speculator import DraftBudget
+from warmchat.engine.speculative.translation import SameTokens, Translation
 from warmchat.runners.interface import Runner, Segment
-from warmchat.sampling.params import LogitsRow
-from warmchat.sampling.sampler import NoChoice, choose
+from warmchat.sampling.gumbel import gumbel_margin
+from warmchat.sampling.params import LogitsRow, NoiseKeys
+from warmchat.sampling.sampler import NoChoice
 
-ANY = DraftKind("draft", 0.7)  # all of the kinds below: the estimate for a token that has not been drafted yet
-# By the draft model's own probability for its token, in fifths.
-KINDS = [DraftKind(f"draft {index}", prior, ANY) for index, prior in enumerate((0.35, 0.5, 0.7, 0.82, 0.95))]
+ANY = DraftKind("draft", 0.62)  # all of the kinds below: the estimate for a token that has not been drafted yet
+# By the margin with which the draft model's choice beat its second one, noise included, in units of its logits.
+MARGINS = (0.5, 1.0, 2.0, 3.5)
+KINDS = [DraftKind(f"draft {index}", prior, ANY) for index, prior in enumerate((0.32, 0.45, 0.6, 0.8, 0.94))]
+SURE = 0.7  # another proposer's draft is kept if its first token is this likely
+READ_AHEAD_TOKENS = 16  # in one step, for which a request that comes must wait
 
 
 @dataclass(slots=True)
@@ -24,129 +36,195 @@ class _DraftKV:
     """One sequence's KV in the draft model's cache."""
 
     allocation: Allocation
-    computed: list[int]  # may end in draft tokens that were then rejected
-    verified: int  # how many of those are known to be the sequence's own
+    computed: list[int]  # may end in pieces that the reply then went without
 
-    @property
-    def rope_variant(self) -> int:
-        return self.allocation.cache_key.namespace
+    def rewind(self, tokens: list[int]) -> bool:
+        """Cut back to the prefix shared with `tokens`, short of their last one, whose logits are needed.
 
-    @property
-    def lacks_state(self) -> bool:
-        """Whether it has recurrent layers, and their state was not kept where it has been cut back to."""
-        return bool(self.allocation.states) and len(self.computed) not in self.allocation.states
+        Returns False if it cannot go on from there: the cache shares those pages, or no recurrent state was kept.
+        """
+        del self.computed[common_prefix(self.computed, tokens[:-1]) :]
+        states, length = self.allocation.states, len(self.computed)
+        return length >= self.allocation.reused and (not states or length in states)
 
-    def rewind(self, tokens: list[int]) -> None:
-        """Cut back to the prefix shared with `tokens`, short of their last one, whose logits are needed."""
-        self.verified += common_prefix(self.computed[self.verified :], tokens[self.verified : -1])
-        del self.computed[self.verified :]
+
+@dataclass(slots=True, eq=False)
+class _Draft:
+    """One sequence's draft while it is being written."""
+
+    sequence: Sequence
+    translation: Translation
+    kv: _DraftKV
+    tokens: list[int]  # the draft model's, up to the reply's end
+    pieces: list[int] = field(default_factory=list)
+    margins: list[float] = field(default_factory=list)  # of each piece
+    proposed: list[DraftToken] = field(default_factory=list)
+    has_ended: bool = False
 
 
 class DraftModel:
-    def __init__(self, runner: Runner, cache: Cache, context: int, vocabulary: int, step_cost: float) -> None:
-        """`vocabulary` is the target's. `step_cost` is the time of a draft step over that of a target step."""
-        self._vocabulary = vocabulary
+    def __init__(
+        self,
+        runner: Runner,
+        cache: Cache,
+        context: int,
+        vocabulary: int | None,
+        step_cost: float,
+        noise_keys: NoiseKeys | None = None,
+    ) -> None:
+        """`vocabulary` is the target's size if both have one tokenizer. Otherwise each request needs a `translation`.
+
+        `step_cost` is the time of a draft step over that of a target step.
+        """
+        self._vocabulary, self._noise_keys = vocabulary, noise_keys
         self._runner, self._cache, self._step_cost = runner, cache, step_cost
         self._context = min(context, cache.capacity)
         self._kv: dict[Sequence, _DraftKV] = {}
+        self._prefetcher = Prefetcher(runner, cache, TokenCost(), lambda _: None)
+        self._prefetcher.idle_tokens = READ_AHEAD_TOKENS
+
+    @property
+    def is_reading_ahead(self) -> bool:
+        return bool(self._prefetcher.prefetches)
+
+    def prefetch(self, translation: Translation, cache_key: CacheKey) -> None:
+        if (tokens := translation.to_draft_model([])) and len(tokens) < self._context:
+            self._prefetcher.add(Prefetch(tokens, self._own_key(cache_key, tokens)))
+
+    def read_ahead(self) -> None:
+        """Run one short step of the prefetches."""
+        self._cache.poll()
+        if chunks := self._prefetcher.schedule(0, self._runner.step_tokens):
+            self._runner.submit([chunk.segment for chunk in chunks]).collect()
+            for chunk in chunks:
+                self._prefetcher.finish(chunk, [])
+
+    def set_attached(self, session: str, attached: bool) -> None:
+        if not attached:
+            self._prefetcher.drop(session)
+        self._cache.set_attached(session, attached)
 
     def propose(self, sequences: list[Sequence], budget: DraftBudget) -> None:
         self._cache.poll()
-        cost = self._step_cost / max(1, len(sequences))
-        chances = {}  # for each sequence that is still drafting: that its whole draft is accepted
-        for sequence in sequences[: self._runner.step_tokens // 2]:
-            is_worthwhile = budget.is_worthwhile(sequence.draft.acceptance.chance(ANY), 0, cost)
-            if is_worthwhile and self._allocate(sequence, budget.max_tokens[sequence]):
-                chances[sequence] = 1.0
-        while chances:
-            for sequence, logits in self._step(list(chances)):
-                draft_token = self._sample(sequence, logits)
-                sequence.draft.tokens.append(draft_token)
-                chances[sequence] *= draft_token.chance
-            chances = {
-                sequence: chance
-                for sequence, chance in chances.items()
-                if self._should_continue(sequence, chance, budget, cost)
-            }
+        wanted = [each for each in sequences[: self._runner.step_tokens // 2] if self._can_improve(each, budget)]
+        drafts = writing = [draft for each in wanted if (draft := self._begin(each, budget.max_tokens[each]))]
+        while writing:
+            for draft, logits in self._step(writing):
+                self._extend(draft, logits)
+            writing = [draft for draft in writing if self._should_continue(draft, budget)]
+        for draft in drafts:
+            state = draft.sequence.draft
+            if draft.pieces and not draft.proposed:
+                state.acceptance.record(ANY, is_match=False)
+            elif draft.proposed and (not state.tokens or _expected(draft.proposed) > _expected(state.tokens)):
+                state.tokens = draft.proposed[: budget.max_tokens[draft.sequence]]
 
     def end(self, sequence: Sequence) -> None:
         if kv := self._kv.pop(sequence, None):
-            kv.rewind(sequence.tokens)
             self._cache.release(kv.allocation, kv.computed)
 
     def forget(self, session: str) -> None:
+        self._prefetcher.drop(session)
         self._cache.forget(session)
 
     def close(self) -> None:
         # After a failure the engine goes on without it, and no deletion would reach these tokens.
         self._kv.clear()
+        self._prefetcher.prefetches.clear()
         self._cache.clear()
         self._cache.close()
         self._runner.close()
 
-    def _should_continue(self, sequence: Sequence, chance: float, budget: DraftBudget, cost: float) -> bool:
-        count = len(sequence.draft.tokens)
-        if count == 0 or count >= budget.max_tokens[sequence]:  # with none, it is still catching up
-            return False
-        if self._runner.rope_variant(len(sequence.tokens) + count) != self._kv[sequence].rope_variant:
-            return False
-        return budget.is_worthwhile(chance * sequence.draft.acceptance.chance(ANY), count, cost)
+    def _own_key(self, cache_key: CacheKey, tokens: list[int]) -> CacheKey:
+        own = replace(cache_key, namespace=self._runner.rope_variant(len(tokens)))
+        return own if self._vocabulary else replace(own, shared_length=0, boundaries=())
 
-    def _allocate(self, sequence: Sequence, draft_length: int) -> bool:
-        """Make room for the sequence and its draft. Return False if the draft model cannot take it."""
-        tokens, kv = sequence.tokens, self._kv.get(sequence)
-        if sequence.request.placeholders:  # those embeddings fit only the target
+    def _can_improve(self, sequence: Sequence, budget: DraftBudget) -> bool:
+        """Whether it is worth a step, beside what an earlier proposer has found."""
+        chance, found = sequence.draft.acceptance.chance(ANY), sequence.draft.tokens
+        if found and found[0].chance >= min(SURE, chance):
             return False
-        if len(tokens) + draft_length > self._context:
+        return budget.is_worthwhile(sequence, [], chance, self._step_cost)
+
+    def _should_continue(self, draft: _Draft, budget: DraftBudget) -> bool:
+        sequence, count = draft.sequence, len(draft.pieces)
+        if not count or draft.has_ended or count >= budget.max_tokens[sequence]:  # with none, it is still catching up
             return False
-        if max(tokens[kv.verified if kv else 0 :]) >= self._runner.vocabulary:
+        if self._runner.rope_variant(len(draft.tokens) + count) != draft.kv.allocation.cache_key.namespace:
             return False
-        rope_variant = self._runner.rope_variant(len(tokens))  # the draft model's own, which need not be the target's
-        if kv:
-            kv.rewind(tokens)
-        if kv and (kv.rope_variant != rope_variant or kv.lacks_state):
+        # A piece that has not added a token of the target's has cost as much as one that has.
+        chance = sequence.draft.acceptance.chance(ANY) ** (1 + max(0, count - len(draft.proposed)))
+        return budget.is_worthwhile(sequence, draft.proposed, chance, self._step_cost)
+
+    def _begin(self, sequence: Sequence, length: int) -> _Draft | None:
+        """Make room for the sequence and `length` pieces. None if the draft model cannot take it."""
+        request = sequence.request
+        translation = request.translation
+        if self._vocabulary and not request.placeholders:  # those embeddings fit only the target
+            translation = SameTokens(request.prompt)
+        if not (translation and (tokens := translation.to_draft_model(sequence.reply))):
+            return None
+        if len(tokens) + length > self._context or max(tokens) >= self._runner.vocabulary:
+            return None
+        cache_key, kv = self._own_key(sequence.cache_key, tokens), self._kv.get(sequence)
+        if not (kv and kv.rewind(tokens) and kv.allocation.cache_key.namespace == cache_key.namespace):
             self.end(sequence)
-            kv = None
-        if kv is None:
-            allocation = self._cache.acquire(tokens, replace(sequence.cache_key, namespace=rope_variant))
-            if allocation is None:
-                return False
-            kv = self._kv[sequence] = _DraftKV(allocation, tokens[: allocation.reused], allocation.reused)
+            self._prefetcher.drop(request.session)
+            if (allocation := self._cache.acquire(tokens, cache_key)) is None:
+                return None
+            kv = self._kv[sequence] = _DraftKV(allocation, tokens[: allocation.reused])
         kv.allocation.rewinds_to = len(tokens)
-        return self._cache.grow(kv.allocation, len(tokens) + draft_length)
+        has_room = self._cache.grow(kv.allocation, len(tokens) + length)
+        return _Draft(sequence, translation, kv, tokens) if has_room else None
 
-    def _step(self, sequences: list[Sequence]) -> list[tuple[Sequence, LogitsRow]]:
+    def _step(self, drafts: list[_Draft]) -> list[tuple[_Draft, LogitsRow]]:
         """One forward pass. A sequence that is far behind gets no logits: it catches up over several target steps."""
         batch, caught_up = [], []
-        prefill_budget = min(self._runner.shared_step_tokens, self._runner.step_tokens - len(sequences))
-        for sequence in sequences:
-            kv, drafted = self._kv[sequence], sequence.draft.tokens
-            start = len(kv.computed)
-            pending = [drafted[-1].token] if drafted else sequence.tokens[start:]
+        prefill_budget = min(self._runner.shared_step_tokens, self._runner.step_tokens - len(drafts))
+        for draft in drafts:
+            allocation, start = draft.kv.allocation, len(draft.kv.computed)
+            pending = draft.pieces[-1:] or draft.tokens[start:]
             tokens = pending[: 1 + prefill_budget]
             prefill_budget -= len(tokens) - 1
             is_caught_up = len(tokens) == len(pending)
-            states = self._cache.plan_states(kv.allocation, sequence.tokens, range(start, start + len(tokens)))
-            batch.append(Segment(tokens, start, kv.allocation.pages, int(is_caught_up), kv.rope_variant, states=states))
+            states = self._cache.plan_states(allocation, draft.tokens, range(start, start + len(tokens)))
+            variant = allocation.cache_key.namespace
+            batch.append(Segment(tokens, start, allocation.pages, int(is_caught_up), variant, states=states))
             if is_caught_up:
-                caught_up.append(sequence)
+                caught_up.append(draft)
         logits = self._runner.submit(batch).collect()
-        for sequence, segment in zip(sequences, batch, strict=True):
-            self._kv[sequence].computed += segment.tokens
+        for draft, segment in zip(drafts, batch, strict=True):
+            draft.kv.computed += segment.tokens
         return list(zip(caught_up, logits, strict=True))
 
-    def _sample(self, sequence: Sequence, logits: LogitsRow) -> DraftToken:
-        request, draft = sequence.request, sequence.draft
-        logits = logits[: self._vocabulary]
-        if request.logits_processor:
-            reply = sequence.reply + [each.token for each in draft.tokens]
-            padded = np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf)
+    def _extend(self, draft: _Draft, logits: LogitsRow) -> None:
+        """Choose the next piece, with the noise that the target will draw for its next token."""
+        sequence, sampling = draft.sequence, draft.sequence.request.sampling
+        if self._vocabulary:
+            logits = self._processed(draft, logits[: self._vocabulary], self._vocabulary)
+        position = sequence.generated + len(draft.proposed)
+        keys = sampling.noise_keys if self._vocabulary else self._noise_keys
+        piece, margin = gumbel_margin(logits, float(sampling.temperature), sampling.seed, position, keys)
+        draft.pieces.append(piece)
+        draft.margins.append(margin)
+        if (guesses := draft.translation.to_target(draft.pieces)) is None:
+            draft.has_ended = True
+            return
+        kinds = (KINDS[bisect.bisect(MARGINS, min(draft.margins[i] for i in guess.pieces))] for guess in guesses)
+        chance = sequence.draft.acceptance.chance
+        draft.proposed = [DraftToken(each.token, kind, chance(kind)) for each, kind in zip(guesses, kinds, strict=True)]
+
+    def _processed(self, draft: _Draft, logits: LogitsRow, vocabulary: int) -> LogitsRow:
+        """With the target's own tokens, the request's penalties and grammar can guide the draft model too."""
+        if processor := draft.sequence.request.logits_processor:
+            padded = np.pad(logits, (0, vocabulary - len(logits)), constant_values=-np.inf)
             with suppress(NoChoice):  # as after a draft token that ends the reply
-                processed = request.logits_processor.edits(reply).apply(padded)[: len(logits)]
+                processed = processor.edits(draft.sequence.reply + draft.pieces).apply(padded)[: len(logits)]
                 if np.isfinite(processed.max()):
-                    logits = processed
-        sampling = replace(request.sampling, logprobs=None, logits=False)
-        token = choose(logits, sampling, sequence.generated + len(draft.tokens)).token
-        probability = 1 / float(np.exp(np.minimum(logits - logits[token], 30)).sum())  # capped against overflow
-        kind = KINDS[min(int(probability * len(KINDS)), len(KINDS) - 1)]
-        return DraftToken(token, kind, draft.acceptance.chance(kind))
+                    return processed
+        return logits
+
+
+def _expected(tokens: list[DraftToken]) -> float:
+    """How many of them will be accepted, on average."""
+    return sum(math.prod(each.chance for each in tokens[: end + 1]) for end in range(len(tokens)))

@@ -1,8 +1,8 @@
 """Proposes the tokens that a grammar forces, such as a schema's keys."""
 
 from warmchat.engine.sequence import Sequence
+from warmchat.engine.speculative.budget import DraftBudget
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
-from warmchat.engine.speculative.speculator import DraftBudget
 
 FORCED = DraftKind("forced", 1.0)
 

@@ -1,8 +1,8 @@
 """Prompt lookup (n-gram) drafts: proposes what followed the last time that the sequence had its last few tokens."""
 
 from warmchat.engine.sequence import Sequence
+from warmchat.engine.speculative.budget import DraftBudget
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
-from warmchat.engine.speculative.speculator import DraftBudget
 
 # By the length of the matching n-gram. The prior is how often the token after such a match is right too.
 KINDS = {
@@ -12,25 +12,24 @@ KINDS = {
 
 
 class Lookup:
-    def __init__(self, min_chance: float = 0.0) -> None:
-        """If the first draft token's chance is below `min_chance`, the sequence is left to the next proposer."""
-        self._min_chance = min_chance
+    def __init__(self) -> None:
         self._texts: dict[Sequence, str] = {}  # one character for each token, as strings are searched in C
 
     def propose(self, sequences: list[Sequence], budget: DraftBudget) -> None:
         for sequence in sequences:
             draft, text = sequence.draft, self._update_text(sequence)
             length, end = _longest_match(text)
-            if not length or draft.acceptance.chance(KINDS[length]) < self._min_chance:
+            if draft.tokens or not length:
                 continue
-            continuation, chance = text[end:], 1.0
+            continuation = text[end:]
             for count in range(budget.max_tokens[sequence]):
-                if not budget.is_worthwhile(chance, count):
+                kind = KINDS[max(known for known in KINDS if known <= length + count)]
+                chance = draft.acceptance.chance(kind)
+                # The first one is proposed in any case, since even an unverified token shows how good its kind is.
+                if count and not budget.is_worthwhile(sequence, draft.tokens, chance):
                     break
                 token = ord(continuation[count % len(continuation)])  # past its end, assume that it repeats
-                kind = KINDS[max(known for known in KINDS if known <= length + count)]
-                draft.tokens.append(DraftToken(token, kind, draft.acceptance.chance(kind)))
-                chance *= draft.tokens[-1].chance
+                draft.tokens.append(DraftToken(token, kind, chance))
 
     def end(self, sequence: Sequence) -> None:
         self._texts.pop(sequence, None)

@@ -4,37 +4,24 @@ A draft token is accepted only if it is the very token that sampling chooses, so
 """
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
+from warmchat.cache.types import CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.sequence import Sequence
+from warmchat.engine.speculative.budget import MARGIN, DraftBudget
+from warmchat.engine.speculative.draft_model import DraftModel
+from warmchat.engine.speculative.translation import Translation
 from warmchat.runners.interface import OutOfMemory
 
 log = logging.getLogger(__name__)
 
-MARGIN = 1.1  # a draft token's expected gain must be this many times its cost, as both are estimates
-
-
-@dataclass(frozen=True, slots=True)
-class DraftBudget:
-    """What one step can spend on draft tokens. Costs are in units of a step of one token."""
-
-    token_cost: TokenCost
-    batch_tokens: int  # without any draft tokens
-    decoding: int  # how many sequences are decoding
-    max_tokens: dict[Sequence, int]  # the longest draft for each of them
-
-    def is_worthwhile(self, chance: float, earlier: int, extra_cost: float = 0.0) -> bool:
-        """Whether a draft token with this chance could raise throughput, if every sequence has `earlier` already."""
-        cost = self.token_cost.of_next(self.batch_tokens + earlier * self.decoding) + extra_cost
-        return chance >= MARGIN * cost * self.decoding / self.token_cost.of_step(self.batch_tokens)
-
 
 class Proposer(Protocol):
     def propose(self, sequences: list[Sequence], budget: DraftBudget) -> None:
-        """Fill each sequence's `draft.tokens` with tokens that may be worth verifying."""
+        """Fill each sequence's `draft.tokens`, or replace an earlier proposer's with likelier ones."""
 
     def end(self, sequence: Sequence) -> None:
         """Drop any state for a sequence that has finished."""
@@ -47,28 +34,46 @@ class Proposer(Protocol):
 
 class Speculator:
     def __init__(self, proposers: list[Proposer], token_cost: TokenCost, rope_variant: Callable[[int], int]) -> None:
-        """Each proposer is asked about the sequences for which those before it had nothing."""
         self._proposers, self._token_cost, self._rope_variant = proposers, token_cost, rope_variant
+
+    @property
+    def is_reading_ahead(self) -> bool:
+        return any(each.is_reading_ahead for each in self._draft_models)
+
+    @property
+    def _draft_models(self) -> list[DraftModel]:
+        return [each for each in self._proposers if isinstance(each, DraftModel)]
+
+    def add(self, proposer: Proposer) -> None:
+        self._proposers.append(proposer)
 
     def propose(self, decoding: list[Sequence], batch_tokens: int, room: int) -> None:
         """Set each sequence's `draft`, for a step that has `batch_tokens` already and `room` for more."""
         for sequence in decoding:
             sequence.draft.clear()
-        max_tokens = {sequence: self._max_draft_tokens(sequence, room) for sequence in decoding}
-        budget = DraftBudget(self._token_cost, batch_tokens, len(decoding), max_tokens)
-        if not budget.is_worthwhile(chance=1, earlier=0):
+        cost = self._token_cost
+        if MARGIN * cost.of_next(batch_tokens) * len(decoding) > cost.of_step(batch_tokens):  # even for a sure token
             return
-        for proposer in self._proposers:
-            try:
-                proposer.propose([each for each in decoding if max_tokens[each] and not each.draft.tokens], budget)
-            except OutOfMemory:
-                break
-            except Exception:
-                log.exception("Speculative decoding failed, and is switched off")
-                self.close()
-                self._proposers = []
-                return
+        max_tokens = {sequence: self._max_draft_tokens(sequence, room) for sequence in decoding}
+        budget = DraftBudget(cost, batch_tokens, len(decoding), max_tokens)
+        for proposer in list(self._proposers):
+            with self._dropped_on_failure(proposer):
+                proposer.propose([each for each in decoding if max_tokens[each]], budget)
         self._schedule(decoding, batch_tokens, room)
+
+    def prefetch(self, translation: Translation, cache_key: CacheKey) -> None:
+        for model in self._draft_models:
+            with self._dropped_on_failure(model):
+                model.prefetch(translation, cache_key)
+
+    def read_ahead(self) -> None:
+        for model in self._draft_models:
+            with self._dropped_on_failure(model):
+                model.read_ahead()
+
+    def set_attached(self, session: str, attached: bool) -> None:
+        for model in self._draft_models:
+            model.set_attached(session, attached)
 
     def end(self, sequence: Sequence) -> None:
         for proposer in self._proposers:
@@ -82,6 +87,17 @@ class Speculator:
         for proposer in self._proposers:
             proposer.close()
 
+    @contextmanager
+    def _dropped_on_failure(self, proposer: Proposer) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemory:
+            pass
+        except Exception:
+            log.exception("A source of draft tokens failed, and is switched off")
+            self._proposers.remove(proposer)
+            proposer.close()
+
     def _max_draft_tokens(self, sequence: Sequence, room: int) -> int:
         """A draft stops short of the reply's limit, and of the length at which the RoPE variant changes."""
         request = sequence.request
@@ -91,7 +107,7 @@ class Speculator:
         return count
 
     def _schedule(self, decoding: list[Sequence], batch_tokens: int, room: int) -> None:
-        """Take the likeliest draft tokens first, for as long as each raises the expected output per unit of time."""
+        """Take the likeliest draft tokens first, and as many as give the most expected output for each unit of time."""
         candidates = []
         for sequence in decoding:
             chance = 1.0  # that a draft token and all before it are accepted
@@ -99,10 +115,13 @@ class Speculator:
                 chance *= draft_token.chance
                 candidates.append((chance, sequence))
         candidates.sort(key=lambda candidate: -candidate[0])
-        cost, expected_output = self._token_cost, float(len(decoding))
-        for chance, sequence in candidates[:room]:
-            if chance < MARGIN * cost.of_next(batch_tokens) * expected_output / cost.of_step(batch_tokens):
-                break
+        cost, expected = self._token_cost, float(len(decoding))
+        attention = cost.attention * sum(len(sequence.tokens) for sequence in decoding)
+        best_rate, best_count = expected / (cost.of_step(batch_tokens) + attention), 0
+        for count, (chance, sequence) in enumerate(candidates[:room], 1):
+            expected += chance / MARGIN
+            attention += cost.attention * len(sequence.tokens)
+            if (rate := expected / (cost.of_step(batch_tokens + count) + attention)) > best_rate:
+                best_rate, best_count = rate, count
+        for _, sequence in candidates[:best_count]:
             sequence.draft.scheduled += 1
-            expected_output += chance
-            batch_tokens += 1

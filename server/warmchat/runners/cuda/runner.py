@@ -16,7 +16,7 @@ from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.graphs import Graphs, Work
 from warmchat.runners.cuda.layout import BatchArrays, Bucket, Planner
-from warmchat.runners.cuda.sampler import DeviceOutput, DeviceSamples, rehearsal_draws
+from warmchat.runners.cuda.sampler import DeviceNoiseKeys, DeviceOutput, DeviceSamples, rehearsal_draws
 from warmchat.runners.hf.pool import PAGE, KVLayout
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, staging, step_sizes
 from warmchat.runners.interface import FAST_PARTS, Accelerated, Samples, Segment, StepOutput
@@ -41,6 +41,7 @@ class CudaRunner(Accelerated):
         length = max(bucket.length(TABLE_PAGES) for bucket in self._planner.buckets)
         self._input = torch.zeros(length, dtype=torch.int32, device=self._device)
         self._output: Tensor | None = None
+        self._noise_keys = DeviceNoiseKeys()
         self._forget_graphs()
 
     @abstractmethod
@@ -80,7 +81,9 @@ class CudaRunner(Accelerated):
         return self._output_of(torch.from_numpy(rows).to(self._device, getattr(torch, self.precision)))
 
     def _output_of(self, logits: Tensor) -> StepOutput:
-        return DeviceOutput(logits, self._on_device) if self.parts["sampling"] else TorchOutput(logits)
+        return (
+            DeviceOutput(logits, self._on_device, self._noise_keys) if self.parts["sampling"] else TorchOutput(logits)
+        )
 
     def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
         is_plain = not batch.embeddings and len(batch.page_tables) <= TABLE_PAGES

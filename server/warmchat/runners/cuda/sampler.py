@@ -17,7 +17,7 @@ from warmchat.runners.cuda.ops.sizes import tile_count
 from warmchat.runners.hf.torch_model import device_errors, rows_to_host, staging
 from warmchat.runners.interface import LazySample
 from warmchat.sampling.edits import LogitEdits
-from warmchat.sampling.params import Choice, SamplingParams
+from warmchat.sampling.params import Choice, NoiseKeys, SamplingParams
 from warmchat.sampling.sampler import NOT_FINITE, NoChoice, SampleRequest
 
 BLOCK = 1024  # of a row, for one program
@@ -37,7 +37,22 @@ def _upload(draws: Sequence[SampleRequest], vocabulary: int, device: torch.devic
     return host.to(device, non_blocking=True)
 
 
-def _tokens(logits: Tensor, draws: Sequence[SampleRequest]) -> tuple[Tensor, Tensor]:
+class DeviceNoiseKeys:
+    """Keeps a model's noise keys on its device. All of a step's draws have the same ones."""
+
+    def __init__(self) -> None:
+        self._host: NoiseKeys | None = None
+        self._device: Tensor | None = None
+
+    def for_step(self, logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
+        keys = draws[0].sampling.noise_keys
+        if self._device is None or keys is not self._host:
+            table = torch.arange(logits.shape[1]) if keys is None else torch.from_numpy(keys)
+            self._host, self._device = keys, table.to(logits.device)
+        return self._device
+
+
+def _tokens(logits: Tensor, draws: Sequence[SampleRequest], noise_keys: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's token and its highest logit, as columns."""
     rows, vocabulary = logits.shape
     table, tops, blocks = _upload(draws, vocabulary, logits.device), logits.amax(1), tile_count(vocabulary, BLOCK)
@@ -51,12 +66,16 @@ def _tokens(logits: Tensor, draws: Sequence[SampleRequest]) -> tuple[Tensor, Ten
             )
             kernels.choose_bin[rows,](table, histograms, **search, num_warps=8)
     scores, tokens = logits.new_empty((rows, blocks), dtype=torch.float32), table.new_empty((rows, blocks))
-    kernels.best_of_blocks[rows, blocks](logits, tops, table, scores, tokens, VOCABULARY=vocabulary, BLOCK=BLOCK)
+    kernels.best_of_blocks[rows, blocks](
+        logits, tops, table, noise_keys, scores, tokens, VOCABULARY=vocabulary, BLOCK=BLOCK
+    )
     return tokens.gather(1, scores.argmax(1, keepdim=True)), tops[:, None]
 
 
 class DeviceSamples:
-    def __init__(self, logits: Tensor, draws: Sequence[SampleRequest]) -> None:
+    def __init__(
+        self, logits: Tensor, draws: Sequence[SampleRequest], noise_keys: DeviceNoiseKeys | None = None
+    ) -> None:
         """The forward pass is still running when this is called, so the rows' edits are worked out beside it."""
         logits = logits.contiguous()
         self._counts = [each.sampling.logprobs for each in draws]
@@ -68,7 +87,8 @@ class DeviceSamples:
                     self._edits[row] = draw.edits()
                 except Exception as error:
                     self._failures[row] = error
-        columns = list(_tokens(apply_edits(logits, self._edits) if self._edits else logits, draws))
+        keys = (noise_keys or DeviceNoiseKeys()).for_step(logits, draws)
+        columns = list(_tokens(apply_edits(logits, self._edits) if self._edits else logits, draws, keys))
         self.tokens = columns[0][:, 0]
         if wanted := [count for count in self._counts if count is not None]:
             scores = logits.log_softmax(1, dtype=torch.float32)
@@ -102,13 +122,14 @@ class DeviceOutput:
 
     rows: Tensor
     on_device: Callable[[], AbstractContextManager[None]]
+    noise_keys: DeviceNoiseKeys
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return rows_to_host(self.rows[first:])
 
     def sample(self, draws: Sequence[SampleRequest]) -> DeviceSamples:
         with self.on_device():
-            return DeviceSamples(self.rows[: len(draws)], draws)
+            return DeviceSamples(self.rows[: len(draws)], draws, self.noise_keys)
 
 
 def rehearsal_draws(rows: int, vocabulary: int, *, with_edits: bool) -> list[SampleRequest]:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.utils import logging as transformers_logging
 
@@ -34,7 +36,18 @@ from warmchat.protocol.options import Options
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.interface import Accelerated, Runner
 from warmchat.runners.selection import select_runner, startup_errors
+from warmchat.sampling.params import SamplingParams
+from warmchat.sampling.sampler import choose
 from warmchat.serving.job import build_job
+from warmchat.serving.load.draft import (
+    AUTO_BYTES,
+    AUTO_KV_BYTES,
+    draft_text,
+    has_same_tokens,
+    load_auto_draft,
+    may_gain,
+    measured_draft,
+)
 from warmchat.serving.load.generation_config import end_token_ids, read_generation_config, sampling_defaults
 from warmchat.serving.load.kv_memory import add_tiers, open_caches
 from warmchat.serving.load.plan import (
@@ -52,7 +65,7 @@ from warmchat.serving.model import LoadedDraft, LoadedModel
 from warmchat.serving.options import resolve
 from warmchat.serving.parser_choice import describe_format
 from warmchat.serving.pool.budget import Share
-from warmchat.settings import Settings
+from warmchat.settings import AUTO_DRAFT_MODEL, DRAFT_MODES, Settings
 
 DEFAULT_CONTEXT = 4096  # for a model whose config states none
 
@@ -119,21 +132,14 @@ def find_model(
     )
 
 
-def _find_draft_model(
-    name: str, target: Checkpoint, tokenizer: Any, settings: Settings, progress: Progress, room: Room
-) -> Checkpoint:
-    checkpoint = find_checkpoint(
+def _find_draft_model(name: str, target: Checkpoint, settings: Settings, progress: Progress, room: Room) -> Checkpoint:
+    return find_checkpoint(
         name,
         progress,
         cache_dir=settings.cache_dir,
         before_download=lambda draft: check_fit(plan_models([target, draft], settings, room)),
         before_gguf_download=lambda size: check_fit(MemoryPlan(room, ModelMemory(name, size))),
     )
-    target_vocabulary, draft_vocabulary = tokenizer.get_vocab(), load_tokenizer(checkpoint).get_vocab()
-    # A family's larger models may have a few more control tokens.
-    if len(target_vocabulary.items() ^ draft_vocabulary.items()) > len(target_vocabulary) // 100:
-        raise StartupError(f"--draft-model: {name} does not have the same tokenizer as the model")
-    return checkpoint
 
 
 def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: bool) -> int:
@@ -196,25 +202,50 @@ def assemble(
         grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens, template.format.text),
         response_parser=tokenizer.get_response_parser if template.has_response_template else None,
         defaults=settings.default_options.over(sampling_defaults(generation_config)),
-        draft=LoadedDraft(draft_runner, draft_caches[0], context) if draft_runner else None,
+        noise_keys=vocabulary.noise_keys(runner.vocabulary),
+        draft=LoadedDraft("", draft_runner, draft_caches[0], context, 1.0, None) if draft_runner else None,
     )
 
 
-def _profiled(
-    model: LoadedModel, settings: Settings, draft_context: int | None, device_turn: DeviceTurn
-) -> LoadedModel:
-    runner, draft = model.runner, model.draft
+def _profiled(model: LoadedModel, settings: Settings, device_turn: DeviceTurn) -> LoadedModel:
+    runner = model.runner
     costs = profile_steps(runner, model.cache, device_turn)
-    if draft:
-        if not (model.cache.capabilities.can_rewind and draft.cache.capabilities.can_rewind):
-            raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
-        step_cost = profile_steps(draft.runner, draft.cache, device_turn).step / costs.step
-        draft = replace(draft, context=min(draft.context, draft_context or draft.context), step_cost=step_cost)
+    choose(np.zeros(runner.vocabulary, np.float32), SamplingParams(1.0, noise_keys=model.noise_keys), 0)  # compiles it
     sizes = size_batches(runner, model.cache, model.context, costs.step)
     runner.shared_step_tokens = min(settings.prefill_chunk or sizes.prefill_chunk, runner.step_tokens)
     max_running = settings.max_running or sizes.max_running
     step_seconds = None if settings.step_tokens or runner.device.startswith("cuda") else STEP_SECONDS
-    return replace(model, token_cost=costs.token, draft=draft, max_running=max_running, step_seconds=step_seconds)
+    return replace(
+        model, step_time=costs.step, token_cost=costs.token, max_running=max_running, step_seconds=step_seconds
+    )
+
+
+def _with_named_draft(
+    model: LoadedModel, checkpoint: Checkpoint, tokenizer: Any, device_turn: DeviceTurn
+) -> LoadedModel:
+    assert model.draft
+    runner, cache, own_tokenizer = model.draft.runner, model.draft.cache, load_tokenizer(checkpoint)
+    if not (model.cache.capabilities.can_rewind and cache.capabilities.can_rewind):
+        raise StartupError("--draft-model: a model that needs the stock runner cannot speculate or draft")
+    text = None if has_same_tokens(tokenizer, own_tokenizer) else draft_text(own_tokenizer, runner.vocabulary)
+    draft = measured_draft(checkpoint, runner, cache, text, model, device_turn)
+    return replace(model, draft=draft, notes={"draft": draft.name})
+
+
+def _with_auto_draft(
+    model: LoadedModel, settings: Settings, plan: MemoryPlan, share: Share | None, device_turn: DeviceTurn
+) -> LoadedModel:
+    """It takes only memory that is spare, so it never unloads another model."""
+    spare = share.spare() if share and plan.room.is_budget else plan.room.size - plan.total
+    if spare < AUTO_BYTES or not may_gain(model, plan):
+        return model
+    reserve(replace(plan, draft=ModelMemory(AUTO_DRAFT_MODEL, AUTO_BYTES - AUTO_KV_BYTES, AUTO_KV_BYTES)), share)
+
+    def load(choice: RunnerChoice, progress: Progress) -> Runner:
+        return load_runner(choice, settings.model_copy(update={"step_tokens": None}), progress)
+
+    load_draft = partial(load_auto_draft, model, settings, load, device_turn)
+    return replace(model, load_draft=load_draft, notes={"draft": f"{AUTO_DRAFT_MODEL}, loading in the background"})
 
 
 def _for_other_model(settings: Settings, template: Template, context: int) -> Settings:
@@ -265,8 +296,8 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
         settings = _for_other_model(settings, template, context)
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
     checkpoints = [checkpoint]
-    if settings.draft_model:
-        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, tokenizer, settings, progress, room))
+    if names_draft := settings.draft_model not in DRAFT_MODES:
+        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, settings, progress, room))
 
     plan = plan_models(checkpoints, settings, find_room(settings, share))  # a download may have taken minutes
     check_fit(plan)
@@ -277,7 +308,7 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
         with device_turn():
             for choice in plan.choices:
                 runners.append(on_failure.enter_context(closing(load_runner(choice, settings, progress))))
-            runner, draft_runner = runners[0], runners[1] if settings.draft_model else None
+            runner, draft_runner = runners[0], runners[1] if names_draft else None
             pixels = settings.max_image_pixels
             if image_encoder := load_image_encoder(checkpoint, tokenizer, runner.device, runner.precision, pixels):
                 on_failure.callback(image_encoder.close)
@@ -293,7 +324,11 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
             model = assemble(settings, *parts, draft_runner, multimodal, [part.kv for part in plan.parts])
             on_failure.callback(model.cache.close)
             _check_first_turn(model, settings.default_options)
-            model = _profiled(model, settings, checkpoints[-1].context, step_turn)
+            model = _profiled(model, settings, step_turn)
+            if names_draft:
+                model = _with_named_draft(model, checkpoints[1], tokenizer, step_turn)
+        if settings.draft_model == "auto":
+            model = _with_auto_draft(model, settings, plan, share, step_turn)
         on_failure.pop_all()
-    notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)}
+    notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)} | model.notes
     return replace(model, notes=notes)

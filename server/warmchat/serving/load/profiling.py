@@ -1,5 +1,6 @@
 """Warms a runner up, and measures what a step and each extra token in it cost, which limits speculation and batches."""
 
+import itertools
 import time
 import timeit
 from collections.abc import Callable
@@ -8,19 +9,18 @@ from dataclasses import dataclass, replace
 
 from warmchat.cache.interface import Cache
 from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
-from warmchat.engine.costs import EARLY_TOKENS, TokenCost
+from warmchat.engine.costs import TokenCost
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.runners.interface import Accelerated, Runner, Segment, fast_parts
 from warmchat.runners.probe import probe_tokens
-from warmchat.sampling.params import SamplingParams
-from warmchat.sampling.sampler import choose
 
 DeviceTurn = Callable[[], AbstractContextManager[None]]  # see `DeviceLock.turn`
 
-LATE_TOKENS = 12
+STEP_SIZES = (1, 4, 6, 8, 12, 16)
+HISTORY, HISTORY_STEP = 2048, 8  # the length at which attention's cost is measured, and the step's size
 TRIES = 4
-MAX_SECONDS = 2.0
-MIN_EARLY_COST, MIN_LATE_COST = 0.03, 0.005  # floors, as each token also costs host time that is not measured
+MAX_SECONDS = 1.0
+MIN_TOKEN_COST = 0.005  # every token also costs time on the host
 
 # These size batches on a GPU. A prompt's chunk delays running replies by about this long, or two steps if that is more.
 PREFILL_PAUSE_SECONDS = 0.025
@@ -38,28 +38,51 @@ class StepCosts:
 def profile_steps(runner: Runner, cache: Cache, device_turn: DeviceTurn = nullcontext) -> StepCosts:
     if isinstance(runner, Accelerated):
         runner.warm_up()
-    max_tokens = min(EARLY_TOKENS + LATE_TOKENS, cache.capacity, runner.step_tokens)
-    best, deadline = dict.fromkeys((1, EARLY_TOKENS, max_tokens), float("inf")), time.monotonic() + MAX_SECONDS
+    sizes = tuple(dict.fromkeys(min(size, cache.capacity, runner.step_tokens) for size in STEP_SIZES))
+    shapes = [(size, 0) for size in sizes]
+    if runner.name == "fused" and HISTORY_STEP in sizes:  # elsewhere attention is a small part of a short step
+        shapes += [(1, HISTORY), (HISTORY_STEP, HISTORY)]
+    best, deadline = dict.fromkeys(shapes, float("inf")), time.monotonic() + MAX_SECONDS
     for attempt in range(TRIES):
-        for count in best:
-            tokens = probe_tokens(runner.vocabulary, count)  # varied, so that they are routed to different experts
-            allocation = cache.acquire(tokens, CacheKey(NO_SALT, NO_SESSION))
-            assert allocation
-            # Save a recurrent state for each token while slots last, as a step with draft tokens does.
-            states = cache.plan_states(allocation, tokens, range(1), count - 1)
-            segment = Segment(tokens, 0, allocation.pages, count, states=states)
-            with device_turn():
-                started = time.perf_counter()
-                # Fetch only the last token's logits, since a runner that samples on the device fetches none.
-                logits = runner.submit([segment]).collect(count - 1)
-                best[count] = min(best[count], time.perf_counter() - started)
-            cache.release(allocation, [])
+        for shape in shapes:
+            best[shape] = min(best[shape], _time_step(runner, cache, *shape, device_turn))
         if attempt and time.monotonic() > deadline:
             break
-    choose(logits[0], SamplingParams(temperature=1), 0)  # warms the sampler up
-    early = (best[EARLY_TOKENS] - best[1]) / best[1] / (EARLY_TOKENS - 1)
-    late = max(MIN_LATE_COST, (best[max_tokens] - best[EARLY_TOKENS]) / best[1] / (max_tokens - EARLY_TOKENS))
-    return StepCosts(best[1], TokenCost(min(late, max(MIN_EARLY_COST, early)), late))
+    step, costs = best[1, 0], [1.0]
+    for earlier, size in itertools.pairwise(sizes):
+        # Noise only ever adds time, so a larger step's is a bound.
+        measured = min(best[larger, 0] for larger in sizes if larger >= size) / step
+        costs.append(max(measured, costs[-1] + MIN_TOKEN_COST * (size - earlier)))
+    attention = 0.0
+    if (1, HISTORY) in best:
+        short, long = (best[HISTORY_STEP, history] - best[1, history] for history in (0, HISTORY))
+        attention = max(0.0, long - short) / step / (HISTORY_STEP - 1) / HISTORY
+    return StepCosts(step, TokenCost(sizes, tuple(costs), attention) if len(sizes) > 1 else TokenCost())
+
+
+def time_one_token(runner: Runner, cache: Cache, device_turn: DeviceTurn = nullcontext) -> float:
+    if isinstance(runner, Accelerated):
+        runner.warm_up()
+    return min(_time_step(runner, cache, 1, 0, device_turn) for _ in range(2 * TRIES))
+
+
+def _time_step(runner: Runner, cache: Cache, count: int, history: int, device_turn: DeviceTurn) -> float:
+    tokens = probe_tokens(runner.vocabulary, count)  # they differ, so that they are routed to different experts
+    allocation = cache.acquire(tokens, CacheKey(NO_SALT, NO_SESSION))
+    assert allocation
+    # Like draft tokens, each saves a recurrent state, as far as there are slots.
+    states = cache.plan_states(allocation, tokens, range(1), count - 1)
+    segment = Segment(tokens, 0, allocation.pages, count, states=states)
+    if history:  # one page stands for all of it
+        pages = allocation.pages[:1] * (history + count)
+        segment = replace(segment, start=history, pages=pages, read_only=True)
+    with device_turn():
+        started = time.perf_counter()
+        # Fetch only the last token's logits, since a runner that samples on the device fetches none.
+        runner.submit([segment]).collect(count - 1)
+        seconds = time.perf_counter() - started
+    cache.release(allocation, [])
+    return seconds
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,7 @@ def _has_claim_from_before(moment: float, residents: list[Resident[Any]]) -> boo
 
 
 class MemoryBudget:
-    """Divides the budget among the loaded models. Only `total` may be called off the event loop.
+    """Divides the budget among the loaded models. Only `total` and `spare` may be called off the event loop.
 
     Loads take memory one at a time: a load holds a lock from its first `reserve` to `end_load`. Otherwise two
     half-loaded models could each wait for the other's memory.
@@ -69,6 +69,10 @@ class MemoryBudget:
         """The memory budget. If no flag sets it, it is fixed at the first call, as a share of the free memory."""
         self._total = self._total or int(DEFAULT_SHARE * free_memory)
         return self._total
+
+    def spare(self) -> int:
+        """What no model holds. It can only grow while the caller's load holds the lock."""
+        return (self._total or 0) - sum(each.memory for each in list(self.residents))
 
     def note_change(self) -> None:
         """Wake the loads that wait for memory, as a claim has ended or a model has gone."""
@@ -169,6 +173,7 @@ class Share:
 
     total: Callable[[int], int]  # see `MemoryBudget.total`
     reserve: Callable[[int], None]  # see `MemoryBudget.reserve`; it blocks
+    spare: Callable[[], int]  # see `MemoryBudget.spare`
     device: DeviceLock
     is_allowed: Callable[[str], bool]
     is_default: bool  # whether the model is `--model`

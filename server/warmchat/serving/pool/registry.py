@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 Loader = Callable[[Settings, Progress, Share | None], LoadedModel]
 
 # These flags and default options hold names, token ids or text that mean something only to `--model`.
-DEFAULT_MODELS_FLAGS: dict[str, Any] = {"revision": None, "chat_template": None, "draft_model": None, "soft_prompt": []}
+DEFAULT_MODELS_FLAGS: dict[str, Any] = {"revision": None, "chat_template": None, "soft_prompt": []}
 DEFAULT_MODELS_OPTIONS = ("soft_prompt", "logit_bias", "stop_token_ids")
 
 
@@ -163,7 +163,12 @@ class Models:
         if name == self.allowed.default:
             return self._settings
         options = self._settings.default_options.model_copy(update=dict.fromkeys(DEFAULT_MODELS_OPTIONS))
-        return self._settings.model_copy(update=DEFAULT_MODELS_FLAGS | {"model": name, "default_options": options})
+        own = {
+            "model": name,
+            "default_options": options,
+            "draft_model": "none" if self._settings.draft_model == "none" else "auto",
+        }
+        return self._settings.model_copy(update=DEFAULT_MODELS_FLAGS | own)
 
     def _share_for(self, resident: Resident[Any]) -> Share | None:
         if not (self._settings.allow_model or self._settings.model_memory):
@@ -172,6 +177,7 @@ class Models:
         return Share(
             total=self.budget.total,
             reserve=lambda size: asyncio.run_coroutine_threadsafe(self.budget.reserve(resident, size), loop).result(),
+            spare=self.budget.spare,
             device=self._device,
             is_allowed=self.allowed.__contains__,
             is_default=resident.name == self.allowed.default,

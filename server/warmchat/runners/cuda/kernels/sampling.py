@@ -119,6 +119,7 @@ def best_of_blocks(
     logits: tl.tensor,
     tops: tl.tensor,
     draws: tl.tensor,
+    noise_keys: tl.tensor,  # by token
     scores: tl.tensor,  # [row, block]
     tokens: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -131,7 +132,8 @@ def best_of_blocks(
     if _real(draw, TEMPERATURE) > 0:
         key = _draw(_mix(tl.load(draw).to(tl.uint64, bitcast=True)), tl.load(draw + 1))
         allowed = (_keys(gaps) <= tl.load(draw + HIGHEST_KEY)) & (gaps <= _real(draw, WIDEST_GAP).to(tl.float32))
-        score = tl.where(allowed, _gumbel_noise(_draw(key, at)) - gaps, float("-inf"))
+        own_keys = tl.load(noise_keys + at, at < VOCABULARY, 0)
+        score = tl.where(allowed, _gumbel_noise(_draw(key, own_keys)) - gaps, float("-inf"))
     best = tl.max(score, 0)
     tl.store(scores + row * tl.num_programs(1) + block, best)
     # A row of NaN still gets a real token, as the next step may already be using it.

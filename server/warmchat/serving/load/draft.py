@@ -1,0 +1,104 @@
+"""Loads a draft model: the one that `--draft-model` names, or under `auto` a small one where it promises a gain."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import date
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from warmchat.cache.interface import Cache
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files.locate import find_checkpoint
+from warmchat.models.progress import Progress
+from warmchat.models.tokenizer.loading import load_tokenizer
+from warmchat.output.vocabulary import Vocabulary
+from warmchat.prompt.template.render import Template
+from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
+from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import Message
+from warmchat.protocol.options import Options
+from warmchat.runners.choice import RunnerChoice, best_choice
+from warmchat.runners.interface import Runner
+from warmchat.sampling.gumbel import gumbel_margin
+from warmchat.serving.load.plan import MemoryPlan
+from warmchat.serving.load.profiling import DeviceTurn, time_one_token
+from warmchat.serving.model import LoadedDraft, LoadedModel
+from warmchat.serving.text_translation import DraftText
+from warmchat.settings import AUTO_DRAFT_MODEL, Settings
+
+log = logging.getLogger(__name__)
+
+AUTO_BYTES, AUTO_KV_BYTES = 200 << 20, 64 << 20  # all that the automatic draft model takes, and its KV's part of that
+# Its step reads about 90MB, and pays only beside a step that takes several times as long.
+MIN_TARGET_BYTES, MAX_STEP_COST = 600 << 20, 0.2
+
+
+def may_gain(model: LoadedModel, plan: MemoryPlan) -> bool:
+    """Whether to load the automatic draft model. It has been measured only on the fused CPU runner."""
+    return model.runner.name == "fused" and plan.model.weights >= MIN_TARGET_BYTES
+
+
+def has_same_tokens(target_tokenizer: Any, draft_tokenizer: Any) -> bool:
+    """A family's larger models may have a few more control tokens."""
+    target, draft = target_tokenizer.get_vocab(), draft_tokenizer.get_vocab()
+    return len(target.items() ^ draft.items()) <= len(target) // 100
+
+
+def draft_text(tokenizer: Any, size: int) -> DraftText:
+    backend, template = tokenizer.backend_tokenizer, Template(tokenizer, None)
+    backend.no_truncation()
+    backend.no_padding()
+    vocabulary = Vocabulary(backend)
+    prompts = PromptTokenizer(backend, template.text, tokenizer.unk_token)
+    return DraftText(vocabulary, vocabulary.noise_keys(size), partial(_build_prompt, template, prompts))
+
+
+def _build_prompt(template: Template, tokenizer: PromptTokenizer, messages: list[Message]) -> list[int] | None:
+    try:
+        text = template.render(messages, "", date.today(), tokenizer.escape, Options())
+    except Refusal:
+        return None
+    return tokenizer.encode(text, TokenizerCache())
+
+
+def measured_draft(
+    checkpoint: Checkpoint,
+    runner: Runner,
+    cache: Cache,
+    text: DraftText | None,
+    target: LoadedModel,
+    device_turn: DeviceTurn,
+) -> LoadedDraft:
+    """Time its step against the target's, and run its first-use costs now, not in a reply."""
+    step_cost = time_one_token(runner, cache, device_turn) / target.step_time
+    gumbel_margin(np.zeros(runner.vocabulary, np.float32), 1.0, 0, 0, text.noise_keys if text else target.noise_keys)
+    if text:
+        text.build_prompt([Message(id="", parent="", turn="", role="user", content="Hi")])
+    return LoadedDraft(checkpoint.name, runner, cache, checkpoint.context or target.context, step_cost, text)
+
+
+def load_auto_draft(
+    target: LoadedModel,
+    settings: Settings,
+    load_runner: Callable[[RunnerChoice, Progress], Runner],
+    device_turn: DeviceTurn,
+    progress: Progress,
+) -> LoadedDraft | None:
+    """None if its step turns out to be too slow. Raises `StartupError`."""
+    checkpoint = find_checkpoint(AUTO_DRAFT_MODEL, progress, cache_dir=settings.cache_dir)
+    with ExitStack() as unless_kept:
+        runner = load_runner(best_choice(checkpoint, "cpu", "int4"), progress)
+        unless_kept.callback(runner.close)
+        progress("Warming up", 0, 0)
+        text, cache = draft_text(load_tokenizer(checkpoint), runner.vocabulary), runner.open_cache(AUTO_KV_BYTES)
+        unless_kept.callback(cache.close)
+        progress("Warming up", 0, 0)
+        draft = measured_draft(checkpoint, runner, cache, text, target, device_turn)
+        if draft.step_cost > MAX_STEP_COST:
+            log.info("The draft model is not used, as its step takes %.0f%% of the model's", 100 * draft.step_cost)
+            return None
+        unless_kept.pop_all()
+    return draft
