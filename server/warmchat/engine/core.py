@@ -100,6 +100,9 @@ class EngineCore:
     def set_attached(self, session: str, attached: bool) -> None:
         if not attached:
             self.prefetcher.drop(session)
+            for sequence in self.scheduler.sequences:
+                if sequence.request.is_unsent and sequence.request.session == session:
+                    self._finish(sequence, "cancelled")
         self._cache.set_attached(session, attached)
         self.speculator.set_attached(session, attached)
 
@@ -255,6 +258,18 @@ class EngineCore:
                 self._update(outcome.sequence, partial(advance, outcome))
         for chunk, logits in zip(step.chunks, result.chunk_logits, strict=True):
             self.prefetcher.finish(chunk, logits)
+        for chunk, logits in zip(step.chunks, result.chunk_logits, strict=True):
+            if logits and chunk.prefetch.reply and not self._has_foreground_work():
+                self._begin_head_start(chunk.prefetch)
+
+    def _begin_head_start(self, prefetch: Prefetch) -> None:
+        assert prefetch.reply
+        head_start = self.prefetcher.head_starts[prefetch.cache_key.session]
+        request = prefetch.reply(head_start)
+        sequence = Sequence.from_request(request, self._runner.rope_variant(len(request.prompt)))
+        head_start.sampling = request.sampling
+        self.scheduler.add(sequence)
+        self._update(sequence, lambda: emit(sequence, sequence.sample(head_start.logits)))
 
     def _update(self, sequence: Sequence, update: Callable[[], Reason | None]) -> None:
         """Call `update`, and finish the sequence if it returns a reason or raises."""

@@ -16,6 +16,7 @@ from warmchat.cache.types import CacheKey
 from warmchat.engine.core import EngineCore, Load
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.device_lock import DeviceLock
+from warmchat.engine.head_start import HeadStart
 from warmchat.engine.prefetch import BUSY_SHARE, Prefetch
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.engine.sequence import EngineRequest, Sequence
@@ -96,6 +97,10 @@ class Engine:
     def prefetch(self, prefetch: Prefetch) -> None:
         """Compute KV in time that no request needs. It is ignored if its session has a sequence in the engine."""
         self._post(partial(self._core.prefetch, prefetch))
+
+    def head_start(self, session: str) -> HeadStart | None:
+        """What has been computed for the session's last whole prefetch, if that is still kept."""
+        return self._core.prefetcher.head_starts.get(session)
 
     def prefetch_draft(self, translation: Translation, cache_key: CacheKey) -> None:
         """Have the draft model read a prompt, once the engine has nothing else to do."""
@@ -183,7 +188,7 @@ class Engine:
 
     def _is_lone_first_token(self) -> bool:
         sequences = self._core.scheduler.sequences
-        return len(sequences) == 1 and sequences[0].generated == 1
+        return len(sequences) == 1 and sequences[0].generated == 1 and self._core.has_replies
 
     def _forget(self, session: str, done: Future[None]) -> None:
         try:

@@ -1,19 +1,20 @@
 """Read-ahead: prefills prompts that are likely to be sent, with only the time and memory that requests leave over."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from warmchat.cache.interface import Cache
 from warmchat.cache.types import Allocation, CacheKey
 from warmchat.engine.costs import TokenCost
+from warmchat.engine.head_start import HeadStart
 from warmchat.engine.placeholders import PlaceholderEmbeddings, WakeWhenDone
+from warmchat.engine.sequence import EngineRequest, Listener
 from warmchat.runners.interface import Runner, Segment
 from warmchat.sampling.params import LogitsRow
 
 MAX_PREFETCHES = 256
-MAX_KEPT_LOGITS = 64
+MAX_HEAD_STARTS = 64
 BUSY_SHARE = 0.04  # of the engine's time, while sequences are decoding
 MIN_CREDIT = 3.0  # in tokens; smaller chunks would spend all their time attending to their history
 HISTORY_PER_TOKEN = 1000  # attending to this much history costs about as much as one more token
@@ -25,6 +26,7 @@ class Prefetch:
     cache_key: CacheKey  # the prefetcher sets the namespace
     is_whole: bool = False  # a complete prompt and not just the start of one, so its last logits are kept
     placeholders: PlaceholderEmbeddings | None = None
+    reply: Callable[[Listener], EngineRequest] | None = None  # makes the request for a whole prompt's `HeadStart`
 
     # The prefetcher's state. Each list is None until that stage has started.
     computed: int = 0
@@ -50,11 +52,6 @@ class PrefetchChunk:
     segment: Segment
 
 
-class _KeptLogits(NamedTuple):
-    prompt: list[int]
-    logits: LogitsRow
-
-
 class Prefetcher:
     """It holds no allocation between steps, so a request never has to wait for its memory."""
 
@@ -62,7 +59,7 @@ class Prefetcher:
         self._runner, self._cache, self._token_cost, self._wake_when_done = runner, cache, token_cost, wake_when_done
         self.idle_tokens = max(1, runner.shared_step_tokens // 2)  # few, as a new request must wait for the step
         self.prefetches: dict[tuple[str, bool], Prefetch] = {}  # by slot, oldest first
-        self._kept_logits: dict[str, _KeptLogits] = {}  # by session, likewise
+        self.head_starts: dict[str, HeadStart] = {}  # by session, likewise; any thread may look one up
         self._credit = 0.0  # tokens that may be prefetched beside decodes, earned at `BUSY_SHARE`
 
     def add(self, prefetch: Prefetch) -> None:
@@ -75,7 +72,7 @@ class Prefetcher:
     def drop(self, session: str, is_spare: bool = False) -> None:
         self.prefetches.pop((session, is_spare), None)
         if not is_spare:
-            self._kept_logits.pop(session, None)
+            self.head_starts.pop(session, None)
 
     @property
     def has_urgent(self) -> bool:
@@ -83,7 +80,7 @@ class Prefetcher:
 
     def take_logits(self, session: str, tokens: list[int]) -> LogitsRow | None:
         """The logits after `tokens`, if just that prompt was prefetched whole. Drops the session's prefetch too."""
-        kept = self._kept_logits.get(session)
+        kept = self.head_starts.get(session)
         self.drop(session)
         return kept.logits if kept and kept.prompt == tokens else None
 
@@ -112,9 +109,9 @@ class Prefetcher:
         if failed or prefetch.computed == len(prefetch.tokens):
             del self.prefetches[prefetch.slot]
         if logits:
-            self._kept_logits[session] = _KeptLogits(prefetch.tokens, logits[0].copy())
-            if len(self._kept_logits) > MAX_KEPT_LOGITS:
-                del self._kept_logits[next(iter(self._kept_logits))]
+            self.head_starts[session] = HeadStart(prefetch.tokens, logits[0].copy())
+            if len(self.head_starts) > MAX_HEAD_STARTS:
+                del self.head_starts[next(iter(self.head_starts))]
 
     def _earn_credit(self, batch_tokens: int, room: int) -> float:
         """Add this step's share to the credit, and return how many tokens the step may prefetch."""

@@ -67,6 +67,7 @@ class EngineRequest:
     max_scored_tokens: int | None = None  # per step
     search: BeamSearch | None = None
     is_background: bool = False  # it is cancelled as soon as there is a request or a prefetch that is not
+    is_unsent: bool = False  # a background request whose prompt has been typed but not sent
 
 
 class Status(Enum):
@@ -126,7 +127,7 @@ class Sequence:
     @property
     def cache_key(self) -> CacheKey:
         request = self.request
-        purpose: Purpose = "spare" if request.is_background else "turn"
+        purpose: Purpose = "unsent" if request.is_unsent else "spare" if request.is_background else "turn"
         return CacheKey(
             request.owner,
             request.session,

@@ -3,23 +3,25 @@
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import partial
 from typing import Any, Literal
 
 from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey, Purpose
+from warmchat.constraints.logits_processor import needs_logits_processor
 from warmchat.engine.device_lock import DeviceLock
+from warmchat.engine.head_start import MAX_TOKENS
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.prefetch import Prefetch
-from warmchat.engine.sequence import EngineRequest
+from warmchat.engine.sequence import Counts, EngineRequest, Listener
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.metrics import ModelMetrics
 from warmchat.prompt.boundaries import message_boundaries
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.options import Options
-from warmchat.sampling.params import SamplingParams
+from warmchat.sampling.params import Choice, SamplingParams
 from warmchat.serving.draft_loader import DraftLoader
 from warmchat.serving.handover import Backpressure, UpdateBatcher
 from warmchat.serving.input_processor import InputProcessor
@@ -42,6 +44,32 @@ PURPOSES: dict[PrefetchPart, Purpose] = {
     "whole": "unsent",
     "next trim": "spare",
 }
+
+
+def random_seed() -> int:
+    return secrets.randbits(63)
+
+
+def _samples_only(options: Options) -> bool:
+    """Whether the reply needs nothing of the engine but its sampled tokens and their scores."""
+    return not ((options.beams or 1) > 1 or options.scores_prompt or options.logits)
+
+
+def _deliver(
+    choices: list[Choice],
+    new_listener: Callable[[UpdateBatcher], ReplyListener],
+    criterion: StoppingCriterion,
+    prompt_length: int,
+) -> bool:
+    """Send a reply's first tokens from the event loop, as the engine may be in a step. Return whether it goes on."""
+    batcher = UpdateBatcher(asyncio.get_running_loop())
+    listener, reason = new_listener(batcher), None
+    for count, choice in enumerate(choices, 1):
+        if reason := "stop" if listener.on_token(choice) else criterion.after(choice.token, count):
+            listener.on_end(reason, Counts(cached=prompt_length), None)
+            break
+    batcher.after_step(idle=True)
+    return reason is None
 
 
 class Generator:
@@ -81,11 +109,16 @@ class Generator:
     def can_share_kv(self) -> bool:
         return self.model.cache.capabilities.can_share
 
-    def resolve_options(self, options: Options, inherited: dict[str, Any]) -> Options:
-        """Fill in inherited options, defaults and a seed. The result is enough to generate the same reply again."""
+    def resolve_options(self, options: Options, inherited: dict[str, Any], seed: int | None = None) -> Options:
+        """Fill in inherited options, defaults and a seed. The result is enough to generate the same reply again.
+
+        `seed` is used if they have none, in place of a random one.
+        """
         if arguments := inherited.get("template_args"):  # they may have been given for another model
             inherited = inherited | {"template_args": self.model.prompts.template.known_arguments(arguments)}
-        return resolve(options, inherited, self.model.defaults).over(Options(seed=secrets.randbits(63)))
+        return resolve(options, inherited, self.model.defaults).over(
+            Options(seed=random_seed() if seed is None else seed)
+        )
 
     def start(
         self,
@@ -104,8 +137,16 @@ class Generator:
         """
         criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
         metrics = self._unreported if is_background else self.metrics
-        listener, stream = self._open_stream(job, owner, criterion, replay, metrics)
+        new_listener, stream = self._open_stream(job, owner, criterion, replay, metrics)
         prompt, options, search = job.prompt, job.options, job.beam_search(replay)
+        sampling = self._sampling(options)
+        is_plain = job.max_tokens and not (replay or is_background or job.logits_processor) and _samples_only(options)
+        if is_plain and (head_start := self.engine.head_start(session)):
+            choices = head_start.for_reply(prompt.tokens, sampling)
+            if not _deliver(choices, new_listener, criterion, len(prompt.tokens)):
+                return stream
+            replay = [choice.token for choice in choices]
+        listener = new_listener(self._batcher)
         placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
         score_prompt = None
         if options.prompt_logprobs is not None:
@@ -113,13 +154,12 @@ class Generator:
             listener.expect_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
         if options.scores_prompt and prompt.hidden_length + 1 < len(prompt.tokens):
             score_prompt = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
-        sampling = options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
         self.engine.add(
             EngineRequest(
                 prompt=prompt.tokens,
                 owner=self._salt(owner),
                 session=session,
-                sampling=SamplingParams(**sampling, noise_keys=self.model.noise_keys),
+                sampling=sampling,
                 criterion=criterion,
                 listener=listener,
                 replay=() if search else tuple(replay),
@@ -139,11 +179,13 @@ class Generator:
         )
         return stream
 
-    def prefetch(self, prompt: Prompt, owner: str, session: str, part: PrefetchPart) -> None:
+    def prefetch(
+        self, prompt: Prompt, owner: str, session: str, part: PrefetchPart, options: Options | None = None
+    ) -> None:
         """Prefill a likely prompt while the engine is idle.
 
         Unless `part` is "whole", the last message's final token and the template's closing tokens are left out, because
-        more text will be typed there.
+        more text will be typed there. With a whole prompt's resolved `options`, its reply is begun too.
         """
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
         boundaries = self._boundaries(prompt)
@@ -151,7 +193,10 @@ class Generator:
         # An encoder is bidirectional, so the KV of a partial prompt would be of no use.
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
-            self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders))
+            reply = None
+            if options and self._may_answer_ahead(options):
+                reply = partial(self._head_start_request, prompt, options, cache_key, placeholders)
+            self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders, reply))
         if part in ("history", "whole") and (translation := self._translation(prompt)):
             self.engine.prefetch_draft(translation, cache_key)
 
@@ -176,6 +221,40 @@ class Generator:
         if image_encoder := self.model.prompts.multimodal.image_encoder:
             image_encoder.close()
 
+    def _sampling(self, options: Options) -> SamplingParams:
+        given = options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
+        return SamplingParams(**given, noise_keys=self.model.noise_keys)
+
+    def _may_answer_ahead(self, options: Options) -> bool:
+        """Not with recurrent layers, where it would displace the states from which further typing is read."""
+        is_constrained = needs_logits_processor(options) or options.json_schema is not None
+        return self.can_share_kv and not (self.model.cache.saved_states or is_constrained) and _samples_only(options)
+
+    def _head_start_request(
+        self,
+        prompt: Prompt,
+        options: Options,
+        cache_key: CacheKey,
+        placeholders: PlaceholderEmbeddings | None,
+        listener: Listener,
+    ) -> EngineRequest:
+        max_tokens = min(MAX_TOKENS, options.max_tokens or MAX_TOKENS, self.model.context - len(prompt.tokens))
+        return EngineRequest(
+            prompt=prompt.tokens,
+            owner=cache_key.salt,
+            session=cache_key.session,
+            sampling=self._sampling(options),
+            criterion=StoppingCriterion(max_tokens, self.model.end_tokens),
+            listener=listener,
+            shared_length=prompt.shared_length,
+            hidden_length=prompt.hidden_length,
+            max_draft_tokens=options.draft_tokens or 0,
+            translation=self._translation(prompt),
+            placeholders=placeholders,
+            is_background=True,
+            is_unsent=True,
+        )
+
     def _add_draft(self, draft: LoadedDraft) -> None:
         self._draft = draft
         self.engine.add_proposer(draft.proposer(self.model.runner.vocabulary))
@@ -191,8 +270,8 @@ class Generator:
 
     def _open_stream(
         self, job: Job, owner: str, criterion: StoppingCriterion, replay: Sequence[int], metrics: ModelMetrics
-    ) -> tuple[ReplyListener, ReplyStream]:
-        """A reply's two sides, connected: the listener for the engine, and the stream for the caller."""
+    ) -> tuple[Callable[[UpdateBatcher], ReplyListener], ReplyStream]:
+        """A reply's two sides, connected: what makes its listener, and the stream for the caller."""
 
         def interrupt() -> None:
             criterion.interrupt()
@@ -206,8 +285,11 @@ class Generator:
         stream = ReplyStream(
             backpressure, meter, interrupt, job.validator, replayed_text, partial(self._workers.run, owner)
         )
-        listener = ReplyListener(detokenizer, self.model.vocabulary, usage, backpressure, self._batcher, stream.receive)
-        return listener, stream
+
+        def new_listener(batcher: UpdateBatcher) -> ReplyListener:
+            return ReplyListener(detokenizer, self.model.vocabulary, usage, backpressure, batcher, stream.receive)
+
+        return new_listener, stream
 
     def _boundaries(self, prompt: Prompt) -> tuple[int, ...]:
         if not self.model.cache.saved_states:

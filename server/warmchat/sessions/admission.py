@@ -50,8 +50,11 @@ def _digest(send: Send) -> str:
 
 
 class Admission:
-    def __init__(self, services: Services, log: SessionLog, send: Send, waited: ModelWait | None) -> None:
-        self._services, self._log, self._send = services, log, send
+    def __init__(
+        self, services: Services, log: SessionLog, send: Send, waited: ModelWait | None = None, seed: int | None = None
+    ) -> None:
+        """`seed` is for a send that has none."""
+        self._services, self._log, self._send, self._seed = services, log, send, seed
         self._earlier_claim = waited.claim if waited else None
         self._arrived = waited.since if waited else time.time()
         self._digest = ""
@@ -102,7 +105,8 @@ class Admission:
             await inputs.check_images(owner, placement.images, tokenizer_cache)
             return AdmittedTurn(placement, meta)
 
-        options = generator.resolve_options(send.options, placement.inherited).model_copy(update={"model": name})
+        options = generator.resolve_options(send.options, placement.inherited, self._seed)
+        options = options.model_copy(update={"model": name})
         today = date.fromtimestamp(meta.created)  # so that the prompt's prefix does not change at midnight
         prompt = await inputs.build_prompt(
             owner, placement.path, options, today, tokenizer_cache, images=placement.images

@@ -13,7 +13,7 @@ from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
-from warmchat.serving.generator import PrefetchPart
+from warmchat.serving.generator import PrefetchPart, random_seed
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.sessions.log import SessionLog
@@ -34,6 +34,7 @@ DUMMY_TEXT = "?"  # the user's message when only the history is prefetched
 class ModelPrompt(NamedTuple):
     model: str
     prompt: Prompt
+    options: Options  # resolved
 
 
 class ReadAhead:
@@ -56,6 +57,7 @@ class ReadAhead:
         self._typed_at = 0.0
         self._report: Callable[[Frame], None] = lambda frame: None
         self._options = Options()  # of the last turn, as trimming depends on them
+        self.seed = random_seed()  # the next turn's default, so that its reply can be begun before it is sent
         self._attached = False
         self._task: asyncio.Task[None] | None = None
 
@@ -75,7 +77,7 @@ class ReadAhead:
 
     def stop(self, options: Options | None = None) -> None:
         """Discard the typed text, because a turn with these options has started or the sockets have changed."""
-        self._typed = None
+        self._typed, self.seed = None, random_seed()
         if options:
             self._options = options.model_copy(update=dict.fromkeys(HELD))
         self._cancel()
@@ -128,7 +130,9 @@ class ReadAhead:
 
     def _prefetch(self, built: ModelPrompt, part: PrefetchPart) -> None:
         with suppress(ModelNotLoaded), self._services.models.claim_loaded(built.model) as claim:
-            claim.service.prefetch(built.prompt, self._log.key.owner, self._name, part)
+            claim.service.prefetch(
+                built.prompt, self._log.key.owner, self._name, part, built.options if part == "whole" else None
+            )
 
     async def _build(self, typed: Prepare | None) -> ModelPrompt | None:
         """None also if the model is not loaded. It is never loaded for this."""
@@ -144,11 +148,11 @@ class ReadAhead:
             today = date.fromtimestamp(meta.created) if meta else date.today()
             name = models.allowed.resolve(placement.inherited.get("model"))
             with suppress(ModelNotLoaded), models.claim_loaded(name) as claim:
-                options = claim.service.resolve_options(next_input.options, placement.inherited)
+                options = claim.service.resolve_options(next_input.options, placement.inherited, self.seed)
                 prompt = await claim.service.inputs.build_prompt(
                     owner, placement.path, options, today, cache, images=placement.images
                 )
-                return ModelPrompt(name, prompt)
+                return ModelPrompt(name, prompt, options)
         except Refusal as refusal:
             if typed:
                 self._report(refusal.frame())

@@ -82,7 +82,7 @@ class Session:
 
     async def send(self, subscriber: Subscriber, send: Send, waited: ModelWait | None = None) -> None:
         """Start a turn, or raise `Refusal`, `ModelNotLoaded` or `StoreUnavailable`."""
-        admission = Admission(self._services, self._log, send, waited)
+        admission = Admission(self._services, self._log, send, waited, self._read_ahead.seed)
 
         async def accept() -> None:
             if not subscriber.is_closing:  # otherwise the session was deleted, or has diverged from the client's view
@@ -93,7 +93,7 @@ class Session:
     async def check(self, check: Check) -> Frame:
         """Validate a turn without starting it, or raise `Refusal`. No model is loaded for this."""
         checked: Frame = {"type": "checked", "turn": check.turn}
-        admission = Admission(self._services, await self.read(), check.as_send(), None)
+        admission = Admission(self._services, await self.read(), check.as_send())
         with suppress(ModelNotLoaded), ExitStack() as claims:
             admitted = await admission.admit(self.tokenizer_cache, claims)
             assert admitted.job and admitted.claim

@@ -23,10 +23,11 @@ from warmchat.sampling.gumbel import gumbel_margin
 from warmchat.sampling.params import LogitsRow, NoiseKeys
 from warmchat.sampling.sampler import NoChoice
 
-ANY = DraftKind("draft", 0.62)  # all of the kinds below: the estimate for a token that has not been drafted yet
+ANY = DraftKind("draft", 0.68, weight=6)  # all of the kinds below: the estimate for a token that is not yet drafted
 # By the margin with which the draft model's choice beat its second one, noise included, in units of its logits.
-MARGINS = (0.5, 1.0, 2.0, 3.5)
-KINDS = [DraftKind(f"draft {index}", prior, ANY) for index, prior in enumerate((0.32, 0.45, 0.6, 0.8, 0.94))]
+# The priors are how often SmolLM3-3B then chose as SmolLM2-135M did, in open chat at a temperature of 0.7.
+MARGINS, PRIORS = (0.75, 1.5, 2.5, 4.0), (0.36, 0.54, 0.69, 0.84, 0.96)
+KINDS = [DraftKind(f"draft {index}", prior, ANY, weight=8) for index, prior in enumerate(PRIORS)]
 SURE = 0.7  # another proposer's draft is kept if its first token is this likely
 READ_AHEAD_TOKENS = 16  # in one step, for which a request that comes must wait
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-PRIOR_WEIGHT = 3.0  # a kind's prior counts as this many observations
 DECAY = 0.97  # per step; a kind that is no longer proposed drifts back to its prior, and so is tried again
 
 
@@ -13,6 +12,7 @@ class DraftKind(NamedTuple):
     name: str
     prior: float  # the acceptance rate to assume before any are seen
     parent: "DraftKind | None" = None  # a broader kind, whose rate includes these
+    weight: float = 3  # the prior counts as this many observations
 
 
 class DraftToken(NamedTuple):
@@ -29,7 +29,7 @@ class AcceptanceRates:
 
     def chance(self, kind: DraftKind) -> float:
         accepted, tried = self._counts.get(kind, (0, 0))
-        return (accepted + PRIOR_WEIGHT * kind.prior) / (tried + PRIOR_WEIGHT)
+        return (accepted + kind.weight * kind.prior) / (tried + kind.weight)
 
     def record(self, kind: DraftKind, is_match: bool) -> None:
         accepted, tried = self._counts.get(kind, (0, 0))

@@ -1,0 +1,45 @@
+"""The start of a reply, generated in idle time while its prompt is prepared but not yet sent."""
+
+from dataclasses import dataclass, field
+
+from warmchat.engine.sequence import Counts
+from warmchat.engine.stopping import Reason
+from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
+from warmchat.sampling.sampler import choose
+
+MAX_TOKENS = 60  # fewer than a reply may run ahead of its consumer, so that it does not begin with a pause
+
+
+@dataclass(slots=True, eq=False)
+class HeadStart:
+    """A `Listener` that only keeps the tokens. The engine's thread adds to it, and any thread may call `for_reply`."""
+
+    prompt: list[int]
+    logits: LogitsRow  # after the prompt
+    sampling: SamplingParams | None = None  # of `choices`
+    choices: list[Choice] = field(default_factory=list)
+
+    def for_reply(self, prompt: list[int], sampling: SamplingParams) -> list[Choice]:
+        """The first tokens of a reply that has no logits processor."""
+        if prompt != self.prompt:
+            return []
+        return (self.choices[:] if sampling == self.sampling else []) or [choose(self.logits, sampling, 0)]
+
+    def has_room(self) -> bool:
+        return True
+
+    def on_queued(self) -> None:
+        pass
+
+    def on_prefill(self, done: int, total: int) -> None:
+        pass
+
+    def on_prompt_token(self, position: int, choice: Choice) -> None:
+        pass
+
+    def on_token(self, choice: Choice) -> bool:
+        self.choices.append(choice)
+        return False
+
+    def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
+        pass
