@@ -236,14 +236,16 @@ def bench(
     scenario: Annotated[
         list[str] | None,
         typer.Option(
-            help="Repeats. By default short, long, many and busy; also typed, turns, typists, system, "
-            "edit, evicted, restart, rotation, quote and chat."
+            help="Repeats. By default short, long, many and busy; also typed, spoken, turns, typists, system, "
+            "edit, evicted, restart, rotation, quote, chat, chat_hot, chat_long and chat_many."
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds of each scenario.")] = 5,
     history: Annotated[int, typer.Option(min=100, help="Tokens of history in the long scenario.")] = 2000,
     reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 128,
-    prompts: Annotated[Path | None, typer.Option(help="Prompts for the chat scenario, one on each line.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Open questions for the chat scenarios, one on each line.")
+    ] = None,
     restart: Annotated[str | None, typer.Option(help="A shell command that restarts the server.")] = None,
     json: Annotated[Path | None, typer.Option(help="Also write every measurement to this file.")] = None,
 ) -> None:

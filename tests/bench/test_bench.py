@@ -107,6 +107,9 @@ async def test_the_warm_scenarios_measure_what_they_say(start_server, peer, tmp_
     assert ours["first token on returning after eviction"]["rounds"][0]["cached_tokens"] > 500
     assert ours["first token of a new session with that prompt"]["rounds"][0]["cached_tokens"] > 250
     assert ours["decode, open chat"]["baseline"] == "decode, open chat, plain"
+    assert ours["total of 8 open chats at once"]["baseline"] == "total of 8 open chats at once, plain"
+    assert ours["decode, open chat at 600"]["rounds"][0]["completion_tokens"] > 1
+    assert 1 <= ours["the first 24 tokens, after a pause"]["rounds"][0]["completion_tokens"] <= 24
     assert {"from a file", "plain"} <= {request["messages"][0]["content"] for request in peer.requests}
 
 

@@ -7,11 +7,13 @@ from contextlib import AsyncExitStack
 from warmchat.bench import texts
 from warmchat.bench.samples import Sample, Setup, decoding, first_token
 from warmchat.bench.scenarios import HISTORY_REPLY, one_reply
+from warmchat.bench.speculating import OPEN_TEMPERATURE, open_questions
 from warmchat.bench.targets import Conversation, Native, Target, Timed
 
 TYPISTS = 8
 TURNS = 12
 SHORT_REPLY = 4
+SENTENCE_TOKENS = 24
 PAUSE_CHARACTERS = 5  # a pause is as long as typing this many: a second, at the default speed
 
 
@@ -37,6 +39,20 @@ async def typed(target: Target, rng: random.Random, setup: Setup) -> list[Sample
                 await _pause(setup)
             samples.append(first_token(f"{lead}, {how}", await chat.say(text, SHORT_REPLY)))
     return samples
+
+
+async def spoken(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
+    """A question arrives whole from a speech recogniser, and is sent after a silence of two pauses."""
+    (question,), seed = open_questions(rng, setup, 1), rng.randrange(2**31)
+    async with target.conversation() as chat:
+        await chat.say(texts.opening(rng, 1), HISTORY_REPLY)
+        chat.prepare(question, SENTENCE_TOKENS, speculate=True, temperature=OPEN_TEMPERATURE, seed=seed)
+        await _pause(setup)
+        await _pause(setup)
+        timed = await chat.say(question, SENTENCE_TOKENS, speculate=True, temperature=OPEN_TEMPERATURE, seed=seed)
+    milliseconds = timed.first_token_ms() + (timed.arrivals[-1] - timed.arrivals[0]) * 1000
+    counts = {"completion_tokens": timed.completion_tokens}
+    return [Sample(f"the first {SENTENCE_TOKENS} tokens, after a pause", "ms", milliseconds, counts)]
 
 
 async def turns(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:

@@ -24,9 +24,9 @@ SCENARIOS: dict[str, Scenario] = {
     scenario.__name__: scenario
     for scenario in (
         *(short, long, many, busy, editing.edit),
-        *(reading_ahead.typed, reading_ahead.turns, reading_ahead.typists),
+        *(reading_ahead.typed, reading_ahead.spoken, reading_ahead.turns, reading_ahead.typists),
         *(keeping_warm.system, keeping_warm.evicted, keeping_warm.restart, keeping_warm.rotation),
-        *(speculating.quote, speculating.chat),
+        *(speculating.quote, speculating.chat, speculating.chat_hot, speculating.chat_long, speculating.chat_many),
     )
 }
 

@@ -48,3 +48,10 @@ def first_token(measure: str, timed: Timed, baseline: str | None = None) -> Samp
 def decoding(measure: str, replies: list[Timed], baseline: str | None = None) -> Sample:
     total = Timed.joined(replies)
     return Sample(measure, "tokens/s", total.decode_rate(), _counts(total), baseline)
+
+
+def total_rate(measure: str, replies: list[Timed], baseline: str | None = None) -> Sample:
+    """Of replies that ran at once, from the first send to the last token."""
+    seconds = max(timed.arrivals[-1] for timed in replies if timed.arrivals) - min(timed.sent for timed in replies)
+    total = sum(timed.completion_tokens for timed in replies)
+    return Sample(measure, "tokens/s", total / seconds, {"completion_tokens": total}, baseline)

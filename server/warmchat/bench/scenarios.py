@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from warmchat.bench import texts
-from warmchat.bench.samples import Sample, Setup, decoding, first_token
+from warmchat.bench.samples import Sample, Setup, decoding, first_token, total_rate
 from warmchat.bench.targets import Target, Timed
 
 SESSIONS = 8
@@ -46,9 +46,7 @@ async def long(target: Target, rng: random.Random, setup: Setup) -> list[Sample]
 async def many(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
     prompts = [texts.opening(rng, 1) for _ in range(SESSIONS)]
     replies = await asyncio.gather(*(one_reply(target, prompt, setup.reply) for prompt in prompts))
-    seconds = max(timed.arrivals[-1] for timed in replies if timed.arrivals) - min(timed.sent for timed in replies)
-    total = sum(timed.completion_tokens for timed in replies)
-    return [Sample(f"total of {SESSIONS} sessions at once", "tokens/s", total / seconds, {"completion_tokens": total})]
+    return [total_rate(f"total of {SESSIONS} sessions at once", replies)]
 
 
 async def busy(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:

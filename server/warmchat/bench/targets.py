@@ -59,7 +59,9 @@ class Conversation(Protocol):
         self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
     ) -> Timed: ...
 
-    def prepare(self, text: str, max_tokens: int) -> None: ...
+    def prepare(
+        self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
+    ) -> None: ...
 
     def go_back(self, exchanges: int) -> None:
         """The next `say` replaces this many exchanges, which must leave at least one."""
@@ -72,6 +74,15 @@ class Target(Protocol):
     name: str
 
     def conversation(self, system: str | None = None) -> AbstractAsyncContextManager[Conversation]: ...
+
+
+def _native_options(max_tokens: int, speculate: bool, temperature: float, seed: int) -> dict[str, Any]:
+    return {
+        "temperature": temperature,
+        "seed": seed,
+        "max_tokens": max_tokens,
+        "draft_tokens": None if speculate else 0,
+    }
 
 
 class NativeConversation:
@@ -97,19 +108,16 @@ class NativeConversation:
         self._chat = None
         await self._socket.aclose()
 
-    def prepare(self, text: str, max_tokens: int) -> None:
+    def prepare(
+        self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
+    ) -> None:
         if self._chat:
-            self._chat.prepare(text, options={"max_tokens": max_tokens})
+            self._chat.prepare(text, options=_native_options(max_tokens, speculate, temperature, seed))
 
     async def say(
         self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
     ) -> Timed:
-        options = {
-            "temperature": temperature,
-            "seed": seed,
-            "max_tokens": max_tokens,
-            "draft_tokens": None if speculate else 0,
-        }
+        options = _native_options(max_tokens, speculate, temperature, seed)
         messages, self._preamble = [*self._preamble, {"role": "user", "content": text}], []
         timed = Timed()
         parent = self._replies[-1] if self._replies else None
@@ -177,7 +185,9 @@ class PeerConversation:
     def go_back(self, exchanges: int) -> None:
         del self._messages[-2 * exchanges :]
 
-    def prepare(self, text: str, max_tokens: int) -> None:
+    def prepare(
+        self, text: str, max_tokens: int, *, speculate: bool = False, temperature: float = 0, seed: int = 0
+    ) -> None:
         pass
 
     async def say(
