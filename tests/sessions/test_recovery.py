@@ -14,7 +14,7 @@ from tests.support.wire import Wire
 from warmchat.output.detokenizer import Detokenizer
 from warmchat.store.interface import StoreUnavailable
 
-LONG = {"max_tokens": 800, "options": {"temperature": 6, "seed": 3, "stop": "zzzzzzzz"}}
+LONG = {"max_tokens": 800, "options": {"temperature": 6, "seed": 4, "stop": "zzzzzzzz"}}
 
 
 def parrot_process(folder, store):

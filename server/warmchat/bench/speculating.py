@@ -61,12 +61,12 @@ async def chat_hot(target: Target, rng: random.Random, setup: Setup) -> list[Sam
 
 async def chat_long(target: Target, rng: random.Random, setup: Setup) -> list[Sample]:
     async def ask(prompt: str, speculate: bool, seed: int) -> Timed:
-        timed = await chat.say(prompt, setup.reply, speculate=speculate, temperature=OPEN_TEMPERATURE, seed=seed)
-        chat.go_back(1)
+        timed = await long.say(prompt, setup.reply, speculate=speculate, temperature=OPEN_TEMPERATURE, seed=seed)
+        long.go_back(1)
         return timed
 
-    async with target.conversation() as chat:
-        await chat.say(texts.opening(rng, setup.sentences(setup.history)), HISTORY_REPLY)
+    async with target.conversation() as long:
+        await long.say(texts.opening(rng, setup.sentences(setup.history)), HISTORY_REPLY)
         return await _both_ways(target, rng, f"decode, open chat at {setup.history:,}", open_questions(rng, setup), ask)
 
 

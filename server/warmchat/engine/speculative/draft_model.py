@@ -23,7 +23,7 @@ from warmchat.sampling.gumbel import gumbel_margin
 from warmchat.sampling.params import LogitsRow, NoiseKeys
 from warmchat.sampling.sampler import NoChoice
 
-ANY = DraftKind("draft", 0.68, weight=6)  # all of the kinds below: the estimate for a token that is not yet drafted
+ANY = DraftKind("draft", 0.68, weight=4)  # all of the kinds below: the estimate for a token that is not yet drafted
 # By the margin with which the draft model's choice beat its second one, noise included, in units of its logits.
 # The priors are how often SmolLM3-3B then chose as SmolLM2-135M did, in open chat at a temperature of 0.7.
 MARGINS, PRIORS = (0.75, 1.5, 2.5, 4.0), (0.36, 0.54, 0.69, 0.84, 0.96)
