@@ -74,8 +74,6 @@ async def chat_many(target: Target, rng: random.Random, setup: Setup) -> list[Sa
     name, ask = f"total of {SESSIONS} open chats at once", _in_a_new_chat(target, setup.reply, OPEN_TEMPERATURE)
     questions, seed = open_questions(rng, setup, SESSIONS), rng.randrange(2**31)
     prompts, samples = [questions[index % len(questions)] for index in range(SESSIONS)], []
-    for prompt in questions:  # so that both ways find them cached
-        await _in_a_new_chat(target, 1, 0)(prompt, False, 0)
     for speculate in _ways(target, rng):
         replies = await asyncio.gather(*(ask(prompt, speculate, seed + n) for n, prompt in enumerate(prompts)))
         samples.append(

@@ -24,7 +24,8 @@ class DraftBudget:
     ) -> bool:
         """Whether to add a token with this `chance` after the `earlier` ones, if every sequence does as this one does.
 
-        `proposing_cost` is the cost of proposing one more token for all of them.
+        `proposing_cost` is the cost of proposing one more token for all of them. Prompts in the batch make a token
+        dearer, but do not count as time that it would save: they have to be read anyway.
         """
         count, expected, all_accepted = 0, 1.0, 1.0
         for token in earlier:
@@ -32,6 +33,6 @@ class DraftBudget:
             expected += all_accepted
         tokens = self.batch_tokens + count * self.decoding
         attention = self.token_cost.attention * len(sequence.tokens) * self.decoding
-        spent = self.token_cost.of_step(tokens) + (1 + count) * attention + count * proposing_cost
+        spent = self.token_cost.of_step((1 + count) * self.decoding) + (1 + count) * attention + count * proposing_cost
         added = self.token_cost.of_next(tokens) * self.decoding + attention + proposing_cost
         return all_accepted * chance >= MARGIN * added * expected / spent

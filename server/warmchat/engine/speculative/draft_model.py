@@ -29,6 +29,7 @@ ANY = DraftKind("draft", 0.68, weight=4)  # all of the kinds below: the estimate
 MARGINS, PRIORS = (0.75, 1.5, 2.5, 4.0), (0.36, 0.54, 0.69, 0.84, 0.96)
 KINDS = [DraftKind(f"draft {index}", prior, ANY, weight=8) for index, prior in enumerate(PRIORS)]
 SURE = 0.7  # another proposer's draft is kept if its first token is this likely
+EACH_SEQUENCE = 0.25  # what a further sequence adds to a draft step, mostly on the host
 READ_AHEAD_TOKENS = 16  # in one step, for which a request that comes must wait
 
 
@@ -140,12 +141,15 @@ class DraftModel:
         own = replace(cache_key, namespace=self._runner.rope_variant(len(tokens)))
         return own if self._vocabulary else replace(own, shared_length=0, boundaries=())
 
+    def _proposing_cost(self, budget: DraftBudget) -> float:
+        return self._step_cost * (1 + EACH_SEQUENCE * (budget.decoding - 1))
+
     def _can_improve(self, sequence: Sequence, budget: DraftBudget) -> bool:
         """Whether it is worth a step, beside what an earlier proposer has found."""
         chance, found = sequence.draft.acceptance.chance(ANY), sequence.draft.tokens
         if found and found[0].chance >= min(SURE, chance):
             return False
-        return budget.is_worthwhile(sequence, [], chance, self._step_cost)
+        return budget.is_worthwhile(sequence, [], chance, self._proposing_cost(budget))
 
     def _should_continue(self, draft: _Draft, budget: DraftBudget) -> bool:
         sequence, count = draft.sequence, len(draft.pieces)
@@ -155,7 +159,7 @@ class DraftModel:
             return False
         # A piece that has not added a token of the target's has cost as much as one that has.
         chance = sequence.draft.acceptance.chance(ANY) ** (1 + max(0, count - len(draft.proposed)))
-        return budget.is_worthwhile(sequence, draft.proposed, chance, self._step_cost)
+        return budget.is_worthwhile(sequence, draft.proposed, chance, self._proposing_cost(budget))
 
     def _begin(self, sequence: Sequence, length: int) -> _Draft | None:
         """Make room for the sequence and `length` pieces. None if the draft model cannot take it."""
