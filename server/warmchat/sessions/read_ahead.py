@@ -57,7 +57,7 @@ class ReadAhead:
         self._typed_at = 0.0
         self._report: Callable[[Frame], None] = lambda frame: None
         self._options = Options()  # of the last turn, as trimming depends on them
-        self.seed = random_seed()  # the next turn's default, so that its reply can be begun before it is sent
+        self._seed = random_seed()  # the next turn's default, so that its reply can be begun before it is sent
         self._attached = False
         self._task: asyncio.Task[None] | None = None
 
@@ -77,10 +77,15 @@ class ReadAhead:
 
     def stop(self, options: Options | None = None) -> None:
         """Discard the typed text, because a turn with these options has started or the sockets have changed."""
-        self._typed, self.seed = None, random_seed()
+        self._typed = None
         if options:
             self._options = options.model_copy(update=dict.fromkeys(HELD))
         self._cancel()
+
+    def take_seed(self) -> int:
+        """For a send that has none. No two sends get the same."""
+        seed, self._seed = self._seed, random_seed()
+        return seed
 
     def forget_options(self) -> None:
         self._options = Options()
@@ -148,7 +153,7 @@ class ReadAhead:
             today = date.fromtimestamp(meta.created) if meta else date.today()
             name = models.allowed.resolve(placement.inherited.get("model"))
             with suppress(ModelNotLoaded), models.claim_loaded(name) as claim:
-                options = claim.service.resolve_options(next_input.options, placement.inherited, self.seed)
+                options = claim.service.resolve_options(next_input.options, placement.inherited, self._seed)
                 prompt = await claim.service.inputs.build_prompt(
                     owner, placement.path, options, today, cache, images=placement.images
                 )

@@ -82,7 +82,7 @@ class Session:
 
     async def send(self, subscriber: Subscriber, send: Send, waited: ModelWait | None = None) -> None:
         """Start a turn, or raise `Refusal`, `ModelNotLoaded` or `StoreUnavailable`."""
-        admission = Admission(self._services, self._log, send, waited, self._read_ahead.seed)
+        admission = Admission(self._services, self._log, send, waited, self._read_ahead.take_seed())
 
         async def accept() -> None:
             if not subscriber.is_closing:  # otherwise the session was deleted, or has diverged from the client's view
