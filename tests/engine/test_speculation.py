@@ -125,6 +125,17 @@ def test_drafting_stops_under_load_and_when_it_is_switched_off():
     assert driver.run([*TEXT, 100], 50).counts.proposed > 0 == driver.run([*TEXT, 100], 50, drafts=0).counts.proposed
 
 
+def test_the_draft_model_starts_on_no_reply_while_another_waits_for_its_first_token():
+    small = ScriptedRunner(babble)
+    driver = speculating(ScriptedRunner(babble), drafting(small))
+    short, long = driver.add([70, 71], 200, "short"), driver.add([72, 73, 74] * 200, 5, "long")
+    while not long.tokens:
+        driver.step()
+    assert len(short.tokens) > 2 and not small.batches
+    driver.finish()
+    assert short.counts.accepted > 0
+
+
 def test_the_servers_own_tokens_are_never_looked_up():
     assert speculating(ScriptedRunner(quote), Lookup()).run([*TEXT, 100], 50, shared_length=60).counts.proposed == 0
 

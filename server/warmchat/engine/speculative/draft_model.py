@@ -146,6 +146,8 @@ class DraftModel:
 
     def _can_improve(self, sequence: Sequence, budget: DraftBudget) -> bool:
         """Whether it is worth a step, beside what an earlier proposer has found."""
+        if sequence not in self._kv and budget.batch_tokens > budget.decoding:
+            return False  # reading its prompt would delay the first tokens of the prompts in this batch
         chance, found = sequence.draft.acceptance.chance(ANY), sequence.draft.tokens
         if found and found[0].chance >= min(SURE, chance):
             return False
