@@ -1,7 +1,9 @@
 """`--draft-model auto`, with tiny models in the place of both."""
 
+import asyncio
 import logging
 import threading
+import time
 
 import pytest
 
@@ -55,3 +57,22 @@ async def test_the_server_goes_on_without_one_that_is_missing_or_slow(
     server = await start_auto()
     await until(lambda: logged in caplog.text)
     assert (await (await Wire.open(server)).turn("hello"))["reason"] in ("stop", "length")
+
+
+async def test_closing_waits_for_the_load_to_stop(start_auto, monkeypatch):
+    stages = []
+
+    def slow_load(target, settings, load_runner, device_turn, progress):
+        stages.append("working")
+        try:
+            while True:
+                time.sleep(0.3)
+                progress("Packing", 0, 0)
+        finally:
+            stages.append("stopped")
+
+    monkeypatch.setattr("warmchat.serving.load.loading.load_auto_draft", slow_load)
+    server = await start_auto()
+    await until(lambda: stages)
+    await asyncio.to_thread(server.generator.close)
+    assert stages == ["working", "stopped"]

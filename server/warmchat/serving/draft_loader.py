@@ -13,6 +13,7 @@ from warmchat.serving.model import LoadedDraft
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.05  # between looks at the engine
+JOIN_SECONDS = 10.0  # a download that has stalled reports no progress
 
 
 class _Closed(Exception):
@@ -40,6 +41,10 @@ class DraftLoader:
         """After this, `on_loaded` is not called."""
         with self._lock:
             self._closed.set()
+
+    def join(self) -> None:
+        """Call it after `close`: torch aborts a process that exits while one of its operations is running."""
+        self._thread.join(JOIN_SECONDS)
 
     def _run(self) -> None:
         try:

@@ -216,6 +216,8 @@ class Generator:
         self.metrics.earlier_cache_hits.update({use.tier: use.hits for use in load.tiers})
         self.metrics.earlier_state_hits.update({use.tier: use.hits for use in load.state_tiers})
         self.engine.close()
+        if self._draft_loader:
+            self._draft_loader.join()
         if self._draft:  # the engine may have closed before it got it
             self._draft.runner.close()
         if image_encoder := self.model.prompts.multimodal.image_encoder:
