@@ -39,6 +39,11 @@ def is_large(value: Any) -> bool:
     return rough_size(value) > LARGE
 
 
+async def on_thread_if_large(given: Any, work: Callable[[], Result]) -> Result:
+    """Like `run_if_large`, for work on stored data, which is charged to no identity."""
+    return await asyncio.to_thread(work) if is_large(given) else work()
+
+
 def release_gil_for(size: int) -> None:
     """Sleep briefly after a large text, so that the engine's thread can take the GIL. Parsing holds it throughout."""
     if size > LARGE:

@@ -52,7 +52,7 @@ class Driver:
     def __init__(self, runner, tokens=4096, proposers=(), token_cost=1.0, states=4, max_running=64):
         self.runner = runner
         self.cache = runner.open_cache(tokens * runner.token_bytes + states * runner.state_bytes)
-        costs = TokenCost.linear(token_cost)
+        costs = TokenCost(costs=(1.0, 1.0 + token_cost))
         self.engine = Engine(runner, self.cache, proposers=proposers, token_cost=costs, max_running=max_running)
         self.step = self.engine.step
 

@@ -88,7 +88,7 @@ class Parrot(ScriptedRunner):
         model = assemble(
             settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, multimodal
         )
-        return dataclasses.replace(model, token_cost=TokenCost.linear(self.token_cost))
+        return dataclasses.replace(model, token_cost=TokenCost(costs=(1.0, 1.0 + self.token_cost)))
 
 
 def serve_from_arguments(load):

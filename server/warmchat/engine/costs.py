@@ -2,7 +2,6 @@
 
 import bisect
 from dataclasses import dataclass
-from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,10 +14,6 @@ class TokenCost:
     sizes: tuple[int, ...] = (1, 2)
     costs: tuple[float, ...] = (1.0, 2.0)  # at this default, no draft token is worth verifying
     attention: float = 0.0  # what a token adds for each earlier token that it attends to
-
-    @classmethod
-    def linear(cls, each_token: float) -> Self:
-        return cls((1, 2), (1.0, 1.0 + each_token))
 
     @property
     def marginal(self) -> float:

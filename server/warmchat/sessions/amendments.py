@@ -3,7 +3,6 @@
 A change is logged as a turn that generates nothing and sends the messages again, so every client shows it.
 """
 
-import asyncio
 import itertools
 import secrets
 import time
@@ -21,7 +20,7 @@ from warmchat.sessions.placement import title_of
 from warmchat.sessions.sizes import size_of
 from warmchat.store.documents import PART_BYTES, PART_MESSAGES
 from warmchat.store.interface import Meta, Store
-from warmchat.workers import is_large
+from warmchat.workers import on_thread_if_large
 
 Result = TypeVar("Result")
 
@@ -39,7 +38,7 @@ class Replacement(NamedTuple):
 
 async def computed(log: SessionLog, work: Callable[[], Result]) -> Result:
     """Run work that grows with a session's size, on a thread if that is large."""
-    return await asyncio.to_thread(work) if is_large(log.transcript.messages) else work()
+    return await on_thread_if_large(log.transcript.messages, work)
 
 
 def turn_entries(key: str, messages: Sequence[Message], head: Message, **fields: object) -> list[Entry]:

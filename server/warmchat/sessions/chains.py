@@ -3,7 +3,6 @@
 A chain linked by `previous_response_id` is one session, in whose message tree each response is a branch.
 """
 
-import asyncio
 import re
 import secrets
 import time
@@ -21,7 +20,7 @@ from warmchat.sessions.placement import title_of
 from warmchat.sessions.sizes import size_of
 from warmchat.settings import Settings
 from warmchat.store.interface import Meta
-from warmchat.workers import is_large
+from warmchat.workers import on_thread_if_large
 
 PREFIX = "resp_"
 
@@ -75,7 +74,7 @@ async def add(log: SessionLog, messages: Sequence[Message], after: ResponseId | 
     # A message of an unstored response may have been stored with another follow-up, and erased since.
     inputs = [message for message in inputs if message["id"] not in log.transcript.messages]
     added = [*inputs, reply]
-    size = await asyncio.to_thread(size_of, added) if is_large(added) else size_of(added)
+    size = await on_thread_if_large(added, partial(size_of, added))
     model = reply["model"]
     meta = log.meta or Meta(model, time.time(), time.time())
     usage = {

@@ -1,10 +1,10 @@
 """The store's methods, as Redis commands and scripts. Two sorted sets index the sessions by time."""
 
-import asyncio
 import itertools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 from redis.exceptions import NoScriptError, WatchError
@@ -50,7 +50,7 @@ from warmchat.store.redis.leases import RedisLeases
 from warmchat.store.redis.link import Link, key_of, script, tag_of
 from warmchat.store.redis.relay import Relay
 from warmchat.store.words import words_of
-from warmchat.workers import is_large
+from warmchat.workers import on_thread_if_large
 
 Action = Literal["commit", "stage", "unstage"]
 
@@ -137,7 +137,7 @@ class RedisStore:
                 if await self._redis.lpos(self._name("order", key), missing) is None:  # it was deleted meanwhile
                     return None
         parts = title, meta, messages, log, metadata
-        return await asyncio.to_thread(_load_session, *parts) if is_large(parts) else _load_session(*parts)
+        return await on_thread_if_large(parts, partial(_load_session, *parts))
 
     async def last_write(self, key: SessionKey) -> tuple[int, str] | None:
         async with self._reaching():
@@ -251,7 +251,7 @@ class RedisStore:
     async def message(self, key: SessionKey, name: str) -> Message | None:
         async with self._reaching():
             body = await self._redis.hget(self._name("messages", key), name)
-        return await asyncio.to_thread(intact, load_message, body) if is_large(body) else intact(load_message, body)
+        return await on_thread_if_large(body, partial(intact, load_message, body))
 
     async def complete_index(self) -> None:
         await index_all(self._link)
