@@ -1,5 +1,7 @@
 """The start of a reply is generated in the pause before its message is sent."""
 
+import itertools
+
 import pytest
 
 from tests.support.servers import scrape, until
@@ -22,7 +24,9 @@ async def server(start_server):
 
 
 @pytest.mark.parametrize("seed", [{}, {"seed": 3}])
-async def test_it_goes_out_while_the_engine_is_in_a_step_and_nothing_came_of_it_before(server, seed):
+async def test_it_goes_out_while_the_engine_is_in_a_step_and_nothing_came_of_it_before(server, seed, monkeypatch):
+    # With some seeds the reply ends before the pause.
+    monkeypatch.setattr("warmchat.sessions.read_ahead.random_seed", itertools.count(3).__next__)
     wire, server.runner.pause_at = await Wire.open(server), 30
     await wire.send("prepare", content="go on", options=SAMPLED | seed)
     await until(lambda: server.runner.paused)
