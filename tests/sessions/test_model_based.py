@@ -89,6 +89,17 @@ async def act(viewer, rng, sent):
     await asyncio.sleep(rng.random() / 300)
 
 
+async def reach_every_outcome(viewer, sent):
+    """Which outcomes random use reaches depends on the machine's speed, so each session ends with all of them."""
+    for turn, interrupt, max_tokens in (("cancelled", True, 150), ("busy", False, 1), ("whole", True, 20)):
+        frame = {"turn": turn, "content": "ab", "parent": "root", "interrupt": interrupt}
+        sent.append(frame | {"options": {"max_tokens": max_tokens}})
+        await viewer.wire.send("send", **sent[-1])
+    await until(lambda: viewer.messages.get(viewer.head, {}).get("turn") == "whole" and not viewer.running)
+    await viewer.wire.send("send", **sent[-1])
+    await until(lambda: "duplicate_turn" in viewer.codes)
+
+
 async def cold_text(server, messages, message):
     """What a server with an empty cache says after exactly the messages that the reply reports to have kept."""
     path, parent = [], message["parent"]
@@ -129,6 +140,7 @@ async def test_every_view_equals_the_store_and_no_page_leaks(start_server, each_
         await until(lambda: viewer.pongs or viewer.reader.done())
 
     await asyncio.gather(*(play(viewer, random.Random(f"{seed} {n}")) for n, viewer in enumerate(viewers)))
+    await asyncio.gather(*(reach_every_outcome(viewer, sent[viewer.name]) for viewer in viewers if viewer.binary))
     await until(lambda: not server.backend.services.quota._holds)
     cold = await start_server(Parrot(), context=256, data_dir=tmp_path / "cold")
     for viewer in viewers:
