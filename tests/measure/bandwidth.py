@@ -9,7 +9,7 @@ from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
 from warmchat.runners.cpu.kernels.target import LANES
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.vector import add, load, prefetch, splat, sum_lanes
-from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
+from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_tasks
 
 PIECE = 1 << 18
 AHEAD = 4096
@@ -19,16 +19,17 @@ AHEAD = 4096
 def _sum_pieces(values: Floats, sums: Floats, queue: Ints, thread: int) -> None:
     finished = 0
     while True:
-        piece = take_task(queue, thread, 0, len(sums))
-        if piece < 0:
+        first, end = take_tasks(queue, thread, 0, len(sums))
+        if first == end:
             break
-        total = splat(0.0)
-        for i in range(piece * PIECE, (piece + 1) * PIECE, LANES):
-            prefetch(values, i + AHEAD)
-            total = add(total, load(values, i))
-        sums[piece] = sum_lanes(total)
-        finished += 1
-    finish_phase(queue, finished, len(sums))
+        for piece in range(first, end):
+            total = splat(0.0)
+            for i in range(piece * PIECE, (piece + 1) * PIECE, LANES):
+                prefetch(values, i + AHEAD)
+                total = add(total, load(values, i))
+            sums[piece] = sum_lanes(total)
+        finished += end - first
+    finish_phase(queue, finished, len(sums), values[:0])
 
 
 class Reader:

@@ -60,7 +60,7 @@ def multiply(engine, layout, height):
         for index, row in enumerate(chunk := rows[first : first + height]):
             call(engine.get_function_address("prepare"), row, blocks, records[index * layout.record_bytes :])
         for weights, tile in zip(panels, tiles, strict=True):
-            call(engine.get_function_address("tile"), len(chunk), records, weights, blocks, 0, tile[first:])
+            call(engine.get_function_address("tile"), len(chunk), records, weights, blocks, 0, 64, tile[first:])
     return np.hstack(tiles)
 
 
@@ -141,7 +141,7 @@ def arm_program(layout, height):
     for row in range(height):
         invoke("bl prepare", f"rows+{4 * INPUTS * row}", blocks, f"records+{row * layout.record_bytes}")
     for panel in range(panels):
-        invoke("bl tile", height, "records", f"panels+{panel * blocks * layout.block_bytes}", blocks, 0, "out")
+        invoke("bl tile", height, "records", f"panels+{panel * blocks * layout.block_bytes}", blocks, 0, 64, "out")
         invoke("mov x8, 64; svc 0", 1, "out", 4 * height * layout.panel)  # write
     invoke("mov x8, 93; svc 0", 0)  # exit
     data = ['rows: .incbin "rows"', 'panels: .incbin "panels"', "records: .skip 65536", "out: .skip 4096"]

@@ -106,7 +106,7 @@ def multiply_expert_panel(op: Operation, model: Model, scratch: Scratch, task: i
     for row in range(group[FIRST_ROW], end, MATMUL_ROWS):
         height = min(MATMUL_ROWS, end - row)
         for half in range(halves):
-            multiply_tile(op, model, scratch, first_panel + half, row, height, tile[half * ups :])
+            multiply_tile(op, model, scratch, first_panel + half, row, row, row + height, tile[half * ups :])
         for i in range(0, height * PANEL, LANES):
             output, gate, result = panel * PANEL + i % PANEL, load(tile, i), load(tile, ups + i)
             if op["vector"] != ABSENT:

@@ -8,10 +8,11 @@ from warmchat.runners.cpu.kernels.activations import activate, softcap
 from warmchat.runners.cpu.kernels.jit import kernel, operation
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.operations import ABSENT, ACTIVATIONS, ADD_TO_RESIDUAL, LOGITS, Operation
-from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
-from warmchat.runners.cpu.kernels.vector import add, load, multiply, splat, store
+from warmchat.runners.cpu.kernels.target import CACHE_LINE, LANES, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.vector import add, load, multiply, prefetch_to_write, splat, store
 
-WEIGHTS_AHEAD = 6144  # bytes between the weights in use and those being fetched
+# Bytes between the weights in use and those being fetched. A taller tile has less time to spare after a late line.
+LEAST_AHEAD, AHEAD_EACH_ROW, MOST_AHEAD = 6144, 3072, 12288
 
 
 @operation()
@@ -35,15 +36,28 @@ def set_input(op: Operation, model: Model, scratch: Scratch, row: int, values: F
 
 
 @kernel
-def multiply_tile(
-    op: Operation, model: Model, scratch: Scratch, panel: int, row: int, height: int, out: Floats
-) -> None:
-    """Write [row, output of the panel] for `height` rows, the first of which must start a tile."""
+def panel_bytes(op: Operation, model: Model) -> int:
     format = model.formats[op["format"]]
-    blocks = op["inputs"] // format["block"]
-    weights = model.weights[op["matrix"] + panel * blocks * format["block_bytes"] :]
+    size: int = op["inputs"] // format["block"] * format["block_bytes"]
+    return size
+
+
+@kernel
+def multiply_tile(
+    op: Operation, model: Model, scratch: Scratch, panel: int, row: int, first_row: int, end_row: int, out: Floats
+) -> None:
+    """Write [row, output of the panel] for the tile that starts at `row`.
+
+    If the rows from `first_row` to `end_row` take several tiles, each prefetches its share of the next panel. Memory
+    would otherwise stand idle during all tiles but the first.
+    """
+    format, size = model.formats[op["format"]], panel_bytes(op, model)
+    blocks, rows, height = op["inputs"] // format["block"], end_row - first_row, min(MATMUL_ROWS, end_row - row)
+    ahead, pace = min(max(AHEAD_EACH_ROW * height, LEAST_AHEAD), MOST_AHEAD), CACHE_LINE
+    if rows > height:
+        ahead, pace = size + size * (row - first_row) // rows, (CACHE_LINE * height + rows - 1) // rows
     records = scratch.records[row * blocks * format["record_bytes"] :]
-    _call(format["tile"], height, records, weights, blocks, WEIGHTS_AHEAD, out)
+    _call(format["tile"], height, records, model.weights[op["matrix"] + panel * size :], blocks, ahead, pace, out)
 
 
 @kernel
@@ -55,13 +69,16 @@ def multiply_panel(
     out = batch.hidden if epilogue == ADD_TO_RESIDUAL else batch.logits if epilogue == LOGITS else scratch.product
     for row in range(first_row, end_row, MATMUL_ROWS):
         height = min(MATMUL_ROWS, end_row - row)
-        multiply_tile(op, model, scratch, panel, row, height, tile)
+        start = row * op["result_width"] + op["first_output"] + panel * PANEL
+        for i in range(0, height * PANEL, LANES):  # another core may hold these lines
+            prefetch_to_write(out, start + i // PANEL * op["result_width"] + i % PANEL)
+        multiply_tile(op, model, scratch, panel, row, first_row, end_row, tile)
         for i in range(0, height * PANEL, LANES):
             output, result = panel * PANEL + i % PANEL, load(tile, i)
             if op["vector"] != ABSENT:
                 result = add(result, load(model.vectors, op["vector"] + output))
             result = multiply(result, splat(op["scale"]))
-            at = (row + i // PANEL) * op["result_width"] + op["first_output"] + output
+            at = start + i // PANEL * op["result_width"] + i % PANEL
             if epilogue >= ACTIVATIONS:
                 result = activate(epilogue, load(out, at), result, op["limit"])
             elif epilogue == ADD_TO_RESIDUAL:

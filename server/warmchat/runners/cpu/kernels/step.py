@@ -6,13 +6,14 @@ from warmchat.runners.cpu.kernels.attention import attend, merge_partials
 from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Ints, Model, Scratch
-from warmchat.runners.cpu.kernels.matmul import multiply_panel, set_input
+from warmchat.runners.cpu.kernels.matmul import multiply_panel, panel_bytes, set_input
 from warmchat.runners.cpu.kernels.norms import add_normed, norm_input, scale_residual
 from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.target import PANEL
-from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_task
+from warmchat.runners.cpu.kernels.work_queue import finish_phase, own_tasks, take_tasks
 
 BAND = 128  # tokens that meet every panel before the next tokens do, so that their rows stay in the L2 cache
+UPCOMING_BYTES = 256 << 10  # that a waiting thread prefetches, which also fit there
 
 
 @kernel
@@ -71,39 +72,62 @@ def _run_for_token(op: Operation, model: Model, batch: Batch, scratch: Scratch, 
         set_input(op, model, scratch, token, private, private)
 
 
+@kernel
+def _run_task(
+    op: Operation, model: Model, batch: Batch, scratch: Scratch, tokens: int, task: int, private: Floats
+) -> None:
+    kind = op["kind"]
+    if kind == ops.MATMUL:
+        band, panel = divmod(task, op["outputs"] // PANEL)
+        multiply_panel(op, model, batch, scratch, panel, band * BAND, min(band * BAND + BAND, tokens), private)
+    elif kind == ops.EXPERT_MATMUL:
+        experts.multiply_expert_panel(op, model, scratch, task, private)
+    elif kind == ops.ATTEND:
+        attend(op, model, batch, scratch, task, private)
+    elif kind == ops.SCAN:
+        recurrent.scan(op, model, batch, scratch, task, private)
+    elif kind == ops.CONVOLVE:
+        recurrent.convolve(op, model, batch, scratch, task, private)
+    elif kind == ops.GROUP_BY_EXPERT:
+        experts.group_by_expert(op, scratch, tokens)
+    elif kind == ops.QUANTISE_FOR_EXPERTS:
+        experts.quantise_for_experts(op, model, scratch, task, private)
+    else:
+        _run_for_token(op, model, batch, scratch, task, private)
+
+
+@kernel
+def _upcoming_weights(model: Model, index: int, queue: Ints, thread: int) -> tuple[int, int]:
+    """Where the first weights lie that this thread will read in the next matmul after operation `index`."""
+    for later in range(index + 1, len(model.operations)):
+        op = model.operations[later]
+        if op["kind"] == ops.MATMUL:
+            first, end = own_tasks(queue, thread, op["outputs"] // PANEL)
+            size = panel_bytes(op, model)
+            start = op["matrix"] + first * size
+            return start, start + min((end - first) * size, UPCOMING_BYTES)
+    return 0, 0
+
+
 @entry_point
 def run_step(model: Model, batch: Batch, scratch: Scratch, queue: Ints, thread: int) -> None:
     """Work on the step until it is done. A thread that arrives after that finds no task, and writes nothing."""
     private, earlier_tasks = scratch.private[thread], 0
+    upcoming, upcoming_end = _upcoming_weights(model, 0, queue, thread)
     for index in range(len(model.operations)):
         op = model.operations[index]
         if op["for_logits"] and not len(batch.logits_indices):
             break
-        kind, panels = op["kind"], op["outputs"] // PANEL
         tokens = len(batch.logits_indices) if op["logits_only"] else len(batch.slots)
-        tasks = _count_tasks(op, batch, tokens)
-        finished = 0
+        tasks, finished = _count_tasks(op, batch, tokens), 0
         while True:
-            task = take_task(queue, thread, earlier_tasks, tasks)
-            if task < 0:
+            first, end = take_tasks(queue, thread, earlier_tasks, tasks)
+            if first == end:
                 break
-            if kind == ops.MATMUL:
-                first = task // panels * BAND
-                multiply_panel(op, model, batch, scratch, task % panels, first, min(first + BAND, tokens), private)
-            elif kind == ops.EXPERT_MATMUL:
-                experts.multiply_expert_panel(op, model, scratch, task, private)
-            elif kind == ops.ATTEND:
-                attend(op, model, batch, scratch, task, private)
-            elif kind == ops.SCAN:
-                recurrent.scan(op, model, batch, scratch, task, private)
-            elif kind == ops.CONVOLVE:
-                recurrent.convolve(op, model, batch, scratch, task, private)
-            elif kind == ops.GROUP_BY_EXPERT:
-                experts.group_by_expert(op, scratch, tokens)
-            elif kind == ops.QUANTISE_FOR_EXPERTS:
-                experts.quantise_for_experts(op, model, scratch, task, private)
-            else:
-                _run_for_token(op, model, batch, scratch, task, private)
-            finished += 1
+            for task in range(first, end):
+                _run_task(op, model, batch, scratch, tokens, task, private)
+            finished += end - first
         earlier_tasks += tasks
-        finish_phase(queue, finished, earlier_tasks)
+        if op["kind"] == ops.MATMUL:
+            upcoming, upcoming_end = _upcoming_weights(model, index, queue, thread)
+        upcoming += finish_phase(queue, finished, earlier_tasks, model.weights[upcoming:upcoming_end])

@@ -57,6 +57,7 @@ ATTENTION_ROWS = 12 if LANES == 16 else 6  # as many as leave the sums in regist
 # AMD's cores stream fastest when they prefetch into L1 (3). On Intel's, L2 (2) can wait for more lines at once.
 PREFETCH_LOCALITY = 3 if HOST.name.startswith("znver") else 2
 
+CACHE_LINE = 64
 PAGE = 32  # tokens in a KV page
 BLOCK = 256  # tokens whose softmax is taken together
 

@@ -47,9 +47,9 @@ def emit_store(builder: Any, base: Any, offset: Any, value: Any) -> None:
     builder.store(value, pointer_to(builder, base, offset, value.type), align=2)
 
 
-def emit_prefetch(builder: Any, base: Any, offset: Any) -> None:
-    read, locality, data = I32(0), I32(PREFETCH_LOCALITY), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), read, locality, data)
+def emit_prefetch(builder: Any, base: Any, offset: Any, *, to_write: bool = False) -> None:
+    access, locality, data = I32(int(to_write)), I32(PREFETCH_LOCALITY), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer_to(builder, base, offset, I8), access, locality, data)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -87,6 +87,7 @@ def load(builder: Any, base: Any, offset: Any) -> Any:
 
 store = operation()(emit_store)
 prefetch = operation()(emit_prefetch)
+prefetch_to_write = operation()(lambda builder, base, offset: emit_prefetch(builder, base, offset, to_write=True))
 fma = operation(VECTOR)(emit_fma)
 larger = operation(VECTOR)(_larger)
 add = operation(VECTOR)(lambda builder, a, b: builder.fadd(a, b))

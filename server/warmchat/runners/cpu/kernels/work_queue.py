@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numpy.typing import NDArray
 
 from warmchat.runners.cpu.kernels.jit import I32, call, kernel, operation
 from warmchat.runners.cpu.kernels.layout import Ints
-from warmchat.runners.cpu.kernels.target import X86
+from warmchat.runners.cpu.kernels.target import CACHE_LINE, X86
+from warmchat.runners.cpu.kernels.vector import prefetch
 
 SPACING = 16  # counters lie on cache lines of their own
 SPINS = 4000  # about 70 microseconds; a longer wait means that a thread has lost its core
 SLEEP_MICROSECONDS = 20
+LINES_EACH_SPIN = 8
+# An atomic operation waits for the core's earlier stores, so a thread takes several tasks at once while many are left.
+MOST_TAKEN, TAKEN_SHARE = 8, 4
 
 
 def new_work_queue(threads: int) -> Ints:
@@ -52,31 +57,47 @@ def _sleep(builder: Any, microseconds: Any) -> None:
 
 
 @kernel
-def take_task(queue: Ints, thread: int, before: int, tasks: int) -> int:
-    """Take one of a phase's `tasks`, or return -1. `before` counts the tasks of all earlier phases."""
+def own_tasks(queue: Ints, thread: int, tasks: int) -> tuple[int, int]:
+    """The range of a phase's `tasks` that this thread begins with."""
     threads = len(queue) - 1
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        first, end = before + tasks * owner // threads, before + tasks * (owner + 1) // threads
-        while first < end:
-            place: int = _atomic_load(queue[1 + owner])
-            task = max(place, first)
-            if task >= end:
-                break
-            if _compare_and_swap(queue[1 + owner], place, task + 1):
-                return task - before
-    return -1
+    return tasks * thread // threads, tasks * (thread + 1) // threads
 
 
 @kernel
-def finish_phase(queue: Ints, finished: int, total: int) -> None:
-    """Report this thread's `finished` tasks, and wait until `total` are done."""
+def take_tasks(queue: Ints, thread: int, before: int, tasks: int) -> tuple[int, int]:
+    """Take a range of a phase's `tasks`, which is empty if none is left. `before` counts all earlier phases' tasks."""
+    threads = len(queue) - 1
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        first, end = own_tasks(queue, owner, tasks)
+        while first < end:
+            place: int = _atomic_load(queue[1 + owner])
+            task = max(place - before, first)
+            if task >= end:
+                break
+            count = min(MOST_TAKEN, 1 + (end - task) // TAKEN_SHARE)
+            if _compare_and_swap(queue[1 + owner], place, before + task + count):
+                return task, task + count
+    return 0, 0
+
+
+@kernel
+def finish_phase(queue: Ints, finished: int, total: int, upcoming: NDArray[np.uint8]) -> int:
+    """Report this thread's `finished` tasks, and wait until `total` are done.
+
+    The wait is spent prefetching `upcoming`. Returns how many of those bytes it has reached.
+    """
     if finished:
         _atomic_add(queue[0], finished)
-    spins = 0
+    spins = fetched = 0
     while _atomic_load(queue[0]) < total:
         spins += 1
-        if spins < SPINS:
+        if fetched < len(upcoming):
+            for _ in range(LINES_EACH_SPIN):
+                prefetch(upcoming, fetched)
+                fetched += CACHE_LINE
+        elif spins < SPINS:
             _pause(spins)
         else:
             _sleep(SLEEP_MICROSECONDS)
+    return fetched

@@ -6,23 +6,24 @@ from typing import Any
 from llvmlite import ir
 
 from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64
+from warmchat.runners.cpu.kernels.target import CACHE_LINE
 from warmchat.runners.cpu.kernels.tiles.dot import DotProducts
 from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.layout import RUN_INPUTS, RUN_VECTORS, BlockLayout, bit_fields
 from warmchat.runners.cpu.kernels.vector import emit_prefetch
 
 SIDES = (0, 1)  # the two vectors of a panel
-CACHE_LINE = 64
 
 Cell = tuple[int, int]  # a row and a side
 
 
 def emit_tile(module: Any, name: str, layout: BlockLayout) -> None:
-    """`name(rows, records, panel, blocks, ahead, out)`, which writes float32 [row, output] to `out`.
+    """`name(rows, records, panel, blocks, ahead, pace, out)`, which writes float32 [row, output] to `out`.
 
-    It prefetches what lies `ahead` bytes beyond the weights that it reads. Each number of rows has its own code.
+    It prefetches from `ahead` bytes beyond the panel's start, and moves on by `pace` bytes for each cache line that it
+    reads. Each number of rows has its own code.
     """
-    builder = Builder(module, name, I64, BYTES, BYTES, I64, I64, BYTES)
+    builder = Builder(module, name, I64, BYTES, BYTES, I64, I64, I64, BYTES)
     end = builder.append_basic_block()
     switch = builder.switch(builder.function.args[0], end)
     for height in range(1, layout.instructions.rows + 1):
@@ -38,7 +39,7 @@ def emit_tile(module: Any, name: str, layout: BlockLayout) -> None:
 class _Tile:
     def __init__(self, builder: Builder, layout: BlockLayout, height: int) -> None:
         self.builder, self.layout, self.format = builder, layout, layout.format
-        _, self._records, self._panel, self.blocks, self._ahead, self._out = builder.function.args
+        _, self._records, self._panel, self.blocks, self._ahead, self._pace, self._out = builder.function.args
         self.lanes, self.cells = layout.instructions.lanes, list(itertools.product(range(height), SIDES))
         self.floats, self.ints = vector(F32, self.lanes), vector(I32, self.lanes)
 
@@ -60,9 +61,11 @@ class _Tile:
 
     def prefetch(self, start: Value, size: int, part: int = 0, parts: int = 1) -> None:
         """One of `parts` equal shares of the cache lines in `size` bytes."""
-        lines = range(0, size, CACHE_LINE)
-        for offset in lines[len(lines) * part // parts : len(lines) * (part + 1) // parts]:
-            emit_prefetch(self.builder, self.builder.at(start, self._ahead), offset)
+        builder, lines = self.builder, -(-size // CACHE_LINE)
+        read = builder.sub(builder.ptrtoint(start, I64), builder.ptrtoint(self._panel, I64))
+        first = builder.add(self._ahead, builder.udiv(builder.mul(read, self._pace), I64(CACHE_LINE)))
+        for line in range(lines * part // parts, lines * (part + 1) // parts):
+            emit_prefetch(builder, builder.at(self._panel, first), builder.mul(self._pace, I64(line)))
 
 
 class _FloatTile(_Tile):
