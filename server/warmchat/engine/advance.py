@@ -5,12 +5,12 @@ from functools import partial
 from warmchat.engine.sequence import Sequence
 from warmchat.engine.step import Outcome
 from warmchat.engine.stopping import Reason
-from warmchat.runners.interface import LazySample
+from warmchat.runners.interface import LazySample, Runner, TreeRunner
 from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.sampling.sampler import scored
 
 
-def advance(outcome: Outcome) -> Reason | None:
+def advance(outcome: Outcome, runner: Runner) -> Reason | None:
     sequence, logits = outcome.sequence, outcome.logits
     if sequence.beam_count:
         return _advance_search(sequence, logits)
@@ -25,7 +25,7 @@ def advance(outcome: Outcome) -> Reason | None:
         return "stop"
     if sequence.search:
         return _advance_search(sequence, logits)
-    return _sample_and_verify(sequence, outcome.picks or [partial(sequence.sample, row) for row in logits])
+    return _sample_and_verify(sequence, outcome.picks or [partial(sequence.sample, row) for row in logits], runner)
 
 
 def emit(sequence: Sequence, choice: Choice) -> Reason | None:
@@ -71,30 +71,35 @@ def _advance_search(sequence: Sequence, logits: list[LogitsRow]) -> Reason | Non
     return emit_agreed(sequence)
 
 
-def _sample_and_verify(sequence: Sequence, picks: list[LazySample]) -> Reason | None:
+def _sample_and_verify(sequence: Sequence, picks: list[LazySample], runner: Runner) -> Reason | None:
     """Emit a token for each pick, and stop after the first that differs from the draft token at its position.
 
-    The later picks come from logits that were computed on top of that rejected draft token.
+    The later picks come from logits that were computed on top of that rejected draft token. If the token is a leaf of
+    the step, though, the leaf's pick follows it.
     """
-    draft = sequence.draft
+    draft, start = sequence.draft, sequence.computed
     draft.acceptance.decay()
-    if not draft.tokens:
-        return emit(sequence, picks[0]())
-    draft_tokens, scheduled = draft.tokens, draft.scheduled
+    draft_tokens, scheduled, leaves = draft.tokens, draft.scheduled, draft.leaves
     draft.clear()
-    sequence.counts.proposed += scheduled
-    for index, pick in enumerate(picks):
-        choice = pick()
-        is_accepted = False
-        if index < len(draft_tokens):
-            is_match = draft_tokens[index].token == choice.token
-            # The first draft token that was left out of the batch still tells how good its kind is.
-            draft.acceptance.record(draft_tokens[index].kind, is_match)
-            is_accepted = is_match and index < scheduled
-        if is_accepted:
-            sequence.counts.accepted += 1
-        reason = emit(sequence, choice)
-        if reason or not is_accepted:
+    sequence.counts.proposed += scheduled + len(leaves)
+    index, choice = 0, picks[0]()
+    # The first draft token that was left out of the batch still tells how good its kind is.
+    while index < len(draft_tokens) and draft.acceptance.judge(draft_tokens[index], choice.token) and index < scheduled:
+        if reason := _accept(sequence, choice):
             return reason
-        sequence.computed += 1  # this step computed the accepted token's KV
-    return None
+        index += 1
+        choice = picks[index]()
+    if index in leaves and (second := draft_tokens[index].second) and second.token == choice.token:
+        assert isinstance(runner, TreeRunner) and sequence.allocation
+        place = scheduled + leaves.index(index)
+        runner.move_kv(sequence.allocation.pages, start + place, start + index)
+        return _accept(sequence, choice) or emit(sequence, picks[1 + place]())
+    return emit(sequence, choice)
+
+
+def _accept(sequence: Sequence, choice: Choice) -> Reason | None:
+    sequence.counts.accepted += 1
+    reason = emit(sequence, choice)
+    if not reason:
+        sequence.computed += 1  # this step computed its KV
+    return reason

@@ -52,7 +52,7 @@ class EngineCore:
             cache, runner.step_tokens, runner.shared_step_tokens, runner.rope_variant, wake_when_done, max_running
         )
         self.prefetcher = Prefetcher(runner, cache, token_cost, wake_when_done)
-        self.speculator = Speculator(proposers, token_cost, runner.rope_variant)
+        self.speculator = Speculator(proposers, token_cost, runner)
         self.failures = FailureHandler(cache, self.scheduler, self.prefetcher, self._finish)
         self._in_flight: SubmittedStep | None = None  # an overlapped step, which the device is working on
         self._emitted_prefetched_token = False
@@ -255,7 +255,7 @@ class EngineCore:
         self.scheduler.record_success()
         for outcome in result.outcomes:
             if outcome.sequence.status is Status.RUNNING:  # it may have finished while an overlapped step was running
-                self._update(outcome.sequence, partial(advance, outcome))
+                self._update(outcome.sequence, partial(advance, outcome, self._runner))
         for chunk, logits in zip(step.chunks, result.chunk_logits, strict=True):
             self.prefetcher.finish(chunk, logits)
         for chunk, logits in zip(step.chunks, result.chunk_logits, strict=True):

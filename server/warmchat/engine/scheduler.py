@@ -107,10 +107,10 @@ class Scheduler:
         """
         for sequence in decoding:
             assert sequence.allocation
-            length = len(sequence.tokens) + sequence.draft.scheduled
+            length = len(sequence.tokens) + len(sequence.draft.in_batch)
             if self._waiting or not self._cache.grow(sequence.allocation, length):
-                sequence.draft.scheduled = 0
-        return sum(sequence.draft.scheduled for sequence in decoding)
+                sequence.draft.unschedule()
+        return sum(len(sequence.draft.in_batch) for sequence in decoding)
 
     def has_more_for(self, plan: Plan) -> bool:
         """Whether `schedule` would add to this plan of its own. What it left waiting must wait for a reply to end."""

@@ -161,12 +161,11 @@ class Sequence:
         """If not, the runner samples for it, and its logits may stay on the device."""
         return bool(self.scoring or self.search or self.request.sampling.logits)
 
-    def draw(self, drafted: int = 0) -> SampleRequest:
-        """How to choose the token that follows the reply and the first `drafted` of its draft tokens."""
-        processor, edits = self.request.logits_processor, None
-        if processor:
-            edits = partial(processor.edits, self.reply + [each.token for each in self.draft.tokens[:drafted]])
-        return SampleRequest(self.request.sampling, self.generated + drafted, edits)
+    def draw(self, row: int = 0) -> SampleRequest:
+        """How to choose a token from this row of the sequence's logits. Each row but the first follows draft tokens."""
+        processor, drafted = self.request.logits_processor, self.draft.path(row) if row else []
+        edits = partial(processor.edits, self.reply + drafted) if processor else None
+        return SampleRequest(self.request.sampling, self.generated + len(drafted), edits)
 
     def sample(self, logits: LogitsRow) -> Choice:
         """Choose the next token on the host."""

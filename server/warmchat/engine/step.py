@@ -56,7 +56,7 @@ class SubmittedStep:
         """Call it once the step before has been applied, as logits processors need the reply so far."""
         step = self.step
         sampled = zip(step.batch[: step.runner_sampled], step.logit_counts, strict=False)
-        if draws := [sequence.draw(drafted) for (sequence, _), count in sampled for drafted in range(count)]:
+        if draws := [sequence.draw(row) for (sequence, _), count in sampled for row in range(count)]:
             self.samples = self.output.sample(draws)
 
     def collect(self) -> StepResult:
@@ -120,7 +120,7 @@ def _segment(cache: Cache, sequence: Sequence, count: int) -> Segment:
     states = cache.plan_states(sequence.allocation, sequence.tokens, range(start, end), sequence.draft.scheduled)
     if states:
         sequence.draft.scheduled = max(states.targets) - end
-    drafted = [draft.token for draft in sequence.draft.tokens[: sequence.draft.scheduled]]
+    drafted, leaves = sequence.draft.in_batch, [end + index for index in sequence.draft.leaves]
     tokens = sequence.tokens[start:end] + drafted
     logits = 1 + len(drafted) if count == sequence.pending else 0
     if sequence.scoring:  # a token is scored by the logits of the position before it
@@ -128,7 +128,7 @@ def _segment(cache: Cache, sequence: Sequence, count: int) -> Segment:
     placeholders = sequence.request.placeholders
     tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
     pages, variant = sequence.allocation.pages, sequence.rope_variant
-    return Segment(tokens, start, pages, logits, variant, sequence.prompt_length, embeddings, states=states)
+    return Segment(tokens, start, pages, logits, variant, sequence.prompt_length, embeddings, states=states, leaves=leaves)
 
 
 def _beam_segments(cache: Cache, sequence: Sequence) -> list[Segment]:

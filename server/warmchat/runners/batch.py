@@ -30,6 +30,7 @@ class FlatBatch:
     page_tables: list[int] = field(default_factory=list)
     logits_indices: list[int] = field(default_factory=list)  # indexes of the tokens whose logits are wanted
     embeddings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
+    lags: dict[int, int] = field(default_factory=dict)  # by index, how far a leaf's position lies before its slot
 
     # Slots of recurrent state, once `add_states` has been called.
     state_sources: list[int] = field(default_factory=list)  # for each segment
@@ -57,6 +58,9 @@ def flatten(batch: Sequence[Segment], page_size: int | None = None) -> FlatBatch
         flat.logits_indices += range(first + count - segment.logits, first + count)
         for index, embedding in segment.embeddings.items():
             flat.embeddings[first + index] = embedding
+        for index, position in enumerate(segment.leaves, count - len(segment.leaves)):
+            flat.lags[first + index] = segment.start + index - position
+            flat.rope_positions[first + index] = position + segment.rope_offset
         if page_size:
             flat.slots += _slots(segment, page_size)
             flat.table_starts.append(len(flat.page_tables))

@@ -39,6 +39,7 @@ class Segment:
     read_only: bool = False  # score tokens that are already cached, and write nothing
     rope_offset: int = 0  # added to positions for RoPE alone, so that a check can skip to far positions
     states: StatePlan | None = None  # from `Cache.plan_states`
+    leaves: Sequence[int] = ()  # the positions of its last tokens, if they are leaves; see `TreeRunner`
 
     @property
     def end(self) -> int:
@@ -105,6 +106,22 @@ class Runner(Protocol):
         """Collect the result before submitting again."""
 
     def close(self) -> None: ...
+
+
+class TreeRunner(Runner, ABC):
+    """A runner that can verify a second choice beside a draft token.
+
+    Such a leaf is computed as if it stood in place of the segment's token at its position. Its KV is written after
+    the others', where no other token of the step reads it.
+    """
+
+    @abstractmethod
+    def takes_leaves(self, start: int, end: int) -> bool:
+        """Whether a segment of this extent may have leaves."""
+
+    @abstractmethod
+    def move_kv(self, pages: Sequence[int], source: int, target: int) -> None:
+        """Copy the KV of an accepted leaf to the position that it stands for."""
 
 
 class Accelerated(Runner, ABC):

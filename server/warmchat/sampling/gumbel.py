@@ -64,20 +64,23 @@ def gumbel_argmax(
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
-def gumbel_margin(
+def gumbel_two_best(
     logits: LogitsRow, temperature: float, seed: int, position: int, keys: NoiseKeys | None
-) -> tuple[int, float]:
-    """A draft model's choice, and by how much of a logit it has beaten the next best, noise included."""
+) -> tuple[int, int, float]:
+    """A draft model's first and second choices, and by how much of a logit the first has won, noise included."""
     key = _draw(_mix(np.uint64(seed)), position)
-    chosen, best, second = 0, -np.inf, -np.inf
+    first, second, best, next_best = 0, 0, -np.inf, -np.inf
     for token in range(len(logits)):
         score = np.float64(logits[token])
-        if not score > second - WIDEST_GAP * temperature:
+        if not score > next_best - WIDEST_GAP * temperature:
             continue
         if temperature > 0:
-            score -= temperature * math.log(-math.log(_uniform(key, token, keys)))
+            uniform = _uniform(key, token, keys)
+            if uniform < RARE_DRAW and score < next_best - RARE_NOISE * temperature:
+                continue
+            score -= temperature * math.log(-math.log(uniform))
         if score > best:
-            chosen, best, second = token, score, best
-        elif score > second:
-            second = score
-    return chosen, best - second
+            first, second, best, next_best = token, first, score, best
+        elif score > next_best:
+            second, next_best = token, score
+    return first, second, best - next_best

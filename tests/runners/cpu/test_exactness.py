@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -150,6 +151,25 @@ def test_batching_changes_nothing(fused):
                 batch.append(segment(runner, tokens, start, pages, 1, slot=index))
                 places[index] += len(tokens)
         assert (runner.submit(batch).collect() == expected[[each.end - 1 for each in batch]]).all()
+
+
+def test_a_leaf_and_the_tokens_after_it_come_out_as_if_it_had_been_the_draft_token(fused):
+    *_, runner, expected = fused
+    rng, pages, start, steps_with_leaves = random.Random(3), range(PAGES), 0, 0
+    while start < LENGTH - 30:
+        depth, count = rng.randint(1, 4), rng.choice([5, 6, 23])
+        if not runner.takes_leaves(start, start + count + 3):
+            runner.submit([segment(runner, TOKENS[start : start + 1], start, pages, 0)])
+            start += 1
+            continue
+        wrong = [(token + 1) % VOCABULARY for token in TOKENS[start + depth : start + count]]
+        tokens = [*TOKENS[start : start + depth], *wrong, 7, TOKENS[start + depth], 9]
+        tree = replace(segment(runner, tokens, start, pages, len(tokens)), leaves=[start + 5, start + depth, start + 1])
+        logits = runner.submit([tree]).collect()
+        assert (logits[[*range(depth), -2]] == expected[start : start + depth + 1]).all()
+        runner.move_kv(pages, tree.end - 2, start + depth)
+        start, steps_with_leaves = start + depth + 1, steps_with_leaves + 1
+    assert (steps_with_leaves > 100) == (not runner.state_bytes)
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -4,6 +4,7 @@ Its tokenizer may differ from the target's, so its own tokens are called pieces 
 """
 
 import bisect
+import itertools
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from warmchat.engine.speculative.budget import DraftBudget
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
 from warmchat.engine.speculative.translation import SameTokens, Translation
 from warmchat.runners.interface import Runner, Segment
-from warmchat.sampling.gumbel import gumbel_margin
+from warmchat.sampling.gumbel import gumbel_two_best
 from warmchat.sampling.params import LogitsRow, NoiseKeys
 from warmchat.sampling.sampler import NoChoice
 
@@ -28,6 +29,8 @@ ANY = DraftKind("draft", 0.68, weight=4)  # all of the kinds below: the estimate
 # The priors are how often SmolLM3-3B then chose as SmolLM2-135M did, in open chat at a temperature of 0.7.
 MARGINS, PRIORS = (0.75, 1.5, 2.5, 4.0), (0.36, 0.54, 0.69, 0.84, 0.96)
 KINDS = [DraftKind(f"draft {index}", prior, ANY, weight=8) for index, prior in enumerate(PRIORS)]
+# How often it chose the second one instead. At wider margins, that is too rare to be worth a leaf.
+SECOND_KINDS = [DraftKind(f"second {index}", prior, weight=16) for index, prior in enumerate((0.24, 0.18, 0.13))]
 SURE = 0.7  # another proposer's draft is kept if its first token is this likely
 EACH_SEQUENCE = 0.25  # what a further sequence adds to a draft step, mostly on the host
 READ_AHEAD_TOKENS = 16  # in one step, for which a request that comes must wait
@@ -211,15 +214,19 @@ class DraftModel:
             logits = self._processed(draft, logits[: self._vocabulary], self._vocabulary)
         position = sequence.generated + len(draft.proposed)
         keys = sampling.noise_keys if self._vocabulary else self._noise_keys
-        piece, margin = gumbel_margin(logits, float(sampling.temperature), sampling.seed, position, keys)
+        piece, second, margin = gumbel_two_best(logits, float(sampling.temperature), sampling.seed, position, keys)
         draft.pieces.append(piece)
         draft.margins.append(margin)
         if (guesses := draft.translation.to_target(draft.pieces)) is None:
             draft.has_ended = True
             return
-        kinds = (KINDS[bisect.bisect(MARGINS, min(draft.margins[i] for i in guess.pieces))] for guess in guesses)
-        chance = sequence.draft.acceptance.chance
-        draft.proposed = [DraftToken(each.token, kind, chance(kind)) for each, kind in zip(guesses, kinds, strict=True)]
+        chance, proposed = sequence.draft.acceptance.chance, []
+        for guess, earlier in itertools.zip_longest(guesses, draft.proposed[: len(guesses)]):
+            kind = KINDS[bisect.bisect(MARGINS, min(draft.margins[i] for i in guess.pieces))]
+            proposed.append(DraftToken(guess.token, kind, chance(kind), earlier and earlier.second))
+        draft.proposed = proposed
+        if (rank := bisect.bisect(MARGINS, margin)) < len(SECOND_KINDS):
+            _add_second(draft, second, SECOND_KINDS[rank])
 
     def _processed(self, draft: _Draft, logits: LogitsRow, vocabulary: int) -> LogitsRow:
         """With the target's own tokens, the request's penalties and grammar can guide the draft model too."""
@@ -230,6 +237,16 @@ class DraftModel:
                 if np.isfinite(processed.max()):
                     return processed
         return logits
+
+
+def _add_second(draft: _Draft, piece: int, kind: DraftKind) -> None:
+    """Offer the first token that would differ with this last piece as a second choice."""
+    others = draft.translation.to_target([*draft.pieces[:-1], piece]) or []
+    for index, (own, other) in enumerate(zip(draft.proposed, others, strict=False)):
+        if own.token != other.token:
+            chance = draft.sequence.draft.acceptance.chance(kind)
+            draft.proposed[index] = own._replace(second=DraftToken(other.token, kind, chance))
+            return
 
 
 def _expected(tokens: list[DraftToken]) -> float:

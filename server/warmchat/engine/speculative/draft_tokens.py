@@ -19,6 +19,7 @@ class DraftToken(NamedTuple):
     token: int
     kind: DraftKind
     chance: float  # of being accepted, given that those before it are
+    second: "DraftToken | None" = None  # the next best guess for the same position
 
 
 @dataclass(slots=True)
@@ -37,6 +38,13 @@ class AcceptanceRates:
         if kind.parent:
             self.record(kind.parent, is_match)
 
+    def judge(self, guess: DraftToken, token: int) -> bool:
+        """Record whether the guess and its second were the `token` that was chosen, and return whether the guess was."""
+        if guess.second:
+            self.record(guess.second.kind, guess.second.token == token)
+        self.record(guess.kind, guess.token == token)
+        return guess.token == token
+
     def decay(self) -> None:
         for kind, (accepted, tried) in self._counts.items():
             self._counts[kind] = (accepted * DECAY, tried * DECAY)
@@ -48,8 +56,24 @@ class DraftState:
 
     tokens: list[DraftToken] = field(default_factory=list)  # proposed for the coming step
     scheduled: int = 0  # how many of those are in the batch
+    leaves: list[int] = field(default_factory=list)  # indexes of the tokens whose `second` is in the batch too
     acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)
+
+    @property
+    def in_batch(self) -> list[int]:
+        """The scheduled tokens, and then the leaves."""
+        seconds = (self.tokens[index].second for index in self.leaves)
+        return [each.token for each in (*self.tokens[: self.scheduled], *seconds) if each]
+
+    def path(self, row: int) -> list[int]:
+        """The draft tokens that a row of the step's logits follows. Row 0 follows none, and the rest are `in_batch`."""
+        if row <= self.scheduled:
+            return self.in_batch[:row]
+        return [*self.in_batch[: self.leaves[row - self.scheduled - 1]], self.in_batch[row - 1]]
+
+    def unschedule(self) -> None:
+        self.scheduled, self.leaves = 0, []
 
     def clear(self) -> None:
         self.tokens = []
-        self.scheduled = 0
+        self.unschedule()

@@ -4,9 +4,9 @@ A draft token is accepted only if it is the very token that sampling chooses, so
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from warmchat.cache.types import CacheKey
 from warmchat.engine.costs import TokenCost
@@ -14,7 +14,7 @@ from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculative.budget import MARGIN, DraftBudget
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.translation import Translation
-from warmchat.runners.interface import OutOfMemory
+from warmchat.runners.interface import OutOfMemory, Runner, TreeRunner
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,15 @@ class Proposer(Protocol):
     def close(self) -> None: ...
 
 
+class _Candidate(NamedTuple):
+    chance: float  # that it and all the draft tokens before it are accepted
+    sequence: Sequence
+    leaf: int | None = None  # the index of the draft token whose second it is
+
+
 class Speculator:
-    def __init__(self, proposers: list[Proposer], token_cost: TokenCost, rope_variant: Callable[[int], int]) -> None:
-        self._proposers, self._token_cost, self._rope_variant = proposers, token_cost, rope_variant
+    def __init__(self, proposers: list[Proposer], token_cost: TokenCost, runner: Runner) -> None:
+        self._proposers, self._token_cost, self._runner = proposers, token_cost, runner
 
     @property
     def is_reading_ahead(self) -> bool:
@@ -59,7 +65,7 @@ class Speculator:
         for proposer in list(self._proposers):
             with self._dropped_on_failure(proposer):
                 proposer.propose([each for each in decoding if max_tokens[each]], budget)
-        self._schedule(decoding, batch_tokens, room)
+        self._schedule(max_tokens, batch_tokens, room)
 
     def prefetch(self, translation: Translation, cache_key: CacheKey) -> None:
         for model in self._draft_models:
@@ -102,26 +108,37 @@ class Speculator:
         """A draft stops short of the reply's limit, and of the length at which the RoPE variant changes."""
         request = sequence.request
         count = min(request.max_draft_tokens, request.criterion.max_tokens - sequence.generated - 1, room)
-        while count > 0 and self._rope_variant(len(sequence.tokens) + count) != sequence.rope_variant:
+        while count > 0 and self._runner.rope_variant(len(sequence.tokens) + count) != sequence.rope_variant:
             count -= 1
         return count
 
-    def _schedule(self, decoding: list[Sequence], batch_tokens: int, room: int) -> None:
+    def _candidates(self, sequence: Sequence, max_tokens: int) -> list[_Candidate]:
+        """The likeliest first, which puts each after the draft tokens that it follows."""
+        chain, leaves, chance = [], [], 1.0
+        for index, draft_token in enumerate(sequence.draft.tokens):
+            if second := draft_token.second:
+                leaves.append(_Candidate(chance * second.chance, sequence, index))
+            chance *= draft_token.chance
+            chain.append(_Candidate(chance, sequence))
+        runner, end = self._runner, len(sequence.tokens) + len(chain) + len(leaves)
+        if not (leaves and isinstance(runner, TreeRunner) and runner.takes_leaves(sequence.computed, end)):
+            return chain
+        return sorted(chain + leaves, key=lambda candidate: -candidate.chance)[:max_tokens]
+
+    def _schedule(self, max_tokens: dict[Sequence, int], batch_tokens: int, room: int) -> None:
         """Take the likeliest draft tokens first, and as many as give the most expected output for each unit of time."""
-        candidates = []
-        for sequence in decoding:
-            chance = 1.0  # that a draft token and all before it are accepted
-            for draft_token in sequence.draft.tokens:
-                chance *= draft_token.chance
-                candidates.append((chance, sequence))
-        candidates.sort(key=lambda candidate: -candidate[0])
-        cost, expected = self._token_cost, float(len(decoding))
-        attention = cost.attention * sum(len(sequence.tokens) for sequence in decoding)
+        candidates = [each for sequence, most in max_tokens.items() for each in self._candidates(sequence, most)]
+        candidates.sort(key=lambda candidate: -candidate.chance)
+        cost, expected = self._token_cost, float(len(max_tokens))
+        attention = cost.attention * sum(len(sequence.tokens) for sequence in max_tokens)
         best_rate, best_count = expected / (cost.of_step(batch_tokens) + attention), 0
-        for count, (chance, sequence) in enumerate(candidates[:room], 1):
+        for count, (chance, sequence, _) in enumerate(candidates[:room], 1):
             expected += chance / MARGIN
             attention += cost.attention * len(sequence.tokens)
             if (rate := expected / (cost.of_step(batch_tokens + count) + attention)) > best_rate:
                 best_rate, best_count = rate, count
-        for _, sequence in candidates[:best_count]:
-            sequence.draft.scheduled += 1
+        for _, sequence, leaf in candidates[:best_count]:
+            if leaf is None:
+                sequence.draft.scheduled += 1
+            else:
+                sequence.draft.leaves.append(leaf)

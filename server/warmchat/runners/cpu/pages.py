@@ -1,6 +1,7 @@
 """The fused runner's KV pages: where each layer lies in one, and copies of them."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from warmchat.runners.cpu.kernels.target import PAGE, PANEL
 from warmchat.runners.cpu.sources import KV, source_digest
 
 KV_DIGEST = source_digest(KV)
+
+Halves = NDArray[np.uint16]  # the bits of float16 values
 
 
 def kv_starts(spec: ModelSpec) -> list[int]:
@@ -29,7 +32,7 @@ def _kv_shapes(spec: ModelSpec) -> list[tuple[int, int]]:
 class FusedPages:
     page_size = PAGE
 
-    def __init__(self, pool: NDArray[np.uint16], spec: ModelSpec, packed_digest: str) -> None:
+    def __init__(self, pool: Halves, spec: ModelSpec, packed_digest: str) -> None:
         self.layout = f"kernels {SOURCE_DIGEST}, runner {KV_DIGEST}, panels of {PANEL}, weights {packed_digest}"
         self._pool, self.page_bytes = pool, pool.shape[1] * pool.itemsize
         self._starts, self._shapes = kv_starts(spec), _kv_shapes(spec)
@@ -37,12 +40,20 @@ class FusedPages:
     def copy(self, source: int, target: int) -> None:
         self._pool[target] = self._pool[source]
 
+    def copy_token(self, source: int, target: int) -> None:
+        """From one slot to another. A slot is page * PAGE + the place in the page."""
+        (from_page, from_place), (to_page, to_place) = divmod(source, PAGE), divmod(target, PAGE)
+        (from_panel, from_column), (to_panel, to_column) = divmod(from_place, PANEL), divmod(to_place, PANEL)
+        layers = zip(self._layers(self._pool[from_page]), self._layers(self._pool[to_page]), strict=True)
+        for (keys, values), (to_keys, to_values) in layers:
+            to_keys[:, to_panel, :, to_column] = keys[:, from_panel, :, from_column]
+            to_values[:, :, to_place] = values[:, :, from_place]
+
     def export(self, page: int, count: int) -> Bytes:
         data, kept = self._pool[page].copy(), np.arange(PAGE) < count
-        for layer, (heads, size) in zip(np.split(data, self._starts[1:-1]), self._shapes, strict=True):
-            if heads and count < PAGE:
-                layer.reshape(heads, 2, PAGE // PANEL, size, PANEL)[:, 0] *= kept.reshape(-1, 1, PANEL)
-                layer.reshape(heads, 2, size // PANEL, PAGE, PANEL)[:, 1] *= kept[:, None]
+        for keys, values in self._layers(data) if count < PAGE else ():
+            keys *= kept.reshape(-1, 1, PANEL)
+            values *= kept[:, None]
         exported: Bytes = data.view(np.uint8)
         return exported
 
@@ -52,3 +63,11 @@ class FusedPages:
     def host_bytes(self, page: int) -> Bytes:
         data: Bytes = self._pool[page].view(np.uint8)
         return data
+
+    def _layers(self, page: Halves) -> Iterator[tuple[Halves, Halves]]:
+        """Each layer's keys and values, as [head, ...] with the further axes that `Model.pool` describes."""
+        for start, (heads, size) in zip(self._starts, self._shapes, strict=False):
+            if heads:
+                layer = page[start : start + 2 * PAGE * heads * size]
+                keys = layer.reshape(heads, 2, PAGE // PANEL, size, PANEL)[:, 0]
+                yield keys, layer.reshape(heads, 2, size // PANEL, PAGE, PANEL)[:, 1]

@@ -14,7 +14,7 @@ from warmchat.runners.cpu.attention_plan import SPARE_PARTIALS, plan_attention
 from warmchat.runners.cpu.emitter import padded
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, aligned_zeros, new_scratch
 from warmchat.runners.cpu.kernels.step import run_step
-from warmchat.runners.cpu.kernels.target import HOST, PAGE
+from warmchat.runners.cpu.kernels.target import BLOCK, HOST, PAGE
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
@@ -23,12 +23,12 @@ from warmchat.runners.cpu.pages import FusedPages, kv_starts
 from warmchat.runners.cpu.program import rope_frequencies
 from warmchat.runners.cpu.recurrent_program import slot_floats
 from warmchat.runners.cpu.states import FusedStates
-from warmchat.runners.interface import HostOutput, Segment, StepOutput
+from warmchat.runners.interface import HostOutput, Segment, StepOutput, TreeRunner
 
 TOUCHED_BYTES = 128 << 20  # of the pool, at the start
 
 
-class FusedRunner:
+class FusedRunner(TreeRunner):
     name = "fused"
     device = "cpu"
     step_tokens = 256
@@ -69,7 +69,7 @@ class FusedRunner:
         pool[: min(self._spec.max_positions, TOUCHED_BYTES // self.token_bytes) // PAGE] = 0
         states = aligned_zeros((slots, self.state_bytes // 4), np.float32)
         self._model = self._model._replace(pool=pool, states=states)
-        kv = FusedPages(pool, self._spec, self._packed.digest)
+        kv = self._pages = FusedPages(pool, self._spec, self._packed.digest)
         return HybridCache(pages, kv, slots, FusedStates(states, kv.layout)) if slots else PagedCache(pages, kv)
 
     def rope_variant(self, length: int) -> int:
@@ -83,6 +83,13 @@ class FusedRunner:
         self._threads.run(self._run_step, self._model, arrays, self._scratch)
         return HostOutput(arrays.logits.reshape(-1, padded(self.vocabulary))[:, : self.vocabulary])
 
+    def takes_leaves(self, start: int, end: int) -> bool:
+        """A recurrent state follows one path, and a leaf must share a softmax with the position that it stands for."""
+        return not self.state_bytes and start // BLOCK == (end - 1) // BLOCK
+
+    def move_kv(self, pages: Sequence[int], source: int, target: int) -> None:
+        self._pages.copy_token(*(pages[at // PAGE] * PAGE + at % PAGE for at in (source, target)))
+
     def close(self) -> None:
         self._threads.close()
 
@@ -90,12 +97,16 @@ class FusedRunner:
         attention = plan_attention(flat)
         if self.state_bytes:
             flat.add_states(len(self._model.states))
+        lags = np.zeros(len(flat.tokens), np.int64)
+        for index, lag in flat.lags.items():
+            lags[index] = lag
         return Batch(
             hidden=self._embed(flat).reshape(-1),
             layer_inputs=self._layer_inputs(flat),
             rope_positions=np.array(flat.rope_positions, np.int64),
             rope_variants=np.array(flat.rope_variants, np.int64),
             slots=np.array(flat.slots, np.int64),
+            lags=lags,
             segment_starts=np.array([*flat.token_starts, len(flat.tokens)], np.int64),
             state_sources=np.array(flat.state_sources, np.int64),
             state_targets=np.array(flat.state_targets, np.int64),

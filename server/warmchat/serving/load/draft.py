@@ -22,7 +22,7 @@ from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.runners.choice import RunnerChoice, best_choice
 from warmchat.runners.interface import Runner
-from warmchat.sampling.gumbel import gumbel_margin
+from warmchat.sampling.gumbel import gumbel_two_best
 from warmchat.serving.load.plan import MemoryPlan
 from warmchat.serving.load.profiling import DeviceTurn, time_one_token
 from warmchat.serving.model import LoadedDraft, LoadedModel
@@ -74,7 +74,8 @@ def measured_draft(
 ) -> LoadedDraft:
     """Time its step against the target's, and run its first-use costs now, not in a reply."""
     step_cost = time_one_token(runner, cache, device_turn) / target.step_time
-    gumbel_margin(np.zeros(runner.vocabulary, np.float32), 1.0, 0, 0, text.noise_keys if text else target.noise_keys)
+    noise_keys = text.noise_keys if text else target.noise_keys
+    gumbel_two_best(np.zeros(runner.vocabulary, np.float32), 1.0, 0, 0, noise_keys)
     if text:
         text.build_prompt([Message(id="", parent="", turn="", role="user", content="Hi")])
     return LoadedDraft(checkpoint.name, runner, cache, checkpoint.context or target.context, step_cost, text)

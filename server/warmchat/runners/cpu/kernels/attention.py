@@ -76,6 +76,21 @@ def _softmax(private: Floats, scores: int, length: int, low: int, high: int, res
 
 
 @kernel
+def _weigh(private: Floats, scores: int, length: int, slot: int, lag: int, window: int, result: int) -> None:
+    """Take the softmax of the scores that the token in `slot` sees.
+
+    A leaf's own score takes part from the position that the leaf stands for, so that each sum runs in the same order as
+    if it lay there. Its weight then goes back to the slot that holds its value.
+    """
+    own, is_leaf = slot - lag, lag > 0 and 0 <= slot < length
+    if is_leaf:
+        private[scores + own] = private[scores + slot]
+    _softmax(private, scores, length, own + 1 - window, own + 1, result)
+    if is_leaf:
+        private[scores + slot], private[scores + own] = private[scores + own], 0
+
+
+@kernel
 def attend(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: int, private: Floats) -> None:
     """Run one item for one KV head. The query heads of its group share each read of a page."""
     item, kv_head = batch.items[task // op["key_heads"]], task % op["key_heads"]
@@ -83,12 +98,16 @@ def attend(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: in
     record, window, pool = size + 2 * LANES, op["window"], model.pool[0, op["kv_start"] :]
     queries = (kv_head * len(batch.slots) + item[FIRST_TOKEN]) * group * size
     count, position = item[TOKEN_COUNT] * group, item[FIRST_POSITION]
+    lags = batch.lags[item[FIRST_TOKEN] :]
     keys, values = kv_head * 2 * PAGE * size, (kv_head * 2 + 1) * PAGE * size
 
     for block in range(item[FIRST_BLOCK], item[END_BLOCK]):
         for first in range(0, count, ATTENTION_ROWS):
             height = min(ATTENTION_ROWS, count - first)
-            start = max(block * BLOCK, position + first // group + 1 - window) // PAGE * PAGE
+            lowest = position + first // group
+            for token in range(first // group, (first + height - 1) // group + 1):
+                lowest = min(lowest, position + token - lags[token])
+            start = max(block * BLOCK, lowest + 1 - window) // PAGE * PAGE
             end = min((block + 1) * BLOCK, position + (first + height - 1) // group + 1)
             page, pages = item[PAGE_TABLE] + start // PAGE, max(0, (end - start + PAGE - 1) // PAGE)
 
@@ -100,11 +119,12 @@ def attend(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: in
                     private, i, BLOCK,
                 )  # fmt: skip
             for i in range(height):
-                seen = position + (first + i) // group + 1 - start
+                token = (first + i) // group
                 if op["softcap"]:
                     for j in range(i * BLOCK, i * BLOCK + pages * PAGE, LANES):
                         store(private, j, softcap(load(private, j), op["softcap"] * LOG2_E))
-                _softmax(private, i * BLOCK, pages * PAGE, seen - window, seen, RESULTS + i * record + size)
+                slot, result = position + token - start, RESULTS + i * record + size
+                _weigh(private, i * BLOCK, pages * PAGE, slot, lags[token], window, result)
             ahead = PAGE * size
             if kv_head == op["key_heads"] - 1 and page + pages < len(batch.pages):
                 ahead = batch.pages[page + pages] - batch.pages[page] - values

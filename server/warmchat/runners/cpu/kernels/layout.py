@@ -48,6 +48,7 @@ class Batch(NamedTuple):
     rope_positions: Ints
     rope_variants: Ints
     slots: Ints  # page * PAGE + place in the page, or -1 to write nothing
+    lags: Ints  # how far a leaf's position lies before its slot, in the same block; 0 for any other token
     segment_starts: Ints  # segment `i` has the tokens from entry `i` to entry `i + 1`
     state_sources: Ints  # each segment's slot of recurrent state, or NO_STATE to start from zeros
     state_targets: Ints  # the slot for the state after each token, or NO_STATE
