@@ -34,7 +34,7 @@ def save_packed(folder, change=lambda tensors: None):
 def test_the_fused_runner_keeps_the_experts_at_four_bits(tmp_path):
     model = save_packed(tmp_path)
     runner = open_runner(tmp_path)
-    assert (runner.name, runner.precision) == ("fused", "mxfp4") and mxfp4.MXFP4 in runner._packed.formats
+    assert (runner.name, runner.precision) == ("fused", "mxfp4") and mxfp4.MXFP4 in runner.model.packed.formats
     expected = model(torch.tensor([TOKENS])).logits[0].detach().numpy()
     assert np.median(relative_errors(logits_of(runner, TOKENS), expected)) < 0.06
 

@@ -25,7 +25,11 @@ def advance(outcome: Outcome, runner: Runner) -> Reason | None:
         return "stop"
     if sequence.search:
         return _advance_search(sequence, logits)
-    return _sample_and_verify(sequence, outcome.picks or [partial(sequence.sample, row) for row in logits], runner)
+    picks = outcome.picks or [partial(sequence.sample, row) for row in logits]
+    reason, row = _sample_and_verify(sequence, picks, runner)
+    if outcome.hidden:
+        sequence.draft.hidden = outcome.hidden[row - len(picks)]
+    return reason
 
 
 def emit(sequence: Sequence, choice: Choice) -> Reason | None:
@@ -71,11 +75,11 @@ def _advance_search(sequence: Sequence, logits: list[LogitsRow]) -> Reason | Non
     return emit_agreed(sequence)
 
 
-def _sample_and_verify(sequence: Sequence, picks: list[LazySample], runner: Runner) -> Reason | None:
+def _sample_and_verify(sequence: Sequence, picks: list[LazySample], runner: Runner) -> tuple[Reason | None, int]:
     """Emit a token for each pick, and stop after the first that differs from the draft token at its position.
 
     The later picks come from logits that were computed on top of that rejected draft token. If the token is a leaf of
-    the step, though, the leaf's pick follows it.
+    the step, though, the leaf's pick follows it. Also returns the index of the last pick that was used.
     """
     draft, start = sequence.draft, sequence.computed
     draft.acceptance.decay()
@@ -86,15 +90,15 @@ def _sample_and_verify(sequence: Sequence, picks: list[LazySample], runner: Runn
     # The first draft token that was left out of the batch still tells how good its kind is.
     while index < len(draft_tokens) and draft.acceptance.judge(draft_tokens[index], choice.token) and index < scheduled:
         if reason := _accept(sequence, choice):
-            return reason
+            return reason, index
         index += 1
         choice = picks[index]()
     if index in leaves and (second := draft_tokens[index].second) and second.token == choice.token:
         assert isinstance(runner, TreeRunner) and sequence.allocation
         place = scheduled + leaves.index(index)
         runner.move_kv(sequence.allocation.pages, start + place, start + index)
-        return _accept(sequence, choice) or emit(sequence, picks[1 + place]())
-    return emit(sequence, choice)
+        return _accept(sequence, choice) or emit(sequence, picks[1 + place]()), 1 + place
+    return emit(sequence, choice), index
 
 
 def _accept(sequence: Sequence, choice: Choice) -> Reason | None:

@@ -101,14 +101,11 @@ class Scheduler:
         return sequences
 
     def allocate_drafts(self, decoding: list[Sequence]) -> int:
-        """Find pages for the scheduled draft tokens, unschedule those that get none, and return how many are left.
-
-        Drafts never take memory while a sequence is waiting for some.
-        """
+        """Find pages for the scheduled draft tokens, unschedule those that get none, and return how many are left."""
         for sequence in decoding:
             assert sequence.allocation
             length = len(sequence.tokens) + len(sequence.draft.in_batch)
-            if self._waiting or not self._cache.grow(sequence.allocation, length):
+            if not self._cache.grow(sequence.allocation, length):
                 sequence.draft.unschedule()
         return sum(len(sequence.draft.in_batch) for sequence in decoding)
 

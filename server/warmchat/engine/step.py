@@ -8,7 +8,16 @@ from warmchat.cache.interface import Cache
 from warmchat.engine.prefetch import PrefetchChunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
-from warmchat.runners.interface import Accelerated, LazySample, Runner, Samples, Segment, StepOutput
+from warmchat.runners.interface import (
+    Accelerated,
+    HiddenState,
+    HostOutput,
+    LazySample,
+    Runner,
+    Samples,
+    Segment,
+    StepOutput,
+)
 from warmchat.sampling.params import LogitsRow
 
 
@@ -39,6 +48,7 @@ class Outcome(NamedTuple):
     extended: int  # tokens that the plan gave it, not counting draft tokens
     logits: list[LogitsRow]
     picks: list[LazySample]
+    hidden: list[HiddenState]  # behind each row of logits, if the runner has a draft head
 
 
 class StepResult(NamedTuple):
@@ -67,12 +77,14 @@ class SubmittedStep:
         is_all_sampled = bool(picks) and len(picks) == sum(step.logit_counts) + sum(chunk_counts)
         logits_left = iter(() if is_all_sampled else self.output.collect(len(picks)))
         picks_left = iter(picks)
+        hidden_left = iter(self.output.hidden if isinstance(self.output, HostOutput) else ())
         outcomes = []
         for index, ((sequence, extended), count) in enumerate(zip(step.batch, step.logit_counts, strict=True)):
+            hidden = list(islice(hidden_left, count))
             if index < step.runner_sampled:
-                outcomes.append(Outcome(sequence, extended, [], list(islice(picks_left, count))))
+                outcomes.append(Outcome(sequence, extended, [], list(islice(picks_left, count)), hidden))
             else:
-                outcomes.append(Outcome(sequence, extended, list(islice(logits_left, count)), []))
+                outcomes.append(Outcome(sequence, extended, list(islice(logits_left, count)), [], hidden))
         return StepResult(outcomes, [list(islice(logits_left, count)) for count in chunk_counts])
 
 
@@ -128,7 +140,9 @@ def _segment(cache: Cache, sequence: Sequence, count: int) -> Segment:
     placeholders = sequence.request.placeholders
     tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
     pages, variant = sequence.allocation.pages, sequence.rope_variant
-    return Segment(tokens, start, pages, logits, variant, sequence.prompt_length, embeddings, states=states, leaves=leaves)
+    return Segment(
+        tokens, start, pages, logits, variant, sequence.prompt_length, embeddings, states=states, leaves=leaves
+    )
 
 
 def _beam_segments(cache: Cache, sequence: Sequence) -> list[Segment]:

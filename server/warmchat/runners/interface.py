@@ -1,10 +1,10 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,7 @@ class Segment:
         return self.start + len(self.tokens)
 
 
+HiddenState = NDArray[np.float32]  # a model's last, after its final norm
 LazySample = Callable[[], Choice]  # gives one row's token, or raises if its logits are not finite
 
 
@@ -78,6 +79,7 @@ class HostSamples:
 @dataclass(frozen=True, slots=True)
 class HostOutput:
     rows: NDArray[np.float32]
+    hidden: Iterable[HiddenState] = ()  # the hidden state behind each row, if the runner has a `DraftHead`
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return self.rows[first:]
@@ -106,6 +108,24 @@ class Runner(Protocol):
         """Collect the result before submitting again."""
 
     def close(self) -> None: ...
+
+
+class HeadInput(NamedTuple):
+    """One sequence's part of a draft head's step."""
+
+    token: int  # its newest token, which has no KV yet, or else its latest draft token
+    hidden: HiddenState  # the state from whose logits that token was chosen
+    computed: int  # how many of its tokens have KV
+    drafted: int
+    pages: Sequence[int]  # with room for the draft
+    rope_variant: int
+
+
+class DraftHead(Protocol):
+    """Guesses a model's next token from its last hidden state. It works in the model's own KV pages."""
+
+    def step(self, batch: Sequence[HeadInput], wanted: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The logits and the next hidden state for each input. Tokens from id `wanted` on may be left out."""
 
 
 class TreeRunner(Runner, ABC):

@@ -10,13 +10,14 @@ from warmchat.engine.costs import TokenCost
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.forced import Forced
+from warmchat.engine.speculative.head_drafter import HeadDrafter
 from warmchat.engine.speculative.lookup import Lookup
 from warmchat.engine.speculative.speculator import Proposer
 from warmchat.models.progress import Progress
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
 from warmchat.protocol.options import Options
-from warmchat.runners.interface import Runner, fast_parts
+from warmchat.runners.interface import DraftHead, Runner, fast_parts
 from warmchat.sampling.params import NoiseKeys
 from warmchat.serving.text_translation import DraftText
 
@@ -38,6 +39,15 @@ class LoadedDraft:
     def close(self) -> None:
         self.cache.close()
         self.runner.close()
+
+
+@dataclass(frozen=True)
+class LoadedHead:
+    name: str
+    head: DraftHead
+    size: int  # of its weights, in bytes
+    hidden: int  # the width of the states that it takes
+    step_cost: float = 1.0  # as a fraction of the target model's step
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class LoadedModel:
     response_parser: Callable[..., Any] | None = None
     noise_keys: NoiseKeys | None = None
     draft: LoadedDraft | None = None
+    head: LoadedHead | None = None
     load_draft: Callable[[Progress], LoadedDraft | None] | None = None  # for a draft model that loads while it serves
     step_time: float = 1.0  # seconds, for one token
     token_cost: TokenCost = field(default_factory=TokenCost)
@@ -86,4 +97,9 @@ class LoadedModel:
         """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""
         if not self.cache.capabilities.can_rewind:
             return []
-        return [Forced(), Lookup(), *([self.draft.proposer(self.runner.vocabulary)] if self.draft else [])]
+        proposers: list[Proposer] = [Forced(), Lookup()]
+        if self.draft:
+            proposers.append(self.draft.proposer(self.runner.vocabulary))
+        if self.head:
+            proposers.append(HeadDrafter(self.head.head, self.cache, self.runner.vocabulary, self.head.step_cost))
+        return proposers

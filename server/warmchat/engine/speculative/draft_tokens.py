@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warmchat.runners.interface import HiddenState
+
 DECAY = 0.97  # per step; a kind that is no longer proposed drifts back to its prior, and so is tried again
 
 
@@ -39,7 +41,7 @@ class AcceptanceRates:
             self.record(kind.parent, is_match)
 
     def judge(self, guess: DraftToken, token: int) -> bool:
-        """Record whether the guess and its second were the `token` that was chosen, and return whether the guess was."""
+        """Record whether the guess and its second were the chosen `token`, and return whether the guess was."""
         if guess.second:
             self.record(guess.second.kind, guess.second.token == token)
         self.record(guess.kind, guess.token == token)
@@ -57,6 +59,7 @@ class DraftState:
     tokens: list[DraftToken] = field(default_factory=list)  # proposed for the coming step
     scheduled: int = 0  # how many of those are in the batch
     leaves: list[int] = field(default_factory=list)  # indexes of the tokens whose `second` is in the batch too
+    hidden: HiddenState | None = None  # from whose logits the newest token was chosen, for a draft head
     acceptance: AcceptanceRates = field(default_factory=AcceptanceRates)
 
     @property

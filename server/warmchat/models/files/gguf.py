@@ -36,30 +36,30 @@ class GgufContainer(Container):
     guesses_end_tokens = True
 
     def __init__(self, name: str, file: GgufFile) -> None:
-        self._name, self._file = name, file
+        self._name, self.file = name, file
         self.own_names = [str(file.metadata.get(key, "")) for key in NAME_KEYS]
 
     @property
     def weight_paths(self) -> Sequence[Path]:
-        return self._file.paths
+        return self.file.paths
 
     @cached_property
     def config(self) -> ModelConfig:
-        return read_config(self._name, self._file)
+        return read_config(self._name, self.file)
 
     @cached_property
     def reader(self) -> GgufReader:
-        return GgufReader(self.config, self._file)
+        return GgufReader(self.config, self.file)
 
     def tokenizer(self) -> Any:
         with reading(f"the tokenizer of {self._name}"):
-            return build_tokenizer(self._file)
+            return build_tokenizer(self.file)
 
     def generation_config(self) -> dict[str, Any]:
         with reading(f"the tokenizer of {self._name}"):
-            settings: dict[str, Any] = {"eos_token_id": sorted(read_token_table(self._file).end_tokens())}
+            settings: dict[str, Any] = {"eos_token_id": sorted(read_token_table(self.file).end_tokens())}
         for key, name in SAMPLING_KEYS.items():
-            if isinstance(value := self._file.metadata.get(f"general.sampling.{key}"), int | float):
+            if isinstance(value := self.file.metadata.get(f"general.sampling.{key}"), int | float):
                 settings[name] = value
         return settings
 
@@ -85,7 +85,7 @@ def _check_architecture(file: GgufFile) -> None:
         raise ValueError("it is a LoRA adapter: merge it into its model with llama.cpp's llama-export-lora")
     if file.architecture == "clip":
         raise ValueError("it is an image projector (mmproj): give the language model's file")
-    if _is_draft_head(file):
+    if is_draft_head(file):
         raise ValueError(f"it is {files.DRAFT_HEAD}")
     if file.architecture not in ARCHITECTURES and not other_architectures.transformers_reads(file.architecture):
         raise ValueError(
@@ -96,7 +96,7 @@ def _check_architecture(file: GgufFile) -> None:
         raise ValueError("it holds no tensors")
 
 
-def _is_draft_head(file: GgufFile) -> bool:
+def is_draft_head(file: GgufFile) -> bool:
     """A multi-token prediction head has its model's architecture and metadata, but only the last of its blocks."""
     lacks_first_block = not any(name.startswith("blk.0.") for name in file.tensors)
     is_mtp_head = bool(file.get("nextn_predict_layers")) and lacks_first_block

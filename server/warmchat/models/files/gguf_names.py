@@ -10,7 +10,7 @@ PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix
 # An image projector, an importance matrix, and the hidden files that macOS leaves on other file systems.
 NOT_A_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|^\.", re.IGNORECASE)
 QUANTISATION = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]+)*|bf16|fp?16|fp?32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
-USUAL_TAG = "Q4_K_M"
+USUAL_TAG, HEAD_TAG = "Q4_K_M", "Q8_0"
 
 
 def part_names(name: str) -> list[str]:
@@ -89,6 +89,16 @@ def _matching(models: dict[str, str], tag: str) -> list[str]:
     words = re.compile(rf"(?<![a-z0-9]){re.escape(stem_of_tag)}(?![a-z0-9_])")
     exact = [stem for stem in models if stem.lower() == stem_of_tag]
     return exact or [stem for stem in models if words.search(stem.lower())]
+
+
+def draft_head_for(model: str, names: Collection[str]) -> str | None:
+    """The `mtp-` file among `names` that is named after this model file, whatever their quantisations."""
+    heads = []
+    for name in filter(files.is_gguf_name, names):
+        prefix, _, stem = name.rpartition("/")[2].lower().removesuffix(".gguf").partition("-")
+        if prefix == "mtp" and model.lower().startswith(QUANTISATION.sub("", stem).rstrip("-_.")):
+            heads.append(name)
+    return min(heads, key=lambda name: (HEAD_TAG not in name.upper(), name), default=None)
 
 
 def tags_of(names: Collection[str]) -> list[str]:

@@ -97,6 +97,31 @@ def fetch_weights(download: Download, progress: Progress) -> None:
         raise StartupError(_explain(error, name, download.revision)) from error
 
 
+def sibling_names(file: Path) -> Collection[str]:
+    """The files beside this one. In the Hub's cache, they are all those of its commit, downloaded or not."""
+    place = _place_in_cache(file)
+    return (place and _cached_listing(*place)) or files.file_names(file.parent)
+
+
+def fetch_sibling(file: Path, sibling: str, progress: Progress) -> Path:
+    """Where one of the `sibling_names` lies, once it is downloaded."""
+    place = _place_in_cache(file)
+    if not (place and _cached_listing(*place)):
+        return file.with_name(sibling)
+    name, folder = place
+    if download := _download_of(name, None, folder, [sibling]):
+        fetch_weights(download, progress)
+    return folder / sibling
+
+
+def _place_in_cache(file: Path) -> tuple[str, Path] | None:
+    """The repository and the snapshot, for a file in `models--OWNER--NAME/snapshots/COMMIT/`."""
+    for folder in file.parents:
+        if folder.parent.name == "snapshots" and (repository := folder.parents[1].name).startswith("models--"):
+            return repository.removeprefix("models--").replace("--", "/"), folder
+    return None
+
+
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     try:
         # With no pattern to match, the client accepts a snapshot whichever files it lacks.

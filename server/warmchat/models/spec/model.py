@@ -7,6 +7,7 @@ A projection has a bias if the checkpoint holds one.
 from dataclasses import dataclass
 from typing import Literal
 
+from warmchat.models.spec.draft_head import DraftHeadSpec
 from warmchat.models.spec.feed_forward import ExpertsSpec, LayerInputsSpec, MlpSpec
 from warmchat.models.spec.projections import Projected, Source
 from warmchat.models.spec.recurrent import RecurrentSpec
@@ -88,6 +89,7 @@ class ModelSpec:
     long_rope_after: int | None = None  # LongRoPE: a longer sequence uses `long_frequencies` at all its positions
     query_growth: QueryGrowth = QueryGrowth()
     layer_inputs: LayerInputsSpec | None = None
+    draft_head: DraftHeadSpec | None = None  # if these layers are the draft head of another model
     embeddings: str = "model.embed_tokens"
     layer_names: str = "model.layers"
     final_norm: str = "model.norm"

@@ -1,6 +1,7 @@
 """What the loaders must know of a model family, apart from its layers."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,3 +16,4 @@ class Quirks:
     has_wrong_split_pattern: bool = False  # its tokenizer.json needs transformers' `fix_mistral_regex`
     overflows_float16: bool = False  # its activations do, so float16 is never the default precision
     embeds_with_encoder: bool = False  # an encoder-decoder, of which an embedding model holds only the encoder
+    draft_head: Literal["mtp", "assistant"] | None = None  # the kind that its text model may come with

@@ -17,7 +17,7 @@ HEAD = "lm_head.weight"
 # transformers has moved the text model about, and checkpoints and adapters exist with each of these prefixes.
 HEAD_PREFIX = re.compile(r"^(model\.)?language_model\.lm_head\.")
 TEXT_PREFIX = re.compile(r"^(model\.text_model|(model\.)?language_model(\.model)?)\.")
-# Qwen3.5 also has `mtp`, an extra layer that predicts further tokens.
+# Qwen3.5 also has `mtp`, a layer that `draft_heads/` reads.
 UNUSED_TOWER = re.compile(r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual|mtp)\.")
 
 

@@ -1,18 +1,25 @@
 """Builds the fused runner for a checkpoint, and checks it."""
 
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
+
+from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.progress import Progress
 from warmchat.models.reference.forward import reference_logits
 from warmchat.models.reference.miniature import Miniature
+from warmchat.models.spec.draft_head import MtpSpec
 from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.choice import RunnerChoice
+from warmchat.runners.cpu.compiled_model import CompiledModel
+from warmchat.runners.cpu.draft_heads import AssistantHead, MtpHead
 from warmchat.runners.cpu.packed_copies import MINIATURE, Label
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
-from warmchat.runners.cpu.support import fused_spec
-from warmchat.runners.interface import Runner
+from warmchat.runners.cpu.support import check_covered, fused_spec
+from warmchat.runners.interface import DraftHead, Runner
 from warmchat.runners.probe import (
     QUANTISED_TOLERANCE,
     SENSITIVE_TOLERANCE,
@@ -45,6 +52,24 @@ def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progr
         tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE
         probe(runner, packed.expected_logits, quantised_tolerance=tolerance)
     return runner
+
+
+def add_draft_head(
+    runner: FusedRunner,
+    head: HeadWeights,
+    cache_dir: Path,
+    progress: Progress,
+    floats_as: Literal["int8", "stored"] = "int8",
+) -> DraftHead:
+    """Raises `Unsuitable`. It is not checked against transformers, as a draft token cannot change a reply."""
+    check_covered(head.spec)
+    weights, label = Weights(head, head.spec, floats_as), Label(head.name, "draft head")
+    packed = load_packed(
+        weights, f"{head.fingerprint}head", lambda _: np.zeros(0, np.float32), cache_dir, progress, label
+    )
+    kind = MtpHead if isinstance(head.spec.draft_head, MtpSpec) else AssistantHead
+    runner.add_head(fused := kind(CompiledModel(packed, runner.model.threads), runner.model, head))
+    return fused
 
 
 def _weights(choice: RunnerChoice, spec: ModelSpec) -> Weights:

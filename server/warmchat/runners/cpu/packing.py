@@ -42,7 +42,7 @@ def write_packed(
         (folder / FORMATS).write_text(json.dumps([asdict(each) for each in packer.formats]))
         np.save(folder / INPUT_ORDERS, np.concatenate([np.zeros(0, np.int64), *packer.input_orders]))
         np.save(folder / VECTORS, np.concatenate(packer.vectors))
-        _write_table(weights, spec.embeddings, spec.hidden, folder / EMBEDDINGS)
+        _write_table(weights, spec.embeddings, 0 if spec.draft_head else spec.hidden, folder / EMBEDDINGS)
         layer_inputs = len(spec.layers) * spec.layer_inputs.width if spec.layer_inputs else 0
         _write_table(weights, LAYER_INPUT_TABLE, layer_inputs, folder / LAYER_INPUTS)
         progress("Checking weights", 0, 0)

@@ -1,7 +1,7 @@
 """The fused runner's KV pages: where each layer lies in one, and copies of them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,9 @@ KV_DIGEST = source_digest(KV)
 Halves = NDArray[np.uint16]  # the bits of float16 values
 
 
-def kv_starts(spec: ModelSpec) -> list[int]:
-    """Where each layer's values begin in a page, and then where the last one's end."""
-    return [0, *itertools.accumulate(2 * PAGE * heads * size for heads, size in _kv_shapes(spec))]
+def kv_starts(*specs: ModelSpec) -> list[int]:
+    """Where each layer's values begin in a page, and then where the last one's end. A head's follow its model's."""
+    return [0, *itertools.accumulate(2 * PAGE * heads * size for spec in specs for heads, size in _kv_shapes(spec))]
 
 
 def _kv_shapes(spec: ModelSpec) -> list[tuple[int, int]]:
@@ -32,10 +32,10 @@ def _kv_shapes(spec: ModelSpec) -> list[tuple[int, int]]:
 class FusedPages:
     page_size = PAGE
 
-    def __init__(self, pool: Halves, spec: ModelSpec, packed_digest: str) -> None:
+    def __init__(self, pool: Halves, specs: Sequence[ModelSpec], packed_digest: str) -> None:
         self.layout = f"kernels {SOURCE_DIGEST}, runner {KV_DIGEST}, panels of {PANEL}, weights {packed_digest}"
         self._pool, self.page_bytes = pool, pool.shape[1] * pool.itemsize
-        self._starts, self._shapes = kv_starts(spec), _kv_shapes(spec)
+        self._starts, self._shapes = kv_starts(*specs), [shape for spec in specs for shape in _kv_shapes(spec)]
 
     def copy(self, source: int, target: int) -> None:
         self._pool[target] = self._pool[source]

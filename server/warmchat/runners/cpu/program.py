@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from warmchat.models.spec.draft_head import CENTROIDS, INPUT_PROJECTION, OUTPUT_PROJECTION, AssistantSpec, MtpSpec
 from warmchat.models.spec.feed_forward import LayerInputsSpec, MlpSpec
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.projections import Projected
@@ -34,12 +35,15 @@ def build_operations(spec: ModelSpec, packer: Packer) -> NDArray[np.void]:
     rows = [tuple((DEFAULT_FIELDS | each).get(name, 0) for name in names) for each in emitter.operations]
     operations = np.array(rows, ops.OPERATION)
     writers = np.isin(operations["kind"], (ops.CONVOLVE, ops.SCAN)) | (operations["writes_kv"] == 1)
-    operations["for_logits"][np.flatnonzero(writers)[-1] + 1 :] = 1
+    operations["for_logits"][np.flatnonzero(writers).max(initial=-1) + 1 :] = 1
     return operations
 
 
 def _add_model(emitter: Emitter) -> None:
     spec, state = emitter.spec, 0
+    if head := spec.draft_head:
+        joined: OperationFields = {"inputs": 2 * head.target_hidden, "result_width": 2 * head.target_hidden}
+        emitter.add_to_residual(joined | {"kind": ops.QUANTISE}, "", INPUT_PROJECTION, None)
     for index, rope in enumerate(spec.ropes):
         emitter.add(ops.ROTATIONS, rope=index, rotated=2 * len(rope.frequencies), scale=rope.scale)
     if spec.layer_inputs:
@@ -61,9 +65,19 @@ def _add_model(emitter: Emitter) -> None:
         if layer.output_scale:
             scale = float(emitter.packer.read_vector([prefix + layer.output_scale], 1))
             emitter.add(ops.SCALE_RESIDUAL, inputs=spec.hidden, scale=scale)
-    logits = {"epilogue": ops.LOGITS, "scale": spec.logit_scale, "softcap": spec.logit_softcap or 0}
-    last, head = {"logits_only": 1}, Projected((spec.head,), spec.vocabulary)
-    emitter.project(emitter.norm("", spec.final_norm) | last, "", [head], logits | last)
+    if isinstance(head, AssistantSpec):
+        _add_output(emitter, Projected((OUTPUT_PROJECTION,), head.target_hidden), {})
+        if head.clusters:
+            _add_output(emitter, Projected((CENTROIDS,), head.clusters, is_exact=True), {"epilogue": ops.LOGITS})
+    if not isinstance(head, MtpSpec):
+        logits = {"epilogue": ops.LOGITS, "scale": spec.logit_scale, "softcap": spec.logit_softcap or 0}
+        _add_output(emitter, Projected((spec.head,), spec.vocabulary), logits)
+
+
+def _add_output(emitter: Emitter, projected: Projected, fields: OperationFields) -> None:
+    """Two operations: the final norm, and a matmul."""
+    last = {"logits_only": 1}
+    emitter.project(emitter.norm("", emitter.spec.final_norm) | last, "", [projected], fields | last)
 
 
 def _add_attention(emitter: Emitter, attention: AttentionSpec, index: int, norm: OperationFields) -> OperationFields:
@@ -86,6 +100,7 @@ def _add_attention(emitter: Emitter, attention: AttentionSpec, index: int, norm:
         place["vector"] = packer.add_vector(torch.cat([gains + spec.norm_offset, torch.ones(size)]))
         place |= {"norm_all_heads": all_heads, "normed_parts": len(names) + attention.norms_values}
     emitter.add(ops.ROPE_AND_WRITE_KV, **place)
+    heads["first_position"] = isinstance(spec.draft_head, MtpSpec)  # no hidden state comes before the first token
     emitter.add(ops.ATTEND, window=attention.window or ops.NO_WINDOW, softcap=attention.softcap or 0, **heads)
 
     merge = heads | {"kind": ops.MERGE_PARTIALS, "inputs": spec.heads * size}

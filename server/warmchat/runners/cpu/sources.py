@@ -18,6 +18,7 @@ KERNELS = ("runners/cpu/kernels/**/*.py", "models/spec/feed_forward.py", "runner
 # What decides the packed bytes. The families are left out, as the spec that they make is hashed as data.
 PACKER = (
     "models/checkpoint.py",
+    "models/draft_heads/*.py",
     "models/quantise/*.py",
     "models/quantise/calibration.txt",
     "models/spec/*.py",  # the methods that derive tensors' names and shapes from that data
@@ -42,6 +43,8 @@ KV = (
     "models/quantise/weight_format.py",
     "models/spec/*.py",
     "runners/cpu/attention_plan.py",
+    "runners/cpu/compiled_model.py",
+    "runners/cpu/draft_heads.py",
     "runners/cpu/embeddings.py",
     "runners/cpu/pages.py",
     "runners/cpu/program.py",

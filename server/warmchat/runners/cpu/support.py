@@ -17,7 +17,11 @@ def fused_spec(config: Any) -> ModelSpec:
     """Describe the text model that has this transformers config. Raises `Unsuitable` unless the kernels can run it."""
     if reason := target.unsupported_reason():
         raise Unsuitable(reason)
-    spec = model_spec(config)
+    check_covered(spec := model_spec(config))
+    return spec
+
+
+def check_covered(spec: ModelSpec) -> None:
     if not spec.attentions:
         raise Unsuitable("the fused kernels need at least one layer with attention")
     if any(mixer.taps > TAPS for mixer in spec.recurrent_mixers):
@@ -33,7 +37,6 @@ def fused_spec(config: Any) -> ModelSpec:
         raise Unsuitable(
             f"the fused kernels need widths in multiples of {INT8.block}, and heads in multiples of {HEAD_MULTIPLE}"
         )
-    return spec
 
 
 def fused_obstacle(config: Any) -> str | None:

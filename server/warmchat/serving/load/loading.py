@@ -16,6 +16,8 @@ from warmchat.errors import StartupError, first_line
 from warmchat.heap import release_freed_memory
 from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.draft_heads.find import head_in_checkpoint, head_in_file, is_head
+from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.files.folder import ADAPTER_WEIGHTS
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.files.merged_adapter import check_not_merged_yet
@@ -49,6 +51,7 @@ from warmchat.serving.load.draft import (
     measured_draft,
 )
 from warmchat.serving.load.generation_config import end_token_ids, read_generation_config, sampling_defaults
+from warmchat.serving.load.head import load_head, with_measured_head
 from warmchat.serving.load.kv_memory import add_tiers, open_caches
 from warmchat.serving.load.plan import (
     MemoryPlan,
@@ -132,14 +135,23 @@ def find_model(
     )
 
 
-def _find_draft_model(name: str, target: Checkpoint, settings: Settings, progress: Progress, room: Room) -> Checkpoint:
-    return find_checkpoint(
+def _find_named_draft(
+    target: Checkpoint, settings: Settings, progress: Progress, room: Room
+) -> Checkpoint | HeadWeights | None:
+    if (name := settings.draft_model) in DRAFT_MODES:
+        return None
+    if head := head_in_file(name, target):
+        return head
+    draft = find_checkpoint(
         name,
         progress,
         cache_dir=settings.cache_dir,
-        before_download=lambda draft: check_fit(plan_models([target, draft], settings, room)),
+        before_download=lambda draft: (
+            None if is_head(draft) else check_fit(plan_models([target, draft], settings, room))
+        ),
         before_gguf_download=lambda size: check_fit(MemoryPlan(room, ModelMemory(name, size))),
     )
+    return head_in_checkpoint(draft, target) if is_head(draft) else draft
 
 
 def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: bool) -> int:
@@ -295,9 +307,8 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
     if is_other:
         settings = _for_other_model(settings, template, context)
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)
-    checkpoints = [checkpoint]
-    if names_draft := settings.draft_model not in DRAFT_MODES:
-        checkpoints.append(_find_draft_model(settings.draft_model, checkpoint, settings, progress, room))
+    named = _find_named_draft(checkpoint, settings, progress, room)
+    checkpoints = [checkpoint, named] if isinstance(named, Checkpoint) else [checkpoint]
 
     plan = plan_models(checkpoints, settings, find_room(settings, share))  # a download may have taken minutes
     check_fit(plan)
@@ -308,7 +319,10 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
         with device_turn():
             for choice in plan.choices:
                 runners.append(on_failure.enter_context(closing(load_runner(choice, settings, progress))))
-            runner, draft_runner = runners[0], runners[1] if names_draft else None
+            runner, draft_runner = runners[0], next(iter(runners[1:]), None)
+            named_head = named if isinstance(named, HeadWeights) else None
+            if head := load_head(named_head, checkpoint, runner, plan, settings, progress):
+                plan = replace(plan, head=head.size)
             pixels = settings.max_image_pixels
             if image_encoder := load_image_encoder(checkpoint, tokenizer, runner.device, runner.precision, pixels):
                 on_failure.callback(image_encoder.close)
@@ -325,9 +339,11 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
             on_failure.callback(model.cache.close)
             _check_first_turn(model, settings.default_options)
             model = _profiled(model, settings, step_turn)
-            if names_draft:
+            if head:
+                model = with_measured_head(model, head, step_turn)
+            elif draft_runner:
                 model = _with_named_draft(model, checkpoints[1], tokenizer, step_turn)
-        if settings.draft_model == "auto":
+        if settings.draft_model == "auto" and not head:
             model = _with_auto_draft(model, settings, plan, share, step_turn)
         on_failure.pop_all()
     notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)} | model.notes

@@ -43,6 +43,7 @@ class MemoryPlan:
     room: Room
     model: ModelMemory
     draft: ModelMemory | None = None
+    head: int = 0  # the weights of a draft head
 
     @property
     def parts(self) -> list[ModelMemory]:
@@ -54,11 +55,11 @@ class MemoryPlan:
 
     @property
     def weights(self) -> int:
-        return sum(part.weights for part in self.parts)
+        return self.head + sum(part.weights for part in self.parts)
 
     @property
     def total(self) -> int:
-        return sum(part.weights + part.kv for part in self.parts)
+        return self.weights + sum(part.kv for part in self.parts)
 
     @property
     def fits(self) -> bool:
@@ -85,7 +86,7 @@ def plan_models(checkpoints: Sequence[Checkpoint], settings: Settings, room: Roo
 
 def plan_choices(choices: Sequence[RunnerChoice], room: Room) -> MemoryPlan:
     parts = [ModelMemory(each.checkpoint.name, needed_bytes(each), 0, each, conversion_bytes(each)) for each in choices]
-    return MemoryPlan(room, *parts)
+    return MemoryPlan(room, parts[0], next(iter(parts[1:]), None))
 
 
 def _comfortable(choice: RunnerChoice, room: Room) -> RunnerChoice:
@@ -99,9 +100,11 @@ def _comfortable(choice: RunnerChoice, room: Room) -> RunnerChoice:
 
 def with_kv(plan: MemoryPlan, runners: Sequence[Runner], context: int, requested: int | None) -> MemoryPlan:
     """Complete the plan once its runners have loaded, as only a runner knows what a token's KV and a state take."""
-    plan = plan_choices([_as_loaded(*pair) for pair in zip(plan.choices, runners, strict=True)], plan.room)
+    choices = [_as_loaded(*pair) for pair in zip(plan.choices, runners, strict=True)]
+    plan = replace(plan_choices(choices, plan.room), head=plan.head)
     sizes = size_kv(runners, context, requested, plan.room.size if plan.room.is_budget else None, plan.weights)
-    return MemoryPlan(plan.room, *(replace(part, kv=size) for part, size in zip(plan.parts, sizes, strict=True)))
+    model, *drafts = (replace(part, kv=size) for part, size in zip(plan.parts, sizes, strict=True))
+    return replace(plan, model=model, draft=next(iter(drafts), None))
 
 
 def _as_loaded(choice: RunnerChoice, runner: Runner) -> RunnerChoice:
@@ -141,8 +144,8 @@ def _advice(plan: MemoryPlan) -> str:
     kv = plan.total - plan.weights
     if plan.weights < plan.room.size:
         return f"it would fit with a --kv-memory below {format_size(plan.room.size - plan.weights)}"
-    if plan.draft and (needed := plan.model.weights + kv) <= plan.room.size:
-        return f"it would fit without --draft-model, in {format_size(needed)}"
+    if (plan.draft or plan.head) and (needed := plan.model.weights + kv) <= plan.room.size:
+        return f"it would fit without {'--draft-model' if plan.draft else 'its draft head'}, in {format_size(needed)}"
     shared = [each for each in main.alternatives if all(each in choice.alternatives for choice in plan.choices)]
     for precision in shared:
         if (needed := sum(needed_bytes(choice.at(precision)) for choice in plan.choices) + kv) <= plan.room.size:

@@ -10,7 +10,7 @@ from warmchat.models.spec.feed_forward import ExpertNorms, ExpertsSpec, LayerInp
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.quirks import Quirks
 
-QUIRKS = {"gemma4": Quirks(wraps_text_model=True)}
+QUIRKS = {"gemma4": Quirks(wraps_text_model=True), "gemma4_text": Quirks(draft_head="assistant")}
 QUERY, KEY, VALUE = (f"self_attn.{name}_proj" for name in "qkv")
 EXPERT_NORMS = ExpertNorms(
     router="router.scale",

@@ -10,7 +10,7 @@ from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.quirks import Quirks
 from warmchat.models.spec.recurrent import DeltaNetSpec
 
-QUIRKS = {"qwen3_5_moe": Quirks(wraps_text_model=True), "qwen3_5_moe_text": Quirks(allows_partial_rope=True)}
+QUIRKS = {"qwen3_5_moe": Quirks(wraps_text_model=True), "qwen3_5_moe_text": qwen3_5_text.TEXT_QUIRKS}
 
 
 def describe(config: Any) -> ModelSpec:

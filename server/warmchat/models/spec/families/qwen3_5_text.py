@@ -11,7 +11,8 @@ from warmchat.models.spec.projections import Rows
 from warmchat.models.spec.quirks import Quirks
 from warmchat.models.spec.recurrent import DeltaNetSpec
 
-QUIRKS = {"qwen3_5": Quirks(wraps_text_model=True), "qwen3_5_text": Quirks(allows_partial_rope=True)}
+TEXT_QUIRKS = Quirks(allows_partial_rope=True, draft_head="mtp")
+QUIRKS = {"qwen3_5": Quirks(wraps_text_model=True), "qwen3_5_text": TEXT_QUIRKS}
 
 
 def describe(config: Any) -> ModelSpec:

@@ -7,7 +7,10 @@ from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.families import qwen3_5_moe_text, qwen3_5_text, qwen3_moe
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.projections import Rows
+from warmchat.models.spec.quirks import Quirks
 from warmchat.models.spec.recurrent import DeltaNetSpec
+
+QUIRKS = {"qwen3_next": Quirks(draft_head="mtp")}
 
 
 def describe(config: Any) -> ModelSpec:

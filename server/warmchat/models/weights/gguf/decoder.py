@@ -21,7 +21,7 @@ class Architecture:
 
 
 def count_layers(file: GgufFile) -> int:
-    """The last blocks may be for multi-token prediction, which is not run."""
+    """The last blocks may be for multi-token prediction, which `draft_heads/` reads."""
     layers: int = file.require("block_count") - file.get("nextn_predict_layers", 0)
     if layers > len(file.tensors):
         raise ValueError("its block_count is more than its tensors can fill")

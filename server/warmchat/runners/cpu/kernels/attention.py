@@ -76,8 +76,8 @@ def _softmax(private: Floats, scores: int, length: int, low: int, high: int, res
 
 
 @kernel
-def _weigh(private: Floats, scores: int, length: int, slot: int, lag: int, window: int, result: int) -> None:
-    """Take the softmax of the scores that the token in `slot` sees.
+def _weigh(private: Floats, scores: int, length: int, slot: int, lag: int, low: int, result: int) -> None:
+    """Take the softmax of the scores that the token in `slot` sees, from `low` on.
 
     A leaf's own score takes part from the position that the leaf stands for, so that each sum runs in the same order as
     if it lay there. Its weight then goes back to the slot that holds its value.
@@ -85,7 +85,7 @@ def _weigh(private: Floats, scores: int, length: int, slot: int, lag: int, windo
     own, is_leaf = slot - lag, lag > 0 and 0 <= slot < length
     if is_leaf:
         private[scores + own] = private[scores + slot]
-    _softmax(private, scores, length, own + 1 - window, own + 1, result)
+    _softmax(private, scores, length, low, own + 1, result)
     if is_leaf:
         private[scores + slot], private[scores + own] = private[scores + own], 0
 
@@ -124,7 +124,8 @@ def attend(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: in
                     for j in range(i * BLOCK, i * BLOCK + pages * PAGE, LANES):
                         store(private, j, softcap(load(private, j), op["softcap"] * LOG2_E))
                 slot, result = position + token - start, RESULTS + i * record + size
-                _weigh(private, i * BLOCK, pages * PAGE, slot, lags[token], window, result)
+                low = max(slot - lags[token] + 1 - window, op["first_position"] - start)
+                _weigh(private, i * BLOCK, pages * PAGE, slot, lags[token], low, result)
             ahead = PAGE * size
             if kv_head == op["key_heads"] - 1 and page + pages < len(batch.pages):
                 ahead = batch.pages[page + pages] - batch.pages[page] - values

@@ -57,6 +57,7 @@ OPERATION = np.dtype(
         ("norm_all_heads", np.int64),  # 1 if ROPE_AND_WRITE_KV norms all query heads together, and all key heads
         ("normed_parts", np.int64),  # how many of queries, keys and values it norms
         ("window", np.int64),
+        ("first_position", np.int64),  # that attention sees
         ("mixer", np.int64),  # which recurrent mixer
         *((name, np.int64) for name in ("heads", "key_heads", "key_size", "value_size")),  # of any mixer
         ("state", np.int64),  # where the operation's part of a slot of state begins

@@ -1,0 +1,1 @@
+"""Draft heads that come with a model: multi-token prediction layers, and Gemma 4's assistant."""

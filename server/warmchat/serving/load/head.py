@@ -1,0 +1,79 @@
+"""Gives a runner its draft head: the one that `--draft-model` names, or under `auto` the model's own."""
+
+import logging
+import timeit
+from dataclasses import replace
+
+import numpy as np
+
+from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
+from warmchat.engine.speculative.head_drafter import FEWEST_IDS
+from warmchat.errors import StartupError, Unsuitable, first_line
+from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.draft_heads.find import own_head
+from warmchat.models.draft_heads.weights import HeadWeights
+from warmchat.models.progress import Progress
+from warmchat.models.spec.draft_head import MtpSpec
+from warmchat.models.weights.gguf.file import reading
+from warmchat.runners.cpu.loading import add_draft_head
+from warmchat.runners.cpu.runner import FusedRunner
+from warmchat.runners.interface import HeadInput, Runner
+from warmchat.sampling.gumbel import gumbel_two_best
+from warmchat.serving.load.plan import MemoryPlan, check_fit
+from warmchat.serving.load.profiling import TRIES, DeviceTurn
+from warmchat.serving.load.weight_memory import BYTES_PER_PARAMETER
+from warmchat.serving.model import LoadedHead, LoadedModel
+from warmchat.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def load_head(
+    named: HeadWeights | None,
+    target: Checkpoint,
+    runner: Runner,
+    plan: MemoryPlan,
+    settings: Settings,
+    progress: Progress,
+) -> LoadedHead | None:
+    """A named head that cannot be used raises `StartupError`. The model goes on without one of its own that cannot."""
+    if named:
+        if not isinstance(runner, FusedRunner):
+            raise StartupError(f"--draft-model: {named.name} is a draft head, which needs the fused CPU runner")
+        return _load(named, runner, plan, settings, progress)
+    if settings.draft_model != "auto" or not isinstance(runner, FusedRunner):
+        return None
+    try:
+        weights = own_head(target, progress)
+        return _load(weights, runner, plan, settings, progress) if weights else None
+    except (StartupError, Unsuitable) as error:
+        log.warning("The draft head of %s is not used: %s", target.name, first_line(error))
+        return None
+
+
+def _load(
+    weights: HeadWeights, runner: FusedRunner, plan: MemoryPlan, settings: Settings, progress: Progress
+) -> LoadedHead:
+    spec = weights.spec
+    shared = spec.vocabulary * spec.hidden if isinstance(spec.draft_head, MtpSpec) else 0
+    size = int((spec.matrix_values - shared) * BYTES_PER_PARAMETER["int8"])
+    check_fit(replace(plan, head=size))
+    with reading(weights.name):
+        head = add_draft_head(runner, weights, settings.cache_dir, progress)
+    return LoadedHead(weights.name, head, size, runner.model.spec.hidden)
+
+
+def with_measured_head(model: LoadedModel, loaded: LoadedHead, device_turn: DeviceTurn) -> LoadedModel:
+    """Time its step against the target's, and run its first-use costs now, not in a reply."""
+    allocation = model.cache.acquire([0, 0], CacheKey(NO_SALT, NO_SESSION))
+    assert allocation
+    batch = [HeadInput(0, np.ones(loaded.hidden, np.float32), 1, 0, allocation.pages, 0)]
+
+    def step() -> None:
+        gumbel_two_best(loaded.head.step(batch, 2 * FEWEST_IDS)[0][0], 1.0, 0, 0, model.noise_keys)
+
+    step()
+    with device_turn():
+        seconds = min(timeit.repeat(step, number=1, repeat=TRIES))
+    model.cache.release(allocation, [])
+    return replace(model, head=replace(loaded, step_cost=seconds / model.step_time), notes={"draft": loaded.name})
