@@ -4,7 +4,7 @@ import pytest
 from tests.support.loading import assert_same_scores
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from warmchat.errors import StartupError
-from warmchat.runners.cpu import runner as fused
+from warmchat.runners.cpu import compiled_model as fused
 from warmchat.runners.hf import paged_attention
 
 

@@ -146,13 +146,12 @@ async def test_a_sampled_reply_is_guessed_and_never_changed(start_rambling, opti
 async def test_the_draft_model_reads_ahead_never_reads_the_servers_prompt_and_forgets(start_rambling):
     server = await start_rambling(no_read_ahead=False, system_prompt="Hidden rules")
     wire, small = await Wire.open(server), server.draft.runner
-    options = {"temperature": 1, "presence_penalty": 0.1}  # with which no reply is begun ahead
-    await wire.send("prepare", content="Rain falls. " * 20, options=options)
+    await wire.send("prepare", content="Rain falls. " * 20, options={"logits": True})  # so no reply is begun ahead
     await until(lambda: server.generator.engine.head_start(cache_name(SessionKey("default", "s"))))
     await until(lambda: server.generator.engine.is_idle)
     read_ahead = sum(count for batch in small.batches for _, count in batch)
     small.batches.clear()
-    await wire.turn("Rain falls. " * 20, options=options)
+    await wire.turn("Rain falls. " * 20, options={"temperature": 1})
     assert small.batches[0][0][0] >= read_ahead > 50
     assert all(b"Rain falls." in text and b"Hidden" not in text for text in small.read)
     assert server.draft.cache.device.index.nodes()

@@ -162,7 +162,9 @@ class HybridCache(PagedCache):
         kept = _aligned(cache_key.boundaries, self._page_size)
         if cache_key.purpose not in ("background", "spare"):  # those would publish a saved state after every chunk
             kept |= _aligned([span.stop], self._page_size)  # the sequence may stop at any moment
-        if cache_key.purpose == "unsent":
+        if cache_key.typed_length:  # more may yet be typed, so the reply's states must not displace these
+            kept.update(length for length in allocation.states if 0 < length <= cache_key.typed_length)
+        elif cache_key.purpose == "unsent":
             earlier = sorted(length for length in allocation.states if 0 < length < span.stop)
             kept.update(earlier[1 - UNSENT_TIPS :])
         return kept

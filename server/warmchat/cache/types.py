@@ -34,6 +34,7 @@ class CacheKey:
     namespace: int = 0
     boundaries: tuple[int, ...] = ()  # lengths near which a recurrent state is worth saving for later prompts
     is_kept: bool = True  # whether the sequence's KV stays cached; not if it was forgotten while in use
+    typed_length: int = 0  # if a reply is begun after an unsent prompt, that prompt's length
 
 
 @dataclass(slots=True, eq=False)

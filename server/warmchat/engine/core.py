@@ -270,7 +270,6 @@ class EngineCore:
         head_start = self.prefetcher.head_starts[prefetch.cache_key.session]
         request = prefetch.reply(head_start)
         sequence = Sequence.from_request(request, self._runner.rope_variant(len(request.prompt)))
-        head_start.sampling = request.sampling
         self.scheduler.add(sequence)
         self._update(sequence, lambda: emit(sequence, sequence.sample(head_start.logits)))
 

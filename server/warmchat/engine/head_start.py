@@ -17,13 +17,16 @@ class HeadStart:
     prompt: list[int]
     logits: LogitsRow  # after the prompt
     sampling: SamplingParams | None = None  # of `choices`
+    processing: object = None  # what decided their logits processor, if they had one
     choices: list[Choice] = field(default_factory=list)
 
-    def for_reply(self, prompt: list[int], sampling: SamplingParams) -> list[Choice]:
-        """The first tokens of a reply that has no logits processor."""
+    def for_reply(self, prompt: list[int], sampling: SamplingParams, processing: object) -> list[Choice]:
+        """The first tokens of a reply. Only the engine runs a logits processor, so with one there may be none."""
         if prompt != self.prompt:
             return []
-        return (self.choices[:] if sampling == self.sampling else []) or [choose(self.logits, sampling, 0)]
+        if (choices := self.choices[:]) and (sampling, processing) == (self.sampling, self.processing):
+            return choices
+        return [choose(self.logits, sampling, 0)] if processing is None else []
 
     def has_room(self) -> bool:
         return True

@@ -9,7 +9,7 @@ from warmchat.cache.types import Allocation, CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.head_start import HeadStart
 from warmchat.engine.placeholders import PlaceholderEmbeddings, WakeWhenDone
-from warmchat.engine.sequence import EngineRequest, Listener
+from warmchat.engine.sequence import EngineRequest
 from warmchat.runners.interface import Runner, Segment
 from warmchat.sampling.params import LogitsRow
 
@@ -26,7 +26,7 @@ class Prefetch:
     cache_key: CacheKey  # the prefetcher sets the namespace
     is_whole: bool = False  # a complete prompt and not just the start of one, so its last logits are kept
     placeholders: PlaceholderEmbeddings | None = None
-    reply: Callable[[Listener], EngineRequest] | None = None  # makes the request for a whole prompt's `HeadStart`
+    reply: Callable[[HeadStart], EngineRequest] | None = None  # makes the request that fills a whole prompt's
 
     # The prefetcher's state. Each list is None until that stage has started.
     computed: int = 0

@@ -136,6 +136,7 @@ class Sequence:
             self.rope_variant,
             request.boundaries,
             self.is_kept,
+            self.prompt_length if request.is_unsent else 0,
         )
 
     @property

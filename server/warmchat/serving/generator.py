@@ -9,13 +9,12 @@ from functools import partial
 from typing import Any, Literal
 
 from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey, Purpose
-from warmchat.constraints.logits_processor import needs_logits_processor
 from warmchat.engine.device_lock import DeviceLock
-from warmchat.engine.head_start import MAX_TOKENS
+from warmchat.engine.head_start import MAX_TOKENS, HeadStart
 from warmchat.engine.loop import Engine
 from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.prefetch import Prefetch
-from warmchat.engine.sequence import Counts, EngineRequest, Listener
+from warmchat.engine.sequence import Counts, EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
 from warmchat.metrics import ModelMetrics
 from warmchat.prompt.boundaries import message_boundaries
@@ -53,6 +52,11 @@ def random_seed() -> int:
 def _samples_only(options: Options) -> bool:
     """Whether the reply needs nothing of the engine but its sampled tokens and their scores."""
     return not ((options.beams or 1) > 1 or options.scores_prompt or options.logits)
+
+
+def _processing(job: Job) -> Options | None:
+    """The options that may have shaped the job's logits processor, if it has one."""
+    return job.options.model_copy(update={"model": None, "max_tokens": None}) if job.logits_processor else None
 
 
 def _deliver(
@@ -140,9 +144,9 @@ class Generator:
         new_listener, stream = self._open_stream(job, owner, criterion, replay, metrics)
         prompt, options, search = job.prompt, job.options, job.beam_search(replay)
         sampling = self._sampling(options)
-        is_plain = job.max_tokens and not (replay or is_background or job.logits_processor) and _samples_only(options)
+        is_plain = job.max_tokens and not (replay or is_background) and _samples_only(options)
         if is_plain and (head_start := self.engine.head_start(session)):
-            choices = head_start.for_reply(prompt.tokens, sampling)
+            choices = head_start.for_reply(prompt.tokens, sampling, _processing(job))
             if not _deliver(choices, new_listener, criterion, len(prompt.tokens)):
                 return stream
             replay = [choice.token for choice in choices]
@@ -179,13 +183,11 @@ class Generator:
         )
         return stream
 
-    def prefetch(
-        self, prompt: Prompt, owner: str, session: str, part: PrefetchPart, options: Options | None = None
-    ) -> None:
+    def prefetch(self, prompt: Prompt, owner: str, session: str, part: PrefetchPart, job: Job | None = None) -> None:
         """Prefill a likely prompt while the engine is idle.
 
         Unless `part` is "whole", the last message's final token and the template's closing tokens are left out, because
-        more text will be typed there. With a whole prompt's resolved `options`, its reply is begun too.
+        more text will be typed there. With a whole prompt's `job`, its reply is begun too.
         """
         tokens = prompt.tokens if part == "whole" else prompt.tokens[: -1 - self.model.prompts.closing_tokens]
         boundaries = self._boundaries(prompt)
@@ -194,8 +196,8 @@ class Generator:
         if tokens and not self.model.prompts.template.for_encoder:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             reply = None
-            if options and self._may_answer_ahead(options):
-                reply = partial(self._head_start_request, prompt, options, cache_key, placeholders)
+            if job and self.can_share_kv and _samples_only(job.options):
+                reply = partial(self._head_start_request, job, cache_key, placeholders)
             self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders, reply))
         if part in ("history", "whole") and (translation := self._translation(prompt)):
             self.engine.prefetch_draft(translation, cache_key)
@@ -227,31 +229,24 @@ class Generator:
         given = options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
         return SamplingParams(**given, noise_keys=self.model.noise_keys)
 
-    def _may_answer_ahead(self, options: Options) -> bool:
-        """Not with recurrent layers, where it would displace the states from which further typing is read."""
-        is_constrained = needs_logits_processor(options) or options.json_schema is not None
-        return self.can_share_kv and not (self.model.cache.saved_states or is_constrained) and _samples_only(options)
-
     def _head_start_request(
-        self,
-        prompt: Prompt,
-        options: Options,
-        cache_key: CacheKey,
-        placeholders: PlaceholderEmbeddings | None,
-        listener: Listener,
+        self, job: Job, cache_key: CacheKey, placeholders: PlaceholderEmbeddings | None, head_start: HeadStart
     ) -> EngineRequest:
-        max_tokens = min(MAX_TOKENS, options.max_tokens or MAX_TOKENS, self.model.context - len(prompt.tokens))
+        prompt, options = job.prompt, job.options
+        head_start.sampling, head_start.processing = self._sampling(options), _processing(job)
         return EngineRequest(
             prompt=prompt.tokens,
             owner=cache_key.salt,
             session=cache_key.session,
-            sampling=self._sampling(options),
-            criterion=StoppingCriterion(max_tokens, self.model.end_tokens),
-            listener=listener,
+            sampling=head_start.sampling,
+            criterion=StoppingCriterion(min(MAX_TOKENS, job.max_tokens), job.end_tokens),
+            listener=head_start,
             shared_length=prompt.shared_length,
+            boundaries=cache_key.boundaries,
             hidden_length=prompt.hidden_length,
             max_draft_tokens=options.draft_tokens or 0,
             translation=self._translation(prompt),
+            logits_processor=job.logits_processor,
             placeholders=placeholders,
             is_background=True,
             is_unsent=True,

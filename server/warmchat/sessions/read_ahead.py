@@ -15,6 +15,7 @@ from warmchat.protocol.frames import Input, Prepare
 from warmchat.protocol.options import HELD, Options
 from warmchat.serving.generator import PrefetchPart, random_seed
 from warmchat.serving.input_processor import ConversationCache
+from warmchat.serving.job import Job
 from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import place_for
@@ -128,16 +129,21 @@ class ReadAhead:
                     break
                 check_at = build_at if now < build_at else now + BUILD_SECONDS / 2
                 await asyncio.sleep(min(pause_at, check_at) - now)
+            job = await self._job(prompt) if self._typed is typed and prompt and has_text else None
             if self._typed is typed:
                 if prompt and has_text:
-                    self._prefetch(prompt, "whole")
+                    self._prefetch(prompt, "whole", job)
                 return
 
-    def _prefetch(self, built: ModelPrompt, part: PrefetchPart) -> None:
+    def _prefetch(self, built: ModelPrompt, part: PrefetchPart, job: Job | None = None) -> None:
         with suppress(ModelNotLoaded), self._services.models.claim_loaded(built.model) as claim:
-            claim.service.prefetch(
-                built.prompt, self._log.key.owner, self._name, part, built.options if part == "whole" else None
-            )
+            claim.service.prefetch(built.prompt, self._log.key.owner, self._name, part, job)
+
+    async def _job(self, built: ModelPrompt) -> Job | None:
+        """For the start of the reply. A refusal of its options is left for the `send` to report."""
+        with suppress(ModelNotLoaded, Refusal), self._services.models.claim_loaded(built.model) as claim:
+            return await claim.service.inputs.job_for(self._log.key.owner, built.prompt, built.options, reply=True)
+        return None
 
     async def _build(self, typed: Prepare | None) -> ModelPrompt | None:
         """None also if the model is not loaded. It is never loaded for this."""
