@@ -59,27 +59,34 @@ class _Tile:
     def read_halves(self, base: Value, offset: int) -> Value:
         return self.builder.fpext(self.builder.read(vector(ir.HalfType(), self.lanes), base, offset), self.floats)
 
-    def prefetch(self, start: Value, size: int, part: int = 0, parts: int = 1) -> None:
-        """One of `parts` equal shares of the cache lines in `size` bytes."""
+    def begin_block(self, block: Value) -> None:
+        """Move the prefetches to where they should be at this block's start."""
+        builder = self.builder
+        paced = builder.udiv(builder.mul(block, builder.mul(self._pace, I64(self.layout.block_bytes))), I64(CACHE_LINE))
+        self._next_fetch = builder.variable(builder.at(builder.at(self._panel, self._ahead), paced))
+
+    def prefetch(self, size: int, part: int = 0, parts: int = 1) -> None:
+        """Keep pace with one of `parts` equal shares of the cache lines in `size` bytes."""
         builder, lines = self.builder, -(-size // CACHE_LINE)
-        read = builder.sub(builder.ptrtoint(start, I64), builder.ptrtoint(self._panel, I64))
-        first = builder.add(self._ahead, builder.udiv(builder.mul(read, self._pace), I64(CACHE_LINE)))
-        for line in range(lines * part // parts, lines * (part + 1) // parts):
-            emit_prefetch(builder, builder.at(self._panel, first), builder.mul(self._pace, I64(line)))
+        for _ in range(lines * part // parts, lines * (part + 1) // parts):
+            emit_prefetch(builder, address := builder.load(self._next_fetch), 0)
+            builder.store(builder.at(address, self._pace), self._next_fetch)
 
 
 class _FloatTile(_Tile):
     def emit(self) -> None:
         builder, line_bytes = self.builder, self.layout.panel * self.format.bits // 8
         totals = {cell: builder.variable(filled(self.floats, 0)) for cell in self.cells}
-        with builder.loop(self.blocks) as block, builder.loop(self.format.block) as column:
-            line = builder.at(self.weights_of(block), column, line_bytes)
-            activations = builder.at(self.records_of(block), column, 4)
-            self.prefetch(line, line_bytes)
-            weights = [self._read_weights(line, side * line_bytes // 2) for side in SIDES]
-            for (row, side), total in totals.items():
-                factor = self.broadcast(F32, activations, row)
-                builder.store(builder.multiply_add(factor, weights[side], builder.load(total)), total)
+        with builder.loop(self.blocks) as block:
+            self.begin_block(block)
+            with builder.loop(self.format.block) as column:
+                line = builder.at(self.weights_of(block), column, line_bytes)
+                activations = builder.at(self.records_of(block), column, 4)
+                self.prefetch(line_bytes)
+                weights = [self._read_weights(line, side * line_bytes // 2) for side in SIDES]
+                for (row, side), total in totals.items():
+                    factor = self.broadcast(F32, activations, row)
+                    builder.store(builder.multiply_add(factor, weights[side], builder.load(total)), total)
         for cell, total in totals.items():
             builder.write(builder.load(total), self.out(cell))
 
@@ -104,7 +111,8 @@ class _IntegerTile(_Tile):
             builder.write(filled(self.floats, 0), self.out(cell))
         with builder.loop(self.blocks) as block:
             weights, records = self.weights_of(block), self.records_of(block)
-            self.prefetch(weights, self.layout.codes_start)
+            self.begin_block(block)
+            self.prefetch(self.layout.codes_start)
             for cell, total in self._block_totals(weights, records).items():
                 scale = self.broadcast(F32, builder.at(records, self.layout.record_scale_start), cell[0])
                 earlier = builder.read(self.floats, self.out(cell))
@@ -152,7 +160,7 @@ class _IntegerTile(_Tile):
         firsts = range(0, RUN_INPUTS // 4, dot.terms)
         for part, first in enumerate(firsts):
             # A burst of prefetches would fill the queue of misses, and stall the loads that follow it.
-            self.prefetch(stored, self.format.bits * self._bytes.count, part, len(firsts))
+            self.prefetch(self.format.bits * self._bytes.count, part, len(firsts))
             quads = range(first, first + dot.terms)
             codes = [[self._unpack(stored, self.format.bits, 2 * quad + side) for quad in quads] for side in SIDES]
             weights = [[part for each in codes[side] for part in dot.weights(each)] for side in SIDES]
