@@ -140,6 +140,15 @@ class Scanned(NamedTuple):
     matches: Matches
 
 
+class DayUsage(NamedTuple):
+    """The tokens that one identity has used in one day."""
+
+    day: str  # an ISO date, in UTC
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
 Listener = Callable[[Event | Signal], None]
 
 
@@ -238,6 +247,20 @@ class Store(Protocol):
 
     async def delete(self, key: SessionKey, at: int | None = None) -> bool:
         """Return whether the session was deleted. With `at`, delete it only if that is still its last `seq`."""
+
+    async def add_usage(self, owner: str, usage: DayUsage) -> None:
+        """Add to an owner's counts for that day, atomically. Deleting sessions does not lower them."""
+
+    async def restore_usage(self, owner: str, usage: DayUsage) -> None:
+        """Raise each of an owner's counts for that day to at least this. Repeating it changes nothing."""
+
+    async def usage(self, owner: str, since: str = "") -> list[DayUsage]:
+        """An owner's days from `since` on, oldest first."""
+
+    async def usage_owners(self, after: str | None, limit: int) -> list[str]:
+        """List the owners that have usage, in ascending order."""
+
+    async def delete_usage(self, owner: str) -> None: ...
 
     async def check(self) -> None:
         """Test that the store is writable, with a write that changes nothing."""

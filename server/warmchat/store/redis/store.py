@@ -29,6 +29,7 @@ from warmchat.store.documents import (
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
     Append,
+    DayUsage,
     Encoded,
     Erasure,
     Leases,
@@ -49,6 +50,7 @@ from warmchat.store.redis.index import PROGRESS, WORDS, index_all
 from warmchat.store.redis.leases import RedisLeases
 from warmchat.store.redis.link import Link, key_of, script, tag_of
 from warmchat.store.redis.relay import Relay
+from warmchat.store.redis.usage import RedisUsage
 from warmchat.store.words import words_of
 from warmchat.workers import on_thread_if_large
 
@@ -94,6 +96,7 @@ class RedisStore:
         self._relay = Relay(self._redis, self._feed)
         self._leases = RedisLeases(link, self._relay, lease)
         self._erasures, self._files = Erasures(link, self._relay), RedisFiles(link)
+        self._usage = RedisUsage(link)
         self.leases: Leases = self._leases
 
     @classmethod
@@ -270,6 +273,21 @@ class RedisStore:
         if outcome > 0:
             self._feed.publish(key, [Signal("deleted")])
         return bool(outcome > 0)
+
+    async def add_usage(self, owner: str, usage: DayUsage) -> None:
+        await self._usage.add(owner, usage)
+
+    async def restore_usage(self, owner: str, usage: DayUsage) -> None:
+        await self._usage.restore(owner, usage)
+
+    async def usage(self, owner: str, since: str = "") -> list[DayUsage]:
+        return await self._usage.days(owner, since)
+
+    async def usage_owners(self, after: str | None, limit: int) -> list[str]:
+        return await self._usage.owners(after, limit)
+
+    async def delete_usage(self, owner: str) -> None:
+        await self._usage.delete(owner)
 
     async def check(self) -> None:
         async with self._reaching():

@@ -8,7 +8,7 @@ from itertools import accumulate, takewhile
 from pathlib import Path
 
 from warmchat.store.documents import FORMAT, check_format, dump, dump_event, dump_meta, encode
-from warmchat.store.interface import Append, Row, SessionKey
+from warmchat.store.interface import Append, DayUsage, Row, SessionKey
 from warmchat.store.sqlite import schema
 from warmchat.store.sqlite.reader import KEEP_BAD_BYTES, LAST_SEQ, THE_SESSION, Reader
 from warmchat.store.sqlite.reserve import Reserve
@@ -117,6 +117,15 @@ class Database:
         query = f"UPDATE sessions SET owner = {NOBODY}, id = number WHERE {THE_SESSION} AND ({is_unchanged})"
         return self._db.execute(query, (*key, at, at)).rowcount > 0
 
+    def add_usage(self, owner: str, usage: DayUsage) -> None:
+        self._put_usage(owner, usage, "{0} + excluded.{0}")
+
+    def restore_usage(self, owner: str, usage: DayUsage) -> None:
+        self._put_usage(owner, usage, "max({0}, excluded.{0})")
+
+    def delete_usage(self, owner: str) -> None:
+        self._db.execute("DELETE FROM usage WHERE owner = ?", [owner])
+
     def purge(self) -> bool:
         """Erase some of the deleted sessions' rows, and return whether there may be more."""
         found = self._db.execute(f"SELECT number FROM sessions WHERE owner = {NOBODY}").fetchone()
@@ -152,6 +161,12 @@ class Database:
     def close(self) -> None:
         self.reserve.release()
         self._db.close()
+
+    def _put_usage(self, owner: str, usage: DayUsage, merged: str) -> None:
+        """`merged` is the SQL for a count's new value if the day has a row, with `{0}` for the count's column."""
+        counts = ", ".join(f"{column} = {merged.format(column)}" for column in DayUsage._fields[1:])
+        query = f"INSERT INTO usage VALUES (?, ?, ?, ?, ?) ON CONFLICT (owner, day) DO UPDATE SET {counts}"
+        self._db.execute(query, (owner, *usage))
 
     def _checkpoint(self, mode: str) -> tuple[bool, int]:
         self._db.execute(f"PRAGMA busy_timeout = {READERS_MILLISECONDS}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from warmchat.protocol.messages import Message
 from warmchat.store.documents import intact, load_event, load_message, load_metadata, load_session, load_title
-from warmchat.store.interface import Event, Matches, Scanned, SessionKey, Stored, Summary
+from warmchat.store.interface import DayUsage, Event, Matches, Scanned, SessionKey, Stored, Summary
 
 THE_SESSION = "owner = ? AND id = ?"
 LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = number)"
@@ -123,6 +123,18 @@ class Reader:
         query = "SELECT owner, id FROM sessions WHERE updated < ? AND typeof(owner) = 'text' ORDER BY updated LIMIT ?"
         with self._connect() as db:
             return [SessionKey(*row) for row in db.execute(query, (time, limit))]
+
+    def usage(self, owner: str, since: str) -> list[DayUsage]:
+        query = f"SELECT {', '.join(DayUsage._fields)} FROM usage WHERE owner = ? AND day >= ? ORDER BY day"
+        with self._connect() as db:
+            return [DayUsage(*row) for row in db.execute(query, (owner, since))]
+
+    def usage_owners(self, after: str | None, limit: int) -> list[str]:
+        query = (
+            f"SELECT DISTINCT owner FROM usage WHERE owner {'>=' if after is None else '>'} ? ORDER BY owner LIMIT ?"
+        )
+        with self._connect() as db:
+            return [owner for (owner,) in db.execute(query, (after or "", limit))]
 
     def _connect(self) -> closing[sqlite3.Connection]:
         db = sqlite3.connect(self._uri, uri=True, isolation_level=None)

@@ -55,6 +55,13 @@ CREATE TABLE stagings (
 );
 """
 
+# Created at each start, because a file of format 3 may lack it.
+USAGE = """CREATE TABLE IF NOT EXISTS usage (
+    owner TEXT NOT NULL, day TEXT NOT NULL,
+    prompt_tokens INTEGER NOT NULL, cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL,
+    PRIMARY KEY (owner, day)
+) WITHOUT ROWID"""
+
 STEPS = (FORMAT_1, FORMAT_2, FORMAT_3)
 ROWS_AT_ONCE = 32  # in one statement, as each statement hands the GIL over and back
 INDEXED_BYTES = 4 << 20  # of messages in one transaction
@@ -64,6 +71,7 @@ def upgrade(db: sqlite3.Connection, version: int) -> None:
     """A new file has version 0."""
     if version < len(STEPS):
         db.executescript(f"BEGIN IMMEDIATE; {''.join(STEPS[version:])} PRAGMA user_version = {len(STEPS)}; COMMIT;")
+    db.execute(USAGE)
 
 
 def put_bodies(db: sqlite3.Connection, table: str, session: int, bodies: Sequence[tuple[str, str | bytes]]) -> None:

@@ -15,6 +15,7 @@ from warmchat.store.documents import dump
 from warmchat.store.feed import Feed
 from warmchat.store.interface import (
     Append,
+    DayUsage,
     Erasure,
     Hold,
     Leases,
@@ -168,6 +169,21 @@ class SqliteStore:
             await self.signal(key, Signal("deleted"))
         await self._purge()  # even if not, as this may be the retry of one that failed
         return deleted
+
+    async def add_usage(self, owner: str, usage: DayUsage) -> None:
+        await self._write(self._database.add_usage, owner, usage)
+
+    async def restore_usage(self, owner: str, usage: DayUsage) -> None:
+        await self._write(self._database.restore_usage, owner, usage)
+
+    async def usage(self, owner: str, since: str = "") -> list[DayUsage]:
+        return await self._read(self._reader.usage, owner, since)
+
+    async def usage_owners(self, after: str | None, limit: int) -> list[str]:
+        return await self._read(self._reader.usage_owners, after, limit)
+
+    async def delete_usage(self, owner: str) -> None:
+        await self._write_with_reserve(self._database.delete_usage, owner)
 
     async def check(self) -> None:
         await self._write(self._database.check)
