@@ -70,6 +70,8 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             store = await _open_store(settings)
             cleanup.push_async_callback(store.close)
             services = Services(settings, store, load)
+            cleanup.push_async_callback(services.assistants.close)
+            services.tasks.spawn(services.assistants.list_tools())
             catalogue = Catalogue(settings, services.models)
             backend = app.state.backend = Backend(auth, services, Sessions(services), catalogue)
             claim = services.models.claim(settings.model)

@@ -3,13 +3,16 @@
 import ipaddress
 import json
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from warmchat.protocol.errors import Refusal
+from warmchat.assistant_file import Assistant, read_assistants
+from warmchat.protocol.errors import Refusal, bad_option
+from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
 
 AUTO_DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,6 +47,8 @@ def _options(given: Any) -> Any:
         raise ValueError(str(refusal)) from None
     if options.model is not None:
         raise ValueError("model: the default model is set with --model")
+    if options.assistant is not None:
+        raise ValueError("assistant: a turn or its token chooses one")
     return options
 
 
@@ -101,6 +106,7 @@ class Settings(BaseModel):
     system_prompt: str | None = _flag(
         "Model", None, "A system prompt that clients cannot read or replace.", secret=True
     )
+    assistants: Path | None = _flag("Model", None, "A TOML file of named assistants, to which tokens can be bound.")
     soft_prompt: list[str] = _flag(
         "Model", [], "NAME=PATH of a PEFT prompt-tuning adapter, for turns to select. Repeats."
     )
@@ -142,6 +148,7 @@ class Settings(BaseModel):
     api_key: list[str] = _flag("Access", [], "NAME=KEY, where the name is the identity. Repeats.", secret=True)
     jwt_secret: str | None = _flag("Access", None, "Accept JWTs signed with this HMAC secret.", secret=True)
     jwt_public_key: Path | None = _flag("Access", None, "Accept JWTs signed for this PEM public key.")
+    jwks_url: str | None = _flag("Access", None, "Accept JWTs signed for a key that is published at this URL.")
     jwt_audience: str | None = _flag("Access", None, "The aud claim that a JWT must have.")
     jwt_issuer: str | None = _flag("Access", None, "The iss claim that a JWT must have.")
     no_auth: bool = _flag("Access", False, "Let anyone connect, even when not on loopback.")
@@ -161,3 +168,19 @@ class Settings(BaseModel):
     heartbeat: Seconds = _flag("Limits", "15s", "Silence after which a heartbeat is sent.")
 
     log_format: Literal["text", "json"] = _flag("Logs", "text", "text, or json for one object a line.")
+
+    @cached_property
+    def named_assistants(self) -> dict[str, Assistant]:
+        """The file is read once. Raises `StartupError`."""
+        return read_assistants(self.assistants) if self.assistants else {}
+
+    def assistant(self, name: str | None) -> Assistant | None:
+        """The one that the option `assistant` names. Raises `Refusal`."""
+        if name and name not in self.named_assistants:
+            reason = f"this server has no assistant {name!r}{suggestion(name, self.named_assistants)}"
+            raise bad_option("invalid", "assistant", reason)
+        return self.named_assistants[name] if name else None
+
+    def has_system_prompt(self, assistant: object) -> bool:
+        """Whether the server sets the system prompt for a turn that names this, which need not be an assistant."""
+        return self.system_prompt is not None or (isinstance(assistant, str) and assistant in self.named_assistants)

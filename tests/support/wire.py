@@ -14,7 +14,7 @@ from tests.support.servers import PATIENCE
 from warmchat.protocol.events import ServerFrame
 
 SERVER_FRAME = TypeAdapter(Annotated[ServerFrame, Field(discriminator="type")])
-LOGGED = ("turn.started", "delta", "turn.done")
+LOGGED = ("turn.started", "delta", "turn.step", "tool", "turn.done")
 
 
 class Wire:

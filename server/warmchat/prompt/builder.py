@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, lru_cache
 
+from warmchat.assistant_file import Assistant
 from warmchat.cache.types import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
 from warmchat.engine.placeholders import Placeholder
@@ -18,12 +19,12 @@ from warmchat.prompt.trimming import CountTokens, Cut, Trimmer, latest_window
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import SentMessage
 from warmchat.protocol.messages import Message, Window, text_of
-from warmchat.protocol.options import PROMPT_OPTIONS, Options
+from warmchat.protocol.options import HELD, PROMPT_OPTIONS, Options
 
 REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens`; at most a quarter of the context
 MESSAGE_OVERHEAD = 5  # a template's tokens around one message, roughly
 CHARACTERS_PER_TOKEN = 5  # a generous estimate, used to decide whether to try a history untrimmed first
-BODY_FIELDS = (*(SentMessage.model_fields.keys() - {"metadata"}), "name", "erased", "summary", "window")
+BODY_FIELDS = (*(SentMessage.model_fields.keys() - {"metadata"}), "name", "erased", "summary", "window", "steps")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ def _prompt_inputs(path: Sequence[Message], options: Options, today: date, rule:
     inherited = repr([getattr(options, name) for name in PROMPT_OPTIONS])
     return (
         bodies,
+        options.assistant,
         options.max_tokens,
         options.overflow,
         inherited,
@@ -87,17 +89,35 @@ class PromptBuilder:
         system_prompt: str | None,
         vocabulary: int,
         multimodal: MultimodalInputs | None = None,
+        assistants: Mapping[str, Assistant] | None = None,
     ) -> None:
+        self._assistants = assistants or {}
         self.template, self._tokenizer, self.multimodal = template, tokenizer, multimodal or MultimodalInputs()
-        self.context, self.system_prompt, self._vocabulary = context, system_prompt, vocabulary
+        self.context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
         self._max_characters = context * tokenizer.longest_token  # a text longer than this is not worth tokenising
-        self.server_tokens = lru_cache(32)(self._server_tokens)
+        self._common_start = lru_cache(64)(self._find_common_start)
 
     @cached_property
     def closing_tokens(self) -> int:
         """How many tokens the template puts after a user's text."""
-        first, second = (tokens[::-1] for tokens in self._sample_prompts(date.today()))
+        first, second = (tokens[::-1] for tokens in self._sample_prompts(date.today(), Options()))
         return common_prefix(first, second)
+
+    def system_prompt(self, options: Options) -> str | None:
+        """The one that the server sets, if it does: the turn's assistant's, or else its own."""
+        if options.assistant and options.assistant not in self._assistants:
+            raise bad_option("invalid", "assistant", "this server has no such assistant")
+        return self._assistants[options.assistant].system if options.assistant else self._system_prompt
+
+    def server_tokens(self, today: date, options: Options) -> list[int]:
+        """The tokens that such a prompt begins with for every identity. Nothing of a client's may go into them."""
+        if self.system_prompt(options) is None:
+            return []
+        shared = Options()
+        if assistant := self._assistants.get(options.assistant or ""):
+            own = {"assistant": options.assistant, "tools": options.tools if assistant.mcp else None}
+            shared = assistant.options.model_copy(update=own)
+        return self._common_start(today, shared.model_dump_json(include=set(HELD)))
 
     def check(self, options: Options) -> Mapping[int, Placeholder]:
         """Refuse options that no prompt could be built with. Returns their soft prompt."""
@@ -173,7 +193,8 @@ class PromptBuilder:
         rule: HistoryRule,
         is_next_trim: bool,
     ) -> Prompt:
-        dialogue, soft_prompt, count = rule(path, self.system_prompt), self.check(options), self.token_counter(cache)
+        system_prompt = self.system_prompt(options)
+        dialogue, soft_prompt, count = rule(path, system_prompt), self.check(options), self.token_counter(cache)
         trimmer = self.trimmer(dialogue, path, options.overflow, count)
         budget = self.context - min(options.max_tokens or REPLY_ROOM, self.context // 4)
         for cut in [Cut()] if options.overflow == "error" else self._cuts(trimmer, budget, is_next_trim):
@@ -191,11 +212,11 @@ class PromptBuilder:
             raise self._overflow(options, len(tokens), is_exact=True)
         if len(tokens) == len(soft_prompt):
             raise Refusal("invalid", "content: the prompt is empty", field="content")
-        hidden_length = shared_length = common_prefix(self.server_tokens(today), tokens)
-        if self.system_prompt is not None and _may_reveal(options):
+        hidden_length = shared_length = common_prefix(self.server_tokens(today, options), tokens)
+        if system_prompt is not None and _may_reveal(options):
             # The template may put the system prompt anywhere. Render the prompt again with a different one: only the
             # suffix that both share is safe to reveal.
-            other = rule(path, f"{self.system_prompt} 7")
+            other = rule(path, f"{system_prompt} 7")
             messages = self.trimmer(other, path, options.overflow, count).messages(cut)
             changed = self._encode(*self._render(messages, other, options, today, cache), other, cache)
             hidden_length = max(shared_length, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
@@ -213,7 +234,7 @@ class PromptBuilder:
             ends_in_reasoning=not dialogue.opening and self.template.format.opens_reasoning(text),
             is_raw=self.template.source == RAW,
             window=trimmer.window(cut),
-            messages=[each for each in messages if self.system_prompt is None or each["id"] != SYNTHETIC_ID],
+            messages=[each for each in messages if system_prompt is None or each["id"] != SYNTHETIC_ID],
         )
 
     def tokenize(self, text: str, *, as_prompt: bool) -> list[int]:
@@ -225,7 +246,7 @@ class PromptBuilder:
 
     def build_raw(self, given: str | Sequence[int], options: Options) -> Prompt:
         """For a client that does its own templating."""
-        if self.system_prompt is not None:
+        if self.system_prompt(options) is not None:
             raise Refusal(
                 "unsupported", "prompt: this server sets a system prompt, so it needs messages", field="prompt"
             )
@@ -269,21 +290,18 @@ class PromptBuilder:
         # The id after the vocabulary's last tells the runner where the decoder starts.
         return [*tokens, self._vocabulary, *opening] if self.template.for_encoder and tokens else tokens
 
-    def _server_tokens(self, today: date) -> list[int]:
-        """The tokens that every prompt begins with when the server sets the system prompt."""
-        if self.system_prompt is None:
-            return []
-        first, second = self._sample_prompts(today)
+    def _find_common_start(self, today: date, options: str) -> list[int]:
+        first, second = self._sample_prompts(today, Options.model_validate_json(options))
         return first[: common_prefix(first, second)]
 
-    def _sample_prompts(self, today: date) -> Iterator[list[int]]:
+    def _sample_prompts(self, today: date, options: Options) -> Iterator[list[int]]:
         """Two prompts that differ only in the user's text."""
         for text in "a7":
             dialogue = native_history(
-                [Message(id="", parent="", turn="", role="user", content=text)], self.system_prompt
+                [Message(id="", parent="", turn="", role="user", content=text)], self.system_prompt(options)
             )
             messages = [*dialogue.leading, *dialogue.messages_from(0)]
-            rendered = self.template.render(messages, "", today, self._tokenizer.escape, Options())
+            rendered = self.template.render(messages, "", today, self._tokenizer.escape, options)
             yield self._tokenizer.encode(rendered, TokenizerCache())
 
     def _cuts(self, trimmer: Trimmer, budget: int, is_next_trim: bool) -> Iterator[Cut]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.messages import STEP_SEPARATOR, Message, text_of
 
 ERASED = "[This message was erased.]"
 SYNTHETIC_ID = "system"  # the id of a system message that the server made and that no session stores
@@ -61,6 +61,20 @@ def _is_dialogue(message: Message) -> bool:
     return message["role"] != "system" or "inline" in message
 
 
+def _as_written(path: Sequence[Message]) -> Sequence[Message]:
+    """A turn's last reply holds the text of its earlier steps too. Give each step its own back."""
+    written = list(path)
+    for index, message in enumerate(path):
+        if ends := message.get("steps"):
+            text = text_of(message)
+            written[index] = {**message, "content": text[ends[-1] :]}
+            earlier = range(index - 1, -1, -1)
+            steps = (at for at in earlier if (path[at]["role"], path[at]["turn"]) == ("assistant", message["turn"]))
+            for at, (start, end) in zip(steps, reversed(list(itertools.pairwise([0, *ends]))), strict=False):
+                written[at] = {**path[at], "content": text[start:end].removesuffix(STEP_SEPARATOR)}
+    return written
+
+
 def system_message(text: str) -> Message:
     return Message(id=SYNTHETIC_ID, parent="", turn="", role="system", content=text)
 
@@ -86,7 +100,7 @@ def continuing_history(path: Sequence[Message], system_prompt: str | None) -> Di
 
 def native_history(path: Sequence[Message], system_prompt: str | None) -> Dialogue:
     """The native protocol's rule, before trimming. A path that ends in an assistant message continues that message."""
-    opening = ""
+    opening, path = "", _as_written(path)
     if path and path[-1]["role"] == "assistant":
         path, opening = path[:-1], text_of(path[-1])
     *ended, newest = split = _split_exchanges(path)

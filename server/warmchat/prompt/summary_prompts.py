@@ -29,13 +29,13 @@ class SummaryPrompts:
     def __init__(self, prompts: PromptBuilder, cache: TokenizerCache) -> None:
         self._prompts, self._cache, self._count = prompts, cache, prompts.token_counter(cache)
 
-    def plan_compaction(self, path: Sequence[Message], *, ahead: bool) -> Compaction | None:
-        dialogue = native_history(path, self._prompts.system_prompt)
+    def plan_compaction(self, path: Sequence[Message], options: Options, *, ahead: bool) -> Compaction | None:
+        dialogue = native_history(path, self._prompts.system_prompt(options))
         trimmer = self._prompts.trimmer(dialogue, path, "compact", self._count)
         return plan_compaction(path, dialogue, trimmer, self._prompts.context, self._count, ahead=ahead)
 
-    def plan_whole(self, path: Sequence[Message]) -> SummaryPlan:
-        dialogue = openai_history(path, self._prompts.system_prompt)
+    def plan_whole(self, path: Sequence[Message], options: Options) -> SummaryPlan:
+        dialogue = openai_history(path, self._prompts.system_prompt(options))
         return SummaryPlan(
             dialogue.leading, "", list(chunks_of(dialogue.exchanges, self._prompts.context, self._count))
         )

@@ -7,6 +7,7 @@ Code = Literal[
     "bad_frame",
     "invalid",
     "unsupported",
+    "forbidden",
     "busy",
     "duplicate_turn",
     "unknown_parent",

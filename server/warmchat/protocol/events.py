@@ -28,6 +28,14 @@ class ModelChoice(TypedDict):
     downloaded: bool
 
 
+class ToolStatus(TypedDict):
+    turn: str
+    call: str
+    name: str
+    arguments: str
+    status: Literal["confirm", "running", "done", "failed", "declined"]
+
+
 class Ready(TypedDict):
     type: Literal["ready"]
     session: str
@@ -42,6 +50,10 @@ class Ready(TypedDict):
     soft_prompts: list[str]
     models: list[ModelChoice]
     model_patterns: list[str]
+    assistants: NotRequired[list[str]]  # that this caller may choose
+    assistant: NotRequired[str]  # that its token is bound to
+    client_options: NotRequired[list[str]]  # that it may then set
+    tools: NotRequired[list[ToolStatus]]  # in a snapshot, of the calls that the running turn is making
     head: NotRequired[str]
     messages: NotRequired[list[Message]]
 
@@ -64,6 +76,17 @@ class Delta(_Logged):
     reasoning: NotRequired[str]
     calls: NotRequired[list[CallPiece]]
     tokens: NotRequired[list[TokenScore]]
+
+
+class TurnStep(_Logged):
+    type: Literal["turn.step"]
+    messages: list[Message]
+
+
+class ToolEvent(ToolStatus):
+    type: Literal["tool"]
+    seq: int
+    cursor: str
 
 
 class TurnDone(_Logged):
@@ -118,9 +141,23 @@ class ErrorFrame(TypedDict):
     model: NotRequired[str]
     prompt_tokens: NotRequired[int]
     context: NotRequired[int]
+    retry_at: NotRequired[int]  # in seconds since 1970
 
 
-ServerFrame = Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Checked | Heartbeat | ErrorFrame
+ServerFrame = (
+    Ready
+    | TurnStarted
+    | Delta
+    | TurnStep
+    | ToolEvent
+    | TurnDone
+    | Logits
+    | Status
+    | Models
+    | Checked
+    | Heartbeat
+    | ErrorFrame
+)
 
 
 class SessionSummary(TypedDict):

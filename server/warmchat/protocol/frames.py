@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.content import Content
@@ -50,7 +50,7 @@ class SentMessage(Model):
 
     ignored = frozenset(
         {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
-        | {"partial_calls", "model", "window", "summary", "erased", "detached"}
+        | {"partial_calls", "model", "window", "summary", "erased", "detached", "hidden", "steps"}
     )
 
     @model_validator(mode="after")
@@ -82,11 +82,23 @@ class Input(Model):
     parent: Id | None = None
     options: Options = Field(default_factory=Options)
 
+    _is_restricted: bool = PrivateAttr(default=False)
+
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
         if self.content is not None and self.messages is not None:
             raise fault("invalid", "messages", "give either content or messages, not both")
         return self
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether it comes from a client that is bound to an assistant."""
+        return self._is_restricted
+
+    def restricted(self) -> Self:
+        copy = self.model_copy()
+        copy._is_restricted = True
+        return copy
 
     @property
     def is_empty(self) -> bool:
@@ -126,24 +138,34 @@ class Check(Input):
     turn: Id
 
     def as_send(self) -> Send:
-        return Send.model_construct(**dict(self))
+        send = Send.model_construct(**dict(self))
+        return send.restricted() if self.is_restricted else send
 
 
 class Cancel(Model):
     turn: Id
 
 
+class Confirm(Model):
+    """The user's answer to a tool call that waits for one."""
+
+    turn: Id
+    call: Annotated[str, Field(max_length=128)]
+    allow: bool
+
+
 class Ping(Model):
     pass
 
 
-ClientFrame = Hello | Send | Prepare | Check | Cancel | Ping
+ClientFrame = Hello | Send | Prepare | Check | Cancel | Confirm | Ping
 TYPES: dict[str, type[ClientFrame]] = {
     "hello": Hello,
     "send": Send,
     "prepare": Prepare,
     "check": Check,
     "cancel": Cancel,
+    "confirm": Confirm,
     "ping": Ping,
 }
 

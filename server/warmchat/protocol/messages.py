@@ -95,6 +95,7 @@ class Message(TypedDict):
     inline: NotRequired[bool]
     metadata: NotRequired[dict[str, Any]]
     erased: NotRequired[bool]
+    hidden: NotRequired[bool]  # a tool's result that no search finds, and that a bound client gets as empty
     summary: NotRequired[str]  # of the path up to the end of this message's exchange
     options: NotRequired[dict[str, Any]]  # the persistent options that apply from this message on
     response: NotRequired[dict[str, Any]]  # the response object, on a reply made through /v1/responses
@@ -106,8 +107,12 @@ class Message(TypedDict):
     error: NotRequired[str]
     detached: NotRequired[bool]  # it was cancelled because no socket was attached for too long
     dropped: NotRequired[int]
+    steps: NotRequired[list[int]]  # where the text that was written before each round of tool calls ends
     window: NotRequired[Window]
     partial_calls: NotRequired[list[CallPiece]]  # while it is running: each call's pieces so far, joined
+
+
+STEP_SEPARATOR = "\n\n"  # after the text of a step, in the reply that ends its turn
 
 
 def text_of(message: Mapping[str, Any]) -> str:

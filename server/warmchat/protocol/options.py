@@ -12,7 +12,7 @@ from warmchat.protocol.tools import Tool, ToolChoice
 
 # The persistent options. They are stored on a message, and apply to every later turn on its branch.
 PROMPT_OPTIONS = ("tools", "template_args", "soft_prompt")
-HELD = ("model", *PROMPT_OPTIONS)
+HELD = ("model", "assistant", *PROMPT_OPTIONS)
 
 
 def _listed(value: Any) -> Any:
@@ -77,6 +77,7 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(_only_json)]
 
 class Options(Model):
     model: Annotated[str, Field(max_length=512)] | None = None
+    assistant: Annotated[str, Field(max_length=64)] | None = None
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     min_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     stop: Stops | None = None

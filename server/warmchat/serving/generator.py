@@ -203,7 +203,7 @@ class Generator:
             self.engine.prefetch_draft(translation, cache_key)
 
     def prefetch_system_prompt(self) -> None:
-        tokens = self.model.prompts.server_tokens(date.today())
+        tokens = self.model.prompts.server_tokens(date.today(), Options())
         if tokens and self.can_share_kv:
             cache_key = CacheKey(NO_SALT, NO_SESSION, len(tokens), "background", boundaries=(len(tokens),))
             self.engine.prefetch(Prefetch(tokens, cache_key))

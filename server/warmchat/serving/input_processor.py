@@ -86,14 +86,16 @@ class InputProcessor:
         )
 
     async def plan_compaction(
-        self, owner: str, path: Sequence[Message], conversation: ConversationCache, *, ahead: bool
+        self, owner: str, path: Sequence[Message], options: Options, conversation: ConversationCache, *, ahead: bool
     ) -> Compaction | None:
-        return await self._workers.run(owner, partial(self._summaries(conversation).plan_compaction, path, ahead=ahead))
+        return await self._workers.run(
+            owner, partial(self._summaries(conversation).plan_compaction, path, options, ahead=ahead)
+        )
 
     async def plan_whole_summary(
-        self, owner: str, path: Sequence[Message], conversation: ConversationCache
+        self, owner: str, path: Sequence[Message], options: Options, conversation: ConversationCache
     ) -> SummaryPlan:
-        return await self._workers.run(owner, partial(self._summaries(conversation).plan_whole, path))
+        return await self._workers.run(owner, partial(self._summaries(conversation).plan_whole, path, options))
 
     async def summary_request(
         self,

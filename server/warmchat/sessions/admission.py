@@ -17,6 +17,7 @@ from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
 from warmchat.serving.pool.residency import Claim
 from warmchat.sessions.amendments import ANY_SEND
+from warmchat.sessions.daily_usage import check_allowance
 from warmchat.sessions.log import Entry, SessionLog
 from warmchat.sessions.placement import Placement, place_for, title_of
 from warmchat.sessions.record import TurnRecord, prompt_digest
@@ -97,6 +98,9 @@ class Admission:
         computes = send.reply or send.options.scores_prompt
         if not (computes or placement.images or any(getattr(send.options, each) for each in PROMPT_OPTIONS)):
             return AdmittedTurn(placement, meta)
+        await check_allowance(
+            self._services.store, self._log.key.owner, self._services.assistants.chosen(placement.inherited)
+        )
         claim = claims.enter_context(models.claim_loaded(name, self._earlier_claim))
         generator, owner = claim.service, self._log.key.owner
         model, inputs = generator.model, generator.inputs

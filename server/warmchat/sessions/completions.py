@@ -5,14 +5,14 @@ import logging
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 
 from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, openai_history
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import ImageUrl, Message, PromptScore, TokenScore, Window
+from warmchat.protocol.messages import STEP_SEPARATOR, ImageUrl, Message, PromptScore, TokenScore, Window
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
@@ -20,6 +20,8 @@ from warmchat.serving.job import Job
 from warmchat.serving.stream import ReplyStream
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import TokenUsage, request_usage
+from warmchat.sessions.completion_tools import CompletionTools
+from warmchat.sessions.daily_usage import check_allowance, count_usage
 from warmchat.sessions.services import Services
 from warmchat.sessions.tasks import retrieve_exception
 
@@ -48,8 +50,11 @@ class CompletionRequest:
 class CompletionOutput:
     """Accumulates one reply."""
 
-    def __init__(self, stream: ReplyStream, end_tokens: Collection[int]) -> None:
-        self._stream = stream
+    def __init__(self, stream: ReplyStream, end_tokens: Collection[int], tools: CompletionTools | None) -> None:
+        self._stream, self._tools = stream, tools
+        self._step_start = 0  # in `text`
+        self.generated = 0  # tokens, in all steps
+        self.earlier_prompts = 0  # the prompt tokens of the steps that have ended in tool calls
         self._end_tokens = end_tokens
         self.text = ""
         self.reasoning = ""
@@ -72,7 +77,10 @@ class CompletionOutput:
         if update.tokens and self.first_token_at is None:
             self.first_token_at = time.monotonic()
         update.scores = [each for each in update.scores[update.content_start :] if each["id"] not in self._end_tokens]
+        self.generated += len(update.tokens)
         self.text += update.text
+        if self._tools:
+            await self._keep_calls(self._tools, update)
         self.reasoning += update.reasoning
         self.scores += update.scores
         self.end = update.end
@@ -82,11 +90,31 @@ class CompletionOutput:
         self._is_interrupted = True
         self._stream.cancel()
 
+    async def _keep_calls(self, tools: CompletionTools, update: ReplyUpdate) -> None:
+        """Take the calls out of the update. If the reply has ended with some, make them, and let it go on."""
+        update.calls, end = [], update.end
+        if end and end.finish_reason == "tool_calls" and not self._is_interrupted:
+            written, self.earlier_prompts = (
+                self.text[self._step_start :],
+                self.earlier_prompts + end.usage.prompt_tokens,
+            )
+            self._stream, update.end = await tools.next_step(written, end.calls), None
+            if self._is_interrupted:
+                self._stream.cancel()
+            if written:
+                update.text, self.text = update.text + STEP_SEPARATOR, self.text + STEP_SEPARATOR
+            self._step_start = len(self.text)
+        elif end:
+            update.end = replace(end, calls=[], usage=replace(end.usage, completion_tokens=self.generated))
+
 
 class Completion:
     """A request's `n` replies. Get one from `run_completion`."""
 
-    def __init__(self, generator: Generator, request: CompletionRequest, options: Options, cleanup: ExitStack) -> None:
+    def __init__(
+        self, services: Services, generator: Generator, request: CompletionRequest, options: Options, cleanup: ExitStack
+    ) -> None:
+        self._services = services
         self._generator = generator
         self._request = request
         self._cleanup = cleanup
@@ -160,19 +188,37 @@ class Completion:
             figures["first_token_ms"] = round(1000 * (first_token_at - self._started_at), 2)
         figures["total_ms"] = round(1000 * (time.monotonic() - self._started_at), 2)
         reason = outputs[-1].end.finish_reason if outputs[-1].end else "cancelled"
-        log.info(
-            "A request has ended",
-            extra={"route": self._request.route, "model": self._generator.model.name, "reason": reason, **figures},
-        )
+        labels = {"route": self._request.route, "model": self._generator.model.name, "identity": self._request.owner}
+        if self.options.assistant:
+            labels["assistant"] = self.options.assistant
+        log.info("A request has ended", extra={**labels, "reason": reason, **figures})
+
+    async def count_usage(self) -> None:
+        """Also for a request that its client has left."""
+        first = self._prefill or self.outputs[0]
+        ended = first.end.usage if first.end else TokenUsage(self.prompt_tokens)
+        prompt_tokens = ended.prompt_tokens + sum(output.earlier_prompts for output in self.outputs)
+        usage = TokenUsage(prompt_tokens, ended.cached_tokens, sum(output.generated for output in self.outputs))
+        await asyncio.shield(self._services.tasks.spawn(count_usage(self._services.store, self._request.owner, usage)))
 
     async def _build_job(self, prompt: Prompt, options: Options, *, reply: bool) -> Job:
         request = self._request
         return await self._generator.inputs.job_for(request.owner, prompt, options, reply=reply, loose=request.loose)
 
     def _start_job(self, job: Job) -> CompletionOutput:
+        toolbox = self._services.assistants.toolbox(job.options.assistant)
+        tools = CompletionTools(toolbox, self._request.owner, job.options, self._start_step) if toolbox else None
+        return CompletionOutput(self._start_stream(job), job.end_tokens, tools)
+
+    async def _start_step(self, added: Sequence[Message], options: Options) -> ReplyStream:
+        request = replace(self._request, path=[*self._request.path, *added], images=())
+        prompt = await build_prompt(self._services, self._generator, request, options)
+        return self._start_stream(await self._build_job(prompt, options, reply=True))
+
+    def _start_stream(self, job: Job) -> ReplyStream:
         stream = self._generator.start(job, self._request.owner, self._request.cache_name)
         self._cleanup.callback(stream.cancel)
-        return CompletionOutput(stream, job.end_tokens)
+        return stream
 
 
 def _next_update(output: CompletionOutput) -> asyncio.Task[ReplyUpdate]:
@@ -181,12 +227,18 @@ def _next_update(output: CompletionOutput) -> asyncio.Task[ReplyUpdate]:
     return task
 
 
+async def resolve_options(services: Services, generator: Generator, given: Options) -> Options:
+    """With those of the assistant that they name, if any."""
+    inherited = services.assistants.with_options({"assistant": given.assistant} if given.assistant else {})
+    return generator.resolve_options(given, await services.assistants.with_tools(inherited, given))
+
+
 async def build_prompt(
     services: Services, generator: Generator, request: CompletionRequest, options: Options | None = None
 ) -> Prompt:
     """`options` are the request's, if they have been resolved already."""
     owner, inputs = request.owner, generator.inputs
-    options = options or generator.resolve_options(request.options, {})
+    options = options or await resolve_options(services, generator, request.options)
     if request.raw_prompt is not None:
         return await inputs.build_raw_prompt(owner, request.raw_prompt, options)
     tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(owner, request.path)
@@ -210,8 +262,13 @@ async def run_completion(
     with ExitStack() as cleanup:
         for _ in range(max(1, request.n)):
             cleanup.enter_context(services.quota.request(request.owner))
-        options = generator.resolve_options(request.options, {})
-        completion = Completion(generator, request, options, cleanup)
+        await check_allowance(services.store, request.owner, services.settings.assistant(request.options.assistant))
+        options = await resolve_options(services, generator, request.options)
+        completion = Completion(services, generator, request, options, cleanup)
         await completion.start(await build_prompt(services, generator, request, options))
         cleanup.callback(completion.log_end)
-        yield completion
+        try:
+            yield completion
+        finally:
+            cleanup.close()
+            await completion.count_usage()

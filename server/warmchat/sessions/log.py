@@ -5,8 +5,10 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from warmchat.assistants.binding import assistant_of
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.transcript import Transcript, messages_in
 from warmchat.sessions.inheritance import Inheritances
@@ -45,11 +47,15 @@ def frame_of(event: Event) -> Frame:
     return {**event.frame, "seq": event.seq, "cursor": cursor_of(event)}
 
 
+def _step_events(events: Sequence[Event]) -> list[Event]:
+    """Those since a turn last started, took a step or ended."""
+    return list(itertools.takewhile(lambda event: event.frame["type"] in ("delta", "tool"), reversed(events)))[::-1]
+
+
 def transcript_of(stored: Stored) -> Transcript:
     transcript = Transcript(stored.messages, stored.meta.head)
-    if running := transcript.running:
-        deltas = [event.frame for event in stored.events if event.frame["type"] == "delta"]
-        turn_deltas = [delta for delta in deltas if delta["turn"] == running["turn"]]
+    if transcript.running:
+        turn_deltas = [event.frame for event in _step_events(stored.events) if event.frame["type"] == "delta"]
         whole = {name: "".join(delta.get(name, "") for delta in turn_deltas) for name in ("text", "reasoning")}
         calls = [piece for delta in turn_deltas for piece in delta.get("calls", ())]
         transcript.apply({"type": "delta", "calls": calls, **whole})
@@ -157,6 +163,17 @@ class SessionLog:
         return last["turn"] if last and last["type"] != "turn.done" else None
 
     @property
+    def step_events(self) -> list[Event]:
+        """The deltas of the running reply, or the tool events of the calls that the running turn is making."""
+        return _step_events(self.events)
+
+    @property
+    def tool_statuses(self) -> list[Frame]:
+        """The latest event of each of those calls."""
+        frames = (event.frame for event in self.step_events if event.frame["type"] == "tool")
+        return list({frame["call"]: frame for frame in frames}.values())
+
+    @property
     def start_of_last_turn(self) -> int:
         """What a new turn gives as `keep_from`, so that a client that is slightly behind can still resume."""
         return next((event.seq - 1 for event in reversed(self.events) if event.frame["type"] == "turn.started"), 0)
@@ -205,6 +222,8 @@ class SessionLog:
         known = self.transcript.messages
         latest = {message["id"]: message for event in events for message in messages_in(event.frame)}
         messages = [message for name, message in latest.items() if known.get(name) is not message]
+        if meta and messages and not self.seq:
+            meta = replace(meta, assistant=assistant_of(messages[0]))
         leased = events[-1].frame["type"] != "turn.done" if events else self.running_turn is not None
         append = Append(
             self.key,

@@ -9,10 +9,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from warmchat.serving.input_processor import ConversationCache
 from warmchat.sessions.log import RETRY_SECONDS, SessionLog, Superseded
 from warmchat.sessions.record import can_resume
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import Sockets
+from warmchat.sessions.tool_step import Answers, answer_key
 from warmchat.sessions.turn import Turn
 from warmchat.store.interface import Signal, StoreUnavailable
 
@@ -30,6 +32,7 @@ class Ownership:
         sockets: Sockets,
         lock: asyncio.Lock,
         on_change: Callable[[], None],
+        tokenizer_cache: ConversationCache,
     ) -> None:
         """`on_change` is called when a turn starts or stops running here."""
         self._services = services
@@ -37,6 +40,8 @@ class Ownership:
         self._sockets = sockets
         self._lock = lock
         self._on_change = on_change
+        self._tokenizer_cache = tokenizer_cache
+        self._answers = Answers()
         self._local: tuple[Turn, asyncio.Task[None]] | None = None
         self._cancelled_turn: str | None = None  # the last turn that was cancelled through this server
         # The last turn whose lease we lost while alive, so that its recovery does not suspect it of a crash.
@@ -58,7 +63,7 @@ class Ownership:
 
     def run(self, work: Callable[[Turn], Awaitable[None]], held: ExitStack) -> None:
         """`held` is closed when the turn stops running here."""
-        turn = Turn(self._services, self._log, self._sockets.publish)
+        turn = Turn(self._services, self._log, self._sockets.publish, self._tokenizer_cache, self._answers)
         held.enter_context(self._services.quota.turn(self._log.key, accepted=True))
         if turn.key == self._cancelled_turn or turn.was_cancelled:
             turn.cancel()
@@ -118,6 +123,18 @@ class Ownership:
             self._cancelled_turn = key  # `_watch` repeats the signal, since one can be lost
             await self._services.store.signal(self._log.key, Signal("cancel", key))
 
+    def note_answer(self, call: str, allow: bool) -> None:
+        """`call` is an `answer_key`. The answer is kept while its call waits, for a takeover."""
+        waiting = self._calls_to_confirm()
+        self._answers.by_call = {name: each for name, each in self._answers.by_call.items() if name in waiting}
+        if call in waiting:
+            self._answers.add(call, allow)
+
+    async def answer(self, call: str, allow: bool) -> None:
+        self.note_answer(call, allow)
+        if not self._local:
+            await self._send_answers()  # `_watch` repeats it, since a signal can be lost
+
     async def interrupt(self) -> None:
         """End the running turn, wherever it runs, and bring the log up to date. The caller holds the lock."""
         key, deadline = self._log.running_turn, time.monotonic() + INTERRUPT_SECONDS
@@ -156,6 +173,18 @@ class Ownership:
             if (meta := self._log.meta) and meta.running and meta.running != meta.running | changes:
                 await self._log.write(meta=replace(meta, running=meta.running | changes))
 
+    def _calls_to_confirm(self) -> set[str]:
+        return {
+            answer_key(frame["turn"], frame["call"])
+            for frame in self._log.tool_statuses
+            if frame["status"] == "confirm"
+        }
+
+    async def _send_answers(self) -> None:
+        for call, allow in list(self._answers.by_call.items()):
+            if call in self._calls_to_confirm():
+                await self._services.store.signal(self._log.key, Signal("allow" if allow else "deny", call))
+
     def _may_take_over(self) -> bool:
         """A reply that only a newer server can resume is left for one, unless all that remains is to end it."""
         record = self._log.meta.running if self._log.meta else None
@@ -180,6 +209,7 @@ class Ownership:
                 elif key := self._log.running_turn:
                     signal = Signal("cancel", key) if key == self._cancelled_turn else Signal("present")
                     await self._services.store.signal(self._log.key, signal)
+                    await self._send_answers()
             if self._needs_watching():
                 interval = min(WATCH_SECONDS, self._services.settings.detach_timeout / 3)
                 await self._wait_for_remote_change(min(left or RETRY_SECONDS, interval))

@@ -3,10 +3,11 @@
 import itertools
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+from warmchat.assistants.binding import check_restricted_message
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import Input, SentMessage
 from warmchat.protocol.messages import ROOT, ImageUrl, Message, is_running, text_of
@@ -16,6 +17,7 @@ from warmchat.sessions.inheritance import Inheritances
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.recent_path import recent_path
 from warmchat.sessions.services import Services
+from warmchat.sessions.sockets import FOREIGN
 from warmchat.workers import is_large
 
 TITLE_LENGTH = 60
@@ -52,8 +54,12 @@ def place(
         raise Refusal("unknown_parent", f"parent: this session has no message {parent!r}", field="parent")
     path, added = [] if parent == ROOT else [transcript.messages[parent]], []  # the path's end, to begin with
     above = path[0]["parent"] if path else ROOT
+    held = inheritances.at(parent).options.get("assistant")
+    assistant = held if send.options.assistant is None else send.options.assistant
     for index, body in enumerate(send.bodies()):
-        if settings.system_prompt is not None and body["role"] == "system":
+        if send.is_restricted:
+            check_restricted_message(body, index, transcript, parent)
+        if body["role"] == "system" and "inline" not in body and settings.has_system_prompt(assistant):
             field = f"messages.{index}.role"
             raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
         message = _equal_child(transcript, parent, body)
@@ -78,7 +84,8 @@ def place(
         raise bad_option("unsupported", min(changed), "there is no new message on which to store it")
 
     inheritance = inheritances.at(above).after(path)
-    inherited, overflow = inheritance.held(settings.model), send.options.overflow or settings.default_options.overflow
+    inherited = services.assistants.with_options(inheritance.held(settings.model))
+    overflow = send.options.overflow or inherited.get("overflow") or settings.default_options.overflow
     facts = services.models.facts.get(inherited.get("model") or settings.model)
     backwards = itertools.chain(reversed(path), transcript.backwards(above))
     context = facts.context if facts and overflow != "error" else None
@@ -92,9 +99,16 @@ async def place_for(
     services: Services, log: SessionLog, send: Input, turn: str = "", *, reply: bool = True
 ) -> Placement:
     """`place`, on a worker if it may take long. Meanwhile a transcript only gains and replaces messages."""
+    if log.meta and (own := log.meta.assistant):
+        if send.options.assistant not in (None, own):
+            raise bad_option("invalid", "assistant", f"this chat was begun with {own!r}, and keeps it: start another")
+        send = send.model_copy(update={"options": send.options.model_copy(update={"assistant": own})})
+    elif log.meta and send.is_restricted:
+        raise Refusal("forbidden", FOREIGN)
     work = partial(place, services, log.transcript, log.inheritances, send, turn, reply=reply)
     is_quick = len(log.transcript.messages) <= MAX_INLINE_MESSAGES and not is_large(send)
-    return work() if is_quick else await services.workers.run(log.key.owner, work)
+    placement = work() if is_quick else await services.workers.run(log.key.owner, work)
+    return replace(placement, inherited=await services.assistants.with_tools(placement.inherited, send.options))
 
 
 def title_of(messages: Iterable[Message]) -> str:

@@ -17,10 +17,12 @@ from warmchat.serving.generator import PrefetchPart, random_seed
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
 from warmchat.serving.pool.registry import ModelNotLoaded
+from warmchat.sessions.daily_usage import check_allowance
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import place_for
 from warmchat.sessions.services import Services
 from warmchat.sessions.session_kv import cache_name
+from warmchat.store.interface import StoreUnavailable
 from warmchat.workers import is_large
 
 log = logging.getLogger(__name__)
@@ -156,6 +158,7 @@ class ReadAhead:
         try:
             owner, cache = self._log.key.owner, self._tokenizer_cache
             placement = await place_for(self._services, self._log, next_input)
+            await check_allowance(self._services.store, owner, self._services.assistants.chosen(placement.inherited))
             today = date.fromtimestamp(meta.created) if meta else date.today()
             name = models.allowed.resolve(placement.inherited.get("model"))
             with suppress(ModelNotLoaded), models.claim_loaded(name) as claim:
@@ -169,6 +172,8 @@ class ReadAhead:
                 self._report(refusal.frame())
             if self._typed is typed:
                 self._typed = None
+        except StoreUnavailable:
+            pass
         except Exception:
             log.exception("Reading ahead failed")
         return None

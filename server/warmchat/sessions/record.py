@@ -5,12 +5,14 @@ Its field names are a stored format.
 
 import hashlib
 from array import array
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from warmchat.prompt.builder import Prompt
 from warmchat.protocol.errors import Refusal
+from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
+from warmchat.serving.job import Job
 
 
 def prompt_digest(prompt: Prompt) -> str:
@@ -33,6 +35,20 @@ class TurnRecord:
     recovered_at: int | None = None
     tried_alone: bool = False  # it has been retried in a batch by itself
     cancelled: bool = False  # it was cancelled, but its server stopped before storing the end
+
+    def for_next_step(self, reply: Message, job: Job | None) -> Self:
+        """For the reply that follows a round of tool calls. Without a job, it can only be ended."""
+        fresh = replace(self, opening_length=len(text_of(reply)), recovered_at=None, tried_alone=False)
+        if not job:
+            return replace(fresh, prompt="", prompt_tokens=0)
+        prompt, options = job.prompt, job.options.given()
+        return replace(
+            fresh,
+            options=options,
+            prompt=prompt_digest(prompt),
+            prompt_tokens=len(prompt.tokens),
+            dropped=prompt.dropped,
+        )
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:

@@ -11,6 +11,7 @@ from warmchat.store.interface import Matches, SessionKey, Store, Summary
 from warmchat.store.words import folded, searched_text, words_in
 
 MAX_QUERY_CHARACTERS, MAX_WORDS = 256, 16
+FILTERED_PAGE = 200
 BEFORE, SNIPPET_CHARACTERS = 30, 160
 INLINE_CHARACTERS = 4000  # a longer message's snippet is found on a worker
 
@@ -55,10 +56,28 @@ async def best_message(store: Store, key: SessionKey, words: list[str], matches:
         matches = await store.scan_rest(key, words, matches.rest)
 
 
+async def latest(
+    store: Store, owner: str, before: tuple[float, str] | None, limit: int, assistant: str | None
+) -> list[Summary]:
+    """The sessions that were last used `before` that time and id. With `assistant`, only those begun with it."""
+    if assistant is None:
+        return await store.summaries(owner, before, limit)
+    found: list[Summary] = []
+    while len(found) < limit and (page := await store.summaries(owner, before, max(limit, FILTERED_PAGE))):
+        found += [each for each in page if each.assistant == assistant]
+        before = page[-1].updated, page[-1].id
+    return found[:limit]
+
+
 async def search(
-    services: Services, owner: str, words: list[str], before: tuple[float, str] | None, limit: int
+    services: Services,
+    owner: str,
+    words: list[str],
+    before: tuple[float, str] | None,
+    limit: int,
+    assistant: str | None = None,
 ) -> list[Hit]:
-    """A session matches if its title has all the words, or if its messages together do."""
+    """A session matches if its title has all the words, or if its messages together do. See `latest` for the rest."""
     hits: list[Hit] = []
     async with services.quota.searches.of(owner):
         while len(hits) < limit and (scanned := await services.store.scan(owner, before, words)):
@@ -67,7 +86,8 @@ async def search(
                 key, title = SessionKey(owner, each.id), folded(each.title)
                 message = await best_message(services.store, key, words, each.matches)
                 is_match = message or all(word in title for word in words)
-                if is_match and (hit := await _hit(services, key, each.updated, message, words)):
+                hit = await _hit(services, key, each.updated, message, words) if is_match else None
+                if hit and assistant in (None, hit.summary.assistant):
                     hits.append(hit)
                 if len(hits) == limit:
                     break

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from warmchat.assistants.registry import Assistants
 from warmchat.metrics import Metrics
 from warmchat.serving.pool.registry import Loader, Models
 from warmchat.sessions.erasure_watchers import ErasureWatchers
@@ -28,6 +29,7 @@ class Services:
         self.workers = Workers()
         self.metrics = Metrics(settings.model)
         self.models = Models(settings, load, self.metrics, self.workers)
+        self.assistants = Assistants(settings)
         self.tasks = BackgroundTasks()
         self.tokenizer_caches = TokenizerCaches()
         self.erasure_watchers = ErasureWatchers()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import Check, Prepare, Send
+from warmchat.protocol.frames import Check, Confirm, Prepare, Send
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.sessions import amendments
@@ -21,6 +21,7 @@ from warmchat.sessions.read_ahead import ReadAhead
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import CHANGED, Sockets, Subscriber
 from warmchat.sessions.tasks import retrieve_exception
+from warmchat.sessions.tool_step import answer_key
 from warmchat.sessions.upkeep import Upkeep
 from warmchat.store.interface import Erasure, Event, Hold, SessionDamaged, SessionKey, Signal, StoreUnavailable
 
@@ -39,7 +40,9 @@ class Session:
         self._lock = asyncio.Lock()  # held by whatever may start or stop a turn, or reload the log
         self._read_ahead = ReadAhead(services, self._log, self.tokenizer_cache, self._lock.locked)
         self._upkeep = Upkeep(services, self._log, self.amend, self._lock.locked, self._reschedule)
-        self._ownership = Ownership(services, self._log, sockets, self._lock, self._on_turn_change)
+        self._ownership = Ownership(
+            services, self._log, sockets, self._lock, self._on_turn_change, self.tokenizer_cache
+        )
         self._users = 0
         self._subscribed = self._reloading = False
         self._timer: asyncio.TimerHandle | None = None
@@ -168,6 +171,12 @@ class Session:
             await self.read()
         await self._ownership.cancel(turn)
 
+    async def confirm(self, answer: Confirm) -> None:
+        """An answer to a call that is not waiting for one is ignored, so a client can safely repeat it."""
+        if self._log.in_doubt and not self._ownership.is_local:
+            await self.read()
+        await self._ownership.answer(answer_key(answer.turn, answer.call), answer.allow)
+
     async def cancel_running(self) -> None:
         if turn := self._log.running_turn:
             await self.cancel(turn)
@@ -291,6 +300,8 @@ class Session:
                     self._on_turn_change()
         elif notice.kind == "cancel":
             self._ownership.cancel_local(notice.turn)
+        elif notice.kind in ("allow", "deny"):
+            self._ownership.note_answer(notice.turn, notice.kind == "allow")
         elif notice.kind == "present":
             self._reschedule()
         elif notice.kind == "released":

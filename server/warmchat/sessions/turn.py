@@ -13,7 +13,7 @@ from typing import Any
 from warmchat.engine.stopping import Reason
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import Message, text_of
+from warmchat.protocol.messages import Message, is_running, text_of
 from warmchat.protocol.options import Options
 from warmchat.protocol.transcript import extended
 from warmchat.serving.generator import Generator
@@ -22,10 +22,14 @@ from warmchat.serving.job import Job
 from warmchat.serving.stream import ReplyStream
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import TokenUsage
+from warmchat.sessions.daily_usage import count_usage
 from warmchat.sessions.log import Entry, SessionLog
+from warmchat.sessions.next_step import NextStep
 from warmchat.sessions.record import TurnRecord, prompt_digest
 from warmchat.sessions.services import Services
 from warmchat.sessions.session_kv import cache_name
+from warmchat.sessions.sizes import size_of
+from warmchat.sessions.tool_step import Answers, ToolStep
 from warmchat.store.interface import Meta
 
 log = logging.getLogger(__name__)
@@ -36,9 +40,17 @@ SendPaced = Callable[[Iterable[Frame]], asyncio.Future[None]]
 class Turn:
     """The running turn of `session_log`, of which it is the only writer until it returns."""
 
-    def __init__(self, services: Services, session_log: SessionLog, publish: Callable[[Frame], None]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        session_log: SessionLog,
+        publish: Callable[[Frame], None],
+        tokenizer_cache: ConversationCache,
+        answers: Answers,
+    ) -> None:
         assert session_log.meta and session_log.meta.running and session_log.running_turn
         self._services, self._log, self._publish = services, session_log, publish
+        self._tokenizer_cache, self._answers = tokenizer_cache, answers
         self._meta: Meta = session_log.meta
         self._record = TurnRecord.load(session_log.meta.running)
         self.was_cancelled = self._record.cancelled
@@ -48,7 +60,11 @@ class Turn:
         self._model: str = name if name in services.models.allowed else services.settings.model
         self._device: str | None = None  # that it runs on, once it does
         self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key, "model": self._model}
-        stored = [event.private for event in session_log.events if event.private and event.frame["turn"] == self.key]
+        self.labels["identity"], assistant = session_log.key.owner, self._record.options.get("assistant")
+        if assistant:
+            self.labels["assistant"] = assistant
+        self._toolbox = services.assistants.toolbox(assistant)
+        stored = [event.private for event in session_log.step_events if event.private and "tokens" in event.private]
         self._tokens: list[int] = [token for private in stored for token in private["tokens"]]
         self._stored_count = len(self._tokens)
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
@@ -72,8 +88,47 @@ class Turn:
         """`send_logits` sends logits to the socket that asked for them."""
         self._send_logits = send_logits
         self._start(generator, job, alone=False)
-        while await self._advance():
-            pass
+        await self._run_to_end(generator, is_replying=True)
+
+    async def _run_to_end(self, generator: Generator, *, is_replying: bool) -> None:
+        """Replies alternate with their tool calls, until one makes none that the server runs."""
+        while True:
+            while is_replying:
+                is_replying = await self._advance()
+            if not self._is_calling_tools:
+                return
+            await ToolStep(self._log, self._toolbox).run(self._answers, self._cancelled)
+            if not (job := await self._take_step(generator)):
+                return
+            self._start(generator, job, alone=False)
+            is_replying = True
+
+    async def _take_step(self, generator: Generator | None) -> Job | None:
+        """Store the calls' results with the start of the next reply, and return its job.
+
+        The turn ends instead if that cannot be built. With no `generator`, the caller ends it.
+        """
+        step = NextStep(self._message, await ToolStep(self._log, self._toolbox).finish())
+        job, refusal = None, None
+        if generator and self._toolbox and not self.cancelled:
+            options = self._toolbox.options_after(Options.parse(self._record.options), len(step.reply["steps"]))
+            path = [*self._log.transcript.path(self._message["parent"]), *step.messages]
+            try:
+                job = await self._build_job(generator, path, options, self._tokenizer_cache)
+            except Refusal as error:
+                refusal = error.code  # its message may quote a hidden result
+        self._record = self._record.for_next_step(step.reply, job)
+        if job and job.prompt.window:
+            step.reply["window"] = job.prompt.window
+        size = self._meta.size + size_of(step.added)
+        self._meta = replace(self._meta, head=step.reply["id"], size=size, running=asdict(self._record))
+        await self._log.write(step.entries(), self._meta, retry=True)
+        self._tokens, self._stored_count = [], 0
+        if refusal:
+            await self._give_up("error", f"no reply could be built on the tools' results: {refusal}")
+        elif generator and not job:
+            await self._give_up("cancelled")
+        return job
 
     async def recover(self, *, after_lost_lease: bool = False) -> None:
         """Resume the reply from its stored tokens.
@@ -84,7 +139,7 @@ class Turn:
         """
         log.info("A reply is carried on", extra=self.labels | {"tokens": len(self._tokens)})
         self._services.metrics.of(self._model).takeovers.inc()
-        suspected = not after_lost_lease and self._record.recovered_at == len(self._tokens)
+        suspected = not (after_lost_lease or self._is_calling_tools) and self._record.recovered_at == len(self._tokens)
         if suspected and self._record.tried_alone:
             log.error("A turn failed, as three servers died running it, the last one alone", extra=self.labels)
             await self._give_up("error", "the server kept stopping while it ran this turn")
@@ -101,6 +156,9 @@ class Turn:
                 await self._resume(claim.service, is_suspected=suspected)
 
     async def _resume(self, generator: Generator, *, is_suspected: bool) -> None:
+        if self._is_calling_tools:
+            await self._run_to_end(generator, is_replying=False)
+            return
         job = await self._rebuild_job(generator)
         if job is None:
             await self._give_up("cancelled")
@@ -112,12 +170,22 @@ class Turn:
                 self._start(generator, job, alone=True)
                 while (running := await self._advance()) and self._stored_count == self._record.recovered_at:
                     pass
-            while running:
-                running = await self._advance()
+            await self._run_to_end(generator, is_replying=running)
 
     @property
     def _message(self) -> Message:
         return self._log.transcript.messages[self._meta.head]
+
+    @property
+    def _is_calling_tools(self) -> bool:
+        return self._log.running_turn == self.key and self._record.reply and not is_running(self._message)
+
+    async def _build_job(
+        self, generator: Generator, path: list[Message], options: Options, cache: ConversationCache
+    ) -> Job:
+        today, owner = date.fromisoformat(self._record.date), self._log.key.owner
+        prompt = await generator.inputs.build_prompt(owner, path, options, today, cache)
+        return await generator.inputs.job_for(owner, prompt, options, reply=self._record.reply)
 
     async def _rebuild_job(self, generator: Generator) -> Job | None:
         """The reply's original job, or None if this server would not make the same prompt with the same model."""
@@ -126,10 +194,7 @@ class Turn:
             path[-1] = {**path[-1], "content": text_of(path[-1])[: record.opening_length]}
             path[-1].pop("reasoning", None)
         try:
-            today, owner = date.fromisoformat(record.date), self._log.key.owner
-            inputs, options = generator.inputs, Options.parse(record.options)
-            prompt = await inputs.build_prompt(owner, path, options, today, ConversationCache())
-            job = await inputs.job_for(owner, prompt, options, reply=record.reply)
+            job = await self._build_job(generator, path, Options.parse(record.options), ConversationCache())
         except Refusal:
             return None
         same = record.model == model.fingerprint and record.prompt == prompt_digest(job.prompt)
@@ -137,6 +202,8 @@ class Turn:
 
     async def _give_up(self, reason: Reason, error: str | None = None) -> None:
         """End the turn with what is stored, without running it again."""
+        if self._is_calling_tools:
+            await self._take_step(None)
         usage = TokenUsage(self._record.prompt_tokens, completion_tokens=len(self._tokens))
         end = ReplyEnd(reason, usage, error)
         if self._record.reply:  # a reply that reaches the engine is counted by its meter
@@ -172,6 +239,8 @@ class Turn:
             self._first_token_ms = self._elapsed_ms()
         self._tokens += update.tokens
         entries: list[Entry] = []
+        if self._toolbox:  # its calls are not for the client to make
+            update.calls = []
         if update.text or update.reasoning or update.scores or update.calls:
             delta: Frame = {"type": "delta", "turn": self.key, "text": update.text}
             private: dict[str, Any] = {"tokens": self._tokens[self._stored_count :]}
@@ -186,6 +255,13 @@ class Turn:
             entries.append((delta, private))
             self._stored_count = len(self._tokens)
         if update.end:
+            await count_usage(self._services.store, self._log.key.owner, update.end.usage)
+        if update.end and self._toolbox and update.end.finish_reason == "tool_calls":
+            message = self._finished_message(update, update.end)
+            self._meta = replace(self._meta_after(message), running=asdict(self._record))
+            step: Frame = {"type": "turn.step", "turn": self.key, "messages": [message]}
+            await self._log.write([*entries, (step, None)], self._meta, retry=True)
+        elif update.end:
             message = self._finished_message(update, update.end) if self._record.reply else self._message
             done: Frame = {"type": "turn.done", "turn": self.key, "message": message}
             if update.end.prompt_scores is not None:
@@ -206,7 +282,7 @@ class Turn:
             "timing": {"first_token_ms": self._first_token_ms, "total_ms": self._elapsed_ms()},
         }
         message.pop("partial_calls", None)
-        if end.calls:
+        if end.calls and (not self._toolbox or end.finish_reason == "tool_calls"):
             message["tool_calls"] = end.calls
         if end.error:
             message["error"] = end.error

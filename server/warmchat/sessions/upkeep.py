@@ -112,7 +112,7 @@ class Upkeep:
             inputs, options = generator.inputs, generator.resolve_options(self._options, placement.inherited)
             compaction = None
             if options.overflow == "compact":
-                compaction = await inputs.plan_compaction(owner, path, self._cache, ahead=is_near_trim)
+                compaction = await inputs.plan_compaction(owner, path, options, self._cache, ahead=is_near_trim)
             can_warm = generator.can_share_kv and not self._services.settings.no_read_ahead
             if not compaction and is_near_trim and can_warm:
                 prompt = await inputs.build_next_trim(owner, path, options, today, self._cache)

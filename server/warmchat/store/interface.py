@@ -35,6 +35,7 @@ class Meta:
     usage: dict[str, int] = field(default_factory=dict)  # token counts, summed over all turns
     cache: dict[str, Any] | None = None  # the host and device on which the last turn left its KV
     running: dict[str, Any] | None = None  # what another server needs to take over the running turn
+    assistant: str | None = None  # that it was begun with
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +51,14 @@ class Signal:
     """A notification to a session's subscribers. It is not stored, so it can be lost.
 
     - `cancel`: the server that runs `turn` should cancel it.
+    - `allow`, `deny`: the user's answer to a tool call. `turn` has the turn's key, a space and the call's id.
     - `present`: another server has a socket attached, so the running turn is not abandoned.
     - `released`: the lease was given up, so the running turn can be taken over at once.
     - `deleted`: the session was deleted.
     - `missed`: sent by the store itself after it lost its subscription, as events may have been missed.
     """
 
-    kind: Literal["cancel", "present", "released", "deleted", "missed"]
+    kind: Literal["cancel", "allow", "deny", "present", "released", "deleted", "missed"]
     turn: str = ""
 
 
@@ -122,6 +124,7 @@ class Summary:
     created: float
     updated: float
     metadata: dict[str, Any] = field(default_factory=dict)
+    assistant: str | None = None
 
 
 class Matches(NamedTuple):

@@ -25,7 +25,11 @@ def words_in(text: str) -> list[str]:
 
 
 def searched_text(message: Message) -> str:
-    return "" if is_running(message) or "content" not in message else text_of(message)[:SEARCHED_CHARACTERS]
+    return (
+        ""
+        if is_running(message) or "content" not in message or "hidden" in message
+        else text_of(message)[:SEARCHED_CHARACTERS]
+    )
 
 
 def words_of(message: Message) -> str:

@@ -1,9 +1,20 @@
 // Generated from the server's schema by `make types`. Do not edit.
 
 export type Wire = ClientFrame | ServerFrame | HttpBody;
-export type ClientFrame = Hello | Send | Prepare | Check | Cancel | Ping;
+export type ClientFrame = Hello | Send | Prepare | Check | Cancel | Confirm | Ping;
 export type ServerFrame =
-  Ready | TurnStarted | Delta | TurnDone | Logits | Status | Models | Checked | Heartbeat | ErrorFrame;
+  | Ready
+  | TurnStarted
+  | Delta
+  | TurnStep
+  | ToolEvent
+  | TurnDone
+  | Logits
+  | Status
+  | Models
+  | Checked
+  | Heartbeat
+  | ErrorFrame;
 export type HttpBody = SessionPage | SessionSummary | StoredSession;
 
 export interface Hello {
@@ -56,6 +67,7 @@ export interface FunctionCall {
 }
 export interface Options {
   model?: string | null;
+  assistant?: string | null;
   max_tokens?: number | null;
   min_tokens?: number | null;
   stop?: string | string[] | null;
@@ -140,6 +152,15 @@ export interface Cancel {
   type: "cancel";
   turn: string;
 }
+/**
+ * The user's answer to a tool call that waits for one.
+ */
+export interface Confirm {
+  type: "confirm";
+  turn: string;
+  call: string;
+  allow: boolean;
+}
 export interface Ping {
   type: "ping";
 }
@@ -157,6 +178,10 @@ export interface Ready {
   soft_prompts: string[];
   models: ModelChoice[];
   model_patterns: string[];
+  assistants?: string[];
+  assistant?: string;
+  client_options?: string[];
+  tools?: ToolStatus[];
   head?: string;
   messages?: Message[];
 }
@@ -174,6 +199,13 @@ export interface ModelChoice {
   loaded: boolean;
   downloaded: boolean;
 }
+export interface ToolStatus {
+  turn: string;
+  call: string;
+  name: string;
+  arguments: string;
+  status: "confirm" | "running" | "done" | "failed" | "declined";
+}
 export interface Message {
   id: string;
   parent: string;
@@ -189,6 +221,7 @@ export interface Message {
     [k: string]: unknown;
   };
   erased?: boolean;
+  hidden?: boolean;
   summary?: string;
   options?: {
     [k: string]: unknown;
@@ -203,6 +236,7 @@ export interface Message {
   error?: string;
   detached?: boolean;
   dropped?: number;
+  steps?: number[];
   window?: Window;
   partial_calls?: CallPiece[];
 }
@@ -273,6 +307,23 @@ export interface Alternative {
   text: string;
   logprob: number;
 }
+export interface TurnStep {
+  turn: string;
+  seq: number;
+  cursor: string;
+  type: "turn.step";
+  messages: Message[];
+}
+export interface ToolEvent {
+  turn: string;
+  call: string;
+  name: string;
+  arguments: string;
+  status: "confirm" | "running" | "done" | "failed" | "declined";
+  type: "tool";
+  seq: number;
+  cursor: string;
+}
 export interface TurnDone {
   turn: string;
   seq: number;
@@ -323,6 +374,7 @@ export interface ErrorFrame {
     | "bad_frame"
     | "invalid"
     | "unsupported"
+    | "forbidden"
     | "busy"
     | "duplicate_turn"
     | "unknown_parent"
@@ -341,6 +393,7 @@ export interface ErrorFrame {
   model?: string;
   prompt_tokens?: number;
   context?: number;
+  retry_at?: number;
 }
 export interface SessionPage {
   sessions: ListedSession[];

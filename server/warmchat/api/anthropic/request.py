@@ -56,7 +56,9 @@ def _read_output(request: RequestFields, translator: OptionTranslator) -> bool:
 
 
 def parse_request(api_call: ApiCall, request: RequestFields, model: LoadedModel) -> MessageRequest:
-    converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
+    converter = MessageConverter(
+        system_is_fixed=api_call.backend.settings.has_system_prompt(api_call.body.get("model"))
+    )
     converter.add_system(request, "system")
     messages = list(request.each("messages"))
     if not messages:

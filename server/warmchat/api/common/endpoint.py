@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from warmchat.api.access import caller_of
 from warmchat.api.auth import Identity, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.common.errors import ApiError, renaming_fields
@@ -39,11 +40,11 @@ class Dialect:
     end_of_stream: str
 
 
-def identify(connection: HTTPConnection) -> Identity:
+async def identify(connection: HTTPConnection) -> Identity:
     backend = backend_of(connection)
     if reason := foreign_reason(connection, backend.settings, has_auth=backend.auth.required):
         raise ApiError(403, "forbidden", reason)
-    return backend.auth.identify(bearer_token(connection) or connection.headers.get("x-api-key"))
+    return await caller_of(connection, bearer_token(connection) or connection.headers.get("x-api-key"))
 
 
 async def decoded(data: bytes | str, backend: Backend, owner: str) -> dict[str, Any]:
@@ -147,7 +148,7 @@ class ApiCall:
             raise ClientDisconnect from None
 
     async def read(self) -> None:
-        self.owner = identify(self.request).name
+        self.owner = (await identify(self.request)).name
         pieces = self.request.stream()
         data = await _read_past(LARGE, pieces)
         async with self.backend.services.quota.uploads.of(self.owner) if len(data) > LARGE else nullcontext():

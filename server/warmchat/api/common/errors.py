@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from warmchat.api.auth import BadToken
+from warmchat.api.jwks import KeysUnavailable
 from warmchat.metrics import Metrics
 from warmchat.protocol.errors import Code, Refusal
 from warmchat.store.interface import SessionDamaged, StoreUnavailable
@@ -19,6 +20,7 @@ CODES: dict[Code, tuple[int, str]] = {
     "unsupported": (400, "unsupported_parameter"),
     "context_overflow": (400, "context_length_exceeded"),
     "model_unavailable": (400, "model_unavailable"),
+    "forbidden": (403, "forbidden"),
     "busy": (409, "conflict"),
     "rate_limited": (429, "rate_limit_exceeded"),
     "overloaded": (503, "server_overloaded"),
@@ -41,6 +43,8 @@ class ApiError(Exception):
             return cls(*CODES.get(error.code, (500, "server_error")), message, str(field) if field else None)
         if isinstance(error, BadToken):
             return cls(401, "invalid_api_key", str(error))
+        if isinstance(error, KeysUnavailable):
+            return cls(503, "server_error", str(error))
         if isinstance(error, SessionDamaged):
             return cls(409, "session_damaged", str(error))
         if isinstance(error, StoreUnavailable):

@@ -48,6 +48,8 @@ class OptionTranslator:
         self._given: dict[str, Any] = {"overflow": "error"}
         self.names = {"options": ""}
         self.loose = {"tools", "json_schema"}  # see `with_loose_schemas`
+        if isinstance(name := request.any("model"), str) and name in backend.settings.named_assistants:
+            self.put("assistant", name, "model")
         ollama_options = request.nested_object("options")
         for fields in (ollama_options, request):
             for name in (*PASSED_THROUGH, *OTHER_NAMES):

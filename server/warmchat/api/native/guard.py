@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from warmchat.api.access import binding_of, caller_of
 from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.http import PRIVATE, error_response
+from warmchat.api.jwks import KeysUnavailable
 from warmchat.api.origins import foreign_reason
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
@@ -39,13 +41,17 @@ def guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) -> 
         if reason := foreign_reason(request, backend.settings, has_auth=backend.auth.required):
             return error_response(backend, 403, "forbidden", reason)
         try:
-            return await handler(request, backend, backend.auth.identify(bearer_token(request)).name)
+            owner = (await caller_of(request, bearer_token(request))).name
+            await _check_own_chat(request, backend, owner)
+            return await handler(request, backend, owner)
+        except KeysUnavailable as error:
+            return error_response(backend, 503, "keys_unavailable", str(error))
         except BadToken as error:
             return error_response(backend, 401, "unauthorized", str(error))
         except NotFound as error:
             return error_response(backend, 404, "not_found", str(error))
         except Refusal as refusal:
-            status = 409 if refusal.code == "busy" else 400
+            status = {"busy": 409, "forbidden": 403}.get(refusal.code, 400)
             return error_response(backend, status, refusal.code, str(refusal), **refusal.details)
         except ClientDisconnect:
             return error_response(backend, 400, "bad_frame", "the request was cut short")
@@ -62,6 +68,14 @@ def guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) -> 
         return response
 
     return endpoint
+
+
+async def _check_own_chat(request: Request, backend: Backend, owner: str) -> None:
+    """To a bound client, its identity's other sessions do not exist."""
+    if (binding := binding_of(request)) and "id" in request.path_params:
+        summary = await backend.services.store.summary(session_key(request, owner))
+        if summary and summary.assistant != binding.name:
+            raise NotFound
 
 
 def session_key(request: Request, owner: str) -> SessionKey:

@@ -9,6 +9,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from warmchat.api.access import binding_of
 from warmchat.api.backend import Backend
 from warmchat.api.http import error_response
 from warmchat.api.native.download import Download
@@ -74,12 +75,15 @@ async def one_message(request: Request, backend: Backend, owner: str) -> Respons
     change = await read_body(request, MessageChange, MAX_CHANGE_BYTES) if request.method == "PATCH" else None
     if change and not change.given():
         raise Refusal("invalid", "expected metadata or summary")
+    if (binding := binding_of(request)) and change and change.summary is not None:
+        raise Refusal("forbidden", "summary: this token cannot write one", field="summary")
 
     async def apply(log: SessionLog) -> Message:
         assert change
         _message(log, name)
         await annotate(log, name, change.metadata, change.summary, backend.settings.max_session)
-        return log.transcript.messages[name]
+        message = log.transcript.messages[name]
+        return binding.shown_message(message) if binding else message
 
     with backend.sessions.use(key) as session:
         _message(await session.read(afresh=True), name)

@@ -11,6 +11,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from warmchat.api.backend import Backend
 from warmchat.api.pieces import in_pieces
 from warmchat.api.socket_protocol import send_pieces
+from warmchat.assistants.binding import Binding
 from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.errors import Close
 from warmchat.workers import is_large, rough_size
@@ -25,6 +26,7 @@ class Outbox:
         self._services = backend.services
         self._max_backlog, self._heartbeat = backend.settings.max_backlog, backend.settings.heartbeat
         self.owner = ""  # who is charged for encoding large frames
+        self.binding: Binding | None = None
         # A pushed frame is encoded at once, unless it is large.
         self._frames: deque[str | bytes | Frame | Iterator[Frame] | asyncio.Future[None]] = deque()
         self._paced_sends: set[asyncio.Future[None]] = set()
@@ -42,7 +44,10 @@ class Outbox:
 
     def send_ready(self, ready: Frame, missed: Iterable[Frame]) -> None:
         # These frames are encoded lazily from the session's log, so they do not count as backlog.
-        self._frames += (iter([ready | self.server_fields]), iter(missed))
+        ready |= self.server_fields
+        if self.binding:
+            ready, missed = self.binding.shown(ready), map(self.binding.shown, missed)
+        self._frames += (iter([ready]), iter(missed))
         self._pushed.set()
 
     def push(self, frame: Frame) -> None:
@@ -52,6 +57,8 @@ class Outbox:
             self._frames.clear()
             self.close(Close.TOO_SLOW, "too slow to read (--max-backlog): reconnect and resume")
             return
+        if self.binding:
+            frame = self.binding.shown(frame)
         if frame["type"] == "error":
             self._metrics.errors.labels("socket", frame["code"]).inc()
         if frame["type"] != "delta" and is_large(frame):

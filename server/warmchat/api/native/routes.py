@@ -9,17 +9,19 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
+from warmchat.api.access import binding_of
 from warmchat.api.backend import Backend
 from warmchat.api.native.download import Download
 from warmchat.api.native.guard import NotFound, guarded, read_body, session_key, summary_fields
 from warmchat.api.pieces import in_pieces
+from warmchat.assistants.binding import Binding
 from warmchat.protocol.codecs import JSON
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import is_id
 from warmchat.protocol.metadata import Metadata
 from warmchat.protocol.model import Model
 from warmchat.sessions.log import transcript_of
-from warmchat.sessions.search import Hit, query_words, search
+from warmchat.sessions.search import Hit, latest, query_words, search
 from warmchat.store.interface import SessionKey, Stored, Summary
 from warmchat.workers import is_large
 
@@ -52,11 +54,12 @@ async def list_sessions(request: Request, backend: Backend, owner: str) -> Respo
     query = request.query_params
     limit = _page_size(query.get("limit", str(PAGE_SIZE)))
     before = _page_start(query["after"]) if query.get("after") else None
+    assistant = binding.name if (binding := binding_of(request)) else None
     if words := query_words(query.get("q", "")):
-        hits = await search(backend.services, owner, words, before, limit + 1)
+        hits = await search(backend.services, owner, words, before, limit + 1, assistant)
         found = [_hit_fields(hit) for hit in hits]
     else:
-        found = list(map(summary_fields, await backend.services.store.summaries(owner, before, limit + 1)))
+        found = list(map(summary_fields, await latest(backend.services.store, owner, before, limit + 1, assistant)))
     following = f"{found[limit - 1]['updated']!r}~{found[limit - 1]['id']}" if len(found) > limit else None
     return JSONResponse({"sessions": found[:limit], "next": following})
 
@@ -65,11 +68,12 @@ def _hit_fields(hit: Hit) -> dict[str, Any]:
     return summary_fields(hit.summary) | {"snippet": hit.snippet} | ({"message": hit.message} if hit.message else {})
 
 
-def _document(key: SessionKey, stored: Stored) -> dict[str, Any]:
+def _document(key: SessionKey, stored: Stored, binding: Binding | None) -> dict[str, Any]:
     meta, messages = stored.meta, list(transcript_of(stored).messages.values())
     document = summary_fields(Summary(key.id, stored.title, meta.created, meta.updated, stored.metadata))
     document |= {"model": meta.model, "usage": meta.usage, "head": meta.head, "messages": messages}
-    return document | ({"damaged": stored.damaged} if stored.damaged else {})
+    document |= {"damaged": stored.damaged} if stored.damaged else {}
+    return binding.shown(document) if binding else document
 
 
 async def _summary(backend: Backend, key: SessionKey) -> Response:
@@ -84,11 +88,12 @@ async def _export(request: Request, backend: Backend, key: SessionKey) -> Respon
         await download.enter_async_context(services.quota.downloads.of(key.owner))
         if await request.is_disconnected():
             raise ClientDisconnect
-        if not (stored := await services.store.load(key)):
+        stored, binding = await services.store.load(key), binding_of(request)
+        if not stored or (binding and stored.meta.assistant != binding.name):
             raise NotFound
         if not is_large(stored.messages):
-            return JSONResponse(_document(key, stored))
-        document = await services.workers.run(key.owner, functools.partial(_document, key, stored))
+            return JSONResponse(_document(key, stored, binding))
+        document = await services.workers.run(key.owner, functools.partial(_document, key, stored, binding))
         return Download(in_pieces(document, JSON, services.workers, key.owner), download.pop_all())
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from warmchat.api.access import binding_of, caller_of
 from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.frame_rate import SMALL_FRAME, RateLimit
+from warmchat.api.jwks import KeysUnavailable
+from warmchat.api.native.greeting import server_fields
 from warmchat.api.native.inbox import Data, Fatal, Inbox
 from warmchat.api.native.outbox import CLOSE_SECONDS, Outbox
 from warmchat.api.native.preload import Preload
@@ -20,7 +23,20 @@ from warmchat.api.origins import foreign_reason
 from warmchat.api.socket_protocol import allow_large_frames
 from warmchat.protocol.codecs import CODECS, JSON, Codec, Frame, TooWide, cleaned
 from warmchat.protocol.errors import Close, Refusal
-from warmchat.protocol.frames import ID_RULE, Cancel, Check, ClientFrame, Hello, Ping, Prepare, Send, is_id, parse_frame
+from warmchat.protocol.frames import (
+    ID_RULE,
+    Cancel,
+    Check,
+    ClientFrame,
+    Confirm,
+    Hello,
+    Input,
+    Ping,
+    Prepare,
+    Send,
+    is_id,
+    parse_frame,
+)
 from warmchat.serving.generator import Generator
 from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.serving.pool.residency import Claim
@@ -64,11 +80,13 @@ class Connection:
         with backend.waiting_room.seat(partial(self.outbox.close, Close.TRY_AGAIN, "too many sockets await a hello")):
             hello = await self._hello()
         try:
-            identity = backend.auth.identify(hello.token or bearer_token(self._websocket))
+            identity = await caller_of(self._websocket, hello.token or bearer_token(self._websocket))
         except BadToken as error:
             raise Fatal(Close.BAD_TOKEN, str(error)) from None
+        except KeysUnavailable as error:
+            raise Fatal(Close.TRY_AGAIN, str(error)) from None
         allow_large_frames(self._websocket)
-        self.outbox.owner = identity.name
+        self.outbox.owner, self.outbox.binding = identity.name, binding_of(self._websocket)
         seconds_left = None if identity.expires is None else identity.expires - time.time()
         try:
             async with asyncio.timeout(seconds_left):
@@ -111,19 +129,7 @@ class Connection:
             await asyncio.wait([backend.loading])
         if backend.failed:
             raise Fatal(Close.TRY_AGAIN, "the model could not be loaded")
-        model, settings = backend.models.default, self._settings
-        limits = {"context": model.context, "frame_bytes": settings.max_frame, "session_bytes": settings.max_session}
-        limits |= {"frames_per_second": settings.max_frame_rate, "turns": settings.max_turns}
-        self.outbox.server_fields = {
-            "model": model.name,
-            "limits": limits,
-            "defaults": model.defaults.given(),
-            "fixed_system": settings.system_prompt is not None,
-            "images": model.images,
-            "soft_prompts": model.soft_prompts,
-            "models": await backend.catalogue.choices(),
-            "model_patterns": backend.models.allowed.patterns,
-        }
+        self.outbox.server_fields = await server_fields(backend, self.outbox.binding)
 
     async def _wait_for(
         self, claim: Claim[Generator], fields: Frame, handle: Callable[[Data], Awaitable[None]]
@@ -184,7 +190,7 @@ class Connection:
     async def _serve_session(self, session: Session, cursor: str | None) -> None:
         try:
             await session.attach(self.outbox, cursor)
-            while True:
+            while not self.outbox.is_closing:
                 # Even 0 yields, so that a burst of frames cannot starve other sockets.
                 await asyncio.sleep(await self._handle_next(session))
         finally:
@@ -217,6 +223,8 @@ class Connection:
             elif isinstance(frame, Prepare):
                 self._preload.prepare(frame, session.on_model_loaded)
                 session.prepare(self.outbox, frame)
+            elif isinstance(frame, Confirm):
+                await session.confirm(frame)
             elif isinstance(frame, Check):
                 self.outbox.push(await session.check(frame))
             elif isinstance(frame, Hello):
@@ -242,7 +250,8 @@ class Connection:
         self._turn = None
         frame = self._codec.decode(data, max_values)
         self._turn = frame["turn"] if is_id(frame.get("turn")) else None
-        return parse_frame(cleaned(frame, self._settings.max_nesting, data))
+        parsed, binding = parse_frame(cleaned(frame, self._settings.max_nesting, data)), self.outbox.binding
+        return binding.applied_to(parsed) if binding and isinstance(parsed, Input) else parsed
 
 
 async def session_socket(websocket: WebSocket) -> None:

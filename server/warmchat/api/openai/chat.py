@@ -44,7 +44,9 @@ def parse_request(
     api_call: ApiCall, request: RequestFields, model: LoadedModel
 ) -> tuple[CompletionRequest, dict[str, str]]:
     """Also returns the names for `renaming_fields`."""
-    converter = MessageConverter(system_is_fixed=api_call.backend.settings.system_prompt is not None)
+    converter = MessageConverter(
+        system_is_fixed=api_call.backend.settings.has_system_prompt(api_call.body.get("model"))
+    )
     for message in request.each("messages"):
         converter.add_chat(message)
     if not converter.messages:

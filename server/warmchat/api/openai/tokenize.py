@@ -19,7 +19,7 @@ async def tokenize(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
         with renaming_fields(names):
             prompt = await build_prompt(backend.services, generator, completion_request)
         tokens = list(map(PlaceholderEmbeddings(prompt.placeholders).token, prompt.tokens))
-        is_secret = backend.settings.system_prompt is not None
+        is_secret = backend.settings.has_system_prompt(completion_request.options.assistant)
     else:
         texts = [text for name in ("prompt", "content", "text") if (text := request.take(name, str)) is not None]
         if len(texts) != 1:

@@ -207,7 +207,13 @@ def assemble(
         runner=runner,
         cache=cache,
         prompts=PromptBuilder(
-            template, prompt_tokenizer, context, settings.system_prompt, runner.vocabulary, multimodal
+            template,
+            prompt_tokenizer,
+            context,
+            settings.system_prompt,
+            runner.vocabulary,
+            multimodal,
+            settings.named_assistants,
         ),
         vocabulary=vocabulary,
         end_tokens=end_tokens,

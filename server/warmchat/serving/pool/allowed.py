@@ -24,7 +24,9 @@ def _expression(pattern: str) -> re.Pattern[str]:
 class AllowedModels:
     def __init__(self, settings: Settings) -> None:
         self.default = settings.model
-        self.names = list(dict.fromkeys([self.default, *(n for n in settings.allow_model if WILDCARD not in n)]))
+        self._of_assistants = {name: each.model for name, each in settings.named_assistants.items()}
+        named = [name for name in settings.allow_model if WILDCARD not in name]
+        self.names = list(dict.fromkeys([self.default, *named, *filter(None, self._of_assistants.values())]))
         self.patterns = [pattern for pattern in settings.allow_model if WILDCARD in pattern]
         self._expressions = list(map(_expression, self.patterns))
 
@@ -47,5 +49,7 @@ class AllowedModels:
         return name or self.default
 
     def or_default(self, name: object) -> str:
-        """The name if it is allowed, or else the default model, as OpenAI's and Anthropic's clients name theirs."""
+        """The model that a request names, itself or by its assistant. Any other name stands for the default model."""
+        if isinstance(name, str) and name in self._of_assistants:
+            return self._of_assistants[name] or self.default
         return str(name) if name in self else self.default

@@ -67,7 +67,9 @@ SET_IF_EXISTS = "return redis.call('HEXISTS', KEYS[1], 'meta') == 1 and redis.ca
 
 def _summary(session_id: str, title: str | None, meta_text: str, metadata: str | None) -> Summary:
     meta = intact(load_meta, meta_text) or Meta("", 0, 0)
-    return Summary(session_id, load_title(title or ""), meta.created, meta.updated, load_metadata(metadata))
+    return Summary(
+        session_id, load_title(title or ""), meta.created, meta.updated, load_metadata(metadata), meta.assistant
+    )
 
 
 def _load_session(

@@ -15,14 +15,15 @@ THE_SESSION = "owner = ? AND id = ?"
 LAST_SEQ = "(SELECT max(seq) FROM events WHERE session = number)"
 # A search reads in short transactions, because the log cannot be emptied during one.
 SCANNED_SESSIONS, SCANNED_MESSAGES, SCANNED_BYTES = 500, 2000, 4 << 20
-SUMMARY = "SELECT id, title, created, updated, metadata FROM sessions"
+ASSISTANT = "CASE WHEN json_valid(meta) THEN json_extract(meta, '$.assistant') END"
+SUMMARY = f"SELECT id, title, created, updated, metadata, {ASSISTANT} FROM sessions"
 # sqlite3's own error for a bad byte quotes the text, and fails the whole query.
 KEEP_BAD_BYTES = partial(bytes.decode, errors="surrogateescape")
 
 
-def _summary(row: tuple[str, str, float, float, str | None]) -> Summary:
-    session_id, title, created, updated, metadata = row
-    return Summary(session_id, load_title(title), created, updated, load_metadata(metadata))
+def _summary(row: tuple[str, str, float, float, str | None, str | None]) -> Summary:
+    session_id, title, created, updated, metadata, assistant = row
+    return Summary(session_id, load_title(title), created, updated, load_metadata(metadata), assistant)
 
 
 def _masks(db: sqlite3.Connection, words: Sequence[str], condition: str, *values: object) -> dict[int, dict[str, int]]:

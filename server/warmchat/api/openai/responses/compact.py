@@ -22,6 +22,7 @@ from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.summariser import Summariser
 from warmchat.serving.usage import total_usage
+from warmchat.sessions.completions import resolve_options
 
 
 def _open_question(path: list[Message]) -> list[Message]:
@@ -43,10 +44,10 @@ async def compact(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
 
         session = store.cache_name(history.last_stored) if history.last_stored else NO_SESSION
         with renaming_fields(request.names | {"content": "input", "messages": "input"}), services.quota.request(owner):
-            options, cache = generator.resolve_options(request.options, {}), ConversationCache()
+            options, cache = await resolve_options(services, generator, request.options), ConversationCache()
             summariser = Summariser(lambda: nullcontext(generator), owner, session, options, history.today, cache)
             try:
-                summary = await summariser.write(await generator.inputs.plan_whole_summary(owner, path, cache))
+                summary = await summariser.write(await generator.inputs.plan_whole_summary(owner, path, options, cache))
             finally:
                 if history.last_stored:
                     services.tasks.spawn(store.forget_if_unstored(history.last_stored))

@@ -54,7 +54,7 @@ async def read_inputs(
         if not items[index]:
             raise ApiError(404, "item_not_found", f"input.{index}: there is no such item", f"input.{index}")
         await asyncio.sleep(0)
-    converter = MessageConverter(system_is_fixed=services.settings.system_prompt is not None)
+    converter = MessageConverter(system_is_fixed=services.settings.has_system_prompt(request.options.assistant))
     each_item = (RequestFields(item, f"input.{index}") for index, item in enumerate(items))
     await services.workers.run_if_large(owner, items, lambda: converter.add_items(each_item))
     return converter

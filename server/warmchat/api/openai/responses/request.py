@@ -62,7 +62,7 @@ def parse_request(request: RequestFields, backend: Backend, model: LoadedModel) 
     if not isinstance(items, str | list | None):
         raise invalid("input", "expected a string or an array of items")
     instructions, previous = request.take("instructions", str), request.take("previous_response_id", str)
-    if instructions and backend.settings.system_prompt is not None:
+    if instructions and backend.settings.has_system_prompt(request.any("model")):
         raise invalid("instructions", "this server sets the system prompt itself")
     store = request.take("store", bool) is not False
     generate = request.take("generate", bool) is not False

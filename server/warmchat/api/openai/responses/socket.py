@@ -193,7 +193,7 @@ class ResponseSocket:
 async def response_socket(websocket: WebSocket) -> None:
     with ExitStack() as quota_slot:
         try:
-            identity = identify(websocket)
+            identity = await identify(websocket)
             quota_slot.enter_context(backend_of(websocket).services.quota.socket(identity.name))
         except Exception as error:
             failure = ApiError.of(error).reported(backend_of(websocket).metrics, OPENAI.name, ROUTE)
