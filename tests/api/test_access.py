@@ -89,7 +89,7 @@ def test_any_choice_of_auth_allows_another_address(settings):
     assert Auth(Settings(host="0.0.0.0", **settings)).required == ("no_auth" not in settings)
 
 
-def test_a_keys_name_is_its_identity():
+async def test_a_keys_name_is_its_identity():
     padded = "c2l4dGVlbiBieXRlcyBrZXk="
     auth = Auth(Settings(api_key=["ann=old", "ann=new==", "bare", padded]))
     assert [auth.identify(key).name for key in ("old", "new==", "bare", padded)] == ["ann", "ann", "default", "default"]
@@ -109,7 +109,7 @@ def test_a_keys_name_is_its_identity():
         pytest.param(lambda: "🦩", id="not-a-token"),
     ],
 )
-def test_a_bad_jwt_is_refused(token):
+async def test_a_bad_jwt_is_refused(token):
     with pytest.raises(BadToken):
         Auth(Settings(jwt_secret=SECRET)).identify(token())
 
@@ -122,7 +122,7 @@ def test_a_bad_jwt_is_refused(token):
         ("EdDSA", ed25519.Ed25519PrivateKey.generate),
     ],
 )
-def test_a_public_key_verifies_its_own_kind_with_audience_and_issuer(tmp_path, algorithm, make):
+async def test_a_public_key_verifies_its_own_kind_with_audience_and_issuer(tmp_path, algorithm, make):
     key, pem = make(), tmp_path / "key.pem"
     pem.write_bytes(
         key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)

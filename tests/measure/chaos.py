@@ -1,6 +1,6 @@
-"""Real replies through faults: `python -m tests.measure.chaos [sqlite] [redis] [replicas]`.
+"""Real replies through faults: `python -m tests.measure.chaos [sqlite] [redis] [replicas] [tools]`.
 
-The first two are one server, with dropped sockets, kills and Redis restarts. The last is in `chaos_replicas`.
+The first two are one server, with dropped sockets, kills and Redis restarts. The others have files of their own.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.measure import chaos_replicas
+from tests.measure import chaos_replicas, chaos_tools
 from tests.measure.talkers import Talkers
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import Proxy
@@ -57,7 +57,7 @@ async def run(folder, redis):
 
 
 def main():
-    parts, failures = {"sqlite": run, "redis": run, "replicas": chaos_replicas.run}, 0
+    parts, failures = {"sqlite": run, "redis": run, "replicas": chaos_replicas.run, "tools": chaos_tools.run}, 0
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             redis = None if name == "sqlite" else RedisServer(Path(folder))

@@ -43,7 +43,8 @@ class Clerk(Parrot):
 
 
 class Shop:
-    def __init__(self, port=0):
+    def __init__(self, port=0, seconds=0):
+        self._seconds = seconds  # that each call takes
         self.calls = []  # the tool, the order and the request's `_meta`
         self.headers = []
         self.is_open = asyncio.Event()  # while it is clear, the order `slow` gets no answer
@@ -75,6 +76,7 @@ class Shop:
         async def note(name, order, context):
             self.calls.append((name, order, dict(context.request_context.meta)))
             self.headers.append(context.request_context.request.headers)
+            await asyncio.sleep(self._seconds)
             if order == "slow":
                 await self.is_open.wait()
 
