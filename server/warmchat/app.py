@@ -13,7 +13,7 @@ from warmchat.api import operations
 from warmchat.api.anthropic.routes import anthropic_routes
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
-from warmchat.api.native import history_routes, routes
+from warmchat.api.native import admin_routes, history_routes, import_route, routes
 from warmchat.api.native.socket import session_socket
 from warmchat.api.openai.routes import openai_routes
 from warmchat.api.origins import allowed_origins
@@ -31,9 +31,7 @@ from warmchat.serving.pool.residency import Claim
 from warmchat.sessions.registry import Sessions
 from warmchat.sessions.services import Services
 from warmchat.settings import Settings
-from warmchat.store.interface import Store
-from warmchat.store.redis.store import RedisStore
-from warmchat.store.sqlite.store import SqliteStore
+from warmchat.store.opening import open_store
 
 
 def _load_model(settings: Settings, progress: Progress, share: Share | None) -> LoadedModel:
@@ -43,12 +41,6 @@ def _load_model(settings: Settings, progress: Progress, share: Share | None) -> 
     if share and share.is_first:
         freeze_libraries()
     return load_model(settings, progress, share)
-
-
-async def _open_store(settings: Settings) -> Store:
-    if settings.redis_url:
-        return await RedisStore.open(settings.redis_url, settings.redis_prefix, settings.lease)
-    return await SqliteStore.open(settings.data_dir)
 
 
 async def _start(backend: Backend, claim: Claim[Generator]) -> None:
@@ -62,12 +54,13 @@ async def _start(backend: Backend, claim: Claim[Generator]) -> None:
 
 def build_app(settings: Settings, load: Loader) -> Starlette:
     auth = Auth(settings)
+    admin_routes.check_admins(settings, has_auth=auth.required)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         async with AsyncExitStack() as cleanup:
             await asyncio.to_thread(remove_other_formats, settings.cache_dir)
-            store = await _open_store(settings)
+            store = await open_store(settings)
             cleanup.push_async_callback(store.close)
             services = Services(settings, store, load)
             catalogue = Catalogue(settings, services.models)
@@ -92,10 +85,14 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             Route("/ready", operations.ready),
             Route("/metrics", operations.metrics),
             Route("/v1/identity", routes.identity),
+            Route("/v1/usage", admin_routes.own_usage),
+            Route("/v1/admin/usage", admin_routes.all_usage),
+            Route("/v1/admin/identity", admin_routes.delete_identity, methods=["DELETE"]),
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             Route("/v1/sessions/{id}/summary", routes.session_summary),
             Route("/v1/sessions/{id}/fork", history_routes.fork_session, methods=["POST"]),
+            Route("/v1/sessions/{id}/import", import_route.import_session, methods=["POST"]),
             Route("/v1/sessions/{id}/messages/{message}", history_routes.one_message, methods=["PATCH", "DELETE"]),
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),
             *openai_routes(),

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -21,6 +21,7 @@ from warmchat.settings import Settings
 DEFAULT_URL = "ws://127.0.0.1:8000"
 PULL_SETTINGS = ("revision", "device", "precision", "no_memory_check", "threads", "cache_dir")
 RUN_SETTINGS = (*PULL_SETTINGS, "context", "chat_template", "kv_memory", "draft_model", "allow_model", "data_dir")
+STORE_SETTINGS = ("data_dir", "redis_url", "redis_prefix")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -43,6 +44,10 @@ ModelName = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or
 def _fail(message: object) -> NoReturn:
     print(f"warmchat: {''.join(c if c.isprintable() else ' ' for c in str(message))}", file=sys.stderr)
     raise typer.Exit(1)
+
+
+def _session_names(keys: Sequence[tuple[str, str]]) -> str:
+    return ", ".join(map("/".join, keys[:10]))
 
 
 def _setting_flags(names: Iterable[str]) -> list[inspect.Parameter]:
@@ -218,11 +223,37 @@ def migrate(
         tally = asyncio.run(migration.migrate(settings.data_dir, redis_url, settings.redis_prefix))
     print(f"{tally.copied} sessions copied, and {tally.already_there} were there already")
     if tally.different:
-        names = ", ".join(f"{key.owner}/{key.id}" for key in tally.different[:10])
+        names = _session_names(tally.different)
         _fail(f"{len(tally.different)} were left out, as Redis has different sessions with their names: {names}")
     if tally.damaged:
-        names = ", ".join(f"{key.owner}/{key.id}" for key in tally.damaged[:10])
+        names = _session_names(tally.damaged)
         _fail(f"{len(tally.damaged)} were left out, as they are damaged; export what is left of them: {names}")
+
+
+@_command_with(STORE_SETTINGS)
+def backup(file: Annotated[Path, typer.Argument(help="The file to write.")], **given: Any) -> None:
+    """Write all sessions and usage to a file. The server can keep running."""
+    from warmchat.commands.backup import back_up
+
+    with _one_line_errors():
+        count, damaged = asyncio.run(back_up(parse_settings(given), file.expanduser()))
+    print(f"{count} sessions written to {file}")
+    if damaged:
+        names = _session_names(damaged)
+        _fail(f"{len(damaged)} were left out, as they are damaged; export what is left of them: {names}")
+
+
+@_command_with(STORE_SETTINGS)
+def restore(file: Annotated[Path, typer.Argument(help="A file from warmchat backup.")], **given: Any) -> None:
+    """Add a backup's sessions and usage to a store. Nothing is overwritten. With SQLite, stop the server first."""
+    from warmchat.commands import restore as command
+
+    with _one_line_errors():
+        tally = asyncio.run(command.restore(parse_settings(given), file.expanduser()))
+    print(f"{tally.copied} sessions restored, and {tally.already_there} were there already")
+    if tally.different:
+        names = _session_names(tally.different)
+        _fail(f"{len(tally.different)} were left out, as the store has different sessions with their names: {names}")
 
 
 @app.command()

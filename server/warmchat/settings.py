@@ -144,6 +144,7 @@ class Settings(BaseModel):
     jwt_public_key: Path | None = _flag("Access", None, "Accept JWTs signed for this PEM public key.")
     jwt_audience: str | None = _flag("Access", None, "The aud claim that a JWT must have.")
     jwt_issuer: str | None = _flag("Access", None, "The iss claim that a JWT must have.")
+    admin: list[str] = _flag("Access", [], "An identity that may see all usage and delete identities. Repeats.")
     no_auth: bool = _flag("Access", False, "Let anyone connect, even when not on loopback.")
 
     max_frame: Size = _flag("Limits", "8MB", "The largest frame.")

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from warmchat.sessions.services import Services
 from warmchat.sessions.session import Session
-from warmchat.store.interface import Erasure, SessionDamaged, SessionKey, StoreUnavailable
+from warmchat.store.interface import Erasure, SessionDamaged, SessionKey, Signal, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,16 @@ class Sessions:
         await self._services.finish_erasures(Erasure(key))  # even if not, as this may be the retry of one that failed
         return deleted
 
+    async def delete_identity(self, owner: str) -> int:
+        """Delete all that an identity has stored, and return the number of its sessions. It can be repeated."""
+        services, erasure = self._services, Erasure.of_identity(owner)
+        count = await self._delete_all(owner)
+        await asyncio.gather(self._disconnect(owner), services.store.announce(erasure))
+        count += await self._delete_all(owner)  # those that its sockets created before they were closed
+        await services.store.delete_usage(owner)
+        await services.store.scrub([erasure])
+        return count
+
     def open(self) -> None:
         """The model has loaded, so turns can run."""
         for work in (self._renew_leases(), self._adopt_orphans()):
@@ -65,6 +75,32 @@ class Sessions:
             async with asyncio.timeout(STOP_SECONDS):
                 await services.store.leases.release([hold for each in self._open.values() if (hold := each.lease)])
         await closing
+
+    async def _delete_all(self, owner: str) -> int:
+        count, keys = 0, await self._services.store.session_keys(owner)
+        for start in range(0, len(keys), SWEEP_BATCH):
+            for key in (batch := keys[start : start + SWEEP_BATCH]):
+                with self.use(key) as session:
+                    count += await session.delete()
+            await self._services.finish_erasures(*map(Erasure, batch))
+        return count
+
+    async def _disconnect(self, owner: str) -> None:
+        """Close an identity's sockets here and drop its cached text, also for sessions that have stored nothing yet.
+
+        It deletes nothing, as a replica that was cut off calls it late, when the identity may have new sessions.
+        """
+        services = self._services
+        await services.erasure_watchers.notify(Erasure.of_identity(owner))
+        services.tokenizer_caches.forget(owner)
+
+        async def close(key: SessionKey) -> None:
+            with self.use(key) as session:
+                with suppress(StoreUnavailable):  # this server's sockets get the signal even then
+                    await services.store.signal(key, Signal("deleted"))
+                await session.on_remote_erasure(Erasure(key))
+
+        await asyncio.gather(*(close(key) for key in self._open if key.owner == owner))
 
     async def _complete_index(self) -> None:
         while True:
@@ -110,6 +146,9 @@ class Sessions:
 
     async def _listen_for_erasures(self) -> None:
         async def forget(erasure: Erasure) -> None:
+            if erasure.is_of_identity:
+                await self._disconnect(erasure.key.owner)
+                return
             with self.use(erasure.key) as session:
                 await session.on_remote_erasure(erasure)
 

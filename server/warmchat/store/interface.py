@@ -66,6 +66,15 @@ class Erasure(NamedTuple):
     key: SessionKey
     message: str | None = None  # only paths through this message have lost text; None if any path may have
 
+    @classmethod
+    def of_identity(cls, owner: str) -> "Erasure":
+        """All of an identity's text has been removed. No session has an empty id."""
+        return cls(SessionKey(owner, ""))
+
+    @property
+    def is_of_identity(self) -> bool:
+        return not self.key.id
+
 
 class Row(NamedTuple):
     """A message as it is stored."""
@@ -102,6 +111,7 @@ class Append:
     added: int = 0  # how many of the first `messages` are new to the session, and so may be staged
     staged: int = 0  # how many of the first `messages` have been staged
     encoded: Encoded | None = None  # `events` and the messages that were not staged, if they have been encoded ahead
+    metadata: dict[str, Any] | None = None  # only for an append that creates the session
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +252,9 @@ class Store(Protocol):
         """Remove the copies of erased and deleted text that the storage has kept in its own files."""
 
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]: ...
+
+    async def session_keys(self, owner: str | None = None) -> list[SessionKey]:
+        """One owner's sessions, or everyone's. Each that exists throughout the call is listed, even if it is in use."""
 
     async def rename(self, key: SessionKey, title: str) -> bool: ...
 

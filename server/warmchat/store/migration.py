@@ -1,6 +1,5 @@
-"""`warmchat migrate`: copies the sessions of a SQLite store into Redis."""
+"""`warmchat migrate`: copies the sessions and the usage of a SQLite store into Redis."""
 
-import math
 import sys
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ async def migrate(folder: Path, url: str, prefix: str) -> Tally:
         target = await RedisStore.open(url, prefix)
         stores.push_async_callback(target.close)
         try:
-            for key in await source.unused_since(math.inf, sys.maxsize):
+            for key in await source.session_keys():
                 stored = await source.load(key)
                 if stored and stored.damaged:
                     tally.damaged.append(key)
@@ -43,6 +42,9 @@ async def migrate(folder: Path, url: str, prefix: str) -> Tally:
                     tally.copied += 1
                 else:
                     tally.already_there += 1
+            for owner in await source.usage_owners(None, sys.maxsize):
+                for day in await source.usage(owner):
+                    await target.restore_usage(owner, day)
         except StoreUnavailable as error:
             raise StartupError(f"stopped after {tally.copied} sessions, and can be run again: {error}") from None
     return tally

@@ -90,6 +90,9 @@ redis.call('HSET', session, 'writer', change.writer, 'seq', last + count, 'lease
 if change.meta then
   redis.call('HSET', session, 'meta', change.meta)
 end
+if change.metadata then
+  redis.call('HSET', session, 'metadata', change.metadata)
+end
 -- XTRIM only marks entries as deleted, and an erased message's text would stay in Redis's memory and its files.
 if change.keep_from > last then
   redis.call('DEL', events)

@@ -58,6 +58,7 @@ Action = Literal["commit", "stage", "unstage"]
 
 PARTS = ("session", "events", "messages", "order", "turns")
 READ_MESSAGES = 500  # asked for in one command
+LISTED_SESSIONS = 1000  # likewise
 SUMMARY = ("title", "meta", "metadata")
 UPGRADE = """
 if tonumber(redis.call('GET', KEYS[1])) < tonumber(ARGV[1]) then redis.call('MSET', KEYS[1], ARGV[1], KEYS[2], -1) end
@@ -113,6 +114,14 @@ class RedisStore:
             await store.close()
             raise StartupError(f"cannot use {error}" if isinstance(error, StoreUnavailable) else error) from None
         return store
+
+    async def check_readable(self) -> None:
+        """For a store that is only read, in place of `open`, which would upgrade the format under a running server."""
+        async with self._reaching():
+            found = await self._redis.get(self._name("format"))
+        if found is None:
+            raise StartupError(f"{self.description} has no {self._name('format')}: give the server's --redis-prefix")
+        check_format(found, self.description)
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
         applied = await self._run_appends(batch, "commit")
@@ -224,6 +233,16 @@ class RedisStore:
         async with self._reaching():
             tags = await self._redis.zrangebyscore(self._by_age, "-inf", f"({time!r}", 0, limit)
         return list(map(key_of, tags))
+
+    async def session_keys(self, owner: str | None = None) -> list[SessionKey]:
+        index = self._by_age if owner is None else self._link.by_owner(owner)
+        names: set[str] = set()
+        cursor = None
+        while cursor != 0:
+            async with self._reaching():
+                cursor, page = await self._redis.zscan(index, cursor or 0, count=LISTED_SESSIONS)
+            names.update(name for name, _ in page)
+        return [key_of(name) if owner is None else SessionKey(owner, name) for name in names]
 
     async def rename(self, key: SessionKey, title: str) -> bool:
         async with self._reaching():
@@ -344,6 +363,7 @@ class RedisStore:
             "lease": self._leases.milliseconds * append.leased,
             "title": append.title,
             "meta": dump_meta(append.meta) if append.meta else False,
+            "metadata": dump(append.metadata) if append.metadata else False,
             "events": len(events),
             "staged": append.staged,
             "turns": append.turns,

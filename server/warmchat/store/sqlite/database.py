@@ -243,6 +243,8 @@ class Database:
             number = staged_in or self._add_unborn(append.writer)
             row = (*append.key, meta.created, meta.updated, dump_meta(meta), number)
             execute("UPDATE sessions SET owner = ?, id = ?, created = ?, updated = ?, meta = ? WHERE number = ?", row)
+            if append.metadata:
+                self.set_metadata(append.key, dump(append.metadata))
         elif meta:
             row_update = (append.writer, meta.updated, dump_meta(meta), number)
             execute("UPDATE sessions SET writer = ?, updated = ?, meta = ? WHERE number = ?", row_update)

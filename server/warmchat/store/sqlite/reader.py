@@ -44,6 +44,14 @@ class Reader:
         with self._connect() as db:
             return int(db.execute("PRAGMA user_version").fetchone()[0])
 
+    def has_usage(self) -> bool:
+        with self._connect() as db:
+            return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'usage'").fetchone())
+
+    def copy_to(self, path: Path) -> None:
+        with self._connect() as db, closing(sqlite3.connect(path)) as copy:
+            db.backup(copy)
+
     def load(self, key: SessionKey) -> Stored | None:
         with self._connect() as db:
             db.execute("BEGIN")
@@ -123,6 +131,11 @@ class Reader:
         query = "SELECT owner, id FROM sessions WHERE updated < ? AND typeof(owner) = 'text' ORDER BY updated LIMIT ?"
         with self._connect() as db:
             return [SessionKey(*row) for row in db.execute(query, (time, limit))]
+
+    def session_keys(self, owner: str | None) -> list[SessionKey]:
+        condition, values = ("typeof(owner) = 'text'", []) if owner is None else ("owner = ?", [owner])
+        with self._connect() as db:
+            return [SessionKey(*row) for row in db.execute(f"SELECT owner, id FROM sessions WHERE {condition}", values)]
 
     def usage(self, owner: str, since: str) -> list[DayUsage]:
         query = f"SELECT {', '.join(DayUsage._fields)} FROM usage WHERE owner = ? AND day >= ? ORDER BY day"

@@ -160,6 +160,9 @@ class SqliteStore:
     async def unused_since(self, time: float, limit: int) -> list[SessionKey]:
         return await self._read(self._reader.unused_since, time, limit)
 
+    async def session_keys(self, owner: str | None = None) -> list[SessionKey]:
+        return await self._read(self._reader.session_keys, owner)
+
     async def rename(self, key: SessionKey, title: str) -> bool:
         return await self._write(self._database.rename, key, title)
 

@@ -106,6 +106,8 @@ class ResponseStore:
             async with watchers.stopping(self._owner, partial(self._is_affected, history)):
                 yield history
         except TextRemoved as removed:
+            if removed.erasure.is_of_identity:
+                raise ApiError(409, "conflict", "this identity was deleted meanwhile") from None
             if removed.erasure.message in (None, history.last_stored and history.last_stored.reply):
                 raise previous_not_found() from None
             raise ApiError(409, "conflict", "a message of this conversation was erased meanwhile: try again") from None
@@ -114,7 +116,7 @@ class ResponseStore:
         """Drop the unstored responses that may hold removed text, or that follow a deleted session."""
         for text, unstored in list(self._unstored.items()):
             is_orphaned = erasure.message is None and unstored.after and self._key(unstored.after) == erasure.key
-            if is_orphaned or erasure.key in unstored.copied_to:
+            if is_orphaned or erasure.is_of_identity or erasure.key in unstored.copied_to:
                 del self._unstored[text]
 
     async def item(self, item_id: str) -> dict[str, Any] | None:
@@ -196,7 +198,7 @@ class ResponseStore:
             return History(unstored, path, log.meta.size, session.tokenizer_cache, bool(log.running_turn))
 
     def _is_affected(self, history: History, erasure: Erasure) -> bool:
-        if history.unstored.messages and erasure.key in history.unstored.copied_to:
+        if erasure.is_of_identity or (history.unstored.messages and erasure.key in history.unstored.copied_to):
             return True
         if not (history.last_stored and self._key(history.last_stored) == erasure.key):
             return False

@@ -1,0 +1,1 @@
+"""What `warmchat backup` reads from, and the file that it writes."""
