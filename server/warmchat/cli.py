@@ -126,6 +126,7 @@ def chat(
     session: Session = None,
     token: Token = None,
     model: Annotated[str | None, typer.Option(help="One of the server's models.")] = None,
+    assistant: Annotated[str | None, typer.Option(help="One of the server's assistants.")] = None,
     system: System = None,
     options: TurnOptions = "{}",
     read_ahead: Annotated[bool, typer.Option(help="Let the server prefill while you type.")] = True,
@@ -136,6 +137,7 @@ def chat(
     with _one_line_errors():
         command = "warmchat chat" if url == DEFAULT_URL else f"warmchat chat --url {shlex.quote(url)}"
         given = parse_options(options) | ({"model": model} if model else {})
+        given |= {"assistant": assistant} if assistant else {}
         asyncio.run(chat_in_terminal(ChatFlags(url, command, session, token, system, given, read_ahead, question)))
 
 

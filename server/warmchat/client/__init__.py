@@ -7,6 +7,7 @@ from warmchat.client.errors import ChatError
 from warmchat.client.logits import Logits
 from warmchat.client.reply import Reply
 from warmchat.client.sessions import Sessions
+from warmchat.client.tool_steps import ToolStep
 from warmchat.protocol.messages import Message
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Message",
     "Reply",
     "Sessions",
+    "ToolStep",
     "connect",
     "image_part",
     "soft_table",

@@ -1,6 +1,7 @@
 """The client's copy of one conversation, kept in sync with the server."""
 
 import asyncio
+import inspect
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -14,9 +15,11 @@ from warmchat.client.model_load import ModelLoad
 from warmchat.client.outgoing import Objects, encode, input_content, input_fields
 from warmchat.client.pending import Pending, check_reader, scores_prompt
 from warmchat.client.reply import Reply
+from warmchat.client.tool_steps import ToolListener, ToolStep, ToolSteps
+from warmchat.client.turn_messages import earlier_reasoning, last_of_turn
 from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.events import ModelChoice
-from warmchat.protocol.messages import Message
+from warmchat.protocol.messages import Message, is_running
 from warmchat.protocol.transcript import Transcript
 
 EDIT_KEEPS = ("role", "tool_call_id", "ephemeral", "inline", "metadata")
@@ -28,7 +31,13 @@ class Chat:
     """An open session. Create one with `connect`."""
 
     def __init__(
-        self, session: str, link: Link, codec: Codec, retry_for: float, on_status: Callable[[Frame], None] | None
+        self,
+        session: str,
+        link: Link,
+        codec: Codec,
+        retry_for: float,
+        on_status: Callable[[Frame], None] | None,
+        on_tool: ToolListener | None,
     ) -> None:
         self.session = session
         self.model = ""
@@ -37,7 +46,9 @@ class Chat:
         self.soft_prompts: list[str] = []
         self.models: list[ModelChoice] = []
         self.model_patterns: list[str] = []
+        self.assistants: list[str] = []  # the names that this caller may choose
         self._link, self._codec, self._retry_for, self._on_status = link, codec, retry_for, on_status
+        self._on_tool, self._tools = on_tool, ToolSteps(self.confirm)
         self._transcript = Transcript()
         self._pending: dict[str, Pending] = {}
         self._typed: str | bytes | None = None  # the latest encoded `prepare` frame; `send` clears it
@@ -56,14 +67,22 @@ class Chat:
         """The messages of all branches, by id."""
         return self._transcript.messages
 
+    @property
+    def tools(self) -> list[ToolStep]:
+        """The latest status of each call that the server has made in the running turn."""
+        return list(self._tools.latest.values())
+
     def history(self) -> list[Message]:
         """The messages from the root to the head."""
         return self._transcript.path(self.head)
 
     def model_at(self, message: str | None = None) -> str:
         """The model that a turn under this message gets unless it names another. By default, under the head."""
-        named = (each.get("options", {}).get("model") for each in self._transcript.path(message or self.head)[::-1])
-        return next((name for name in named if name is not None), "") or self.model
+        return self._held("model", message) or self.model
+
+    def assistant_at(self, message: str | None = None) -> str | None:
+        """The assistant that the messages down to this one have chosen, if any. By default, down to the head."""
+        return self._held("assistant", message) or None
 
     async def load(self, model: str) -> None:
         """Have the server load a model ahead of a turn. Raises `ChatError` if it cannot, or if another is asked for."""
@@ -105,7 +124,7 @@ class Chat:
         frame = {"type": "send", "turn": turn, **input_fields(content, messages, parent or self.head, options)}
         data = self._encode(frame | {"reply": reply, "interrupt": interrupt})
         self._typed = None
-        pending = Pending(data, Reply(turn, lambda: self._cancel(turn)), on_logits, scores_prompt(options or {}))
+        pending = Pending(data, self._new_reply(turn), on_logits, scores_prompt(options or {}))
         pending.abort, self._pending[turn] = abort, pending
         try:
             await self._link.send(data)
@@ -146,13 +165,30 @@ class Chat:
 
     def running(self) -> Reply | None:
         """The reply that is being generated, even if another client asked for it."""
-        if not (message := self._transcript.running):
+        message = self._transcript.running
+        if not (turn := message["turn"] if message else self._tools.turn):
             return None
-        turn = message["turn"]
         if turn not in self._pending:
-            self._pending[turn] = Pending("", Reply(turn, lambda: self._cancel(turn)))
-            self._accept(turn, message["id"])
+            self._pending[turn] = Pending("", self._new_reply(turn))
+            self._accept(turn, self.head)
+            for step in self.tools:
+                self._pending[turn].reply._add_step(step)
         return self._pending[turn].reply
+
+    async def confirm(self, call: str, allow: bool) -> None:
+        """Answer a call that has the status `confirm`. Does nothing if the call is no longer waiting."""
+        self._raise_if_failed()
+        if not isinstance(allow, bool):  # a text such as "no" must not pass for a yes
+            raise ChatError("invalid", f"allow: expected True or False, got {allow!r}", field="allow")
+        if frame := self._tools.answer(call, allow):
+            await self._link.send(self._encode(frame))
+
+    def _held(self, option: str, message: str | None) -> str:
+        named = (each.get("options", {}).get(option) for each in self._transcript.backwards(message or self.head))
+        return next((name for name in named if name is not None), "")
+
+    def _new_reply(self, turn: str) -> Reply:
+        return Reply(turn, lambda: self._cancel(turn))
 
     def _encode(self, frame: Frame) -> str | bytes:
         return encode(frame, self._codec, self.limits["frame_bytes"])
@@ -183,6 +219,11 @@ class Chat:
                 self._fail(turn, ChatError("cancelled", "the turn was cancelled before the server had accepted it"))
             elif pending.message_id is None and not pending.watched:
                 await self._link.send(pending.data)
+
+    async def _resend_answers(self, delay: float = 0) -> None:
+        await asyncio.sleep(delay)
+        for frame in list(self._tools.answers.values()):
+            await self._link.send(self._encode(frame))
 
     def _run_errand(self, errand: Any) -> None:
         task = asyncio.create_task(errand)
@@ -218,6 +259,8 @@ class Chat:
             self._load.note(frame)
         if kind == "status" and turn in self._pending:  # it may be waiting for its model
             self._watch_abort(self._pending[turn])
+        if kind == "error" and frame["code"] == "store_unavailable" and self._tools.answers:
+            self._run_errand(self._resend_answers(RESEND_SECONDS))
         if kind == "ready":
             self._on_ready(frame)
         elif kind == "models":
@@ -226,12 +269,38 @@ class Chat:
             self._on_error(turn, frame)
         elif kind == "status" and self._on_status:
             self._on_status(frame)
-        elif kind in ("turn.started", "delta", "turn.done"):
-            self._transcript.apply(frame)
-            if turn in self._pending:
-                self._pending[turn].note(frame)
-                if kind != "turn.started" or self._transcript.running:
-                    self._accept(turn, self.head)
+        elif kind == "tool":
+            self._on_tool_event(frame)
+        elif kind in ("turn.started", "delta", "turn.step", "turn.done"):
+            self._on_event(kind, turn, frame)
+
+    def _on_event(self, kind: str, turn: str, event: Frame) -> None:
+        self._transcript.apply(event)
+        if kind == "turn.step":
+            self._tools.follow(turn)
+        elif kind == "turn.done" and turn == self._tools.turn:
+            self._tools.follow(None)
+        if turn in self._pending:
+            self._pending[turn].note(event)
+            if kind == "turn.done" or self._transcript.running:
+                self._accept(turn, self.head)
+
+    def _on_tool_event(self, event: Frame) -> None:
+        if step := self._tools.note(event):
+            if pending := self._pending.get(step.turn):
+                pending.reply._add_step(step)
+            if self._on_tool:
+                self._run_errand(self._report_step(self._on_tool, step))
+
+    async def _report_step(self, listener: ToolListener, step: ToolStep) -> None:
+        try:
+            if inspect.isawaitable(listening := listener(step)):
+                await listening
+        except Exception as error:
+            if step.turn not in self._pending:
+                raise  # no `Reply` can raise it, so asyncio logs it
+            await self._cancel(step.turn)  # or the turn might wait for an answer that never comes
+            self._fail(step.turn, error)
 
     async def _on_logits(self, frame: Frame) -> None:
         if pending := self._pending.get(turn := frame["turn"]):
@@ -245,15 +314,22 @@ class Chat:
         self.model, self.limits = frame["model"], frame["limits"]
         self.images, self.soft_prompts = frame["images"], frame["soft_prompts"]
         self.models, self.model_patterns = frame["models"], frame["model_patterns"]
+        self.assistants = frame.get("assistants", [])
         for pending in self._pending.values():
             pending.reconnected(frame["resumed"])
         if not frame["resumed"]:
             self._transcript = Transcript(frame["messages"], frame["head"])
+            tools = frame.get("tools", [])
+            self._tools.follow(tools[0]["turn"] if tools else None)
             for turn, pending in list(self._pending.items()):
                 if pending.message_id:
                     self._accept(turn, pending.message_id)
+            for event in tools:
+                self._on_tool_event(event)
         for turn in self._pending:
             self._run_errand(self._resend(turn))
+        if self._tools.answers:
+            self._run_errand(self._resend_answers())
         if self._load and not self._load.ended.is_set():
             self._run_errand(self._link.send(self._encode(self._load.frame)))
         if self._typed:
@@ -271,14 +347,16 @@ class Chat:
             self._fail(turn, ChatError(frame["code"], frame["message"], field=frame.get("field")))
 
     def _accept(self, turn: str, message_id: str) -> None:
-        """Mark the turn as accepted, and update its `Reply` from the transcript's message `message_id`."""
+        """Mark the turn as accepted, and update its `Reply` from its newest message at or below `message_id`."""
         if message_id not in self.messages:
             self._fail(turn, ChatError("lost", "the server no longer has this turn"))
             return
         pending = self._pending[turn]
         pending.message_id = message_id
         pending.accept()
-        if pending.reply._update(self.messages[message_id]):
+        message = last_of_turn(self._transcript, turn, message_id)
+        is_between_steps = turn == self._tools.turn and not is_running(message)
+        if not is_between_steps and pending.reply._update(message, earlier_reasoning(self._transcript, message)):
             del self._pending[turn]
 
     def _fail(self, turn: str, error: Exception) -> None:

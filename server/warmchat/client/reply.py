@@ -6,12 +6,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Literal
 
 from warmchat.client.errors import ChatError
+from warmchat.client.tool_steps import ToolStep
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.messages import Call, CallPiece, Message, PromptScore, TokenScore, is_running, text_of
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 UNSPACED = r"\u3001-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0003ffff"
 WHOLE_WORD = re.compile(rf"\s*(?:[{UNSPACED}]|[^\s{UNSPACED}]++(?=[\s{UNSPACED}]))")
+
+TextPiece = tuple[Literal["reasoning", "text"], str]
 
 
 class Reply:
@@ -29,6 +32,7 @@ class Reply:
         # True while we have more text than the server, whose store lost its last writes and is regenerating them.
         self._ahead = False
         self._cancel = cancel
+        self._steps: list[tuple[int, ToolStep]] = []  # each with the length of the text when it came
         self._outcome: Message | Exception | None = None
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
 
@@ -44,16 +48,26 @@ class Reply:
 
         return self._pieces(first_word)
 
-    async def with_reasoning(self) -> AsyncIterator[tuple[Literal["reasoning", "text"], str]]:
+    async def with_reasoning(self) -> AsyncIterator[TextPiece]:
         """The reasoning and the text in pieces, each with its kind."""
-        reasoned = said = 0
+        async for piece in self.with_tools():
+            if piece[0] != "tool":
+                yield piece
+
+    async def with_tools(self) -> AsyncIterator[TextPiece | tuple[Literal["tool"], ToolStep]]:
+        """Like `with_reasoning`, and also each status of a tool that the server runs, at its place in the text."""
+        reasoned = said = stepped = 0
         while True:
+            end, step = self._steps[stepped] if stepped < len(self._steps) else (None, None)
             if piece := self.reasoning[reasoned:]:
                 reasoned += len(piece)
                 yield "reasoning", piece
-            elif piece := self.text[said:]:
+            elif piece := self.text[said:end]:
                 said += len(piece)
                 yield "text", piece
+            elif step:
+                stepped += 1
+                yield "tool", step
             elif self._outcome is None:
                 await self._changed.wait()
             else:
@@ -87,6 +101,11 @@ class Reply:
         if self._outcome is None:
             await self._cancel()
 
+    async def _outdated(self, step: ToolStep) -> None:
+        """Wait until the step's call has a later status, or the reply has ended."""
+        while self._outcome is None and [each for _, each in self._steps if each.call == step.call][-1] is step:
+            await self._changed.wait()
+
     async def _cancel_on(self, abort: asyncio.Event) -> None:
         waits = [asyncio.create_task(event.wait()) for event in (abort, self._ended)]
         try:
@@ -111,9 +130,17 @@ class Reply:
             self.tokens += event.get("tokens", ())
         self.prompt_tokens = event.get("prompt_logprobs", self.prompt_tokens)
 
-    def _update(self, message: Message) -> bool:
+    def _add_step(self, step: ToolStep) -> None:
+        self._steps.append((len(self.text), step))
+        self._wake()
+
+    def _update(self, message: Message, earlier_reasoning: str) -> bool:
         """Update from the server's current version of the message. Returns whether the reply has ended."""
-        text, reasoning, running = text_of(message), message.get("reasoning", ""), is_running(message)
+        text, reasoning, running = (
+            text_of(message),
+            earlier_reasoning + message.get("reasoning", ""),
+            is_running(message),
+        )
         self._ahead = not (text.startswith(self.text) and reasoning.startswith(self.reasoning))
         if not self._ahead:
             self.text, self.reasoning, self.tool_calls = text, reasoning, message.get("tool_calls", [])
@@ -133,7 +160,10 @@ class Reply:
 
     def _finish(self, outcome: Message | Exception | None) -> None:
         self._outcome = outcome
-        self._changed.set()
-        self._changed.clear()
+        self._wake()
         if outcome is not None:
             self._ended.set()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()

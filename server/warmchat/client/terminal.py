@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.output import create_output
 from rich.console import Console
 
 from warmchat.client.reply import Reply
+from warmchat.client.tool_steps import ToolStep
 from warmchat.protocol.messages import Message, images_in, text_of
 
 # Characters that are unsafe to print: control characters other than tab and newline, and bidi overrides.
@@ -24,6 +26,18 @@ ENDINGS = {"cancelled": "stopped", "length": "reached the token limit"}
 
 def inert(text: str) -> str:
     return CONTROLS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Escape whatever is invisible or starts a line, so that a call can neither hide text nor pass for other output."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def describe_step(step: ToolStep) -> str:
+    call = f"{step.name}({step.arguments})"
+    return one_line(
+        {"confirm": f"wants to run {call}", "running": f"runs {call}"}.get(step.status, f"{step.name}: {step.status}")
+    )
 
 
 def describe(message: Message) -> str:
@@ -47,7 +61,7 @@ def describe(message: Message) -> str:
 
 def calls_in(message: Message) -> list[str]:
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    return [f"calls {function['name']}({function['arguments']})" for function in functions]
+    return [one_line(f"calls {function['name']}({function['arguments']})") for function in functions]
 
 
 @contextmanager
@@ -69,9 +83,23 @@ async def _piped_line() -> str | None:
     return (await asyncio.wrap_future(line)).decode("utf-8-sig", "replace") or None
 
 
+async def _ask(reply: Reply, step: ToolStep) -> None:
+    """Anything but a yes declines the call, and Ctrl-C stops the reply."""
+    prompt: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
+    try:
+        answer = await prompt.prompt_async("Allow it? [y/N] ", handle_sigint=False)
+    except KeyboardInterrupt:
+        await reply.cancel()
+    except EOFError:
+        await step.confirm(False)
+    else:
+        await step.confirm(answer.strip().lower() in ("y", "yes"))
+
+
 class Terminal:
     def __init__(self) -> None:
         self._console = Console(highlight=False)
+        self._stderr = Console(highlight=False, stderr=True)
         self._prompt: PromptSession[str] | None = PromptSession() if sys.stdin.isatty() else None
         self._status_shown = False
         self._model: str | None = None  # of the last reply shown
@@ -107,6 +135,27 @@ class Terminal:
         except EOFError:
             return None
 
+    async def show_step(self, reply: Reply, step: ToolStep) -> None:
+        """Show a tool's status, and ask if it needs a yes. This uses stderr, so that an answer can be piped on."""
+        self.write("", end="")  # clears the status
+        self._stderr.out(describe_step(step), style="cyan")
+        if step.status != "confirm":
+            return
+        if not self.is_interactive:
+            self._stderr.out("There is no terminal to ask in, so the answer is no.", style="dim")
+            await step.confirm(False)
+            return
+        # Withdraw the question if another client answers it, or the turn ends.
+        waits = [asyncio.create_task(reply._outdated(step)), asyncio.create_task(_ask(reply, step))]
+        try:
+            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+            await asyncio.wait(waits)
+        for wait in done:
+            wait.result()
+
     def _note_model(self, message: Message) -> None:
         """Name the model of a past reply where it differs from the one before."""
         if (model := message.get("model", self._model)) != self._model:
@@ -124,7 +173,7 @@ class Terminal:
         if reasoning := message.get("reasoning"):
             self.write(f"{reasoning}\n", "dim")
         if message["role"] == "tool":
-            self.write(f"result: {text}", "cyan")
+            self.write(f"result: {'[hidden]' if message.get('hidden') else text}", "cyan")
         elif text:
             self.write(text)
         for call in calls_in(message):
@@ -132,28 +181,34 @@ class Terminal:
         self.write("")
 
     async def stream(self, reply: Reply) -> None:
-        reasoned = shown = 0
+        showing = asyncio.create_task(self._show(reply))
+        try:
+            # Ctrl-C asks the server to stop. A second Ctrl-C stops waiting, as the server may be unreachable.
+            for _ in range(2):
+                with ctrl_c_cancels(waiting := asyncio.create_task(asyncio.wait([showing]))):
+                    await asyncio.wait([waiting])
+                if showing.done():
+                    showing.result()
+                    return
+                await reply.cancel()
+            self.write("")
+        finally:
+            showing.cancel()
 
-        async def show() -> None:
-            nonlocal reasoned, shown
-            async for _ in reply.with_reasoning():
-                self.write(reply.reasoning[reasoned:], "dim", end="")
-                gap = "\n\n" if reply.reasoning and reply.text and not shown else ""
-                self.write(gap + reply.text[shown:], end="")
-                reasoned, shown = len(reply.reasoning), len(reply.text)
-
-        # Ctrl-C asks the server to stop. A second Ctrl-C stops waiting, as the server may be unreachable.
-        for _ in range(2):
-            with ctrl_c_cancels(showing := asyncio.create_task(show())):
-                await asyncio.wait([showing])
-            if not showing.cancelled():
-                showing.result()
-                message = await reply.result()
-                if reasoned or shown or not reply.tool_calls:
+    async def _show(self, reply: Reply) -> None:
+        previous = None  # the kind of the last piece
+        async for piece in reply.with_tools():
+            if piece[0] == "tool":
+                if previous in ("reasoning", "text"):
                     self.write("")
-                for call in calls_in(message):
-                    self.write(call, "cyan")
-                self.write(f"[{describe(message)}]\n", "dim")
-                return
-            await reply.cancel()
-        self.write("")
+                await self.show_step(reply, piece[1])
+            else:
+                gap = "\n\n" if previous not in (None, "tool", piece[0]) else ""
+                self.write(gap + piece[1], "dim" if piece[0] == "reasoning" else None, end="")
+            previous = piece[0]
+        message = await reply.result()
+        if previous or not reply.tool_calls:
+            self.write("")
+        for call in calls_in(message):
+            self.write(call, "cyan")
+        self.write(f"[{describe(message)}]\n", "dim")

@@ -16,6 +16,8 @@ from warmchat.protocol.messages import is_running
 
 Result = TypeVar("Result")
 
+COMMANDS = ("/model", "/assistant")
+
 
 @dataclass(frozen=True)
 class ChatFlags:
@@ -61,7 +63,8 @@ class Conversation:
     async def converse(self) -> None:
         chat, terminal = self._chat, self._terminal
         keys = "Ctrl-C stops a reply, Ctrl-D leaves, /model changes the model"
-        terminal.write(f"{self._model}, session {chat.session}. {keys}.\n", "dim")
+        keys += ", /assistant the assistant" if chat.assistants else ""
+        terminal.write(f"{self._assistant or self._model}, session {chat.session}. {keys}.\n", "dim")
         for message in chat.history():
             if message["role"] != "system" and not is_running(message):
                 terminal.recall(message)
@@ -76,6 +79,8 @@ class Conversation:
             try:
                 if words[:1] == ["/model"]:
                     await self._choose_model("".join(words[1:]).strip())
+                elif words[:1] == ["/assistant"]:
+                    self._choose_assistant("".join(words[1:]).strip())
                 elif words:
                     await self._send(line)
             except ChatError as error:
@@ -90,8 +95,15 @@ class Conversation:
         """Print only the reply, so that it can be piped on."""
         reply = await self._chat.send(messages=self._messages_for(question), options=self._options)
         try:
-            async for text in reply:
-                self._terminal.write(text, end="")
+            is_mid_line = False
+            async for piece in reply.with_tools():
+                if piece[0] == "tool":
+                    self._terminal.write("\n" if is_mid_line else "", end="")
+                    is_mid_line = False
+                    await self._terminal.show_step(reply, piece[1])
+                elif piece[0] == "text":
+                    self._terminal.write(piece[1], end="")
+                    is_mid_line = not piece[1].endswith("\n")
         finally:
             await reply.cancel()  # after Ctrl-C
         message = await reply.result()
@@ -103,11 +115,15 @@ class Conversation:
     def _model(self) -> str:
         return str(self._options.get("model", self._chat.model_at()) or self._chat.model)
 
+    @property
+    def _assistant(self) -> str:
+        return str(self._options.get("assistant", self._chat.assistant_at()) or "")
+
     def _messages_for(self, text: str) -> list[dict[str, str]]:
         return [*self._preamble, {"role": "user", "content": text.rstrip("\r\n")}]
 
     def _prepare(self, text: str) -> None:
-        is_message = text and not "/model".startswith(text[: len("/model")])
+        is_message = text and not any(command.startswith(text[: len(command)]) for command in COMMANDS)
         self._chat.prepare(messages=self._messages_for(text) if is_message else None, options=self._options)
 
     async def _send(self, line: str) -> None:
@@ -131,6 +147,22 @@ class Conversation:
             loading.result()
             self._options["model"] = name
         terminal.write(f"The model is {self._model}.\n", "dim")
+
+    def _choose_assistant(self, wanted: str) -> None:
+        """`wanted` is a name, a number in the list, or empty for the list."""
+        names, terminal = self._chat.assistants, self._terminal
+        numbered = {str(number): name for number, name in enumerate(names, 1)}
+        if not names:
+            terminal.write("This server offers you no assistants.\n", "dim")
+        elif not wanted:
+            for number, name in numbered.items():
+                terminal.write(f"{'*' if name == self._assistant else ' '} {number}. {name}")
+            terminal.write("Type /assistant and a number.\n", "dim")
+        elif (name := numbered.get(wanted, wanted)) in names:
+            self._options["assistant"] = name
+            terminal.write(f"The assistant is {name}.\n", "dim")
+        else:
+            raise ChatError("invalid", f"/assistant: expected one of {', '.join(names)}, got {wanted!r}")
 
 
 def _with_piped_text(question: str) -> str:
