@@ -188,7 +188,15 @@ class Chat:
         return next((name for name in named if name is not None), "")
 
     def _new_reply(self, turn: str) -> Reply:
-        return Reply(turn, lambda: self._cancel(turn))
+        return Reply(turn, lambda: self._cancel(turn), self._replace_reply)
+
+    async def _replace_reply(self, old: Message, text: str) -> Message:
+        """Move the head from this reply to a sibling with another text."""
+        if old["role"] != "assistant" or old["id"] != self.head:
+            raise ChatError("invalid", "only a reply that is the chat's last message can be interrupted")
+        new = [{"role": "assistant", "content": text}]
+        stored = await self.send(messages=new, parent=old["parent"], options=old.get("options"), reply=False)
+        return await stored.result()
 
     def _encode(self, frame: Frame) -> str | bytes:
         return encode(frame, self._codec, self.limits["frame_bytes"])

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Literal
 
 from warmchat.client.errors import ChatError
+from warmchat.client.sentences import first_sentence
 from warmchat.client.tool_steps import ToolStep
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.messages import Call, CallPiece, Message, PromptScore, TokenScore, is_running, text_of
@@ -20,7 +21,9 @@ TextPiece = tuple[Literal["reasoning", "text"], str]
 class Reply:
     """Returned by `Chat.send`. Iterating over it yields the text in pieces, each character exactly once."""
 
-    def __init__(self, turn: str, cancel: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, turn: str, cancel: Callable[[], Awaitable[None]], replace: Callable[[Message, str], Awaitable[Message]]
+    ) -> None:
         self.turn = turn
         self.text = ""  # so far
         self.tokens: list[TokenScore] = []  # so far, with the option `logprobs`
@@ -31,7 +34,9 @@ class Reply:
         self.missed_scores = False  # whether logprobs or logits may have been missed; snapshots have neither
         # True while we have more text than the server, whose store lost its last writes and is regenerating them.
         self._ahead = False
-        self._cancel = cancel
+        self._cancel, self._replace = cancel, replace
+        self._kept: Message | None = None  # what `interrupt` has left of the reply
+        self._interrupting = asyncio.Lock()
         self._steps: list[tuple[int, ToolStep]] = []  # each with the length of the text when it came
         self._outcome: Message | Exception | None = None
         self._changed, self._ended = asyncio.Event(), asyncio.Event()
@@ -47,6 +52,19 @@ class Reply:
             return word[0] if word else "" if self._outcome is None else unread
 
         return self._pieces(first_word)
+
+    def sentences(self) -> AsyncIterator[str]:
+        """The text one whole sentence or line at a time, each with the space after it."""
+
+        def next_sentence(unread: str) -> str:
+            # A tool call ends a sentence, so that "One moment." is spoken before the tool has finished.
+            given = len(self.text) - len(unread)
+            pauses = (self.text[given:end] for end, _ in self._steps)
+            if before_call := next(filter(str.strip, pauses), ""):
+                return first_sentence(before_call) or before_call
+            return first_sentence(unread) or ("" if self._outcome is None else unread)
+
+        return self._pieces(next_sentence)
 
     async def with_reasoning(self) -> AsyncIterator[TextPiece]:
         """The reasoning and the text in pieces, each with its kind."""
@@ -100,6 +118,21 @@ class Reply:
         """Ask the server to stop. The reply ends soon after, and keeps its text."""
         if self._outcome is None:
             await self._cancel()
+
+    async def interrupt(self, heard: str) -> Message:
+        """Stop the reply, and keep only `heard`, which is the start of its text. Returns the message that is kept.
+
+        Later turns continue from that message. The whole reply stays in the tree as its sibling.
+        """
+        if not (isinstance(heard, str) and self.text.startswith(heard)):
+            raise ChatError("invalid", "heard: expected the start of the reply's text", field="heard")
+        async with self._interrupting:
+            await self.cancel()
+            # Wait for the end first: until then, a tool's step can still give the reply another parent.
+            message = self._kept or await self.result()
+            if text_of(message) != heard:
+                message = self._kept = await self._replace(message, heard)
+            return message
 
     async def _outdated(self, step: ToolStep) -> None:
         """Wait until the step's call has a later status, or the reply has ended."""
