@@ -1,6 +1,5 @@
 """The server's settings. Each field is a flag of `warmchat serve` and a `WARMCHAT_*` variable."""
 
-import ipaddress
 import json
 import re
 from pathlib import Path
@@ -58,13 +57,6 @@ def _origin(origin: str) -> str:
     if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
         raise ValueError(f"expected an origin such as https://example.com, with no path, got {origin!r}")
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
 
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]

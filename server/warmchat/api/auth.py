@@ -12,8 +12,9 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from starlette.requests import HTTPConnection
 
 from warmchat.errors import StartupError
+from warmchat.hosts import is_loopback
 from warmchat.protocol.codecs import whole_characters
-from warmchat.settings import Settings, is_loopback
+from warmchat.settings import Settings
 
 DEFAULT_IDENTITY = "default"
 MIN_SECRET_LENGTH = 32

@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 
 from warmchat.bundled import EXTENSION_ORIGIN
-from warmchat.settings import Settings, is_loopback
+from warmchat.hosts import is_loopback
+from warmchat.settings import Settings
 
 
 def allowed_origins(settings: Settings) -> list[str]:

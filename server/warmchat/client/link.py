@@ -11,9 +11,9 @@ from websockets import ConnectionClosed, Subprotocol, WebSocketException
 from websockets.asyncio.client import ClientConnection, connect
 
 from warmchat.client.errors import ChatError
+from warmchat.hosts import is_loopback
 from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.errors import FATAL, Close
-from warmchat.settings import is_loopback
 
 TokenSource = str | Callable[[], Awaitable[str]] | None
 

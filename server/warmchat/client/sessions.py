@@ -8,12 +8,12 @@ import httpx
 
 from warmchat.client.errors import ChatError
 from warmchat.client.link import TokenSource, socket_address
+from warmchat.hosts import is_loopback
 from warmchat.protocol.codecs import JSON, cleaned, whole_characters
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.events import SessionPage, SessionSummary, StoredSession
 from warmchat.protocol.frames import ID_RULE, is_id
 from warmchat.protocol.messages import Message
-from warmchat.settings import is_loopback
 
 TIMEOUT_SECONDS = 60
 DEEPEST = 200
