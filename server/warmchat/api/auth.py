@@ -14,8 +14,9 @@ from starlette.requests import HTTPConnection
 from warmchat.api.jwks import KeySet
 from warmchat.assistant_file import UNRESTRICTED
 from warmchat.errors import StartupError
+from warmchat.hosts import is_loopback
 from warmchat.protocol.codecs import whole_characters
-from warmchat.settings import Settings, is_loopback
+from warmchat.settings import Settings
 
 DEFAULT_IDENTITY = "default"
 MIN_SECRET_LENGTH = 32
