@@ -10,6 +10,7 @@ class Proxy:
         self.deaf = False  # True loses what the server says
         self.is_refusing = False  # True closes each new connection
         self.connections = 0  # so far
+        self.refused = 0
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._relay, "127.0.0.1", 0)
@@ -32,6 +33,7 @@ class Proxy:
     async def _relay(self, client_reader, client_writer):
         try:
             if self.is_refusing:
+                self.refused += 1
                 raise ConnectionRefusedError
             server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._port)
         except OSError:

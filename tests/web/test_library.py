@@ -16,13 +16,15 @@ from tests.support.extension import Extension
 from tests.support.node import node
 from tests.support.parrot import Parrot
 from tests.support.proxy import Proxy
-from tests.support.servers import PATIENCE, REPOSITORY, until
+from tests.support.servers import PATIENCE, REPOSITORY, scrape, until
+from tests.support.wire import Wire
 from warmchat.bundled import EXTENSION, EXTENSION_ORIGIN
 from warmchat.client import soft_table
 
 WEB = REPOSITORY / "web"
 GUIDE = (REPOSITORY / "docs" / "javascript.md").read_text()
 EXAMPLES = re.findall(r"```js\n(.*?)```", GUIDE, re.DOTALL)
+STORY = "Once there was a flamingo. It stood on one leg. Then it stood on the other. The end."
 LONG = " ".join(f"wörd{number}🦩" for number in range(40))
 
 
@@ -52,50 +54,85 @@ def run(context, project):
     return run
 
 
+class Storyteller(Parrot):
+    def reply_to(self, request):
+        return STORY if request == "Tell a story." else super().reply_to(request)
+
+
 async def test_the_guides_first_examples_run_in_node(project, start_server):
-    server = await start_server(delay=0.001)
-    pieces, words = [await node(project, code.replace("ws://127.0.0.1:8000", server.url)) for code in EXAMPLES[:2]]
+    server = await start_server(Storyteller())
+    pieces, spoken = [await node(project, code.replace("ws://127.0.0.1:8000", server.url)) for code in EXAMPLES[:2]]
     assert "completion_tokens: 50" in pieces
-    story = (await server.stored("voice")).messages[-1]
-    assert story["reason"] == "cancelled" and words.replace("\n", "") == story["content"]
+    assert spoken.splitlines() == ["Once there was a flamingo. ", "It stood on one leg. "]
+    assert (await server.stored("voice")).messages[-1]["content"] == spoken.replace("\n", "")
 
 
-async def test_the_guides_worker_reads_each_character_once_through_kills(project, chromium, start_server, tmp_path):
+async def test_the_guides_worker_answers_every_question_once(project, chromium, start_server, tmp_path):
     server = await start_server(delay=0.002)
     folder = shutil.copytree(
         project / "node_modules" / "warmchat-client" / "dist", tmp_path / "unpacked" / "lib"
     ).parent
-    worker = EXAMPLES[2].replace("ws://127.0.0.1:8000", server.url).replace("warmchat-client", "./lib/index.js")
-    (folder / "worker.js").write_text(worker)
     (folder / "page.html").write_text("<body>")
     ours = json.loads((EXTENSION / "manifest.json").read_text())
     kept = ("manifest_version", "name", "version", "key", "background")
     (folder / "manifest.json").write_text(
         json.dumps({"permissions": ["storage"]} | {name: ours[name] for name in kept})
     )
-    extension = Extension(chromium, folder, tmp_path / "profile")
-    try:
-        await extension.attach()
-        await extension.target("service_worker", EXTENSION_ORIGIN)
-        page = extension.context.pages[0]
-        await page.goto(f"{EXTENSION_ORIGIN}/page.html")
-        server.runner.pause_at = 100
-        await page.evaluate(
-            """question => {
-                const show = ({answer}) => answer && document.body.replaceChildren(answer.newValue);
-                chrome.storage.onChanged.addListener(show);
-                chrome.runtime.sendMessage(question);
-                setInterval(() => chrome.runtime.sendMessage("").catch(() => {}), 100);
-            }""",
-            f"say {LONG}",
-        )
-        for word, following in (("wörd2", 300), ("wörd15", None)):
-            await expect(page.locator("body")).to_contain_text(word)
-            await extension.kill_worker()
-            server.runner.pause_at = following
-        await expect(page.locator("body")).to_have_text(LONG)
-    finally:
-        extension.close()
+    async with Proxy(server.port) as proxy:
+        proxy.is_refusing = True
+        worker = EXAMPLES[2].replace("ws://127.0.0.1:8000", proxy.url).replace("warmchat-client", "./lib/index.js")
+        (folder / "worker.js").write_text(worker)
+        extension = Extension(chromium, folder, tmp_path / "profile")
+        try:
+            await extension.attach()
+            await extension.target("service_worker", EXTENSION_ORIGIN)
+            page = extension.context.pages[0]
+            await page.goto(f"{EXTENSION_ORIGIN}/page.html")
+            await page.evaluate(
+                """() => {
+                    const line = ({answer, error}) =>
+                        Object.assign(document.createElement("p"), {textContent: error ?? answer});
+                    chrome.storage.onChanged.addListener(({exchanges}) =>
+                        exchanges && document.body.replaceChildren(...exchanges.newValue.map(line)));
+                    setInterval(() => chrome.runtime.sendMessage("").catch(() => {}), 100);
+                }"""
+            )
+            answers = page.locator("p")
+
+            async def ask(question):
+                # Chrome refuses a message until the worker has added its listener.
+                send = "text => chrome.runtime.sendMessage(text).then(() => true, () => false)"
+                while not await page.evaluate(send, question):
+                    await asyncio.sleep(0.02)
+
+            # Two questions wait for a server that is not there yet.
+            server.runner.pause_at = 100
+            await ask(f"say {LONG}")
+            await ask("say two")
+            await expect(answers).to_have_count(2)
+            await until(lambda: proxy.refused)
+            proxy.is_refusing = False
+            for word, following in (("wörd2", 300), ("wörd15", None)):
+                await expect(answers.first).to_contain_text(word)
+                await extension.kill_worker()
+                server.runner.pause_at = following
+            await expect(answers).to_have_text([LONG, "two"])
+
+            # Another client's reply makes the session busy.
+            (session,) = [each["id"] for each in (await server.http.get("/v1/sessions")).json()["sessions"]]
+            other = await Wire.open(server, session)
+            server.runner.pause_at = 2
+            await other.send("send", turn="other", content="say other", interrupt=True)
+            await until(lambda: server.runner.paused)
+            await ask("say three")
+            while not (await scrape(server)).get("errors_total socket busy"):
+                await asyncio.sleep(0.02)
+            server.runner.pause_at = None
+            await expect(answers).to_have_text([LONG, "two", "three"])
+            assert "say other" in server.runner.prompts[-1] and len(server.runner.prompts) == 4
+        finally:
+            server.runner.pause_at = None
+            extension.close()
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -1,6 +1,6 @@
 import { checkedId, randomId } from "./address.js";
 import type { Codec, Data } from "./codec.js";
-import type { Part } from "./content.js";
+import { type Part, textOf } from "./content.js";
 import type { Cursor } from "./cursor.js";
 import { ChatError } from "./errors.js";
 import { Link, type LinkOptions } from "./link.js";
@@ -211,9 +211,21 @@ export class Chat {
 
   #follow(place: Place): { turn: Turn; reply: Reply } {
     const turn = new Turn(place);
-    const followed = { turn, reply: new Reply(turn, this.#cursor, () => this.#cancel(turn)) };
-    this.#open.set(place.key, followed);
-    return followed;
+    const reply = new Reply(turn, this.#cursor, {
+      cancel: () => this.#cancel(turn),
+      shorten: (message, text) => this.#shorten(message, text),
+    });
+    this.#open.set(place.key, { turn, reply });
+    return { turn, reply };
+  }
+
+  async #shorten(message: Message, content: string): Promise<Message> {
+    if (message.id !== this.head || message.role !== "assistant") {
+      throw new ChatError("invalid", "only the reply that ends the conversation can be interrupted");
+    }
+    if (content === textOf(message) && !message.tool_calls) return message;
+    const fields = { parent: message.parent, options: message.options, reply: false };
+    return (await this.send([{ role: "assistant", content }], fields)).result();
   }
 
   /** Logits are never replayed, so for their sake a slow server gets the usual patience. */

@@ -14,6 +14,8 @@ export interface ConnectOptions {
   storage?: CursorStorage;
   /** Milliseconds to wait for a server that goes away after the first connection. Two minutes by default. */
   retryFor?: number;
+  /** Retry the first connection too, for as long as `retryFor`. */
+  waitForServer?: boolean;
   /** Gets each `status` frame, from before `connect` resolves. */
   onStatus?: (status: Status) => void;
   /** Closes the chat, or gives up connecting. */
@@ -21,13 +23,14 @@ export interface ConnectOptions {
   WebSocket?: typeof WebSocket;
 }
 
-/** Open a session. It resolves once the model has loaded, and rejects at once if the server is not there. */
+/** Open a session. It resolves once the model has loaded, and by default rejects at once if the server is not there. */
 export async function connect(url: string | URL = DEFAULT_URL, options: ConnectOptions = {}): Promise<Chat> {
-  const { token, codec = json, retryFor = 120_000, onStatus, signal } = options;
+  const { token, codec = json, retryFor = 120_000, waitForServer = false, onStatus, signal } = options;
   const cursor = await Cursor.load(options.storage, options.session, randomId());
   const address = `${serverAddress(url, "ws")}/v1/sessions/${checkedId(cursor.session, "session")}`;
   signal?.throwIfAborted();
-  const chat = new Chat(cursor, { address, token, codec, retryFor, WebSocket: options.WebSocket ?? WebSocket });
+  const link = { address, token, codec, retryFor, waitForServer, WebSocket: options.WebSocket ?? WebSocket };
+  const chat = new Chat(cursor, link);
   const close = () => chat.close();
   signal?.addEventListener("abort", close);
   let reported: Status | undefined;

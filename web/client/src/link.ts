@@ -19,6 +19,7 @@ export interface LinkOptions {
   token: TokenSource | undefined;
   codec: Codec;
   retryFor: number;
+  waitForServer: boolean;
   WebSocket: typeof WebSocket;
   /** Whether a turn is open, so that silence matters at once. */
   isExpecting(): boolean;
@@ -104,7 +105,7 @@ export class Link {
 
   /** A network that vanishes closes nothing, so silence is the only sign. */
   #watch(): void {
-    this.#isUrgent = this.#cursor !== undefined && this.#options.isExpecting(); // a first connection is never retried
+    this.#isUrgent = this.#cursor !== undefined && this.#options.isExpecting(); // a first connection may not be retried
     this.#after(this.#isUrgent ? URGENT_PING_AFTER : PING_AFTER, () => {
       if (this.#socket?.readyState === 1) this.#socket.send(this.#options.codec.encode({ type: "ping" }));
       const uploading = (this.#socket?.bufferedAmount ?? 0) / 20;
@@ -119,7 +120,8 @@ export class Link {
     this.#discardSocket();
     if (this.#closed) return;
     this.#failingSince ??= Date.now();
-    const hopeless = !this.#cursor || Date.now() - this.#failingSince >= this.#options.retryFor;
+    const mayRetry = this.#cursor !== undefined || this.#options.waitForServer;
+    const hopeless = !mayRetry || Date.now() - this.#failingSince >= this.#options.retryFor;
     if (error.closeCode === BAD_TOKEN && typeof this.#options.token === "function" && !this.#refreshedToken) {
       this.#refreshedToken = true;
     } else if (hopeless || FATAL.includes(error.closeCode ?? 0)) {

@@ -1,10 +1,20 @@
 import type { Cursor } from "./cursor.js";
+import { ChatError } from "./errors.js";
 import type { Call, CallPiece, Message, PromptScore, TokenScore } from "./protocol.js";
+import { firstSentence } from "./sentences.js";
 import type { Turn } from "./turn.js";
 
 // Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 const UNSPACED = "\\u3001-\\u30ff\\u3400-\\u9fff\\uff00-\\uffef\\u{20000}-\\u{3ffff}";
 const WHOLE_WORD = new RegExp(`^\\s*(?:[${UNSPACED}]|[^\\s${UNSPACED}]+(?=[\\s${UNSPACED}]))`, "u");
+const HALF_A_CHARACTER = /[\ud800-\udbff]$/;
+
+/** What a reply asks of its chat. */
+export interface ReplyControls {
+  cancel(): void;
+  /** Store a version of the head that has only this text, and make that the head. */
+  shorten(message: Message, text: string): Promise<Message>;
+}
 
 export interface Piece {
   kind: "reasoning" | "text";
@@ -15,16 +25,18 @@ export interface Piece {
 export class Reply implements AsyncIterable<string> {
   readonly #turn: Turn;
   readonly #cursor: Cursor;
-  readonly #cancel: () => void;
+  readonly #controls: ReplyControls;
   readonly #start: Record<Piece["kind"], number>;
   readonly #startOfCalls: Record<string, number>;
   #readers = 0;
+  /** Set by `interrupt`: the message that stands for this reply in the conversation. */
+  #kept: Promise<Message> | undefined;
 
   /** @internal */
-  constructor(turn: Turn, cursor: Cursor, cancel: () => void) {
+  constructor(turn: Turn, cursor: Cursor, controls: ReplyControls) {
     this.#turn = turn;
     this.#cursor = cursor;
-    this.#cancel = cancel;
+    this.#controls = controls;
     this.#start = { text: turn.place.read, reasoning: turn.place.reasoned ?? 0 };
     this.#startOfCalls = turn.place.called ?? {};
   }
@@ -32,6 +44,11 @@ export class Reply implements AsyncIterable<string> {
   /** The turn's key. */
   get turn(): string {
     return this.#turn.place.key;
+  }
+
+  /** The id of its message, once the server has accepted the turn. */
+  get messageId(): string | undefined {
+    return this.#turn.place.messageId;
   }
 
   /** All the text so far. */
@@ -79,6 +96,11 @@ export class Reply implements AsyncIterable<string> {
     return this.#texts((unread) => WHOLE_WORD.exec(unread)?.[0] ?? (this.#turn.outcome ? unread : ""));
   }
 
+  /** The text one whole sentence at a time, each with the space after it. */
+  sentences(): AsyncGenerator<string, void> {
+    return this.#texts((unread) => firstSentence(unread) || (this.#turn.outcome ? unread : ""));
+  }
+
   /** The reasoning and the text in pieces, each with its kind. */
   withReasoning(): AsyncGenerator<Piece, void> {
     return this.#pieces((unread) => unread, true);
@@ -122,7 +144,21 @@ export class Reply implements AsyncIterable<string> {
 
   /** Ask the server to stop. The reply ends soon after, and keeps its text. */
   cancel(): void {
-    this.#cancel();
+    this.#controls.cancel();
+  }
+
+  /**
+   * Stop the reply, and keep only `heard`, the start of its text, for later prompts. Loops over its text end.
+   * Resolves to the message that the conversation now ends with.
+   */
+  async interrupt(heard: string): Promise<Message> {
+    if (typeof heard !== "string" || !this.text.startsWith(heard)) {
+      throw new ChatError("invalid", "heard: expected the start of the reply's text", { field: "heard" });
+    }
+    this.cancel();
+    const ended = this.#kept?.catch(() => this.result()) ?? this.result();
+    this.#kept = ended.then((message) => this.#controls.shorten(message, heard.replace(HALF_A_CHARACTER, "")));
+    return this.#kept;
   }
 
   async *#texts(next: (unread: string) => string): AsyncGenerator<string, void> {
@@ -134,7 +170,7 @@ export class Reply implements AsyncIterable<string> {
     const read = { ...this.#start };
     this.#readers += 1;
     try {
-      for (;;) {
+      while (!this.#kept) {
         const kind = withReasoning && read.reasoning < turn.reasoning.length ? "reasoning" : "text";
         const text = next(turn[kind].slice(read[kind]));
         if (!text) {

@@ -1,0 +1,54 @@
+// Converts between the server's messages and the AI SDK's.
+import type { UIMessage } from "ai";
+import type { Chat } from "../chat.js";
+import { imagesOf, type Part, textOf } from "../content.js";
+import { ChatError } from "../errors.js";
+import type { Message, SentMessage } from "../protocol.js";
+import { ROOT } from "../transcript.js";
+
+function uiParts(message: Message): UIMessage["parts"] {
+  const parts: UIMessage["parts"] = imagesOf(message).map((url) => ({
+    type: "file",
+    mediaType: /^data:([^;,]+)/.exec(url)?.[1] ?? "image/*",
+    url,
+  }));
+  if (message.reasoning) parts.push({ type: "reasoning", text: message.reasoning });
+  if (textOf(message)) parts.push({ type: "text", text: textOf(message) });
+  return parts;
+}
+
+export function uiMessages(path: Message[]): UIMessage[] {
+  return path.flatMap((message) =>
+    message.role === "tool" ? [] : { id: message.id, role: message.role, parts: uiParts(message) },
+  );
+}
+
+function contentOf({ parts }: Pick<UIMessage, "parts">): string | Part[] {
+  const content = parts.flatMap((part): Part[] => {
+    if (part.type === "text") return [{ type: "text", text: part.text }];
+    if (part.type !== "file") return [];
+    if (part.mediaType.startsWith("image/")) return [{ type: "image_url", image_url: { url: part.url } }];
+    throw new ChatError("unsupported", `expected an image, got a file of type ${part.mediaType}`, { field: "files" });
+  });
+  return content.every(({ type }) => type === "text") ? textOf({ content }) : content;
+}
+
+/** An edit keeps a message's id, so its content must match too. A stopped reply may have more text on the server. */
+function isStored(shown: UIMessage, stored: Message): boolean {
+  if (shown.role === "assistant") return true;
+  return JSON.stringify(contentOf(shown)) === JSON.stringify(contentOf({ parts: uiParts(stored) }));
+}
+
+/**
+ * The messages that the server may lack, and where they go. `useChat` makes up the ids of the user's messages, so one
+ * that was sent before can be among them. The server then reuses its own copy.
+ */
+export function unsent(chat: Chat, shown: UIMessage[]): { parent: string; messages: SentMessage[] } {
+  const known = shown.findLastIndex((message, index) => {
+    const stored = chat.messages.get(message.id);
+    // The count differs if the app has removed or added an earlier message.
+    return stored && isStored(message, stored) && uiMessages(chat.history(stored.id)).length === index + 1;
+  });
+  const messages = shown.slice(known + 1).map((message) => ({ role: message.role, content: contentOf(message) }));
+  return { parent: shown[known]?.id ?? ROOT, messages };
+}
