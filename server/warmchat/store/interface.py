@@ -35,6 +35,7 @@ class Meta:
     usage: dict[str, int] = field(default_factory=dict)  # token counts, summed over all turns
     cache: dict[str, Any] | None = None  # the host and device on which the last turn left its KV
     running: dict[str, Any] | None = None  # what another server needs to take over the running turn
+    assistant: str | None = None  # that it was begun with
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +51,14 @@ class Signal:
     """A notification to a session's subscribers. It is not stored, so it can be lost.
 
     - `cancel`: the server that runs `turn` should cancel it.
+    - `allow`, `deny`: the user's answer to a tool call. `turn` has the turn's key, a space and the call's id.
     - `present`: another server has a socket attached, so the running turn is not abandoned.
     - `released`: the lease was given up, so the running turn can be taken over at once.
     - `deleted`: the session was deleted.
     - `missed`: sent by the store itself after it lost its subscription, as events may have been missed.
     """
 
-    kind: Literal["cancel", "present", "released", "deleted", "missed"]
+    kind: Literal["cancel", "allow", "deny", "present", "released", "deleted", "missed"]
     turn: str = ""
 
 
@@ -122,6 +124,7 @@ class Summary:
     created: float
     updated: float
     metadata: dict[str, Any] = field(default_factory=dict)
+    assistant: str | None = None
 
 
 class Matches(NamedTuple):
@@ -138,6 +141,15 @@ class Scanned(NamedTuple):
     title: str
     updated: float
     matches: Matches
+
+
+class DayUsage(NamedTuple):
+    """The tokens that one identity has used in one day."""
+
+    day: str  # an ISO date, in UTC
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
 
 Listener = Callable[[Event | Signal], None]
@@ -238,6 +250,20 @@ class Store(Protocol):
 
     async def delete(self, key: SessionKey, at: int | None = None) -> bool:
         """Return whether the session was deleted. With `at`, delete it only if that is still its last `seq`."""
+
+    async def add_usage(self, owner: str, usage: DayUsage) -> None:
+        """Add to an owner's counts for that day, atomically. Deleting sessions does not lower them."""
+
+    async def restore_usage(self, owner: str, usage: DayUsage) -> None:
+        """Raise each of an owner's counts for that day to at least this. Repeating it changes nothing."""
+
+    async def usage(self, owner: str, since: str = "") -> list[DayUsage]:
+        """An owner's days from `since` on, oldest first."""
+
+    async def usage_owners(self, after: str | None, limit: int) -> list[str]:
+        """List the owners that have usage, in ascending order."""
+
+    async def delete_usage(self, owner: str) -> None: ...
 
     async def check(self) -> None:
         """Test that the store is writable, with a write that changes nothing."""
