@@ -21,11 +21,14 @@ CONFIG = (
 )
 
 
-def bundle(folder, module):
+def bundle(folder, module, token=None):
     """The script of the guide's component that imports `warmchat-client/<module>`."""
     launch_options()
     components = re.findall(r"```jsx\n(.*?)```", (REPOSITORY / "docs" / "javascript.md").read_text(), re.DOTALL)
     (component,) = [source for source in components if f'"warmchat-client/{module}"' in source]
+    if token:
+        component = component.replace('{ session: "demo"', f'{{ token: "{token}", session: "demo"')
+        component = component.replace(f'"{PRINTED_ADDRESS}")', f'"{PRINTED_ADDRESS}", {{ token: "{token}" }})')
     for name, text in {"Chat.jsx": component, "main.jsx": ENTRY, "vite.config.mjs": CONFIG}.items():
         (folder / name).write_text(text)
     (folder / "node_modules").symlink_to(WEB / "node_modules")

@@ -83,11 +83,14 @@ async def test_a_reply_resumes_after_a_dropped_socket_and_a_reload(context, star
 
 @pytest.mark.parametrize("reloads", [False, True])
 async def test_stop_cancels_the_reply_on_the_server(context, start_server, site, script, reloads):
-    server = await start_server(allow_origin=[site.url.rstrip("/")], delay=0.02)
+    server = await start_server(allow_origin=[site.url.rstrip("/")], delay=0.002)
     app = await ReactApp.open(context, site, script, server)
-    await app.send(f"say {LONG}")
-    await expect(app.texts.nth(1)).to_contain_text("wörd0")
-    server.runner.delay = 0.2  # the rest would outlast the test's patience
+    server.runner.pause_at = 50
+    try:
+        await app.send(f"say {LONG * 3}")
+        await expect(app.texts.nth(1)).to_contain_text("wörd0")
+    finally:
+        server.runner.delay, server.runner.pause_at = 0.1, None  # the rest would outlast the test's patience
     if reloads:
         await app.page.reload()
     await app.button("Stop").click()

@@ -12,13 +12,14 @@ export function ToolCall({ call }: { call: Call }) {
   );
 }
 
-export function ToolResult({ name, text }: { name: string | undefined; text: string }) {
+export function ToolResult({ name, text, isHidden }: { name: string | undefined; text: string; isHidden?: boolean }) {
   return (
     <figure class="tool-use">
       <figcaption>
         <CornerDownRight size={14} aria-hidden="true" /> Result of {name ? <code>{name}</code> : "a tool"}
+        {isHidden && <span>is not shown</span>}
       </figcaption>
-      <pre dir="auto">{text}</pre>
+      {!isHidden && <pre dir="auto">{text}</pre>}
     </figure>
   );
 }

@@ -21,6 +21,7 @@ const LEADS: Partial<Record<ErrorCode, string>> = {
   context_overflow: "That is too long for this model",
   rate_limited: "You have reached a limit of this server",
   invalid: "That cannot be sent",
+  forbidden: "That is not allowed",
   unsupported: "This server cannot do that",
 };
 

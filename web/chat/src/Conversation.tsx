@@ -10,6 +10,7 @@ import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
 import { Waiting } from "../../ui/Waiting";
 import { explain, needsToken, STATES } from "../../ui/words";
+import { AssistantPicker } from "./AssistantPicker";
 import type { Account } from "./account";
 import { documentIn, typedText } from "./content";
 import { MessageBox } from "./MessageBox";
@@ -17,7 +18,9 @@ import { explainOption } from "./optionList";
 import type { Preferences, SavePreferences } from "./preferences";
 import { SettingsDialog } from "./SettingsDialog";
 import { Thread } from "./Thread";
+import { ToolRuns } from "./ToolRuns";
 import { exportChat } from "./transfer";
+import { useAssistant } from "./useAssistant";
 import { useBranch } from "./useBranch";
 import { useChat } from "./useChat";
 import { useDrafts } from "./useDrafts";
@@ -55,13 +58,15 @@ export function Conversation({ account, session, title, found, preferences, prob
   const { path } = branch;
   const leaf = path.at(-1)?.id;
   const model = useModel({ storage, session, chat, leaf, preferences, onPreferences, onProblem });
-  const turns = useMoves({ chat, branch, drafts, model, preferences, onProblem });
+  const assistant = useAssistant(storage, session, chat);
+  const turns = useMoves({ chat, branch, drafts, model, assistant, preferences, onProblem });
   const { system, scored, waiting } = turns;
 
   const last = chat?.messages.get(chat.head);
-  const running = last?.reason === null && state !== "closed";
+  const running = (last?.reason === null || Boolean(chat?.tools.length)) && state !== "closed";
   const deleted = error instanceof ChatError && error.closeCode === DELETED;
-  const { probabilities } = preferences;
+  const probabilities = preferences.probabilities && assistant.allows("logprobs");
+  const fixedSystem = Boolean(chat?.fixedSystem || assistant.name);
   const optionProblem = explainOption(problem);
   const hiddenEdit = [...drafts.edits.keys()].find(
     (id) => chat?.messages.has(id) && !path.some((each) => each.id === id),
@@ -101,13 +106,15 @@ export function Conversation({ account, session, title, found, preferences, prob
             <p class={`state ${state}`} role="status">
               {STATES[state]}
             </p>
-            {chat && <ModelPicker offer={chat} value={model.choice.name} onPick={model.pick} />}
+            <AssistantPicker assistant={assistant} />
+            {chat && !assistant.name && <ModelPicker offer={chat} value={model.choice.name} onPick={model.pick} />}
           </div>
         </div>
         <IconButton
           icon={Percent}
           label="Token probabilities"
           pressed={probabilities}
+          disabled={!assistant.allows("logprobs")}
           onClick={() => onPreferences({ probabilities: !probabilities })}
         />
         <IconButton
@@ -119,7 +126,7 @@ export function Conversation({ account, session, title, found, preferences, prob
         <IconButton icon={Settings2} label="Settings" onClick={() => setShowSettings(true)} />
       </header>
       <Scroller jumps={turns.sends}>
-        {system && !chat?.fixedSystem && (
+        {system && !fixedSystem && (
           <button type="button" class="system" title="Change the system prompt" onClick={() => setShowSettings(true)}>
             <b>System</b> <span dir="auto">{system}</span>
           </button>
@@ -147,6 +154,7 @@ export function Conversation({ account, session, title, found, preferences, prob
       </Scroller>
       <footer class="column">
         {status?.state === "loading" && <Progress status={status} />}
+        {chat && <ToolRuns chat={chat} />}
         {waiting && (
           <Waiting
             text={waiting
@@ -189,7 +197,15 @@ export function Conversation({ account, session, title, found, preferences, prob
           canSend={chat !== undefined && state !== "closed"}
           busy={running || waiting !== undefined}
           readAhead={preferences.readAhead}
-          context={JSON.stringify([Boolean(chat), leaf, system, model.option, preferences.options, probabilities])}
+          context={JSON.stringify([
+            Boolean(chat),
+            leaf,
+            system,
+            model.option,
+            assistant.name,
+            preferences.options,
+            probabilities,
+          ])}
           onReadAhead={(readAhead) => onPreferences({ readAhead })}
           onPrepare={turns.prepare}
           onSend={send}
@@ -202,6 +218,7 @@ export function Conversation({ account, session, title, found, preferences, prob
           chat={chat}
           preferences={preferences}
           system={system}
+          fixedSystem={fixedSystem}
           check={chat && state === "open" ? (options) => turns.checkOptions(chat, options) : undefined}
           onSave={(changed, prompt) => {
             onPreferences(changed);

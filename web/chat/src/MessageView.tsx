@@ -86,7 +86,7 @@ export const MessageView = memo((props: Props) => {
           {scored?.reply.tokens.length && !message.erased ? <Tokens key={message.id} {...scored} /> : undefined}
         </Answer>
       )}
-      {message.role === "tool" && <ToolResult name={tool} text={text} />}
+      {message.role === "tool" && <ToolResult name={tool} text={text} isHidden={message.hidden && !text} />}
       {message.role === "user" && !message.erased && (text || typeof message.content === "string") && (
         <div class="bubble" dir="auto">
           {text}
@@ -109,7 +109,7 @@ export const MessageView = memo((props: Props) => {
         {isReply && hasEnded && (
           <IconButton icon={RefreshCw} label="Regenerate" onClick={keepingFocus((all) => all.regenerate(message))} />
         )}
-        {isLast && isUnfinished(message) && (text || message.reasoning) && !message.tool_calls && (
+        {isLast && isUnfinished(message) && !message.steps && (text || message.reasoning) && !message.tool_calls && (
           <IconButton icon={StepForward} label="Continue" onClick={keepingFocus((all) => all.carryOn(message))} />
         )}
         <Stats message={message} />

@@ -9,6 +9,8 @@ interface Props {
   chat: Chat | undefined;
   preferences: Preferences;
   system: string;
+  /** The server or the chat's assistant sets the system prompt. */
+  fixedSystem: boolean;
   /** Rejects if the server would refuse a turn with these options. Missing while there is no server to ask. */
   check: ((options: Options) => Promise<unknown>) | undefined;
   onSave(changes: Partial<Preferences>, system: string | undefined): void;
@@ -21,9 +23,9 @@ function pointAt(name: string): void {
   field?.focus();
 }
 
-export function SettingsDialog({ chat, preferences, system, check, onSave, onClose }: Props) {
+export function SettingsDialog({ chat, preferences, system, fixedSystem, check, onSave, onClose }: Props) {
   // Fixed while it is open: a streaming reply draws the page again, and must not touch what is being typed.
-  const [initial] = useState({ ...preferences, own: system, known: chat && !chat.fixedSystem });
+  const [initial] = useState({ ...preferences, own: system, known: chat && !fixedSystem });
 
   const save = async (fields: FormData): Promise<string | undefined> => {
     const options = optionsIn(fields);
@@ -43,7 +45,7 @@ export function SettingsDialog({ chat, preferences, system, check, onSave, onClo
     <Dialog title="Settings" action="Save" onSubmit={save} onClose={onClose}>
       {!initial.known ? (
         <small>
-          {chat?.fixedSystem
+          {fixedSystem
             ? "This server sets the system prompt itself."
             : "The system prompt can be set once the chat has connected."}
         </small>
@@ -68,6 +70,9 @@ export function SettingsDialog({ chat, preferences, system, check, onSave, onClo
             Use it for new chats too
           </label>
         </>
+      )}
+      {chat?.clientOptions && (
+        <small>Of the options below, this assistant takes {chat.clientOptions.join(", ") || "none"}.</small>
       )}
       <OptionFields chat={chat} options={initial.options} />
       <label>

@@ -6,6 +6,7 @@ import { attachmentsOf, userMessage } from "./content";
 import type { Moves } from "./MessageView";
 import type { Preferences } from "./preferences";
 import type { Scored } from "./Tokens";
+import type { Assistant } from "./useAssistant";
 import type { Branch } from "./useBranch";
 import type { Drafts } from "./useDrafts";
 import type { Model } from "./useModel";
@@ -18,28 +19,28 @@ interface Given {
   branch: Branch;
   drafts: Drafts;
   model: Model;
+  assistant: Assistant;
   preferences: Preferences;
   onProblem(error: unknown): void;
 }
 
 /** Every way to move the conversation on from the branch on show. */
-export function useMoves({ chat, branch, drafts, model, preferences, onProblem }: Given) {
+export function useMoves({ chat, branch, drafts, model, assistant, preferences, onProblem }: Given) {
   const sending = useSending(chat, onProblem);
   const [sends, setSends] = useState(0);
   const hasTyped = useRef(false);
   // The server stores no scores, so these are all there are.
   const [scored, setScored] = useState<ReadonlyMap<string, Scored>>(new Map());
 
-  const optionsWith = (chosen: Options): Options => ({
-    overflow: chat?.defaults.overflow ?? "compact",
-    ...(preferences.probabilities && { logprobs: ALTERNATIVES }),
-    ...chosen,
-    ...model.option,
-  });
+  const optionsWith = (chosen: Options): Options => {
+    const wanted = { ...(preferences.probabilities && { logprobs: ALTERNATIVES }), ...chosen };
+    if (assistant.name) return assistant.options(wanted);
+    return { overflow: chat?.defaults.overflow ?? "compact", ...wanted, ...model.option };
+  };
   const options = optionsWith(preferences.options);
   const system = drafts.system ?? (branch.path.length ? systemPromptOf(branch.path) : preferences.system);
   const withSystem = (parent: string | undefined, messages: SentMessage[]): SentMessage[] =>
-    !chat || chat.fixedSystem || system === systemPromptOf(chat.history(parent))
+    !chat || chat.fixedSystem || assistant.name || system === systemPromptOf(chat.history(parent))
       ? messages
       : [{ role: "system", content: system }, ...messages];
 
@@ -100,7 +101,10 @@ export function useMoves({ chat, branch, drafts, model, preferences, onProblem }
     },
     /** Without the history, which would give way to them. */
     checkAttachments: (open: Chat, attachments: Part[]) =>
-      open.check(withSystem("root", [userMessage("?", attachments)]), { parent: "root", options: model.option }),
+      open.check(withSystem("root", [userMessage("?", attachments)]), {
+        parent: "root",
+        options: assistant.name ? assistant.options({}) : model.option,
+      }),
     checkOptions: (open: Chat, chosen: Options) =>
       open.check("?", { parent: branch.leaf(), options: optionsWith(chosen) }),
     stop: () => {

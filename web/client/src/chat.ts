@@ -22,6 +22,7 @@ import type {
 } from "./protocol.js";
 import { endsLoad, Queries } from "./queries.js";
 import { Reply } from "./reply.js";
+import { type ToolRun, ToolRuns } from "./tools.js";
 import { Transcript } from "./transcript.js";
 import { type Place, Turn } from "./turn.js";
 import { Typing } from "./typing.js";
@@ -46,6 +47,12 @@ export class Chat {
   images = false;
   /** The names that the option `soft_prompt` takes. */
   softPrompts: string[] = [];
+  /** The names that the option `assistant` takes. */
+  assistants: string[] = [];
+  /** The assistant that the token is bound to, if it is. */
+  assistant: string | undefined;
+  /** The only options that a bound token may set. */
+  clientOptions: string[] | undefined;
   state: State = "connecting";
   /** Why the chat is closed. */
   error: ChatError | undefined;
@@ -62,6 +69,7 @@ export class Chat {
   readonly #listeners = new Set<() => void>();
   readonly #typing = new Typing((data) => this.#link.send(data));
   readonly #queries = new Queries((data) => this.#link.send(data));
+  readonly #tools = new ToolRuns();
   #transcript = new Transcript();
   #seq = 0;
 
@@ -97,6 +105,11 @@ export class Chat {
     return this.#transcript.messages;
   }
 
+  /** The calls that the server makes for the running turn, each with its latest status. */
+  get tools(): readonly ToolRun[] {
+    return this.#tools.all;
+  }
+
   /** The messages from the root to `end`. */
   history(end = this.head): Message[] {
     return this.#transcript.path(end);
@@ -113,7 +126,25 @@ export class Chat {
     return (named?.options?.model as string | undefined) || this.model;
   }
 
-  /** Call `listener` after every change to the messages, `models`, `state` or `status`. Returns a function that stops it. */
+  /** The assistant that a turn under this message gets, if any. */
+  assistantAt(id = this.head): string | undefined {
+    const named = this.history(id).findLast(({ options }) => typeof options?.assistant === "string");
+    return this.assistant ?? ((named?.options?.assistant as string | undefined) || undefined);
+  }
+
+  /** The replies and tool results that the server added in this reply's turn, in order. */
+  steps(id: string): Message[] {
+    return this.#transcript.steps(id);
+  }
+
+  /** Answer a call whose status is `confirm`. It does nothing for any other, or for one that has been answered. */
+  confirm(call: string, allow: boolean): void {
+    if (!this.#tools.answer(call, allow)) return;
+    this.#sendAnswers();
+    this.#setState(this.state);
+  }
+
+  /** Call `listener` after every change to the messages, `tools`, `models`, `state` or `status`. Returns a function that stops it. */
   subscribe(listener: () => void): () => void {
     this.#listeners.add(listener);
     return () => this.#listeners.delete(listener);
@@ -125,7 +156,14 @@ export class Chat {
     if (this.error) throw this.error;
     checkReader({ ...fields, onLogits });
     // The parent is always named, so that a late resend cannot land somewhere else.
-    const parent = fields.parent ?? this.head;
+    let parent = fields.parent ?? this.head;
+    if (fields.interrupt && parent === this.head && this.#transcript.isCallingTools) {
+      // The server gives each unfinished call a result as it stops, and the new turn belongs after those.
+      const running = this.running();
+      running?.cancel();
+      parent = (await running?.result())?.id ?? parent;
+      signal?.throwIfAborted();
+    }
     const frame: Send = {
       type: "send",
       turn: checkedId(key ?? randomId(), "turn"),
@@ -180,7 +218,7 @@ export class Chat {
     const message = this.#transcript.running;
     if (!message || this.error) return undefined;
     const { turn, reply } = this.#open.get(message.turn) ?? this.#follow({ key: message.turn, read: 0 });
-    turn.update(message);
+    turn.update(message, this.steps(message.id), true);
     return reply;
   }
 
@@ -266,6 +304,10 @@ export class Chat {
     else this.#link.send(this.#codec.encode(frame));
   }
 
+  #sendAnswers(): void {
+    for (const answer of this.#tools.answers) this.#link.send(this.#codec.encode(answer));
+  }
+
   #handle(frame: ServerFrame): void {
     const turn = "turn" in frame ? this.#open.get(frame.turn ?? "")?.turn : undefined;
     switch (frame.type) {
@@ -281,6 +323,7 @@ export class Chat {
         break;
       case "error":
         if (turn) this.#onError(turn, frame);
+        if (frame.code === "store_unavailable") setTimeout(() => this.#sendAnswers(), RESEND_AFTER);
         if (!this.status || this.status.turn !== frame.turn) return;
         this.status = undefined; // the wait for a model has failed
         break;
@@ -289,11 +332,15 @@ export class Chat {
         return;
       case "turn.started":
       case "delta":
+      case "turn.step":
+      case "tool":
       case "turn.done":
         if (frame.seq <= this.#seq) return;
         this.#seq = frame.seq;
         this.status = undefined;
         this.#transcript.apply(frame);
+        if (frame.type === "tool") this.#tools.note(frame);
+        if (frame.type === "turn.done") this.#tools.replace([]);
         turn?.note(frame);
         if (turn && (frame.type !== "turn.started" || this.#transcript.running)) this.#accept(turn, this.head);
         break;
@@ -312,14 +359,21 @@ export class Chat {
     this.fixedSystem = ready.fixed_system;
     this.images = ready.images;
     this.softPrompts = ready.soft_prompts;
+    this.assistants = ready.assistants ?? [];
+    this.assistant = ready.assistant;
+    this.clientOptions = ready.assistant === undefined ? undefined : (ready.client_options ?? []);
     this.status = undefined;
     this.#seq = ready.seq;
-    if (!ready.resumed) this.#transcript = new Transcript(ready.messages, ready.head);
+    if (!ready.resumed) {
+      this.#transcript = new Transcript(ready.messages, ready.head, ready.tools !== undefined);
+      this.#tools.replace(ready.tools ?? []);
+    }
     for (const { turn } of [...this.#open.values()]) {
       turn.reconnected(ready.resumed);
       if (!ready.resumed && turn.place.messageId) this.#accept(turn, turn.place.messageId);
       this.#resend(turn);
     }
+    this.#sendAnswers();
     this.#typing.flush();
   }
 
@@ -345,13 +399,14 @@ export class Chat {
 
   /** The turn is known to have this message, so bring its reply up to date. */
   #accept(turn: Turn, id: string): void {
-    const message = this.messages.get(id);
+    const steps = this.steps(id);
+    const message = steps.at(-1);
     if (!message) {
       this.#fail(turn, new ChatError("lost", "the server no longer has this turn"));
       return;
     }
     const isNews = !turn.place.messageId;
-    turn.update(message);
+    turn.update(message, steps, message.reason === null || message === this.#transcript.running);
     if (turn.outcome) this.#open.delete(turn.place.key);
     if (turn.outcome instanceof Error) this.#cursor.forget(turn.place);
     if (isNews) {
@@ -380,6 +435,7 @@ export class Chat {
     this.#typing.set(undefined);
     this.#link.close();
     this.#queries.fail(error);
+    this.#tools.replace([]);
     for (const { turn } of this.#open.values()) turn.settle(turn.outcome ?? error);
     this.#open.clear();
     this.#setState("closed");

@@ -1,7 +1,7 @@
 import type { ErrorFrame } from "./protocol.js";
 
 export type ErrorCode =
-  ErrorFrame["code"] | "unreachable" | "closed" | "lost" | "unauthorized" | "forbidden" | "not_found" | "exists";
+  ErrorFrame["code"] | "unreachable" | "closed" | "lost" | "unauthorized" | "not_found" | "exists";
 
 /** The client's one error. */
 export class ChatError extends Error {

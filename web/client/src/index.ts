@@ -28,3 +28,4 @@ export type {
 } from "./protocol.js";
 export type { Piece, Reply } from "./reply.js";
 export { Sessions } from "./sessions.js";
+export type { ToolRun } from "./tools.js";

@@ -46,7 +46,7 @@ export class Reply implements AsyncIterable<string> {
     return this.#turn.place.key;
   }
 
-  /** The id of its message, once the server has accepted the turn. */
+  /** The id of its latest message, once the server has accepted the turn. */
   get messageId(): string | undefined {
     return this.#turn.place.messageId;
   }

@@ -1,5 +1,5 @@
 import { textOf } from "./content.js";
-import type { CallPiece, Delta, Message, TurnDone, TurnStarted } from "./protocol.js";
+import type { CallPiece, Delta, Message, ToolEvent, TurnDone, TurnStarted, TurnStep } from "./protocol.js";
 
 export const ROOT = "root";
 
@@ -18,14 +18,19 @@ export class Transcript {
   readonly messages = new Map<string, Message>();
   readonly children = new Map<string, string[]>();
 
-  constructor(messages: Message[] = [], head = ROOT) {
+  /** The head has ended in calls that the server is making, so its turn goes on. */
+  isCallingTools: boolean;
+
+  constructor(messages: Message[] = [], head = ROOT, isCallingTools = false) {
     this.head = head;
+    this.isCallingTools = isCallingTools;
     for (const message of messages) this.#put(message);
   }
 
+  /** The head, if its turn has not ended. */
   get running(): Message | undefined {
     const last = this.messages.get(this.head);
-    return last?.reason === null ? last : undefined;
+    return last?.reason === null || this.isCallingTools ? last : undefined;
   }
 
   path(end: string): Message[] {
@@ -34,7 +39,32 @@ export class Transcript {
     return path.reverse();
   }
 
-  apply(event: TurnStarted | Delta | TurnDone): void {
+  /** The replies and tool results of this message's turn, in order. Without tools on the server, only itself. */
+  steps(id: string): Message[] {
+    const message = this.messages.get(id);
+    if (!message) return [];
+    const sameTurn = (other: string) => {
+      const found = this.messages.get(other);
+      return found?.turn === message.turn ? found : undefined;
+    };
+    const steps = [message];
+    // What the client sent has the same turn, but no `reason`, and it comes before the first reply.
+    const earlier: Message[] = [];
+    for (let above = message.steps && sameTurn(message.parent); above; above = sameTurn(above.parent)) {
+      earlier.unshift(above);
+      if (above.reason) steps.unshift(...earlier.splice(0));
+    }
+    if (message.reason !== "tool_calls") return steps;
+    const next = (parent: Message) => this.children.get(parent.id)?.map(sameTurn).find(Boolean);
+    for (let below = next(message); below; below = next(below)) steps.push(below);
+    return steps;
+  }
+
+  apply(event: TurnStarted | Delta | TurnStep | ToolEvent | TurnDone): void {
+    if (event.type === "tool") {
+      this.isCallingTools = true;
+      return;
+    }
     if (event.type === "delta") {
       const reply = this.running;
       if (!reply) return;
@@ -47,6 +77,7 @@ export class Transcript {
       this.#put(message);
       this.head = message.id;
     }
+    this.isCallingTools = event.type === "turn.step" && event.messages.at(-1)?.reason !== null;
   }
 
   #put(message: Message): void {

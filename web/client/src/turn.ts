@@ -1,7 +1,7 @@
 import { textOf } from "./content.js";
 import { ChatError } from "./errors.js";
 import type { Logits } from "./logits.js";
-import type { CallPiece, Delta, Message, PromptScore, Send, TokenScore, TurnDone, TurnStarted } from "./protocol.js";
+import type { CallPiece, Message, PromptScore, Send, ServerFrame, TokenScore } from "./protocol.js";
 
 /** What a saved cursor holds of a turn. */
 export interface Place {
@@ -52,7 +52,7 @@ export class Turn {
   }
 
   /** Take what a logged event has that the transcript does not keep. */
-  note(event: TurnStarted | Delta | TurnDone): void {
+  note(event: ServerFrame): void {
     if (event.type === "delta" && !this.#ahead) this.tokens.push(...(event.tokens ?? []));
     if (event.type === "turn.done") this.promptTokens = event.prompt_logprobs ?? [];
     if (event.type !== "turn.started") return;
@@ -70,11 +70,10 @@ export class Turn {
     if (this.onLogits || (this.accepted && !resumed)) this.missedScores = true;
   }
 
-  /** Take in the reply as the server now has it. */
-  update(message: Message): void {
+  /** Take in the reply as the server now has it. The last of a turn's `steps` has all its text, but only its own reasoning. */
+  update(message: Message, steps: Message[], running: boolean): void {
     const text = textOf(message);
-    const reasoning = message.reasoning ?? "";
-    const running = message.reason === null;
+    const reasoning = steps.map((step) => step.reasoning ?? "").join("");
     this.place.messageId = message.id;
     delete this.place.frame;
     this.accepted = true;
@@ -83,7 +82,7 @@ export class Turn {
     if (!this.#ahead) {
       this.text = text;
       this.reasoning = reasoning;
-      this.#updateCalls(message);
+      if (!(running && message.reason)) this.#updateCalls(message); // or else the server makes these calls
       this.settle(running ? undefined : message);
     } else if (!(running && this.text.startsWith(text) && this.reasoning.startsWith(reasoning))) {
       // A store that lost its tail may yet write the same text again; this one has not.

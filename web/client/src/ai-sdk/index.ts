@@ -63,6 +63,11 @@ export class WarmchatTransport implements ChatTransport<UIMessage> {
       .catch(() => {}); // `sendMessages` will say what is wrong
   }
 
+  /** Answer a tool's part whose state is `approval-requested`. */
+  async confirm(chatId: string, toolCallId: string, allow: boolean): Promise<void> {
+    (await this.#session(chatId).connection.open()).confirm(toolCallId, allow);
+  }
+
   async sendMessages(request: Request<"sendMessages">): Promise<ReadableStream<UIMessageChunk>> {
     const { abortSignal: signal, body } = request;
     const session = this.#session(request.chatId);
@@ -71,7 +76,7 @@ export class WarmchatTransport implements ChatTransport<UIMessage> {
     const { parent, messages } = unsent(chat, shown);
     const options = { ...this.#given.options, ...(body as { options?: Options } | undefined)?.options };
     session.partial = undefined;
-    return chunksOf(await chat.send(messages, { parent, options, interrupt: true, signal }));
+    return chunksOf(chat, await chat.send(messages, { parent, options, interrupt: true, signal }));
   }
 
   async reconnectToStream(request: Request<"reconnectToStream">): Promise<ReadableStream<UIMessageChunk> | null> {
@@ -86,7 +91,7 @@ export class WarmchatTransport implements ChatTransport<UIMessage> {
     // `useChat` also aborts a request just before it replaces it with another, which is no reason to stop.
     const stop = () => session.resuming === signal && reply.cancel();
     signal?.addEventListener("abort", () => queueMicrotask(stop));
-    return chunksOf(reply);
+    return chunksOf(chat, reply);
   }
 
   /** Close one chat's socket, or all of them. Using a chat again opens a new one. */

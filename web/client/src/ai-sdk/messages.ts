@@ -5,6 +5,7 @@ import { imagesOf, type Part, textOf } from "../content.js";
 import { ChatError } from "../errors.js";
 import type { Message, SentMessage } from "../protocol.js";
 import { ROOT } from "../transcript.js";
+import { toolPart } from "./tools.js";
 
 function uiParts(message: Message): UIMessage["parts"] {
   const parts: UIMessage["parts"] = imagesOf(message).map((url) => ({
@@ -17,10 +18,26 @@ function uiParts(message: Message): UIMessage["parts"] {
   return parts;
 }
 
+/** A reply and those that follow its tools' results are one message, which has the first one's id. */
 export function uiMessages(path: Message[]): UIMessage[] {
-  return path.flatMap((message) =>
-    message.role === "tool" ? [] : { id: message.id, role: message.role, parts: uiParts(message) },
-  );
+  const shown: UIMessage[] = [];
+  for (const [index, message] of path.entries()) {
+    const { id, role, tool_calls: calls = [] } = message;
+    if (role === "tool") continue;
+    const parts = [...uiParts(message), ...calls.map((call) => toolPart(call, path.slice(index)))];
+    if (role === "assistant" && path[index - 1]?.role === "tool") shown.at(-1)?.parts.push(...parts);
+    else shown.push({ id, role, parts });
+  }
+  return shown;
+}
+
+/** The last stored message of those that make up the shown one with this id. */
+function endOf(chat: Chat, id: string): string {
+  const path = chat.history();
+  let index = path.findIndex((message) => message.id === id);
+  if (index < 0) return chat.steps(id).at(-1)?.id ?? id;
+  while (path[index + 1] && (path[index + 1]?.role === "tool" || path[index]?.role === "tool")) index += 1;
+  return path[index]?.id ?? id;
 }
 
 function contentOf({ parts }: Pick<UIMessage, "parts">): string | Part[] {
@@ -50,5 +67,5 @@ export function unsent(chat: Chat, shown: UIMessage[]): { parent: string; messag
     return stored && isStored(message, stored) && uiMessages(chat.history(stored.id)).length === index + 1;
   });
   const messages = shown.slice(known + 1).map((message) => ({ role: message.role, content: contentOf(message) }));
-  return { parent: shown[known]?.id ?? ROOT, messages };
+  return { parent: endOf(chat, shown[known]?.id ?? ROOT), messages };
 }

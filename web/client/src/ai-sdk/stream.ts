@@ -1,5 +1,7 @@
 import type { UIMessageChunk } from "ai";
+import type { Chat } from "../chat.js";
 import type { Piece, Reply } from "../reply.js";
+import { ToolChunks } from "./tools.js";
 
 type Emit = (chunk: UIMessageChunk) => void;
 
@@ -11,14 +13,25 @@ const FINISH_REASONS = {
   error: "error",
 } as const;
 
-async function write(reply: Reply, emit: Emit): Promise<void> {
+async function write(chat: Chat, reply: Reply, emit: Emit): Promise<void> {
   let part: { kind: Piece["kind"]; id: string } | undefined;
   let count = 0;
   const endPart = () => {
     if (part) emit({ type: `${part.kind}-end`, id: part.id });
     part = undefined;
   };
-  emit({ type: "start", messageId: reply.messageId });
+  const steps = () => chat.steps(reply.messageId ?? "");
+  const tools = new ToolChunks();
+  const writeTools = () => {
+    for (const chunk of tools.news(chat, steps())) {
+      endPart();
+      emit(chunk);
+    }
+  };
+  emit({ type: "start", messageId: steps()[0]?.id });
+  writeTools();
+  const unsubscribe = chat.subscribe(writeTools);
+  reply.result().then(unsubscribe, unsubscribe);
   for await (const { kind, text } of reply.withReasoning()) {
     if (part?.kind !== kind) {
       endPart();
@@ -34,11 +47,11 @@ async function write(reply: Reply, emit: Emit): Promise<void> {
 }
 
 /** A reply from its start, as the chunks that `useChat` reads. */
-export function chunksOf(reply: Reply): ReadableStream<UIMessageChunk> {
+export function chunksOf(chat: Chat, reply: Reply): ReadableStream<UIMessageChunk> {
   let isRead = true;
   return new ReadableStream({
     start(controller) {
-      write(reply, (chunk) => isRead && controller.enqueue(chunk)).then(
+      write(chat, reply, (chunk) => isRead && controller.enqueue(chunk)).then(
         () => isRead && controller.close(),
         (error) => controller.error(error),
       );

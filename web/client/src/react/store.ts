@@ -3,6 +3,7 @@ import type { ConnectOptions } from "../connect.js";
 import { Connection } from "../connection.js";
 import type { Message, Status } from "../protocol.js";
 import type { Reply } from "../reply.js";
+import type { ToolRun } from "../tools.js";
 
 /** What a component draws. Every change makes a new one. */
 export interface View {
@@ -10,6 +11,12 @@ export interface View {
   chat: Chat | undefined;
   /** From the root to the head, with the running reply's text so far. */
   messages: Message[];
+  /** The calls that the server makes for the running turn. */
+  tools: readonly ToolRun[];
+  /** The names that the option `assistant` takes. */
+  assistants: string[];
+  /** The assistant of this conversation or token, if any. */
+  assistant: string | undefined;
   state: State;
   status: Status | undefined;
   /** Whether a reply is running, or a turn waits to be accepted. */
@@ -21,6 +28,9 @@ export interface View {
 const BEFORE_CONNECTING: View = {
   chat: undefined,
   messages: [],
+  tools: [],
+  assistants: [],
+  assistant: undefined,
   state: "connecting",
   status: undefined,
   busy: false,
@@ -117,6 +127,9 @@ export class ChatStore {
     this.#view = {
       chat,
       messages: chat?.history() ?? [],
+      tools: chat?.tools ?? [],
+      assistants: chat?.assistants ?? [],
+      assistant: chat?.assistantAt(),
       state: this.#failure ? "closed" : (chat?.state ?? "connecting"),
       status: chat ? chat.status : this.#loading,
       busy: this.#sending !== undefined || chat?.running() !== undefined,
