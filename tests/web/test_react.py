@@ -81,38 +81,27 @@ async def test_a_reply_resumes_after_a_dropped_socket_and_a_reload(context, star
         assert len(server.runner.prompts) == 1
 
 
-@pytest.mark.parametrize("reloads", [False, True])
-async def test_stop_cancels_the_reply_on_the_server(context, start_server, site, script, reloads):
-    server = await start_server(allow_origin=[site.url.rstrip("/")], delay=0.002)
+async def test_replies_are_stopped_on_the_server_and_a_refusal_is_shown(context, start_server, site, script):
+    server = await start_server(allow_origin=[site.url.rstrip("/")])
     app = await ReactApp.open(context, site, script, server)
-    server.runner.pause_at = 50
-    try:
-        await app.send(f"say {LONG * 3}")
-        await expect(app.texts.nth(1)).to_contain_text("wörd0")
-    finally:
-        server.runner.delay, server.runner.pause_at = 0.1, None  # the rest would outlast the test's patience
-    if reloads:
-        await app.page.reload()
-    await app.button("Stop").click()
-    await until(lambda: not server.sequences)
+    for index, reloads in ((1, False), (3, True)):
+        server.runner.delay, server.runner.pause_at = 0.002, 50
+        try:
+            await app.send(f"say {LONG * 2}")
+            await expect(app.texts.nth(index)).to_contain_text("wörd0")
+        finally:
+            server.runner.delay, server.runner.pause_at = 0.1, None  # the rest would outlast the test's patience
+        if reloads:
+            await app.page.reload()
+        await app.button("Stop").click()
+        await until(lambda: not server.sequences)
+        await expect(app.button("Regenerate")).to_be_visible()
+
     server.runner.delay = 0
-    await app.send("say next")
-    await expect(app.texts.nth(3)).to_have_text("next")
-    assert [message.get("reason") for message in (await server.stored("demo")).messages[:3]] == [
-        None,
-        "cancelled",
-        None,
-    ]
-
-
-async def test_a_refusal_is_shown_and_the_next_turn_clears_it(context, start_server, site, script):
-    server = await start_server(allow_origin=[site.url.rstrip("/")], context=200)
-    app = await ReactApp.open(context, site, script, server)
-    await app.send("say one")
-    await shows(app, "say one", "one")
-    await app.send("x" * 500)
+    await app.send("x" * 5000)
     await expect(app.alert).to_contain_text("context")
     await app.box.fill("say two")
     await app.button("Edit").first.click()
     await shows(app, "say two", "two")
     await expect(app.alert).to_have_count(0)
+    assert [message["reason"] for message in (await server.stored("demo")).messages[1:4:2]] == ["cancelled"] * 2
