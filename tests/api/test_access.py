@@ -92,7 +92,12 @@ def test_any_choice_of_auth_allows_another_address(settings):
 async def test_a_keys_name_is_its_identity():
     padded = "c2l4dGVlbiBieXRlcyBrZXk="
     auth = Auth(Settings(api_key=["ann=old", "ann=new==", "bare", padded]))
-    assert [auth.identify(key).name for key in ("old", "new==", "bare", padded)] == ["ann", "ann", "default", "default"]
+    assert [(await auth.identify(key)).name for key in ("old", "new==", "bare", padded)] == [
+        "ann",
+        "ann",
+        "default",
+        "default",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,7 @@ async def test_a_keys_name_is_its_identity():
 )
 async def test_a_bad_jwt_is_refused(token):
     with pytest.raises(BadToken):
-        Auth(Settings(jwt_secret=SECRET)).identify(token())
+        await Auth(Settings(jwt_secret=SECRET)).identify(token())
 
 
 @pytest.mark.parametrize(
@@ -128,10 +133,10 @@ async def test_a_public_key_verifies_its_own_kind_with_audience_and_issuer(tmp_p
         key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
     )
     auth = Auth(Settings(jwt_public_key=pem, jwt_audience="chat", jwt_issuer="us"))
-    assert auth.identify(signed(key, algorithm, aud="chat", iss="us")).name == "ann"
+    assert (await auth.identify(signed(key, algorithm, aud="chat", iss="us"))).name == "ann"
     for token in (signed(key, algorithm, aud="chat"), signed(key, algorithm, iss="us"), signed(aud="chat", iss="us")):
         with pytest.raises(BadToken):
-            auth.identify(token)
+            await auth.identify(token)
 
 
 async def test_a_token_goes_in_hello_or_in_a_header(start_server):

@@ -143,6 +143,17 @@ async def test_a_cancel_ends_the_turn_with_a_result_for_each_call(start_shop, sh
     assert (await wire.turn("say Fine"))["content"] == "Fine"
 
 
+async def test_a_send_that_interrupts_at_a_waiting_call_goes_after_its_result(start_shop, shop):
+    server = await start_shop()
+    wire = await Wire.open(server, token=token())
+    await wire.start(calling(("refund", "7")), **LONG)
+    await status(wire, "confirm")
+    called = (await owner(server)).ready["head"]
+    await wire.send("send", turn="next", content="say Fine", parent=called, interrupt=True)
+    assert (await wire.done("next"))["content"] == "Fine"
+    assert toolbox.NOT_RUN.text in server.runner.prompts[-1] and not shop.calls
+
+
 async def test_after_a_kill_only_a_call_that_is_safe_to_repeat_is_repeated(shop, each_store, tmp_path):
     settings = shop_settings(tmp_path, shop) | each_store | {"lease": "1s"}
     flags = [part for name, value in settings.items() for part in (f"--{name}", value)]

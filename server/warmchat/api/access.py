@@ -11,6 +11,7 @@ from warmchat.protocol.errors import Refusal
 BOUND_ROUTES = frozenset(
     {
         "/v1/identity",
+        "/v1/usage",
         "/v1/sessions",
         "/v1/sessions/{id}",
         "/v1/sessions/{id}/summary",

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import jwt
 
 from warmchat.errors import StartupError
-from warmchat.settings import is_loopback
+from warmchat.hosts import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -70,6 +70,13 @@ class Admission:
                 raise Refusal("invalid", "turn: this key was already used for a different send", field="turn")
             raise Refusal("duplicate_turn", "this turn was already accepted", message_id=message_id)
 
+    def follow_interrupted(self, turn: str) -> None:
+        """A send that continues from a step of this turn goes after its last, so that each call has its result."""
+        messages, head = self._log.transcript.messages, self._log.transcript.head
+        parent = messages.get(self._send.parent or "")
+        if parent and parent["turn"] == turn and parent.get("reason") == "tool_calls" and "steps" in messages[head]:
+            self._send = self._send.model_copy(update={"parent": head})
+
     async def admit(
         self, tokenizer_cache: ConversationCache, claims: ExitStack, *, ignore_size_limit: bool = False
     ) -> AdmittedTurn:

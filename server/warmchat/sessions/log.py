@@ -163,6 +163,12 @@ class SessionLog:
         return last["turn"] if last and last["type"] != "turn.done" else None
 
     @property
+    def is_calling_tools(self) -> bool:
+        """Whether the running turn is between two of its replies."""
+        head = self.transcript.messages.get(self.transcript.head)
+        return head is not None and head["turn"] == self.running_turn and head.get("reason") == "tool_calls"
+
+    @property
     def step_events(self) -> list[Event]:
         """The deltas of the running reply, or the tool events of the calls that the running turn is making."""
         return _step_events(self.events)

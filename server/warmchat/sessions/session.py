@@ -249,6 +249,7 @@ class Session:
                 await self._ownership.interrupt()
             if running and not self._log.stale:
                 await admission.refuse_duplicate()
+                admission.follow_interrupted(running)
                 # Build the prompt again, now that the interrupted reply has its final text.
                 admitted = await admission.admit(self.tokenizer_cache, claims, ignore_size_limit=True)
             if self._log.stale or self._log.running_turn or subscriber.is_closing:

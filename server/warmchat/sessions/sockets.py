@@ -51,8 +51,8 @@ class Sockets:
         if missed is None:
             ready |= {"seq": log.seq, "cursor": log.cursor}
             ready |= {"head": log.transcript.head, "messages": list(log.transcript.messages.values())}
-            if statuses := log.tool_statuses:
-                ready["tools"] = [{name: each[name] for name in each if name != "type"} for each in statuses]
+            if log.is_calling_tools:
+                ready["tools"] = [{name: each[name] for name in each if name != "type"} for each in log.tool_statuses]
         else:
             ready |= {"seq": log.seq - len(missed), "cursor": cursor}
         subscriber.send_ready(ready, map(frame_of, missed or ()))

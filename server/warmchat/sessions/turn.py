@@ -13,7 +13,7 @@ from typing import Any
 from warmchat.engine.stopping import Reason
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import Message, is_running, text_of
+from warmchat.protocol.messages import Message, text_of
 from warmchat.protocol.options import Options
 from warmchat.protocol.transcript import extended
 from warmchat.serving.generator import Generator
@@ -178,7 +178,7 @@ class Turn:
 
     @property
     def _is_calling_tools(self) -> bool:
-        return self._log.running_turn == self.key and self._record.reply and not is_running(self._message)
+        return self._log.running_turn == self.key and self._log.is_calling_tools
 
     async def _build_job(
         self, generator: Generator, path: list[Message], options: Options, cache: ConversationCache

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from warmchat.api.native.history_routes import LONGEST_SUMMARY
+from warmchat.assistants.binding import assistant_of
 from warmchat.protocol.codecs import JSON, TooWide, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Id, SentMessage
@@ -144,8 +145,9 @@ def read_export(
     """The session, and the models that it held and this server does not offer. Raises `Refusal`."""
     export = _parse(body, settings)
     messages = list(map(ended, export.messages))
+    assistant = assistant_of(messages[0])
     for index, message in enumerate(messages):
-        if settings.system_prompt is not None and message["role"] == "system" and "inline" not in message:
+        if settings.has_system_prompt(assistant) and message["role"] == "system" and "inline" not in message:
             field = f"messages.{index}.role"
             raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
     missing_models = _replace_missing_models(messages, allowed_models)
@@ -153,5 +155,7 @@ def read_export(
         reason = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
         raise Refusal("invalid", f"messages: {reason}", field="messages")
     head = export.head or messages[-1]["id"]
-    meta = Meta(export.model or settings.model, export.created, time.time(), head, size, export.usage)
+    meta = Meta(
+        export.model or settings.model, export.created, time.time(), head, size, export.usage, assistant=assistant
+    )
     return WholeSession(key, export.title or title_of(messages), meta, export.metadata, {}, messages), missing_models
