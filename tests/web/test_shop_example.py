@@ -12,6 +12,7 @@ from tests.support.chat_templates import TEMPLATES
 from tests.support.servers import REPOSITORY, free_port, until
 from tests.support.shop import ANSWER, SECRET, Clerk, calling, token
 from tests.support.wire import Wire
+from warmchat.assistants import toolbox
 
 EXAMPLE = REPOSITORY / "examples" / "shop"
 
@@ -28,6 +29,7 @@ async def test_the_shop_refunds_only_for_its_chat_server_and_the_orders_owner(
     port, file = free_port(), tmp_path / "assistants.toml"
     file.write_text((EXAMPLE / "assistants.toml").read_text().replace("9000", str(port)))
     monkeypatch.setenv("SHOP_TOKEN", shop_token)
+    monkeypatch.setattr(toolbox, "RETRY_SECONDS", 0)  # the backend starts after the server
     site = f"http://127.0.0.1:{port}"
     server = await start_server(
         Clerk(), assistants=file, jwt_secret=SECRET, chat_template=TEMPLATES["Hermes"], allow_origin=[site]
