@@ -1,5 +1,7 @@
 """The server runs an assistant's tools, at a real MCP server."""
 
+import asyncio
+
 import anthropic
 import pytest
 
@@ -8,6 +10,8 @@ from tests.support.servers import ServerProcess, until
 from tests.support.shop import ANSWER, PRIVATE, Clerk, Shop, calling, shop_settings, token
 from tests.support.wire import Wire
 from warmchat.assistants import toolbox
+from warmchat.client import connect
+from warmchat.sessions.tool_step import ToolStep
 
 LONG = {"max_tokens": 400}
 
@@ -120,6 +124,25 @@ async def test_a_call_waits_for_its_answer_through_a_reconnect_and_a_restart(sta
     assert (await wire.done(turn))["content"] == ANSWER
     assert shop.orders == [("find_order", "7"), *[("refund", "7")] * allow]
     assert (await results(server))[0] == ("Refunded 7." if allow else toolbox.DECLINED.text)
+
+
+async def test_the_python_client_joins_a_turn_before_its_first_call_and_confirms_it(start_shop, shop, monkeypatch):
+    may_call, run = asyncio.Event(), ToolStep.run
+
+    async def delayed(*arguments):
+        await may_call.wait()
+        await run(*arguments)
+
+    monkeypatch.setattr(ToolStep, "run", delayed)
+    server = await start_shop()
+    wire = await Wire.open(server, token=token())
+    await wire.start(calling(("refund", "7"), text="One moment."), **LONG)
+    await wire.expect("turn.step")
+    async with connect(server.url, "s", token=token(), on_tool=lambda step: step.confirm(True)) as chat:
+        reply = chat.running()
+        may_call.set()
+        assert "".join([text async for text in reply]) == f"One moment.\n\n{ANSWER}"
+    assert shop.orders == [("refund", "7")]
 
 
 async def test_an_answer_reaches_the_replica_that_runs_the_turn(start_shop, shop, redis_server):

@@ -327,12 +327,11 @@ class Chat:
             pending.reconnected(frame["resumed"])
         if not frame["resumed"]:
             self._transcript = Transcript(frame["messages"], frame["head"])
-            tools = frame.get("tools", [])
-            self._tools.follow(tools[0]["turn"] if tools else None)
+            self._tools.follow(self.messages[self.head]["turn"] if "tools" in frame else None)
             for turn, pending in list(self._pending.items()):
                 if pending.message_id:
                     self._accept(turn, pending.message_id)
-            for event in tools:
+            for event in frame.get("tools", ()):
                 self._on_tool_event(event)
         for turn in self._pending:
             self._run_errand(self._resend(turn))
