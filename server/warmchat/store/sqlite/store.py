@@ -40,6 +40,7 @@ Result = TypeVar("Result")
 FILE = "sessions.sqlite"
 READING_THREADS = 4
 SCRUB_SECONDS = 30.0  # how long a deletion waits for readers, such as a backup, to let go of the old pages
+START_SCRUB_SECONDS = 10.0  # after which the server starts, and the scrub goes on
 
 
 class NoLeases:
@@ -89,7 +90,7 @@ class SqliteStore:
     @classmethod
     async def open(cls, folder: Path) -> Self:
         store = await asyncio.to_thread(cls, folder)
-        store._scrubber.request()  # a kill may have come between an erasure and its scrub
+        await store._scrubber.wait(START_SCRUB_SECONDS)  # a kill may have come between an erasure and its scrub
         return store
 
     async def append(self, batch: Sequence[Append]) -> list[bool]:
