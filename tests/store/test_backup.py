@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.store.test_upgrade import FORMAT_1, fill_redis, fill_sqlite
+from tests.support.shop import Clerk, Shop, calling, shop_settings, token
 from tests.support.wire import Wire
 from warmchat.cli import app
 from warmchat.store.interface import DayUsage
@@ -73,6 +74,23 @@ async def test_a_running_servers_backup_restores_into_the_other_store(
         await server.stop()
     result = await run("restore", file, **target)
     assert result.exit_code == 1 and "1 were left out" in result.output and "bob/é/s" in result.output
+
+
+async def test_a_chat_that_waited_for_a_confirmation_restores_into_a_running_redis(
+    start_server, redis_server, tmp_path
+):
+    file = tmp_path / "backup.gz"
+    async with Shop().running() as shop:
+        settings = shop_settings(tmp_path, shop)
+        wire = await Wire.open(await start_server(Clerk(), **settings), token=token())
+        await wire.start(calling(("refund", "7")), max_tokens=400)
+        await wire.expect("tool")
+        assert (await run("backup", file, data_dir=tmp_path / "data")).exit_code == 0
+        running = await start_server(Clerk(), redis_url=redis_server.url, **settings)
+        assert (await run("restore", file, redis_url=redis_server.url)).exit_code == 0
+        wire = await Wire.open(running, token=token())
+        assert [each["role"] for each in wire.ready["messages"]] == ["user", "assistant"]
+        assert (await wire.turn("say Fine"))["content"] == "Fine" and not shop.calls
 
 
 async def test_a_store_of_an_earlier_format_is_backed_up_and_not_upgraded(backup, redis_server, tmp_path):
