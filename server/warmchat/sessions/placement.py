@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -18,6 +18,7 @@ from warmchat.sessions.log import SessionLog
 from warmchat.sessions.recent_path import recent_path
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import FOREIGN
+from warmchat.settings import Settings
 from warmchat.workers import is_large
 
 TITLE_LENGTH = 60
@@ -46,6 +47,13 @@ def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> M
     return None
 
 
+def check_system_message(message: Mapping[str, Any], index: int, settings: Settings, assistant: str | None) -> None:
+    """Where the server sets the system prompt, a client's system message must be `inline`."""
+    if message["role"] == "system" and "inline" not in message and settings.has_system_prompt(assistant):
+        field = f"messages.{index}.role"
+        raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
+
+
 def place(
     services: Services, transcript: Transcript, inheritances: Inheritances, send: Input, turn: str, *, reply: bool
 ) -> Placement:
@@ -59,9 +67,7 @@ def place(
     for index, body in enumerate(send.bodies()):
         if send.is_restricted:
             check_restricted_message(body, index, transcript, parent)
-        if body["role"] == "system" and "inline" not in body and settings.has_system_prompt(assistant):
-            field = f"messages.{index}.role"
-            raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
+        check_system_message(body, index, settings, assistant)
         message = _equal_child(transcript, parent, body)
         if message is None:
             added.append(message := _new_message(parent, turn, body))

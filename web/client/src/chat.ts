@@ -122,14 +122,12 @@ export class Chat {
 
   /** The model that a turn under this message gets unless it names another. */
   modelAt(id = this.head): string {
-    const named = this.history(id).findLast(({ options }) => typeof options?.model === "string");
-    return (named?.options?.model as string | undefined) || this.model;
+    return this.#held("model", id) || this.model;
   }
 
   /** The assistant that a turn under this message gets, if any. */
   assistantAt(id = this.head): string | undefined {
-    const named = this.history(id).findLast(({ options }) => typeof options?.assistant === "string");
-    return this.assistant ?? ((named?.options?.assistant as string | undefined) || undefined);
+    return this.assistant ?? (this.#held("assistant", id) || undefined);
   }
 
   /** The replies and tool results that the server added in this reply's turn, in order. */
@@ -255,6 +253,12 @@ export class Chat {
     });
     this.#open.set(place.key, { turn, reply });
     return { turn, reply };
+  }
+
+  /** The value that the nearest message at or above `id` gives a held option. */
+  #held(option: "model" | "assistant", id: string): string | undefined {
+    const named = this.history(id).findLast(({ options }) => typeof options?.[option] === "string");
+    return named?.options?.[option] as string | undefined;
   }
 
   async #shorten(message: Message, content: string): Promise<Message> {

@@ -15,7 +15,7 @@ from warmchat.protocol.messages import ROOT, Message
 from warmchat.protocol.metadata import Metadata
 from warmchat.protocol.model import Model, fault
 from warmchat.protocol.options import HELD, JsonObject, Options
-from warmchat.sessions.placement import title_of
+from warmchat.sessions.placement import check_system_message, title_of
 from warmchat.sessions.sizes import size_of
 from warmchat.settings import Settings
 from warmchat.store.interface import Meta, SessionKey
@@ -147,9 +147,7 @@ def read_export(
     messages = list(map(ended, export.messages))
     assistant = assistant_of(messages[0])
     for index, message in enumerate(messages):
-        if settings.has_system_prompt(assistant) and message["role"] == "system" and "inline" not in message:
-            field = f"messages.{index}.role"
-            raise Refusal("invalid", f"{field}: this server sets the system prompt itself", field=field)
+        check_system_message(message, index, settings, assistant)
     missing_models = _replace_missing_models(messages, allowed_models)
     if (size := size_of(messages)) > settings.max_session:
         reason = f"the session would hold {size} bytes, and the limit is {settings.max_session} (--max-session)"
