@@ -3,11 +3,15 @@
 import json
 import shutil
 import subprocess
+import time
+from contextlib import contextmanager, suppress
 
 import gguf
+import httpx
 import numpy as np
 
 from tests.support.needs import missing
+from tests.support.redis_server import free_port
 
 CONTEXT = 64  # llama-perplexity scores the second half of this many tokens
 SCORED = slice(CONTEXT // 2, CONTEXT - 1)
@@ -15,7 +19,7 @@ RANGE = 16  # it stores no log-probability further than this below the best one
 
 
 def require():
-    for program in ("llama-quantize", "llama-perplexity", "llama-tokenize"):
+    for program in ("llama-quantize", "llama-perplexity", "llama-tokenize", "llama-server"):
         if not shutil.which(program):
             missing(f"{program} is not installed")
 
@@ -26,6 +30,32 @@ def _run(program, *arguments):
     )
     assert result.returncode == 0, f"{program} ended with {result.returncode}: {result.stderr[-2000:]}"
     return result.stdout
+
+
+@contextmanager
+def server(path, *flags):
+    """llama-server on loopback, as an HTTP client."""
+    port, log = free_port(), path.with_suffix(".log")
+    own = "--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 512, "--parallel", 1, "--device", "none"
+    command = ["llama-server", "--model", path, *own, "--no-warmup", "--chat-template", "chatml", *flags]
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(list(map(str, command)), cwd=path.parent, stdout=output, stderr=output) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
+    ):
+        try:
+            while not _is_ready(http):
+                assert process.poll() is None, log.read_text(errors="replace")
+                time.sleep(0.05)
+            yield http
+        finally:
+            process.kill()
+
+
+def _is_ready(http):
+    with suppress(httpx.TransportError):
+        return http.get("/health").is_success
+    return False
 
 
 def make_integers_unsigned(path):

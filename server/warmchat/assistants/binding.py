@@ -13,7 +13,7 @@ from warmchat.protocol.transcript import Transcript
 
 InputT = TypeVar("InputT", bound=Input)
 
-LIMITS = ("max_tokens", "beams")  # options that a client may only lower
+LIMITS = ("max_tokens", "reasoning_tokens", "beams")  # options that a client may only lower
 
 
 def assistant_of(first_message: Message) -> str | None:
@@ -37,7 +37,7 @@ class Binding:
                 continue
             if name not in self.assistant.client_options:
                 raise bad_option("forbidden", name, "this assistant does not let a client set it")
-            if name in LIMITS and (limit := getattr(self.defaults, name)) and value > limit:
+            if name in LIMITS and (limit := getattr(self.defaults, name)) is not None and value > limit:
                 raise bad_option("forbidden", name, f"this assistant allows at most {limit}")
         options = frame.options.model_copy(update={"assistant": self.name, "model": None})
         return frame.model_copy(update={"options": options}).restricted()

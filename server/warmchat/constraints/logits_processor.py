@@ -2,20 +2,38 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from warmchat.constraints.grammar import Grammar
-from warmchat.constraints.words import WordBiases, WordEnds
+from warmchat.constraints.words import Breakers, WordBiases, WordEnds
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.options import Options
+from warmchat.sampling.dry import Dry, DryParams
 from warmchat.sampling.edits import LogitEdits
 from warmchat.sampling.penalties import Penalties
+
+DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 
 
 def needs_logits_processor(options: Options) -> bool:
     penalties = options.presence_penalty, options.frequency_penalty, options.repetition_penalty not in (None, 1)
-    return any((*penalties, options.min_tokens, options.bad_words, options.logit_bias, options.word_bias))
+    biases = options.bad_words, options.logit_bias, options.word_bias
+    return any((*penalties, *biases, options.min_tokens, options.dry_multiplier))
+
+
+def _dry(options: Options, prompt: Sequence[int], vocabulary: Vocabulary) -> Dry | None:
+    if not options.dry_multiplier:
+        return None
+    given = {
+        "base": options.dry_base,
+        "allowed_length": options.dry_allowed_length,
+        "last_n": options.dry_penalty_last_n,
+    }
+    params: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    breakers = DEFAULT_BREAKERS if options.dry_sequence_breakers is None else options.dry_sequence_breakers
+    return Dry(DryParams(options.dry_multiplier, **params), prompt, Breakers(breakers, vocabulary).tails)
 
 
 class OptionsProcessor:
@@ -32,8 +50,13 @@ class OptionsProcessor:
         self._options, self._grammar, self._size = options, grammar, size
         self._end_tokens = end_tokens
         self._penalties = Penalties(
-            prompt, options.repetition_penalty or 1, options.presence_penalty or 0, options.frequency_penalty or 0
+            prompt,
+            options.repetition_penalty or 1,
+            options.presence_penalty or 0,
+            options.frequency_penalty or 0,
+            -1 if options.penalty_last_n is None else options.penalty_last_n,
         )
+        self._dry = _dry(options, prompt, vocabulary)
         self._biases = {int(token): bias for token, bias in (options.logit_bias or {}).items()}
         self._word_biases = WordBiases(options.word_bias, vocabulary) if options.word_bias else None
         self._banned = WordEnds(options.bad_words, vocabulary) if options.bad_words else None
@@ -50,7 +73,8 @@ class OptionsProcessor:
     def edits(self, reply: list[int]) -> LogitEdits:
         biases = self._biases_after(reply)
         biased, amounts = np.fromiter(biases, np.int32), np.fromiter(biases.values(), np.float32)
-        return self._penalties.edits(reply, biased, amounts, self._grammar.allowed(reply) if self._grammar else None)
+        edits = self._penalties.edits(reply, biased, amounts, self._grammar.allowed(reply) if self._grammar else None)
+        return edits.with_deductions(*self._dry.penalties(reply)) if self._dry else edits
 
     def forced(self, reply: Sequence[int]) -> list[int]:
         return self._grammar.forced(reply) if self._grammar else []

@@ -1,4 +1,4 @@
-"""Finds the tokens that would complete or continue a word, for `bad_words` and `word_bias`."""
+"""Finds the tokens that would complete or continue a word, for `bad_words`, `word_bias` and DRY's breakers."""
 
 import bisect
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from warmchat.cache.types import common_prefix
 from warmchat.output.vocabulary import Vocabulary
+from warmchat.sampling.dry import LONGEST_BREAKER
 
 
 def _variants(word: str) -> tuple[str, str]:
@@ -83,6 +84,28 @@ class WordBiases:
             end = bisect.bisect_left(spellings, before + chr(token + 1), first)
             yield token, self._sums[end] - self._sums[first]
             first = end
+
+
+class Breakers:
+    """The texts across which DRY does not count a repeat. A token is looked at when it is first asked about."""
+
+    def __init__(self, texts: Sequence[str], vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._spellings = vocabulary, [text.encode() for text in texts]
+        # For each start of a breaker that a token may end with, the tokens of the rest.
+        self._rests = [
+            (text[:cut].encode(), vocabulary.encode(text[cut:])[: LONGEST_BREAKER - 1])
+            for text in texts
+            for cut in range(1, len(text))
+        ]
+        self._tails: dict[int, list[list[int]]] = {}
+
+    def tails(self, token: int) -> list[list[int]]:
+        """See `BreakerTails`."""
+        if token not in self._tails:
+            spelling = self._vocabulary.spell([token]) or self._vocabulary.label(token).encode()
+            whole: list[list[int]] = [[]] if any(each in spelling for each in self._spellings) else []
+            self._tails[token] = whole + [rest for start, rest in self._rests if spelling.endswith(start)]
+        return self._tails[token]
 
 
 def _as_string(tokens: Iterable[int]) -> str:

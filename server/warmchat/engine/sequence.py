@@ -24,6 +24,11 @@ class Counts:
     proposed: int = 0  # draft tokens that were verified
     accepted: int = 0
 
+    def followed_by(self, later: "Counts") -> "Counts":
+        """For a reply that went on in a later request, whose prompt was the same."""
+        cached = later.cached if self.cached is None else self.cached
+        return Counts(cached, self.proposed + later.proposed, self.accepted + later.accepted)
+
 
 class Listener(Protocol):
     """Receives a sequence's output. It is called on the engine's thread, so nothing here may block."""
@@ -160,7 +165,7 @@ class Sequence:
     @property
     def needs_host_logits(self) -> bool:
         """If not, the runner samples for it, and its logits may stay on the device."""
-        return bool(self.scoring or self.search or self.request.sampling.logits)
+        return bool(self.scoring or self.search or self.request.sampling.needs_host)
 
     def draw(self, row: int = 0) -> SampleRequest:
         """How to choose a token from this row of the sequence's logits. Each row but the first follows draft tokens."""

@@ -44,7 +44,7 @@ class Prompt:
 
 def _may_reveal(options: Options) -> bool:
     """Whether the options could show a client the server's system prompt, or move it from the prompt's beginning."""
-    lookback_options = options.bad_words, options.word_bias, options.repetition_penalty
+    lookback_options = options.bad_words, options.word_bias, options.repetition_penalty, options.dry_multiplier
     return options.scores_prompt or any(lookback_options) or any(getattr(options, name) for name in PROMPT_OPTIONS)
 
 

@@ -66,11 +66,13 @@ def _distinct(tools: list[Tool]) -> list[Tool]:
 
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[
-    list[StopString], Field(max_length=16), BeforeValidator(_listed, json_schema_input_type=str | list[str])
+    list[StopString], Field(max_length=256), BeforeValidator(_listed, json_schema_input_type=str | list[str])
 ]
 Word = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_not_blank)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Window = Annotated[int, Field(ge=-1, lt=2**63)]  # a number of recent tokens; -1 is all
+Breaker = Annotated[str, Field(min_length=1, max_length=40)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_only_json)]
 
@@ -80,6 +82,7 @@ class Options(Model):
     assistant: Annotated[str, Field(max_length=64)] | None = None
     max_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     min_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    reasoning_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     stop: Stops | None = None
     stop_token_ids: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=64)] | None = None
     overflow: Literal["trim", "compact", "error"] | None = None
@@ -88,11 +91,20 @@ class Options(Model):
     top_k: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    temperature_last: bool | None = None
+    xtc_probability: Annotated[float, Field(ge=0, le=1)] | None = None
+    xtc_threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
 
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    penalty_last_n: Window | None = None
+    dry_multiplier: Annotated[float, Field(ge=0, le=100)] | None = None
+    dry_base: Annotated[float, Field(ge=1, le=100)] | None = None
+    dry_allowed_length: Annotated[int, Field(ge=0, le=100)] | None = None
+    dry_penalty_last_n: Window | None = None
+    dry_sequence_breakers: Annotated[list[Breaker], Field(max_length=64)] | None = None
     bad_words: Annotated[list[Word], Field(max_length=1024)] | None = None
     logit_bias: (
         Annotated[dict[str, Bias], Field(max_length=4096), _at_most(4096), AfterValidator(_token_ids)] | None

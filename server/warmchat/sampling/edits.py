@@ -1,6 +1,6 @@
 """What a turn's biases, penalties, bans and grammar do to one row of logits, as data that a device can apply too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,12 @@ class LogitEdits:
     counted: Tokens  # each once
     deductions: NDArray[np.float32]
     allowed: NDArray[np.uint8] | None = None  # a bit for each token, the lowest first
+
+    def with_deductions(self, tokens: Tokens, amounts: NDArray[np.float32]) -> "LogitEdits":
+        """These are added to its own."""
+        counted, places = np.unique(np.concatenate([self.counted, tokens]), return_inverse=True)
+        totals = np.bincount(places, np.concatenate([self.deductions, amounts]))
+        return replace(self, counted=counted, deductions=totals.astype(np.float32))
 
     def apply(self, logits: LogitsRow) -> LogitsRow:
         """Returns a copy."""

@@ -15,10 +15,18 @@ class SamplingParams:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
+    temperature_last: bool = False  # `top_p` and `min_p` go by the probabilities before the temperature
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to score
     logits: bool = False  # keep the whole row
     noise_keys: NoiseKeys | None = field(default=None, compare=False)
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether it asks for something that a device's sampler cannot do."""
+        return self.logits or self.temperature_last or self.xtc_probability > 0
 
 
 @dataclass(frozen=True, slots=True)

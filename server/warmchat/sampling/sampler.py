@@ -8,6 +8,7 @@ import numpy as np
 from warmchat.sampling.edits import LogitEdits
 from warmchat.sampling.gumbel import gumbel_argmax
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
+from warmchat.sampling.xtc import excluded_tokens
 
 NOT_FINITE = "the model's logits are not finite"
 LOWEST = float(np.finfo(np.float32).min)  # JSON has no infinity
@@ -20,27 +21,27 @@ class NoChoice(Exception):
         super().__init__(message)
 
 
-def _nucleus_floor(logits: LogitsRow, top: float, sampling: SamplingParams) -> float:
+def _nucleus_floor(logits: LogitsRow, top: float, top_p: float, temperature: float) -> float:
     with np.errstate(over="ignore"):
-        weights = np.exp((logits - top) / max(sampling.temperature, 1e-30))
+        weights = np.exp((logits - top) / max(temperature, 1e-30))
     total = weights.sum(dtype=np.float64)
     # Tokens under this weight cannot add up to the part that is cut, so they need no sorting.
-    likely = np.flatnonzero(weights >= min(1.0, (1 - sampling.top_p) * total / len(logits)))
+    likely = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / len(logits)))
     order = likely[np.argsort(-logits[likely])]
-    last = np.searchsorted(np.cumsum(weights[order], dtype=np.float64), sampling.top_p * total)
+    last = np.searchsorted(np.cumsum(weights[order], dtype=np.float64), top_p * total)
     return float(logits[order[min(int(last), len(order) - 1)]])
 
 
 def logit_floor(logits: LogitsRow, top: float, sampling: SamplingParams) -> float:
     """The lowest logit left by `top_k`, then `top_p`, then `min_p`: transformers' order."""
-    floor = -np.inf
+    floor, temperature = -np.inf, 1.0 if sampling.temperature_last else sampling.temperature or 1.0
     if 0 < sampling.top_k < len(logits):
         logits = np.partition(logits, -sampling.top_k)[-sampling.top_k :]
         floor = float(logits[0])
     if sampling.top_p < 1:
-        floor = _nucleus_floor(logits, top, sampling)
+        floor = _nucleus_floor(logits, top, sampling.top_p, temperature)
     if sampling.min_p > 0:
-        floor = max(floor, top + sampling.temperature * float(np.log(sampling.min_p)))
+        floor = max(floor, top + temperature * float(np.log(sampling.min_p)))
     return floor
 
 
@@ -70,8 +71,14 @@ def choose(logits: LogitsRow, sampling: SamplingParams, position: int, processed
     top = float(drawn[token])
     if not np.isfinite(top):
         raise NoChoice() if np.isfinite(logits.max()) else FloatingPointError(NOT_FINITE)
+    if sampling.temperature == sampling.xtc_probability == 0:
+        return scored(logits, token, sampling)
+    floor = max(LOWEST, logit_floor(drawn, top, sampling))
+    if sampling.xtc_probability and (excluded := excluded_tokens(drawn, floor, sampling, position)):
+        drawn = drawn.copy()
+        drawn[excluded] = -np.inf
+        token = int(drawn.argmax())
     if sampling.temperature > 0:
-        floor = max(LOWEST, logit_floor(drawn, top, sampling))
         token = gumbel_argmax(
             drawn, token, floor, float(sampling.temperature), sampling.seed, position, sampling.noise_keys
         )

@@ -8,10 +8,12 @@ from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
 from warmchat.runners.interface import Runner
 
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "xtc_probability")
 STOP_OPTIONS = ("stop", "stop_token_ids", "min_tokens")
 # Pairs of options that cannot be combined. A default yields to a given option; of two defaults, the second yields.
 CONFLICTS = (
-    *(("beams", name, "beam search does not sample") for name in ("temperature", "top_k", "top_p", "min_p")),
+    *(("beams", name, "beam search does not sample") for name in SAMPLING_OPTIONS),
+    ("beams", "reasoning_tokens", "each beam reasons in its own way"),
     ("beams", "draft_tokens", "beam search does not speculate"),
     ("beams", "logits", "every beam's logits would have to be kept; ask for logprobs"),
     *(("json_schema", name, "the schema decides where the reply ends") for name in STOP_OPTIONS),
@@ -26,7 +28,7 @@ def _is_on(options: Options, name: str) -> bool:
         return options.must_call
     if name in ("beams", "top_p", "length_penalty"):
         return value not in (None, 1)
-    return value is not None if name == "json_schema" else bool(value)
+    return value is not None if name in ("json_schema", "reasoning_tokens") else bool(value)
 
 
 def _overridden_defaults(given: Options, merged: Options) -> Iterator[str]:
