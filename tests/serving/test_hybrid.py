@@ -1,5 +1,7 @@
 """A hybrid behind the real server, with a template that drops old reasoning as Qwen3.5's does."""
 
+import shutil
+
 import pytest
 
 from tests.support.models import save_tiny_model
@@ -44,6 +46,28 @@ async def test_a_session_resumes_near_an_edit_after_a_restart_and_is_deleted_wit
     assert (await scrape(server))["checkpoint_hits_total disk"] == 1
     (await server.http.delete("/v1/sessions/s")).raise_for_status()
     assert not [path for path in (tmp_path / "cache/kv").rglob("*") if path.is_file()]
+
+
+async def test_a_system_prompt_that_ends_with_the_time_is_warm_from_the_third_request_on(start_hybrid):
+    server = await start_hybrid()
+
+    async def answer(minute):
+        system = SYSTEM | {"content": f"{SYSTEM['content'] * 4}It is 12:0{minute}. {LONG_TEXT}"}
+        request = {"messages": [system, {"role": "user", "content": "Lights on"}], "max_tokens": 8, "logprobs": True}
+        return (await server.http.post("/v1/chat/completions", json=request | {"temperature": 0})).json()
+
+    answers = [await answer(minute) for minute in range(4)]
+    cached = [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in answers]
+    shared = len(server.generator.model.vocabulary.encode(SYSTEM["content"] * 4))
+    assert cached[:2] == [0, 0] and min(cached[2:]) > shared - 32
+    await server.stop()
+    server = await start_hybrid()
+    warm = await answer(9)
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] > shared - 32
+    await server.stop()
+    shutil.rmtree(server.backend.settings.cache_dir / "kv")
+    server = await start_hybrid()
+    assert (await answer(9))["choices"] == warm["choices"]
 
 
 async def test_chat_completions_find_the_boundaries_of_a_resent_history(start_hybrid):

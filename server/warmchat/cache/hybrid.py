@@ -7,6 +7,7 @@ its own: the latest state, and earlier ones that are worth keeping.
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.futures import all_done
@@ -83,6 +84,9 @@ class HybridCache(PagedCache):
         allocation = self._acquire(tokens, reused, cache_key)
         assert allocation and allocation.reused == reused
         allocation.states = states
+        if cache_key.purpose == "turn" and len(pages) * size > reused:
+            # This prompt parts from an earlier one where no state was saved, so a later one may well part there too.
+            allocation.cache_key = replace(cache_key, boundaries=(*cache_key.boundaries, len(pages) * size))
         return allocation
 
     def plan_states(self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0) -> StatePlan:
