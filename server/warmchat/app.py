@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 
 from warmchat.api import operations
@@ -15,8 +14,9 @@ from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
 from warmchat.api.native import admin_routes, history_routes, import_route, routes
 from warmchat.api.native.socket import session_socket
+from warmchat.api.ollama.routes import ollama_routes
 from warmchat.api.openai.routes import openai_routes
-from warmchat.api.origins import allowed_origins
+from warmchat.api.origins import Cors, OriginCheck
 from warmchat.api.page import page_routes
 from warmchat.bundled import PAGE
 from warmchat.cache.disk.files import remove_other_formats
@@ -54,6 +54,7 @@ async def _start(backend: Backend, claim: Claim[Generator]) -> None:
 
 def build_app(settings: Settings, load: Loader) -> Starlette:
     auth = Auth(settings)
+    origins = OriginCheck(settings, has_auth=auth.required)
     admin_routes.check_admins(settings, has_auth=auth.required)
 
     @asynccontextmanager
@@ -66,7 +67,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             cleanup.push_async_callback(services.assistants.close)
             services.tasks.spawn(services.assistants.list_tools())
             catalogue = Catalogue(settings, services.models)
-            backend = app.state.backend = Backend(auth, services, Sessions(services), catalogue)
+            backend = app.state.backend = Backend(auth, origins, services, Sessions(services), catalogue)
             claim = services.models.claim(settings.model)
             backend.first_model, backend.loading = claim.resident, services.tasks.spawn(_start(backend, claim))
             try:
@@ -74,13 +75,6 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             finally:
                 await backend.sessions.close()
 
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=allowed_origins(settings),
-        allow_methods=["GET", "POST", "PATCH", "DELETE"],
-        allow_headers=["*"],  # OpenAI's SDK sends many of its own
-        allow_private_network=True,
-    )
     return Starlette(
         routes=[
             Route("/health", operations.health),
@@ -99,9 +93,10 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             WebSocketRoute("/v1/sessions/{id:path}", session_socket),
             *openai_routes(),
             *anthropic_routes(),
+            *ollama_routes(),
             *page_routes(PAGE),
         ],
-        middleware=[cors],
+        middleware=[Middleware(Cors, origins)],
         lifespan=lifespan,
     )
 

@@ -1,4 +1,4 @@
-"""Tells this machine's own addresses from others."""
+"""Host names and origins."""
 
 import ipaddress
 
@@ -8,3 +8,9 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
+
+
+def normalised_origin(origin: str) -> str:
+    """As a browser writes it."""
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")

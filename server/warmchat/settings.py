@@ -10,6 +10,7 @@ import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from warmchat.assistant_file import Assistant, read_assistants
+from warmchat.hosts import normalised_origin
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
@@ -58,10 +59,10 @@ def _device(device: str) -> str:
 
 
 def _origin(origin: str) -> str:
-    origin = origin.lower().rstrip("/")
+    origin = normalised_origin(origin)
     if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
         raise ValueError(f"expected an origin such as https://example.com, with no path, got {origin!r}")
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+    return origin
 
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
@@ -148,6 +149,8 @@ class Settings(BaseModel):
 
     max_frame: Size = _flag("Limits", "8MB", "The largest frame.")
     max_image_pixels: Count = _flag("Limits", 64_000_000, "The most pixels in an image.")
+    max_pdf_pages: Count = _flag("Limits", 1000, "The most pages in a PDF.")
+    pdf_timeout: Seconds = _flag("Limits", "20s", "How long the reading of one PDF may take.")
     max_nesting: Annotated[int, Field(ge=8, le=200)] = _flag("Limits", 32, "How deeply a frame may nest.")
     max_frame_values: Count = _flag("Limits", 200_000, "Values in one frame's arrays and objects.")
     max_frame_rate: Count = _flag("Limits", 200, "Frames a second on one socket.")

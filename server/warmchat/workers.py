@@ -79,9 +79,9 @@ class OwnerLimit:
 class Workers:
     """Use it on the event loop."""
 
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, "worker")
-        self._limit = OwnerLimit(MAX_WORKERS_PER_OWNER)
+    def __init__(self, threads: int = THREADS, per_owner: int = MAX_WORKERS_PER_OWNER) -> None:
+        self._threads = ThreadPoolExecutor(threads, "worker")
+        self._limit = OwnerLimit(per_owner)
 
     async def run(self, owner: str, work: Callable[[], Result]) -> Result:
         """A thread cannot be stopped, so the work keeps its slot until it ends, even if the caller is cancelled."""

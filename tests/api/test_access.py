@@ -34,6 +34,40 @@ async def test_a_foreign_page_is_turned_away(start_server, origin):
     assert "access-control-allow-origin" not in response.headers
 
 
+@pytest.mark.parametrize(
+    "origin",
+    ["http://127.0.0.1", "http://LOCALHOST:80/", "moz-extension://" + "a" * 36, f"https://{'a' * 200}.example"],
+)
+async def test_each_refusal_names_the_origin_and_the_flag_that_then_lets_it_in(start_server, caplog, origin):
+    server, headers = await start_server(), {"Origin": origin}
+    wire = await Wire.connect(server, origin=origin)
+    messages = {
+        (await wire.expect("error"))["message"],
+        (await server.http.get("/v1/sessions", headers=headers)).json()["message"],
+        (await server.http.get("/metrics", headers=headers)).json()["message"],
+        (await server.http.get("/v1/models", headers=headers)).json()["error"]["message"],
+        (await server.http.post("/v1/messages", headers=headers)).json()["error"]["message"],
+        (await server.http.get("/api/tags", headers=headers)).json()["error"],
+        (await server.http.options("/api/chat", headers=headers | {"Access-Control-Request-Method": "POST"})).text,
+    }
+    (message,) = messages
+    assert (await wire.closed()).code == 4403 and f"the Origin {origin} is not allowed" in message
+    assert [record.reason for record in caplog.records if hasattr(record, "reason")] == [message]
+    server = await start_server(
+        allow_origin=[message.partition("--allow-origin ")[2]], data_dir=server.backend.settings.data_dir / "2"
+    )
+    assert (await server.http.get("/api/tags", headers=headers)).status_code == 200
+
+
+async def test_a_refused_host_is_named_and_a_malformed_origin_is_never_offered_as_a_flag(start_server):
+    server = await start_server()
+    refusal = (await server.http.get("/api/tags", headers={"Host": "chat.lan:8000"})).json()["error"]
+    assert refusal.endswith("chat.lan:8000 is not allowed: start the server with --allow-host chat.lan")
+    for origin in ("http://a;rm -r b", "http://$(id)", "*"):
+        response = await server.http.get("/api/tags", headers={"Origin": origin})
+        assert response.status_code == 403 and "--allow-origin" not in response.text
+
+
 async def test_the_servers_own_and_allowed_origins_work_over_http_too(start_server):
     server = await start_server(allow_origin=["HTTPS://App.Example:443/", EXTENSION])
     await Wire.open(server, origin=f"http://127.0.0.1:{server.port}")

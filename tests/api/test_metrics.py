@@ -77,6 +77,7 @@ async def test_errors_count_by_code(start_server):
     found = await scrape(server)
     assert {name: count for name, count in found.items() if name.startswith(("errors", "socket_closes"))} == {
         "errors_total socket unknown_parent": 1,
+        "errors_total socket forbidden": 1,
         "errors_total http not_found": 1,
         "errors_total openai invalid_json": 1,
         "errors_total openai server_error": 2,

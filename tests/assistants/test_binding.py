@@ -18,14 +18,14 @@ from warmchat.protocol.options import Options
 from warmchat.settings import Settings
 
 LONG = {"max_tokens": 400}
-OPEN_TO_ALL = {"/health", "/ready", "/metrics"}  # and the chat page's files, which are not under /v1
+OPEN_TO_ALL = {"/health", "/ready", "/metrics"}  # and the chat page's files, which are not under /v1 or /api
 FUNCTION = {"type": "function", "function": {"name": "f"}}
 OPTION_VALUES = {
     **dict.fromkeys(("model", "assistant", "soft_prompt"), "sales"),
-    **{key: ["a"] for key in ("stop", "bad_words", "allowed_tools")},
+    **{key: ["a"] for key in ("stop", "bad_words", "allowed_tools", "dry_sequence_breakers")},
     **{key: {"5": 1} for key in ("logit_bias", "word_bias")},
     **{key: {} for key in ("json_schema", "template_args")},
-    **dict.fromkeys(("logits", "prompt_logits", "parallel_tool_calls"), True),
+    **dict.fromkeys(("logits", "prompt_logits", "parallel_tool_calls", "temperature_last"), True),
     "max_tokens": 401,
     "stop_token_ids": [1],
     "overflow": "error",
@@ -53,7 +53,7 @@ async def test_every_route_is_listed_as_bound_or_answers_403(start_shop):
     assert {route.path for route in routes} >= BOUND_ROUTES
     for route in routes:
         path = re.sub(r"\{[^}]*\}", "x", route.path)
-        if route.path in BOUND_ROUTES | OPEN_TO_ALL or not path.startswith("/v1"):
+        if route.path in BOUND_ROUTES | OPEN_TO_ALL or not path.startswith(("/v1", "/api")):
             continue
         refused += 1
         if isinstance(route, WebSocketRoute):
@@ -83,7 +83,7 @@ async def test_no_frame_sets_another_option_or_adds_another_role(start_shop):
     wire = await Wire.open(server, token=token())
     reply = await wire.turn("say Hello")
     kinds = [name for name, kind in TYPES.items() if issubclass(kind, Input)]
-    assert set(TYPES) - set(kinds) == {"hello", "cancel", "confirm", "ping"}, (
+    assert set(TYPES) - set(kinds) == {"hello", "cancel", "answer", "confirm", "ping"}, (
         "decide what a bound client may do with it"
     )
     for kind in kinds:

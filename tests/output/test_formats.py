@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.measure.templates import CALLS, problem_with, written_reply
-from tests.support.chat_templates import TEMPLATES, template
+from tests.support.chat_templates import JSON, TEMPLATES, template
 from tests.support.replies import FORECAST, QUESTION, TOOLS, TemplateKit, calling, parsed, results_of, wander
 from warmchat.constraints.tool_grammar import structured_reply, text_and_calls
-from warmchat.output.formats.known import HARMONY, KNOWN_FORMATS, MINIMAX_M3, QWEN_CODER
+from warmchat.output.formats.known import DEEPSEEK_R1, HARMONY, KNOWN_FORMATS, MINIMAX_M3, QWEN_CODER
 from warmchat.output.parsers.reply import ReplyParser
 from warmchat.protocol.options import Options
 from warmchat.protocol.tools import Tool
@@ -166,3 +166,63 @@ def test_tools_are_described_in_the_markup_of_a_template_that_has_no_place_for_t
 
 def test_an_unknown_markup_is_not_mistaken_for_a_known_one():
     assert TemplateKit(template("<call>{{ f.name }} {{ f.arguments | tojson }}</call>")).template.own_format is None
+
+
+R1_CALL = DEEPSEEK_R1.calls.head.replace("$name", "{{ f.name }}") + JSON + DEEPSEEK_R1.calls.tail
+R1 = {name: getattr(DEEPSEEK_R1.calls, name) for name in ("before", "between", "after")}
+LISTING = "{% for t in tools or () %}{{ t.function.name + ': ' + t.function.description + '; ' }}{% endfor %}"
+ODD_TEMPLATES = {
+    "calls only if the content is None": (
+        "DeepSeek R1",
+        template(R1_CALL, **R1)
+        .replace(LISTING, "")
+        .replace("if m.tool_calls", "if m.content is none and m.tool_calls"),
+    ),
+    "calls only without text, and a generator for tojson": (
+        "DeepSeek R1",
+        template(R1_CALL, **R1)
+        .replace(LISTING, "{{ (tools or []) | map(attribute='function') | tojson }}")
+        .replace("if m.tool_calls", "if not m.content and m.tool_calls"),
+    ),
+    "tools as text": (
+        "FireFunction",
+        template("{{ f | tojson }}", before=" functools[", between=", ", after="]").replace(
+            LISTING, "{{ 'Use ' + functions + ' on ' + datetime }}"
+        ),
+    ),
+    "a prompt that begins the reply": (
+        "Functionary 3.2",
+        template(
+            ">>>{{ f.name }}\n{{ f.arguments | tojson }}",
+            content="{{ '>>>all\n' if m.role == 'assistant' and m.content }}{{ m.content }}",
+            field="none",
+        )
+        + "{{ '>>>' if add_generation_prompt }}",
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", ODD_TEMPLATES)
+def test_a_template_with_an_odd_habit_has_its_own_format_and_loses_no_call(habit):
+    name, source = ODD_TEMPLATES[habit]
+    kit, reply = TemplateKit(source), calling(CALLS[:1], content="One moment.")
+    assert kit.template.own_format.name == name and problem_with(kit) is None
+    prompt = kit.prompt([QUESTION, reply, *results_of(reply)])
+    assert "The weather" in prompt and "One moment." in prompt and "Paulo" in prompt
+
+
+@pytest.mark.parametrize("markup", ["{}", "<tool_call>\n{}\n</tool_call>"])
+def test_a_call_with_one_brace_too_many_is_made(markup):
+    reply = markup.format('{"name": "forecast", "arguments": {"city": "Oslo"}}}')
+    assert parsed(TemplateKit(TEMPLATES["Hermes"]).parser(), reply) == ("", "", [("forecast", {"city": "Oslo"})])
+
+
+def test_functionary_tells_its_text_from_calls_and_from_pythons_prompt():
+    kit, text = TemplateKit(ODD_TEMPLATES["a prompt that begins the reply"][1]), "Try\n>>> all([])\nTrue"
+    reply = f">>>all\n{text}>>>clock\n{{}}>>>allocate\n{{}}"
+    assert kit.prompt([QUESTION]).endswith("assistant\n")
+    assert parsed(kit.parser(), reply) == (text, "", [("clock", {}), ("allocate", {})])
+    for choice in ("auto", "none"):
+        grammar = text_and_calls(kit.template.format, Options.parse({"tools": STRICT, "tool_choice": choice}))
+        assert kit.allows(grammar, ">>>all\nYes") and not kit.allows(grammar, ">>>all\nYes>>>click\n{}")
+        assert kit.allows(grammar, ">>>all\nYes>>>clock\n{}") == (choice == "auto")

@@ -105,7 +105,10 @@ def tokenizer():
 
 def transformers_parser(tokenizer, prefix):
     return TransformersParser(
-        tokenizer.get_response_parser(RESPONSE_TEMPLATE, prefix=prefix), ["<s>", "<unk>"], may_call=True
+        tokenizer.get_response_parser(RESPONSE_TEMPLATE, prefix=prefix),
+        RESPONSE_TEMPLATE,
+        ["<s>", "<unk>"],
+        may_call=True,
     )
 
 

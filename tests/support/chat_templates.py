@@ -117,5 +117,8 @@ TEMPLATES = {
         before="<minimax:tool_call>\n",
         after="</minimax:tool_call>",
     ),
+    "GigaChat 3.0": template(
+        "<|message_sep|>\n\nfunction call<|role_sep|>\n" + _named("arguments"), calls="m.tool_calls[:1]"
+    ),
     "Nemotron Nano 2": template(_named("arguments"), before="<TOOLCALL>[", between=", ", after="]</TOOLCALL>"),
 }

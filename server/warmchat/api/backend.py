@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from starlette.requests import HTTPConnection
 
 from warmchat.api.auth import Auth
-from warmchat.api.unknown_fields import UnknownFields
+from warmchat.api.origins import OriginCheck
 from warmchat.api.waiting_room import WaitingRoom
+from warmchat.api.warn_once import UnknownFields
 from warmchat.metrics import Metrics
 from warmchat.serving.generator import Generator
 from warmchat.serving.pool.catalogue import Catalogue
@@ -21,6 +22,7 @@ from warmchat.settings import Settings
 @dataclass
 class Backend:
     auth: Auth
+    origins: OriginCheck
     services: Services
     sessions: Sessions
     catalogue: Catalogue

@@ -7,7 +7,6 @@ from starlette.responses import JSONResponse, Response
 
 from warmchat.api.backend import backend_of
 from warmchat.api.http import PRIVATE, error_response
-from warmchat.api.origins import foreign_reason
 from warmchat.api.scrape import CONTENT_TYPE, Scrape
 from warmchat.store.interface import StoreUnavailable
 
@@ -39,6 +38,6 @@ async def ready(request: Request) -> Response:
 
 async def metrics(request: Request) -> Response:
     backend = backend_of(request)
-    if reason := foreign_reason(request, backend.settings, has_auth=backend.auth.required):
-        return error_response(backend, 403, "forbidden", reason)
+    if foreign := backend.origins.refusal(request.headers):
+        return error_response(backend, 403, "forbidden", foreign.message)
     return Response(Scrape(backend).text(), headers=PRIVATE, media_type=CONTENT_TYPE)

@@ -1,4 +1,4 @@
-"""Tells the operator, once each, of the fields that clients send and the server ignores."""
+"""Tells the operator, once each, of things that clients keep sending."""
 
 import logging
 from collections.abc import Iterable
@@ -7,15 +7,20 @@ from warmchat.protocol.model import LONGEST_ECHO
 
 log = logging.getLogger(__name__)
 
-MAX_NAMES = 256
+MAX_WARNINGS = 256
 
 
-class UnknownFields:
+class WarnOnce:
     def __init__(self) -> None:
-        self._seen: set[str] = set()
+        self._seen: set[tuple[str, ...]] = set()
 
+    def warn(self, message: str, **fields: str) -> None:
+        if (key := (message, *fields.values())) not in self._seen and len(self._seen) < MAX_WARNINGS:
+            self._seen.add(key)
+            log.warning(message, extra=fields)
+
+
+class UnknownFields(WarnOnce):
     def note(self, names: Iterable[str]) -> None:
-        for name in (each[:LONGEST_ECHO] for each in names):
-            if name not in self._seen and len(self._seen) < MAX_NAMES:
-                self._seen.add(name)
-                log.warning("An unknown field of a request is ignored", extra={"field": name})
+        for name in names:
+            self.warn("An unknown field of a request is ignored", field=name[:LONGEST_ECHO])

@@ -2,7 +2,7 @@
 
 from warmchat.client.chat import Chat
 from warmchat.client.connection import connect
-from warmchat.client.content import image_part, soft_table, tool_result
+from warmchat.client.content import file_part, image_part, soft_table, tool_result
 from warmchat.client.errors import ChatError
 from warmchat.client.logits import Logits
 from warmchat.client.reply import Reply
@@ -19,6 +19,7 @@ __all__ = [
     "Sessions",
     "ToolStep",
     "connect",
+    "file_part",
     "image_part",
     "soft_table",
     "tool_result",

@@ -188,7 +188,7 @@ class Chat:
         return next((name for name in named if name is not None), "")
 
     def _new_reply(self, turn: str) -> Reply:
-        return Reply(turn, lambda: self._cancel(turn), self._replace_reply)
+        return Reply(turn, lambda: self._cancel(turn), lambda: self._answer_now(turn), self._replace_reply)
 
     async def _replace_reply(self, old: Message, text: str) -> Message:
         """Move the head from this reply to a sibling with another text."""
@@ -218,6 +218,11 @@ class Chat:
             pending.cancelled = True
             await self._link.send(self._codec.encode({"type": "cancel", "turn": turn}))
 
+    async def _answer_now(self, turn: str) -> None:
+        if pending := self._pending.get(turn):
+            pending.must_answer = True
+            await self._link.send(self._codec.encode({"type": "answer", "turn": turn}))
+
     async def _resend(self, turn: str, delay: float = 0) -> None:
         await asyncio.sleep(delay)
         if pending := self._pending.get(turn):
@@ -227,6 +232,8 @@ class Chat:
                 self._fail(turn, ChatError("cancelled", "the turn was cancelled before the server had accepted it"))
             elif pending.message_id is None and not pending.watched:
                 await self._link.send(pending.data)
+            if pending.must_answer:
+                await self._answer_now(turn)
 
     async def _resend_answers(self, delay: float = 0) -> None:
         await asyncio.sleep(delay)

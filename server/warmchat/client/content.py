@@ -1,4 +1,4 @@
-"""Builds image parts, soft prompts and tool results to pass to `Chat.send`."""
+"""Builds image and file parts, soft prompts and tool results to pass to `Chat.send`."""
 
 import json
 import struct
@@ -9,7 +9,7 @@ from typing import Any
 
 from warmchat.client.errors import ChatError
 from warmchat.protocol.content import data_url
-from warmchat.protocol.messages import ImagePart
+from warmchat.protocol.messages import FilePart, ImagePart
 from warmchat.protocol.soft_table import SoftTable
 
 
@@ -17,6 +17,13 @@ def image_part(image: bytes | str | PathLike[str]) -> ImagePart:
     """Build a content part from the bytes or the path of a PNG, JPEG, WebP or GIF file."""
     data = Path(image).read_bytes() if isinstance(image, str | PathLike) else bytes(image)
     return {"type": "image_url", "image_url": {"url": data_url(data)}}
+
+
+def file_part(file: bytes | str | PathLike[str], name: str | None = None) -> FilePart:
+    """Build a content part from the bytes or the path of a PDF or a text file. The server reads its text."""
+    if isinstance(file, str | PathLike):
+        return file_part(Path(file).read_bytes(), name or Path(file).name)
+    return {"type": "file", "file": {"file_data": data_url(bytes(file)), "filename": name or ""}}
 
 
 def soft_table(rows: Iterable[Iterable[float]]) -> SoftTable:

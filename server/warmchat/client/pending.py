@@ -37,6 +37,7 @@ class Pending:
     watched: bool = False  # this client has received every event since `turn.started`
     message_id: str | None = None
     cancelled: bool = False
+    must_answer: bool = False
     abort: asyncio.Event | None = None  # until it is being watched
 
     def accept(self) -> None:

@@ -22,7 +22,11 @@ class Reply:
     """Returned by `Chat.send`. Iterating over it yields the text in pieces, each character exactly once."""
 
     def __init__(
-        self, turn: str, cancel: Callable[[], Awaitable[None]], replace: Callable[[Message, str], Awaitable[Message]]
+        self,
+        turn: str,
+        cancel: Callable[[], Awaitable[None]],
+        answer_now: Callable[[], Awaitable[None]],
+        replace: Callable[[Message, str], Awaitable[Message]],
     ) -> None:
         self.turn = turn
         self.text = ""  # so far
@@ -34,7 +38,7 @@ class Reply:
         self.missed_scores = False  # whether logprobs or logits may have been missed; snapshots have neither
         # True while we have more text than the server, whose store lost its last writes and is regenerating them.
         self._ahead = False
-        self._cancel, self._replace = cancel, replace
+        self._cancel, self._answer_now, self._replace = cancel, answer_now, replace
         self._kept: Message | None = None  # what `interrupt` has left of the reply
         self._interrupting = asyncio.Lock()
         self._steps: list[tuple[int, ToolStep]] = []  # each with the length of the text when it came
@@ -118,6 +122,11 @@ class Reply:
         """Ask the server to stop. The reply ends soon after, and keeps its text."""
         if self._outcome is None:
             await self._cancel()
+
+    async def answer_now(self) -> None:
+        """Ask the model to stop reasoning, and answer."""
+        if self._outcome is None:
+            await self._answer_now()
 
     async def interrupt(self, heard: str) -> Message:
         """Stop the reply, and keep only `heard`, which is the start of its text. Returns the message that is kept.

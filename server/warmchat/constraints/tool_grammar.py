@@ -61,11 +61,15 @@ def text_and_calls(format: ReplyFormat, options: Options) -> str:
         text = rules.add_terminal(f'{ANYTHING} & ~/(?s:\\s*\\{{\\s*"(name|type)".*)/')
         return rules.grammar(f"{text} | {_calls(rules, markup, options)}" if options.may_call else text)
     text = rules.add_terminal(without(markup.trigger))
+    # The markup that opens the content may begin with the trigger too.
+    content = format.content[0] if format.content[0].startswith(markup.trigger) else ""
     if not options.may_call:
-        return rules.grammar(text)
+        return rules.grammar(f"{literal(content)}? {text}" if content else text)
     lead = rules.add(f"{ANYTHING} {literal(markup.trigger)}", is_lazy=True)
     # Unless markup closes a run of calls, each has a trigger of its own.
     calls = _calls(rules, markup, options, parallel=bool(markup.after), from_trigger=True)
+    if content:
+        calls = f"({calls} | {literal(content.removeprefix(markup.trigger))})"
     return rules.grammar(f"{text} | {lead} {calls}" if markup.is_single else f"({lead} {calls})* {text}")
 
 

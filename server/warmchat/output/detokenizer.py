@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from warmchat.output.parsers.interface import Delta, Parser
+from warmchat.output.parsers.interface import Delta, OpenReasoning, Parser
 from warmchat.output.stops import StopFilter
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Call
@@ -43,6 +43,12 @@ class Detokenizer:
     @property
     def stop_string(self) -> str | None:
         return self._stops.found
+
+    @property
+    def open_reasoning(self) -> OpenReasoning | None:
+        block = self._parser.open_reasoning if self._parser else None
+        is_in_character = bool(self._characters.getstate()[0])
+        return block._replace(is_at_boundary=False) if block and is_in_character else block
 
     def push(self, token: int) -> Delta:
         """What this token releases, which may be nothing. Stop strings are looked for in the content only."""

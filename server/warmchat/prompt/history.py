@@ -75,6 +75,17 @@ def _as_written(path: Sequence[Message]) -> Sequence[Message]:
     return written
 
 
+def without_old_reasoning(path: Sequence[Message]) -> list[Message]:
+    """Only the replies since the user's last message keep theirs."""
+    start = max((index for index, message in enumerate(path) if message["role"] == "user"), default=0)
+    kept = [
+        message.copy() if index < start and "reasoning" in message else message for index, message in enumerate(path)
+    ]
+    for message in kept[:start]:
+        message.pop("reasoning", None)
+    return kept
+
+
 def system_message(text: str) -> Message:
     return Message(id=SYNTHETIC_ID, parent="", turn="", role="system", content=text)
 

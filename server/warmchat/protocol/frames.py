@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.content import Content
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import ImageUrl, images_in
+from warmchat.protocol.messages import ImageUrl, has_files, images_in
 from warmchat.protocol.metadata import Metadata
 from warmchat.protocol.model import LONGEST_ECHO, Model, fault, suggestion
 from warmchat.protocol.options import Options
@@ -62,6 +62,8 @@ class SentMessage(Model):
             raise fault("invalid", "content", "Field required")
         if self.role in ("system", "assistant") and images_in(self.content or ""):
             raise fault("invalid", "content", "only a message with the role 'user' or 'tool' has images")
+        if self.role in ("system", "assistant") and has_files(self.content):
+            raise fault("invalid", "content", "only a message with the role 'user' or 'tool' has files")
         return self
 
     def body(self) -> dict[str, Any]:
@@ -104,10 +106,14 @@ class Input(Model):
     def is_empty(self) -> bool:
         return not (self.content or self.messages)
 
+    def contents(self) -> dict[str, Any]:
+        """Each message's content, by its field's path."""
+        contents = {f"messages.{index}.content": each.content for index, each in enumerate(self.messages or ())}
+        return contents if self.content is None else {"content": self.content}
+
     def images(self) -> Iterator[tuple[str, ImageUrl]]:
         """Yield each image with its field path, such as `messages.0.content.1`, for use in errors."""
-        contents = {f"messages.{index}.content": each.content for index, each in enumerate(self.messages or ())}
-        for field, content in (contents or {"content": self.content}).items():
+        for field, content in self.contents().items():
             for index, part in enumerate(content if isinstance(content, list) else ()):
                 yield from ((f"{field}.{index}", image) for image in images_in([part]))
 
@@ -146,6 +152,12 @@ class Cancel(Model):
     turn: Id
 
 
+class Answer(Model):
+    """Asks a turn to stop reasoning, and answer."""
+
+    turn: Id
+
+
 class Confirm(Model):
     """The user's answer to a tool call that waits for one."""
 
@@ -158,13 +170,14 @@ class Ping(Model):
     pass
 
 
-ClientFrame = Hello | Send | Prepare | Check | Cancel | Confirm | Ping
+ClientFrame = Hello | Send | Prepare | Check | Cancel | Answer | Confirm | Ping
 TYPES: dict[str, type[ClientFrame]] = {
     "hello": Hello,
     "send": Send,
     "prepare": Prepare,
     "check": Check,
     "cancel": Cancel,
+    "answer": Answer,
     "confirm": Confirm,
     "ping": Ping,
 }

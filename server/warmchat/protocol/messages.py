@@ -53,6 +53,18 @@ class ImagePart(TypedDict):
     image_url: ImageUrl
 
 
+class File(TypedDict):
+    file_data: str  # a data URL, or bare base64
+    filename: NotRequired[str]
+
+
+class FilePart(TypedDict):
+    """Only a client sends one. The server stores its text in its place."""
+
+    type: Literal["file"]
+    file: File
+
+
 class CalledFunction(TypedDict):
     name: str
     arguments: str
@@ -123,6 +135,10 @@ def text_of(message: Mapping[str, Any]) -> str:
 def images_in(content: str | list[TextPart | ImagePart]) -> list[ImageUrl]:
     parts = [] if isinstance(content, str) else content
     return [part["image_url"] for part in parts if part["type"] == "image_url"]
+
+
+def has_files(content: Any) -> bool:
+    return isinstance(content, list) and any(part["type"] == "file" for part in content)
 
 
 def joined_pieces(pieces: Iterable[CallPiece]) -> list[CallPiece]:

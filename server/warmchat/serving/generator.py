@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from typing import Any, Literal
@@ -59,21 +60,18 @@ def _processing(job: Job) -> Options | None:
     return job.options.model_copy(update={"model": None, "max_tokens": None}) if job.logits_processor else None
 
 
-def _deliver(
-    choices: list[Choice],
-    new_listener: Callable[[UpdateBatcher], ReplyListener],
-    criterion: StoppingCriterion,
-    prompt_length: int,
-) -> bool:
-    """Send a reply's first tokens from the event loop, as the engine may be in a step. Return whether it goes on."""
-    batcher = UpdateBatcher(asyncio.get_running_loop())
-    listener, reason = new_listener(batcher), None
+def _deliver(choices: list[Choice], listener: ReplyListener, criterion: StoppingCriterion, job: Job) -> bool:
+    """Give a listener the reply's first tokens, which the engine has not. Return whether the reply goes on."""
+    if listener.close_spent_reasoning(is_scored=job.options.logprobs is not None):
+        return True
     for count, choice in enumerate(choices, 1):
-        if reason := "stop" if listener.on_token(choice) else criterion.after(choice.token, count):
-            listener.on_end(reason, Counts(cached=prompt_length), None)
+        reason = "stop" if listener.on_token(choice) else criterion.after(choice.token, count)
+        if listener.must_resume:
             break
-    batcher.after_step(idle=True)
-    return reason is None
+        if reason:
+            listener.on_end(reason, Counts(cached=len(job.prompt.tokens)), None)
+            return False
+    return True
 
 
 class Generator:
@@ -139,48 +137,42 @@ class Generator:
         With `alone`, no other sequence shares its batch until its next token has been sampled. For `is_background`, see
         `EngineRequest`; no metric counts such a reply.
         """
-        criterion = StoppingCriterion(job.max_tokens, job.end_tokens)
+        prompt, options = job.prompt, job.options
+        criterion, detokenizer = StoppingCriterion(job.max_tokens, job.end_tokens), job.new_detokenizer()
+        usage, limit = UsageCounter(len(prompt.tokens)), job.reasoning_limit(self.model, detokenizer, replay)
+        backpressure = Backpressure(self.engine.wake, self._max_logits_rows)
         metrics = self._unreported if is_background else self.metrics
-        new_listener, stream = self._open_stream(job, owner, criterion, replay, metrics)
-        prompt, options, search = job.prompt, job.options, job.beam_search(replay)
-        sampling = self._sampling(options)
+        stream = ReplyStream(
+            backpressure,
+            ReplyMeter(metrics, is_prompt_only=job.max_tokens == 0, is_resumed=bool(replay)),
+            partial(self._interrupt, criterion),
+            limit.answer_now,
+            job.validator,
+            replay_tokens(replay, detokenizer, usage),
+            partial(self._workers.run, owner),
+        )
+        new_request = self._request_factory(job, owner, session, criterion, is_background=is_background)
+
+        def resume(listener: ReplyListener) -> None:
+            self.engine.add(new_request(listener=listener, replay=tuple(limit.reply)))
+
+        def new_listener(batcher: UpdateBatcher) -> ReplyListener:
+            vocabulary = self.model.vocabulary
+            return ReplyListener(detokenizer, vocabulary, usage, backpressure, batcher, stream.receive, limit, resume)
+
+        choices = []
         is_plain = job.max_tokens and not (replay or is_background) and _samples_only(options)
         if is_plain and (head_start := self.engine.head_start(session)):
-            choices = head_start.for_reply(prompt.tokens, sampling, _processing(job))
-            if not _deliver(choices, new_listener, criterion, len(prompt.tokens)):
-                return stream
-            replay = [choice.token for choice in choices]
-        listener = new_listener(self._batcher)
-        placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
-        score_prompt = None
-        if options.prompt_logprobs is not None:
-            listed = prompt.tokens[prompt.hidden_length :]
-            listener.expect_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
-        if options.scores_prompt and prompt.hidden_length + 1 < len(prompt.tokens):
-            score_prompt = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
-        self.engine.add(
-            EngineRequest(
-                prompt=prompt.tokens,
-                owner=self._salt(owner),
-                session=session,
-                sampling=sampling,
-                criterion=criterion,
-                listener=listener,
-                replay=() if search else tuple(replay),
-                run_alone=alone,
-                shared_length=prompt.shared_length,
-                boundaries=self._boundaries(prompt),
-                max_draft_tokens=options.draft_tokens or 0,
-                hidden_length=prompt.hidden_length,
-                translation=self._translation(prompt),
-                logits_processor=job.logits_processor,
-                placeholders=placeholders,
-                score_prompt=score_prompt,
-                max_scored_tokens=self._max_logits_rows if options.prompt_logits else None,
-                search=search,
-                is_background=is_background,
+            choices = head_start.for_reply(prompt.tokens, self._sampling(options), _processing(job))
+        batcher = UpdateBatcher(asyncio.get_running_loop())  # the event loop's own, as the engine may be in a step
+        goes_on = _deliver(choices, new_listener(batcher), criterion, job)
+        batcher.after_step(idle=True)
+        if goes_on:
+            listener, search = new_listener(self._batcher), job.beam_search(replay)
+            request = new_request(
+                listener=listener, replay=() if search else tuple(limit.reply), run_alone=alone, search=search
             )
-        )
+            self.engine.add(self._with_prompt_scores(request, listener, options))
         return stream
 
     def prefetch(self, prompt: Prompt, owner: str, session: str, part: PrefetchPart, job: Job | None = None) -> None:
@@ -197,7 +189,7 @@ class Generator:
             placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             reply = None
             if job and self.can_share_kv and _samples_only(job.options):
-                reply = partial(self._head_start_request, job, cache_key, placeholders)
+                reply = partial(self._head_start_request, job, owner, session)
             self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders, reply))
         if part in ("history", "whole") and (translation := self._translation(prompt)):
             self.engine.prefetch_draft(translation, cache_key)
@@ -229,28 +221,11 @@ class Generator:
         given = options.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
         return SamplingParams(**given, noise_keys=self.model.noise_keys)
 
-    def _head_start_request(
-        self, job: Job, cache_key: CacheKey, placeholders: PlaceholderEmbeddings | None, head_start: HeadStart
-    ) -> EngineRequest:
-        prompt, options = job.prompt, job.options
-        head_start.sampling, head_start.processing = self._sampling(options), _processing(job)
-        return EngineRequest(
-            prompt=prompt.tokens,
-            owner=cache_key.salt,
-            session=cache_key.session,
-            sampling=head_start.sampling,
-            criterion=StoppingCriterion(min(MAX_TOKENS, job.max_tokens), job.end_tokens),
-            listener=head_start,
-            shared_length=prompt.shared_length,
-            boundaries=cache_key.boundaries,
-            hidden_length=prompt.hidden_length,
-            max_draft_tokens=options.draft_tokens or 0,
-            translation=self._translation(prompt),
-            logits_processor=job.logits_processor,
-            placeholders=placeholders,
-            is_background=True,
-            is_unsent=True,
-        )
+    def _head_start_request(self, job: Job, owner: str, session: str, head_start: HeadStart) -> EngineRequest:
+        head_start.sampling, head_start.processing = self._sampling(job.options), _processing(job)
+        criterion = StoppingCriterion(min(MAX_TOKENS, job.max_tokens), job.end_tokens)
+        new_request = self._request_factory(job, owner, session, criterion, is_background=True)
+        return new_request(listener=head_start, is_unsent=True)
 
     def _add_draft(self, draft: LoadedDraft) -> None:
         self._draft = draft
@@ -265,28 +240,42 @@ class Generator:
             return TextTranslation(vocabulary, self._draft.text, (), text)
         return TextTranslation(vocabulary, self._draft.text, prompt.messages, prompt.opening)
 
-    def _open_stream(
-        self, job: Job, owner: str, criterion: StoppingCriterion, replay: Sequence[int], metrics: ModelMetrics
-    ) -> tuple[Callable[[UpdateBatcher], ReplyListener], ReplyStream]:
-        """A reply's two sides, connected: what makes its listener, and the stream for the caller."""
-
-        def interrupt() -> None:
-            criterion.interrupt()
-            self.engine.wake()
-
-        detokenizer = job.new_detokenizer()
-        usage = UsageCounter(len(job.prompt.tokens))
-        replayed_text = replay_tokens(replay, detokenizer, usage)
-        backpressure = Backpressure(self.engine.wake, self._max_logits_rows)
-        meter = ReplyMeter(metrics, is_prompt_only=job.max_tokens == 0, is_resumed=bool(replay))
-        stream = ReplyStream(
-            backpressure, meter, interrupt, job.validator, replayed_text, partial(self._workers.run, owner)
+    def _request_factory(
+        self, job: Job, owner: str, session: str, criterion: StoppingCriterion, *, is_background: bool
+    ) -> Callable[..., EngineRequest]:
+        """It has the fields that all of a reply's requests share."""
+        prompt = job.prompt
+        return partial(
+            EngineRequest,
+            prompt=prompt.tokens,
+            owner=self._salt(owner),
+            session=session,
+            sampling=self._sampling(job.options),
+            criterion=criterion,
+            shared_length=prompt.shared_length,
+            boundaries=self._boundaries(prompt),
+            max_draft_tokens=job.options.draft_tokens or 0,
+            hidden_length=prompt.hidden_length,
+            translation=self._translation(prompt),
+            logits_processor=job.logits_processor,
+            placeholders=PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None,
+            is_background=is_background,
         )
 
-        def new_listener(batcher: UpdateBatcher) -> ReplyListener:
-            return ReplyListener(detokenizer, self.model.vocabulary, usage, backpressure, batcher, stream.receive)
+    def _with_prompt_scores(self, request: EngineRequest, listener: ReplyListener, options: Options) -> EngineRequest:
+        listed = request.prompt[request.hidden_length :] if options.scores_prompt else []
+        if options.prompt_logprobs is not None:
+            placeholders = request.placeholders
+            listener.expect_prompt_scores(list(map(placeholders.token, listed)) if placeholders else listed)
+        if len(listed) < 2:
+            return request
+        sampling = SamplingParams(logprobs=options.prompt_logprobs, logits=bool(options.prompt_logits))
+        most = self._max_logits_rows if options.prompt_logits else None
+        return replace(request, score_prompt=sampling, max_scored_tokens=most)
 
-        return new_listener, stream
+    def _interrupt(self, criterion: StoppingCriterion) -> None:
+        criterion.interrupt()
+        self.engine.wake()
 
     def _boundaries(self, prompt: Prompt) -> tuple[int, ...]:
         if not self.model.cache.saved_states:

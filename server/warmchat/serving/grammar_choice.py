@@ -77,7 +77,7 @@ def _structured_reply(template: Template, prompt: Prompt, options: Options) -> s
         parallel = not (options.tools and template.needs_tool_instructions(options))
     format = HERMES if prompt.is_raw else template.format
     is_past_thinking = prompt.opening or prompt.is_raw or is_switched_off(options)
-    may_think = format.reasoning[0].strip() in template.text and not is_past_thinking
+    may_think = template.has_reasoning and not is_past_thinking
     return tool_grammar.structured_reply(
         format, options, thinking=prompt.ends_in_reasoning, may_think=may_think, parallel=parallel
     )

@@ -13,7 +13,7 @@ from warmchat.prompt.summaries import SummaryPlan
 from warmchat.prompt.summary_prompts import SummaryPrompts, SummaryRequest
 from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import ImageUrl, Message
+from warmchat.protocol.messages import ImageUrl, Message, images_in
 from warmchat.protocol.options import Options
 from warmchat.serving.job import Job, build_job, is_quick_to_build
 from warmchat.serving.model import LoadedModel
@@ -57,8 +57,7 @@ class InputProcessor:
         images: NamedImages = (),
     ) -> Prompt:
         """`images` are those that have just been sent. Only the ones that fit into the prompt are decoded."""
-        if images:
-            self._multimodal.encoder_for(images[0][0])
+        self._refuse_newest_image(path, images)
         cache = conversation.of(self._prompts)
         cached = partial(self._prompts.cached_prompt, path, options, today, cache, rule)
         is_quick = len(path) <= MAX_INLINE_MESSAGES and not is_large(options)
@@ -133,12 +132,22 @@ class InputProcessor:
     async def check_options(self, owner: str, options: Options) -> None:
         await self._workers.run_if_large(owner, options, partial(self._prompts.check, options))
 
-    async def check_images(self, owner: str, images: NamedImages, conversation: ConversationCache) -> None:
+    async def check_images(
+        self, owner: str, path: Sequence[Message], images: NamedImages, conversation: ConversationCache
+    ) -> None:
         """Refuse an unreadable image before it is stored, or it would fail every later turn on its branch."""
+        self._refuse_newest_image(path, images)
         cache = conversation.of(self._prompts)
         try:
-            for field, image in images:
+            for field, image in images if self._multimodal.image_encoder else ():
                 await self._workers.run(owner, partial(self._multimodal.check, image, cache, field))
         except Refusal:
             cache.clear()
             raise
+
+    def _refuse_newest_image(self, path: Sequence[Message], images: NamedImages) -> None:
+        """To a model that reads only text, an image in an earlier message is shown as `[image]`."""
+        if images and not self._multimodal.image_encoder:
+            newest = next((each["content"] for each in reversed(path) if each["role"] in ("user", "tool")), "")
+            if count := len(images_in(newest)):
+                self._multimodal.encoder_for(images[-count:][0][0])

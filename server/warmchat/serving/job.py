@@ -14,6 +14,7 @@ from warmchat.serving.grammar_choice import choose_grammar, with_loose_schemas
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.options import check_against_model
 from warmchat.serving.parser_choice import new_detokenizer, stop_strings
+from warmchat.serving.reasoning_limit import ReasoningLimit, reasoning_budget
 from warmchat.serving.reply_validation import ReplyValidator
 
 
@@ -38,6 +39,13 @@ class Job:
             logits_processor=self.logits_processor.fork() if self.logits_processor else None,
             beam_stops=self.beam_stops.fork() if self.beam_stops else None,
         )
+
+    def reasoning_limit(self, model: LoadedModel, detokenizer: Detokenizer, replay: Sequence[int]) -> ReasoningLimit:
+        """The reasoning of a beam search is never closed."""
+        budget = reasoning_budget(self.options, model.context - len(self.prompt.tokens))
+        end_tokens = model.end_tokens - set(self.options.stop_token_ids or ())
+        max_tokens = 0 if self.beam_stops else self.max_tokens
+        return ReasoningLimit(detokenizer, model.vocabulary, budget, max_tokens, end_tokens, replay)
 
     def beam_search(self, replay: Sequence[int]) -> BeamSearch | None:
         """`replay` holds the tokens that a resumed reply has already sent."""

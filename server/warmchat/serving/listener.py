@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from warmchat.engine.sequence import Counts
 from warmchat.engine.stopping import Reason
@@ -11,6 +11,7 @@ from warmchat.output.vocabulary import Vocabulary
 from warmchat.protocol.messages import Alternative, PromptScore, TokenScore
 from warmchat.sampling.params import Choice, LogitsRow
 from warmchat.serving.handover import Backpressure, Receiver, UpdateBatcher
+from warmchat.serving.reasoning_limit import ReasoningLimit
 from warmchat.serving.updates import ReplyEnd, ReplyUpdate
 from warmchat.serving.usage import UsageCounter
 
@@ -28,7 +29,11 @@ def replay_tokens(tokens: Sequence[int], detokenizer: Detokenizer, usage: UsageC
 
 
 class ReplyListener:
-    """The engine's `Listener` for one reply. Once the engine has it, only the engine's thread may call it."""
+    """The engine's `Listener` for one reply. Once the engine has it, only the engine's thread may call it.
+
+    To close a reasoning block, it adds the closing tokens itself and ends the engine's request. The reply goes on in a
+    new request, which finds its KV in the cache, so the engine needs to know nothing of reasoning.
+    """
 
     def __init__(
         self,
@@ -38,13 +43,19 @@ class ReplyListener:
         backpressure: Backpressure,
         batcher: UpdateBatcher,
         receiver: Receiver,
+        limit: ReasoningLimit,
+        resume: Callable[["ReplyListener"], None],
     ) -> None:
+        """`resume` gives the engine a request to go on after `limit.reply`."""
         self._detokenizer = detokenizer
         self._vocabulary = vocabulary
         self._usage = usage
         self._backpressure = backpressure
         self._batcher = batcher
         self._receiver = receiver
+        self._limit, self._resume = limit, resume
+        self.must_resume = False  # it has closed a reasoning block, with tokens that the engine's sequence lacks
+        self._earlier_counts = Counts()  # of the reply's requests that have ended
         self._has_sent_text = False
         self._prompt_scores: list[PromptScore] | None = None
         self._missing_prompt_scores = 0
@@ -72,26 +83,22 @@ class ReplyListener:
             self._add_logits(position, choice.token, choice.logits)
 
     def on_token(self, choice: Choice) -> bool:
-        if choice.logits is not None:
-            self._add_logits(self._usage.total_tokens, choice.token, choice.logits)
-        update, (text, reasoning, calls) = self._update(), self._detokenizer.push(choice.token)
-        update.tokens.append(choice.token)
-        update.sampled_at.append(time.monotonic())
-        update.text += text
-        if reasoning:
-            update.reasoning += reasoning
-            update.content_start = len(update.tokens)
-        if choice.logprob is not None:
-            update.scores += self._scores(choice)
-        if calls:
-            update.calls += calls
-        if text or reasoning or calls:
-            self._has_sent_text = True
-        self._usage.add_token(is_reasoning=bool(reasoning))
-        self._backpressure.produce(tokens=1, logits_rows=0)
-        return self._detokenizer.stopped
+        is_scored = choice.logprob is not None
+        if closing := self._limit.closing_instead_of(choice.token):
+            return self._close_reasoning(closing, is_scored=is_scored)
+        self._add_token(choice)
+        return self._detokenizer.stopped or self.close_spent_reasoning(is_scored=is_scored)
+
+    def close_spent_reasoning(self, *, is_scored: bool) -> bool:
+        """Return whether it was spent."""
+        return self._close_reasoning(self._limit.closing_if_spent(), is_scored=is_scored)
 
     def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
+        counts = self._earlier_counts = self._earlier_counts.followed_by(counts)
+        if self.must_resume and reason == "stop":
+            self.must_resume = False
+            self._resume(self)
+            return
         update, detokenizer = self._update(), self._detokenizer
         try:
             text, reasoning, pieces = detokenizer.finish(is_complete=reason == "stop")
@@ -106,6 +113,34 @@ class ReplyListener:
         usage, prompt_scores = self._usage.finish(counts), None if self._missing_prompt_scores else self._prompt_scores
         update.end = ReplyEnd(reason, usage, error, calls, prompt_scores, detokenizer.stop_string)
         self._batcher.hurry(self._receiver)
+
+    def _close_reasoning(self, closing: list[int], *, is_scored: bool) -> bool:
+        for token in closing:
+            self._add_token(Choice(token, 0.0 if is_scored else None))
+        self.must_resume = bool(closing)
+        return self.must_resume
+
+    def _add_token(self, choice: Choice) -> None:
+        self._limit.reply.append(choice.token)
+        if choice.logits is not None:
+            self._add_logits(self._usage.total_tokens, choice.token, choice.logits)
+        was_reasoning = choice.logprob is not None and self._detokenizer.open_reasoning
+        update, (text, reasoning, calls) = self._update(), self._detokenizer.push(choice.token)
+        update.tokens.append(choice.token)
+        update.sampled_at.append(time.monotonic())
+        update.text += text
+        if reasoning:
+            update.reasoning += reasoning
+        if choice.logprob is not None:
+            update.scores += self._scores(choice)
+            if not text and (reasoning or was_reasoning or self._detokenizer.open_reasoning):
+                update.content_start = len(update.tokens)
+        if calls:
+            update.calls += calls
+        if text or reasoning or calls:
+            self._has_sent_text = True
+        self._usage.add_token(is_reasoning=bool(reasoning))
+        self._backpressure.produce(tokens=1, logits_rows=0)
 
     def _scores(self, choice: Choice) -> list[TokenScore]:
         if choice.logprob is None:

@@ -60,6 +60,7 @@ class ModelFacts:
     soft_prompts: list[str]
     defaults: Options
     running: dict[str, Any]  # how it runs, for `GET /ready`
+    reasons: bool  # its template has reasoning
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class LoadedModel:
         running = {"runner": runner.name, "device": runner.device, "precision": runner.precision}
         how = running | {"fast_parts": fast_parts(runner), "context": self.context, "cache_tokens": self.cache.capacity}
         images = multimodal.image_encoder is not None
-        return ModelFacts(self.name, self.context, images, list(multimodal.soft_prompts), self.defaults, how)
+        soft_prompts, reasons = list(multimodal.soft_prompts), self.prompts.template.has_reasoning
+        return ModelFacts(self.name, self.context, images, soft_prompts, self.defaults, how, reasons)
 
     def proposers(self) -> list[Proposer]:
         """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""

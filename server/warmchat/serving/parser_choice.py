@@ -72,7 +72,13 @@ def _new_parser(model: LoadedModel, prompt: Prompt, options: Options, *, has_gra
     uses_our_markup = is_fully_structured(options) or (options.tools and template.needs_tool_instructions(options))
     if model.response_parser and not (template.own_format or uses_our_markup or prompt.opening):
         parser = model.response_parser(prefix=prompt.text, tools=[tool.given() for tool in options.tools or ()])
-        return TransformersParser(parser, model.vocabulary.specials, may_call=options.may_call, id_source=id_source)
+        return TransformersParser(
+            parser,
+            template.response_template,
+            model.vocabulary.specials,
+            may_call=options.may_call,
+            id_source=id_source,
+        )
     position = _call_position(options, has_grammar=has_grammar)
     return ReplyParser(template.format, options.tools or (), position, _start_state(prompt), id_source)
 

@@ -20,6 +20,7 @@ class ReplyStream:
         backpressure: Backpressure,
         meter: ReplyMeter,
         interrupt: Callable[[], None],
+        answer_now: Callable[[], None],
         validator: ReplyValidator | None,
         replayed_text: str,
         on_worker: Callable[[Callable[[], str | None]], Awaitable[str | None]],
@@ -27,7 +28,7 @@ class ReplyStream:
         """`replayed_text` is what a resumed reply had already sent, which the validator must see too."""
         self._backpressure = backpressure
         self._meter = meter
-        self._interrupt = interrupt
+        self._interrupt, self._answer_now = interrupt, answer_now
         self._validator = validator
         self._on_worker = on_worker
         self._text = replayed_text  # kept up to date only for a validator
@@ -60,6 +61,10 @@ class ReplyStream:
     def cancel(self) -> None:
         """Ask the engine to stop. The stream still yields an end."""
         self._interrupt()
+
+    def answer_now(self) -> None:
+        """Close the reply's reasoning after its next token, or as soon as it begins."""
+        self._answer_now()
 
     def receive(self, update: ReplyUpdate) -> None:
         if update.tokens:

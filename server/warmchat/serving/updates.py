@@ -37,7 +37,7 @@ class ReplyUpdate:
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
     logits: list[dict[str, Any]] = field(default_factory=list)  # the fields of `logits` frames
-    content_start: int = 0  # the index in `tokens` after the last token that produced reasoning
+    content_start: int = 0  # the index in `scores` after the last token of reasoning, or of its markup
     status: dict[str, Any] | None = None
     end: ReplyEnd | None = None
     sampled_at: list[float] = field(default_factory=list)  # for each token, by `time.monotonic`; `extend` drops it

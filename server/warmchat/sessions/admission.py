@@ -113,7 +113,7 @@ class Admission:
         model, inputs = generator.model, generator.inputs
         if not computes:
             await inputs.check_options(owner, send.options)
-            await inputs.check_images(owner, placement.images, tokenizer_cache)
+            await inputs.check_images(owner, placement.path, placement.images, tokenizer_cache)
             return AdmittedTurn(placement, meta)
 
         options = generator.resolve_options(send.options, placement.inherited, self._seed)
@@ -122,7 +122,7 @@ class Admission:
         prompt = await inputs.build_prompt(
             owner, placement.path, options, today, tokenizer_cache, images=placement.images
         )
-        await inputs.check_images(owner, placement.images, tokenizer_cache)
+        await inputs.check_images(owner, placement.path, placement.images, tokenizer_cache)
         job = await inputs.job_for(owner, prompt, options, reply=send.reply)
         if send.reply and prompt.window:
             last["window"] = prompt.window

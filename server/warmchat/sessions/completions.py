@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import partial
 
 from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, openai_history
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import STEP_SEPARATOR, ImageUrl, Message, PromptScore, TokenScore, Window
+from warmchat.protocol.messages import STEP_SEPARATOR, Call, ImageUrl, Message, PromptScore, TokenScore, Window
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
@@ -50,8 +51,15 @@ class CompletionRequest:
 class CompletionOutput:
     """Accumulates one reply."""
 
-    def __init__(self, stream: ReplyStream, end_tokens: Collection[int], tools: CompletionTools | None) -> None:
-        self._stream, self._tools = stream, tools
+    def __init__(
+        self,
+        stream: ReplyStream,
+        end_tokens: Collection[int],
+        tools: CompletionTools | None,
+        on_calls: Callable[[list[Call]], None],
+    ) -> None:
+        """`on_calls` gets the calls that the client is to make."""
+        self._stream, self._tools, self._on_calls = stream, tools, on_calls
         self._step_start = 0  # in `text`
         self.generated = 0  # tokens, in all steps
         self.earlier_prompts = 0  # the prompt tokens of the steps that have ended in tool calls
@@ -84,6 +92,8 @@ class CompletionOutput:
         self.reasoning += update.reasoning
         self.scores += update.scores
         self.end = update.end
+        if self.end:
+            self._on_calls(self.end.calls)
         return update
 
     def interrupt(self) -> None:
@@ -208,7 +218,8 @@ class Completion:
     def _start_job(self, job: Job) -> CompletionOutput:
         toolbox = self._services.assistants.toolbox(job.options.assistant)
         tools = CompletionTools(toolbox, self._request.owner, job.options, self._start_step) if toolbox else None
-        return CompletionOutput(self._start_stream(job), job.end_tokens, tools)
+        remember = partial(self._services.written_calls.remember, self._request.owner)
+        return CompletionOutput(self._start_stream(job), job.end_tokens, tools, remember)
 
     async def _start_step(self, added: Sequence[Message], options: Options) -> ReplyStream:
         request = replace(self._request, path=[*self._request.path, *added], images=())
@@ -242,12 +253,17 @@ async def build_prompt(
     if request.raw_prompt is not None:
         return await inputs.build_raw_prompt(owner, request.raw_prompt, options)
     tokenizer_cache = request.tokenizer_cache or services.tokenizer_caches.of(owner, request.path)
-    path, today, images = request.path, request.today, request.images
+    today, images = request.today, request.images
+    path = request.path
+    if calling := [message["tool_calls"] for message in path if "tool_calls" in message]:
+        path = await services.workers.run_if_large(
+            owner, calling, partial(services.written_calls.as_written, owner, path)
+        )
     prompt = await inputs.build_prompt(owner, path, options, today, tokenizer_cache, request.rule, images)
     if not request.tokenizer_cache:  # the last prompt holds the whole request, and no `prepare` came before this one
         tokenizer_cache.of(generator.model.prompts).last_prompt = (None, None)
     if request.is_stored:
-        await inputs.check_images(owner, images, tokenizer_cache)
+        await inputs.check_images(owner, path, images, tokenizer_cache)
     return prompt
 
 

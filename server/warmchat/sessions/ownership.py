@@ -44,6 +44,7 @@ class Ownership:
         self._answers = Answers()
         self._local: tuple[Turn, asyncio.Task[None]] | None = None
         self._cancelled_turn: str | None = None  # the last turn that was cancelled through this server
+        self._hurried_turn: str | None = None  # the last turn that was asked to answer now
         # The last turn whose lease we lost while alive, so that its recovery does not suspect it of a crash.
         self._lost_turn: str | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -67,6 +68,8 @@ class Ownership:
         held.enter_context(self._services.quota.turn(self._log.key, accepted=True))
         if turn.key == self._cancelled_turn or turn.was_cancelled:
             turn.cancel()
+        if turn.key == self._hurried_turn:
+            turn.answer_now()
 
         async def run() -> None:
             try:
@@ -122,6 +125,18 @@ class Ownership:
         if not self._local and self._log.running_turn == key:
             self._cancelled_turn = key  # `_watch` repeats the signal, since one can be lost
             await self._services.store.signal(self._log.key, Signal("cancel", key))
+
+    def note_answer_now(self, key: str) -> None:
+        """Every server that hears of it remembers it, for a takeover."""
+        if self._log.running_turn == key:
+            self._hurried_turn = key
+            if self._local:
+                self._local[0].answer_now()
+
+    async def answer_now(self, key: str) -> None:
+        self.note_answer_now(key)
+        if not self._local:
+            await self._send_answers()  # `_watch` repeats it, since a signal can be lost
 
     def note_answer(self, call: str, allow: bool) -> None:
         """`call` is an `answer_key`. The answer is kept while its call waits, for a takeover."""
@@ -181,6 +196,8 @@ class Ownership:
         }
 
     async def _send_answers(self) -> None:
+        if self._hurried_turn and self._hurried_turn == self._log.running_turn:
+            await self._services.store.signal(self._log.key, Signal("answer", self._hurried_turn))
         for call, allow in list(self._answers.by_call.items()):
             if call in self._calls_to_confirm():
                 await self._services.store.signal(self._log.key, Signal("allow" if allow else "deny", call))

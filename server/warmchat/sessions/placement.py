@@ -10,7 +10,7 @@ from typing import Any, cast
 from warmchat.assistants.binding import check_restricted_message
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import Input, SentMessage
-from warmchat.protocol.messages import ROOT, ImageUrl, Message, is_running, text_of
+from warmchat.protocol.messages import ROOT, ImageUrl, Message, has_files, is_running, text_of
 from warmchat.protocol.transcript import Transcript
 from warmchat.serving.input_processor import MAX_INLINE_MESSAGES
 from warmchat.sessions.inheritance import Inheritances
@@ -18,6 +18,7 @@ from warmchat.sessions.log import SessionLog
 from warmchat.sessions.recent_path import recent_path
 from warmchat.sessions.services import Services
 from warmchat.sessions.sockets import FOREIGN
+from warmchat.sessions.written_calls import call_digest
 from warmchat.settings import Settings
 from warmchat.workers import is_large
 
@@ -36,13 +37,19 @@ def _new_message(parent: str, turn: str, body: dict[str, Any]) -> Message:
     return cast(Message, {"id": secrets.token_urlsafe(9), "parent": parent, "turn": turn, **body})
 
 
+def _comparable(body: dict[str, Any]) -> dict[str, Any]:
+    """Calls are compared as JSON, since a client may have parsed their arguments and written them again."""
+    return body | {"tool_calls": [(call["id"], call_digest(call)) for call in body.get("tool_calls", ())]}
+
+
 def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> Message | None:
     """A finished child of `parent` that is identical to `body`. It is reused, so that no copy is stored."""
+    wanted = _comparable(body)
     for child in reversed(transcript.children.get(parent, ())):
         message = transcript.messages[child]
         fields = SentMessage.model_fields.keys() - ({"metadata"} - body.keys())  # which may have been added since
         sent_fields = {name: value for name, value in message.items() if name in fields}
-        if sent_fields == body and not (is_running(message) or "erased" in message):
+        if _comparable(sent_fields) == wanted and not (is_running(message) or "erased" in message):
             return message
     return None
 
@@ -55,8 +62,16 @@ def check_system_message(message: Mapping[str, Any], index: int, settings: Setti
 
 
 def place(
-    services: Services, transcript: Transcript, inheritances: Inheritances, send: Input, turn: str, *, reply: bool
+    services: Services,
+    transcript: Transcript,
+    inheritances: Inheritances,
+    send: Input,
+    bodies: list[dict[str, Any]],
+    turn: str,
+    *,
+    reply: bool,
 ) -> Placement:
+    """`bodies` are the send's, with their files read."""
     settings, parent = services.settings, send.parent or transcript.head
     if parent != ROOT and parent not in transcript.messages:
         raise Refusal("unknown_parent", f"parent: this session has no message {parent!r}", field="parent")
@@ -64,7 +79,7 @@ def place(
     above = path[0]["parent"] if path else ROOT
     held = inheritances.at(parent).options.get("assistant")
     assistant = held if send.options.assistant is None else send.options.assistant
-    for index, body in enumerate(send.bodies()):
+    for index, body in enumerate(bodies):
         if send.is_restricted:
             check_restricted_message(body, index, transcript, parent)
         check_system_message(body, index, settings, assistant)
@@ -111,8 +126,11 @@ async def place_for(
         send = send.model_copy(update={"options": send.options.model_copy(update={"assistant": own})})
     elif log.meta and send.is_restricted:
         raise Refusal("forbidden", FOREIGN)
-    work = partial(place, services, log.transcript, log.inheritances, send, turn, reply=reply)
-    is_quick = len(log.transcript.messages) <= MAX_INLINE_MESSAGES and not is_large(send)
+    bodies = await services.workers.run_if_large(log.key.owner, send, send.bodies)
+    if any(has_files(body["content"]) for body in bodies):
+        await services.documents.read_files(log.key.owner, list(zip(send.contents(), bodies, strict=True)))
+    work = partial(place, services, log.transcript, log.inheritances, send, bodies, turn, reply=reply)
+    is_quick = len(log.transcript.messages) <= MAX_INLINE_MESSAGES and not is_large([send, bodies])
     placement = work() if is_quick else await services.workers.run(log.key.owner, work)
     return replace(placement, inherited=await services.assistants.with_tools(placement.inherited, send.options))
 

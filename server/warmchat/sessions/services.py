@@ -3,6 +3,7 @@
 import asyncio
 
 from warmchat.assistants.registry import Assistants
+from warmchat.documents.reader import DocumentReader
 from warmchat.metrics import Metrics
 from warmchat.serving.pool.registry import Loader, Models
 from warmchat.sessions.erasure_watchers import ErasureWatchers
@@ -10,6 +11,7 @@ from warmchat.sessions.quota import Quota
 from warmchat.sessions.session_kv import forget_kv
 from warmchat.sessions.tasks import BackgroundTasks
 from warmchat.sessions.tokenizer_caches import TokenizerCaches
+from warmchat.sessions.written_calls import WrittenCalls
 from warmchat.settings import Settings
 from warmchat.store.interface import Erasure, SessionKey, Store, StoreUnavailable
 from warmchat.store.journal import Journal
@@ -32,6 +34,8 @@ class Services:
         self.assistants = Assistants(settings)
         self.tasks = BackgroundTasks()
         self.tokenizer_caches = TokenizerCaches()
+        self.written_calls = WrittenCalls()
+        self.documents = DocumentReader(settings, self.workers)
         self.erasure_watchers = ErasureWatchers()
         self.quarantine = asyncio.Lock()  # held while a turn that may have crashed a server runs in a batch by itself
         self.summarising = asyncio.Lock()  # held by the one summary that is being written in idle time
@@ -42,6 +46,8 @@ class Services:
         """Start to drop all that is cached for a session. No request that starts later can use it."""
         # The first response of a chain has no session yet, so its text is in one of the owner's shared caches.
         self.tokenizer_caches.forget(key.owner)
+        self.written_calls.forget(key.owner)
+        self.documents.forget(key.owner)
         self._forgetting[task := self.tasks.spawn(forget_kv(key, self.models, self.settings.cache_dir))] = key
         task.add_done_callback(self._forgetting.pop)
 

@@ -167,14 +167,16 @@ class Session:
         await self._services.forgotten(self.key)
 
     async def cancel(self, turn: str) -> None:
-        if self._log.in_doubt and not self._ownership.is_local:
-            await self.read()
+        await self._find_running_turn()
         await self._ownership.cancel(turn)
+
+    async def answer_now(self, turn: str) -> None:
+        await self._find_running_turn()
+        await self._ownership.answer_now(turn)
 
     async def confirm(self, answer: Confirm) -> None:
         """An answer to a call that is not waiting for one is ignored, so a client can safely repeat it."""
-        if self._log.in_doubt and not self._ownership.is_local:
-            await self.read()
+        await self._find_running_turn()
         await self._ownership.answer(answer_key(answer.turn, answer.call), answer.allow)
 
     async def cancel_running(self) -> None:
@@ -213,6 +215,10 @@ class Session:
     async def suspend(self) -> None:
         self._sockets.close(Close.RESTARTING, "the server is restarting")
         await self._ownership.suspend()
+
+    async def _find_running_turn(self) -> None:
+        if self._log.in_doubt and not self._ownership.is_local:
+            await self.read()
 
     async def _write(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         async def persist() -> Result:
@@ -301,6 +307,8 @@ class Session:
                     self._on_turn_change()
         elif notice.kind == "cancel":
             self._ownership.cancel_local(notice.turn)
+        elif notice.kind == "answer":
+            self._ownership.note_answer_now(notice.turn)
         elif notice.kind in ("allow", "deny"):
             self._ownership.note_answer(notice.turn, notice.kind == "allow")
         elif notice.kind == "present":

@@ -70,7 +70,7 @@ class Turn:
         self._first_token_ms: float | None = stored[0]["first_token_ms"] if stored else None
         self._stream: ReplyStream | None = None
         self._send_logits: SendPaced | None = None
-        self._is_detached = False
+        self._is_detached = self._must_answer = False
         self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -83,6 +83,12 @@ class Turn:
             self._cancelled.set_result(None)
         if self._stream:
             self._stream.cancel()
+
+    def answer_now(self) -> None:
+        """Close the reasoning of the running reply, and of the turn's later steps."""
+        self._must_answer = True
+        if self._stream:
+            self._stream.answer_now()
 
     async def generate(self, generator: Generator, job: Job, send_logits: SendPaced | None = None) -> None:
         """`send_logits` sends logits to the socket that asked for them."""
@@ -222,10 +228,14 @@ class Turn:
         self._stream = generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
         if self.cancelled:
             self._stream.cancel()
+        if self._must_answer:
+            self._stream.answer_now()
 
     async def _advance(self) -> bool:
         assert self._stream
         update = await self._stream.next()
+        if self._must_answer and self._record.options.get("reasoning_tokens") != 0 and not update.end:
+            await self._update_record(options=self._record.options | {"reasoning_tokens": 0})
         if update.status:
             self._publish_status(update.status)
         if update.logits and self._send_logits:

@@ -51,6 +51,7 @@ class Signal:
     """A notification to a session's subscribers. It is not stored, so it can be lost.
 
     - `cancel`: the server that runs `turn` should cancel it.
+    - `answer`: that server should close the turn's reasoning.
     - `allow`, `deny`: the user's answer to a tool call. `turn` has the turn's key, a space and the call's id.
     - `present`: another server has a socket attached, so the running turn is not abandoned.
     - `released`: the lease was given up, so the running turn can be taken over at once.
@@ -58,7 +59,7 @@ class Signal:
     - `missed`: sent by the store itself after it lost its subscription, as events may have been missed.
     """
 
-    kind: Literal["cancel", "allow", "deny", "present", "released", "deleted", "missed"]
+    kind: Literal["cancel", "answer", "allow", "deny", "present", "released", "deleted", "missed"]
     turn: str = ""
 
 

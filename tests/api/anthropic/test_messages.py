@@ -125,7 +125,7 @@ async def test_errors_have_anthropics_shape_and_the_limits_are_the_native_ones(s
     assert (await client.models.list()).data[0].max_input_tokens == 600
     faults = {
         r"prompt is too long: 7\d\d tokens > 599 maximum": request("x" * 700),
-        r"messages\[0\].content\[0\].type": request([{"type": "document", "source": {"type": "file"}}]),
+        r"messages\[0\].content\[0\].source.type": request([{"type": "document", "source": {"type": "file"}}]),
         "fetches no URLs": request([{"type": "image", "source": {"type": "url", "url": "https://a.example/b.png"}}]),
         r"tools\[0\].name": request("hi", tools=[TOOL | {"name": "a b"}]),
         "mcp_servers": request("hi", extra_body={"mcp_servers": [{}]}),

@@ -179,7 +179,7 @@ async def test_fields_that_cannot_change_the_result_are_accepted(start_server):
 FAULTS = [
     ({"web_search_options": {}}, "unsupported_parameter", "web_search_options"),
     ({"modalities": ["audio"]}, "unsupported_parameter", "modalities"),
-    ({"tools": [{"type": "custom"}]}, "unsupported_parameter", "tools[0].type"),
+    ({"tools": [{"type": "web_search"}]}, "unsupported_parameter", "tools[0].type"),
     ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "invalid_value", "tools[0].function.name"),
     ({"tool_choice": "required"}, "invalid_value", "tool_choice"),
     ({"max_completion_tokens": 0}, "invalid_value", "max_completion_tokens"),

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from tests.support.vision import noise, saved
-from warmchat.prompt.multimodal.image_files import BadImage, data_url_bytes, decode
+from warmchat.prompt.multimodal.image_files import BadImage, decode, image_bytes
 
 LIMIT = 1_000_000
 RED, GREEN, BLUE, BLACK, WHITE, GREY = (255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255), (128,) * 3
@@ -151,11 +151,11 @@ def test_a_data_url_may_be_spelled_as_any_tool_spells_it():
         " " + base64.encodebytes(file).decode().replace("\n", "\r\n"),
     ]
     for header in ("data:image/png;base64", "DATA:text/plain;charset=utf-8;BASE64", "data:;base64"):
-        assert [data_url_bytes(f"{header},{body}") for body in bodies] == [file] * len(bodies)
-    assert data_url_bytes(f"data:image/png,{quote(file)}") == file
+        assert [image_bytes(f"{header},{body}") for body in bodies] == [file] * len(bodies)
+    assert image_bytes(f"data:image/png,{quote(file)}") == file
 
 
 @pytest.mark.parametrize("url", ["data:image/png;base64", "data:;base64,AAAAA", "data:;base64,AA*A", "data:;base64,é"])
 def test_a_damaged_data_url_is_refused(url):
     with pytest.raises(BadImage, match="data URL"):
-        data_url_bytes(url)
+        image_bytes(url)

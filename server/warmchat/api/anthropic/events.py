@@ -7,6 +7,7 @@ from typing import Any
 
 from warmchat.api.common.blocks import parts_of
 from warmchat.protocol.messages import CallPiece
+from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
 from warmchat.serving.usage import TokenUsage
 from warmchat.sessions.completions import Completion
@@ -26,9 +27,10 @@ def _usage(usage: TokenUsage) -> dict[str, int]:
 
 
 class MessageEvents:
-    def __init__(self, completion: Completion, model: str, *, shows_thinking: bool) -> None:
+    def __init__(self, completion: Completion, model: LoadedModel, *, shows_thinking: bool) -> None:
         self._completion, self._shows_thinking = completion, shows_thinking
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
+        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model.name}
+        self._context = model.context
         self._index = -1
         self._block: dict[str, Any] = {}  # the open one, as it started
 
@@ -70,7 +72,8 @@ class MessageEvents:
     def _stop(self) -> dict[str, str | None]:
         end = self._completion.outputs[0].end if self._completion.outputs else None
         if not end or end.reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            is_full = end and end.usage.total_tokens >= self._context
+            return {"stop_reason": "model_context_window_exceeded" if is_full else "max_tokens", "stop_sequence": None}
         if end.stop_string in (self._completion.options.stop or ()) and not end.calls:
             return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
         return {"stop_reason": "tool_use" if end.calls else "end_turn", "stop_sequence": None}

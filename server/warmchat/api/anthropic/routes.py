@@ -34,11 +34,11 @@ ANTHROPIC = Dialect("anthropic", _error_body, keep_alive='event: ping\ndata: {"t
 async def _messages(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
     fields = RequestFields(api_call.body)
     is_streamed = fields.take("stream", bool)
-    request = await api_call.parsed(lambda: parse_request(api_call, fields, generator.model))
+    request = await parse_request(api_call, fields, generator.model)
     try:
         with renaming_fields(request.names):
             async with run_completion(api_call.backend.services, generator, request.completion) as completion:
-                events = MessageEvents(completion, generator.model.name, shows_thinking=request.shows_thinking)
+                events = MessageEvents(completion, generator.model, shows_thinking=request.shows_thinking)
                 if is_streamed:
                     await api_call.events([events.start()])
                 async for _, update in completion.updates():
@@ -57,7 +57,7 @@ async def _messages(api_call: ApiCall, generator: Generator) -> dict[str, Any] |
 
 
 async def _count_tokens(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
-    request = await api_call.parsed(lambda: parse_request(api_call, RequestFields(api_call.body), generator.model))
+    request = await parse_request(api_call, RequestFields(api_call.body), generator.model)
     try:
         with renaming_fields(request.names):
             prompt = await build_prompt(api_call.backend.services, generator, request.completion)

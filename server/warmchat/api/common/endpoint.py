@@ -1,4 +1,4 @@
-"""Handles one HTTP request: authentication, the body, a JSON or SSE response, and cancellation on disconnect."""
+"""Handles one HTTP request: authentication, the body, a whole or streamed response, and cancellation on disconnect."""
 
 import asyncio
 import time
@@ -17,7 +17,6 @@ from warmchat.api.auth import Identity, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.common.errors import ApiError, renaming_fields
 from warmchat.api.http import PRIVATE, STALLED_SECONDS
-from warmchat.api.origins import foreign_reason
 from warmchat.api.pieces import in_pieces
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
@@ -29,21 +28,28 @@ from warmchat.workers import LARGE, is_large
 Result = TypeVar("Result")
 
 QUIET_SECONDS = 10.0  # a stream is then sent something, or proxies and clients would time out
-STREAM_HEADERS = PRIVATE | {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = PRIVATE | {"X-Accel-Buffering": "no"}
+
+
+def _sse(event: dict[str, Any]) -> str:
+    """It is named after its type, if it has one."""
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {JSON.encode(event)!s}\n\n"
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
     name: str  # in metrics
     error_body: Callable[[ApiError], dict[str, Any]]
-    keep_alive: str  # as SSE, like the next
+    keep_alive: str  # as it is written into a stream, like the next
     end_of_stream: str
+    framed: Callable[[dict[str, Any]], str] = _sse
+    stream_type: str = "text/event-stream; charset=utf-8"
 
 
 async def identify(connection: HTTPConnection) -> Identity:
-    backend = backend_of(connection)
-    if reason := foreign_reason(connection, backend.settings, has_auth=backend.auth.required):
-        raise ApiError(403, "forbidden", reason)
+    if foreign := backend_of(connection).origins.refusal(connection.headers):
+        raise ApiError(403, "forbidden", foreign.message)
     return await caller_of(connection, bearer_token(connection) or connection.headers.get("x-api-key"))
 
 
@@ -105,11 +111,6 @@ async def _read_past(size: int, pieces: AsyncIterator[bytes]) -> bytearray:
     return data
 
 
-def _sse(event: dict[str, Any]) -> str:
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {JSON.encode(event)!s}\n\n"
-
-
 class ApiCall:
     def __init__(self, request: Request, send: Send, dialect: Dialect) -> None:
         self.request, self._send, self._dialect = request, send, dialect
@@ -120,12 +121,15 @@ class ApiCall:
         self.is_streaming = False
         self._written_at = time.monotonic()
 
+    @property
+    def system_is_fixed(self) -> bool:
+        return self.backend.settings.has_system_prompt(self.body.get("model"))
+
     async def event(self, event: dict[str, Any]) -> None:
         await self.events([event])
 
     async def events(self, events: Iterable[dict[str, Any]]) -> None:
-        """Send SSE events, each named after its type if it has one."""
-        text = "".join(map(_sse, events))
+        text = "".join(map(self._dialect.framed, events))
         await (self.write(text) if text else self.keep_alive())
 
     async def keep_alive(self) -> None:
@@ -136,7 +140,8 @@ class ApiCall:
     async def write(self, text: str, *, more: bool = True) -> None:
         if not self.is_streaming:
             self.is_streaming = True
-            headers = [(name.lower().encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
+            named = STREAM_HEADERS | {"Content-Type": self._dialect.stream_type}
+            headers = [(name.lower().encode(), value.encode()) for name, value in named.items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._written_at = time.monotonic()
         # Escape the Unicode line separators, at which some SSE clients split lines.

@@ -4,40 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from warmchat.api.backend import Backend
+from warmchat.api.common import sampler_order
 from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import RequestFields
+from warmchat.api.common.foreign_fields import IGNORED_FIELDS, OTHER_NAMES, PASSED_THROUGH, REFUSED_FIELDS
+from warmchat.api.common.foreign_values import native_value, split_biases
 from warmchat.prompt.template.thinking import SWITCH
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
-
-# Accepted in silence: they concern billing, tracing, caching and loading, and never change the result.
-IGNORED_FIELDS = frozenset(
-    {"model", "user", "metadata", "safety_identifier", "service_tier", "stream_options", "storage_routing"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "client_metadata"}
-    | {"cache_prompt", "keep_alive", "num_ctx"}
-)
-# Native options that a request may give under the same name. Many are also OpenAI's names.
-PASSED_THROUGH = (
-    *("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias", "max_tokens"),
-    *("parallel_tool_calls", "top_k", "min_p", "min_tokens", "stop_token_ids", "repetition_penalty", "bad_words"),
-    *("word_bias", "soft_prompt", "beams", "length_penalty", "draft_tokens", "template_args", "json_schema"),
-)
-OTHER_NAMES = {
-    **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_completion_tokens"), "max_tokens"),
-    "repeat_penalty": "repetition_penalty",
-    "stop_sequences": "stop",
-    "guided_json": "json_schema",
-    "chat_template_kwargs": "template_args",
-}
-# Other servers' fields that would change the answer, each with the values that switch it off.
-REFUSED_FIELDS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("grammar", "guided_regex", "guided_choice", "guided_grammar", "chat_template"), ("",)),
-    **dict.fromkeys(("structured_outputs", "lora", "allowed_token_ids", "truncate_prompt_tokens"), ([], {})),
-    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
-    **dict.fromkeys(("ignore_eos", "use_beam_search", "continue_final_message", "logits", "prompt_logits"), (False,)),
-    **dict.fromkeys(("typical_p", "best_of", "add_generation_prompt"), (1,)),
-    "prompt_logprobs": (),
-}
 
 
 class OptionTranslator:
@@ -48,32 +22,40 @@ class OptionTranslator:
         self._given: dict[str, Any] = {"overflow": "error"}
         self.names = {"options": ""}
         self.loose = {"tools", "json_schema"}  # see `with_loose_schemas`
+        self.is_thinking: bool | None = None  # if the request has a switch for it
+        self.drops_old_reasoning = False
         if isinstance(name := request.any("model"), str) and name in backend.settings.named_assistants:
             self.put("assistant", name, "model")
         ollama_options = request.nested_object("options")
         for fields in (ollama_options, request):
-            for name in (*PASSED_THROUGH, *OTHER_NAMES):
-                self.put(OTHER_NAMES.get(name, name), fields.any(name), fields.name(name))
+            self._read_options(fields)
         self._finish(ollama_options, ())
         self._keep_known_template_arguments()
-        if (is_on := request.take(SWITCH, bool)) is not None:
-            self.think(is_on)
-        match request.any("think"):  # Ollama's
-            case bool(is_on):
-                self.think(is_on)
-            case str(effort):
-                self.effort(effort)
+        self._read_thinking(request)
+        self._read_reasoning(request.nested_object("reasoning"))
 
     def put(self, option: str, value: Any, field: str) -> None:
         if value is not None:
             self._given[option], self.names[f"options.{option}"] = value, field
 
     def think(self, is_on: bool) -> None:
+        self.is_thinking = is_on if self.is_thinking is None else self.is_thinking
         self._add_template_arguments(self._template.thinking.for_switch(is_on))
 
     def effort(self, effort: str | None) -> None:
         if effort is not None:
             self._add_template_arguments(self._template.thinking.for_effort(effort))
+
+    def logprobs(self, wanted: bool, count: int | None) -> None:
+        if count and not wanted:
+            raise invalid("top_logprobs", "it needs logprobs: true")
+        if wanted:
+            self.put("logprobs", count or 0, "top_logprobs")
+
+    def put_tools(self, functions: list[tuple[dict[str, Any], str]]) -> None:
+        """Each comes with the name of the request's field that held it."""
+        self.put("tools", [{"function": function} for function, _ in functions] or None, "tools")
+        self.names |= {f"options.tools.{index}.function": place for index, (_, place) in enumerate(functions)}
 
     def finish(self, ignored: Collection[str] = (), refused: Collection[str] = ()) -> Options:
         """Call it once every field that the dialect knows has been read."""
@@ -83,20 +65,79 @@ class OptionTranslator:
         given = self._given
         if given.get("top_p") == 0:  # which leaves only the likeliest token
             given |= {"top_p": 1, "top_k": 1}
-        if given.get("top_k") == -1:
-            given["top_k"] = 0
-        if given.get("max_tokens") in (-1, -2):  # llama.cpp's and Ollama's "no limit" and "fill the context"
-            del given["max_tokens"]
         if given.get("tool_choice") not in (None, "auto", "none"):
             given.pop("json_schema", None)  # a forced call has no content for a schema to constrain
         names = {native.removeprefix("options").lstrip("."): field for native, field in self.names.items()}
         with renaming_fields(names):
             return Options.parse(given)
 
+    def _read_options(self, fields: RequestFields) -> None:
+        for name in (*PASSED_THROUGH, *OTHER_NAMES):
+            if (value := fields.any(name)) is None:
+                continue
+            option, field = OTHER_NAMES.get(name, name), fields.name(name)
+            if option == "logit_bias" and isinstance(value, list):
+                value, by_word = split_biases(value, field)
+                self.put("word_bias", by_word or None, field)
+            if (name, value) != ("sampler_seed", -1) or "seed" not in self._given:
+                self.put(option, native_value(option, name, value), field)
+        if fields.take("do_sample", bool) is False:
+            self.put("temperature", 0, fields.name("do_sample"))
+        for name in sampler_order.FIELDS:
+            if order := fields.any(name):
+                is_last = sampler_order.is_temperature_last(name, order, self._given)
+                self.put("temperature_last", is_last or None, fields.name(name))
+
+    def _read_thinking(self, request: RequestFields) -> None:
+        if (is_on := request.take(SWITCH, bool)) is not None:
+            self.think(is_on)
+        for name in ("think", "thinking"):  # Ollama's, and Anthropic's, which others have taken up
+            match request.any(name):
+                case bool(is_on):
+                    self.think(is_on)
+                case str(effort):
+                    self.effort(effort)
+                case dict(given):
+                    thinking = RequestFields(given, name)
+                    if kind := thinking.take("type", str):
+                        self.think(kind != "disabled")
+                    self._put_budget(thinking, "budget_tokens")
+                case None:
+                    pass
+                case _:
+                    raise invalid(name, "expected a boolean, an effort or an object")
+
+    def _read_reasoning(self, reasoning: RequestFields) -> None:
+        """OpenAI's object, with OpenRouter's further fields."""
+        if (is_on := reasoning.take("enabled", bool)) is not None:
+            self.think(is_on)
+        self.effort(reasoning.take("effort", str))
+        if self._put_budget(reasoning, "max_tokens"):
+            self.think(True)
+        context = reasoning.take("context", str) or "auto"
+        if context not in ("auto", "current_turn", "all_turns"):
+            raise invalid("reasoning.context", "expected auto, current_turn or all_turns")
+        if context != "auto":
+            self.drops_old_reasoning = context == "current_turn"
+            self._add_template_arguments(self._template.thinking.for_history(keeps=context == "all_turns"))
+        reasoning.refuse_unless("mode", "standard")
+        reasoning.refuse_unless("experimental", {})
+        # No summary is made, since the full reasoning is returned.
+        self._note_unread(reasoning, ("summary", "generate_summary", "exclude"))
+
+    def _put_budget(self, fields: RequestFields, name: str) -> Any:
+        budget = native_value("reasoning_tokens", name, fields.any(name))
+        self.put("reasoning_tokens", budget, fields.name(name))
+        return budget
+
     def _finish(self, fields: RequestFields, ignored: Collection[str]) -> None:
-        for name, harmless in REFUSED_FIELDS.items():
-            fields.refuse_unless(name, *harmless)
-        self._backend.unknown_fields.note(map(fields.name, fields.unread({*IGNORED_FIELDS, *ignored})))
+        for name in fields.unread():
+            if name in REFUSED_FIELDS:
+                fields.refuse_unless(name, *REFUSED_FIELDS[name])
+        self._note_unread(fields, {*IGNORED_FIELDS, *ignored})
+
+    def _note_unread(self, fields: RequestFields, ignored: Collection[str]) -> None:
+        self._backend.unknown_fields.note(map(fields.name, fields.unread(ignored)))
 
     def _keep_known_template_arguments(self) -> None:
         """One that the template never reads cannot change the answer."""

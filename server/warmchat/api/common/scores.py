@@ -1,4 +1,4 @@
-"""Logprobs in OpenAI's format."""
+"""Logprobs in OpenAI's format, which Ollama shares."""
 
 from collections.abc import Iterable
 from typing import Any

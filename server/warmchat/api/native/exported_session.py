@@ -11,7 +11,7 @@ from warmchat.assistants.binding import assistant_of
 from warmchat.protocol.codecs import JSON, TooWide, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Id, SentMessage
-from warmchat.protocol.messages import ROOT, Message
+from warmchat.protocol.messages import ROOT, Message, has_files
 from warmchat.protocol.metadata import Metadata
 from warmchat.protocol.model import Model, fault
 from warmchat.protocol.options import HELD, JsonObject, Options
@@ -59,6 +59,8 @@ def _is_kept(name: str, value: Any) -> bool:
 
 def _normalised(given: Any) -> dict[str, Any]:
     sent, fields = SentMessage.model_validate(given), _ServerFields.model_validate(given)
+    if has_files(sent.content):
+        raise fault("invalid", "content", "an export has a file's text, and not the file")
     if fields.summary and sent.role != "assistant":
         raise fault("invalid", "summary", "only an assistant's message can have one")
     if given.get("reason", "") is None and sent.role != "assistant":

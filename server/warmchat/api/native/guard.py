@@ -13,7 +13,6 @@ from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
 from warmchat.api.http import PRIVATE, error_response
 from warmchat.api.jwks import KeysUnavailable
-from warmchat.api.origins import foreign_reason
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import ID_RULE, is_id
@@ -38,8 +37,8 @@ def guarded(handler: Callable[[Request, Backend, str], Awaitable[Response]]) -> 
 
     async def respond(request: Request) -> Response:
         backend = backend_of(request)
-        if reason := foreign_reason(request, backend.settings, has_auth=backend.auth.required):
-            return error_response(backend, 403, "forbidden", reason)
+        if foreign := backend.origins.refusal(request.headers):
+            return error_response(backend, 403, "forbidden", foreign.message)
         try:
             owner = (await caller_of(request, bearer_token(request))).name
             await _check_own_chat(request, backend, owner)

@@ -19,12 +19,12 @@ from warmchat.api.native.greeting import server_fields
 from warmchat.api.native.inbox import Data, Fatal, Inbox
 from warmchat.api.native.outbox import CLOSE_SECONDS, Outbox
 from warmchat.api.native.preload import Preload
-from warmchat.api.origins import foreign_reason
 from warmchat.api.socket_protocol import allow_large_frames
 from warmchat.protocol.codecs import CODECS, JSON, Codec, Frame, TooWide, cleaned
 from warmchat.protocol.errors import Close, Refusal
 from warmchat.protocol.frames import (
     ID_RULE,
+    Answer,
     Cancel,
     Check,
     ClientFrame,
@@ -73,8 +73,8 @@ class Connection:
 
     async def _open(self) -> None:
         backend = self._backend
-        if reason := foreign_reason(self._websocket, self._settings, has_auth=backend.auth.required):
-            raise Fatal(Close.FOREIGN_ORIGIN, reason)
+        if foreign := backend.origins.refusal(self._websocket.headers):
+            raise Fatal(Close.FOREIGN_ORIGIN, foreign.close_reason, Refusal("forbidden", foreign.message))
         if not is_id(session_id := self._websocket.path_params["id"]):
             raise Fatal(Close.NO_HELLO, f"a session id is {ID_RULE}")
         with backend.waiting_room.seat(partial(self.outbox.close, Close.TRY_AGAIN, "too many sockets await a hello")):
@@ -164,6 +164,8 @@ class Connection:
         self._inbox.defer(data, is_replaceable=isinstance(frame, Prepare))
         if isinstance(frame, Cancel):
             await session.cancel(frame.turn)
+        elif isinstance(frame, Answer):
+            await session.answer_now(frame.turn)
         is_interrupted = isinstance(frame, Send) and frame.interrupt and frame.turn != turn
         if is_interrupted or (isinstance(frame, Cancel) and frame.turn == turn):
             raise Refusal("cancelled", "the turn was cancelled while its model loaded")
@@ -215,6 +217,8 @@ class Connection:
             frame = await self._parse_any(session, data)
             if isinstance(frame, Cancel):  # always honoured, as it only ever saves work
                 await session.cancel(frame.turn)
+            elif isinstance(frame, Answer):  # likewise
+                await session.answer_now(frame.turn)
             elif not allowed:
                 limit = self._settings.max_frame_rate
                 raise Refusal("rate_limited", f"more than {limit} frames a second (--max-frame-rate)")

@@ -2,17 +2,20 @@
 
 import secrets
 import time
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from warmchat.api.backend import Backend
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import RequestFields
+from warmchat.api.common.messages import history_rule
+from warmchat.api.common.scores import logprobs_of
 from warmchat.api.openai.messages import MessageConverter, verbosity_hint, with_hint
 from warmchat.api.openai.options import OpenAiOptions
-from warmchat.api.openai.scores import logprobs_of
-from warmchat.output.parsers.interface import whole_call
-from warmchat.protocol.messages import TokenScore, joined_pieces
+from warmchat.api.openai.tools import ToolCatalog, custom_input
+from warmchat.prompt.history import without_old_reasoning
+from warmchat.protocol.messages import Call, CallPiece, TokenScore, joined_pieces
 from warmchat.serving.generator import Generator
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
@@ -40,36 +43,43 @@ def usage_fields(usage: TokenUsage) -> dict[str, Any]:
     }
 
 
-def parse_request(
-    api_call: ApiCall, request: RequestFields, model: LoadedModel
-) -> tuple[CompletionRequest, dict[str, str]]:
-    """Also returns the names for `renaming_fields`."""
-    converter = MessageConverter(
-        system_is_fixed=api_call.backend.settings.has_system_prompt(api_call.body.get("model"))
-    )
+class ChatRequest(NamedTuple):
+    completion: CompletionRequest
+    names: dict[str, str]  # see `renaming_fields`
+    catalog: ToolCatalog
+
+
+async def parse_request(api_call: ApiCall, request: RequestFields, model: LoadedModel) -> ChatRequest:
+    converter = MessageConverter(system_is_fixed=api_call.system_is_fixed)
+    parsed = await api_call.parsed(lambda: _parse(api_call, request, model, converter))
+    await converter.read_files(api_call.backend.services, api_call.owner)
+    return parsed
+
+
+def _parse(api_call: ApiCall, request: RequestFields, model: LoadedModel, converter: MessageConverter) -> ChatRequest:
     for message in request.each("messages"):
         converter.add_chat(message)
     if not converter.messages:
         raise invalid("messages", "expected at least one message")
     translator = OpenAiOptions(request, api_call.backend, model)
-    translator.chat_tools()
+    catalog = translator.chat_tools()
     translator.format(request.nested_object("response_format"), nested=True)
     translator.effort(request.take("reasoning_effort", str))
-    translator.effort(request.nested_object("reasoning").take("effort", str))
     translator.logprobs(bool(request.take("logprobs", bool)), request.take("top_logprobs", int))
     request.refuse_unless("modalities", ["text"])
     request.refuse_unless("echo", False)
-    path = with_hint(converter.messages, verbosity_hint(request))
+    path = without_old_reasoning(converter.messages) if translator.drops_old_reasoning else converter.messages
+    path, rule = with_hint(path, verbosity_hint(request)), history_rule(request, path)
     count, options = choice_count(request, api_call.backend), translator.finish(IGNORED, REFUSED)
     completion = CompletionRequest(
-        api_call.owner, api_call.route, path, options, converter.images, count, loose=translator.loose
+        api_call.owner, api_call.route, path, options, converter.images, count, rule=rule, loose=translator.loose
     )
-    return completion, translator.names | {"content": "messages"}
+    return ChatRequest(completion, translator.names | {"content": "messages"}, catalog)
 
 
 class ChatRenderer:
-    def __init__(self, api_call: ApiCall, completion: Completion, model: LoadedModel) -> None:
-        self._api_call, self._completion, self._model = api_call, completion, model
+    def __init__(self, api_call: ApiCall, completion: Completion, model: LoadedModel, catalog: ToolCatalog) -> None:
+        self._api_call, self._completion, self._model, self._catalog = api_call, completion, model, catalog
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self._model.name}
 
     async def whole(self) -> dict[str, Any]:
@@ -87,9 +97,9 @@ class ChatRenderer:
 
         for index in range(count):  # the SDKs' stream helpers need each choice's first chunk in index order
             await send(index, {"role": "assistant", "content": ""})
-        call_ids: list[list[str]] = [[] for _ in range(count)]
+        deltas = [ChoiceDeltas(self._catalog) for _ in range(count)]
         async for index, update in self._completion.updates():
-            if delta := _delta(update, call_ids[index]):
+            if delta := deltas[index].of(update):
                 await send(index, delta, self._logprobs(update.scores))
             else:
                 await self._api_call.keep_alive()
@@ -104,7 +114,8 @@ class ChatRenderer:
         if output.reasoning:
             message["reasoning_content"] = output.reasoning
         if output.end.calls:
-            message |= {"content": output.text or None, "tool_calls": output.end.calls}
+            calls = [_whole_call(call, self._catalog) for call in output.end.calls]
+            message |= {"content": output.text or None, "tool_calls": calls}
         return {
             "message": message,
             "logprobs": self._logprobs(output.scores),
@@ -120,18 +131,36 @@ class ChatRenderer:
         return usage_fields(self._completion.usage)
 
 
-def _delta(update: ReplyUpdate, call_ids: list[str]) -> dict[str, Any]:
-    """`call_ids` are those of the choice's calls so far, and new ones are added to it."""
-    delta: dict[str, Any] = {"content": update.text} if update.text or update.scores else {}
-    if update.reasoning:
-        delta["reasoning_content"] = update.reasoning
-    for piece in joined_pieces(update.calls):
-        call: dict[str, Any] = {"function": {"arguments": piece["arguments"]}}
-        if piece["id"] not in call_ids:
-            call_ids.append(piece["id"])
-            call = dict(whole_call(piece))
-        delta.setdefault("tool_calls", []).append({"index": call_ids.index(piece["id"]), **call})
-    return delta
+class ChoiceDeltas:
+    """Turns one choice's updates into deltas."""
+
+    def __init__(self, catalog: ToolCatalog) -> None:
+        self._catalog = catalog
+        self._arguments: dict[str, str] = {}  # of each call so far, by its id
+
+    def of(self, update: ReplyUpdate) -> dict[str, Any]:
+        delta: dict[str, Any] = {"content": update.text} if update.text or update.scores else {}
+        if update.reasoning:
+            delta["reasoning_content"] = update.reasoning
+        if update.calls:
+            delta["tool_calls"] = list(map(self._call, joined_pieces(update.calls)))
+        return delta
+
+    def _call(self, piece: CallPiece) -> dict[str, Any]:
+        is_new, earlier = piece["id"] not in self._arguments, self._arguments.get(piece["id"], "")
+        self._arguments[piece["id"]] = arguments = earlier + piece["arguments"]
+        kind, body = "function", {"arguments": piece["arguments"]}
+        if self._catalog[piece["name"]].is_custom:
+            kind, body = "custom", {"input": custom_input(arguments)[len(custom_input(earlier)) :]}
+        call = {"id": piece["id"], "type": kind, kind: {"name": piece["name"], **body}} if is_new else {kind: body}
+        return {"index": list(self._arguments).index(piece["id"]), **call}
+
+
+def _whole_call(call: Call, catalog: ToolCatalog) -> Mapping[str, Any]:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if not catalog[name].is_custom:
+        return call
+    return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
 
 
 async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:
@@ -140,10 +169,10 @@ async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | 
         request.take("stream", bool),
         request.nested_object("stream_options").take("include_usage", bool),
     )
-    completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request, generator.model))
+    completion_request, names, catalog = await parse_request(api_call, request, generator.model)
     with renaming_fields(names):
         async with run_completion(api_call.backend.services, generator, completion_request) as completion:
-            renderer = ChatRenderer(api_call, completion, generator.model)
+            renderer = ChatRenderer(api_call, completion, generator.model, catalog)
             if not is_streamed:
                 return await renderer.whole()
             await renderer.stream(completion_request.n, with_usage=bool(with_usage))

@@ -4,84 +4,26 @@ import base64
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from warmchat.api.backend import Backend
-from warmchat.api.common.endpoint import ApiCall, waited_for
-from warmchat.api.common.errors import ApiError, invalid, unsupported
+from warmchat.api.common.embeddings import Vector, embedded, input_texts
+from warmchat.api.common.endpoint import ApiCall
+from warmchat.api.common.errors import invalid
 from warmchat.api.common.fields import RequestFields
-from warmchat.api.common.options import IGNORED_FIELDS
-from warmchat.protocol.model import suggestion
-from warmchat.serving.embedder import Embedder
-
-MAX_INPUTS = 2048
 
 
-def _texts(given: Any) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
-    if not isinstance(texts, list) or not 1 <= len(texts) <= MAX_INPUTS:
-        raise invalid("input", f"expected a string, or an array of 1 to {MAX_INPUTS} strings")
-    if isinstance(texts[0], int | list):  # LangChain sends the ids of OpenAI's tokenizer, unless it is told not to
-        raise unsupported("input", "token ids belong to another model's tokenizer: send text")
-    if (wrong := next((index for index, text in enumerate(texts) if not isinstance(text, str)), None)) is not None:
-        raise invalid(f"input.{wrong}", "expected a string")
-    return texts
-
-
-async def _model_name(backend: Backend, wanted: str | None) -> str:
-    """An unknown name gets no other model, as two models' vectors cannot be compared."""
-    if wanted and wanted in backend.models.allowed:
-        return wanted
-    offered = [choice["name"] for choice in await backend.catalogue.choices(embedding=True)]
-    if len(offered) == 1 and not wanted:
-        return offered[0]
-    choices = f"one of {', '.join(offered)}" if offered else "a sentence-transformers model that --allow-model names"
-    raise ApiError(404, "model_not_found", f"model: expected {choices}", "model")
-
-
-def _prompt(embedder: Embedder, name: str | None) -> str:
-    modules = embedder.encoder.modules
-    if name is not None and name not in modules.prompts:
-        raise invalid("prompt_name", f"the model has no such prompt{suggestion(name, modules.prompts)}")
-    return modules.default_prompt if name is None else modules.prompts[name]
-
-
-def _refuse_long(embedder: Embedder, texts: list[str], prompt: str) -> None:
-    for index, text in enumerate(texts):
-        if embedder.encoder.is_cut(text, prompt):
-            reason = f"it is over the model's {embedder.encoder.context} tokens: split it, or set truncate: true"
-            raise ApiError(400, "context_length_exceeded", f"input.{index}: {reason}", f"input.{index}")
-
-
-def _entries(vectors: list[NDArray[np.float32]], dimensions: int | None, is_unit: bool, encoding: str) -> list[Any]:
+def _entries(vectors: list[Vector], encoding: str) -> list[Any]:
     entries = []
-    for index, whole in enumerate(vectors):
-        vector = whole[:dimensions]
-        if dimensions and is_unit:
-            vector = vector / (np.linalg.norm(vector) or 1)
+    for index, vector in enumerate(vectors):
         data = vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
         entries.append({"object": "embedding", "index": index, "embedding": data})
     return entries
 
 
 async def embed(api_call: ApiCall) -> dict[str, Any]:
-    request, backend, owner = RequestFields(api_call.body), api_call.backend, api_call.owner
-    texts, dimensions = _texts(request.any("input")), request.take("dimensions", int)
-    encoding, prompt_name = request.take("encoding_format", str) or "float", request.take("prompt_name", str)
+    request = RequestFields(api_call.body)
+    texts, encoding = input_texts(request.any("input")), request.take("encoding_format", str) or "float"
     if encoding not in ("float", "base64"):
         raise invalid("encoding_format", "expected float or base64")
-    name, may_cut = await _model_name(backend, request.take("model", str)), request.take("truncate", bool)
-    backend.unknown_fields.note(request.unread(IGNORED_FIELDS))
-
-    with backend.services.quota.request(owner), backend.models.claim_embedder(name) as claim:
-        embedder = await waited_for(claim)
-        if dimensions is not None and not 1 <= dimensions <= embedder.encoder.dimensions:
-            raise invalid("dimensions", f"expected 1 to {embedder.encoder.dimensions}")
-        prompt = _prompt(embedder, prompt_name)
-        if not may_cut:
-            await backend.services.workers.run(owner, partial(_refuse_long, embedder, texts, prompt))
-        vectors, tokens = await embedder.embed(owner, texts, prompt)
-    render = partial(_entries, vectors, dimensions, embedder.encoder.normalises, encoding)
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "data": await backend.services.workers.run(owner, render), "model": name, "usage": usage}
+    result = await embedded(api_call, request, texts, may_cut=bool(request.take("truncate", bool)))
+    data = await api_call.backend.services.workers.run(api_call.owner, partial(_entries, result.vectors, encoding))
+    usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
+    return {"object": "list", "data": data, "model": result.model, "usage": usage}

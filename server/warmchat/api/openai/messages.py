@@ -5,34 +5,59 @@ from typing import Any
 
 from warmchat.api.common.errors import invalid, unsupported
 from warmchat.api.common.fields import RequestFields
-from warmchat.api.common.messages import MessageCollector, function_call
+from warmchat.api.common.messages import MessageCollector, Part, file_part, function_call, separated, text_part
 from warmchat.api.openai.responses.compaction_item import compacted_messages
-from warmchat.api.openai.tools import custom_arguments, flat_name
+from warmchat.api.openai.tools import TOOL_ITEMS, custom_arguments, flat_name
 from warmchat.prompt.history import system_message
 from warmchat.protocol.messages import Message, text_of
 
-HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+HOSTED_ITEMS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "tool_search_call",
+)
 TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text")
 VERBOSITY = {"low": "Keep your answers short.", "medium": None, "high": "Answer in full detail."}
 
 
-def _part(part: RequestFields) -> dict[str, Any]:
+def _part(part: RequestFields) -> Part:
     kind = part.require("type", str)
     if kind in (*TEXT_KINDS, "refusal"):
-        return {"type": "text", "text": part.require("refusal" if kind == "refusal" else "text", str)}
+        return text_part(part.require("refusal" if kind == "refusal" else "text", str))
     if kind == "input_image":
         part.refuse_unless("file_id")
         return {"type": "image_url", "image_url": {"url": part.require("image_url", str), "detail": part.any("detail")}}
     if kind == "image_url":
         return {"type": "image_url", "image_url": part.any("image_url")}
-    raise unsupported(part.name("type"), "this server takes text and images only")
+    if kind in ("file", "input_file"):
+        file = part.nested_object("file") if kind == "file" else part
+        for name in ("file_id", "file_url"):
+            if file.any(name):
+                raise unsupported(file.name(name), "the server keeps no files and fetches no URLs: send file_data")
+        return file_part(file.require("file_data", str), file.take("filename", str))
+    raise unsupported(part.name("type"), "this server takes text, images and files only")
 
 
 def _content(message: RequestFields, field: str) -> Any:
+    """Parts of text are lines, as in vLLM and llama.cpp."""
     given = message.any(field)
     if not isinstance(given, list):
         return given
-    return [_part(RequestFields(part, f"{message.name(field)}.{index}")) for index, part in enumerate(given)]
+    parts = [_part(RequestFields(part, f"{message.name(field)}.{index}")) for index, part in enumerate(given)]
+    return separated(parts, "\n")
+
+
+def _chat_call(call: RequestFields) -> dict[str, Any]:
+    if call.given.get("type") == "custom":
+        body = call.nested_object("custom")
+        arguments = custom_arguments(body.require("input", str))
+    else:
+        call.refuse_unless("type", "function")
+        body = call.nested_object("function")
+        arguments = body.take("arguments", str) or "{}"
+    return function_call(body.require("name", str), arguments, call.require("id", str))
 
 
 def _item_call(kind: str, item: RequestFields) -> dict[str, Any]:
@@ -45,12 +70,7 @@ class MessageConverter(MessageCollector):
     def add_chat(self, message: RequestFields) -> None:
         message.refuse_unless("audio")
         message.refuse_unless("function_call")
-        calls = []
-        for call in message.each("tool_calls"):
-            call.refuse_unless("type", "function")
-            function = call.nested_object("function")
-            name, arguments = function.require("name", str), function.take("arguments", str) or "{}"
-            calls.append(function_call(name, arguments, call.require("id", str)))
+        calls = list(map(_chat_call, message.each("tool_calls")))
         role, content = message.any("role"), _content(message, "content")
         if role == "assistant" and content is None:
             content = message.take("refusal", str) or ""
@@ -76,7 +96,7 @@ class MessageConverter(MessageCollector):
                 given = {
                     "role": "tool",
                     "content": _content(item, "output"),
-                    "tool_call_id": item.require("call_id", str),
+                    "tool_call_id": item.take("call_id", str),
                 }
                 self._add(given, {"": item.place, "content": item.name("output")})
                 reply = None
@@ -92,7 +112,7 @@ class MessageConverter(MessageCollector):
                 for given in compacted_messages(item):
                     self._add(given, {"": item.name("encrypted_content")})
                 reply = None
-            elif kind not in HOSTED_ITEMS:
+            elif kind not in (*HOSTED_ITEMS, *TOOL_ITEMS):
                 raise unsupported(item.name("type"), f"this server takes no {kind[:64]!r} items")
 
 

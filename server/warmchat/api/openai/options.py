@@ -2,21 +2,29 @@
 
 from typing import Any
 
-from warmchat.api.common.errors import invalid, unsupported
+from warmchat.api.common.errors import unsupported
 from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.options import OptionTranslator
-from warmchat.api.openai.tools import ToolCatalog, chat_function, flat_name
+from warmchat.api.openai.tools import ToolCatalog, flat_name
 
 
 class OpenAiOptions(OptionTranslator):
     """Chat Completions has the fields of a function or a schema `nested` under a key of that name."""
 
-    def chat_tools(self) -> None:
-        self._put_tools([chat_function(tool) for tool in self._request.each("tools")], nested=True)
+    def chat_tools(self) -> ToolCatalog:
+        catalog = ToolCatalog()
+        for tool in self._request.each("tools"):
+            catalog.add_chat(tool)
+        self._put_tools(catalog, nested=True)
+        return catalog
 
-    def response_tools(self) -> ToolCatalog:
-        catalog = ToolCatalog(self._request.each("tools"))
-        self._put_tools(catalog.functions, nested=False)
+    def response_tools(self, added: ToolCatalog) -> ToolCatalog:
+        """`added` are those that the conversation's items have brought."""
+        catalog = ToolCatalog()
+        for tool in self._request.each("tools"):
+            catalog.add_response(tool)
+        catalog.update(added)
+        self._put_tools(catalog, nested=False)
         return catalog
 
     def format(self, given: RequestFields, *, nested: bool) -> None:
@@ -34,22 +42,15 @@ class OpenAiOptions(OptionTranslator):
                 self.loose.discard("json_schema")
             fields.finish({"name", "description"})
 
-    def logprobs(self, wanted: bool, count: int | None) -> None:
-        if count and not wanted:
-            raise invalid("top_logprobs", "it needs logprobs: true")
-        if wanted:
-            self.put("logprobs", count or 0, "top_logprobs")
-
-    def _put_tools(self, functions: list[tuple[dict[str, Any], str]], *, nested: bool) -> None:
-        self.put("tools", [{"function": function} for function, _ in functions] or None, "tools")
-        self.names |= {f"options.tools.{index}.function": place for index, (_, place) in enumerate(functions)}
+    def _put_tools(self, catalog: ToolCatalog, *, nested: bool) -> None:
+        self.put_tools(catalog.functions)
         choice = self._request.any("tool_choice")
         self.put("tool_choice", self._choice(choice, nested) if isinstance(choice, dict) else choice, "tool_choice")
 
     def _choice(self, given: dict[str, Any], nested: bool) -> Any:
         def name_in(tool: RequestFields) -> str:
-            tool.refuse_unless("type", "function", *(() if nested else ("custom",)))
-            return tool.nested_object("function").require("name", str) if nested else flat_name(tool)
+            tool.refuse_unless("type", "function", "custom")
+            return flat_name(tool.nested_object(tool.given.get("type") or "function") if nested else tool)
 
         choice = RequestFields(given, "tool_choice")
         if given.get("type") != "allowed_tools":

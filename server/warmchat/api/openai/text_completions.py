@@ -95,6 +95,10 @@ async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | 
     translator.put("prompt_logprobs", alternatives if echoes else None, "logprobs")
     translator.format(request.nested_object("response_format"), nested=True)
     request.refuse_unless("suffix", "")
+    request.refuse_unless("skip_special_tokens", True)  # elsewhere, special tokens are markup that the server parses
+    request.refuse_unless(
+        "add_special_tokens", True, *(() if any(isinstance(each, str) for each in prompts) else [False])
+    )
     if "options.max_tokens" not in translator.names:
         translator.put("max_tokens", DEFAULT_MAX_TOKENS, "max_tokens")
     options = await api_call.parsed(lambda: translator.finish(refused=("tools", "messages")))

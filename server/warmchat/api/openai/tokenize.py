@@ -15,7 +15,7 @@ async def tokenize(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
     request, backend = RequestFields(api_call.body), api_call.backend
     is_secret = False
     if api_call.body.get("messages") is not None:
-        completion_request, names = await api_call.parsed(lambda: parse_request(api_call, request, generator.model))
+        completion_request, names, _ = await parse_request(api_call, request, generator.model)
         with renaming_fields(names):
             prompt = await build_prompt(backend.services, generator, completion_request)
         tokens = list(map(PlaceholderEmbeddings(prompt.placeholders).token, prompt.tokens))

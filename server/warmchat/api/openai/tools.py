@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 from warmchat.api.common.fields import RequestFields
 from warmchat.prompt.template.messages import joined_text
 
+FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
+TOOL_ITEMS = ("additional_tools", "tool_search_output")  # input items that bring tools
 IGNORED_FIELDS = ("cache_control", "output_schema", "defer_loading", "async")
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 FIRST_STRING = re.compile(r'\{"(?:[^"\\]|\\.)*+": "((?:[^"\\]|\\.)*+)')
@@ -39,13 +41,8 @@ def custom_input(arguments: str) -> str:
     return str(json.loads(f'"{found[1]}"')) if found else ""
 
 
-def chat_function(tool: RequestFields) -> Function:
-    tool.refuse_unless("type", "function")
-    return _function(tool.nested_object("function"))
-
-
 def _function(body: RequestFields) -> Function:
-    function = {name: body.any(name) for name in ("name", "description", "parameters", "strict")}
+    function = {name: body.any(name) for name in FUNCTION_FIELDS}
     body.refuse_unless("allowed_callers", ["direct"])
     body.finish(IGNORED_FIELDS)
     return function, body.place
@@ -53,7 +50,8 @@ def _function(body: RequestFields) -> Function:
 
 def _custom_function(tool: RequestFields) -> Function:
     """Its grammar is shown to the model, but not enforced."""
-    grammar = tool.nested_object("format").take("definition", str)
+    given = tool.nested_object("format")
+    grammar = given.take("definition", str) or given.nested_object("grammar").take("definition", str)
     description = joined_text(
         tool.take("description", str) or "", (grammar and f"The input's grammar:\n{grammar}") or ""
     )
@@ -61,22 +59,54 @@ def _custom_function(tool: RequestFields) -> Function:
     return function | {"description": description, "parameters": CUSTOM_PARAMETERS}, place
 
 
-class ToolCatalog:
-    """The tools of a request to Responses. Hosted ones, such as `web_search`, are left out."""
+def added_tools(items: list[Any]) -> Iterator[RequestFields]:
+    """The tools that a request's input items bring."""
+    for index, item in enumerate(items):
+        if isinstance(item, dict) and item.get("type") in TOOL_ITEMS:
+            yield from RequestFields(item, f"input.{index}").each("tools")
 
-    def __init__(self, tools: Iterable[RequestFields]) -> None:
+
+class ToolCatalog:
+    """A request's tools, as functions."""
+
+    def __init__(self) -> None:
         self.functions: list[Function] = []
         self._names: dict[str, ToolName] = {}
-        for tool in tools:
-            if (kind := tool.take("type", str) or "function") != "namespace":
-                self._add(tool, kind, None, "")
-                continue
-            namespace, introduction = tool.require("name", str), tool.take("description", str) or ""
-            for index, inner in enumerate(tool.each("tools")):
-                self._add(inner, inner.take("type", str) or "function", namespace, "" if index else introduction)
 
     def __getitem__(self, flat: str) -> ToolName:
         return self._names.get(flat, ToolName(flat))
+
+    def add_chat(self, tool: RequestFields) -> None:
+        kind = "custom" if tool.given.get("type") == "custom" else "function"
+        tool.refuse_unless("type", kind)
+        self._add(tool.nested_object(kind), kind, None, "")
+
+    def add_response(self, tool: RequestFields) -> None:
+        """A hosted one, such as `web_search`, is left out."""
+        if (kind := tool.take("type", str) or "function") != "namespace":
+            self._add(tool, kind, None, "")
+            return
+        namespace, introduction = tool.require("name", str), tool.take("description", str) or ""
+        for index, inner in enumerate(tool.each("tools")):
+            self._add(inner, inner.take("type", str) or "function", namespace, "" if index else introduction)
+
+    def update(self, later: "ToolCatalog") -> None:
+        """Add its tools. Each replaces any that has its name."""
+        latest = {str(each[0]["name"]): each for each in later.functions}
+        self.functions = [*(each for each in self.functions if str(each[0]["name"]) not in latest), *latest.values()]
+        self._names |= later._names
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """For `from_definitions`. Call it only once the functions have been validated."""
+        return [function | {"called": self[function["name"]]._asdict()} for function, _ in self.functions]
+
+    @classmethod
+    def from_definitions(cls, definitions: Iterable[dict[str, Any]], place: str) -> Self:
+        catalog = cls()
+        for definition in definitions:
+            catalog._names[definition["name"]] = ToolName(**definition["called"])
+            catalog.functions.append(({name: definition[name] for name in FUNCTION_FIELDS}, place))
+        return catalog
 
     def _add(self, tool: RequestFields, kind: str, namespace: str | None, introduction: str) -> None:
         if kind not in ("function", "custom"):

@@ -249,10 +249,31 @@ INKLING = ReplyFormat(
     content=("<|content_text|>", "<|end_message|>"),
 )
 
+FUNCTIONARY_3_2 = ReplyFormat(
+    "Functionary 3.2",
+    CallMarkup(">>>$name\n", "json", head_pattern=r">>>(?P<name>[\w.:-]+)\n(?=\{)"),
+    content=(">>>all\n", ""),
+    prompted=">>>",
+)
+GIGACHAT_3_0 = ReplyFormat(
+    "GigaChat 3.0",
+    CallMarkup(
+        f"<|message_sep|>\n\nfunction call<|role_sep|>\n{NAMED}",
+        "object",
+        "}",
+        is_single=True,
+        head_pattern=r"function call<\|role_sep\|>\s*(?=\{)",
+        own_trigger="function call<|role_sep|>",
+    ),
+    silent=("<|message_sep|>",),
+)
+
 KNOWN_FORMATS = (
     *(HERMES, QWEN_CODER, SEED, LLAMA, MISTRAL, MISTRAL_WITH_IDS, MISTRAL_LIST, HARMONY, GEMMA_4, GLM, LFM2),
     *(DEEPSEEK_R1, DEEPSEEK_V3_1, _dsml("DeepSeek V3.2", "function_calls"), _dsml("DeepSeek V4", "tool_calls")),
     *(KIMI_K2, KIMI_K3, MINIMAX_M1, MINIMAX_M2, MINIMAX_M3, COMMAND, HUNYUAN, K2_HORIZON, SOLAR, MUSE, INKLING),
+    *(FUNCTIONARY_3_2, GIGACHAT_3_0),
+    ReplyFormat("FireFunction", replace(_json_list(" functools[", "]"), own_trigger="functools[")),
     ReplyFormat("Granite 3", _json_list("<|tool_call|>[", "]"), other_calls=(TAGGED_JSON, BARE_LIST)),
     ReplyFormat("Nemotron Nano 2", _json_list("<TOOLCALL>[", "]</TOOLCALL>")),
     ReplyFormat("Apertus", CallMarkup('{"$name": ', "json", "}", "<|tools_prefix|>[", ", ", "]<|tools_suffix|>")),

@@ -76,6 +76,7 @@ class ReplyFormat:
     silent: tuple[str, ...] = ()  # other markup, which stands for nothing
     end_tokens: tuple[str, ...] = ()  # they end a reply, though a model's files may not say so
     other_calls: tuple[CallMarkup, ...] = ()  # parsed too, but never asked for
+    prompted: str = ""  # the start of every reply, which the template writes. It is left for the model to write.
     hint: str = ""  # in a template that asks for this format, but has neither its trigger nor code to write a call
 
     @cached_property
@@ -87,6 +88,12 @@ class ReplyFormat:
             if isinstance(calls.arguments, Tags):
                 parts += [calls.arguments.open, calls.arguments.close]
         return "\0".join([*parts, GEMMA_QUOTE * (self.calls.arguments == "gemma")])
+
+    @property
+    def reasoning_end(self) -> str:
+        """What the server writes to close a reasoning block."""
+        close = self.reasoning[1] + self.after_reasoning
+        return close if self.content[0] else f"\n{close}"
 
     def opens_reasoning(self, prompt: str) -> bool:
         return prompt[-128:].rstrip().endswith(self.reasoning[0].strip())

@@ -16,6 +16,7 @@ from warmchat.protocol.messages import Call, CallPiece
 
 NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 NOT_SPACE = regex.compile(r"\s*\S")
+SURPLUS_BRACE = regex.compile(r"\}")  # small models often miscount them after a call's arguments
 
 Schemas = Mapping[str, Any]  # of each tool's arguments, by its name
 
@@ -90,6 +91,8 @@ class CallReader:
             calls.begin(head["name"])
             yield from self._arguments(head["name"])
         closing = markup.tail.partition("}")[2] if markup.arguments == "object" else markup.tail
+        if markup.arguments == "object" and (closing.strip() or not (markup.trigger or markup.after)):
+            yield from scanner.match(SURPLUS_BRACE)
         tail = regex.compile(r"\s*" + pattern_of(closing) if closing.strip() else "")
         # A reply may end in place of the tail, which can be an end token.
         if not (yield from scanner.match(tail)):

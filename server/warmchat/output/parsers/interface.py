@@ -17,11 +17,23 @@ class Delta(NamedTuple):
     calls: Sequence[CallPiece] = ()
 
 
+class OpenReasoning(NamedTuple):
+    """A reasoning block that the reply is in."""
+
+    closing: str  # the markup that would end it
+    is_first: bool  # in the reply
+    is_at_boundary: bool = True  # the text does not end in a part of a character, or of what may be markup
+
+
 class Parser(Protocol):
     """Splits a reply's text into content, reasoning and calls. The result does not depend on how it is chunked."""
 
     calls: list[Call]  # the finished ones
     special_tokens: Container[str]  # the special tokens that it needs to be given as text
+
+    @property
+    def open_reasoning(self) -> OpenReasoning | None:
+        """None also while the model writes a call inside the block."""
 
     def push(self, text: str) -> Delta: ...
 

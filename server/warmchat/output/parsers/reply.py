@@ -10,7 +10,7 @@ import regex
 
 from warmchat.output.formats.markup import CallMarkup, ReplyFormat, pattern_of
 from warmchat.output.parsers.calls import CallList, CallReader, Schemas, opening_pattern
-from warmchat.output.parsers.interface import Delta, Trimmer
+from warmchat.output.parsers.interface import Delta, OpenReasoning, Trimmer
 from warmchat.output.parsers.scanner import Malformed, Match, Pattern, Reading, Scanner
 from warmchat.protocol.messages import Call
 from warmchat.protocol.tools import Tool
@@ -76,9 +76,10 @@ class Markers:
 
     def _framing(self) -> dict[str, str]:
         format = self.format
-        silent = filter(None, (*format.content, format.after_reasoning, *format.silent))
+        markups = filter(None, (*format.content, format.after_reasoning, *format.silent))
+        silent = (pattern_of(each) + ("\n" if each.endswith("\n") else "") for each in markups)
         reasoning = pattern_of(format.reasoning[0]) if format.content[0] else ""
-        return {"reasoning": reasoning, "silent": "|".join(map(pattern_of, silent))}
+        return {"reasoning": reasoning, "silent": "|".join(silent)}
 
 
 class ReplyParser:
@@ -97,9 +98,21 @@ class ReplyParser:
         self._calls = CallList(id_source)
         self.calls: list[Call] = self._calls.finished
         self._text = self._reasoning = ""
-        self._has_text = False
+        self._has_text = self._is_reasoning = False
+        self._reasoning_blocks = 0
         self._reasoning_trimmer, self._content_trimmer = Trimmer(), Trimmer(leading=False)
         self._reading = self._read(start)
+        next(self._reading)
+
+    @property
+    def open_reasoning(self) -> OpenReasoning | None:
+        if not self._is_reasoning:
+            return None
+        format, is_first = self._markers.format, self._reasoning_blocks == 1
+        # Where reasoning can begin again, open the content too, unless the model is to have its chance to call.
+        opens_content = self._markers.position == "nowhere" or not is_first
+        closing = format.reasoning_end + (format.content[0] if opens_content else "")
+        return OpenReasoning(closing, is_first, not self._scanner.unread)
 
     def __deepcopy__(self, memo: Any) -> "ReplyParser":
         """A generator cannot be copied, so the copy reads the same text."""
@@ -142,7 +155,8 @@ class ReplyParser:
 
     def _read_reasoning(self) -> Reading[None]:
         scanner = self._scanner
-        while found := (yield from scanner.until(self._markers.in_reasoning, self._write_reasoning)):
+        self._reasoning_blocks += 1
+        while found := (yield from self._read_thought()):
             if found["close"]:
                 yield from scanner.match(SPACE)
                 scanner.position = scanner.position if scanner.unread.strip() else len(scanner.text)
@@ -153,6 +167,13 @@ class ReplyParser:
             self._write_reasoning(found[0])
         self._write_reasoning(scanner.unread)
         scanner.position = len(scanner.text)
+
+    def _read_thought(self) -> Reading[Match | None]:
+        """Read up to the block's end, or to a call inside it."""
+        self._is_reasoning = True
+        found = yield from self._scanner.until(self._markers.in_reasoning, self._write_reasoning)
+        self._is_reasoning = False
+        return found
 
     def _read_last_calls(self, opening: Match | None) -> Reading[bool]:
         """Calls inside the reasoning count only if the reply ends with them. Otherwise the model was quoting."""

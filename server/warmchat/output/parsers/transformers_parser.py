@@ -4,11 +4,11 @@ It gives a call only once that has ended, and cannot give a grammar, which is wh
 """
 
 import re
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from warmchat.output.parsers.calls import CallList, members_of
-from warmchat.output.parsers.interface import Delta, Trimmer
+from warmchat.output.parsers.interface import Delta, OpenReasoning, Trimmer
 from warmchat.output.parsers.scanner import Malformed
 from warmchat.protocol.codecs import whole_characters
 from warmchat.protocol.messages import Call
@@ -18,7 +18,15 @@ PARSING_ERRORS = (Malformed, ValueError, LookupError, TypeError, RecursionError)
 
 
 class TransformersParser:
-    def __init__(self, parser: Any, specials: Collection[str], *, may_call: bool, id_source: str = "") -> None:
+    def __init__(
+        self,
+        parser: Any,
+        response_template: Mapping[str, Any],
+        specials: Collection[str],
+        *,
+        may_call: bool,
+        id_source: str = "",
+    ) -> None:
         self._calls = CallList(id_source)
         self.calls: list[Call] = self._calls.finished
         self.special_tokens: Container[str] = specials
@@ -26,6 +34,18 @@ class TransformersParser:
         self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._reasoning_trimmer, self._content_trimmer = Trimmer(), Trimmer()
         self._call_text = ""  # of the call being written
+        self._fields = response_template["fields"]
+        self._reasoning_field, self._reasoning_blocks = "", 0  # the former while it is open
+        for event in parser.initial_events:
+            self._track_reasoning(event)
+
+    @property
+    def open_reasoning(self) -> OpenReasoning | None:
+        """None also if the template gives the block's end only as a pattern."""
+        close = self._fields[self._reasoning_field].get("close") if self._reasoning_field and self._parser else None
+        if not close:
+            return None
+        return OpenReasoning(close if isinstance(close, str) else close[0], self._reasoning_blocks == 1)
 
     def push(self, text: str) -> Delta:
         if self._parser is None:
@@ -45,9 +65,16 @@ class TransformersParser:
         except PARSING_ERRORS:
             return Delta(self._content_trimmer.push(self._specials.sub("", self._call_text)))
 
+    def _track_reasoning(self, event: dict[str, Any]) -> None:
+        if event["field"] in REASONING_FIELDS and event["type"] == "region_open":
+            self._reasoning_field, self._reasoning_blocks = event["field"], self._reasoning_blocks + 1
+        elif event["type"] == "region_close":
+            self._reasoning_field = ""
+
     def _to_delta(self, events: list[dict[str, Any]]) -> Delta:
         text = reasoning = ""
         for event in events:
+            self._track_reasoning(event)
             chunk = self._specials.sub("", event.get("text", ""))
             if event["field"] in REASONING_FIELDS:
                 reasoning += self._reasoning_trimmer.push(chunk)

@@ -1,12 +1,9 @@
 """Reads a data URL's image as a viewer shows it: upright, in RGB, and on white."""
 
-import base64
-import binascii
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -16,6 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from warmchat.data_urls import BadData, data_url_bytes
 from warmchat.errors import first_line
 
 # Chosen by signature, since a MIME type is often wrong. A phone's MPO file is a JPEG with extra data after it.
@@ -34,9 +32,6 @@ OTHER_FORMATS = {
     rb"\s*<(\?xml|svg)": "SVG",
 }
 MAX_SIDE = 65535  # as in JPEG and GIF; resizing a longer PNG can take gigabytes, however thin it is
-BASE64_PIECE = 64 << 10  # characters that are decoded in one call, during which no other thread runs
-STANDARD_DIGITS = bytes.maketrans(b"-_=", b"+/!")  # padding is an error anywhere but at the end
-SPACES = " \t\r\n\f"
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -52,26 +47,11 @@ class BadImage(ValueError):
     """The message names the cause."""
 
 
-def _from_base64(text: str) -> bytes:
-    text, pieces, rest = text.rstrip(f"={SPACES}"), [], b""
-    for start in range(0, len(text), BASE64_PIECE):
-        digits = rest + text[start : start + BASE64_PIECE].encode().translate(STANDARD_DIGITS, SPACES.encode())
-        whole = len(digits) // 4 * 4
-        pieces.append(base64.b64decode(digits[:whole], validate=True))
-        rest = digits[whole:]
-    return b"".join([*pieces, base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)])
-
-
-def data_url_bytes(url: str) -> bytes:
-    header, comma, body = url.partition(",")
-    if not comma or header[:5].lower() != "data:":
-        raise BadImage("expected a data URL, such as data:image/png;base64,iVBOR...")
-    if not header.rstrip().lower().endswith("base64"):
-        return unquote_to_bytes(body)
+def image_bytes(url: str) -> bytes:
     try:
-        return _from_base64(unquote(body))
-    except binascii.Error:
-        raise BadImage("the data URL's base64 is damaged or cut short") from None
+        return data_url_bytes(url)
+    except BadData as error:
+        raise BadImage(f"{error}: expected a data URL, such as data:image/png;base64,iVBOR...") from None
 
 
 def _decoder(file: bytes) -> type[ImageFile]:

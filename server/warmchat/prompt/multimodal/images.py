@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError
-from warmchat.prompt.multimodal.image_files import MAX_SIDE, BadImage, data_url_bytes, decode, size_of
+from warmchat.prompt.multimodal.image_files import MAX_SIDE, BadImage, decode, image_bytes, size_of
 
 if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
@@ -61,14 +61,14 @@ class ImageEncoder:
 
     def check(self, url: str) -> None:
         with self._checks:
-            decode(data_url_bytes(url), self._max_pixels)
+            decode(image_bytes(url), self._max_pixels)
 
     def fewest_tokens(self, *, low_detail: bool) -> int:
         """What the thinnest image takes."""
         return self.tokens_per_tile * (1 if low_detail else self._fewest_tiles)
 
     def count_tokens(self, url: str, *, low_detail: bool) -> int:
-        size = size_of(data_url_bytes(url), self._max_pixels)
+        size = size_of(image_bytes(url), self._max_pixels)
         return self.tokens_per_tile * len(self._vision.tile_labels(*size, low_detail=low_detail))
 
     def open(self, url: str, *, low_detail: bool = False) -> PromptImage:
@@ -77,7 +77,7 @@ class ImageEncoder:
         The pixels are not kept, since the image's KV may already be cached. With `low_detail` it is one tile.
         """
         with self._checks:
-            file = data_url_bytes(url)
+            file = image_bytes(url)
             width, height = decode(file, self._max_pixels).size
         vision, image = self._vision, _OpenImage(url, low_detail)
         labels = vision.tile_labels(width, height, low_detail=low_detail)
@@ -106,7 +106,7 @@ class ImageEncoder:
         tiles, image.tiles = image.tiles, None
         self._tiled_images.pop(weakref.ref(image), None)
         if not tiles:
-            tiles = self._vision.cut(decode(data_url_bytes(image.url), self._max_pixels), low_detail=image.low_detail)
+            tiles = self._vision.cut(decode(image_bytes(image.url), self._max_pixels), low_detail=image.low_detail)
         if index + 1 < len(tiles):
             image.tiles, self._tiled_images[weakref.ref(image)] = tiles, None
         if len(self._tiled_images) > MAX_TILED_IMAGES and (evicted := self._tiled_images.popitem(last=False)[0]()):

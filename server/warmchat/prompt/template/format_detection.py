@@ -13,7 +13,8 @@ from warmchat.protocol.tools import FunctionDefinition, Tool
 
 def detect_format(source: str, traits: TemplateTraits) -> ReplyFormat | None:
     if not traits.sample_call:
-        return next((each for each in KNOWN_FORMATS if traits.takes_tools and _is_asked_for(each, source)), None)
+        knows_tools = traits.takes_tools or "tool_calls" in source
+        return next((each for each in KNOWN_FORMATS if knows_tools and _is_asked_for(each, source)), None)
     prompt = traits.render([QUESTION], tools=TOOLS)
     plain, text = (
         traits.render([QUESTION, reply], tools=TOOLS, add_generation_prompt=False)
@@ -21,7 +22,10 @@ def detect_format(source: str, traits: TemplateTraits) -> ReplyFormat | None:
     )
     reply = text.removeprefix(prompt) if text.startswith(prompt) else text.rpartition(QUESTION["content"])[2]
     reply = reply.removesuffix(plain.rpartition(ANSWER["content"])[2])
-    fitting = {each: len(left) for each in KNOWN_FORMATS if (left := _text_beside_call(each, reply)) is not None}
+    beside = {
+        each: _text_beside_call(each, each.prompted + reply) for each in KNOWN_FORMATS if prompt.endswith(each.prompted)
+    }
+    fitting = {each: len(text) for each, text in beside.items() if text is not None}
     return min(fitting, key=lambda each: fitting[each], default=None)
 
 
@@ -32,7 +36,7 @@ def fallback_format(source: str) -> ReplyFormat:
 
 
 def _is_asked_for(format: ReplyFormat, source: str) -> bool:
-    """For a template that cannot write calls. The server then does, which it can in JSON and Python."""
+    """For a template that writes no sample call. The server then does, which it can in JSON and Python."""
     is_writable = not isinstance(format.calls.arguments, Tags) and format.calls.arguments != "gemma"
     return is_writable and any(sign and sign in source for sign in (format.hint, format.calls.trigger))
 

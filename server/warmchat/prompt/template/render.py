@@ -33,6 +33,8 @@ from warmchat.prompt.template.sources import (
     RAW,
     date_codes,
     find_source,
+    for_python,
+    tool_variables,
 )
 from warmchat.prompt.template.thinking import SWITCH, ThinkingControls, is_switched_off
 from warmchat.prompt.template.tool_text import with_calls_as_text, with_results_as_text, with_tools_as_text
@@ -59,11 +61,11 @@ class Template:
         """A template `for_encoder` renders an encoder-decoder model's input, and leaves out the reply's opening."""
         self._tokenizer, self.for_encoder = tokenizer, for_encoder
         self.takes_images = False  # whether the model takes images, which is known once it has loaded
-        self.source = find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN)
+        self.source = for_python(find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN))
         has_named_templates = given is None and isinstance(tokenizer.chat_template, dict)
         self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_named_templates else self.source
         self.text = self.source + self._tool_source  # in which to look for control tokens
-        self.has_response_template = given is None and bool(getattr(tokenizer, "response_template", None))
+        self.response_template: dict[str, Any] = (given is None and getattr(tokenizer, "response_template", None)) or {}
         self.stops = PLAIN_STOPS if self.source == PLAIN else ()
         ids = tokenizer.encode("a")
         self._bos = tokenizer.bos_token if tokenizer.bos_token and ids[0] == tokenizer.bos_token_id else ""
@@ -87,9 +89,9 @@ class Template:
         if self.source in (PLAIN, FOR_ENCODER):
             text = self.framed(text)
         format = self.format
+        text = text.removesuffix(format.prompted)
         if (opening or is_switched_off(options)) and format.opens_reasoning(text):
-            close = f"{format.reasoning[1]}{format.after_reasoning}"
-            text += close if format.content[0] else f"\n{close}\n\n"
+            text += format.reasoning_end + ("" if format.content[0] else "\n\n")
         elif opening and not opening[0].isspace():
             text += self.space_before_reply
         return f"{text}{format.content[0]}{escape(opening, generated=True)}" if opening else text
@@ -126,6 +128,10 @@ class Template:
         return self.own_format or fallback_format(self.text)
 
     @cached_property
+    def has_reasoning(self) -> bool:
+        return self.format.reasoning[0].strip() in self.text
+
+    @cached_property
     def thinking(self) -> ThinkingControls:
         return ThinkingControls(self.text, self.variables, partial(self._render_sample, self.source))
 
@@ -135,7 +141,7 @@ class Template:
         It does if the template ignores tools, if nothing could parse the template's markup, or if calls must be strict
         and no grammar knows that markup.
         """
-        can_parse_calls = self.traits.takes_tools and self.has_response_template
+        can_parse_calls = self.traits.takes_tools and bool(self.response_template)
         return not self.own_format and (not can_parse_calls or is_strict(options))
 
     def asks_for_format(self, options: Options) -> bool:
@@ -164,7 +170,8 @@ class Template:
     def _render_entries(self, entries: TemplateMessages, today: date, escape: Escape, options: Options) -> str:
         """Try the messages as they are, then with alternating roles, then also without a system role."""
         failures, arguments = [], escape(options.template_args or {})
-        all_tools = escape([tool.given() for tool in options.tools or ()])
+        # Sorted, because some clients' order changes with every request, which would void the cached prefix.
+        all_tools = escape([tool.given() for tool in sorted(options.tools or (), key=lambda tool: tool.function.name)])
         for messages, tools in self._with_tools(entries, all_tools, options):
             adapted = self.traits.adapt(messages)
             for keep_system in (None, True, False):
@@ -211,6 +218,6 @@ class Template:
             chat_template=FIXED_CLOCK + source if uses_date else source,
             tokenize=False,
             warmchat_date=date_codes(today) if uses_date else [],
-            **{"add_generation_prompt": True} | arguments,
+            **{"add_generation_prompt": True} | tool_variables(source, arguments.get("tools"), today) | arguments,
         )
         return rendered

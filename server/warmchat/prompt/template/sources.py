@@ -1,5 +1,7 @@
 """Where a chat template's text comes from: the tokenizer, a flag, or one of our own."""
 
+import json
+import re
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,19 @@ FOR_ENCODER = (
     "{{ message.content }}{% if talk or not loop.last %}{{ '\\n' }}{% endif %}"
     "{% endfor %}{% if talk %}Assistant:{% endif %}"
 )
+
+
+def for_python(source: str) -> str:
+    """llama.cpp's Jinja gives a list where Python's gives a generator, which `tojson` refuses."""
+    return re.sub(r"(\|\s*(?:map|selectattr|rejectattr)\([^()]*\))(\s*\|\s*tojson)", r"\1 | list\2", source)
+
+
+def tool_variables(source: str, tools: list[dict[str, Any]] | None, today: date) -> dict[str, str]:
+    """FireFunction's template takes its tools as text, with the date, and fails without them."""
+    if "+ functions" not in source or "+ datetime" not in source:
+        return {}
+    functions = json.dumps([tool["function"] for tool in tools or ()], indent=4, ensure_ascii=False)
+    return {"functions": functions, "datetime": today.strftime("%b %d %Y")}
 
 
 def find_source(tokenizer: Any, given: str | None, fallback: str) -> str:

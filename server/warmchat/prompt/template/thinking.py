@@ -10,6 +10,11 @@ from warmchat.protocol.options import Options
 SWITCH = "enable_thinking"  # any template takes False for it, as the server closes a reasoning block that is left open
 SWITCH_NAMES, EFFORT_NAMES = (SWITCH, "thinking"), ("reasoning_effort", "thinking_effort")
 RANKS = {"none": 0, "no_think": 0, "minimal": 1, "low": 2, "medium": 3, "high": 4, "xhigh": 5, "max": 6}
+# Templates' arguments for the reasoning of earlier turns, each with the value that keeps it.
+HISTORY_NAMES = {
+    **dict.fromkeys(("preserve_thinking", "preserved_thinking", "keep_past_thinking", "keep_reasoning"), True),
+    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
+}
 USUAL_LEVELS = ("low", "medium", "high")
 
 
@@ -31,6 +36,9 @@ class ThinkingControls:
         if effort == "none" or (effort == "minimal" and not self._effort_name):
             return self.for_switch(False)
         return self.for_switch(True) | self._nearest_level(effort)
+
+    def for_history(self, *, keeps: bool) -> dict[str, Any]:
+        return {name: value == keeps for name, value in HISTORY_NAMES.items() if name in self._variables}
 
     def _nearest_level(self, effort: str) -> dict[str, Any]:
         """The nearest level. A tie goes to the one further from medium. A level only the template knows is kept."""

@@ -40,6 +40,8 @@ class TemplateTraits:
             messages = [question | {"content": joined_text(system["content"], question["content"])}, *rest]
         if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self._writes_many_calls:
             messages = _with_one_call_each(messages)
+        if any(each["content"] and "tool_calls" in each for each in messages) and not self._writes_calls_beside_text:
+            messages = _with_text_before_calls(messages)
         return self._with_required_fields([self._with_reasoning(self._with_calls(message)) for message in messages])
 
     def _with_required_fields(self, messages: TemplateMessages) -> TemplateMessages:
@@ -99,6 +101,10 @@ class TemplateTraits:
         return self._render_loop(calling(arguments, arguments)).count(ARGUMENTS["city"]) > 1
 
     @cached_property
+    def _writes_calls_beside_text(self) -> bool:
+        return not self.sample_call or ARGUMENTS["city"] in self._render_loop(self.sample_call | {"content": "TEXT"})
+
+    @cached_property
     def _takes_arguments_as_text(self) -> bool:
         return bool(self.sample_call and self.sample_call != calling(ARGUMENTS))
 
@@ -145,6 +151,17 @@ def _without_later_system(messages: TemplateMessages) -> TemplateMessages:
             kept.append(message | {"role": "user"} if is_system else message)
         is_open = is_system and kept[-1]["role"] == "user"
     return kept
+
+
+def _with_text_before_calls(messages: TemplateMessages) -> TemplateMessages:
+    """A reply with text and calls becomes a reply for each."""
+    split: TemplateMessages = []
+    for message in messages:
+        if message["content"] and "tool_calls" in message:
+            split += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+        else:
+            split.append(message)
+    return split
 
 
 def _with_one_call_each(messages: TemplateMessages) -> TemplateMessages:

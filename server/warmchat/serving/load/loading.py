@@ -218,7 +218,7 @@ def assemble(
         vocabulary=vocabulary,
         end_tokens=end_tokens,
         grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens, template.format.text),
-        response_parser=tokenizer.get_response_parser if template.has_response_template else None,
+        response_parser=tokenizer.get_response_parser if template.response_template else None,
         defaults=settings.default_options.over(sampling_defaults(generation_config)),
         noise_keys=vocabulary.noise_keys(runner.vocabulary),
         draft=LoadedDraft("", draft_runner, draft_caches[0], context, 1.0, None) if draft_runner else None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from warmchat.errors import StartupError, first_line
 from warmchat.protocol.events import ModelChoice
+from warmchat.serving.pool.details import Details, has_reasoning, read_details
 from warmchat.serving.pool.registry import Models
 from warmchat.settings import Settings
 from warmchat.workers import on_daemon_thread
@@ -38,6 +39,8 @@ class Catalogue:
     def __init__(self, settings: Settings, models: Models) -> None:
         self._settings, self._models, self._allowed = settings, models, models.allowed
         self._described: dict[str, Description] = {}
+        self._details: dict[str, Details] = {}
+        self._reasons: dict[str, bool] = {}
         self._listed: list[str] = []
         self._scanned_at = -FRESH_SECONDS
         self._scanning = asyncio.Lock()
@@ -68,6 +71,26 @@ class Catalogue:
                 await on_daemon_thread(partial(self._fetch_config, name))
             except StartupError as error:
                 log.warning("--allow-model: %s", first_line(error))
+
+    async def is_embedding(self, name: str) -> bool:
+        """Of an allowed model, whose config is downloaded if need be. Raises `StartupError`."""
+        if name not in self._described and name not in self._models.facts:
+            await on_daemon_thread(partial(self._fetch_config, name))
+        return self._description(name).is_embedding
+
+    async def details(self, name: str) -> Details:
+        """They are empty until the model has been downloaded."""
+        if name not in self._details and (details := await asyncio.to_thread(read_details, name)):
+            self._details[name] = details
+        return self._details.get(name, Details())
+
+    async def reasons(self, name: str) -> bool:
+        """Whether a chat model's template has reasoning. False until the model has been downloaded."""
+        if facts := self._models.facts.get(name):
+            return facts.reasons
+        if name not in self._reasons and (await self.details(name)).size:
+            self._reasons[name] = await asyncio.to_thread(has_reasoning, name)
+        return self._reasons.get(name, False)
 
     def _description(self, name: str) -> Description:
         if facts := self._models.facts.get(name):

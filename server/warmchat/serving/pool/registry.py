@@ -70,6 +70,10 @@ class Models:
     def is_loaded(self, name: str) -> bool:
         return any(_is_open(residents.get(name)) for residents in (self._chat, self._embedding))
 
+    def memory_of(self, name: str) -> int:
+        """A loaded model's part of the budget, in bytes."""
+        return next((each.memory for each in self.budget.residents if each.name == name), 0)
+
     def claim(self, name: str, *, is_needed: bool = True) -> Claim[Generator]:
         """Claim a chat model, and start loading it if need be. Without `is_needed`, that unloads only idle models."""
         return self._claim(self._chat, name, self._load, self._start_generator, is_needed)

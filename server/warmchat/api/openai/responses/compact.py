@@ -10,9 +10,8 @@ from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.responses.compaction_item import compaction_item
-from warmchat.api.openai.responses.create import conversation_path, read_inputs
+from warmchat.api.openai.responses.create import conversation_path, parsed_request, read_inputs
 from warmchat.api.openai.responses.events import usage_fields
-from warmchat.api.openai.responses.request import parse_request
 from warmchat.api.openai.responses.store import ResponseStore
 from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.history import SYNTHETIC_ID
@@ -35,9 +34,9 @@ def _open_question(path: list[Message]) -> list[Message]:
 async def compact(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
     backend, owner, fields = api_call.backend, api_call.owner, RequestFields(api_call.body)
     fields.require("model", str)
-    request = await api_call.parsed(lambda: parse_request(fields, backend, generator.model))
     store, services = ResponseStore(backend, owner), backend.services
-    async with store.continuing(request.previous) as history:
+    async with store.continuing(fields.take("previous_response_id", str)) as history:
+        request = await parsed_request(backend, generator, owner, fields, history)
         path = conversation_path(request, history, (await read_inputs(request, store, services, owner)).messages)
         if all(message["role"] == "system" for message in path):
             raise invalid("input", "there is nothing to compact")

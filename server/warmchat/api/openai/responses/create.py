@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -17,7 +18,7 @@ from warmchat.api.openai.responses.events import Event, ResponseEvents
 from warmchat.api.openai.responses.request import ResponseRequest, parse_request
 from warmchat.api.openai.responses.store import History, ResponseStore
 from warmchat.cache.types import NO_SESSION
-from warmchat.prompt.history import system_message
+from warmchat.prompt.history import system_message, without_old_reasoning
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.serving.generator import Generator
@@ -40,8 +41,15 @@ def _non_null_fields(item: dict[str, Any]) -> set[str]:
 def _check_results(history: History, inputs: list[Message]) -> None:
     calls = {call["id"] for message in (*history.path, *inputs) for call in message.get("tool_calls", ())}
     for message in inputs:
-        if message["role"] == "tool" and (call := message.get("tool_call_id", "")) not in calls:
+        if (call := message.get("tool_call_id")) and call not in calls:
             raise invalid("input", f"no function call has the call_id {call[:64]!r}")
+
+
+async def parsed_request(
+    backend: Backend, generator: Generator, owner: str, fields: RequestFields, history: History
+) -> ResponseRequest:
+    parse = partial(parse_request, fields, backend, generator.model, history.path[-1:])
+    return await backend.services.workers.run_if_large(owner, [fields.given, history.path[-1:]], parse)
 
 
 async def read_inputs(
@@ -57,6 +65,7 @@ async def read_inputs(
     converter = MessageConverter(system_is_fixed=services.settings.has_system_prompt(request.options.assistant))
     each_item = (RequestFields(item, f"input.{index}") for index, item in enumerate(items))
     await services.workers.run_if_large(owner, items, lambda: converter.add_items(each_item))
+    await converter.read_files(services, owner)
     return converter
 
 
@@ -73,6 +82,8 @@ def conversation_path(request: ResponseRequest, history: History, inputs: list[M
     # A response that only warmed the cache has an empty reply, and so has one that was deleted.
     earlier = [each for each in history.path if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
     path = [*earlier, *inputs]
+    if request.drops_old_reasoning:
+        path = without_old_reasoning(path)
     if request.instructions:
         path.insert(0, system_message(request.instructions))
     return path
@@ -138,13 +149,14 @@ async def create(
     An error before the first event is raised.
     """
     services = backend.services
-    request = await services.workers.run_if_large(
-        owner, fields.given, lambda: parse_request(fields, backend, generator.model)
-    )
     with ExitStack() as cleanup:
         events = None
         try:
-            async with store.continuing(request.previous) as history, AsyncExitStack() as running:
+            async with (
+                store.continuing(fields.take("previous_response_id", str)) as history,
+                AsyncExitStack() as running,
+            ):
+                request = await parsed_request(backend, generator, owner, fields, history)
                 inputs = await read_inputs(request, store, services, owner)
                 size = await measured_size(services.workers, owner, inputs.messages)
                 _check_results(history, inputs.messages)

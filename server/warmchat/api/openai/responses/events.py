@@ -7,7 +7,7 @@ from typing import Any
 
 from warmchat.api.common.blocks import is_whole, parts_of
 from warmchat.api.common.errors import ApiError
-from warmchat.api.openai.scores import logprobs_of
+from warmchat.api.common.scores import logprobs_of
 from warmchat.api.openai.tools import ToolCatalog, custom_input
 from warmchat.protocol.messages import CallPiece, TokenScore
 from warmchat.serving.model import LoadedModel

@@ -1,6 +1,7 @@
 """Parses a request to create a response."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,14 @@ from warmchat.api.common.errors import invalid
 from warmchat.api.common.fields import RequestFields
 from warmchat.api.openai.messages import verbosity_hint
 from warmchat.api.openai.options import OpenAiOptions
-from warmchat.api.openai.tools import ToolCatalog
+from warmchat.api.openai.tools import ToolCatalog, added_tools
+from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
+
+# They concern hosted tools, responses in the background, and how OpenAI compresses old images.
+IGNORED = ("max_tool_calls", "background_options", "image")
+ADDED_TOOLS = "additional_tools"  # a stored response's field, from which the next response inherits them
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,13 +25,13 @@ class ResponseRequest:
     items: list[Any]
     instructions: str | None
     hint: str | None
-    previous: str | None
     store: bool
     generate: bool
     options: Options
     catalog: ToolCatalog
     loose: set[str]  # see `with_loose_schemas`
     names: dict[str, str]  # see `renaming_fields`
+    drops_old_reasoning: bool
     echo: dict[str, Any]  # the request's fields that the response echoes
 
 
@@ -57,11 +63,25 @@ def _tools_and_format(options: Options, given: dict[str, Any]) -> dict[str, Any]
     return {"tools": tools, "tool_choice": choice, "text": {"format": text_format}}
 
 
-def parse_request(request: RequestFields, backend: Backend, model: LoadedModel) -> ResponseRequest:
+def _added_tools(items: list[Any], earlier: Sequence[Message]) -> ToolCatalog:
+    """Those that the items bring, and those that items have brought to the responses that this one follows."""
+    inherited = earlier[-1].get("response", {}).get(ADDED_TOOLS, ()) if earlier else ()
+    catalog, brought = ToolCatalog.from_definitions(inherited, "previous_response_id"), ToolCatalog()
+    for tool in added_tools(items):
+        brought.add_response(tool)
+    catalog.update(brought)
+    return catalog
+
+
+def parse_request(
+    request: RequestFields, backend: Backend, model: LoadedModel, earlier: Sequence[Message]
+) -> ResponseRequest:
+    """`earlier` is the history of its `previous_response_id`."""
     items = request.any("input")
     if not isinstance(items, str | list | None):
         raise invalid("input", "expected a string or an array of items")
-    instructions, previous = request.take("instructions", str), request.take("previous_response_id", str)
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items or []
+    instructions, previous = request.take("instructions", str), request.given.get("previous_response_id")
     if instructions and backend.settings.has_system_prompt(request.any("model")):
         raise invalid("instructions", "this server sets the system prompt itself")
     store = request.take("store", bool) is not False
@@ -74,25 +94,19 @@ def parse_request(request: RequestFields, backend: Backend, model: LoadedModel) 
     if truncation not in ("auto", "disabled"):
         raise invalid("truncation", "expected auto or disabled")
     translator.put("overflow", "trim" if truncation == "auto" else None, "truncation")
-    catalog = translator.response_tools()
-    text, reasoning = request.nested_object("text"), request.nested_object("reasoning")
+    added = _added_tools(items, earlier)
+    catalog, text = translator.response_tools(added), request.nested_object("text")
     text_format = text.take("format", dict) or {}
     translator.format(RequestFields(text_format, "text.format"), nested=False)
     hint = verbosity_hint(text)
     text.finish()
-    translator.effort(reasoning.take("effort", str))
-    reasoning.refuse_unless("context", "auto")
-    reasoning.refuse_unless("mode", "standard")
-    reasoning.finish({"summary", "generate_summary"})  # no summary is made, since the full reasoning is returned
     count, included = request.take("top_logprobs", int), request.take("include", list) or []
     translator.logprobs(bool(count) or "message.output_text.logprobs" in included, count)
     request.refuse_unless("background", False)
     request.refuse_unless("context_management", [])
     echo = _metadata_fields(request)
-    # `max_tool_calls` limits hosted tools, of which there are none.
-    options = translator.finish(("max_tool_calls",), refused=("conversation", "prompt"))
+    options = translator.finish(IGNORED, refused=("conversation", "prompt"))
     echo |= {"instructions": instructions, "previous_response_id": previous, "store": store, "truncation": truncation}
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items or []
-    echo |= _tools_and_format(options, text_format)
-    names, loose = translator.names, translator.loose
-    return ResponseRequest(items, instructions, hint, previous, store, generate, options, catalog, loose, names, echo)
+    echo |= _tools_and_format(options, text_format) | ({ADDED_TOOLS: added.definitions()} if added.functions else {})
+    names, loose, drops = translator.names, translator.loose, translator.drops_old_reasoning
+    return ResponseRequest(items, instructions, hint, store, generate, options, catalog, loose, names, drops, echo)

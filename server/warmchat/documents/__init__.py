@@ -1,0 +1,1 @@
+"""Reads the text of the files that clients attach to messages."""

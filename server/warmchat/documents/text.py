@@ -1,0 +1,33 @@
+"""Reads a text file, and marks a document's text in a message."""
+
+import io
+from typing import Literal
+
+
+class BadDocument(Exception):
+    """The message names the cause and the remedy."""
+
+
+def decoded(file: bytes) -> str:
+    """With newlines as Unix writes them."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(file), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise BadDocument("it is neither a PDF nor text in UTF-8: save a text as UTF-8, or another document as a PDF")
+    if not text.strip():
+        raise BadDocument("it is empty")
+    return text
+
+
+def marked(text: str, element: Literal["file", "search_result"] = "file", **attributes: str | None) -> str:
+    """The form in which the model reads a document, and in which it is stored."""
+    one_line = str.maketrans('"\n\r', "'  ")
+    named = "".join(f' {name}="{value.translate(one_line)}"' for name, value in attributes.items() if value is not None)
+    body = text.rstrip().lstrip("\n")
+    return f"<{element}{named}>\n{body}\n</{element}>\n\n"
+
+
+def is_marked(text: str) -> bool:
+    return text.endswith(("\n</file>\n\n", "\n</search_result>\n\n"))
