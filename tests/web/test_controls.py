@@ -10,6 +10,7 @@ from playwright.async_api import expect
 
 from tests.support.browser import Screen
 from tests.support.parrot import Parrot
+from tests.support.thinker import Thinker
 from tests.support.wire import Wire
 from warmchat.protocol.messages import images_in
 
@@ -81,6 +82,15 @@ async def test_images_are_fitted_to_a_frame_and_kept_by_edit_regenerate_export_a
     red, green, _ = upright.getpixel((upright.width - 5, 5))
     assert first == edited and untouched == small
     assert upright.width < upright.height < 600 and red > 240 and green < 15
+
+
+async def test_answer_now_is_offered_while_the_model_reasons(context, start_server):
+    screen = await Screen.open(context, await start_server(Thinker(delay=0.05)))
+    await screen.send("think")
+    await screen.button("Answer now").click()
+    await expect(screen.texts).to_contain_text("Forty-two")
+    await expect(screen.button("Answer now")).to_have_count(0)
+    await expect(screen.replies).to_be_focused()
 
 
 async def test_a_text_model_shows_reasoning_tools_and_probabilities_and_turns_images_down(context, start_server):

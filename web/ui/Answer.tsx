@@ -62,22 +62,27 @@ interface Props {
   status?: Status;
   /** The text exactly as the model wrote it. */
   asSource: boolean;
+  onAnswerNow: (() => void) | undefined;
   /** Shown in place of the text. */
   children?: ComponentChildren;
 }
 
 /** A reply's text, with its progress while it has none, and how it ended. */
-export function Answer({ message, status, asSource, children }: Props) {
+export function Answer({ message, status, asSource, onAnswerNow, children }: Props) {
   const text = textOf(message);
   const remark = remarks(message);
+  const isReasoning = message.reason === null && !text && !message.partial_calls;
   return (
     <>
       {message.reasoning?.trim() && (
-        <Folded
-          class="reasoning"
-          label={message.reason === null && !text ? "Reasoning…" : "Reasoning"}
-          text={message.reasoning}
-        />
+        <div class="thought">
+          <Folded class="reasoning" label={isReasoning ? "Reasoning…" : "Reasoning"} text={message.reasoning} />
+          {isReasoning && (
+            <button type="button" onClick={onAnswerNow}>
+              Answer now
+            </button>
+          )}
+        </div>
       )}
       {asSource ? (
         <pre class="source" dir="auto">

@@ -18,6 +18,7 @@ export interface Moves {
   sendEdit(message: Message, edit: Edit): void;
   regenerate(message: Message): void;
   carryOn(message: Message): void;
+  answerNow(): void;
   showVersion(message: Message, step: number): void;
 }
 
@@ -82,7 +83,12 @@ export const MessageView = memo((props: Props) => {
     <>
       <Attachments parts={attachmentsOf(message)} />
       {isReply && (
-        <Answer message={message} status={status} asSource={asSource}>
+        <Answer
+          message={message}
+          status={status}
+          asSource={asSource}
+          onAnswerNow={keepingFocus((all) => all.answerNow())}
+        >
           {scored?.reply.tokens.length && !message.erased ? <Tokens key={message.id} {...scored} /> : undefined}
         </Answer>
       )}

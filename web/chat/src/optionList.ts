@@ -18,6 +18,7 @@ export const PENALTIES = [
 ] as const;
 export const SEARCH = [
   { name: "min_tokens", label: "Min tokens", min: 0, max: MOST, step: 1, unset: "0" },
+  { name: "reasoning_tokens", label: "Reasoning limit", min: 0, max: MOST, step: 1, unset: "auto" },
   { name: "beams", label: "Beams", min: 1, max: 16, step: 1, unset: "1" },
   { name: "length_penalty", label: "Length penalty", min: -10, max: 10, step: "any", unset: "1" },
 ] as const;

@@ -72,6 +72,7 @@ export function useMoves({ chat, branch, drafts, model, assistant, preferences, 
       const opening: SentMessage = { role: "assistant", content: textOf(message), reasoning: message.reasoning };
       send(message.parent, [opening], message.options);
     },
+    answerNow: () => chat?.running()?.answerNow(),
     showVersion: (message, step) => {
       const versions = chat ? versionsOf(chat, message) : [];
       branch.show(versions.at((versions.indexOf(message.id) + step) % versions.length) ?? message.id);

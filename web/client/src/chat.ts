@@ -249,6 +249,7 @@ export class Chat {
     const turn = new Turn(place);
     const reply = new Reply(turn, this.#cursor, {
       cancel: () => this.#cancel(turn),
+      answerNow: () => this.#answerNow(turn),
       shorten: (message, text) => this.#shorten(message, text),
     });
     this.#open.set(place.key, { turn, reply });
@@ -300,12 +301,20 @@ export class Chat {
     this.#link.send(this.#codec.encode({ type: "cancel", turn: turn.place.key }));
   }
 
+  #answerNow(turn: Turn): void {
+    if (!this.#open.has(turn.place.key)) return;
+    turn.mustAnswer = true;
+    this.#link.send(this.#codec.encode({ type: "answer", turn: turn.place.key }));
+  }
+
   #resend(turn: Turn): void {
     const { key, frame } = turn.place;
     if (turn.cancelled) this.#cancel(turn);
-    if (!frame || turn.watched || !this.#open.has(key)) return;
-    if (turn.cancelled && !turn.accepted) this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
-    else this.#link.send(this.#codec.encode(frame));
+    if (frame && !turn.watched && this.#open.has(key)) {
+      if (turn.cancelled && !turn.accepted) this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
+      else this.#link.send(this.#codec.encode(frame));
+    }
+    if (turn.mustAnswer) this.#answerNow(turn);
   }
 
   #sendAnswers(): void {

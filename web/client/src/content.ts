@@ -1,13 +1,13 @@
 import { ChatError } from "./errors.js";
-import type { ImagePart, Message, SentMessage, SoftTable, TextPart } from "./protocol.js";
+import type { FilePart, ImagePart, Message, SentMessage, SoftTable, TextPart } from "./protocol.js";
 
-export type Part = TextPart | ImagePart;
+export type Part = TextPart | ImagePart | FilePart;
 
 const SIGNATURES = { "\x89PNG": "image/png", "\xff\xd8": "image/jpeg", GIF8: "image/gif", RIFF: "image/webp" };
 const CHUNK = 8192; // a call takes only so many arguments
 
 /** A message's text, whether its content is a string or a list of parts. */
-export function textOf({ content }: Pick<Message, "content">): string {
+export function textOf({ content }: { content: string | Part[] }): string {
   return typeof content === "string" ? content : content.map((part) => ("text" in part ? part.text : "")).join("");
 }
 
@@ -31,6 +31,15 @@ export async function imagePart(image: Blob | BufferSource): Promise<ImagePart> 
   const binary = binaryString(await new Blob([image]).arrayBuffer());
   const type = Object.entries(SIGNATURES).find(([start]) => binary.startsWith(start))?.[1];
   return { type: "image_url", image_url: { url: `data:${type ?? "application/octet-stream"};base64,${btoa(binary)}` } };
+}
+
+/** A part of a message's content, from a PDF or a text file. The server reads its text. */
+export async function filePart(
+  file: Blob | BufferSource,
+  name = file instanceof File ? file.name : "",
+): Promise<FilePart> {
+  const data = btoa(binaryString(await new Blob([file]).arrayBuffer()));
+  return { type: "file", file: { file_data: `data:application/octet-stream;base64,${data}`, filename: name } };
 }
 
 /** A value for the option `soft_prompt`, from rows of embeddings. */

@@ -2,7 +2,7 @@ export { randomId, type TokenSource } from "./address.js";
 export type { Chat, State } from "./chat.js";
 export type { Codec } from "./codec.js";
 export { type ConnectOptions, connect } from "./connect.js";
-export { imagePart, imagesOf, type Part, softTable, textOf, toolResult } from "./content.js";
+export { filePart, imagePart, imagesOf, type Part, softTable, textOf, toolResult } from "./content.js";
 export type { CursorStorage } from "./cursor.js";
 export { ChatError, type ErrorCode } from "./errors.js";
 export type { Logits } from "./logits.js";

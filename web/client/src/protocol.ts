@@ -1,7 +1,7 @@
 // Generated from the server's schema by `make types`. Do not edit.
 
 export type Wire = ClientFrame | ServerFrame | HttpBody;
-export type ClientFrame = Hello | Send | Prepare | Check | Cancel | Confirm | Ping;
+export type ClientFrame = Hello | Send | Prepare | Check | Cancel | Answer | Confirm | Ping;
 export type ServerFrame =
   | Ready
   | TurnStarted
@@ -24,7 +24,7 @@ export interface Hello {
 }
 export interface Send {
   type: "send";
-  content?: string | (TextPart | ImagePart)[] | null;
+  content?: string | (TextPart | ImagePart | FilePart)[] | null;
   messages?: SentMessage[] | null;
   parent?: string | null;
   options?: Options;
@@ -44,9 +44,20 @@ export interface ImageUrl {
   url: string;
   detail?: "low";
 }
+/**
+ * Only a client sends one. The server stores its text in its place.
+ */
+export interface FilePart {
+  type: "file";
+  file: File;
+}
+export interface File {
+  file_data: string;
+  filename?: string;
+}
 export interface SentMessage {
   role: "system" | "user" | "assistant" | "tool";
-  content?: string | (TextPart | ImagePart)[] | null;
+  content?: string | (TextPart | ImagePart | FilePart)[] | null;
   reasoning?: string | null;
   tool_calls?: ToolCall[] | null;
   tool_call_id?: string | null;
@@ -70,6 +81,7 @@ export interface Options {
   assistant?: string | null;
   max_tokens?: number | null;
   min_tokens?: number | null;
+  reasoning_tokens?: number | null;
   stop?: string | string[] | null;
   stop_token_ids?: number[] | null;
   overflow?: ("trim" | "compact" | "error") | null;
@@ -77,10 +89,19 @@ export interface Options {
   top_k?: number | null;
   top_p?: number | null;
   min_p?: number | null;
+  temperature_last?: boolean | null;
+  xtc_probability?: number | null;
+  xtc_threshold?: number | null;
   seed?: number | null;
   repetition_penalty?: number | null;
   presence_penalty?: number | null;
   frequency_penalty?: number | null;
+  penalty_last_n?: number | null;
+  dry_multiplier?: number | null;
+  dry_base?: number | null;
+  dry_allowed_length?: number | null;
+  dry_penalty_last_n?: number | null;
+  dry_sequence_breakers?: string[] | null;
   bad_words?: string[] | null;
   logit_bias?: {
     [k: string]: number;
@@ -132,7 +153,7 @@ export interface FunctionName {
 }
 export interface Prepare {
   type: "prepare";
-  content?: string | (TextPart | ImagePart)[] | null;
+  content?: string | (TextPart | ImagePart | FilePart)[] | null;
   messages?: SentMessage[] | null;
   parent?: string | null;
   options?: Options;
@@ -142,7 +163,7 @@ export interface Prepare {
  */
 export interface Check {
   type: "check";
-  content?: string | (TextPart | ImagePart)[] | null;
+  content?: string | (TextPart | ImagePart | FilePart)[] | null;
   messages?: SentMessage[] | null;
   parent?: string | null;
   options?: Options;
@@ -150,6 +171,13 @@ export interface Check {
 }
 export interface Cancel {
   type: "cancel";
+  turn: string;
+}
+/**
+ * Asks a turn to stop reasoning, and answer.
+ */
+export interface Answer {
+  type: "answer";
   turn: string;
 }
 /**

@@ -12,6 +12,7 @@ const HALF_A_CHARACTER = /[\ud800-\udbff]$/;
 /** What a reply asks of its chat. */
 export interface ReplyControls {
   cancel(): void;
+  answerNow(): void;
   /** Store a version of the head that has only this text, and make that the head. */
   shorten(message: Message, text: string): Promise<Message>;
 }
@@ -145,6 +146,11 @@ export class Reply implements AsyncIterable<string> {
   /** Ask the server to stop. The reply ends soon after, and keeps its text. */
   cancel(): void {
     this.#controls.cancel();
+  }
+
+  /** Ask the model to stop reasoning, and answer. */
+  answerNow(): void {
+    this.#controls.answerNow();
   }
 
   /**

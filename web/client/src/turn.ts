@@ -36,6 +36,7 @@ export class Turn {
   /** Every event since its start has arrived. */
   watched = false;
   cancelled = false;
+  mustAnswer = false;
   outcome: Message | Error | undefined;
   /** Of a store that lost its tail, and is writing it again. */
   #ahead = false;

@@ -26,11 +26,18 @@ const WELCOMES = {
   nothing: ["Ask anything", "No text was read. To ask about this tab, click the toolbar button."],
 };
 
-const Line = memo(({ message, status }: { message: Message; status: Status | undefined }) => {
+interface LineProps {
+  message: Message;
+  status: Status | undefined;
+  /** Only for a running reply, so that the other lines are not drawn again. */
+  onAnswerNow: (() => void) | undefined;
+}
+
+const Line = memo(({ message, status, onAnswerNow }: LineProps) => {
   const [asSource, setAsSource] = useState(false);
   return message.role === "assistant" ? (
     <article class="message assistant" aria-label="Assistant" aria-busy={message.reason === null}>
-      <Answer message={message} status={status} asSource={asSource} />
+      <Answer message={message} status={status} asSource={asSource} onAnswerNow={onAnswerNow} />
       <div class="actions">
         {message.reason !== null && <CopyButton text={textOf(message)} label="Copy message" />}
         {message.reason !== null && <SourceButton pressed={asSource} onChange={setAsSource} />}
@@ -54,7 +61,11 @@ function Panel({ tab }: { tab: string }) {
     setDraft((current) => unsent(current, text));
     setSends((count) => count + 1);
   };
-  const { view, about, messages, asking, ask, type, pick, stop, restart } = useWorker(tab, onAccepted, setRefusal);
+  const { view, about, messages, asking, ask, type, pick, hurry, stop, restart } = useWorker(
+    tab,
+    onAccepted,
+    setRefusal,
+  );
   const { state, status, models, problem } = view;
   const last = messages.at(-1);
   const [heading, hint] = about ? WELCOMES[about.kind] : [];
@@ -79,7 +90,12 @@ function Panel({ tab }: { tab: string }) {
       <Scroller jumps={sends}>
         {about && <PageText about={about} />}
         {messages.map((message) => (
-          <Line key={message.id} message={message} status={status?.turn === message.turn ? status : undefined} />
+          <Line
+            key={message.id}
+            message={message}
+            status={status?.turn === message.turn ? status : undefined}
+            onAnswerNow={message.reason === null ? hurry : undefined}
+          />
         ))}
         {!last && about && (
           <div class="welcome">

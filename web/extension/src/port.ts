@@ -13,7 +13,12 @@ export interface Question {
 }
 
 export type Request =
-  Question | { type: "type"; text: string } | { type: "pick"; model: string } | { type: "stop" } | { type: "restart" };
+  | Question
+  | { type: "type"; text: string }
+  | { type: "pick"; model: string }
+  | { type: "hurry" }
+  | { type: "stop" }
+  | { type: "restart" };
 
 export interface View {
   type: "view";

@@ -87,6 +87,7 @@ export class Relay {
     if (request.type === "ask") return this.#answer(request, opening);
     if (request.type === "pick") return this.#pick(request.model);
     if (request.type === "type") return this.#prepare(request.text);
+    if (request.type === "hurry") return this.#chat?.running()?.answerNow();
     this.#asking.abort();
     this.#asking = new AbortController();
     this.#chat?.running()?.cancel();

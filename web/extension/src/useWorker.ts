@@ -79,6 +79,7 @@ export function useWorker(
     },
     type: (text: string) => post({ type: "type", text }),
     pick: (model: string) => post({ type: "pick", model }),
+    hurry: () => post({ type: "hurry" }),
     stop: () => {
       stopping.current = true;
       settle();

@@ -2,7 +2,6 @@
 import type { UIMessage } from "ai";
 import type { Chat } from "../chat.js";
 import { imagesOf, type Part, textOf } from "../content.js";
-import { ChatError } from "../errors.js";
 import type { Message, SentMessage } from "../protocol.js";
 import { ROOT } from "../transcript.js";
 import { toolPart } from "./tools.js";
@@ -45,7 +44,7 @@ function contentOf({ parts }: Pick<UIMessage, "parts">): string | Part[] {
     if (part.type === "text") return [{ type: "text", text: part.text }];
     if (part.type !== "file") return [];
     if (part.mediaType.startsWith("image/")) return [{ type: "image_url", image_url: { url: part.url } }];
-    throw new ChatError("unsupported", `expected an image, got a file of type ${part.mediaType}`, { field: "files" });
+    return [{ type: "file", file: { file_data: part.url, filename: part.filename } }];
   });
   return content.every(({ type }) => type === "text") ? textOf({ content }) : content;
 }

@@ -24,6 +24,8 @@ export interface Actions {
   /** Call it with the text so far, at every key. */
   prepare(input: Input): void;
   stop(): void;
+  /** Ask the model to stop reasoning, and answer. */
+  answerNow(): void;
   /** Answer one of `tools` whose status is `confirm`. */
   confirm(call: string, allow: boolean): void;
   edit(id: string, content: string | Part[]): Promise<Reply | undefined>;
@@ -41,6 +43,7 @@ function actionsOn(store: ChatStore, options: () => Options | undefined): Action
       ),
     prepare: (input) => void store.use((chat) => chat.prepare(input || [], { options: options() })),
     stop: () => store.stop(),
+    answerNow: () => store.view().chat?.running()?.answerNow(),
     confirm: (call, allow) => store.view().chat?.confirm(call, allow),
     edit: (id, content) =>
       store.start((chat, signal) => chat.edit(id, content, { options: options(), interrupt: true, signal })),
