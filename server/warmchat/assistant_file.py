@@ -16,7 +16,15 @@ from warmchat.protocol.options import HELD, Options
 UNRESTRICTED = "*"  # as a token's claim
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 # A client could use these to change what the model is told, or to read the tool results in its prompt.
-NEVER_FOR_CLIENTS = (*HELD, "prompt_logprobs", "prompt_logits", "bad_words", "word_bias", "repetition_penalty")
+NEVER_FOR_CLIENTS = (
+    *HELD,
+    "prompt_logprobs",
+    "prompt_logits",
+    "bad_words",
+    "word_bias",
+    "repetition_penalty",
+    "dry_multiplier",
+)
 NEVER_IN_OPTIONS = {"model": "give it as the key model", "assistant": "it is the table's name", "tools": "use mcp"}
 
 

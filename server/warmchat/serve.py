@@ -124,6 +124,7 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",
         "OpenAI API": f"http://{address}/v1",
+        "Ollama API": f"http://{address}",
     }
 
 

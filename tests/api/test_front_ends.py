@@ -7,9 +7,11 @@ import pytest
 from tests.support.chat_templates import TEMPLATES
 from tests.support.parrot import Parrot
 from tests.support.sdk import FUNCTION, sdk
+from tests.support.servers import until
 from tests.support.thinker import ANSWER, Thinker
 from tests.support.wire import Wire
 from warmchat.serving.generator import Generator
+from warmchat.sessions import follow_ups
 
 CHAT, RESPONSES, MESSAGES, OLLAMA = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"
 PIXEL = "R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw=="
@@ -202,6 +204,26 @@ async def test_a_text_model_sees_a_mark_for_an_earlier_image_and_refuses_the_new
 async def test_so_it_does_in_a_history_that_a_native_client_keeps(start_server):
     wire = await Wire.open(await start_server())
     assert (await wire.turn(messages=[WITH_IMAGE[CHAT], assistant("A dot."), user("say a")]))["content"] == "a"
+
+
+@each_route
+async def test_the_next_request_finds_the_last_reply_read_ahead_without_its_reasoning(start_server, route):
+    server, question = await start_server(no_read_ahead=False), user("say <think>Hm</think>Yes, it is.")
+    await ask(server, route, question, think=True)
+    computed = len(server.runner.batches)
+    await until(lambda: len(server.runner.batches) > computed and not server.generator.engine.load.foreground)
+    server.runner.batches.clear()
+    await ask(server, route, question, assistant("Yes, it is."), user("Why?"), max_tokens=1, think=True)
+    assert server.runner.batches[0][0][1] == len("Why?") + server.generator.model.prompts.closing_tokens
+
+
+async def test_a_response_that_is_deleted_at_once_is_not_read_ahead_afterwards(start_server, monkeypatch):
+    monkeypatch.setattr(follow_ups, "AFTER_REPLY_SECONDS", 600)
+    server = await start_server(no_read_ahead=False)
+    answer, waiting = await ask(server, RESPONSES, user("say a")), server.backend.services.follow_ups._waiting
+    assert waiting
+    (await server.http.delete(f"{RESPONSES}/{answer['id']}")).raise_for_status()
+    assert not waiting
 
 
 async def test_the_order_of_tools_does_not_change_the_prompt(start_server):

@@ -217,6 +217,20 @@ def test_a_call_with_one_brace_too_many_is_made(markup):
     assert parsed(TemplateKit(TEMPLATES["Hermes"]).parser(), reply) == ("", "", [("forecast", {"city": "Oslo"})])
 
 
+def test_bare_calls_where_the_format_has_markup_count_only_if_the_reply_has_nothing_else():
+    kit, call = TemplateKit(TEMPLATES["Hermes"]), '{"name": "clock", "arguments": {}}'
+    assert parsed(kit.parser(), f"{call}\n{call}</tool_call>\n<tool_call>{call}</tool_call>") == (
+        "",
+        "",
+        [("clock", {})] * 3,
+    )
+    assert parsed(kit.parser(), call[:-3], is_complete=False) == ("", "", [])
+    parser, quoting = kit.parser(), f"{call} is how to call it."
+    deltas = [*map(parser.push, quoting), parser.finish(is_complete=True)]
+    assert "".join(delta.text for delta in deltas) == quoting
+    assert not any(delta.calls for delta in deltas)  # some agents run even a call whose JSON is unfinished
+
+
 def test_functionary_tells_its_text_from_calls_and_from_pythons_prompt():
     kit, text = TemplateKit(ODD_TEMPLATES["a prompt that begins the reply"][1]), "Try\n>>> all([])\nTrue"
     reply = f">>>all\n{text}>>>clock\n{{}}>>>allocate\n{{}}"

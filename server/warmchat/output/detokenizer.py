@@ -64,6 +64,8 @@ class Detokenizer:
             return Delta(self._stops.flush())
         text, reasoning, calls = self._parser.finish(is_complete=is_complete) if self._parser else Delta()
         text = self._stops.push(text, can_stop=self._tokens_until_stops <= 0) + self._stops.flush()
+        if self._one_call and (made := self.calls):
+            calls = [piece for piece in calls if piece["id"] == made[0]["id"]]
         return Delta(text, reasoning, calls)
 
     def _text(self, token: int) -> str:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
@@ -13,22 +13,23 @@ from warmchat.cache.types import NO_SESSION
 from warmchat.prompt.builder import Prompt
 from warmchat.prompt.history import HistoryRule, openai_history
 from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import STEP_SEPARATOR, Call, ImageUrl, Message, PromptScore, TokenScore, Window
+from warmchat.protocol.messages import ImageUrl, Message, PromptScore, Window, text_of
 from warmchat.protocol.options import Options
 from warmchat.serving.generator import Generator
 from warmchat.serving.input_processor import ConversationCache
 from warmchat.serving.job import Job
+from warmchat.serving.pool.registry import ModelNotLoaded
 from warmchat.serving.stream import ReplyStream
-from warmchat.serving.updates import ReplyEnd, ReplyUpdate
+from warmchat.serving.updates import ReplyUpdate
 from warmchat.serving.usage import TokenUsage, request_usage
+from warmchat.sessions.completion_output import CompletionOutput
 from warmchat.sessions.completion_tools import CompletionTools
 from warmchat.sessions.daily_usage import check_allowance, count_usage
+from warmchat.sessions.read_ahead import dummy_input
 from warmchat.sessions.services import Services
 from warmchat.sessions.tasks import retrieve_exception
 
 log = logging.getLogger(__name__)
-
-TICK_SECONDS = 2.0  # without news, an empty update comes this often, so that the caller can keep its stream alive
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,76 +49,6 @@ class CompletionRequest:
     is_stored: bool = False  # so every image must be checked, and not only those that fit into the prompt
 
 
-class CompletionOutput:
-    """Accumulates one reply."""
-
-    def __init__(
-        self,
-        stream: ReplyStream,
-        end_tokens: Collection[int],
-        tools: CompletionTools | None,
-        on_calls: Callable[[list[Call]], None],
-    ) -> None:
-        """`on_calls` gets the calls that the client is to make."""
-        self._stream, self._tools, self._on_calls = stream, tools, on_calls
-        self._step_start = 0  # in `text`
-        self.generated = 0  # tokens, in all steps
-        self.earlier_prompts = 0  # the prompt tokens of the steps that have ended in tool calls
-        self._end_tokens = end_tokens
-        self.text = ""
-        self.reasoning = ""
-        self.scores: list[TokenScore] = []
-        self.end: ReplyEnd | None = None
-        self.first_token_at: float | None = None
-        self._is_interrupted = False
-
-    @property
-    def usage(self) -> TokenUsage:
-        assert self.end
-        return self.end.usage
-
-    async def next(self) -> ReplyUpdate:
-        """The next update, with the scores of content tokens only. Raises `Refusal` if the reply fails."""
-        update = await self._stream.next(TICK_SECONDS)
-        if (end := update.end) and (end.reason == "error" or (end.reason == "cancelled" and not self._is_interrupted)):
-            self.end = end
-            raise Refusal("internal", end.error or "the reply was broken off")
-        if update.tokens and self.first_token_at is None:
-            self.first_token_at = time.monotonic()
-        update.scores = [each for each in update.scores[update.content_start :] if each["id"] not in self._end_tokens]
-        self.generated += len(update.tokens)
-        self.text += update.text
-        if self._tools:
-            await self._keep_calls(self._tools, update)
-        self.reasoning += update.reasoning
-        self.scores += update.scores
-        self.end = update.end
-        if self.end:
-            self._on_calls(self.end.calls)
-        return update
-
-    def interrupt(self) -> None:
-        self._is_interrupted = True
-        self._stream.cancel()
-
-    async def _keep_calls(self, tools: CompletionTools, update: ReplyUpdate) -> None:
-        """Take the calls out of the update. If the reply has ended with some, make them, and let it go on."""
-        update.calls, end = [], update.end
-        if end and end.finish_reason == "tool_calls" and not self._is_interrupted:
-            written, self.earlier_prompts = (
-                self.text[self._step_start :],
-                self.earlier_prompts + end.usage.prompt_tokens,
-            )
-            self._stream, update.end = await tools.next_step(written, end.calls), None
-            if self._is_interrupted:
-                self._stream.cancel()
-            if written:
-                update.text, self.text = update.text + STEP_SEPARATOR, self.text + STEP_SEPARATOR
-            self._step_start = len(self.text)
-        elif end:
-            update.end = replace(end, calls=[], usage=replace(end.usage, completion_tokens=self.generated))
-
-
 class Completion:
     """A request's `n` replies. Get one from `run_completion`."""
 
@@ -132,6 +63,7 @@ class Completion:
         self.outputs: list[CompletionOutput] = []
         self.prompt_tokens = self.dropped = 0
         self.window: Window | None = None
+        self._continues = False  # whether the reply continues the path's last message
         self._started_at = time.monotonic()
         self._jobs: list[Job] = []
         self._prefill: CompletionOutput | None = None  # of a prompt-only job that runs before the replies
@@ -156,7 +88,7 @@ class Completion:
     async def start(self, prompt: Prompt) -> None:
         """Build every job before starting any, so that a refused request does no work in the engine."""
         request, seed, self.prompt_tokens = self._request, self.options.seed or 0, len(prompt.tokens)
-        self.window, self.dropped = prompt.window, prompt.dropped
+        self.window, self.dropped, self._continues = prompt.window, prompt.dropped, bool(prompt.opening)
         if request.n:
             job = await self._build_job(prompt, self.options, reply=True)
             seeds = [seed + index if seed < 2**62 else seed - index for index in range(1, request.n)]
@@ -188,6 +120,22 @@ class Completion:
                 yield index, task.result()
                 if not self.outputs[index].end:
                     waiting[_next_update(self.outputs[index])] = index
+
+    def read_ahead(self) -> None:
+        """Prefill the reply as the next request will have it, up to that request's new text."""
+        request, services = self._request, self._services
+        end = self.outputs[0].end if len(self.outputs) == 1 else None
+        is_chat = request.raw_prompt is None and not services.assistants.toolbox(self.options.assistant)
+        if services.settings.no_read_ahead or not (is_chat and end and end.reason in ("stop", "length")):
+            return
+        output, path = self.outputs[0], list(request.path)
+        opening = text_of(path.pop()) if self._continues else ""
+        reply = Message(id="reply", parent="", turn="", role="assistant", content=opening + output.text)
+        if end.calls:  # clients send reasoning back within a tool loop, and templates drop it afterwards
+            reply["tool_calls"], reply["reasoning"] = end.calls, output.reasoning
+        follow_up = replace(request, path=[*path, reply, *dummy_input(reply)], images=(), is_stored=False)
+        prefetch = partial(_prefetch, services, self._generator.model.name, follow_up, self.options)
+        services.follow_ups.schedule(request.owner, prefetch)
 
     def log_end(self) -> None:
         """With the figures that a native turn is logged with."""
@@ -267,6 +215,13 @@ async def build_prompt(
     return prompt
 
 
+async def _prefetch(services: Services, model: str, request: CompletionRequest, options: Options) -> None:
+    if not services.quota.busy:
+        with suppress(ModelNotLoaded, Refusal), services.models.claim_loaded(model) as claim:
+            prompt = await build_prompt(services, claim.service, request, options)
+            claim.service.prefetch(prompt, request.owner, request.cache_name, "history")
+
+
 @asynccontextmanager
 async def run_completion(
     services: Services, generator: Generator, request: CompletionRequest
@@ -275,6 +230,7 @@ async def run_completion(
 
     The caller holds a claim on the model.
     """
+    services.follow_ups.cancel(request.owner)
     with ExitStack() as cleanup:
         for _ in range(max(1, request.n)):
             cleanup.enter_context(services.quota.request(request.owner))
@@ -285,6 +241,7 @@ async def run_completion(
         cleanup.callback(completion.log_end)
         try:
             yield completion
+            completion.read_ahead()
         finally:
             cleanup.close()
             await completion.count_usage()

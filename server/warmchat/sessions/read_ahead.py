@@ -12,6 +12,7 @@ from warmchat.prompt.builder import Prompt
 from warmchat.protocol.codecs import Frame
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.frames import Input, Prepare
+from warmchat.protocol.messages import Message
 from warmchat.protocol.options import HELD, Options
 from warmchat.serving.generator import PrefetchPart, random_seed
 from warmchat.serving.input_processor import ConversationCache
@@ -32,6 +33,12 @@ BUILD_SECONDS, BUSY_BUILD_SECONDS = 0.2, 1.0  # between prompt builds while the 
 MAX_BUILD_SHARE = 0.05  # the largest share of the time that builds may take, which matters in a long conversation
 AFTER_TURN_SECONDS = 0.05  # the delay after a turn, since a client that sends again at once gains nothing
 DUMMY_TEXT = "?"  # the user's message when only the history is prefetched
+
+
+def dummy_input(reply: Message) -> list[Message]:
+    """What will follow a reply: the results of its calls, or else a user's message."""
+    dummy = Message(id="next", parent=reply["id"], turn="", role="user", content=DUMMY_TEXT)
+    return [{**dummy, "role": "tool", "tool_call_id": call["id"]} for call in reply.get("tool_calls", ())] or [dummy]
 
 
 class ModelPrompt(NamedTuple):

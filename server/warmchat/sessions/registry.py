@@ -92,7 +92,7 @@ class Sessions:
         """
         services = self._services
         await services.erasure_watchers.notify(Erasure.of_identity(owner))
-        services.tokenizer_caches.forget(owner)
+        services.forget_requests(owner)
 
         async def close(key: SessionKey) -> None:
             with self.use(key) as session:

@@ -7,6 +7,7 @@ from warmchat.documents.reader import DocumentReader
 from warmchat.metrics import Metrics
 from warmchat.serving.pool.registry import Loader, Models
 from warmchat.sessions.erasure_watchers import ErasureWatchers
+from warmchat.sessions.follow_ups import FollowUps
 from warmchat.sessions.quota import Quota
 from warmchat.sessions.session_kv import forget_kv
 from warmchat.sessions.tasks import BackgroundTasks
@@ -33,6 +34,7 @@ class Services:
         self.models = Models(settings, load, self.metrics, self.workers)
         self.assistants = Assistants(settings)
         self.tasks = BackgroundTasks()
+        self.follow_ups = FollowUps(self.tasks)
         self.tokenizer_caches = TokenizerCaches()
         self.written_calls = WrittenCalls()
         self.documents = DocumentReader(settings, self.workers)
@@ -45,11 +47,15 @@ class Services:
     def forget(self, key: SessionKey) -> None:
         """Start to drop all that is cached for a session. No request that starts later can use it."""
         # The first response of a chain has no session yet, so its text is in one of the owner's shared caches.
-        self.tokenizer_caches.forget(key.owner)
-        self.written_calls.forget(key.owner)
-        self.documents.forget(key.owner)
+        self.forget_requests(key.owner)
         self._forgetting[task := self.tasks.spawn(forget_kv(key, self.models, self.settings.cache_dir))] = key
         task.add_done_callback(self._forgetting.pop)
+
+    def forget_requests(self, owner: str) -> None:
+        """Drop what is kept of an identity's text outside its sessions."""
+        self.follow_ups.cancel(owner)
+        for cache in (self.tokenizer_caches, self.written_calls, self.documents):
+            cache.forget(owner)
 
     async def forgotten(self, key: SessionKey) -> None:
         """Wait for what `forget` has started."""

@@ -19,7 +19,7 @@ from warmchat.serving.summariser import RETRY_SECONDS, Summariser
 from warmchat.sessions.amendments import add_summary
 from warmchat.sessions.log import SessionLog
 from warmchat.sessions.placement import place_for
-from warmchat.sessions.read_ahead import DUMMY_TEXT
+from warmchat.sessions.read_ahead import dummy_input
 from warmchat.sessions.services import Services
 from warmchat.sessions.session_kv import cache_name
 from warmchat.store.interface import StoreUnavailable
@@ -139,10 +139,7 @@ class Upkeep:
                 return
 
     def _likely_input(self, reply: Message) -> Input:
-        results = [
-            SentMessage(role="tool", tool_call_id=c["id"], content=DUMMY_TEXT) for c in reply.get("tool_calls", ())
-        ]
-        messages = results or [SentMessage(role="user", content=DUMMY_TEXT)]
+        messages = list(map(SentMessage.parse, dummy_input(reply)))
         return Input(messages=messages, parent=reply["id"], options=self._options)
 
     @contextmanager

@@ -19,7 +19,7 @@ from tests.support.parrot import Parrot
 from tests.support.sdk import CALL, FUNCTION
 from tests.support.servers import until
 from warmchat.api.common import endpoint
-from warmchat.sessions import completions
+from warmchat.sessions import completion_output
 
 PACKAGE = "ollama@0.6.4"
 
@@ -145,7 +145,7 @@ async def test_errors_have_ollamas_shape_before_and_during_a_stream(start_server
 
 async def test_a_quiet_stream_stays_readable_and_a_client_that_leaves_stops_its_reply(start_server, monkeypatch):
     monkeypatch.setattr(endpoint, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(completions, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(completion_output, "TICK_SECONDS", 0.01)
     server = await start_server(delay=0.03)
     client = client_of(server)
     raw = await server.http.post("/api/generate", json={"prompt": "say a"})

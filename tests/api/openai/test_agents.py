@@ -13,7 +13,7 @@ from tests.support.sdk import CALL, FUNCTION, sdk
 from tests.support.servers import until
 from warmchat.api.common import endpoint
 from warmchat.api.openai.responses import socket as response_socket
-from warmchat.sessions import completions
+from warmchat.sessions import completion_output
 
 CHAT_TOOL = {"type": "function", "function": FUNCTION}
 AWKWARD = {
@@ -112,7 +112,7 @@ async def test_namespaced_and_custom_tools_work_and_hosted_ones_are_skipped(star
 
 async def test_no_stream_stays_silent(start_server, monkeypatch):
     for module, name in (
-        (completions, "TICK_SECONDS"),
+        (completion_output, "TICK_SECONDS"),
         (endpoint, "QUIET_SECONDS"),
         (response_socket, "QUIET_SECONDS"),
     ):

@@ -16,7 +16,8 @@ from warmchat.api.ollama.dialect import is_streamed, nanoseconds
 from warmchat.api.ollama.request import OllamaRequest, parse_chat, parse_generate
 from warmchat.protocol.messages import Call, Message, TokenScore
 from warmchat.serving.model import LoadedModel
-from warmchat.sessions.completions import Completion, CompletionOutput, run_completion
+from warmchat.sessions.completion_output import CompletionOutput
+from warmchat.sessions.completions import Completion, run_completion
 
 Chunk = dict[str, Any]
 

@@ -20,7 +20,8 @@ from warmchat.serving.generator import Generator
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
 from warmchat.serving.usage import TokenUsage
-from warmchat.sessions.completions import Completion, CompletionOutput, CompletionRequest, run_completion
+from warmchat.sessions.completion_output import CompletionOutput
+from warmchat.sessions.completions import Completion, CompletionRequest, run_completion
 
 IGNORED = ("store", "prediction")  # a prediction is only a hint for speed
 REFUSED = ("audio", "functions", "function_call", "web_search_options")

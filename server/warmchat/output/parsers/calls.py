@@ -66,7 +66,11 @@ class CallList:
 
 
 class CallReader:
-    def __init__(self, scanner: Scanner, markup: CallMarkup, schemas: Schemas, calls: CallList) -> None:
+    def __init__(
+        self, scanner: Scanner, markup: CallMarkup, schemas: Schemas, calls: CallList, *, may_be_followed: bool = False
+    ) -> None:
+        """A bare call is the whole reply, unless it `may_be_followed`."""
+        self._is_whole_reply = not (markup.trigger or markup.after or may_be_followed)
         self._scanner, self._markup, self._schemas, self._calls = scanner, markup, schemas, calls
         self.unfinished_from = scanner.position  # where the text begins that belongs to no finished call
 
@@ -99,8 +103,8 @@ class CallReader:
             if not (scanner.is_complete and scanner.is_cut_short(tail)):
                 raise Malformed
             scanner.position = len(scanner.text)
-        if not (markup.trigger or markup.after) and (yield from scanner.match(NOT_SPACE)):
-            raise Malformed  # a bare call is the whole reply
+        if self._is_whole_reply and (yield from scanner.match(NOT_SPACE)):
+            raise Malformed
         calls.end()
         self.unfinished_from = scanner.position
 

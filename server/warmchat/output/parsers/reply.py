@@ -70,6 +70,16 @@ class Markers:
     def call(self) -> Pattern:
         return _either(self._calls(with_bare=False), lead=r"\s*")
 
+    @cached_property
+    def any_call(self) -> Pattern:
+        return _either(self._calls(with_bare=True), lead=r"\s*")
+
+    @cached_property
+    def stray_tail(self) -> Pattern:
+        """A call's closing tag, which a model may write although it has left out the opening one."""
+        tail = pattern_of(self.format.calls.tail.removeprefix("}"))
+        return regex.compile(rf"\s*{tail}" if tail else "")
+
     def _calls(self, *, with_bare: bool) -> dict[str, str]:
         wanted = {name: markup for name, markup in self.markups.items() if markup.trigger or with_bare}
         return {name: opening_pattern(markup, self.schemas) for name, markup in wanted.items()}
@@ -150,8 +160,20 @@ class ReplyParser:
         found = marker.groupdict()
         if found.get("reasoning"):
             yield from self._read_reasoning()
-        elif not found.get("silent"):
+        elif found.get("silent"):
+            return
+        elif (markup := self._markers.markup_of(marker)).trigger or markup is self._markers.format.calls:
             yield from self._read_calls(marker)
+        else:
+            yield from self._read_unasked_calls(marker)
+
+    def _read_unasked_calls(self, opening: Match) -> Reading[None]:
+        """Bare JSON, where the format has markup. It is often only text, so none of it is streamed as a call."""
+        scanner = self._scanner
+        if (yield from self._read_last_calls(opening, self._markers.any_call)):
+            return
+        is_cut_off = scanner.has_ended and not scanner.is_complete
+        scanner.position, self._has_text = len(scanner.text) if is_cut_off else opening.start(), True
 
     def _read_reasoning(self) -> Reading[None]:
         scanner = self._scanner
@@ -161,7 +183,7 @@ class ReplyParser:
                 yield from scanner.match(SPACE)
                 scanner.position = scanner.position if scanner.unread.strip() else len(scanner.text)
                 return
-            if (yield from self._read_last_calls(found)):
+            if (yield from self._read_last_calls(found, self._markers.call)):
                 return
             scanner.position = found.end()
             self._write_reasoning(found[0])
@@ -175,13 +197,15 @@ class ReplyParser:
         self._is_reasoning = False
         return found
 
-    def _read_last_calls(self, opening: Match | None) -> Reading[bool]:
-        """Calls inside the reasoning count only if the reply ends with them. Otherwise the model was quoting."""
-        scanner, markers, calls = self._scanner, self._markers, CallList(f"{self._id_source} in reasoning")
+    def _read_last_calls(self, opening: Match | None, next_opening: Pattern) -> Reading[bool]:
+        """For calls that count only if the reply ends with them. Otherwise the model was quoting."""
+        scanner, markers, calls = self._scanner, self._markers, CallList(f"{self._id_source} at the end")
         with suppress(Malformed):
             while opening:
-                yield from CallReader(scanner, markers.markup_of(opening), markers.schemas, calls).read(opening)
-                opening = yield from scanner.match(markers.call)
+                reader = CallReader(scanner, markers.markup_of(opening), markers.schemas, calls, may_be_followed=True)
+                yield from reader.read(opening)
+                yield from scanner.match(markers.stray_tail)
+                opening = yield from scanner.match(next_opening)
             if not (yield from scanner.match(NOT_SPACE)) and scanner.is_complete:
                 self.calls += calls.finished
                 self._calls.pieces += calls.pieces
