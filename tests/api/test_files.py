@@ -77,7 +77,8 @@ async def test_the_python_client_sends_a_path_and_the_text_can_be_searched(start
     async with connect(server.url, "s") as chat:
         await (await chat.send([{"type": "text", "text": "See"}, file_part(path)], options={"max_tokens": 1})).result()
     assert question(server) == f"See\n\n{READ.removesuffix('Where?')}"
-    assert [each["id"] for each in (await server.http.get("/v1/sessions?q=Room")).json()["sessions"]] == ["s"]
+    (found,) = (await server.http.get("/v1/sessions?q=Room")).json()["sessions"]
+    assert (found["id"], found["title"]) == ("s", "See a.x")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tests.support.browser import launch_options
 from tests.support.extension import Extension
 from tests.support.proxy import Proxy
 from tests.support.servers import until
+from tests.support.thinker import Thinker
 from warmchat.bundled import EXTENSION
 
 LONG = " ".join(f"word{number}" for number in range(60))
@@ -225,6 +226,13 @@ async def test_a_question_that_waits_for_the_server_never_goes_to_another_page(e
     await expect(panel.box).to_have_value("say about flamingos")
     await panel.turn("say about owls")
     assert [message["content"] for message in await only_session(server)][1:] == ["say about owls", "about owls"]
+
+
+async def test_the_panel_can_end_the_reasoning(extension, start_server, site):
+    panel = await open_panel(extension, await start_server(Thinker(delay=0.05)), site)
+    await panel.send("think")
+    await panel.button("Answer now").click()
+    await expect(panel.texts).to_contain_text("Forty-two")
 
 
 async def test_the_panel_picks_a_model_and_typesets_maths(extension, start_flock, site):

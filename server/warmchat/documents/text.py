@@ -1,6 +1,7 @@
 """Reads a text file, and marks a document's text in a message."""
 
 import io
+import re
 from typing import Literal
 
 
@@ -27,6 +28,12 @@ def marked(text: str, element: Literal["file", "search_result"] = "file", **attr
     named = "".join(f' {name}="{value.translate(one_line)}"' for name, value in attributes.items() if value is not None)
     body = text.rstrip().lstrip("\n")
     return f"<{element}{named}>\n{body}\n</{element}>\n\n"
+
+
+def first_attribute(marked_text: str) -> str:
+    """The name of a marked file, or the source of a search result."""
+    found = re.match(r'<\w+ \w+="([^"]*)"', marked_text)
+    return found[1] if found else ""
 
 
 def is_marked(text: str) -> bool:

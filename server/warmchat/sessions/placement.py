@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 from warmchat.assistants.binding import check_restricted_message
+from warmchat.documents.text import first_attribute, is_marked
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.frames import Input, SentMessage
 from warmchat.protocol.messages import ROOT, ImageUrl, Message, has_files, is_running, text_of
@@ -135,9 +136,15 @@ async def place_for(
     return replace(placement, inherited=await services.assistants.with_tools(placement.inherited, send.options))
 
 
+def _with_documents_named(message: Message) -> str:
+    content = message["content"]
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
+    return "".join(f" {first_attribute(text)} " if text.startswith("<") and is_marked(text) else text for text in texts)
+
+
 def title_of(messages: Iterable[Message]) -> str:
     """The start of the first user message that has text and is not ephemeral, on one line."""
-    texts = (text_of(each) for each in messages if each["role"] == "user" and not each.get("ephemeral"))
+    texts = (_with_documents_named(each) for each in messages if each["role"] == "user" and not each.get("ephemeral"))
     first = next(filter(None, texts), "")
     line = " ".join(first[: 8 * TITLE_LENGTH].split())
     if len(line) <= TITLE_LENGTH:
