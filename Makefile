@@ -1,10 +1,16 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 INSTALL := $(BIN)/pip install
 INSTALLED := .venv/installed
 TOOLS := .venv/installed-tools
 WEB := server/warmchat/static/chat/index.html
-WEB_SOURCES := $(shell find web -type d \( -name node_modules -o -name dist \) -prune -o -type f -print)
+SOURCES_IN = $(foreach path,$(filter-out %/node_modules %/dist,$(wildcard $1/*)),$(or $(call SOURCES_IN,$(path)),$(path)))
+WEB_SOURCES := $(call SOURCES_IN,web)
 TYPES := $(BIN)/python -m warmchat.protocol.schema | node web/client/scripts/types.js
 
 .NOTPARALLEL:
@@ -42,12 +48,12 @@ types: $(INSTALLED)
 
 # Serving needs only the package, and hatchling to build the page. The tools for tests and checks include both.
 $(INSTALLED): PACKAGES := . hatchling
-$(TOOLS): PACKAGES := '.[dev,ray]'
+$(TOOLS): PACKAGES := ".[dev,ray]"
 $(INSTALLED) $(TOOLS): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmchat needs Python 3.11 or later: set PYTHON")'
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('warmchat needs Python 3.11 or later: set PYTHON')"
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --constraint constraints.txt --editable $(PACKAGES)
-	touch $(INSTALLED) $@
+	@$(PYTHON) -c "import pathlib, sys; [pathlib.Path(name).touch() for name in sys.argv[1:]]" $(INSTALLED) $@
 
 $(WEB): $(WEB_SOURCES) | $(INSTALLED)
 	$(BIN)/python server/build_hook.py

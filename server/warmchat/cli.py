@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import io
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -295,4 +296,8 @@ def bench(
 
 
 def main() -> None:
+    if sys.platform == "win32":  # a pipe or a file would get the system's code page, which lacks most characters
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
     app(prog_name="warmchat")

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
 import sys
@@ -11,6 +10,7 @@ import sys
 import uvicorn
 from rich.console import Console
 from starlette.applications import Starlette
+from uvicorn.server import HANDLED_SIGNALS
 
 from warmchat.api.backend import Backend
 from warmchat.api.socket_protocol import SocketProtocol
@@ -38,7 +38,8 @@ def listen(settings: Settings) -> socket.socket:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        # Python adds the address in brackets. `os.strerror` would not, but it knows none of Windows' socket errors.
+        cause = "unknown host" if _is_unknown_host(error) else str(error.strerror).partition(" (")[0]
         raise StartupError(
             f"cannot listen on {settings.host}:{settings.port}: {cause}; choose another --port or --host"
         ) from None
@@ -50,9 +51,13 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
+def _is_unknown_host(error: OSError) -> bool:
+    return error.errno in (socket.EAI_NONAME, socket.EAI_AGAIN) or (error.errno or 0) <= 0
+
+
 def _allow_many_sockets() -> None:
     """The usual soft limit of 1,024 open files is below --max-sockets."""
-    if os.name == "posix":
+    if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -77,6 +82,11 @@ async def _log_progress(backend: Backend) -> None:
 
 def _parts(parts: dict[str, bool]) -> dict[str, str]:
     return {"fast parts": ", ".join(f"{name} {'on' if on else 'off'}" for name, on in parts.items())} if parts else {}
+
+
+def _unused_gpu(device: str) -> dict[str, str]:
+    """Other servers use a Mac's GPU by default, so its owner would assume that this one does."""
+    return {"GPU": "not in use: the fast kernels run on the CPU"} if (sys.platform, device) == ("darwin", "cpu") else {}
 
 
 def _tiers(model: LoadedModel) -> dict[str, str]:
@@ -113,6 +123,7 @@ def _banner(backend: Backend, address: str) -> dict[str, str]:
         "model": model.name,
         **model.notes,
         "device": runner.device,
+        **_unused_gpu(runner.device),
         "runner": runner.name,
         **_parts(fast_parts(runner)),
         "precision": runner.precision,
@@ -160,7 +171,7 @@ def uvicorn_config(app: Starlette, settings: Settings) -> uvicorn.Config:
 
 
 async def _run(app: Starlette, server: uvicorn.Server, listener: socket.socket, console: Console) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in HANDLED_SIGNALS:
         # uvicorn raises a signal again once it has stopped, which would otherwise cut the clean-up short.
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
     async with app.router.lifespan_context(app):

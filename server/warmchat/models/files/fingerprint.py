@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -45,7 +46,8 @@ def _remembered_hash(path: Path, cache_dir: Path) -> str:
         recorded_version, recorded_hash, _ = record.read_text().split("\n")
         if recorded_version == version:
             return recorded_hash
-    has_settled = time.time() - status.st_ctime >= SETTLE_SECONDS
+    changed = status.st_mtime if sys.platform == "win32" else status.st_ctime  # there, the latter is its creation
+    has_settled = time.time() - changed >= SETTLE_SECONDS
     content_hash = _hash_file(path)
     if has_settled:
         try:

@@ -1,6 +1,7 @@
 """The model names that clients may ask for."""
 
 import re
+from pathlib import PureWindowsPath
 
 from warmchat.protocol.errors import bad_option
 from warmchat.protocol.model import suggestion
@@ -18,7 +19,12 @@ def _expression(pattern: str) -> re.Pattern[str]:
         pieces = re.split(r"\*+", part)
         return (LEADING_DOT if len(pieces) > 1 else "") + NAME_CHARACTERS.join(map(re.escape, pieces))
 
-    return re.compile("/".join(map(for_part, pattern.split("/"))))
+    return re.compile("".join(map(for_part, re.split(r"([/\\])", pattern))))
+
+
+def _anchor(name: str) -> str:
+    """The drive and the root that a path starts with, on any system."""
+    return PureWindowsPath(name).anchor
 
 
 class AllowedModels:
@@ -35,9 +41,9 @@ class AllowedModels:
             return True
         if not isinstance(name, str) or len(name) > LONGEST_NAME or "" in name.split("/")[1:]:
             return False
-        # Only an absolute pattern may match an absolute path. Otherwise `*/*` would, with its first `*` empty.
+        # Only an absolute pattern may match an absolute path. Otherwise `*/*` would match `/etc` and `C:/Users`.
         return any(
-            expression.fullmatch(name) and name.startswith("/") == pattern.startswith("/") and name
+            expression.fullmatch(name) and _anchor(name) == _anchor(pattern) and name
             for pattern, expression in zip(self.patterns, self._expressions, strict=True)
         )
 

@@ -1,7 +1,6 @@
 """What the CPU offers, and the tile sizes that follow from it."""
 
 import platform
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,8 +63,6 @@ BLOCK = 256  # tokens whose softmax is taken together
 
 def unsupported_reason() -> str | None:
     """Why the fused step cannot run on this machine, if it cannot."""
-    if sys.platform == "win32":
-        return "the fused kernels need Linux or macOS"
     if X86 and HOST.instructions.dot == "portable":
         return "the fused kernels need a CPU with AVX2, FMA and F16C"
     return None

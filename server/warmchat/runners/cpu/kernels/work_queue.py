@@ -5,10 +5,11 @@ A phase ends when its tasks are done, whoever did them. Unlike a barrier, this w
 core only if that thread is in the middle of a task.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import types
 from numpy.typing import NDArray
 
@@ -23,6 +24,9 @@ SLEEP_MICROSECONDS = 20
 LINES_EACH_SPIN = 8
 # An atomic operation waits for the core's earlier stores, so a thread takes several tasks at once while many are left.
 MOST_TAKEN, TAKEN_SHARE = 8, 4
+
+if sys.platform == "win32":
+    binding.load_library_permanently("kernel32.dll")  # so that the kernels can link to its functions
 
 
 def new_work_queue(threads: int) -> Ints:
@@ -53,7 +57,11 @@ def _pause(builder: Any, _spins: Any) -> None:
 
 @operation()
 def _sleep(builder: Any, microseconds: Any) -> None:
-    call(builder, "usleep", I32, builder.trunc(microseconds, I32))
+    """Windows sleeps for up to 16 ms at the least, so there the core is only offered to another thread."""
+    if sys.platform == "win32":
+        call(builder, "SwitchToThread", I32)
+    else:
+        call(builder, "usleep", I32, builder.trunc(microseconds, I32))
 
 
 @kernel
