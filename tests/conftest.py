@@ -14,6 +14,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_ollama_models(tmp_path_factory):
+    """Keeps the developer's own out of every list of models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        yield
+
+
 @pytest.fixture
 def redis_server(tmp_path_factory):
     if not RedisServer.program:

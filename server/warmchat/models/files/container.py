@@ -17,6 +17,7 @@ class Container(ABC):
     config_paths: Sequence[Path] = ()  # the config's files, if it is not in the same file as the weights
     own_names: Sequence[str] = ()  # what the files call the model
     guesses_end_tokens: bool = False  # its generation config lists every token that looks like the end of a turn
+    projector: Path | None = None  # the GGUF file that holds its vision tower, which may be the model's own
 
     @property
     @abstractmethod
@@ -36,6 +37,25 @@ class Container(ABC):
 
     def generation_config(self) -> dict[str, Any] | None:
         """Likewise the end tokens and sampling defaults, under the names that generation_config.json has for them."""
+        return None
+
+    @property
+    def default_context(self) -> int | None:
+        """The context that the model was set up with, where that is not simply its longest."""
+        return None
+
+    @property
+    def preamble(self) -> list[dict[str, str]]:
+        """The messages that it was set up to begin each chat with. A chat's own system message replaces theirs."""
+        return []
+
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether its files say so in some way other than by a chat template."""
+        return False
+
+    def template_source(self) -> str | None:
+        """A model whose chat template probably suits this one."""
         return None
 
 

@@ -1,7 +1,8 @@
-"""Opens a GGUF model. Everything comes from the file, and nothing from the folder that it is in."""
+"""Opens a GGUF model. Everything but its image projector comes from the file, and not from the folder that it is in."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,16 @@ from typing import Any
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
 from warmchat.models.files.container import Container
+from warmchat.models.files.projector import WITH_IMAGES, projector_beside, projector_type
+from warmchat.models.files.template_sources import template_source
+from warmchat.models.progress import Progress
 from warmchat.models.tokenizer.gguf import build_tokenizer
 from warmchat.models.tokenizer.token_table import read_token_table
 from warmchat.models.weights.config import ModelConfig
 from warmchat.models.weights.gguf import other_architectures
 from warmchat.models.weights.gguf.architectures import ARCHITECTURES
 from warmchat.models.weights.gguf.file import GgufFile, reading
+from warmchat.models.weights.gguf.gemma4 import PROJECTOR_TYPE
 from warmchat.models.weights.gguf.reader import GgufReader, open_file, read_config
 from warmchat.models.weights.gguf.tensor_types import loaded_size, widened_types
 from warmchat.sizes import format_size
@@ -35,8 +40,8 @@ NAME_KEYS = ("general.name", "general.finetune")
 class GgufContainer(Container):
     guesses_end_tokens = True
 
-    def __init__(self, name: str, file: GgufFile) -> None:
-        self._name, self.file = name, file
+    def __init__(self, name: str, file: GgufFile, projector: Path | None) -> None:
+        self._name, self.file, self.projector = name, file, projector
         self.own_names = [str(file.metadata.get(key, "")) for key in NAME_KEYS]
 
     @property
@@ -63,9 +68,20 @@ class GgufContainer(Container):
                 settings[name] = value
         return settings
 
+    def template_source(self) -> str | None:
+        return template_source(self.file, read_token_table(self.file).tokens)
 
-def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None) -> Checkpoint:
-    """`paths` are all the parts of the model, in order."""
+
+def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None, progress: Progress | None) -> Checkpoint:
+    """`paths` are all the parts of the model, in order. Only with `progress` may its projector be downloaded."""
+    container = GgufContainer(name, *open_model(name, paths, lambda: projector_beside(paths[0], progress)))
+    return Checkpoint(name, paths[0].parent, cache_dir=cache_dir, model_file=container)
+
+
+def open_model(
+    name: str, paths: Sequence[Path], find_projector: Callable[[], Path | None]
+) -> tuple[GgufFile, Path | None]:
+    """The model, and the file with its vision tower if the server can run that."""
     with reading(name):
         file = open_file(paths)
         _check_architecture(file)
@@ -77,7 +93,11 @@ def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None) ->
             name,
             format_size(sum(map(loaded_size, file.tensors.values()))),
         )
-    return Checkpoint(name, paths[0].parent, cache_dir=cache_dir, model_file=GgufContainer(name, file))
+    if file.architecture not in WITH_IMAGES:
+        return file, None
+    if (projector := find_projector()) and (kind := projector_type(projector)) is not None:
+        return replace(file, metadata=file.metadata | {PROJECTOR_TYPE: kind}), projector
+    return file, paths[0] if file.has_vision_tower else None
 
 
 def _check_architecture(file: GgufFile) -> None:

@@ -11,6 +11,9 @@ PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix
 NOT_A_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|^\.", re.IGNORECASE)
 QUANTISATION = re.compile(r"(?<![a-z0-9])([it]?q\d(_[a-z0-9]+)*|bf16|fp?16|fp?32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
 USUAL_TAG, HEAD_TAG = "Q4_K_M", "Q8_0"
+PROJECTOR_TAGS = ("F16", "BF16", "Q8_0", "F32")  # the preferred first
+# Words in a file's name that do not say which model it is: "UD" and "i1" name ways of quantising.
+FILLERS = re.compile(r"(?<![a-z0-9])(mmproj|ggml|model|ud|i1)(?![a-z0-9])")
 
 
 def part_names(name: str) -> list[str]:
@@ -99,6 +102,31 @@ def draft_head_for(model: str, names: Collection[str]) -> str | None:
         if prefix == "mtp" and model.lower().startswith(QUANTISATION.sub("", stem).rstrip("-_.")):
             heads.append(name)
     return min(heads, key=lambda name: (HEAD_TAG not in name.upper(), name), default=None)
+
+
+def projectors_for(model: str, names: Collection[str]) -> list[str]:
+    """The `mmproj` files among `names` that belong to this model file, the preferred first.
+
+    One must have the model's name. If all the models among `names` are the same one, the start of that name will do,
+    or none of it, as in `mmproj-F16.gguf`.
+    """
+    is_only_model = {_model_name(name) for name in _models(names).values()} <= {own := _model_name(model)}
+    projectors = {
+        name: _model_name(name)
+        for name in names
+        if files.is_gguf_name(name) and "mmproj" in (base := name.rpartition("/")[2].lower()) and base[0] != "."
+    }
+    named = [name for name, its in projectors.items() if its == own]
+    found = named or [name for name, its in projectors.items() if is_only_model and own.startswith(its)]
+    by_tag = _by_stem(found)
+    preferred = [by_tag[stem] for tag in PROJECTOR_TAGS for stem in _matching(by_tag, tag)]
+    return list(dict.fromkeys([*preferred, *sorted(found)]))
+
+
+def _model_name(name: str) -> str:
+    """The letters and digits of a file's name that every quantisation of its model shares."""
+    (stem,) = _by_stem([name.rpartition("/")[2]])
+    return re.sub("[^a-z0-9]", "", FILLERS.sub("", QUANTISATION.sub("", stem).lower()))
 
 
 def tags_of(names: Collection[str]) -> list[str]:

@@ -29,6 +29,7 @@ from warmchat.sizes import format_size
 SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken")
 TEMPLATE_FOLDER = "additional_chat_templates"
 MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers
+TEMPLATE_FILE = re.compile(r"(tokenizer|processor)_config\.json|chat_template\.\w+")
 TIMEOUT_SECONDS = 10
 USUAL_FILES = {"tokenizer_config.json", "generation_config.json"}
 # A model would start without one of these, but with other tokens, another template or other end tokens.
@@ -103,15 +104,31 @@ def sibling_names(file: Path) -> Collection[str]:
     return (place and _cached_listing(*place)) or files.file_names(file.parent)
 
 
-def fetch_sibling(file: Path, sibling: str, progress: Progress) -> Path:
-    """Where one of the `sibling_names` lies, once it is downloaded."""
+def sibling_path(file: Path, sibling: str) -> Path:
+    """Where one of the `sibling_names` lies, or will once it is downloaded."""
     place = _place_in_cache(file)
-    if not (place and _cached_listing(*place)):
-        return file.with_name(sibling)
-    name, folder = place
-    if download := _download_of(name, None, folder, [sibling]):
+    return place[1] / sibling if place and _cached_listing(*place) else file.with_name(sibling)
+
+
+def fetch_sibling(file: Path, sibling: str, progress: Progress) -> Path:
+    """Download one of the `sibling_names` if need be."""
+    path, place = sibling_path(file, sibling), _place_in_cache(file)
+    if place and not path.exists() and (download := _download_of(place[0], None, place[1], [sibling])):
         fetch_weights(download, progress)
-    return folder / sibling
+    return path
+
+
+def fetch_template_files(name: str) -> Path:
+    """A folder with the files of a Hub model that may hold its chat template. The Hub is asked only the first time."""
+    cached = _cached_snapshot(name, None)
+    listing = _cached_listing(name, cached) if cached else {}
+    if cached and listing and all((cached / file).exists() for file in filter(TEMPLATE_FILE.fullmatch, listing)):
+        return cached
+    try:
+        names = [file.rfilename for file in model_info(name, timeout=TIMEOUT_SECONDS).siblings or ()]
+        return Path(snapshot_download(name, allow_patterns=[*map(glob.escape, filter(TEMPLATE_FILE.fullmatch, names))]))
+    except Exception as error:  # the Hub's client lets the errors of its transport through
+        raise StartupError(_explain(error, name, None)) from error
 
 
 def _place_in_cache(file: Path) -> tuple[str, Path] | None:

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from warmchat.errors import StartupError
+from warmchat.model_names import is_ollama_name
 from warmchat.models.checkpoint import Checkpoint, SeparateAdapter
 from warmchat.models.files import folder as files
 from warmchat.models.files.gguf import open_checkpoint
 from warmchat.models.files.gguf_names import check_parts, choose_parts, has_only_gguf, part_names
 from warmchat.models.files.hub import Found, cached_model, fetch_all_but_weights, fetch_weights
+from warmchat.models.files.ollama import open_ollama
 from warmchat.models.progress import Progress
 from warmchat.models.weights.gguf.header import is_gguf
 from warmchat.models.weights.lora_config import adapter_errors, read_lora_config
@@ -29,12 +31,16 @@ def find_checkpoint(
     before_gguf_download: Callable[[int], None] = lambda _: None,
     may_open: Callable[[str], bool] = lambda _: True,
 ) -> Checkpoint:
-    """The model or adapter in a folder, in a GGUF file, or on the Hugging Face Hub.
+    """The model or adapter in a folder, in a GGUF file, in Ollama's folder, or on the Hugging Face Hub.
 
     `before_download` gets a checkpoint that has its config but no weights yet, and can raise to refuse it. A GGUF has
     its config in the same file as its weights, so `before_gguf_download` gets only their size in bytes.
     `may_open` is asked about the base model that an adapter names.
     """
+    if is_ollama_name(name):
+        if revision:
+            raise StartupError(f"--revision applies to a Hugging Face name, but {name!r} is Ollama's: give it a tag")
+        return _with_tensors(open_ollama(name, cache_dir))
     found, adapter = _locate(name, revision, partial(_search_everywhere, progress), may_open)
     if found.download:
         if found.path.is_dir():
@@ -42,30 +48,42 @@ def find_checkpoint(
         else:
             before_gguf_download(found.download.model_bytes)
         fetch_weights(found.download, progress)
-    return _open(name, found.path, adapter, cache_dir)
+    return _open(name, found.path, adapter, cache_dir, progress)
 
 
 def open_downloaded(name: str) -> Checkpoint | None:
     """None if the model is not all on this machine. The Hub is not contacted."""
+    if is_ollama_name(name):
+        return _with_tensors(open_ollama(name, None))
     found, adapter = _locate(name, None, _search_this_machine)
     return _open(name, found.path, adapter) if found else None
 
 
 def fetch_config(name: str) -> Checkpoint | None:
     """Download all but a model's weights. None for a GGUF that is not downloaded, as its config is in the same file."""
+    if is_ollama_name(name):
+        return open_downloaded(name)
     found, adapter = _locate(name, None, partial(_search_everywhere, lambda *_: None))
     if not found.download:
         return _open(name, found.path, adapter)
     return Checkpoint(name, found.path, adapter) if found.path.is_dir() else None
 
 
-def _open(name: str, path: Path, adapter: SeparateAdapter | None, cache_dir: Path | None = None) -> Checkpoint:
+def _open(
+    name: str,
+    path: Path,
+    adapter: SeparateAdapter | None,
+    cache_dir: Path | None = None,
+    progress: Progress | None = None,
+) -> Checkpoint:
     if path.is_dir():
-        checkpoint = Checkpoint(name, path, adapter, cache_dir)
-    else:
-        checkpoint = open_checkpoint(name, _gguf_parts(name, path), cache_dir)
+        return _with_tensors(Checkpoint(name, path, adapter, cache_dir))
+    return _with_tensors(open_checkpoint(name, _gguf_parts(name, path), cache_dir, progress))
+
+
+def _with_tensors(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.tensor_files:
-        raise StartupError(f"the weights of {name} hold no tensors")
+        raise StartupError(f"the weights of {checkpoint.name} hold no tensors")
     return checkpoint
 
 

@@ -8,10 +8,11 @@ from huggingface_hub import constants
 
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.gguf_names import has_only_gguf, tags_of
+from warmchat.models.files.ollama_folder import ollama_names
 
 
 def downloaded_names() -> Iterator[str]:
-    """The models in the Hugging Face cache that have weights. Each GGUF is named with its tag."""
+    """The models in the Hugging Face cache that have weights, and Ollama's. Each GGUF is named with its tag."""
     for main in sorted(Path(constants.HF_HUB_CACHE).glob("models--*/refs/main")):
         name = main.parents[1].name.removeprefix("models--").replace("--", "/")
         folder = main.parents[1] / "snapshots" / main.read_text().strip()
@@ -20,6 +21,7 @@ def downloaded_names() -> Iterator[str]:
             yield from (f"{name}:{tag}" for tag in tags_of(names))
         elif any(each.endswith(".safetensors") for each in names):
             yield name
+    yield from ollama_names()
 
 
 def local_names(pattern: str) -> list[str]:

@@ -36,7 +36,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"model {checkpoint.name!r} needs a {TOKENIZER_FILE}")
     for folder in checkpoint.folders:
-        if template := (folder == source and tokenizer.chat_template) or _template_in(folder):
+        if template := (folder == source and tokenizer.chat_template) or template_in(folder):
             tokenizer.chat_template = template
             break
     if TOKENIZER_FILE in names:
@@ -47,7 +47,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
-def _template_in(folder: Path) -> str | dict[str, str] | None:
+def template_in(folder: Path) -> str | dict[str, str] | None:
     """A folder's template, or its templates by name if it has several."""
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").is_file():

@@ -57,6 +57,12 @@ def for_template(message: Message) -> dict[str, Any]:
     return entry
 
 
+def with_preamble(entries: TemplateMessages, preamble: TemplateMessages) -> TemplateMessages:
+    """Put a model's own opening messages before the dialogue. A chat's system messages replace the model's."""
+    own = list(itertools.takewhile(lambda entry: entry["role"] == "system", entries))
+    return [*own, *(entry for entry in preamble if not (own and entry["role"] == "system")), *entries[len(own) :]]
+
+
 def _as_object(arguments: str) -> dict[str, Any]:
     """The arguments as an object, which templates need. Arguments that were cut off become an empty one."""
     with suppress(ValueError, RecursionError, Refusal):

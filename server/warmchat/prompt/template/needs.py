@@ -32,11 +32,18 @@ def check_needs_no_template(checkpoint: Checkpoint, tokenizer: Any, end_tokens: 
     }
     # Guessed end tokens, as a GGUF's are, would be the same for a base model.
     declared = {tokenizer.eos_token_id, *(() if checkpoint.container.guesses_end_tokens else end_tokens)}
-    if ids and not _is_base_model(_name_words(checkpoint), ids, declared):
-        raise StartupError(
-            f"{checkpoint.name} has no chat template, but its vocabulary has turn markers such as {next(iter(ids))}: "
-            "serve it as --model with --chat-template FILE, or with --chat-template plain if it is a base model"
-        )
+    if checkpoint.container.is_chat_model:
+        problem = "has no chat template in Jinja, and Ollama's own kind cannot be run"
+    elif ids and not _is_base_model(_name_words(checkpoint), ids, declared):
+        problem = f"has no chat template, but its vocabulary has turn markers such as {next(iter(ids))}"
+    else:
+        return
+    source = checkpoint.container.template_source()
+    raise StartupError(
+        f"{checkpoint.name} {problem}: serve it as --model with --chat-template FILE, or with the Hugging Face name "
+        f"of the model that it was made from{f', such as --chat-template {source}' if source else ''}, "
+        "or with --chat-template plain if it is a base model"
+    )
 
 
 def _is_base_model(name_words: set[str], markers: dict[str, int], end_tokens: set[int]) -> bool:

@@ -22,6 +22,7 @@ from warmchat.prompt.template.messages import (
     for_template,
     with_content_parts,
     with_every_field,
+    with_preamble,
     with_tool_names,
 )
 from warmchat.prompt.template.samples import ANSWER, QUESTION
@@ -57,9 +58,14 @@ TEMPLATE_ERRORS = (
 
 
 class Template:
-    def __init__(self, tokenizer: Any, given: str | None, *, for_encoder: bool = False) -> None:
-        """A template `for_encoder` renders an encoder-decoder model's input, and leaves out the reply's opening."""
-        self._tokenizer, self.for_encoder = tokenizer, for_encoder
+    def __init__(
+        self, tokenizer: Any, given: str | None, *, for_encoder: bool = False, preamble: Sequence[dict[str, str]] = ()
+    ) -> None:
+        """A template `for_encoder` renders an encoder-decoder model's input, and leaves out the reply's opening.
+
+        `preamble` is that of the model's `Container`.
+        """
+        self._tokenizer, self.for_encoder, self._preamble = tokenizer, for_encoder, preamble
         self.takes_images = False  # whether the model takes images, which is known once it has loaded
         self.source = for_python(find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN))
         has_named_templates = given is None and isinstance(tokenizer.chat_template, dict)
@@ -85,6 +91,7 @@ class Template:
             escape_message = partial(escape, generated=message["role"] == "assistant")
             content = content_of(message, escape_message, image)
             entries.append(escape_message(for_template(message)) | {"content": content})
+        entries = with_preamble(entries, escape(list(self._preamble)))
         text = self._render_entries(with_tool_names(entries), today, escape, options)
         if self.source in (PLAIN, FOR_ENCODER):
             text = self.framed(text)

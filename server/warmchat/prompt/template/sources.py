@@ -1,4 +1,4 @@
-"""Where a chat template's text comes from: the tokenizer, a flag, or one of our own."""
+"""Where a chat template's text comes from: the tokenizer, a flag, another model, or one of our own."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from warmchat.errors import StartupError, first_line
 
+HUB_NAME = re.compile(r"\w[\w.-]*/(?!.*\.(jinja2?|j2|txt)$)\w[\w.-]*")
 RAW = "raw"
 PLAIN_NAME = "plain"  # asks for the template that a model without one gets
 PLAIN = (
@@ -55,14 +56,31 @@ def find_source(tokenizer: Any, given: str | None, fallback: str) -> str:
         return fallback
     if given == RAW or "{{" in given:
         return given
+    path = Path(given).expanduser()
     try:
-        data = Path(given).expanduser().read_bytes()
+        if path.is_dir() or (HUB_NAME.fullmatch(given) and not path.exists()):
+            return _template_of_model(given, path)
+        data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"--chat-template: cannot read {given}: {first_line(error)}") from error
     if "{{" not in text:
         raise StartupError(f"--chat-template: {given} is not a Jinja template, as it has no {{{{ ... }}}}")
     return text
+
+
+def _template_of_model(name: str, path: Path) -> str:
+    """Another model's template, from its folder or its Hub repository."""
+    from warmchat.models.files.hub import fetch_template_files  # here, as these import torch
+    from warmchat.models.tokenizer.loading import template_in
+
+    try:
+        found = template_in(path if path.is_dir() else fetch_template_files(name))
+    except StartupError as error:
+        raise StartupError(f"--chat-template: {name} is not a file, and {error}") from error
+    if not (template := found.get("default") if isinstance(found, dict) else found):
+        raise StartupError(f"--chat-template: the model {name} has no chat template")
+    return template
 
 
 def date_codes(day: date) -> list[tuple[str, str]]:

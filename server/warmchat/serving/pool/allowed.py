@@ -3,6 +3,7 @@
 import re
 from pathlib import PureWindowsPath
 
+from warmchat.model_names import OLLAMA_PREFIX, is_ollama_name
 from warmchat.protocol.errors import bad_option
 from warmchat.protocol.model import suggestion
 from warmchat.settings import Settings
@@ -23,8 +24,8 @@ def _expression(pattern: str) -> re.Pattern[str]:
 
 
 def _anchor(name: str) -> str:
-    """The drive and the root that a path starts with, on any system."""
-    return PureWindowsPath(name).anchor
+    """The drive and the root that a path starts with, on any system, or the prefix of Ollama's models."""
+    return OLLAMA_PREFIX if is_ollama_name(name) else PureWindowsPath(name).anchor
 
 
 class AllowedModels:
@@ -42,6 +43,7 @@ class AllowedModels:
         if not isinstance(name, str) or len(name) > LONGEST_NAME or "" in name.split("/")[1:]:
             return False
         # Only an absolute pattern may match an absolute path. Otherwise `*/*` would match `/etc` and `C:/Users`.
+        # Likewise, it must not match the private models in Ollama's folder.
         return any(
             expression.fullmatch(name) and _anchor(name) == _anchor(pattern) and name
             for pattern, expression in zip(self.patterns, self._expressions, strict=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from warmchat.errors import StartupError, first_line
@@ -20,6 +20,7 @@ class GgufFile:
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
     read_keys: set[str] = field(default_factory=set, compare=False)  # every key that `get` was asked for
+    has_vision_tower: bool = False  # as Ollama's files may; it is left out of `tensors`
 
     @property
     def architecture(self) -> str:
@@ -60,10 +61,20 @@ class GgufFile:
             raise StartupError(f"cannot read {entry.path}: {error.strerror}") from error
         if len(content) < size:
             raise StartupError(f"cannot read {entry.path}: it was truncated while it was being read")
+        if entry.has_paired_codes:
+            _unpair_codes(content)
         return content.reshape(*shape[:-1], -1)
 
     def read_floats(self, name: str) -> NDArray[np.float32]:
         return dequantize(self.read_bytes(name), self.tensors[name].type)
+
+
+def _unpair_codes(content: NDArray[np.uint8]) -> None:
+    """Reorder MXFP4 blocks in place. ggml's byte `i` holds codes `i` and `i + 16`, and not `2i` and `2i + 1`."""
+    blocks = content.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType.MXFP4][1])  # a scale, and 16 bytes of codes
+    first, second = blocks[:, 1:9].copy(), blocks[:, 9:].copy()
+    blocks[:, 1::2] = first & 0x0F | second << 4
+    blocks[:, 2::2] = first >> 4 | second & 0xF0
 
 
 def open_gguf(paths: Sequence[Path]) -> GgufFile:

@@ -6,6 +6,8 @@ from warmchat.models.weights.gguf.decoder import ConfigFields, count_layers, dec
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.rope import DEFAULT_THETA, LLAMA3_FACTORS, plain_rope
 
+PROJECTOR_TYPE = "clip.vision.projector_type"  # a key of the projector's file, which is added to the model's
+
 
 def gemma4_fields(file: GgufFile) -> ConfigFields:
     slides, kv_heads = file.require("attention.sliding_window_pattern"), file.require("attention.head_count_kv")

@@ -9,7 +9,7 @@ import mmap
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from warmchat.models.files import folder as files
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
+# Ollama's first files of gpt-oss gave MXFP4 a type number that ggml had retired, and a layout of their own.
+EARLY_MXFP4 = ("gptoss", 4)
 LENGTH = struct.Struct("<Q")
 NUMBER_FORMATS = {
     GGUFValueType.UINT8: "<B",
@@ -58,6 +60,7 @@ class TensorEntry:
     shape: tuple[int, ...]  # in torch's order, so that a matrix is [output, input]
     path: Path
     start: int  # in the file
+    has_paired_codes: bool = False  # it is MXFP4 with its codes in the order of the safetensors files
 
     @property
     def size(self) -> int:
@@ -177,20 +180,24 @@ def _parse(cursor: _Cursor) -> Header:
         if not (key := cursor.string()):  # as in the run of zeros that an unfinished download leaves
             raise struct.error("a key is empty")
         metadata[key] = cursor.value(*cursor.numbers("<I"))
-    table = [_tensor_row(cursor) for _ in range(tensor_count)]
+    table = [_tensor_row(cursor, metadata.get("general.architecture")) for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError("it is damaged: its general.alignment is not a positive integer")
     data_start = cursor.position + -cursor.position % alignment
-    entries = [TensorEntry(name, kind, shape, cursor.path, data_start + start) for name, kind, shape, start in table]
-    return Header(metadata, entries)
+    return Header(metadata, [replace(entry, start=data_start + entry.start) for entry in table if entry])
 
 
-def _tensor_row(cursor: _Cursor) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+def _tensor_row(cursor: _Cursor, architecture: object) -> TensorEntry | None:
+    """Its start is counted from the first tensor's. None for the empty RoPE factors that Ollama gives a Phi-3."""
     name, (dimensions,) = cursor.string(), cursor.numbers("<I")
     if not 1 <= dimensions <= 4:
         raise struct.error("ggml has no such tensor")
     *sizes, kind, start = cursor.numbers(f"<{dimensions}QIQ")
+    if sizes == [0] and name.startswith("rope_factors_"):
+        return None
+    if is_early_mxfp4 := isinstance(architecture, str) and (architecture, kind) == EARLY_MXFP4:
+        kind = GGMLQuantizationType.MXFP4
     if kind not in GGML_QUANT_SIZES:
         raise ValueError(
             f"its tensor {name!r:.80} has the unknown type {kind}: upgrade the gguf package, or use another file"
@@ -198,4 +205,4 @@ def _tensor_row(cursor: _Cursor) -> tuple[str, GGMLQuantizationType, tuple[int, 
     kind = GGMLQuantizationType(kind)
     if 0 in sizes or sizes[0] % GGML_QUANT_SIZES[kind][0]:
         raise ValueError(f"it is damaged: the rows of its tensor {name!r:.80} are not whole {kind.name} blocks")
-    return name, kind, tuple(reversed(sizes)), start
+    return TensorEntry(name, kind, tuple(reversed(sizes)), cursor.path, start, is_early_mxfp4)

@@ -56,7 +56,8 @@ def translate_ollama(file: GgufFile) -> GgufFile:
         for name, entry in file.tensors.items()
         if not name.startswith(BUNDLED_PARTS)
     }
-    return replace(file, metadata=metadata, tensors=tensors)
+    has_vision_tower = any(name.startswith("v.") for name in file.tensors)
+    return replace(file, metadata=metadata, tensors=tensors, has_vision_tower=has_vision_tower)
 
 
 def _architecture(file: GgufFile) -> str:
