@@ -14,7 +14,7 @@ from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.spec.quirks import Quirks
 from warmchat.models.weights.lora_reader import LoraReader
-from warmchat.models.weights.reader import Reader, TensorFiles
+from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
 
 if TYPE_CHECKING:
     from warmchat.models.weights.lora import Lora
@@ -139,11 +139,15 @@ class Checkpoint:
         return self.reader.tensor_files
 
     def tensor(self, name: str) -> torch.Tensor:
-        """One tensor in float32."""
-        return self.reader.floats(name).float()
+        """One tensor in float32. A buffer of 64-bit integers, which floats would round, is left as it is."""
+        tensor = self.reader.floats(name)
+        return tensor if tensor.dtype == torch.int64 else tensor.float()
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
         return self.reader.stored(name)
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         return self.reader.table_rows(name, rows)
+
+    def open_table(self, name: str) -> LookUpRows:
+        return self.reader.open_table(name)

@@ -31,6 +31,8 @@ class FlatBatch:
     logits_indices: list[int] = field(default_factory=list)  # indexes of the tokens whose logits are wanted
     embeddings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
     lags: dict[int, int] = field(default_factory=dict)  # by index, how far a leaf's position lies before its slot
+    leads: dict[int, int] = field(default_factory=dict)  # by index, how many later tokens of its span a token sees
+    axis_positions: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by index, in place of RoPE's
 
     # Slots of recurrent state, once `add_states` has been called.
     state_sources: list[int] = field(default_factory=list)  # for each segment
@@ -58,6 +60,12 @@ def flatten(batch: Sequence[Segment], page_size: int | None = None) -> FlatBatch
         flat.logits_indices += range(first + count - segment.logits, first + count)
         for index, embedding in segment.embeddings.items():
             flat.embeddings[first + index] = embedding
+        for index, place in segment.axis_positions.items():
+            flat.axis_positions[first + index] = place
+        for span in segment.spans:
+            if span.start < segment.start or span.stop > segment.end:
+                raise ValueError(f"the span {span} must lie within its segment, from {segment.start} to {segment.end}")
+            flat.leads |= {first + position - segment.start: span.stop - 1 - position for position in span}
         for index, position in enumerate(segment.leaves, count - len(segment.leaves)):
             flat.lags[first + index] = segment.start + index - position
             flat.rope_positions[first + index] = position + segment.rope_offset

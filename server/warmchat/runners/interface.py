@@ -15,6 +15,7 @@ from warmchat.sampling.params import Choice
 from warmchat.sampling.sampler import SampleRequest
 
 FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # "layers" and "graphs" need "attention"
+MOST_SPAN_TOKENS = 1280  # in a batch that holds one of `Segment.spans`, whatever the runner's `step_tokens`
 
 
 class DeviceLost(Exception):
@@ -35,11 +36,15 @@ class Segment:
     logits: int = 1  # how many of the last tokens have their logits wanted
     rope_variant: int = 0  # see `Runner.rope_variant`
     prompt_length: int = 0  # the stock runner saves a copy of a recurrent state near this position
-    embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # by index, in place of a token's own
+    # By index, in place of a token's own. Where one has several rows, each further row is added to a layer's output.
+    embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
     read_only: bool = False  # score tokens that are already cached, and write nothing
-    rope_offset: int = 0  # added to positions for RoPE alone, so that a check can skip to far positions
+    rope_offset: int = 0  # added to positions for RoPE alone: after an image, or so that a check can skip ahead
     states: StatePlan | None = None  # from `Cache.plan_states`
     leaves: Sequence[int] = ()  # the positions of its last tokens, if they are leaves; see `TreeRunner`
+    # By index, an image token's time, row and column, which RoPE uses in place of its position.
+    axis_positions: Mapping[int, tuple[int, int, int]] = field(default_factory=dict)
+    spans: Sequence[range] = ()  # positions of this segment that see each other both ways, in layers that allow it
 
     @property
     def end(self) -> int:
@@ -119,6 +124,7 @@ class HeadInput(NamedTuple):
     drafted: int
     pages: Sequence[int]  # with room for the draft
     rope_variant: int
+    rope_offset: int = 0
 
 
 class DraftHead(Protocol):

@@ -16,7 +16,7 @@ from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.gemma4 import gemma4_fields
 from warmchat.models.weights.gguf.reader import GgufReader
 
-MODEL_TYPE, ARCHITECTURE = "gemma4_assistant", "gemma4-assistant"
+MODEL_TYPES, ARCHITECTURE = ("gemma4_assistant", "gemma4_unified_assistant"), "gemma4-assistant"
 
 
 def assistant_in_folder(own: Checkpoint, target: Checkpoint) -> HeadWeights:

@@ -45,7 +45,7 @@ def head_in_file(name: str, target: Checkpoint) -> HeadWeights | None:
 
 
 def is_head(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.whole_config.model_type == assistant.MODEL_TYPE)
+    return bool(checkpoint.whole_config.model_type in assistant.MODEL_TYPES)
 
 
 def head_in_checkpoint(checkpoint: Checkpoint, target: Checkpoint) -> HeadWeights:

@@ -12,7 +12,7 @@ from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.spec.draft_head import TOKEN_ORDER
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.weights.config import HEAD, ModelConfig
-from warmchat.models.weights.reader import Reader
+from warmchat.models.weights.reader import LookUpRows, Reader
 
 
 class HeadConfig(ModelConfig):
@@ -48,6 +48,9 @@ class HeadWeights:
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         return self.reader.table_rows(name, rows)
+
+    def open_table(self, name: str) -> LookUpRows:
+        return self.reader.open_table(name)
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
         """The output head comes with each cluster's tokens together."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM
+
+from warmchat.models.reference.text_only import causal_lm_class
 
 ReadTensor = Callable[[str], torch.Tensor]
 ReadRows = Callable[[str, slice], torch.Tensor]
@@ -18,7 +19,7 @@ TABLE_ROWS = 4096  # of an embedding table, read at a time
 def model_without_weights(config: Any, device: torch.device | None = None) -> Any:
     """Its parameters are on the meta device. Buffers that follow from the config, such as RoPE's, are real."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
+        model = causal_lm_class(config).from_config(
             copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
         )
     for module in model.modules():

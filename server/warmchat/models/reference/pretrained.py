@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.folder import weight_files
+from warmchat.models.reference.text_only import causal_lm_class
 
 
 def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str) -> Any:
@@ -35,7 +36,7 @@ def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precis
 
 
 def load_causal_lm(checkpoint: Checkpoint, device: str, precision: str) -> Any:
-    return load_pretrained(AutoModelForCausalLM, checkpoint, device, precision)
+    return load_pretrained(causal_lm_class(checkpoint.config), checkpoint, device, precision)
 
 
 def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -33,7 +33,10 @@ class ExpertsSpec:
     router: str = "mlp.gate"
     module: str = "mlp.experts"  # has the parameters that `experts.py` names
     shared_gate: str | None = None  # its sigmoid multiplies the result of the layer's own MLP
-    selection_bias: str | None = None  # a parameter; scores are then sigmoids, and it is added only to choose by them
+    is_sigmoid: bool = False  # each expert's score is a sigmoid, in place of the softmax
+    selection_bias: str | None = None  # a parameter that is added to those sigmoids, only to choose by them
+    groups: int = 1  # experts are chosen only from the `chosen_groups` whose two best scores have the largest sum
+    chosen_groups: int = 1
     scales: str | None = None  # a parameter that multiplies each expert's weight
     scale: float = 1.0
     limit: float = 0.0  # of a clamped SwiGLU
@@ -77,6 +80,7 @@ class LayerInputsSpec:
 
     width: int
     activation: Activation
+    padding_token: int  # a placeholder has its row of the table
     projection: str = "model.per_layer_model_projection"
     projection_norm: str = "model.per_layer_projection_norm"
     gate: str = "per_layer_input_gate"

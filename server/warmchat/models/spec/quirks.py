@@ -11,6 +11,7 @@ class Quirks:
     wraps_text_model: bool = False  # an image model, whose `text_config` describes the model that a runner runs
     takes_images: bool = False  # the server runs its vision tower; any other wrapper's tower is never loaded
     stored_prefix: str | None = None  # the files' tensor names may start with this in place of "model."
+    stored_names: tuple[tuple[str, str], ...] = ()  # parts of the files' tensor names, each with transformers' own
     has_mxfp4_experts: bool = False  # its experts may be stored in MXFP4, in gpt-oss's layout
     allows_partial_rope: bool = False  # a GGUF of it may rotate only part of each head
     has_wrong_split_pattern: bool = False  # its tokenizer.json needs transformers' `fix_mistral_regex`

@@ -63,6 +63,7 @@ class DeltaNetSpec(_MatrixStateSpec):
     gate: Source = "linear_attn.in_proj_z"
     strength: Source = "linear_attn.in_proj_b"
     step: Source = "linear_attn.in_proj_a"
+    has_sigmoid_gate: bool = False  # in place of SiLU
 
     @property
     def projected(self) -> list[Projected]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.reference.skeleton import Skeleton, build_skeleton
+from warmchat.models.reference.text_only import causal_lm_class
 from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights.prequantised.layouts import plain_name
 
@@ -18,7 +19,7 @@ HEAD = "lm_head.weight"
 HEAD_PREFIX = re.compile(r"^(model\.)?language_model\.lm_head\.")
 TEXT_PREFIX = re.compile(r"^(model\.text_model|(model\.)?language_model(\.model)?)\.")
 # Qwen3.5 also has `mtp`, a layer that `draft_heads/` reads.
-UNUSED_TOWER = re.compile(r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual|mtp)\.")
+UNUSED_TOWER = re.compile(r"(model\.)?((vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|visual|mtp)\.")
 
 
 class ModelConfig:
@@ -51,7 +52,7 @@ class ModelConfig:
     def skeleton(self) -> Skeleton:
         """The text model's parameters, with those of a vision tower that is run."""
         config = self.text
-        auto_class: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        auto_class: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else causal_lm_class(config)
         if self.quirks.takes_images:
             auto_class, config = AutoModelForImageTextToText, copy.deepcopy(self.whole)
             config.tie_word_embeddings = self.text.tie_word_embeddings
@@ -62,6 +63,8 @@ class ModelConfig:
 
     def text_name(self, name: str) -> str | None:
         """The name of a tensor or module in the text-only model, or None for part of a tower that is never loaded."""
+        for stored, own in self.quirks.stored_names:
+            name = name.replace(stored, own)
         if (prefix := self.quirks.stored_prefix) and name.startswith(prefix):
             return f"model.{name.removeprefix(prefix)}"
         if not self.quirks.wraps_text_model:

@@ -15,7 +15,8 @@ GRANITE_NAMES = {
     f"block_sparse_moe.experts.{GATE_UP}": "block_sparse_moe.input_linear.weight",
     f"block_sparse_moe.experts.{DOWN}": "block_sparse_moe.output_linear.weight",
 }
-PARTS = {GATE_UP: ("gate_proj", "up_proj"), UP: ("up_proj",), DOWN: ("down_proj",)}
+# What each expert's matrices may be called, where they are stored one by one.
+PARTS = {GATE_UP: [("gate_proj", "up_proj"), ("w1", "w3")], UP: [("up_proj",)], DOWN: [("down_proj",), ("w2",)]}
 
 
 def first_parameter(experts: ExpertsSpec) -> str:
@@ -61,7 +62,8 @@ def assemble(name: str, stored: Collection[str], read: Callable[[str], torch.Ten
 def part_names(name: str, stored: Collection[str]) -> list[list[str]]:
     """For each expert, the `stored` matrices that make its part of the parameter `name`."""
     module, _, parameter = name.rpartition(".")
-    if parameter not in PARTS:
+    parts = next((each for each in PARTS.get(parameter, ()) if f"{module}.0.{each[0]}.weight" in stored), None)
+    if parts is None:
         return []
-    each_expert = ([f"{module}.{index}.{part}.weight" for part in PARTS[parameter]] for index in itertools.count())
+    each_expert = ([f"{module}.{index}.{part}.weight" for part in parts] for index in itertools.count())
     return list(itertools.takewhile(lambda names: names[0] in stored, each_expert))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from warmchat.errors import StartupError
-from warmchat.models.weights.reader import Reader, TensorFiles
+from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
 
 if TYPE_CHECKING:
     from warmchat.models.weights.lora import Lora
@@ -35,8 +35,10 @@ class LoraReader(Reader):
         return self._patches[name].apply(lambda: self._unmerged(name))
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
-        is_unchanged = name in self._base.tensor_files and name not in self._patches
-        return self._base.table_rows(name, rows) if is_unchanged else super().table_rows(name, rows)
+        return super().table_rows(name, rows) if name in self._patches else self._base.table_rows(name, rows)
+
+    def open_table(self, name: str) -> LookUpRows:
+        return super().open_table(name) if name in self._patches else self._base.open_table(name)
 
     def included_share(self) -> float:
         """The projection of the base's weights on the adapter's low-rank update, as a share of that update.

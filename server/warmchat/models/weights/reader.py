@@ -1,9 +1,12 @@
 """The interface of every format's reader."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from warmchat.errors import Unsuitable
 from warmchat.models.quantise.quantised import QuantisedMatrix
@@ -11,6 +14,7 @@ from warmchat.models.weights import experts
 from warmchat.models.weights.config import HEAD, ModelConfig
 
 TensorFiles = dict[str, tuple[Path, str]]
+LookUpRows = Callable[[NDArray[np.int64]], torch.Tensor]  # gives these rows of a table, in float32
 
 
 class Reader(ABC):
@@ -56,3 +60,7 @@ class Reader(ABC):
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         """Some rows of an embedding table, in float32. The whole table may be too large to hold in that type."""
         return self.floats(name).float()[rows]
+
+    def open_table(self, name: str) -> LookUpRows:
+        """For an embedding table that is read from the model's files while it is served."""
+        return lambda rows: torch.cat([self.table_rows(name, slice(row, row + 1)) for row in rows.tolist()])

@@ -1,17 +1,21 @@
 """Reads a folder of safetensors files that hold floats. The readers of quantised safetensors extend this one."""
 
+import itertools
+import re
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from warmchat.errors import StartupError, first_line
+from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.files import folder as files
 from warmchat.models.weights.config import ModelConfig
-from warmchat.models.weights.reader import Reader, TensorFiles
+from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
+from warmchat.models.weights.safetensors_table import SafetensorsTable
 
 
 class SafetensorsReader(Reader):
@@ -34,7 +38,10 @@ class SafetensorsReader(Reader):
     def read(self, name: str) -> torch.Tensor:
         path, key = self.tensor_files[name]
         tensor = read_tensor(path, key)
-        return self._widen(key, tensor) if _is_fp8(tensor) else tensor
+        tensor = self._widen(key, tensor) if _is_fp8(tensor) else tensor
+        # Qwen3-VL's experts are published as [expert, input, output]. As in transformers, only their shape tells.
+        is_transposed = tensor.ndim == 3 and self.config.skeleton.shapes.get(name) == tensor.mT.shape != tensor.shape
+        return tensor.mT if is_transposed else tensor
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         if name in self.tensor_files:
@@ -43,7 +50,21 @@ class SafetensorsReader(Reader):
                 table: torch.Tensor = tensors.get_slice(key)[rows]
             if not _is_fp8(table):
                 return table.float()
+        if self._shards(name):
+            return self.open_table(name)(np.arange(*rows.indices(self.config.skeleton.shapes[name][0])))
         return super().table_rows(name, rows)
+
+    def open_table(self, name: str) -> LookUpRows:
+        shards = self._shards(name) or ([self.tensor_files[name]] if name in self.tensor_files else [])
+        if not shards:
+            raise Unsuitable(f"the checkpoint has no tensor {name}")
+        scale_key = re.sub(r"(shard_\d+\.)?weight$", "weight_scale", shards[0][1])  # a table in FP8 has one
+        return SafetensorsTable(shards, float(self._read_key(scale_key)) if scale_key in self._paths else 1.0)
+
+    def _shards(self, name: str) -> list[tuple[Path, str]]:
+        """The pieces of a table that is too large for one file."""
+        names = (f"{name.removesuffix('weight')}shard_{index}.weight" for index in itertools.count())
+        return [self.tensor_files[each] for each in itertools.takewhile(self.tensor_files.__contains__, names)]
 
     @cached_property
     def _paths(self) -> dict[str, Path]:

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 
 from warmchat.models.quantise.quantised import QuantisedMatrix
+from warmchat.models.weights.reader import LookUpRows
 
 
 class WeightSource(Protocol):
@@ -17,5 +18,7 @@ class WeightSource(Protocol):
     def tensor(self, name: str) -> torch.Tensor: ...
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor: ...
+
+    def open_table(self, name: str) -> LookUpRows: ...
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor: ...

@@ -9,6 +9,8 @@ import pkgutil
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from warmchat.errors import Unsuitable, first_line
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.spec.quirks import Quirks
@@ -34,7 +36,8 @@ def model_spec(config: Any) -> ModelSpec:
     if config.model_type not in family_names():
         raise Unsuitable(f"the fused kernels cover {', '.join(family_names())}, not this {config.model_type}")
     try:
-        spec: ModelSpec = _families()[config.model_type].describe(config)
+        with torch.device("cpu"):  # RoPE's frequencies are computed, even while a model is built on the meta device
+            spec: ModelSpec = _families()[config.model_type].describe(config)
     except (LookupError, AttributeError, TypeError, ValueError) as error:
         raise Unsuitable(f"its config lacks a field or has a bad one: {first_line(error)}") from error
     return spec

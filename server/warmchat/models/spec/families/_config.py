@@ -1,6 +1,7 @@
 """Reads the config fields that most families have in common."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,17 @@ def rope(config: Any, layer_type: str | None = None, *, rotated_share: float = 1
     short, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=config.max_position_embeddings, layer_type=layer_type)
     return RopeSpec(tuple(short.tolist()), tuple(long.tolist()), float(scale))
+
+
+def partial_rope(config: Any) -> RopeSpec:
+    return rope(config, rotated_share=config.rope_parameters.get("partial_rotary_factor", 1.0))
+
+
+def with_axes(config: Any, plain: RopeSpec, usual_sections: tuple[int, int, int]) -> RopeSpec:
+    """Qwen's interleaved M-RoPE: the axes take turns, until the row and the column have had their sections."""
+    sections = config.rope_parameters.get("mrope_section", usual_sections)
+    axes = (index % 3 if index < 3 * sections[index % 3] else 0 for index in range(len(plain.frequencies)))
+    return replace(plain, axes=tuple(axes))
 
 
 def window(config: Any, layer_type: str) -> int | None:

@@ -13,7 +13,7 @@ QUIRKS = {"gemma3": Quirks(wraps_text_model=True), "gemma3_text": Quirks(overflo
 def describe(config: Any) -> ModelSpec:
     scale = config.query_pre_attn_scalar**-0.5
     attentions = [
-        AttentionSpec(scale, read.rope(config, kind), read.window(config, kind), qk_norm="head")
+        AttentionSpec(scale, read.rope(config, kind), read.window(config, kind), qk_norm="head", sees_spans=True)
         for kind in config.layer_types
     ]
     return gemma2.with_attentions(config, attentions)

@@ -21,24 +21,7 @@ EXPERT_NORMS = ExpertNorms(
 
 
 def describe(config: Any) -> ModelSpec:
-    if config.use_bidirectional_attention == "all":
-        raise Unsuitable("the fused kernels have causal attention only")
-    width = config.hidden_size_per_layer_input
-    if width and config.vocab_size_per_layer_input < config.vocab_size:
-        raise Unsuitable("some of its tokens have no per-layer embedding")
-    layers = [_layer(config, index) for index in range(config.num_hidden_layers)]
-    return replace(
-        read.model(config.per_layer_config[0], layers),
-        embedding_scale=config.hidden_size**0.5,
-        logit_softcap=config.final_logit_softcapping,
-        layer_inputs=LayerInputsSpec(width, read.activation(config.hidden_activation)) if width else None,
-    )
-
-
-def _layer(config: Any, index: int) -> LayerSpec:
-    activation, attention = read.activation(config.hidden_activation), _attention(config, index)
-    is_wide = config.use_double_wide_mlp and attention.kv_from is not None
-    mlp, experts = MlpSpec(config.intermediate_size * (2 if is_wide else 1), activation), None
+    activation, experts, layer_inputs = read.activation(config.hidden_activation), None, None
     if config.enable_moe_block:
         experts = ExpertsSpec(
             config.num_experts,
@@ -50,6 +33,29 @@ def _layer(config: Any, index: int) -> LayerSpec:
             scales="router.per_expert_scale",
             norms=EXPERT_NORMS,
         )
+    if width := config.hidden_size_per_layer_input:
+        if config.vocab_size_per_layer_input < config.vocab_size:
+            raise Unsuitable("some of its tokens have no per-layer embedding")
+        layer_inputs = LayerInputsSpec(width, activation, config.pad_token_id or 0)
+    return with_parts(config, experts, layer_inputs)
+
+
+def with_parts(config: Any, experts: ExpertsSpec | None, layer_inputs: LayerInputsSpec | None) -> ModelSpec:
+    if config.use_bidirectional_attention == "all":
+        raise Unsuitable("the fused kernels have causal attention only")
+    layers = [_layer(config, index, experts) for index in range(config.num_hidden_layers)]
+    return replace(
+        read.model(config.per_layer_config[0], layers),
+        embedding_scale=config.hidden_size**0.5,
+        logit_softcap=config.final_logit_softcapping,
+        layer_inputs=layer_inputs,
+    )
+
+
+def _layer(config: Any, index: int, experts: ExpertsSpec | None) -> LayerSpec:
+    attention = _attention(config, index)
+    is_wide = config.use_double_wide_mlp and attention.kv_from is not None
+    mlp = MlpSpec(config.intermediate_size * (2 if is_wide else 1), read.activation(config.hidden_activation))
     return LayerSpec(attention, mlp, gemma2.NORMS, experts, output_scale="layer_scalar")
 
 
@@ -62,6 +68,7 @@ def _attention(config: Any, index: int) -> AttentionSpec:
         qk_norm="head",
         kv_heads=own.num_key_value_heads,
         head_size=own.head_dim,
+        sees_spans=config.use_bidirectional_attention == "vision" and kind == "sliding_attention",
     )
     first_sharing = config.num_hidden_layers - config.num_kv_shared_layers
     if index >= first_sharing:

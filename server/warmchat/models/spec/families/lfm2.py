@@ -1,26 +1,40 @@
 """LFM2: gated short convolutions, with attention in some layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.feed_forward import MlpSpec
-from warmchat.models.spec.model import LayerSpec, ModelSpec, Norms
+from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec, Norms
 from warmchat.models.spec.recurrent import ShortConvSpec
 
 NORMS = Norms(before_attention="operator_norm", before_mlp="ffn_norm")
 
 
 def describe(config: Any) -> ModelSpec:
-    attention = replace(
+    return with_attention(config, lambda _: attention(config), mlp_width=_mlp_width(config))
+
+
+def attention(config: Any) -> AttentionSpec:
+    return replace(
         read.attention(config, read.rope(config)),
         qk_norm="head",
         qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
         output="self_attn.out_proj",
     )
+
+
+def with_attention(
+    config: Any, attention_of: Callable[[str], AttentionSpec], norms: Norms = NORMS, mlp_width: int | None = None
+) -> ModelSpec:
+    """`attention_of` makes the attention for a type of layer."""
     convolution = ShortConvSpec(config.hidden_size, config.conv_L_cache)
-    mlp = MlpSpec(_mlp_width(config), "silu", ("feed_forward.w1", "feed_forward.w3"), "feed_forward.w2")
-    layers = [LayerSpec(convolution if kind == "conv" else attention, mlp, NORMS) for kind in config.layer_types]
+    width = mlp_width or config.intermediate_size
+    mlp = MlpSpec(width, "silu", ("feed_forward.w1", "feed_forward.w3"), "feed_forward.w2")
+    layers = [
+        LayerSpec(convolution if kind == "conv" else attention_of(kind), mlp, norms) for kind in config.layer_types
+    ]
     return replace(read.model(config, layers, config.norm_eps), final_norm="model.embedding_norm")
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from warmchat.errors import Unsuitable
 from warmchat.models.spec.families import _config as read
-from warmchat.models.spec.feed_forward import ExpertsSpec, MlpSpec
+from warmchat.models.spec.families import deepseek_v3
+from warmchat.models.spec.feed_forward import MlpSpec
 from warmchat.models.spec.model import LayerSpec, ModelSpec, Norms
 from warmchat.models.spec.quirks import Quirks
 from warmchat.models.spec.recurrent import MambaSpec
@@ -31,19 +32,9 @@ def _layer(config: Any, kind: str) -> LayerSpec:
         return LayerSpec(replace(read.attention(config, None), qkv=qkv, output="mixer.o_proj"), None, NORMS)
     if kind == "mlp":
         return LayerSpec(None, _mlp("mixer", config.intermediate_size), NORMS)
-    if config.n_group != 1 or config.moe_latent_size:
-        raise Unsuitable("the fused kernels have no groups of experts, and no experts in a latent space")
-    experts = ExpertsSpec(
-        config.n_routed_experts,
-        config.num_experts_per_tok,
-        config.moe_intermediate_size,
-        "relu2",
-        config.norm_topk_prob,
-        router="mixer.gate",
-        module="mixer.experts",
-        selection_bias="mixer.gate.e_score_correction_bias",
-        scale=config.routed_scaling_factor,
-    )
+    if config.moe_latent_size:
+        raise Unsuitable("the fused kernels have no experts in a latent space")
+    experts = deepseek_v3.experts(config, "relu2", "mixer")
     return LayerSpec(None, _mlp("mixer.shared_experts", config.moe_shared_expert_intermediate_size), NORMS, experts)
 
 

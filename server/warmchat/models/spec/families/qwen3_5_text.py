@@ -23,7 +23,10 @@ def with_mixers(
     config: Any, recurrent: DeltaNetSpec, layer: Callable[[int, AttentionSpec | DeltaNetSpec], LayerSpec]
 ) -> ModelSpec:
     """`layer` makes a layer from its index and its mixer."""
-    mixers: dict[str, AttentionSpec | DeltaNetSpec] = {"linear_attention": recurrent, "full_attention": _gated(config)}
+    mixers: dict[str, AttentionSpec | DeltaNetSpec] = {
+        "linear_attention": recurrent,
+        "full_attention": gated_attention(config),
+    }
     layers = [layer(index, mixers[kind]) for index, kind in enumerate(config.layer_types)]
     return replace(read.model(config, layers), norm_offset=1.0)
 
@@ -40,9 +43,9 @@ def delta_net(config: Any) -> DeltaNetSpec:
     )
 
 
-def _gated(config: Any) -> AttentionSpec:
-    """The query projection holds each head's gate after its query. Text has the same position on all of RoPE's axes."""
-    rope = read.rope(config, rotated_share=config.rope_parameters.get("partial_rotary_factor", 1.0))
+def gated_attention(config: Any) -> AttentionSpec:
+    """The query projection holds each head's gate after its query."""
+    rope = read.with_axes(config, read.partial_rope(config), usual_sections=(11, 11, 10))
     size = read.head_size(config)
     queries, gates = (Rows("self_attn.q_proj", 2 * size, ((first, first + size),)) for first in (0, size))
     qkv = (queries, "self_attn.k_proj", "self_attn.v_proj")

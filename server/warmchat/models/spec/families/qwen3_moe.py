@@ -5,12 +5,16 @@ from typing import Any
 
 from warmchat.models.spec.families import _config as read
 from warmchat.models.spec.feed_forward import ExpertsSpec
-from warmchat.models.spec.model import LayerSpec, ModelSpec
+from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:
     attention = replace(read.attention(config, read.rope(config), config.sliding_window), qk_norm="head")
-    sparse = LayerSpec(attention, None, experts=experts(config, normalised=config.norm_topk_prob))
+    return with_attention(config, attention, normalised=config.norm_topk_prob)
+
+
+def with_attention(config: Any, attention: AttentionSpec, *, normalised: bool) -> ModelSpec:
+    sparse = LayerSpec(attention, None, experts=experts(config, normalised=normalised))
     dense = LayerSpec(attention, read.mlp(config))
     layers = [sparse if has_experts(config, index) else dense for index in range(config.num_hidden_layers)]
     return read.model(config, layers)
