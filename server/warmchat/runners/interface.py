@@ -1,10 +1,10 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from warmchat.sampling.sampler import SampleRequest
 
 FAST_PARTS = ("attention", "layers", "graphs", "sampling")  # "layers" and "graphs" need "attention"
 MOST_SPAN_TOKENS = 1280  # in a batch that holds one of `Segment.spans`, whatever the runner's `step_tokens`
+
+ImageInput = Literal["axes", "spans", "deepstack"]  # `axis_positions`, `spans`, and `embeddings` of several rows
 
 
 class DeviceLost(Exception):
@@ -102,6 +104,7 @@ class Runner(Protocol):
     state_bytes: int  # one recurrent state, which a sequence needs whatever its length
     step_tokens: int  # the most tokens in one batch
     shared_step_tokens: int  # the most prompt tokens in a batch that also decodes
+    image_inputs: Collection[ImageInput] = ()  # the parts of a `Segment` that it honours
 
     def open_cache(self, memory: int) -> Cache:
         """Drop any KV, and set aside at most `memory` bytes for it."""

@@ -9,14 +9,14 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoModelForCausalLM, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from warmchat.models.spec.families import optional_spec
+from warmchat.models.spec.families import model_spec, optional_spec
 
 
 def causal_lm_class(config: Any) -> Any:
     """It has `from_config` and `from_pretrained`."""
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not optional_spec(config):
         return AutoModelForCausalLM
-    body_class = MODEL_MAPPING[type(config)]
+    body_class: Any = MODEL_MAPPING[type(config)]
     # The family's base class knows how to fill its buffers, and which kinds of attention it supports.
     bases = _WithOutputHead, body_class.__base__, GenerationMixin
     return type(
@@ -29,9 +29,10 @@ class _WithOutputHead(torch.nn.Module):
 
     def __init__(self: Any, config: Any) -> None:
         super().__init__(config)
-        self.model = MODEL_MAPPING[type(config)](config)
+        body_class: Any = MODEL_MAPPING[type(config)]
+        self.model = body_class(config)
         self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self._spec = optional_spec(config)
+        self._spec = model_spec(config)
         self.post_init()
 
     @classmethod

@@ -14,12 +14,15 @@ class AttentionPlan(NamedTuple):
     partial_starts: list[int]
 
 
-def plan_attention(batch: FlatBatch) -> AttentionPlan:
-    """A short segment is split by KV block, so that decoding uses every thread. A long one is split by token."""
+def plan_attention(batch: FlatBatch, most_keys: int) -> AttentionPlan:
+    """A short segment is split by KV block, so that decoding uses every thread. A long one is split by token.
+
+    No query sees more than `most_keys`.
+    """
     items: list[tuple[int, ...]] = []
     partial_starts, spare = [0], SPARE_PARTIALS
     for segment, token, table in zip(batch.segments, batch.token_starts, batch.table_starts, strict=True):
-        count, partial, blocks = len(segment.tokens), partial_starts[-1], -(-segment.end // BLOCK)
+        count, partial, blocks = len(segment.tokens), partial_starts[-1], -(-min(segment.end, most_keys) // BLOCK)
         if count <= ITEM_TOKENS and count * blocks <= spare:
             spare -= count * blocks
             for block in range(blocks):
@@ -28,7 +31,7 @@ def plan_attention(batch: FlatBatch) -> AttentionPlan:
             continue
         for first in range(0, count, ITEM_TOKENS):
             position, height = segment.start + first, min(ITEM_TOKENS, count - first)
-            end_block = -(-(position + height) // BLOCK)
+            end_block = -(-min(position + height + batch.leads.get(token + first + height - 1, 0), most_keys) // BLOCK)
             items.append((token + first, height, position, 0, end_block, partial + first, 1, table))
         partial_starts += range(partial + 1, partial + count + 1)
     return AttentionPlan(items, partial_starts)

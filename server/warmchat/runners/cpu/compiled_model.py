@@ -6,15 +6,16 @@ from numpy.typing import NDArray
 
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cpu.attention_plan import SPARE_PARTIALS, plan_attention
-from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, new_scratch
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Halves, Ints, Model, new_scratch
+from warmchat.runners.cpu.kernels.operations import NO_WINDOW
 from warmchat.runners.cpu.kernels.step import run_step
 from warmchat.runners.cpu.kernels.target import HOST
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
 from warmchat.runners.cpu.packed_weights import PackedModel
-from warmchat.runners.cpu.pages import Halves
-from warmchat.runners.cpu.program import rope_frequencies
+from warmchat.runners.cpu.program import rope_axes, rope_frequencies
+from warmchat.runners.interface import MOST_SPAN_TOKENS
 
 STEP_TOKENS = 256
 
@@ -29,14 +30,18 @@ class CompiledModel:
             input_orders=packed.input_orders,
             vectors=packed.vectors,
             frequencies=rope_frequencies(spec),
-            epsilon=float(spec.norm_epsilon),
+            rope_axes=rope_axes(spec),
             growth_rate=float(spec.query_growth.rate),
             growth_period=spec.query_growth.period,
             pool=np.zeros((0, 0), np.uint16),
             states=np.zeros((0, 0), np.float32),
         )
-        partials = STEP_TOKENS + SPARE_PARTIALS
-        self.scratch = new_scratch(packed.operations, len(spec.ropes), STEP_TOKENS, partials, threads.size)
+        self._indexers = [each.indexer for each in spec.attentions if each.indexer]
+        self._most_keys = max(each.indexer.most_keys if each.indexer else NO_WINDOW for each in spec.attentions)
+        self.most_tokens = tokens = (
+            MOST_SPAN_TOKENS if any(each.sees_spans for each in spec.attentions) else STEP_TOKENS
+        )
+        self.scratch = new_scratch(packed.operations, len(spec.ropes), tokens, tokens + SPARE_PARTIALS, threads.size)
         # Calling the compiled function itself saves Numba from working out the types of these tuples at every step.
         batch = self._kernel_batch(flatten([]), np.zeros(0, np.float32), None, 0)
         example = (self.arrays, batch, self.scratch, new_work_queue(threads.size), 0)
@@ -55,29 +60,56 @@ class CompiledModel:
 
     def embed(self, flat: FlatBatch) -> Floats:
         hidden = self.packed.embeddings.rows(flat.tokens)
+        if self.spec.norms_embeddings:
+            hidden = self.norm(hidden)
         hidden *= self.spec.embedding_scale
         for index, embedding in flat.embeddings.items():
-            hidden[index] = embedding
+            hidden[index] = embedding if embedding.ndim == 1 else embedding[0]
         hidden *= self.spec.input_scale
         return hidden
 
+    def norm(self, rows: Floats) -> Floats:
+        """An RMS norm without gains, on the host."""
+        normed: Floats = rows / np.sqrt(
+            np.mean(rows * rows, axis=1, keepdims=True) + np.float32(self.spec.norm_epsilon)
+        )
+        return normed
+
     def _kernel_batch(self, flat: FlatBatch, hidden: Floats, layer_inputs: Floats | None, logits: int) -> Batch:
-        attention, lags = plan_attention(flat), np.zeros(len(flat.tokens), np.int64)
-        for index, lag in flat.lags.items():
-            lags[index] = lag
+        attention, tokens = plan_attention(flat, self._most_keys), len(flat.tokens)
+        rope_positions = np.array(flat.rope_positions, np.int64).repeat(3).reshape(tokens, 3)
+        for index, place in flat.axis_positions.items():
+            rope_positions[index] = place
+        index_places, index_scores = self._indexer_arrays(flat)
         return Batch(
             hidden=hidden,
             layer_inputs=np.zeros((0, 0), np.float32) if layer_inputs is None else layer_inputs,
-            rope_positions=np.array(flat.rope_positions, np.int64),
+            rope_positions=rope_positions,
             rope_variants=np.array(flat.rope_variants, np.int64),
             slots=np.array(flat.slots, np.int64),
-            lags=lags,
+            lags=_for_each_token(flat.lags, tokens),
+            leads=_for_each_token(flat.leads, tokens),
             segment_starts=np.array([*flat.token_starts, len(flat.tokens)], np.int64),
             state_sources=np.array(flat.state_sources, np.int64),
             state_targets=np.array(flat.state_targets, np.int64),
             partial_starts=np.array(attention.partial_starts, np.int64),
             items=np.array(attention.items, np.int64, ndmin=2),
             pages=np.array(flat.page_tables, np.int64) * self.arrays.pool.shape[1],
+            index_places=index_places,
+            index_scores=index_scores,
             logits_indices=np.array(flat.logits_indices, np.int64),
             logits=np.empty(len(flat.logits_indices) * logits, np.float32),
         )
+
+    def _indexer_arrays(self, flat: FlatBatch) -> tuple[Ints, Floats]:
+        tables = zip(flat.segments, flat.table_starts, strict=True) if self._indexers else ()
+        places = [(position, table) for segment, table in tables for position in range(segment.start, segment.end)]
+        groups = (max(places)[0] + 1) // min(each.group for each in self._indexers) if places else 0
+        return np.array(places, np.int64, ndmin=2), np.empty((len(places), groups), np.float32)
+
+
+def _for_each_token(values: dict[int, int], tokens: int) -> Ints:
+    spread = np.zeros(tokens, np.int64)
+    for index, value in values.items():
+        spread[index] = value
+    return spread

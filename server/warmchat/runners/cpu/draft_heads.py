@@ -41,9 +41,7 @@ class FusedHead(ABC):
     def step(self, batch: Sequence[HeadInput], wanted: int) -> tuple[Floats, Floats]: ...
 
     def _norm(self, rows: Floats, gains: Floats) -> Floats:
-        squares = np.mean(rows * rows, axis=1, keepdims=True)
-        normed: Floats = rows / np.sqrt(squares + np.float32(self._target.spec.norm_epsilon)) * gains
-        return normed
+        return self._target.norm(rows) * gains
 
     def _run(
         self, operations: NDArray[np.void], flat: FlatBatch, embeddings: Floats, hidden: Floats, logits: int = 0
@@ -82,7 +80,11 @@ class MtpHead(FusedHead):
         return hidden[flat.logits_indices]
 
     def step(self, batch: Sequence[HeadInput], wanted: int) -> tuple[Floats, Floats]:
-        flat = flatten([Segment([x.token], x.computed + x.drafted, x.pages, 1, x.rope_variant) for x in batch], PAGE)
+        segments = [
+            Segment([x.token], x.computed + x.drafted, x.pages, 1, x.rope_variant, rope_offset=x.rope_offset)
+            for x in batch
+        ]
+        flat = flatten(segments, PAGE)
         hidden = self._norm(self._run_layer(flat, np.stack([each.hidden for each in batch])), self._final_gains)
         count = min(wanted, self._target.spec.vocabulary)
         self._output["outputs"][-1] = self._output["result_width"][-1] = padded(count)
@@ -110,7 +112,10 @@ class AssistantHead(FusedHead):
 
     def step(self, batch: Sequence[HeadInput], wanted: int) -> tuple[Floats, Floats]:
         segments = [
-            Segment([x.token], x.computed - 1, x.pages, 1, x.rope_variant, read_only=True, rope_offset=1) for x in batch
+            Segment(
+                [x.token], x.computed - 1, x.pages, 1, x.rope_variant, read_only=True, rope_offset=x.rope_offset + 1
+            )
+            for x in batch
         ]
         flat, clusters, hidden = flatten(segments, PAGE), self._head.clusters, np.stack([x.hidden for x in batch])
         operations = self._operations[:-OUTPUT_OPERATIONS] if clusters else self._operations

@@ -10,6 +10,7 @@ from warmchat.models.spec.model import ModelSpec
 from warmchat.models.spec.projections import Projected, Source, module_of
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.target import PANEL
+from warmchat.runners.cpu.states import history_floats
 
 OperationFields = dict[str, float]  # of one operation
 
@@ -44,6 +45,9 @@ class Packer(Protocol):
     def add_experts(self, name: str, shape: tuple[int, int, int], *, is_gated: bool) -> PackedMatrix:
         """`shape` is [expert, output, input]. The panels of a gate and an up projection are stored in turn."""
 
+    def add_floats(self, matrix: torch.Tensor) -> PackedMatrix:
+        """A matrix that was made from the checkpoint's. It is rounded to int8 if any matrix before it is quantised."""
+
 
 def padded(outputs: int) -> int:
     return outputs + -outputs % PANEL
@@ -58,28 +62,54 @@ class Emitter:
     def __init__(self, spec: ModelSpec, packer: Packer) -> None:
         self.spec, self.packer = spec, packer
         self.operations: list[OperationFields] = []
+        self.state_floats = history_floats(spec)
 
     def add(self, kind: int, **fields: float) -> None:
         self.operations.append({"kind": kind, **fields})
 
-    def norm(self, prefix: str, norm: str | None) -> OperationFields:
+    def take_state(self, floats: int) -> int:
+        """Set aside this much of each slot of state, and say where it begins."""
+        self.state_floats += floats
+        return self.state_floats - floats
+
+    def norm(self, prefix: str, norm: str | None, *, is_offset: bool = True) -> OperationFields:
         """A `make_input` that reads the residual stream."""
-        return {"kind": ops.NORM, "inputs": self.spec.hidden, "vector": self.gains(prefix, norm)}
+        width = self.spec.hidden
+        gains = self.joined_gains(prefix, [norm], width, is_offset=is_offset) if norm else ops.ABSENT
+        return {"kind": ops.NORM, "inputs": width, "vector": gains}
 
-    def gains(self, prefix: str, norm: str | None) -> int:
-        if norm is None:
-            return ops.ABSENT
-        gains = self.packer.read_vector([f"{prefix}{norm}.weight"], self.spec.hidden)
-        return self.packer.add_vector(gains + self.spec.norm_offset)
+    def gains(self, prefix: str, norm: str, width: int) -> int:
+        return self.joined_gains(prefix, [norm], width)
 
-    def add_to_residual(self, make_input: OperationFields, prefix: str, projection: Source, norm: str | None) -> None:
-        hidden, scale = self.spec.hidden, self.spec.residual_scale
-        parts = [Projected((projection,), hidden)]
-        if norm:
+    def joined_gains(self, prefix: str, norms: Sequence[str], width: int, *, is_offset: bool = True) -> int:
+        gains = self.packer.read_vector([f"{prefix}{norm}.weight" for norm in norms], len(norms) * width)
+        return self.packer.add_vector(gains + self.spec.norm_offset * is_offset)
+
+    def add_to_residual(
+        self,
+        make_input: OperationFields,
+        prefix: str,
+        projection: Source,
+        norm: str | None,
+        epsilon: float | None = None,
+    ) -> None:
+        parts = [Projected((projection,), self.spec.hidden)]
+        if norm or self.spec.streams:
             self.project(make_input, prefix, parts, {})
-            self.add(ops.ADD_NORMED, inputs=hidden, vector=self.gains(prefix, norm), scale=scale)
+            self.add_product(prefix, norm, epsilon)
         else:
-            self.project(make_input, prefix, parts, {"epilogue": ops.ADD_TO_RESIDUAL, "scale": scale})
+            self.project(
+                make_input, prefix, parts, {"epilogue": ops.ADD_TO_RESIDUAL, "scale": self.spec.residual_scale}
+            )
+
+    def add_product(self, prefix: str, norm: str | None, epsilon: float | None) -> None:
+        """Add a block's output, which lies in `Scratch.product`, to the residual stream or streams."""
+        spec = self.spec
+        if spec.streams:
+            self.add(ops.ADD_TO_STREAMS, streams=spec.streams.count, inputs=spec.streams.count * spec.hidden)
+            return
+        fields = {"kind": ops.ADD_NORMED, "scale": spec.residual_scale, "epsilon": epsilon or spec.norm_epsilon}
+        self.operations.append(self.norm(prefix, norm) | fields)
 
     def project(
         self,
@@ -114,12 +144,13 @@ class Emitter:
         return matmuls
 
     def _bias(self, prefix: str, parts: Sequence[Projected]) -> int | None:
-        if not self.packer.has(f"{prefix}{module_of(parts[0].sources[0])}.bias"):
+        has_biases = [self.packer.has(f"{prefix}{module_of(part.sources[0])}.bias") for part in parts]
+        if not any(has_biases):
             return None
         pieces = []
-        for part in parts:
-            biases = []
-            for each in part.sources:
+        for part, has_bias in zip(parts, has_biases, strict=True):
+            biases = [] if has_bias else [torch.zeros(part.outputs)]
+            for each in part.sources if has_bias else ():
                 bias = self.packer.read_vector([f"{prefix}{module_of(each)}.bias"], None)
                 biases.append(bias if isinstance(each, str) else bias[each.indices(len(bias))])
             pieces.append(torch.cat([*biases, torch.zeros(-part.outputs % PANEL)]))

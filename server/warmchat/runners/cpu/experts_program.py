@@ -32,9 +32,7 @@ def add_expert_results(emitter: Emitter, experts: ExpertsSpec, prefix: str, *, h
     """Leaves their sum in `Scratch.product`, added to the MLP's result that is there."""
     fields: OperationFields = {"inputs": emitter.spec.hidden, "chosen": experts.chosen, "has_mlp": has_mlp}
     if norms := experts.norms:
-        names = [f"{prefix}{name}.weight" for name in (norms.after, norms.after_mlp)]
-        gains = emitter.packer.read_vector(names, 2 * emitter.spec.hidden) + emitter.spec.norm_offset
-        fields["vector"] = emitter.packer.add_vector(gains)
+        fields["vector"] = emitter.joined_gains(prefix, (norms.after, norms.after_mlp), emitter.spec.hidden)
     emitter.add(ops.SUM_EXPERTS, **fields)
 
 
@@ -48,7 +46,9 @@ def _routing(emitter: Emitter, experts: ExpertsSpec, prefix: str) -> OperationFi
         "result_width": starts[-1],
         "gates_at": starts[1] if experts.shared_gate else ops.ABSENT,
         "normalised": experts.normalised,
-        "is_sigmoid": bias is not None,
+        "is_sigmoid": experts.is_sigmoid,
+        "groups": experts.groups,
+        "chosen_groups": experts.chosen_groups,
     }
 
 

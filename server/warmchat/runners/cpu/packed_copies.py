@@ -44,6 +44,7 @@ def list_copies(cache_dir: Path) -> list[PackedCopy]:
 
 def remove_copy(copy: PackedCopy) -> None:
     """A server that has the model loaded is not disturbed, and packs it again at its next load."""
-    shutil.rmtree(copy.folder)
+    # Rename it first. Windows refuses that while a server has a file open, and the copy then stays whole.
+    shutil.rmtree(copy.folder.rename(copy.folder.with_name(f"{PARTIAL}{copy.folder.name}")), ignore_errors=True)
     for miniature in copy.folder.parent.glob(f"{copy.folder.name.partition('-')[0]}{MINIATURE}-*"):
         shutil.rmtree(miniature, ignore_errors=True)

@@ -26,11 +26,11 @@ from warmchat.models.progress import Progress
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.models.reference.forward import ReadTensor
 from warmchat.models.spec.model import ModelSpec
+from warmchat.models.weights.ngram_hashes import NgramEmbeddings, open_ngram_embeddings
 from warmchat.runners.cpu import packing
 from warmchat.runners.cpu.embeddings import EmbeddingTable
 from warmchat.runners.cpu.kernels import target
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
-from warmchat.runners.cpu.kernels.recurrent import TAPS
 from warmchat.runners.cpu.packed_copies import FOLDER, PARTIAL, Label
 from warmchat.runners.cpu.packing import EMBEDDINGS, EXPECTED, FILES, INPUT_ORDERS, OPERATIONS, VECTORS, WEIGHTS
 from warmchat.runners.cpu.quantising import Weights
@@ -53,6 +53,7 @@ class PackedModel:
     vectors: Floats
     embeddings: EmbeddingTable
     layer_inputs: EmbeddingTable | None
+    ngram_embeddings: list[NgramEmbeddings]  # these read the checkpoint's own files
     expected_logits: Floats  # transformers' own, for the start-up check
 
 
@@ -65,7 +66,7 @@ def load_packed(
     label: Label | None = None,
 ) -> PackedModel:
     """Read the packed model, packing it first if its copy is missing or damaged. `name` identifies the weights."""
-    root, spec = cache_dir / FOLDER, weights.spec
+    root = cache_dir / FOLDER
     prefix = f"{name}-{weights.floats_as}-{target.PANEL}-"
     folder = root / f"{prefix}{_key(weights)}"
     with suppress(OSError):
@@ -73,7 +74,7 @@ def load_packed(
     with suppress(OSError), FileLock(root / LOCK, blocking=False):  # another server is packing, or it is read-only
         _sweep(root, prefix)
     progress("Loading weights", 0, 0)
-    if packed := _read_checked(folder, spec):
+    if packed := _read_checked(folder, weights):
         if label:  # the same weights may go by several names, and the latest is listed
             with suppress(OSError):  # the cache may be read-only
                 label.write(folder)
@@ -90,12 +91,12 @@ def load_packed(
                     label.write(partial)
                 partial.rename(folder)
     progress("Loading weights", 0, 0)
-    if packed := _read_checked(folder, spec):
+    if packed := _read_checked(folder, weights):
         return packed
     raise OSError(f"the weights that were packed into {folder} cannot be read back")
 
 
-def _read_checked(folder: Path, spec: ModelSpec) -> PackedModel | None:
+def _read_checked(folder: Path, source: Weights) -> PackedModel | None:
     """None if the folder is missing or damaged."""
     try:
         weights = _read_weights(folder / WEIGHTS)
@@ -103,14 +104,15 @@ def _read_checked(folder: Path, spec: ModelSpec) -> PackedModel | None:
         return None
     if not (checksums := _verified_checksums(folder, weights)):
         return None
-    embeddings = EmbeddingTable(folder / EMBEDDINGS)
+    spec, embeddings = source.spec, EmbeddingTable(folder / EMBEDDINGS)
     table, orders, vectors, expected = (
         np.load(folder / each) for each in (OPERATIONS, INPUT_ORDERS, VECTORS, EXPECTED)
     )
     layer_inputs = EmbeddingTable(folder / packing.LAYER_INPUTS) if spec.layer_inputs else None
     formats = packing.read_formats(folder)
     digest = xxhash.xxh3_64_hexdigest(f"{spec} {[checksums[name] for name in FILES if name != EXPECTED]}".encode())
-    return PackedModel(spec, digest, table, formats, weights, orders, vectors, embeddings, layer_inputs, expected)
+    tables = embeddings, layer_inputs, open_ngram_embeddings(source.source, spec)
+    return PackedModel(spec, digest, table, formats, weights, orders, vectors, *tables, expected)
 
 
 def _read_weights(path: Path) -> NDArray[np.uint8]:
@@ -128,7 +130,7 @@ def _read_weights(path: Path) -> NDArray[np.uint8]:
 
 
 def _key(weights: Weights) -> str:
-    facts = PACKER_DIGEST, weights.spec, target.PAGE, TAPS, transformers.__version__
+    facts = PACKER_DIGEST, weights.spec, target.PAGE, transformers.__version__
     return xxhash.xxh3_64_hexdigest(repr(facts).encode())
 
 

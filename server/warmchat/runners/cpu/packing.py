@@ -11,6 +11,7 @@ import torch
 
 from warmchat.errors import Unsuitable
 from warmchat.models.progress import Progress
+from warmchat.models.quantise.int8 import quantise_int8
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.models.reference.forward import ReadTensor
@@ -131,6 +132,10 @@ class _Packer:
         order = np.arange(experts * outputs).reshape(experts, 2 if is_gated else 1, -1, PANEL).swapaxes(1, 2)
         return self._write(matrix, order.ravel())
 
+    def add_floats(self, matrix: torch.Tensor) -> PackedMatrix:
+        is_quantised = any(not each.float_type for each in self.formats)
+        return self._write(quantise_int8(matrix) if is_quantised else matrix)
+
     def _read_source(self, prefix: str, source: Source, read: dict[str, Matrix], *, is_exact: bool) -> Matrix:
         name = f"{prefix}{module_of(source)}.weight"
         if name not in read:
@@ -139,6 +144,8 @@ class _Packer:
         return matrix if isinstance(source, str) else rows_of(matrix, np.array(source.indices(matrix.shape[0]), int))
 
     def _write(self, matrix: Matrix, output_order: Ints | None = None) -> PackedMatrix:
+        if isinstance(matrix, torch.Tensor) and matrix.dtype == torch.float32 and (matrix.bfloat16() == matrix).all():
+            matrix = matrix.bfloat16()  # GGUF widens routers and other small matrices, which only slows their reading
         format, start, (outputs, inputs) = format_of(matrix), self._file.tell(), matrix.shape
         if format not in self.formats:
             self.formats.append(format)

@@ -2,30 +2,79 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmchat.cache.types import Bytes
+from warmchat.models.spec.attention_parts import IndexerSpec
 from warmchat.models.spec.model import AttentionSpec, ModelSpec
 from warmchat.runners.cpu.kernels.jit import SOURCE_DIGEST
+from warmchat.runners.cpu.kernels.layout import Halves
 from warmchat.runners.cpu.kernels.target import PAGE, PANEL
 from warmchat.runners.cpu.sources import KV, source_digest
 
 KV_DIGEST = source_digest(KV)
 
-Halves = NDArray[np.uint16]  # the bits of float16 values
+
+class LayerKv(NamedTuple):
+    """A layer's part of a page: each KV head's keys and then its values, and after those any indexer's keys.
+
+    Both of attention's matmuls read their matrix in order if keys lie as [PAGE / PANEL, element, PANEL], and values by
+    token, as [element / PANEL, PAGE, PANEL]. Keys lie by token too if single groups of them are read, or if they also
+    serve as the values, as latent attention's do.
+    """
+
+    heads: int = 0
+    size: int = 0  # of a key or a value, in whole panels
+    is_latent: bool = False
+    indexer: IndexerSpec | None = None
+
+    @classmethod
+    def of(cls, spec: ModelSpec, attention: AttentionSpec) -> "LayerKv":
+        heads, size = spec.kv_shape(attention)
+        return cls(heads, size + -size % PANEL, attention.latent is not None, attention.indexer)
+
+    @property
+    def keys_by_token(self) -> bool:
+        return self.is_latent or self.indexer is not None
+
+    @property
+    def values_start(self) -> int:
+        return 0 if self.is_latent else PAGE * self.size
+
+    @property
+    def head_stride(self) -> int:
+        return self.values_start + PAGE * self.size
+
+    @property
+    def index_start(self) -> int:
+        return self.heads * self.head_stride
+
+    @property
+    def length(self) -> int:
+        return self.index_start + (PAGE // self.indexer.group * self.indexer.size if self.indexer else 0)
+
+    def by_token(self, layer: Halves) -> Iterator[Halves]:
+        """Views of its keys and values, whose first two axes are a token's panel and its place in that."""
+        panels = PAGE // PANEL
+        heads = layer[: self.index_start].reshape(self.heads, -1, PAGE * self.size)
+        if not self.keys_by_token:
+            yield heads[:, 0].reshape(self.heads, panels, self.size, PANEL).transpose(1, 3, 0, 2)
+            heads = heads[:, 1:]
+        yield heads.reshape(*heads.shape[:2], -1, panels, PANEL, PANEL).transpose(3, 4, 0, 1, 2, 5)
 
 
 def kv_starts(*specs: ModelSpec) -> list[int]:
     """Where each layer's values begin in a page, and then where the last one's end. A head's follow its model's."""
-    return [0, *itertools.accumulate(2 * PAGE * heads * size for spec in specs for heads, size in _kv_shapes(spec))]
+    return [0, *itertools.accumulate(layer.length for spec in specs for layer in _layers(spec))]
 
 
-def _kv_shapes(spec: ModelSpec) -> list[tuple[int, int]]:
+def _layers(spec: ModelSpec) -> list[LayerKv]:
     mixers = (layer.mixer for layer in spec.layers)
     return [
-        spec.kv_shape(each) if isinstance(each, AttentionSpec) and each.kv_from is None else (0, 0) for each in mixers
+        LayerKv.of(spec, each) if isinstance(each, AttentionSpec) and each.kv_from is None else LayerKv()
+        for each in mixers
     ]
 
 
@@ -35,7 +84,8 @@ class FusedPages:
     def __init__(self, pool: Halves, specs: Sequence[ModelSpec], packed_digest: str) -> None:
         self.layout = f"kernels {SOURCE_DIGEST}, runner {KV_DIGEST}, panels of {PANEL}, weights {packed_digest}"
         self._pool, self.page_bytes = pool, pool.shape[1] * pool.itemsize
-        self._starts, self._shapes = kv_starts(*specs), [shape for spec in specs for shape in _kv_shapes(spec)]
+        layers = zip(kv_starts(*specs), (layer for spec in specs for layer in _layers(spec)), strict=False)
+        self._layers = [(start, layer) for start, layer in layers if layer.heads]
 
     def copy(self, source: int, target: int) -> None:
         self._pool[target] = self._pool[source]
@@ -43,17 +93,20 @@ class FusedPages:
     def copy_token(self, source: int, target: int) -> None:
         """From one slot to another. A slot is page * PAGE + the place in the page."""
         (from_page, from_place), (to_page, to_place) = divmod(source, PAGE), divmod(target, PAGE)
-        (from_panel, from_column), (to_panel, to_column) = divmod(from_place, PANEL), divmod(to_place, PANEL)
-        layers = zip(self._layers(self._pool[from_page]), self._layers(self._pool[to_page]), strict=True)
-        for (keys, values), (to_keys, to_values) in layers:
-            to_keys[:, to_panel, :, to_column] = keys[:, from_panel, :, from_column]
-            to_values[:, :, to_place] = values[:, :, from_place]
+        for read, written in zip(
+            self._by_token(self._pool[from_page]), self._by_token(self._pool[to_page]), strict=True
+        ):
+            written[divmod(to_place, PANEL)] = read[divmod(from_place, PANEL)]
 
     def export(self, page: int, count: int) -> Bytes:
-        data, kept = self._pool[page].copy(), np.arange(PAGE) < count
-        for keys, values in self._layers(data) if count < PAGE else ():
-            keys *= kept.reshape(-1, 1, PANEL)
-            values *= kept[:, None]
+        data = self._pool[page].copy()
+        if count < PAGE:
+            panel, place = divmod(count, PANEL)
+            for view in self._by_token(data):
+                view[panel, place:] = view[panel + 1 :] = 0
+            for start, layer in self._layers:
+                if indexer := layer.indexer:
+                    data[start + layer.index_start + count // indexer.group * indexer.size : start + layer.length] = 0
         exported: Bytes = data.view(np.uint8)
         return exported
 
@@ -64,10 +117,6 @@ class FusedPages:
         data: Bytes = self._pool[page].view(np.uint8)
         return data
 
-    def _layers(self, page: Halves) -> Iterator[tuple[Halves, Halves]]:
-        """Each layer's keys and values, as [head, ...] with the further axes that `Model.pool` describes."""
-        for start, (heads, size) in zip(self._starts, self._shapes, strict=False):
-            if heads:
-                layer = page[start : start + 2 * PAGE * heads * size]
-                keys = layer.reshape(heads, 2, PAGE // PANEL, size, PANEL)[:, 0]
-                yield keys, layer.reshape(heads, 2, size // PANEL, PAGE, PANEL)[:, 1]
+    def _by_token(self, page: Halves) -> Iterator[Halves]:
+        for start, layer in self._layers:
+            yield from layer.by_token(page[start:])

@@ -1,19 +1,20 @@
 """Turns a `ModelSpec` into the fused step's table of operations."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from warmchat.models.spec.draft_head import CENTROIDS, INPUT_PROJECTION, OUTPUT_PROJECTION, AssistantSpec, MtpSpec
 from warmchat.models.spec.feed_forward import LayerInputsSpec, MlpSpec
 from warmchat.models.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from warmchat.models.spec.projections import Projected
-from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, OperationFields, Packer, part_starts
+from warmchat.runners.cpu.attention_program import add_attention
+from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, OperationFields, Packer
 from warmchat.runners.cpu.experts_program import add_expert_results, add_experts
 from warmchat.runners.cpu.kernels import operations as ops
-from warmchat.runners.cpu.kernels.layout import Floats
-from warmchat.runners.cpu.pages import kv_starts
-from warmchat.runners.cpu.recurrent_program import add_recurrent_mixer, state_floats
+from warmchat.runners.cpu.kernels.layout import Floats, Ints
+from warmchat.runners.cpu.recurrent_program import add_recurrent_mixer
+from warmchat.runners.cpu.states import slot_floats
+from warmchat.runners.cpu.streams_program import add_mix, add_ngrams
 
 DEFAULT_FIELDS = dict.fromkeys(("vector", "rope", "gates_at", "input_order"), ops.ABSENT) | {"scale": 1.0}
 
@@ -27,12 +28,22 @@ def rope_frequencies(spec: ModelSpec) -> Floats:
     return table
 
 
+def rope_axes(spec: ModelSpec) -> Ints:
+    """As `Model.rope_axes` holds them."""
+    table = np.zeros_like(rope_frequencies(spec)[:, 0], np.int64)
+    for axes, rope in zip(table, spec.ropes, strict=True):
+        axes[: len(rope.axes)] = rope.axes
+    return table
+
+
 def build_operations(spec: ModelSpec, packer: Packer) -> NDArray[np.void]:
     """The packer is given each tensor in the order in which a step reads them."""
     names = ops.OPERATION.names or ()
     emitter = Emitter(spec, packer)
     _add_model(emitter)
-    rows = [tuple((DEFAULT_FIELDS | each).get(name, 0) for name in names) for each in emitter.operations]
+    assert emitter.state_floats == slot_floats(spec)
+    defaults = DEFAULT_FIELDS | {"epsilon": spec.norm_epsilon}
+    rows = [tuple((defaults | each).get(name, 0) for name in names) for each in emitter.operations]
     operations = np.array(rows, ops.OPERATION)
     writers = np.isin(operations["kind"], (ops.CONVOLVE, ops.SCAN)) | (operations["writes_kv"] == 1)
     operations["for_logits"][np.flatnonzero(writers).max(initial=-1) + 1 :] = 1
@@ -40,7 +51,7 @@ def build_operations(spec: ModelSpec, packer: Packer) -> NDArray[np.void]:
 
 
 def _add_model(emitter: Emitter) -> None:
-    spec, state = emitter.spec, 0
+    spec = emitter.spec
     if head := spec.draft_head:
         joined: OperationFields = {"inputs": 2 * head.target_hidden, "result_width": 2 * head.target_hidden}
         emitter.add_to_residual(joined | {"kind": ops.QUANTISE}, "", INPUT_PROJECTION, None)
@@ -48,23 +59,12 @@ def _add_model(emitter: Emitter) -> None:
         emitter.add(ops.ROTATIONS, rope=index, rotated=2 * len(rope.frequencies), scale=rope.scale)
     if spec.layer_inputs:
         _add_layer_inputs(emitter, spec.layer_inputs)
-    for index, layer in enumerate(spec.layers):
-        prefix = spec.layer_prefix(index)
-        if mixer := layer.mixer:
-            norm = emitter.norm(prefix, layer.norms.before_attention)
-            if isinstance(mixer, AttentionSpec):
-                mixed = _add_attention(emitter, mixer, index, norm)
-            else:
-                mixed = add_recurrent_mixer(emitter, mixer, prefix, norm, state)
-                state += state_floats(mixer)
-            emitter.add_to_residual(mixed, prefix, mixer.output, layer.norms.after_attention)
-        if layer.mlp or layer.experts:
-            _add_feed_forward(emitter, layer, prefix)
-        if spec.layer_inputs:
-            _add_layer_input(emitter, spec.layer_inputs, index)
-        if layer.output_scale:
-            scale = float(emitter.packer.read_vector([prefix + layer.output_scale], 1))
-            emitter.add(ops.SCALE_RESIDUAL, inputs=spec.hidden, scale=scale)
+    if streams := spec.streams:
+        emitter.add(ops.START_STREAMS, streams=streams.count, inputs=streams.count * spec.hidden)
+    for index in range(len(spec.layers)):
+        _add_layer(emitter, index)
+    if streams:
+        add_mix(emitter, streams, streams.final, is_final=True)
     if isinstance(head, AssistantSpec):
         _add_output(emitter, Projected((OUTPUT_PROJECTION,), head.target_hidden), {})
         if head.clusters:
@@ -74,56 +74,52 @@ def _add_model(emitter: Emitter) -> None:
         _add_output(emitter, Projected((spec.head,), spec.vocabulary), logits)
 
 
+def _add_layer(emitter: Emitter, index: int) -> None:
+    spec = emitter.spec
+    layer, prefix, streams = spec.layers[index], spec.layer_prefix(index), spec.streams
+    if layer.ngrams:
+        add_ngrams(emitter, layer.ngrams, prefix, sum(each.ngrams.width for each in spec.layers[:index] if each.ngrams))
+    if mixer := layer.mixer:
+        if streams:
+            add_mix(emitter, streams, prefix + streams.before_mixer)
+        norm = emitter.norm(prefix, layer.norms.before_attention)
+        if isinstance(mixer, AttentionSpec):
+            mixed = add_attention(emitter, mixer, index, norm)
+        else:
+            mixed = add_recurrent_mixer(emitter, mixer, prefix, norm)
+        emitter.add_to_residual(mixed, prefix, mixer.output, layer.norms.after_attention, layer.norms.after_epsilon)
+    if layer.mlp or layer.experts:
+        if streams:
+            add_mix(emitter, streams, prefix + streams.before_mlp)
+        _add_feed_forward(emitter, layer, prefix)
+    if spec.layer_inputs:
+        _add_layer_input(emitter, spec.layer_inputs, index)
+    if spec.takes_deep_embeddings:
+        emitter.add(ops.ADD_LAYER_INPUT, inputs=spec.hidden, values_at=index * spec.hidden)
+    if layer.output_scale:
+        scale = float(emitter.packer.read_vector([prefix + layer.output_scale], 1))
+        emitter.add(ops.SCALE_RESIDUAL, inputs=spec.hidden, scale=scale)
+
+
 def _add_output(emitter: Emitter, projected: Projected, fields: OperationFields) -> None:
     """Two operations: the final norm, and a matmul."""
-    last = {"logits_only": 1}
-    emitter.project(emitter.norm("", emitter.spec.final_norm) | last, "", [projected], fields | last)
-
-
-def _add_attention(emitter: Emitter, attention: AttentionSpec, index: int, norm: OperationFields) -> OperationFields:
-    """Returns the `make_input` of its output projection."""
-    spec, packer, prefix = emitter.spec, emitter.packer, emitter.spec.layer_prefix(index)
-    (kv_heads, size), writes_kv = spec.kv_shape(attention), attention.kv_from is None
-    parts = spec.mixer_inputs(spec.layers[index])
-    starts = part_starts(parts)
-    emitter.project(norm, prefix, parts, {})
-    heads: OperationFields = {"heads": spec.heads, "key_heads": kv_heads, "key_size": size, "result_width": starts[-1]}
-    heads["kv_start"] = kv_starts(spec)[index if attention.kv_from is None else attention.kv_from]
-
-    place = heads | {"scale": attention.scale, "writes_kv": writes_kv}
-    if attention.rope:
-        place |= {"rope": spec.ropes.index(attention.rope), "rotated": 2 * len(attention.rope.frequencies)}
-    if attention.qk_norm:
-        all_heads = attention.qk_norm == "projection"
-        names = [f"{prefix}{name}.weight" for name in attention.qk_norms[: 1 + writes_kv]]
-        gains = packer.read_vector(names, (spec.heads + kv_heads if all_heads else len(names)) * size)
-        place["vector"] = packer.add_vector(torch.cat([gains + spec.norm_offset, torch.ones(size)]))
-        place |= {"norm_all_heads": all_heads, "normed_parts": len(names) + attention.norms_values}
-    emitter.add(ops.ROPE_AND_WRITE_KV, **place)
-    heads["first_position"] = isinstance(spec.draft_head, MtpSpec)  # no hidden state comes before the first token
-    emitter.add(ops.ATTEND, window=attention.window or ops.NO_WINDOW, softcap=attention.softcap or 0, **heads)
-
-    merge = heads | {"kind": ops.MERGE_PARTIALS, "inputs": spec.heads * size}
-    if attention.gate:
-        merge["gates_at"] = starts[1]
-    if attention.sinks:
-        merge["vector"] = packer.add_vector(packer.read_vector([prefix + attention.sinks], spec.heads))
-    return merge
+    spec, last = emitter.spec, {"logits_only": 1}
+    norm = emitter.norm("", spec.final_norm, is_offset=spec.offsets_final_norm)
+    emitter.project(norm | last, "", [projected], fields | last)
 
 
 def _add_feed_forward(emitter: Emitter, layer: LayerSpec, prefix: str) -> None:
     mlp, experts, spec = layer.mlp, layer.experts, emitter.spec
-    norm = emitter.norm(prefix, layer.norms.before_mlp)
+    norm, after = emitter.norm(prefix, layer.norms.before_mlp), (layer.norms.after_mlp, layer.norms.after_epsilon)
     if experts is None:
         assert mlp
-        emitter.add_to_residual(_add_gate_up(emitter, mlp, prefix, norm), prefix, mlp.down, layer.norms.after_mlp)
+        emitter.add_to_residual(_add_gate_up(emitter, mlp, prefix, norm), prefix, mlp.down, *after)
         return
     add_experts(emitter, experts, prefix, norm)
     if mlp:
         emitter.project(_add_gate_up(emitter, mlp, prefix, norm), prefix, [Projected((mlp.down,), spec.hidden)], {})
     add_expert_results(emitter, experts, prefix, has_mlp=mlp is not None)
-    gains = emitter.gains(prefix, layer.norms.after_mlp)
-    emitter.add(ops.ADD_NORMED, inputs=spec.hidden, vector=gains, scale=spec.residual_scale)
+    emitter.add_product(prefix, *after)
 
 
 def _add_gate_up(emitter: Emitter, mlp: MlpSpec, prefix: str, norm: OperationFields) -> OperationFields:
@@ -136,10 +132,10 @@ def _add_gate_up(emitter: Emitter, mlp: MlpSpec, prefix: str, norm: OperationFie
 
 
 def _add_layer_inputs(emitter: Emitter, inputs: LayerInputsSpec) -> None:
-    spec, packer = emitter.spec, emitter.packer
+    spec = emitter.spec
     projected = Projected((inputs.projection,), len(spec.layers) * inputs.width)
     emitter.project(emitter.norm("", None), "", [projected], {"scale": spec.hidden**-0.5})
-    gains = packer.add_vector(packer.read_vector([f"{inputs.projection_norm}.weight"], inputs.width) + spec.norm_offset)
+    gains = emitter.gains("", inputs.projection_norm, inputs.width)
     emitter.add(ops.MIX_LAYER_INPUTS, inputs=inputs.width, result_width=projected.outputs, vector=gains)
 
 

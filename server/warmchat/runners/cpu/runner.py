@@ -7,17 +7,17 @@ import numpy as np
 from warmchat.cache.hybrid import HybridCache, split_memory
 from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
-from warmchat.runners.batch import FlatBatch, flatten
+from warmchat.runners.batch import flatten
 from warmchat.runners.cpu.compiled_model import STEP_TOKENS, CompiledModel
 from warmchat.runners.cpu.draft_heads import FusedHead, MtpHead
 from warmchat.runners.cpu.emitter import padded
-from warmchat.runners.cpu.kernels.layout import Floats, aligned_zeros
+from warmchat.runners.cpu.kernels.layout import aligned_zeros
 from warmchat.runners.cpu.kernels.target import BLOCK, PAGE
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
+from warmchat.runners.cpu.layer_inputs import layer_inputs
 from warmchat.runners.cpu.packed_weights import PackedModel
 from warmchat.runners.cpu.pages import FusedPages, kv_starts
-from warmchat.runners.cpu.recurrent_program import slot_floats
-from warmchat.runners.cpu.states import FusedStates
+from warmchat.runners.cpu.states import FusedStates, slot_floats
 from warmchat.runners.interface import HostOutput, Segment, StepOutput, TreeRunner
 
 TOUCHED_BYTES = 128 << 20  # of the pool, at the start
@@ -28,6 +28,7 @@ class FusedRunner(TreeRunner):
     device = "cpu"
     step_tokens = STEP_TOKENS
     shared_step_tokens = 64
+    image_inputs = ("axes", "spans", "deepstack")
 
     def __init__(self, packed: PackedModel, precision: str, threads: int) -> None:
         self.precision, self.vocabulary = precision, packed.spec.vocabulary
@@ -65,12 +66,12 @@ class FusedRunner(TreeRunner):
 
     def submit(self, batch: Sequence[Segment]) -> StepOutput:
         flat = flatten(batch, PAGE)
-        if len(flat.tokens) > self.step_tokens:
-            raise ValueError(f"a step takes at most {self.step_tokens} tokens, got {len(flat.tokens)}")
+        if len(flat.tokens) > (most := self.model.most_tokens if flat.leads else self.step_tokens):
+            raise ValueError(f"a step takes at most {most} tokens, got {len(flat.tokens)}")
         if self.state_bytes:
             flat.add_states(len(self.model.arrays.states))
-        hidden = self.model.embed(flat)
-        logits = self.model.run(self._operations, flat, hidden, self._layer_inputs(flat), padded(self.vocabulary))
+        hidden, inputs = self.model.embed(flat), layer_inputs(self.model.packed, flat, self.model.arrays.states)
+        logits = self.model.run(self._operations, flat, hidden, inputs, padded(self.vocabulary))
         return HostOutput(logits[:, : self.vocabulary], self._head.follow(flat, hidden) if self._head else ())
 
     def takes_leaves(self, start: int, end: int) -> bool:
@@ -82,7 +83,3 @@ class FusedRunner(TreeRunner):
 
     def close(self) -> None:
         self.model.threads.close()
-
-    def _layer_inputs(self, flat: FlatBatch) -> Floats | None:
-        table, inputs = self.model.packed.layer_inputs, self._spec.layer_inputs
-        return table.rows(flat.tokens) * np.float32(inputs.width**0.5) if table and inputs else None

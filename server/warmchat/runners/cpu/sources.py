@@ -29,12 +29,14 @@ PACKER = (
     "runners/cpu/pages.py",
     "runners/cpu/panels.py",
     "runners/cpu/quantising.py",
+    "runners/cpu/states.py",
     "runners/cpu/kernels/operations.py",
     "runners/cpu/kernels/tiles/layout.py",
     # The logits for the start-up check are stored with the weights.
     "models/reference/forward.py",
     "models/reference/miniature.py",
     "models/reference/skeleton.py",
+    "models/reference/text_only.py",
     "runners/probe.py",
 )
 
@@ -42,10 +44,12 @@ PACKER = (
 KV = (
     "models/quantise/weight_format.py",
     "models/spec/*.py",
+    "models/weights/ngram_hashes.py",
     "runners/cpu/attention_plan.py",
     "runners/cpu/compiled_model.py",
     "runners/cpu/draft_heads.py",
     "runners/cpu/embeddings.py",
+    "runners/cpu/layer_inputs.py",
     "runners/cpu/pages.py",
     "runners/cpu/program.py",
     "runners/cpu/runner.py",

@@ -1,7 +1,6 @@
 """DeepSeek-V3: latent attention, and after the first layers a shared expert beside experts that are chosen by group."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from transformers.modeling_rope_utils import yarn_apply_mscale

@@ -6,10 +6,11 @@ A row's result does not depend on how many rows share its tile. Bit-identical ba
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
-from warmchat.runners.cpu.kernels.jit import I64, operation
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, LANES, PANEL
+from warmchat.runners.cpu.kernels.jit import I16, I32, I64, operation, pointer_to
+from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, LANES, PAGE, PANEL
 from warmchat.runners.cpu.kernels.vector import (
     FLOATS,
     constant,
@@ -91,3 +92,40 @@ def half_tile(
         _write_tile(builder, totals, out, out_start, out_stride)
 
     _for_each_height(builder, rows, ATTENTION_ROWS, emit)
+
+
+@operation()
+def transpose_keys(
+    builder: Any,
+    pool: Any,
+    offset: Any,
+    pieces: Any,
+    first_piece: Any,
+    depth: Any,
+    first_token: Any,
+    panels: Any,
+    out: Any,
+    out_start: Any,
+) -> None:
+    """Copy the keys of PANEL tokens, which lie by token, to `out` as [element, token].
+
+    The tokens are counted through pieces of `depth`, a power of two, which lie as for `half_tile`.
+    """
+    kind, shift = ir.VectorType(I16, PANEL), builder.cttz(depth, cgutils.true_bit)
+    sources = []
+    for index in range(PANEL):
+        token = builder.add(first_token, I64(index))
+        piece = builder.load(builder.gep(pieces, [builder.add(first_piece, builder.lshr(token, shift))]))
+        place = builder.mul(builder.and_(token, builder.sub(depth, I64(1))), I64(PANEL))
+        sources.append(builder.gep(pool, [builder.add(offset, builder.add(piece, place))]))
+    half = PANEL // 2
+    zips = [[side * half + lane // 2 + lane % 2 * PANEL for lane in range(PANEL)] for side in SIDES]
+    masks = [ir.Constant(ir.VectorType(I32, PANEL), lanes) for lanes in zips]
+    with cgutils.for_range(builder, panels) as panel:
+        start = builder.mul(panel.index, I64(PAGE * PANEL))
+        rows = [builder.load(pointer_to(builder, source, start, kind), align=2) for source in sources]
+        for _ in range(half.bit_length()):  # this many perfect shuffles transpose a square
+            rows = [builder.shuffle_vector(rows[i], rows[half + i], mask) for i in range(half) for mask in masks]
+        target = builder.gep(out, [builder.add(out_start, builder.mul(panel.index, I64(PANEL * PANEL)))])
+        for index, row in enumerate(rows):
+            emit_store(builder, target, index * PANEL, row)

@@ -24,6 +24,23 @@ def count_groups(op: Operation, tokens: int) -> int:
 
 
 @kernel
+def _keep_best_groups(op: Operation, scores: Floats) -> None:
+    """Rule out the experts of the other groups. The groups' own scores are put after the experts'."""
+    size, totals = op["experts"] // op["groups"], scores[op["experts"] :]
+    for group in range(op["groups"]):
+        best = second = -np.inf
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, scores[expert]), max(second, min(best, scores[expert]))
+        totals[group] = best + second
+    for group in range(op["groups"]):
+        better = 0
+        for other in range(op["groups"]):
+            better += totals[other] > totals[group] or (totals[other] == totals[group] and other < group)
+        for expert in range(group * size, (group + 1) * size if better >= op["chosen_groups"] else 0):
+            scores[expert] = -np.inf
+
+
+@kernel
 def route(op: Operation, model: Model, scratch: Scratch, token: int, scores: Floats) -> None:
     """Choose a token's experts from the router's logits, the likeliest first."""
     logits, count, chosen = scratch.product[token * op["result_width"] :], op["experts"], op["chosen"]
@@ -34,6 +51,8 @@ def route(op: Operation, model: Model, scratch: Scratch, token: int, scores: Flo
         if op["is_sigmoid"]:
             logits[expert] = 1 / (1 + math.exp(-logits[expert]))
             scores[expert] = logits[expert] + model.vectors[op["vector"] + expert]
+    if op["chosen_groups"] < op["groups"]:
+        _keep_best_groups(op, scores)
     total = 0.0
     for rank in range(chosen):
         best, best_score = rank, -np.inf
@@ -84,9 +103,12 @@ def group_by_expert(op: Operation, scratch: Scratch, tokens: int) -> None:
 
 @kernel
 def norm_for_experts(op: Operation, model: Model, batch: Batch, scratch: Scratch, token: int, private: Floats) -> None:
-    rms_norm(model, op["vector"], op["inputs"], batch.hidden, token * op["inputs"], private, 0)
+    values = batch.hidden[token * op["inputs"] :]
+    if op["vector"] != ABSENT:
+        rms_norm(op, model, op["vector"], op["inputs"], values, 0, private, 0)
+        values = private
     for rank in range(op["chosen"]):
-        set_input(op, model, scratch, scratch.choices[token, rank], private, private)
+        set_input(op, model, scratch, scratch.choices[token, rank], values, private)
 
 
 @kernel
@@ -130,8 +152,8 @@ def sum_experts(op: Operation, model: Model, scratch: Scratch, token: int, priva
             total = fma(result, splat(weights[rank]), total)
         store(private, i, total)
     if op["vector"] != ABSENT:
-        rms_norm(model, op["vector"], width, private, 0, private, 0)
-        rms_norm(model, op["vector"] + width, width, row, 0, row, 0)
+        rms_norm(op, model, op["vector"], width, private, 0, private, 0)
+        rms_norm(op, model, op["vector"] + width, width, row, 0, row, 0)
     for i in range(0, width, LANES):
         total = load(private, i)
         store(row, i, fma(load(row, i), splat(weights[chosen]), total) if op["has_mlp"] else total)

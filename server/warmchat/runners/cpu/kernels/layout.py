@@ -3,18 +3,21 @@
 import contextlib
 import math
 import mmap
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from warmchat.runners.cpu.kernels.operations import ATTEND, EXPERT_MATMUL, LOGITS
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.operations import ATTEND, ATTEND_TO_GROUPS, EXPERT_MATMUL, LOGITS
+from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, MATMUL_ROWS, PAGE, PANEL
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
+Halves = NDArray[np.uint16]  # the bits of float16 values
 
 HUGE_PAGE = 2 << 20
+CHANNELS = 256  # in one CONVOLVE task
 
 # The columns of `Batch.items`. An item is attention for some tokens of one sequence over a range of its KV blocks.
 FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PARTIALS_PER_TOKEN, PAGE_TABLE = range(
@@ -31,13 +34,11 @@ class Model(NamedTuple):
     input_orders: Ints  # of the matrices that take their inputs in another order, end to end
     vectors: Floats  # every norm's gains and every bias, end to end
     frequencies: Floats  # [RoPE table, RoPE variant, pair of rotated elements]
-    epsilon: float
+    rope_axes: Ints  # [RoPE table, pair]: which of a token's positions it turns by
     growth_rate: float  # see `QueryGrowth`
     growth_period: int
-    # float16 bits as [page, layer, KV head, keys then values]. Keys lie as [PAGE / PANEL, head_size, PANEL] and
-    # values as [head_size / PANEL, PAGE, PANEL], so both matmuls read their matrix in order.
-    pool: NDArray[np.uint16]
-    states: Floats  # [slot, the state of each recurrent layer]
+    pool: Halves  # [page, each layer's part]; see `LayerKv`
+    states: Floats  # [slot, each layer's part]
 
 
 class Batch(NamedTuple):
@@ -45,16 +46,19 @@ class Batch(NamedTuple):
 
     hidden: Floats  # flat [token, hidden]: embeddings on entry, then the residual stream
     layer_inputs: Floats  # [token, the input of each layer]; see `layer_inputs.py`
-    rope_positions: Ints
+    rope_positions: Ints  # [token, axis]
     rope_variants: Ints
     slots: Ints  # page * PAGE + place in the page, or -1 to write nothing
     lags: Ints  # how far a leaf's position lies before its slot, in the same block; 0 for any other token
+    leads: Ints  # how many later tokens of its span a token sees
     segment_starts: Ints  # segment `i` has the tokens from entry `i` to entry `i + 1`
     state_sources: Ints  # each segment's slot of recurrent state, or NO_STATE to start from zeros
     state_targets: Ints  # the slot for the state after each token, or NO_STATE
     partial_starts: Ints  # token `i` owns the partial attention results from entry `i` to entry `i + 1`
     items: Ints
     pages: Ints  # all page tables, as offsets into the pool
+    index_places: Ints  # for an indexer: each token's position, and where its page table begins
+    index_scores: Floats  # [token, group of tokens]
     logits_indices: Ints  # tokens whose logits are wanted
     logits: Floats  # flat [logits index, vocabulary rounded up to whole panels]
 
@@ -70,15 +74,24 @@ class Scratch(NamedTuple):
     expert_rows: Ints  # one for each expert, while they are being grouped
     groups: Ints
     expert_product: Floats  # the last EXPERT_MATMUL's output
+    streams: Floats  # [token, all the residual streams]
+    normed_streams: Floats
+    stream_shares: Floats  # [token, stream]: what a block's output is multiplied by as it joins that stream
+    chosen_groups: Ints  # [token, group that it sees]: where the group's first token lies in the pool
+    gathered_keys: Halves  # [thread, one block of keys as attention reads them]
+    gathered_pages: Ints  # where each page's keys begin in that block
     private: Floats  # [thread, room for one tile, one panel of a head's state, or one token's row twice]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Zeros on huge pages where there are any. They take memory only once touched."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    if sys.platform == "win32":
+        memory = mmap.mmap(-1, size + HUGE_PAGE)
+    else:
+        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(memory, np.uint8)
     skip = -raw.ctypes.data % HUGE_PAGE
     return raw[skip : skip + size].view(dtype).reshape(shape)
@@ -87,12 +100,15 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
     stored = operations[operations["epilogue"] != LOGITS]
     widest = int(max(stored["inputs"].max(), stored["result_width"].max()))  # of the rows that are read or stored
-    experts, chosen, key_size = (int(operations[field].max()) for field in ("experts", "chosen", "key_size"))
-    expert_width = int(operations[operations["kind"] == EXPERT_MATMUL]["outputs"].max(initial=0))
+    by_expert = operations[operations["kind"] == EXPERT_MATMUL]
+    experts, chosen, expert_width = _most(by_expert, "experts"), _most(by_expert, "chosen"), _most(by_expert, "outputs")
     expert_values = (tokens * chosen + experts * MATMUL_ROWS) * expert_width
-    attending = operations[operations["kind"] == ATTEND]
-    heads, head_size = int(attending["heads"].max()), int(attending["key_size"].max())
-    private = max(2 * widest, ATTENTION_ROWS * (BLOCK + head_size + 2 * LANES), key_size * PANEL)
+    attending = operations[np.isin(operations["kind"], (ATTEND, ATTEND_TO_GROUPS))]
+    heads, head_size = _most(attending, "heads"), -(-_most(attending, "key_size") // PANEL) * PANEL
+    history = int((operations["taps"] * operations["dilation"]).max())
+    tile, state_panel = ATTENTION_ROWS * (BLOCK + head_size + 2 * LANES), _most(operations, "key_size") * PANEL
+    private = max(2 * widest, heads * head_size, tile, state_panel, history * CHANNELS)
+    with_streams = operations[operations["streams"] > 0]
     return Scratch(
         records=aligned_zeros((max(tokens * widest, expert_values) * 4,), np.uint8),  # the largest are float32
         product=aligned_zeros((tokens * widest,), np.float32),
@@ -104,5 +120,15 @@ def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials:
         rotations=aligned_zeros((ropes, tokens, head_size), np.float32),
         queries=aligned_zeros((tokens * heads * head_size,), np.float32),
         partials=aligned_zeros((partials * heads * (head_size + 2 * LANES),), np.float32),
+        streams=aligned_zeros((tokens, _most(with_streams, "inputs")), np.float32),
+        normed_streams=aligned_zeros((tokens, _most(with_streams, "inputs")), np.float32),
+        stream_shares=np.zeros((tokens, _most(operations, "streams")), np.float32),
+        chosen_groups=np.zeros((tokens, _most(attending, "chosen") + PAGE), np.int64),
+        gathered_keys=aligned_zeros((threads, BLOCK * head_size), np.uint16),
+        gathered_pages=np.arange(0, BLOCK, PAGE, dtype=np.int64) * head_size,
         private=aligned_zeros((threads, private), np.float32),
     )
+
+
+def _most(operations: NDArray[np.void], field: str) -> int:
+    return int(operations[field].max(initial=0))

@@ -11,25 +11,32 @@ from warmchat.runners.cpu.kernels.vector import fma, load, multiply, splat, stor
 
 
 @kernel
-def rms_norm(model: Model, gains: int, width: int, source: Floats, start: int, out: Floats, out_start: int) -> None:
+def rms_norm(
+    op: Operation, model: Model, gains: int, width: int, source: Floats, start: int, out: Floats, out_start: int
+) -> None:
     """Norm `source[start:start + width]`, with the gains that begin at `model.vectors[gains]`."""
     squares = splat(0.0)
     for i in range(0, width, LANES):
         value = load(source, start + i)
         squares = fma(value, value, squares)
-    factor = splat(1 / math.sqrt(sum_lanes(squares) / width + model.epsilon))
+    factor = splat(1 / math.sqrt(sum_lanes(squares) / width + op["epsilon"]))
     for i in range(0, width, LANES):
         store(out, out_start + i, multiply(multiply(load(source, start + i), factor), load(model.vectors, gains + i)))
 
 
 @kernel
+def token_of(op: Operation, batch: Batch, row: int) -> int:
+    return int(batch.logits_indices[row]) if op["logits_only"] else row
+
+
+@kernel
 def norm_input(op: Operation, model: Model, batch: Batch, scratch: Scratch, row: int, private: Floats) -> None:
     width = op["inputs"]
-    start = (batch.logits_indices[row] if op["logits_only"] else row) * width
+    start = token_of(op, batch, row) * width
     if op["vector"] == ABSENT:
         set_input(op, model, scratch, row, batch.hidden[start:], private)
     else:
-        rms_norm(model, op["vector"], width, batch.hidden, start, private, 0)
+        rms_norm(op, model, op["vector"], width, batch.hidden, start, private, 0)
         set_input(op, model, scratch, row, private, private)
 
 
@@ -38,7 +45,7 @@ def add_normed(op: Operation, model: Model, batch: Batch, scratch: Scratch, row:
     width, scale = op["inputs"], splat(op["scale"])
     result = scratch.product[row * width :]
     if op["vector"] != ABSENT:
-        rms_norm(model, op["vector"], width, result, 0, private, 0)
+        rms_norm(op, model, op["vector"], width, result, 0, private, 0)
         result = private
     for i in range(0, width, LANES):
         store(batch.hidden, row * width + i, fma(load(result, i), scale, load(batch.hidden, row * width + i)))

@@ -85,6 +85,7 @@ def load(builder: Any, base: Any, offset: Any) -> Any:
     return builder.load(pointer_to(builder, base, offset, FLOATS), align=4)
 
 
+load_halves = operation(VECTOR)(emit_load_halves)
 store = operation()(emit_store)
 prefetch = operation()(emit_prefetch)
 prefetch_to_write = operation()(lambda builder, base, offset: emit_prefetch(builder, base, offset, to_write=True))
