@@ -16,7 +16,11 @@ GRANITE_NAMES = {
     f"block_sparse_moe.experts.{DOWN}": "block_sparse_moe.output_linear.weight",
 }
 # What each expert's matrices may be called, where they are stored one by one.
-PARTS: dict[str, list[tuple[str, ...]]] = {GATE_UP: [("gate_proj", "up_proj"), ("w1", "w3")], UP: [("up_proj",)], DOWN: [("down_proj",), ("w2",)]}
+PARTS: dict[str, list[tuple[str, ...]]] = {
+    GATE_UP: [("gate_proj", "up_proj"), ("w1", "w3")],
+    UP: [("up_proj",)],
+    DOWN: [("down_proj",), ("w2",)],
+}
 
 
 def first_parameter(experts: ExpertsSpec) -> str:

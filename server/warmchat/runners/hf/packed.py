@@ -1,6 +1,6 @@
 """The packed runner: transformers' model, with all sequences packed into one, and attention over our pages."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,7 +23,7 @@ from warmchat.runners.hf.paged_attention import AttentionBatch, ReferenceAttenti
 from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.hf.rotations import Rotations, rope_replaced
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
-from warmchat.runners.interface import Segment, StepOutput
+from warmchat.runners.interface import ImageInput, Segment, StepOutput
 
 ATTENTION = "warmchat"
 
@@ -40,6 +40,7 @@ def packing_obstacle(config: Any) -> str | None:
 
 class PackedRunner:
     name = "packed"
+    image_inputs: Collection[ImageInput] = ()
     state_bytes = 0
 
     def __init__(self, model: Any, device: str, precision: str) -> None:

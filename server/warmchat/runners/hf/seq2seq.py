@@ -5,7 +5,7 @@ on all the others, so a prefix's KV is of no use to a longer prompt, and nothing
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from warmchat.cache.slots import SlotCache
 from warmchat.errors import Unsuitable
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_input, step_sizes
-from warmchat.runners.interface import Segment, StepOutput
+from warmchat.runners.interface import ImageInput, Segment, StepOutput
 
 
 @dataclass(slots=True)
@@ -61,6 +61,7 @@ def uncached_decoder_logits(model: Any, source: Sequence[int], target: Sequence[
 class Seq2SeqRunner:
     state_bytes = 0
     name = "stock"
+    image_inputs: Collection[ImageInput] = ()
 
     def __init__(self, model: Any, device: str, precision: str) -> None:
         self.device, self.precision = device, precision

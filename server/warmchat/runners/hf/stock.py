@@ -1,7 +1,7 @@
 """The stock runner: transformers' own cache for each session, and one sequence in each forward pass."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from warmchat.runners.hf.internals import force_long_rope, long_rope_limit, rota
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
 from warmchat.runners.hf.stock_cache import StockCache
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_inputs, step_sizes
-from warmchat.runners.interface import Segment, StepOutput
+from warmchat.runners.interface import ImageInput, Segment, StepOutput
 
 # How far before a prompt's end a recurrent state is saved. The near point serves a regenerate, and a reply that is
 # tokenised differently next time. The far one serves templates that open a reply with text that history leaves out.
@@ -35,6 +35,7 @@ def part_of(segment: Segment, first: int, end: int) -> Segment:
 
 class StockRunner:
     name = "stock"
+    image_inputs: Collection[ImageInput] = ()
 
     def __init__(self, model: Any, device: str, precision: str, *, token_by_token: bool = False) -> None:
         """`token_by_token` is for recurrent layers that can add only one token at a time to an existing state."""

@@ -47,7 +47,7 @@ def _head_norm(weights: Weights, attention: AttentionSpec, prefix: str) -> HeadN
     spec, gains = weights.spec, []
     kv_heads, size = spec.kv_shape(attention)
     head_counts = [spec.heads, kv_heads] if attention.kv_from is None else [spec.heads]
-    for norm, heads in zip(attention.qk_norms, head_counts, strict=False):
+    for norm, heads in zip(attention.qk_norms or (), head_counts, strict=False):
         length = size if attention.qk_norm == "head" else heads * size
         gains.append(weights.gains(prefix, norm, length).view(-1, size).expand(heads, -1))
     return HeadNorm(attention.qk_norm, torch.cat(gains), spec.norm_epsilon, attention.norms_values)
