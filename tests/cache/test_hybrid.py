@@ -107,8 +107,8 @@ class Replica(Driver):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    save_tiny_model(folder := tmp_path_factory.mktemp("model"), "qwen3_5_text")
+def model(request, tmp_path_factory):
+    save_tiny_model(folder := tmp_path_factory.mktemp("model"), getattr(request, "param", "qwen3_5_text"))
     return folder
 
 
@@ -249,7 +249,12 @@ def test_beams_and_prompt_scores_equal_those_of_a_cold_cache(model):
     assert results[0] == results[1] and len(results[0][1]) == len(prompt) - 71
 
 
-@pytest.mark.parametrize(("seed", "states"), [*enumerate([4, 5, 8, 32, 32])])
+@pytest.mark.parametrize(
+    ("model", "seed", "states"),
+    [("qwen3_5_text", *each) for each in enumerate([4, 5, 8, 32, 32])]
+    + [("qwen4_moe_text", *each) for each in enumerate([5, 32])],  # its states also hold an indexer's and n-grams'
+    indirect=["model"],
+)
 def test_any_mix_of_edits_cancels_typing_evictions_and_restarts_equals_cold(model, oracle, tmp_path, seed, states):
     rng, accepted, cached = random.Random(seed), 0, 0
 
