@@ -23,8 +23,7 @@ def is_temperature_last(field: str, given: Any, options: Mapping[str, Any]) -> b
         raise unsupported(field, f"it leaves out {left_out[0]}, which is on: add it to the list, or turn it off")
     before = order[: order.index("temperature")] if "temperature" in order else []
     sides = {name in before for name in order if name in SCALED}
-    if [name for name in order if name != "temperature"] != [name for name in active if name in order] or len(
-        sides
-    ) > 1:
+    is_our_order = [name for name in order if name != "temperature"] == [name for name in active if name in order]
+    if not is_our_order or len(sides) > 1:
         raise unsupported(field, "expected top_k, top_p, min_p and xtc in this order, with temperature first or last")
     return sides == {True}
