@@ -18,12 +18,14 @@ from tests.support.random_weights import random_runner
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.matrix import upload
 from warmchat.runners.cuda.ops import matmul
+from warmchat.runners.cuda.ops.attention import latent_group
 from warmchat.runners.cuda.sampler import DeviceSamples, rehearsal_draws
 from warmchat.runners.hf.paged_attention import AttentionParams
-from warmchat.runners.hf.pool import Pool
+from warmchat.runners.hf.pool import KVLayout, Pool
 from warmchat.runners.interface import Segment
 
 DECODE, EXTEND, PROMPT = 1, 64, 1024
+QWEN_4 = {"head_dim": 256, "indexer_head_dim": 256, "indexer_n_heads": 4, "indexer_budget": 2048}
 
 
 @contextmanager
@@ -62,10 +64,26 @@ def multiply(rows, kind, dtype, experts=0):
         matmul.multiply(inputs, matrix)
 
 
+def step(architecture, tokens, dtype, **changes):
+    runner = random_runner(tiny_config(architecture, **changes), "cpu", dtype)
+    runner.open_cache(4 * runner.state_bytes)
+    runner.switch("graphs", False)
+    runner.submit([Segment([0] * tokens, 0, [0], read_only=True)])
+
+
+def attend_to_latents(dtype, heads=20, rank=512, rotated=64):
+    """GLM-4.7-Flash's shape, whose tile is also DeepSeek-V3's."""
+    layout, zeros = KVLayout(), torch.empty(0, dtype=getattr(torch, dtype)).new_zeros
+    layout.add(latent_group(heads), zeros(1, rotated), zeros(1, rank))
+    attention = kernel_step(layout, Pool(layout, 1), [Segment([0], 0, [0])])
+    attention.attend(0, zeros(1, heads, rotated), AttentionParams(0.1), latent_query=zeros(heads, 1, rank))
+
+
 def largest_tiles(half):
     for size in (128, 256):  # Llama's and Gemma's
         attend(PROMPT, 16, 4, size, half)
     attend(DECODE, 16, 2, 512, half)  # Gemma 4's full attention
+    attend_to_latents(half)
     attend(16, 2, 1, 256, "float32")  # the start-up check's miniature
     multiply(512, "8 bits", half)
     multiply(PROMPT, "float32", half, experts=2)
@@ -77,11 +95,10 @@ def every_kernel(half):
     attend(DECODE, 64, 8, 64, half, window=128, softcap=50.0, sinks=torch.zeros(64))
     for rows, kind in ((1, "4 bits"), (1, "levels with steps"), (16, "4 bits"), (PROMPT, "4 bits")):
         multiply(rows, kind, half)
-    for architecture, tokens in (("qwen3_5_moe_text", 1), ("granitemoehybrid with experts", 3)):
-        runner = random_runner(tiny_config(architecture), "cpu", half)
-        runner.open_cache(4 * runner.state_bytes)
-        runner.switch("graphs", False)
-        runner.submit([Segment([0] * tokens, 0, [0], read_only=True)])
+    step("qwen3_5_moe_text", 1, half)
+    step("granitemoehybrid with experts", 3, half)
+    step("deepseek_v3", 1, half)
+    step("qwen4_text", 1, half, **QWEN_4, output_gate_type="sigmoid")
     with patch.object(torch.Tensor, "gather", lambda self, *_: self):  # no kernel has run, so its indices are garbage
         DeviceSamples(torch.zeros(2, 128256, dtype=getattr(torch, half)), rehearsal_draws(2, 128256, with_edits=False))
 

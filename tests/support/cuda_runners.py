@@ -8,7 +8,7 @@ import torch
 
 from tests.support.device import DEVICE
 from tests.support.kernels import PLACE
-from tests.support.models import VOCABULARY, save_tiny_model
+from tests.support.models import ARCHITECTURES, VOCABULARY, save_tiny_model
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.spec.families import model_spec
 from warmchat.runners.cuda.fused.model import FusedModel
@@ -37,7 +37,7 @@ def with_parts(runner, parts):
 
 def fused_runner(checkpoint, precision="float32"):
     weights = Weights(checkpoint, model_spec(checkpoint.config), PLACE, getattr(torch, precision))
-    model = FusedModel(weights, checkpoint.config.tie_word_embeddings, lambda *_: None)
+    model = FusedModel(weights, f"{weights.spec.head}.weight" not in checkpoint.tensor_files, lambda *_: None)
     return with_parts(FusedCudaRunner(model, DEVICE, precision), ("graphs", "sampling"))
 
 
@@ -47,6 +47,10 @@ def packed_runner(model, parts=("attention", "graphs", "sampling")):
 
 def save_small_model(folder, architecture, **changes):
     changes = SMALL | SAME_ON_OLD_TRANSFORMERS.get(architecture.split()[0], {}) | changes
+    if "indexer_budget" in ARCHITECTURES[architecture]:  # so that short prompts exceed it
+        changes.setdefault("indexer_budget", 8)
+    if "kv_lora_rank" in ARCHITECTURES[architecture]:  # transformers expands a latent to a key for every head
+        changes["num_key_value_heads"] = changes["num_attention_heads"]
     return save_tiny_model(folder, architecture, **changes)
 
 

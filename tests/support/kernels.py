@@ -1,5 +1,7 @@
 """Inputs for the Triton kernels, and the comparison of their results with float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -36,6 +38,12 @@ def poisoned_pool(layout, pages):
     return pool
 
 
+def fill_pages(parts, pages, states):
+    """Each of `states` is `[position, KV head, size]`."""
+    for part, own in zip(parts, states, strict=True):
+        part[[pages[at // PAGE] for at in range(len(own))], :, [at % PAGE for at in range(len(own))]] = own
+
+
 def planned(planner, batch, *, as_graph=True):
     bucket = (as_graph and planner.bucket_for(batch)) or planner.exact(batch)
     array = np.empty(bucket.length(sum(len(segment.pages) for segment in batch)), np.int32)
@@ -43,7 +51,9 @@ def planned(planner, batch, *, as_graph=True):
     return bucket, array
 
 
-def kernel_step(layout, pool, batch, *, as_graph=True):
-    """Its next call is for the second layer."""
-    bucket, array = planned(Planner.for_layers(gpu.describe(PLACE), layout), batch, as_graph=as_graph)
+def kernel_step(layout, pool, batch, *, as_graph=True, sparsity=None, least_sms=1):
+    """Its next call is for the second layer. With more processors, histories are split more finely."""
+    device = gpu.describe(PLACE)
+    device = replace(device, sm_count=max(device.sm_count, least_sms))
+    bucket, array = planned(Planner.for_layers(device, layout, sparsity), batch, as_graph=as_graph)
     return KernelAttention(pool, bucket, bucket.fields(torch.from_numpy(array).to(DEVICE)), calls=1)

@@ -9,10 +9,11 @@ from tests.support.device import DEVICE, DTYPES, require_triton
 
 require_triton()
 
-from tests.support.kernels import close, kernel_step, kv_layout, normal, planned, poisoned_pool
+from tests.support.kernels import close, fill_pages, kernel_step, kv_layout, normal, planned, poisoned_pool
 from warmchat.runners.cuda.layout import Planner
+from warmchat.runners.cuda.ops.attention import latent_group
 from warmchat.runners.hf.paged_attention import AttentionParams
-from warmchat.runners.hf.pool import PAGE, Pool
+from warmchat.runners.hf.pool import PAGE, KVLayout, Pool
 from warmchat.runners.interface import Segment
 
 # Each sequence's cached tokens and new ones.
@@ -31,14 +32,17 @@ LAYERS = {
 }
 
 
-def exact_attention(query, keys, values, params):
+def exact_attention(query, keys, values, params, spans=()):
     query, keys, values = (states.double().cpu() for states in (query, keys, values))
     keys, values = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", query, keys) * params.scale
     if params.softcap:
         scores = params.softcap * torch.tanh(scores / params.softcap)
     distance = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
-    weights = scores.exp() * ((distance >= 0) & (distance < (params.window or len(keys))))
+    is_seen, first = distance >= 0, len(keys) - len(query)
+    for span in spans:
+        is_seen[span.start - first : span.stop - first, span.start : span.stop] = True
+    weights = scores.exp() * (is_seen & (distance < (params.window or len(keys))))
     sinks = 0 if params.sinks is None else params.sinks.double().cpu().exp()[:, None, None]
     return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), values)
 
@@ -51,8 +55,7 @@ def attend(layout, pool, free_pages, lengths, heads, params, dtype, as_graph=Tru
     for cached, count in lengths:
         pages = [free_pages.pop() for _ in range(-(-(cached + count) // PAGE))]
         kv = normal(2, cached + count, kv_heads, size, dtype=dtype)
-        for half, own in zip(pool.layers[1], kv, strict=True):
-            half[[pages[at // PAGE] for at in range(cached)], :, [at % PAGE for at in range(cached)]] = own[:cached]
+        fill_pages(pool.layers[1], pages, kv[:, :cached])
         batch.append(Segment([0] * count, cached, pages))
         states.append((normal(count, heads, size, dtype=dtype), *kv))
     step = kernel_step(layout, pool, batch, as_graph=as_graph)
@@ -86,6 +89,38 @@ def test_the_tiles_of_real_models_err_no_more_than_rounding_does(shape, size):
     out, expected = attend(layout, pool, list(range(40)), BATCHES[shape], 4, params, dtype, shape != "prompts")
     errors = (out[: len(expected)].double().cpu() - expected).norm(dim=2) / expected.norm(dim=2)
     assert errors.max() < torch.finfo(out.dtype).eps
+
+
+@pytest.mark.parametrize(("sees_spans", "window"), [(True, None), (True, 20), (False, None)])
+def test_an_image_that_crosses_tiles_and_splits_sees_itself_only_in_layers_that_allow_it(sees_spans, window):
+    layout, spans, params = (
+        kv_layout(8, 1, 16, "float32"),
+        [range(103, 135), range(135, 138)],
+        AttentionParams(0.3, window),
+    )
+    pool, kv, query = (
+        poisoned_pool(layout, 5),
+        normal(2, 140, 1, 16, dtype="float32"),
+        normal(48, 8, 16, dtype="float32"),
+    )
+    fill_pages(pool.layers[1], [4, 2, 0, 1, 3], kv)
+    step = kernel_step(layout, pool, [Segment([0] * 40, 100, [4, 2, 0, 1, 3], spans=spans)], least_sms=8)
+    assert step.fields.token_items[3 * 3 + 1] == 2  # the image's first token reads two ranges of keys
+    out = step.attend(1, query, params, sees_spans=sees_spans)
+    close(out[:40], exact_attention(query[:40], *kv, params, spans if sees_spans else ()), "float32")
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_latent_attention_of_a_real_shape_reads_one_copy_of_each_latent(dtype):
+    layout, pages, params = KVLayout(), random.Random(0).sample(range(10), 10), AttentionParams(0.05)
+    kv, query = normal(300, 1, 576, dtype=dtype), normal(2, 20, 576, dtype=dtype)
+    layout.add(latent_group(20), kv[0, :, 512:], kv[0, :, :512])
+    pool = poisoned_pool(layout, 10)
+    fill_pages(pool.layers[0], pages, (kv[..., 512:], kv[..., :512]))
+    step = kernel_step(layout, pool, [Segment([0, 0], 298, pages)], as_graph=False)
+    out = step.attend(0, query[..., 512:], params, latent_query=query[..., :512].transpose(0, 1).contiguous())
+    close(out, exact_attention(query, kv, kv[..., :512], params), dtype)
+    assert pool.page_bytes == PAGE * kv[0].nbytes
 
 
 def test_a_page_beyond_two_to_the_31_elements_is_written_and_read():

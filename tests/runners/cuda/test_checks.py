@@ -80,6 +80,7 @@ def test_running_out_of_memory_while_loading_is_reported_as_such(tmp_path, monke
 @pytest.mark.parametrize(
     ("architecture", "precision"),
     [(name, "bfloat16") for name in ("llama", "gemma2", "gpt2", "gpt_oss", "lfm2", "qwen3_5_moe_text", "nemotron_h")]
+    + [(name, "bfloat16") for name in ("glm4_moe_lite", "qwen4_moe_text", "lfm3", "muse_glimmer_text")]
     + [("qwen3", "float16"), ("gpt2", "float32")],
 )
 def test_on_cuda_every_part_that_applies_passes_its_check(tmp_path, architecture, precision):

@@ -13,6 +13,7 @@ require_triton()
 KERNELS = {
     *("attend", "merge", "write_kv", "rope_and_write_kv", "add_and_norm", "matvec", "matmul", "expand", "finish"),
     *("route", "group_by_expert", "sum_experts", "convolve", "scan", "gated_norm"),
+    *("rope_and_write_latent", "sum_streams", "write_group_keys", "score_groups", "choose_groups"),
     *("count_keys", "choose_bin", "best_of_blocks"),
 }
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # sm_89 is like sm_86

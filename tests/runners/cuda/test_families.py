@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.device import DTYPES, require_triton
+from tests.support.device import DEVICE, DTYPES, require_triton
 
 require_triton()
 
@@ -16,7 +16,9 @@ from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.probe import relative_errors
 
 LONG_ROPE = "phi3 with LongRoPE"
-FUSED = [name for name in FAMILIES | MIXTURES | HYBRIDS if name != LONG_ROPE]
+# On these layers, these differ from another family in nothing. Only a GPU has the time for them.
+REPEATS = ("qwen4_exp_text", "qwen3_vl_moe_text", "gemma4_unified_text") if DEVICE == "cpu" else ()
+FUSED = [name for name in FAMILIES | MIXTURES | HYBRIDS if name not in (LONG_ROPE, *REPEATS)]
 CASES = [(name, "fused") for name in FUSED] + [(name, "own") for name in ("gemma2", "gpt_oss", "gpt2")]
 # The interpreter's time goes by the token. These prompts pass a page's end, Qwen2's window and YaRN's original length.
 PROMPT_LENGTHS = dict.fromkeys(["llama", "gemma2", "qwen2", "ministral3", "olmo3"], 43) | {"phi3": 23}

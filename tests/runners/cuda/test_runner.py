@@ -105,7 +105,7 @@ def test_a_turn_that_waits_for_a_place_does_not_stop_the_overlap(tmp_path):
     check(model, [5, 7], turns[1])
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_text", "granitemoehybrid with Mamba"])
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "granitemoehybrid with Mamba", "qwen4_moe_text"])
 def test_a_recurrent_state_survives_a_step_too_many_and_rejected_drafts(tmp_path, architecture):
     model, runner = tiny_runner(tmp_path, architecture)
     prompt, overlapped = [5, 6, 7], count_overlapped(runner)

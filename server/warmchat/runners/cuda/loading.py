@@ -46,7 +46,7 @@ def load_fused_cuda_runner(
     progress("Checking weights", 0, 0)
     expected = _reference_logits(checkpoint, spec, place)
 
-    is_tied = checkpoint.config.tie_word_embeddings and f"{spec.head}.weight" not in checkpoint.tensor_files
+    is_tied = f"{spec.head}.weight" not in checkpoint.tensor_files and checkpoint.config.tie_word_embeddings
     model = FusedModel(Weights(checkpoint, spec, place, getattr(torch, precision)), is_tied, progress)
     runner, tolerance = FusedCudaRunner(model, device, precision), _tolerance(spec, precision)
     progress("Preparing kernels", 0, 0)

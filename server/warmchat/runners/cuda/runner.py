@@ -15,7 +15,7 @@ from warmchat.errors import first_line
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.graphs import Graphs, Work
-from warmchat.runners.cuda.layout import BatchArrays, Bucket, Planner
+from warmchat.runners.cuda.layout import BatchArrays, Bucket, Planner, Sparsity
 from warmchat.runners.cuda.sampler import DeviceNoiseKeys, DeviceOutput, DeviceSamples, rehearsal_draws
 from warmchat.runners.hf.pool import PAGE, KVLayout
 from warmchat.runners.hf.torch_model import TorchOutput, device_errors, staging, step_sizes
@@ -31,12 +31,19 @@ Overrides = Mapping[int, NDArray[np.float32]]  # embeddings, by index, in place 
 class CudaRunner(Accelerated):
     name = "packed"
 
-    def __init__(self, device: str, precision: str, kv_layout: KVLayout, max_positions: int | None) -> None:
+    def __init__(
+        self,
+        device: str,
+        precision: str,
+        kv_layout: KVLayout,
+        max_positions: int | None,
+        sparsity: Sparsity | None = None,
+    ) -> None:
         self.device, self.precision, self._max_positions = device, precision, max_positions
         self.step_tokens, self.shared_step_tokens = step_sizes(device)
         self.parts = dict.fromkeys(FAST_PARTS, False)
         self._device = kv_layout.layers[0][0].device
-        self._planner = Planner.for_layers(gpu.describe(self._device), kv_layout)
+        self._planner = Planner.for_layers(gpu.describe(self._device), kv_layout, sparsity)
         # What the graphs read and write.
         length = max(bucket.length(TABLE_PAGES) for bucket in self._planner.buckets)
         self._input = torch.zeros(length, dtype=torch.int32, device=self._device)

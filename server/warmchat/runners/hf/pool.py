@@ -22,6 +22,7 @@ class KVLayout:
 
     def __init__(self) -> None:
         self.layers: Layers = []
+        self.index_keys: list[Tensor] = []  # as `[page, 1, group of tokens, size]`, for each layer that has an indexer
         self.widest_group = 1  # the most query heads for one KV head
 
     def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,6 +35,10 @@ class KVLayout:
         self.layers.append((keys, values))
         self.widest_group = max(self.widest_group, heads // len(key))
         return keys, values
+
+    def add_indexer(self, key: Tensor, group: int) -> None:
+        """An indexer that keeps one such key for each `group` tokens."""
+        self.index_keys.append(key.new_zeros((1, 1, PAGE // group, len(key))))
 
 
 class TensorPages:
@@ -103,16 +108,18 @@ class Pool(TensorPages):
     def __init__(self, kv_layout: KVLayout, pages: int) -> None:
         example = kv_layout.layers[0][0]
         self._shapes = [tensor.shape[1:] for layer in kv_layout.layers for tensor in layer]
+        self._shapes += [keys.shape[1:] for keys in kv_layout.index_keys]
         super().__init__(example.new_empty((pages, sum(map(math.prod, self._shapes)))), f"pages of {PAGE}")
-        parts = self._parts(self.memory)
-        self.layers: Layers = list(zip(parts[0::2], parts[1::2], strict=True))
+        parts, kv_parts = self._parts(self.memory), 2 * len(kv_layout.layers)
+        self.layers: Layers = list(zip(parts[0:kv_parts:2], parts[1:kv_parts:2], strict=True))
+        self.index_keys = parts[kv_parts:]
 
     def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.layers[index]
 
     def _clear_after(self, page: Tensor, count: int) -> None:
         for part in self._parts(page[None]):
-            part[:, :, count:] = 0
+            part[:, :, count * part.shape[2] // PAGE :] = 0  # an indexer keeps only the keys of whole groups
 
     def _parts(self, memory: Tensor) -> list[Tensor]:
         pieces = memory.split([math.prod(shape) for shape in self._shapes], dim=1)

@@ -12,11 +12,13 @@ from warmchat.models.spec.model import RopeSpec
 class Rotations:
     def __init__(self, rope: RopeSpec, device: torch.device) -> None:
         self._frequencies = torch.tensor([rope.frequencies, rope.long_frequencies], device=device)
+        self._axes = torch.tensor(rope.axes or [0] * len(rope.frequencies), device=device)
         self._scale = rope.scale
 
     def __call__(self, positions: Tensor, variants: Tensor) -> Tensor:
-        """`[token, cosines then sines]`, in float32."""
-        angles = positions[:, None].float() * self._frequencies[variants]
+        """`[token, cosines then sines]`, in float32. `positions` is `[token]`, or `[token, axis]` beside images."""
+        positions = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
+        angles = positions.float() * self._frequencies[variants]
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._scale
 
 

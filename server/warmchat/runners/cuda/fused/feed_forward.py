@@ -77,12 +77,15 @@ class LayerInputs:
     def __init__(self, weights: Weights, inputs: LayerInputsSpec) -> None:
         spec = weights.spec
         self._spec, self._width, outputs = spec, inputs.width, len(spec.layers) * inputs.width
+        self._padding_token = inputs.padding_token
         self._table = weights.matrix(f"{LAYER_INPUT_TABLE}.weight", outputs)
         self._projection = weights.linear("", inputs.projection, spec.hidden, outputs)
         self._gains = weights.gains("", inputs.projection_norm, inputs.width)
 
-    def __call__(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """`[token, layer, width]`."""
+    def __call__(self, tokens: Tensor, hidden: Tensor, placeholders: Tensor | None) -> Tensor:
+        """`[token, layer, width]`. `placeholders` are indices of tokens."""
+        if placeholders is not None:
+            tokens = tokens.index_fill(0, placeholders, self._padding_token)
         projected = self._projection(hidden) * self._spec.hidden**-0.5
         normed = rms_norm(projected.view(-1, self._width), self._gains, self._spec.norm_epsilon)
         looked_up = look_up(self._table, tokens, hidden.dtype) * self._width**0.5

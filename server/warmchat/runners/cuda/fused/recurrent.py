@@ -4,48 +4,36 @@ import torch
 from torch import Tensor
 
 from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
+from warmchat.runners.cuda.fused.convolution import Convolution, read_taps
+from warmchat.runners.cuda.fused.states import StateLayout
 from warmchat.runners.cuda.fused.step import StepContext
 from warmchat.runners.cuda.fused.weights import Weights
 from warmchat.runners.cuda.ops.recurrent import gated_norm
 
 
-def state_floats(mixer: RecurrentSpec) -> int:
-    """The convolution's last inputs, and then the matrix of each head."""
-    matrices = 0 if isinstance(mixer, ShortConvSpec) else mixer.key_size * mixer.width
-    return _convolution_floats(mixer) + matrices
-
-
-def _convolution_floats(mixer: RecurrentSpec) -> int:
-    return (mixer.taps - 1) * mixer.channels
-
-
-def _taps(weights: Weights, mixer: RecurrentSpec, prefix: str) -> Tensor:
-    """As [tap, channel], with the bias as one more row."""
-    name, channels = prefix + mixer.convolution, mixer.channels
-    taps = weights.vector(f"{name}.weight", channels * mixer.taps).view(channels, -1).T
-    bias = weights.vector(f"{name}.bias", channels) if weights.has(f"{name}.bias") else taps.new_zeros(channels)
-    return torch.cat([taps, bias[None]])
+def _convolution(weights: Weights, mixer: RecurrentSpec, prefix: str, states: StateLayout) -> Convolution:
+    taps = read_taps(weights, prefix + mixer.convolution, mixer.channels, mixer.taps)
+    return Convolution(*taps, states, has_silu=not isinstance(mixer, ShortConvSpec))
 
 
 class ShortConv:
-    def __init__(self, weights: Weights, mixer: ShortConvSpec, prefix: str, state: int) -> None:
-        """`state` is where its part of a slot begins."""
-        self._state, self._taps = state, _taps(weights, mixer, prefix)
+    def __init__(self, weights: Weights, mixer: ShortConvSpec, prefix: str, states: StateLayout) -> None:
+        self._convolution = _convolution(weights, mixer, prefix, states)
         self._input = weights.projection(prefix, mixer.projected, weights.spec.hidden)
         self._output = weights.linear(prefix, mixer.output, mixer.width, weights.spec.hidden)
 
     def __call__(self, step: StepContext, inputs: Tensor) -> Tensor:
         input_gates, output_gates, values = self._input(inputs).chunk(3, dim=1)
-        return self._output(step.recurrence.convolve(self._state, values, self._taps, input_gates, output_gates))
+        return self._output(self._convolution(step, values, input_gates, output_gates))
 
 
 class MatrixState:
     """A gated delta net, or Mamba2."""
 
-    def __init__(self, weights: Weights, mixer: DeltaNetSpec | MambaSpec, prefix: str, state: int) -> None:
-        """`state` is where its part of a slot begins."""
-        self._mixer, self._state, self._epsilon = mixer, state, weights.spec.norm_epsilon
-        self._taps = _taps(weights, mixer, prefix)
+    def __init__(self, weights: Weights, mixer: DeltaNetSpec | MambaSpec, prefix: str, states: StateLayout) -> None:
+        self._mixer, self._epsilon = mixer, weights.spec.norm_epsilon
+        self._convolution = _convolution(weights, mixer, prefix, states)
+        self._state = states.take(mixer.key_size * mixer.width)
         self._input = weights.projection(prefix, mixer.projected, weights.spec.hidden)
         self._output = weights.linear(prefix, mixer.output, mixer.width, weights.spec.hidden)
         module, is_mamba = prefix + mixer.module, isinstance(mixer, MambaSpec)
@@ -62,11 +50,12 @@ class MatrixState:
             gates, qkv, steps = projected.split([mixer.width, mixer.channels, mixer.heads], dim=1)
         else:
             qkv, gates, strengths, steps = projected.split([mixer.channels, mixer.width, *[mixer.heads] * 2], dim=1)
-        qkv = step.recurrence.convolve(self._state, qkv, self._taps)
+        qkv = self._convolution(step, qkv)
         if is_mamba:
             values, keys, queries = qkv.split([mixer.width, key_width, key_width], dim=1)
         else:
             queries, keys, values = qkv.split([key_width, key_width, mixer.width], dim=1)
-        matrices = self._state + _convolution_floats(mixer)
-        mixed = step.recurrence.scan(matrices, mixer, (queries, keys, values), steps, strengths, self._constants)
-        return self._output(gated_norm(mixed, gates, self._gains, self._epsilon, gates_first=is_mamba))
+        mixed = step.recurrence.scan(self._state, mixer, (queries, keys, values), steps, strengths, self._constants)
+        is_sigmoid = isinstance(mixer, DeltaNetSpec) and mixer.has_sigmoid_gate
+        normed = gated_norm(mixed, gates, self._gains, self._epsilon, gates_first=is_mamba, is_sigmoid=is_sigmoid)
+        return self._output(normed)

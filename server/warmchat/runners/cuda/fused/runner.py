@@ -7,28 +7,27 @@ from warmchat.cache.hybrid import HybridCache, split_memory
 from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
 from warmchat.runners.batch import FlatBatch
-from warmchat.runners.cuda.fused.attention import kv_layers
 from warmchat.runners.cuda.fused.model import FusedModel
-from warmchat.runners.cuda.fused.recurrent import state_floats
+from warmchat.runners.cuda.fused.pages import kv_layout, sparsity
 from warmchat.runners.cuda.layout import BatchArrays, Bucket
 from warmchat.runners.cuda.ops.attention import KernelAttention
 from warmchat.runners.cuda.ops.recurrent import KernelRecurrence
 from warmchat.runners.cuda.runner import CudaRunner, Overrides
-from warmchat.runners.hf.pool import PAGE, KVLayout, Pool, TensorPages
+from warmchat.runners.hf.pool import PAGE, Pool, TensorPages
 
 STATE_SHARE = 0.5  # of the cache's memory: every running sequence holds two or three states, and there may be hundreds
 
 
 class FusedCudaRunner(CudaRunner):
+    image_inputs = ("axes", "spans", "deepstack")
+
     def __init__(self, model: FusedModel, device: str, precision: str) -> None:
-        self._model, self._kv_layout, spec = model, KVLayout(), model.spec
-        for attention in kv_layers(spec).values():
-            example = torch.zeros(spec.kv_shape(attention), dtype=model.dtype, device=model.device)
-            self._kv_layout.add(spec.heads, example, example)
-        super().__init__(device, precision, self._kv_layout, None)
+        self._model, spec = model, model.spec
+        self._kv_layout = kv_layout(spec, model.device, model.dtype)
+        super().__init__(device, precision, self._kv_layout, None, sparsity(spec))
         self.parts |= {"attention": True, "layers": True}
         self.vocabulary = spec.vocabulary
-        self.state_bytes = 4 * sum(map(state_floats, spec.recurrent_mixers))
+        self.state_bytes = 4 * model.state_floats
         self._pool, self._states = Pool(self._kv_layout, 1), self._new_states(1)
         self.token_bytes = self._pool.page_bytes // PAGE
 
@@ -52,6 +51,10 @@ class FusedCudaRunner(CudaRunner):
     def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
         if self.state_bytes:
             batch.add_states(len(self._states))
+        for look_up in self._model.ngram_lookups:
+            if tokens is not None:  # the host needs the ids, so it waits for the step before
+                batch.tokens, tokens = tokens.tolist(), None
+            look_up(batch, self._states)
         return super()._run(batch, tokens)
 
     def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Tensor:

@@ -13,7 +13,7 @@ class StepContext(NamedTuple):
     fields: BatchArrays[Tensor]
     attention: KernelAttention
     recurrence: KernelRecurrence
-    residual: Tensor  # the stream, which is updated in place
+    residual: Tensor  # the stream or streams, which are updated in place
     rotations: list[Tensor]  # for each of `ModelSpec.ropes`
     query_growth: Tensor | None
     layer_inputs: Tensor | None  # [token, layer, width]

@@ -45,12 +45,15 @@ class Weights:
             raise Unsuitable(f"{name} has {len(values)} values, but the config implies {length}")
         return values.to(self.device)
 
-    def gains(self, prefix: str, norm: str, length: int) -> Tensor:
-        return self.vector(f"{prefix}{norm}.weight", length) + self.spec.norm_offset
+    def gains(self, prefix: str, norm: str | None, length: int, *, is_offset: bool = True) -> Tensor:
+        """A norm that has no name has no gains, and gets ones."""
+        if norm is None:
+            return torch.ones(length, dtype=torch.float32, device=self.device)
+        return self.vector(f"{prefix}{norm}.weight", length) + self.spec.norm_offset * is_offset
 
-    def stream_gains(self, prefix: str, norm: str | None) -> Tensor | None:
+    def stream_gains(self, prefix: str, norm: str | None, *, is_offset: bool = True) -> Tensor | None:
         """Of a norm over the residual stream, if there is one."""
-        return self.gains(prefix, norm, self.spec.hidden) if norm else None
+        return self.gains(prefix, norm, self.spec.hidden, is_offset=is_offset) if norm else None
 
     def matrix(self, name: str, inputs: int, outputs: int | None = None) -> Matrix:
         stored = self.source.stored(name)
@@ -65,19 +68,21 @@ class Weights:
         sources = [source for each in projected for source in each.sources]
         for source in sources:
             matrix, bias = self._linear(prefix, source, inputs)
-            if not (runs and matrix.is_like(runs[-1][0][0]) and (bias is None) == (runs[-1][0][1] is None)):
+            if not (runs and matrix.is_like(runs[-1][0][0])):
                 runs.append([])
             runs[-1].append((matrix, bias))
         if sum(matrix.outputs for run in runs for matrix, _ in run) != sum(each.outputs for each in projected):
             raise Unsuitable(f"the outputs of {prefix}{module_of(sources[0])} do not fit the config")
-        parts = []
-        for run in runs:
-            biases = [bias for _, bias in run if bias is not None]
-            parts.append((joined([matrix for matrix, _ in run]), torch.cat(biases) if biases else None))
-        return Projection(parts)
+        return Projection([(joined([matrix for matrix, _ in run]), self._joined_bias(run)) for run in runs])
 
     def linear(self, prefix: str, module: str, inputs: int, outputs: int) -> Projection:
         return self.projection(prefix, [Projected((module,), outputs)], inputs)
+
+    def _joined_bias(self, parts: Sequence[tuple[Matrix, Tensor | None]]) -> Tensor | None:
+        """A part that has no bias gets zeros, if another has one."""
+        zeros = torch.empty(0, dtype=self.dtype, device=self.device).new_zeros
+        biases = [zeros(matrix.outputs) if bias is None else bias for matrix, bias in parts]
+        return None if all(bias is None for _, bias in parts) else torch.cat(biases)
 
     def _linear(self, prefix: str, source: Source, inputs: int) -> tuple[Matrix, Tensor | None]:
         module = prefix + module_of(source)

@@ -10,9 +10,30 @@ LARGEST_SCORE = tl.constexpr(1e30)
 
 
 @triton.jit
+def _ranks(scores: tl.tensor, CHOSEN: tl.constexpr) -> tl.tensor:
+    """The rank of each of the CHOSEN best scores, and CHOSEN for the others."""
+    each, ranks = tl.arange(0, scores.shape[0]), tl.full(scores.shape, CHOSEN, tl.int32)
+    for rank in range(CHOSEN):
+        best = tl.argmax(tl.where(ranks == CHOSEN, scores, float("-inf")), 0)
+        ranks = tl.where(each == best, rank, ranks)
+    return ranks
+
+
+@triton.jit
+def _is_in_best_groups(scores: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, CHOSEN: tl.constexpr) -> tl.tensor:
+    """A group is SIZE neighbouring experts, and its score is the sum of its two best."""
+    each = tl.arange(0, scores.shape[0])[None, :]
+    is_member = each // SIZE == tl.arange(0, GROUPS)[:, None]
+    members = tl.where(is_member, scores[None, :], float("-inf"))
+    second = tl.max(tl.where(each == tl.argmax(members, 1)[:, None], float("-inf"), members), 1)
+    is_chosen = _ranks(tl.max(members, 1) + second, CHOSEN) < CHOSEN
+    return tl.max((is_member & is_chosen[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
 def route(
     logits: tl.tensor,  # [token, expert], with the stride given
-    selection_bias: tl.tensor,  # None unless the scores are sigmoids
+    selection_bias: tl.tensor,  # [expert], or None
     scales: tl.tensor,  # [expert]
     token_items: tl.tensor,  # a padding token has no items, and chooses -1
     choices: tl.tensor,  # [token, CHOSEN]
@@ -22,24 +43,30 @@ def route(
     EXPERTS: tl.constexpr,  # COUNT, rounded up to a power of two
     CHOSEN: tl.constexpr,
     NORMALISED: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,  # rounded up to a power of two
+    CHOSEN_GROUPS: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     wait_for_inputs(EARLY_LAUNCH)
     token, each = tl.program_id(0), tl.arange(0, EXPERTS)
     exists = each < COUNT
     scores = tl.load(logits + token * stride + each, exists, other=float("-inf")).to(tl.float32)
-    if selection_bias is None:
+    if IS_SIGMOID:
+        shares = tl.sigmoid(scores)
+        scores = shares
+    else:
         shares = tl.exp(scores - tl.max(scores, 0))
         shares /= tl.sum(shares, 0)
-    else:
-        shares = tl.sigmoid(scores)
+    if selection_bias is not None:
         scores = shares + tl.load(selection_bias + each, exists, other=0.0)
     # Even a token whose logits are not finite must choose experts that exist, each once.
     scores = tl.where(exists, tl.where(tl.abs(scores) < LARGEST_SCORE, scores, 0.0), float("-inf"))
-    ranks = tl.full([EXPERTS], CHOSEN, tl.int32)
-    for rank in range(CHOSEN):
-        best = tl.argmax(tl.where(ranks == CHOSEN, scores, float("-inf")), 0)
-        ranks = tl.where(each == best, rank, ranks)
+    if CHOSEN_GROUPS * GROUP_SIZE < COUNT:
+        is_candidate = _is_in_best_groups(scores, GROUP_SIZE, GROUPS, CHOSEN_GROUPS)
+        scores = tl.where(is_candidate, scores, tl.minimum(scores, -LARGEST_SCORE))
+    ranks = _ranks(scores, CHOSEN)
     is_chosen = ranks < CHOSEN
     if NORMALISED:
         shares /= tl.sum(tl.where(is_chosen, shares, 0.0), 0) + 1e-20

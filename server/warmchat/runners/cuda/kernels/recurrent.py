@@ -17,7 +17,7 @@ L2_EPSILON = tl.constexpr(1e-6)
 @triton.jit
 def convolve(
     inputs: tl.tensor,  # [token, CHANNELS], with the stride given
-    input_gates: tl.tensor,  # likewise. A short convolution has both gates; with None, SiLU follows instead.
+    input_gates: tl.tensor,  # likewise, or None
     output_gates: tl.tensor,
     taps: tl.tensor,  # [TAPS + 1, CHANNELS]: the last row is the bias
     segments: tl.tensor,
@@ -28,6 +28,7 @@ def convolve(
     SLOT_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    HAS_SILU: tl.constexpr,
     TOKENS: tl.constexpr,  # at a time; at least TAPS - 1, so that only the first tile reads the state
     BLOCK: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
@@ -56,9 +57,9 @@ def convolve(
         target = tl.load(targets + start + places, places < count, other=-1).to(tl.int64)
         for tap in tl.static_range(TAPS - 1):
             tl.store(states + target * SLOT_STRIDE + tap * CHANNELS + channels, window[tap + 1], inside & (target >= 0))
-        if output_gates is None:
+        if HAS_SILU:
             total = silu(total)
-        else:
+        if output_gates is not None:
             total *= tl.load(output_gates + (start + places) * stride + channels, inside, other=0.0).to(tl.float32)
         tl.store(out + (start + places) * CHANNELS + channels, total.to(out.dtype.element_ty), inside)
 
@@ -136,6 +137,7 @@ def gated_norm(
     stride: tl.tensor,
     epsilon: tl.tensor,
     GATES_FIRST: tl.constexpr,  # Mamba2 gates and then norms, and a delta net norms and then gates
+    IS_SIGMOID: tl.constexpr,  # in place of SiLU
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
@@ -145,7 +147,8 @@ def gated_norm(
     columns = tl.program_id(1) * SIZE + tl.arange(0, WIDTH)
     at = token * tl.num_programs(1) * SIZE + columns
     value = tl.load(values + at, inside, other=0.0).to(tl.float32)
-    gated = value * silu(tl.load(gates + token * stride + columns, inside, other=0.0).to(tl.float32))
+    gate = tl.load(gates + token * stride + columns, inside, other=0.0).to(tl.float32)
+    gated = value * (tl.sigmoid(gate) if IS_SIGMOID else silu(gate))
     measured = gated if GATES_FIRST else value
     result = gated * tl.rsqrt(tl.sum(measured * measured, 0) / SIZE + epsilon) * tl.load(gains + columns, inside)
     tl.store(out + at, result.to(out.dtype.element_ty), inside)

@@ -21,7 +21,9 @@ def route(
     weights = torch.empty_like(choices, dtype=torch.float32)
     kernels.route[tokens,](
         logits, selection_bias, scales, token_items, choices, weights, logits.stride(0), COUNT=experts.count,
-        EXPERTS=width(experts.count), CHOSEN=experts.chosen, NORMALISED=experts.normalised, num_warps=1, **options,
+        EXPERTS=width(experts.count), CHOSEN=experts.chosen, NORMALISED=experts.normalised,
+        IS_SIGMOID=experts.is_sigmoid, GROUP_SIZE=experts.count // experts.groups,
+        GROUPS=width(experts.groups, least=1), CHOSEN_GROUPS=experts.chosen_groups, num_warps=1, **options,
     )  # fmt: skip
     if takes_choices_singly(logits, experts.chosen, experts.count):
         return Routing(experts.count, choices, weights, None, None)

@@ -28,13 +28,15 @@ class KernelRecurrence:
         taps: Tensor,
         input_gates: Tensor | None = None,
         output_gates: Tensor | None = None,
+        *,
+        has_silu: bool = False,
     ) -> Tensor:
         out, channels = inputs.new_empty(inputs.shape), inputs.shape[1]
         kernels.convolve[self._segments, tile_count(channels, CHANNEL_BLOCK)](
             inputs, input_gates, output_gates, taps, self.fields.segments, self.fields.state_targets,
             self.states[:, state:], out, inputs.stride(0), SLOT_STRIDE=self.states.stride(0), CHANNELS=channels,
-            TAPS=len(taps) - 1, TOKENS=width(len(taps) - 2, least=4 if self.bucket.is_narrow else 16),
-            BLOCK=CHANNEL_BLOCK, num_stages=1, **gpu.describe(out.device).launch_options,
+            TAPS=len(taps) - 1, TOKENS=width(len(taps) - 2, least=4 if self.bucket.is_for_decoding else 16),
+            HAS_SILU=has_silu, BLOCK=CHANNEL_BLOCK, num_stages=1, **gpu.describe(out.device).launch_options,
         )  # fmt: skip
         return out
 
@@ -62,11 +64,13 @@ class KernelRecurrence:
         return len(self.fields.segments) // SEGMENT_FIELDS
 
 
-def gated_norm(values: Tensor, gates: Tensor, gains: Tensor, epsilon: float, *, gates_first: bool) -> Tensor:
+def gated_norm(
+    values: Tensor, gates: Tensor, gains: Tensor, epsilon: float, *, gates_first: bool, is_sigmoid: bool
+) -> Tensor:
     """`gains` is `[group, size]`, and each group of a token's values has an RMS norm of its own."""
     out, (groups, size) = values.new_empty(values.shape), gains.shape
     kernels.gated_norm[len(values), groups](
-        values, gates, gains, out, gates.stride(0), epsilon, GATES_FIRST=gates_first, SIZE=size, WIDTH=width(size),
-        num_warps=1 if size <= 256 else 4, **gpu.describe(out.device).launch_options,
+        values, gates, gains, out, gates.stride(0), epsilon, GATES_FIRST=gates_first, IS_SIGMOID=is_sigmoid,
+        SIZE=size, WIDTH=width(size), num_warps=1 if size <= 256 else 4, **gpu.describe(out.device).launch_options,
     )  # fmt: skip
     return out
