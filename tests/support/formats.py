@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType
 
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.quantise.grids import load_grid
 from warmchat.models.quantise.quantised import QuantisedMatrix, rotate
 from warmchat.models.quantise.weight_format import INT8, WeightFormat, float_format
+from warmchat.models.weights.gguf.blocks import NATIVE_TYPES
 
 LEVELS = (0, 20, 45, 63, 79, 93, 106, 118, 128, 141, 153, 166, 181, 197, 217, 255)
 TWO_STEPS = WeightFormat(4, 32, 256, has_scale_steps=True, has_offsets=True, has_offset_steps=True, step_bits=6)
@@ -24,27 +27,43 @@ FORMATS = {
     "4 bits with zero points": WeightFormat(4, 128, 128, has_offsets=True, has_offset_steps=True),
     **{name: float_format(name) for name in ("float16", "bfloat16", "float32")},
 }
+NARROW_FORMATS = {
+    name: NATIVE_TYPES[GGMLQuantizationType[name]].format for name in ("Q2_K", "Q3_K", "IQ1_M", "IQ2_XXS", "IQ3_S")
+}
 
 
 def random_matrix(format, outputs, inputs, seed=0):
-    """Its first two outputs have the format's lowest and highest code throughout."""
+    """Its first two outputs have the format's lowest and highest code throughout, with its extreme steps."""
     rng = np.random.default_rng(seed)
     if format.float_type:
         return torch.from_numpy(rng.normal(size=(outputs, inputs))).to(getattr(torch, format.float_type))
     codes = rng.integers(2**format.bits, size=(outputs, inputs), dtype=np.uint8)
     codes[0], codes[1] = 0, 2**format.bits - 1
-    low, high = (0, 64) if format.step_bits == 6 else (-128, 128)
+    if format.grid:
+        codes = grid_codes(format, codes, rng)
 
     def halves():
         return rng.normal(scale=0.01, size=(outputs, inputs // format.block)).astype(np.float16)
 
     def steps(is_present):
-        return rng.integers(low, high, (outputs, inputs // format.group), np.int8) if is_present else None
+        if not is_present:
+            return None
+        values = rng.choice(np.array(format.steps, np.int8), (outputs, inputs // format.group))
+        values[:2, ::2], values[:2, 1::2] = format.steps[0], format.steps[-1]
+        return values
 
     offsets = halves() if format.has_offsets else None
     return QuantisedMatrix(
         format, codes, halves(), steps(format.has_scale_steps), offsets, steps(format.has_offset_steps)
     )
+
+
+def grid_codes(format, codes, rng):
+    """Random entries of the grid, with the top bits of these codes."""
+    grid, top_bit = load_grid(format.grid), 1 << format.bits - 1
+    entries = codes.reshape(-1, grid.width)
+    top_bits = (entries[:, :1] if grid.shares_top_bit else entries) & top_bit
+    return (rng.choice(grid.entries, len(entries)) | top_bits).reshape(codes.shape)
 
 
 def as_floats(matrix):

@@ -9,10 +9,13 @@ from tests.support.gguf_files import FLOAT_TYPES, quantised_rows, save_tiny_gguf
 from tests.support.loading import assert_same_scores, find
 from tests.support.models import logits_of, open_runner
 from warmchat.models.weights.gguf.blocks import unpack
+from warmchat.runners.cpu.panels import pack_matrix
 from warmchat.runners.probe import relative_errors
 
 NATIVE = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
-WIDENED = ["Q2_K", "Q3_K", "IQ3_S"]
+NARROW = ["Q2_K", "Q3_K", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0"]
+GROWTH = {"IQ1_S": 1.08, "IQ1_M": 1.04, "IQ2_XXS": 1.06, "IQ2_XS": 1.05, "IQ3_XXS": 1.04, "TQ1_0": 1.22}
+WIDENED = ["NVFP4"]
 TOKENS = list(range(10, 60))
 
 
@@ -21,12 +24,14 @@ def mean_error(runner, model):
         return relative_errors(logits_of(runner, TOKENS), model(torch.tensor([TOKENS])).logits[0].numpy()).mean()
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", [*NATIVE, *NARROW])
 def test_a_native_type_keeps_its_values_at_about_its_size(name):
-    kind, rows = gguf.GGMLQuantizationType[name], quantised_rows(name, (300, 512), seed=0)
+    kind, rows = gguf.GGMLQuantizationType[name], quantised_rows(name, (320, 512), seed=0)
     matrix = unpack(rows, kind)
     np.testing.assert_array_equal(matrix.dequantise(), gguf.dequantize(rows, kind))
-    assert matrix.format.bits_per_weight == pytest.approx(8 * rows.size / (300 * 512), rel=0.02)
+    packed = pack_matrix(matrix, panel=16).size
+    assert packed == matrix.codes.size * matrix.format.bits_per_weight / 8
+    assert packed == pytest.approx(GROWTH.get(name, 1) * rows.size, rel=0.02)
 
 
 def test_mxfp4_keeps_its_values():
@@ -34,7 +39,9 @@ def test_mxfp4_keeps_its_values():
     np.testing.assert_array_equal(unpack(rows, kind).dequantise(), gguf.dequantize(rows, kind))
 
 
-@pytest.mark.parametrize("kinds", [("Q4_K", "Q6_K", "Q5_K"), NATIVE, FLOAT_TYPES], ids=["K-quants", "all", "floats"])
+@pytest.mark.parametrize(
+    "kinds", [("Q4_K", "Q6_K", "Q5_K"), NATIVE, NARROW[:5], FLOAT_TYPES], ids=["K-quants", "all", "narrow", "floats"]
+)
 def test_mixed_types_run_on_the_fused_runner_at_the_files_size(tmp_path, kinds):
     model = save_tiny_gguf(path := tmp_path / "files/tiny.gguf", kinds=kinds)
     runner = open_runner(path)
@@ -48,11 +55,11 @@ def test_other_types_are_widened_with_a_notice(tmp_path, caplog):
     runner = open_runner(path)
     assert runner.name == "fused"
     assert mean_error(runner, model) < 0.05
-    assert "no Q2_K or Q3_K or IQ3_S, so those tensors of" in caplog.text
+    assert "no NVFP4, so those tensors of" in caplog.text
 
 
 def test_a_float_precision_runs_the_dequantised_weights(tmp_path):
-    model = save_tiny_gguf(path := tmp_path / "files/tiny.gguf", kinds=[*NATIVE, *WIDENED])
+    model = save_tiny_gguf(path := tmp_path / "files/tiny.gguf", kinds=[*NATIVE, *NARROW, *WIDENED])
     assert_same_scores(open_runner(path, "float32"), model)
 
 

@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from tests.support.formats import FORMATS, as_floats, random_matrix
+from tests.support.formats import FORMATS, NARROW_FORMATS, as_floats, random_matrix
 from warmchat.runners.cpu.kernels.jit import I8, I32
 from warmchat.runners.cpu.kernels.target import HOST, X86, Cpu
-from warmchat.runners.cpu.kernels.tiles import compiler, dot
+from warmchat.runners.cpu.kernels.tiles import compiler, dot, grid
 from warmchat.runners.cpu.kernels.tiles.emit import vector
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import INSTRUCTION_SETS
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.panels import pack_matrix
 
 OUTPUTS, INPUTS, ROWS = 32, 512, 8
+ALL_FORMATS = FORMATS | NARROW_FORMATS
 BY_NAME = {each.name: each for each in INSTRUCTION_SETS}
 ARM = BY_NAME["Arm sdot"]
 X86_SETS = [each for each in INSTRUCTION_SETS if "avx2" in each.needs]
@@ -69,7 +70,7 @@ def on_this_cpu(format):
     return multiply(compiler._engine(layout, HOST), layout, HOST.instructions.rows)
 
 
-@pytest.fixture(params=FORMATS.values(), ids=FORMATS)
+@pytest.fixture(params=ALL_FORMATS.values(), ids=ALL_FORMATS)
 def format(request):
     return request.param
 
@@ -98,6 +99,13 @@ def spelled_out(builder, name, result, *arguments):
             index = builder.add(builder.zext(builder.extract_element(codes, I32(lane)), I32), I32(lane // 16 * 16))
             codes = builder.insert_element(codes, builder.extract_element(table, index), I32(lane))
         return codes
+    if "vpermi2var" in name:
+        low, indices, high = arguments
+        table = builder.pick(low, range(2 * result.count), high)
+        for lane in range(result.count):
+            index = builder.and_(builder.extract_element(indices, I32(lane)), result.element(table.type.count - 1))
+            indices = builder.insert_element(indices, builder.extract_element(table, index), I32(lane))
+        return indices
     *total, left, right = arguments
     if "vpdpbusd" in name:
         left, right = (builder.bitcast(each, vector(I8, count)) for each in (left, right))
@@ -122,7 +130,8 @@ def test_an_x86_variant_that_this_cpu_lacks_compiles_and_is_right_by_its_instruc
     assembly = machine.emit_assembly(compiler.build_module(layout, machine))
     assert ("vfmadd" if format.float_type else "vpmaddwd" if layout.is_wide else instructions.dot) in assembly
     assert ("%zmm" in assembly) == (instructions.lanes == 16)
-    monkeypatch.setattr(dot, "call", spelled_out)
+    for module in (dot, grid):
+        monkeypatch.setattr(module, "call", spelled_out)
     machine = compiler.target_machine(HOST)
     engine = binding.create_mcjit_compiler(compiler.build_module(layout, machine), machine)
     engine.finalize_object()

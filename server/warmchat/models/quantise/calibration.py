@@ -26,18 +26,18 @@ MIN_TOKENS = 256  # if the text gives fewer, the tokenizer cannot encode it, and
 MAX_SPAN = 256  # products are measured within runs of this many inputs at most, which bounds their memory
 
 
-def calibration_tokens(checkpoint: Checkpoint, spec: ModelSpec) -> list[list[int]]:
+def calibration_tokens(checkpoint: Checkpoint, vocabulary: int, max_positions: int) -> list[list[int]]:
     """Sequences of equal length, cut from a text with prose, dialogue, code, mathematics and several languages.
 
     The chat template is not applied, as some templates include today's date.
     """
-    start, tokens = _tokenise(checkpoint, spec.vocabulary)
+    start, tokens = _tokenise(checkpoint, vocabulary)
     if len(tokens) < MIN_TOKENS:
         log.warning("Calibrating %s on random tokens, as it has no tokenizer that can encode text", checkpoint.name)
         generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(spec.vocabulary, (SEQUENCES * MAX_SEQUENCE_LENGTH,), generator=generator).tolist()
+        tokens = torch.randint(vocabulary, (SEQUENCES * MAX_SEQUENCE_LENGTH,), generator=generator).tolist()
     stride = len(tokens) // SEQUENCES
-    length = min(stride, MAX_SEQUENCE_LENGTH, spec.max_positions)
+    length = min(stride, MAX_SEQUENCE_LENGTH, max_positions)
     sequences = [tokens[index * stride :] for index in range(SEQUENCES)]
     # Give every other sequence the start token, as only some templates begin with it.
     return [(start + each if index % 2 else each)[:length] for index, each in enumerate(sequences)]
@@ -66,7 +66,7 @@ def measure_hessians(
     hessians: dict[str, torch.Tensor] = {}
 
     def record(names: Sequence[str], _: object, inputs: tuple[torch.Tensor]) -> None:
-        hessian = _hessian(inputs[0])
+        hessian = input_hessian(inputs[0])
         if not hessian.isfinite().all():
             raise Unsuitable(f"the inputs of {names[0]} are not finite numbers, so a weight before it is damaged")
         hessians.update(dict.fromkeys(names, hessian))
@@ -74,7 +74,7 @@ def measure_hessians(
     for projection in list_projections(spec):
         module, _, parameter = projection.names[0].rpartition(".")
         if parameter == experts.DOWN:  # each expert sees too few of the tokens, so all its inputs count alike
-            hessians[projection.names[0]] = _hessian(torch.eye(projection.inputs))
+            hessians[projection.names[0]] = input_hessian(torch.eye(projection.inputs))
         elif projection.role != Role.HEAD:
             model.get_submodule(module).register_forward_pre_hook(partial(record, projection.names))
     for index, layer in enumerate(model.get_submodule(spec.layer_names)):
@@ -86,7 +86,7 @@ def measure_hessians(
     return hessians
 
 
-def _hessian(inputs: torch.Tensor) -> torch.Tensor:
+def input_hessian(inputs: torch.Tensor) -> torch.Tensor:
     width = inputs.shape[-1]
     span = max(size for size in range(ROTATION, MAX_SPAN + 1, ROTATION) if width % size == 0)
     spans = inputs.reshape(-1, width // span, span).transpose(0, 1)  # [span, token, input]

@@ -50,5 +50,5 @@ class Int4Quantiser:
     @cached_property
     def _hessians(self) -> dict[str, torch.Tensor]:
         checkpoint, spec = self._checkpoint, self._spec
-        sequences = calibration_tokens(checkpoint, spec)
+        sequences = calibration_tokens(checkpoint, spec.vocabulary, spec.max_positions)
         return measure_hessians(checkpoint, spec, sequences, self._progress)

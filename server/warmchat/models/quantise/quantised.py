@@ -2,7 +2,7 @@
 
 The inputs of each output are cut into blocks, and each block into groups. A weight is
 
-    scale[block] * scale_step[group] * (level(code) - zero)  -  offset[block] * offset_step[group]
+    unit * (scale[block] * scale_step[group] * (level(code) - zero)  -  offset[block] * offset_step[group])
 
 A step that a format lacks counts as 1, and an offset that it lacks as 0.
 """
@@ -55,6 +55,9 @@ class QuantisedMatrix:
 
         def for_each_group(factors: NDArray[np.float16], steps: NDArray[np.int8] | None) -> torch.Tensor:
             repeated = torch.tensor(factors, device=device).float().repeat_interleave(self.format.groups, dim=1)
+            repeated *= self.format.unit
+            if steps is not None and self.format.has_float_steps:
+                return repeated * (torch.tensor(steps, device=device).short() << 7).view(torch.float16)
             return repeated if steps is None else repeated * torch.tensor(steps, device=device)
 
         scales = for_each_group(self.scales, self.scale_steps)

@@ -62,11 +62,11 @@ def upload(matrix: QuantisedMatrix | Tensor, device: torch.device, dtype: torch.
         return _unrotated(matrix, device)
     weight_format = matrix.format
     group = math.gcd(weight_format.group, MAX_GROUP)
-    bits = 4 if weight_format.bits == 4 and group >= 32 else 8
+    bits = 4 if weight_format.bits <= 4 and group >= 32 else 8
     scales, offsets = matrix.group_factors(device)
     factors = _factors(scales, -weight_format.zero * scales - offsets)
     factors = factors.repeat_interleave(weight_format.group // group, dim=1)
-    levels = np.array(weight_format.levels, np.uint8).view(np.int32)
+    levels = np.resize(np.array(weight_format.levels, np.uint8), 16 * bool(weight_format.levels)).view(np.int32)
     return Matrix(
         _pack(torch.tensor(matrix.codes, device=device), bits),
         bits,

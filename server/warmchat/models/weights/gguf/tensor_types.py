@@ -37,7 +37,10 @@ def widened_types(file: GgufFile) -> list[str]:
 
 
 def loaded_size(entry: TensorEntry) -> int:
-    return int(math.prod(entry.shape) * INT8.bits_per_weight / 8) if is_widened(entry.type) else entry.size
+    if entry.type in FLOAT_TYPES:
+        return entry.size
+    weight_format = INT8 if is_widened(entry.type) else NATIVE_TYPES[entry.type].format
+    return int(math.prod(entry.shape) * weight_format.bits_per_weight / 8)
 
 
 def gpu_size(entry: TensorEntry) -> int:
@@ -45,7 +48,7 @@ def gpu_size(entry: TensorEntry) -> int:
     if entry.type in FLOAT_TYPES:
         return 2 * math.prod(entry.shape)
     weight_format = NATIVE_TYPES[GGMLQuantizationType.Q8_0 if is_widened(entry.type) else entry.type].format
-    return int(math.prod(entry.shape) * ((4 if weight_format.bits == 4 else 8) + 32 / weight_format.group) / 8)
+    return int(math.prod(entry.shape) * ((4 if weight_format.bits <= 4 else 8) + 32 / weight_format.group) / 8)
 
 
 def quantisation_label(file: GgufFile) -> str:

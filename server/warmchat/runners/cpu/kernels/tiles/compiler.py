@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.target import Cpu
+from warmchat.runners.cpu.kernels.tiles.grid import emit_look_up
 from warmchat.runners.cpu.kernels.tiles.inputs import emit_prepare
+from warmchat.runners.cpu.kernels.tiles.integer_tiles import BlockSumTile, GroupSumTile
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
-from warmchat.runners.cpu.kernels.tiles.tile import emit_tile
+from warmchat.runners.cpu.kernels.tiles.tile import FloatTile, emit_tile
 
 # What the step's kernels know of a format: the addresses of its two functions, and the sizes in its `BlockLayout`.
 COMPILED_FORMAT = np.dtype([(name, np.int64) for name in ("prepare", "tile", "block", "block_bytes", "record_bytes")])
@@ -39,7 +41,10 @@ def build_module(layout: BlockLayout, machine: Any) -> Any:
     source = ir.Module()
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     emit_prepare(source, "prepare", layout)
-    emit_tile(source, "tile", layout)
+    if layout.format.grid:
+        emit_look_up(source, layout)
+    integer_tile = BlockSumTile if layout.sums_whole_blocks else GroupSumTile
+    emit_tile(source, "tile", layout, FloatTile if layout.format.float_type else integer_tile)
     module = binding.parse_assembly(str(source))
     # The code is already unrolled and vectorised. More passes would only cost time at each start.
     passes = binding.create_new_module_pass_manager()

@@ -4,7 +4,8 @@ from llvmlite import ir
 
 from warmchat.runners.cpu.kernels.jit import I8, I16, I32, call
 from warmchat.runners.cpu.kernels.tiles.emit import Builder, Value, filled, vector
-from warmchat.runners.cpu.kernels.tiles.layout import RUN_INPUTS, BlockLayout
+from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
+from warmchat.runners.cpu.kernels.tiles.planes import RUN_QUADS
 
 LARGEST_ACTIVATION = 127
 ARM_BYTES = 16  # in a NEON register
@@ -19,15 +20,13 @@ class DotProducts:
         self._builder, self._layout, self._dot = builder, layout, layout.instructions.dot
         self._lanes = lanes = layout.instructions.lanes
         self._ints, self._shorts, self._bytes = vector(I32, lanes), vector(I16, 2 * lanes), vector(I8, 4 * lanes)
-        # Only x86 multiplies unsigned bytes by signed ones. Elsewhere, the zero of 128 is subtracted first.
-        self.is_signed = layout.has_full_bytes and self._dot in ("sdot", "portable")
 
     def weights(self, codes: Value) -> list[Value]:
         """What `add` takes for a vector of codes: one vector of bytes, or the even and the odd ones in 16 bits."""
-        builder = self._builder
+        builder, is_signed = self._builder, self._layout.is_signed
         if levels := self._layout.format.levels:
-            codes = self._look_up(codes, [level - 128 * self.is_signed for level in levels])
-        elif self.is_signed:
+            codes = self._look_up(codes, [level - 128 * is_signed for level in levels])
+        elif is_signed:
             codes = builder.xor(codes, filled(self._bytes, -128))
         if not self._layout.is_wide:
             return [codes]
@@ -39,22 +38,32 @@ class DotProducts:
         """The vectors of codes to `add` at a time. vpmaddubsw's products are summed in 16 bits while they fit."""
         if self._dot != "vpmaddubsw" or self._layout.is_wide:
             return 1
-        fitting: int = (2**15 - 1) // (2 * (2**self._layout.format.bits - 1) * LARGEST_ACTIVATION)
-        return min(fitting, RUN_INPUTS // 4)
+        fitting = (2**15 - 1) // (2 * self._layout.highest_byte * LARGEST_ACTIVATION)
+        return next(count for count in (RUN_QUADS, 2, 1) if count <= fitting)
 
-    def add(self, total: Value, products: Products) -> Value:
-        """Add the product of each pair of weights and activations to `total`."""
+    def add(self, total: Value, products: Products, steps: Value | None = None) -> Value:
+        """Add the product of each pair of weights and activations to `total`.
+
+        Only vpmaddubsw takes `steps`, which multiply the products. Each lane has its step twice, in 16 bits.
+        """
         if self._dot == "vpmaddubsw" and not self._layout.is_wide:
-            return self._add_through_shorts(total, products)
+            return self._add_through_shorts(total, products, steps or filled(self._shorts, 1))
         add_one = {
             "vpdpbusd": self._add_vnni,
-            "vpmaddubsw": self._add_shorts,
+            "vpmaddubsw": self.add_shorts,
             "sdot": self._add_sdot,
             "portable": self._add_portable,
         }[self._dot]
         for weights, activations in products:
             total = add_one(total, weights, self._builder.bitcast(activations, weights.type))
         return total
+
+    def add_shorts(self, total: Value, left: Value, right: Value) -> Value:
+        """Add the two products of signed 16-bit values in each lane."""
+        builder = self._builder
+        if self._dot in ("vpdpbusd", "vpmaddubsw"):
+            return builder.add(total, self._x86("pmadd.wd", "pmaddw.d", self._ints, left, right))
+        return self._add_portable(total, left, right)
 
     def _x86(self, avx2_name: str, avx512_name: str, result: Value, *arguments: Value) -> Value:
         name = f"avx512.{avx512_name}.512" if self._lanes == 16 else f"avx2.{avx2_name}"
@@ -64,15 +73,12 @@ class DotProducts:
         operands = (self._builder.bitcast(each, self._ints) for each in (weights, activations))
         return call(self._builder, f"llvm.x86.avx512.vpdpbusd.{32 * self._lanes}", self._ints, total, *operands)
 
-    def _add_shorts(self, total: Value, weights: Value, activations: Value) -> Value:
-        return self._builder.add(total, self._x86("pmadd.wd", "pmaddw.d", self._ints, weights, activations))
-
-    def _add_through_shorts(self, total: Value, products: Products) -> Value:
+    def _add_through_shorts(self, total: Value, products: Products, steps: Value) -> Value:
         builder, pairs = self._builder, filled(self._shorts, 0)
         for weights, activations in products:
             signed = builder.bitcast(activations, self._bytes)
             pairs = builder.add(pairs, self._x86("pmadd.ub.sw", "pmaddubs.w", self._shorts, weights, signed))
-        return self._add_shorts(total, pairs, filled(self._shorts, 1))
+        return self.add_shorts(total, pairs, steps)
 
     def _add_sdot(self, total: Value, weights: Value, activations: Value) -> Value:
         halves = zip(self._halves(total), self._halves(weights), self._halves(activations), strict=True)
@@ -80,16 +86,17 @@ class DotProducts:
         return self._builder.pick(sums[0], range(self._lanes), sums[1])
 
     def _add_portable(self, total: Value, weights: Value, activations: Value) -> Value:
-        builder, wide = self._builder, vector(I16, 4 * self._lanes)
+        builder, count = self._builder, weights.type.count
+        wide, terms = vector(ir.IntType(2 * weights.type.element.width), count), count // self._lanes
         products = builder.mul(builder.sext(weights, wide), builder.sext(activations, wide))
-        for first in range(4):
-            total = builder.add(total, builder.sext(builder.pick(products, range(first, wide.count, 4)), self._ints))
+        for first in range(terms):
+            total = builder.add(total, builder.sext(builder.pick(products, range(first, count, terms)), self._ints))
         return total
 
     def _look_up(self, codes: Value, table: list[int]) -> Value:
-        builder = self._builder
+        builder, sixteen = self._builder, table * (16 // len(table))
         if self._dot == "sdot":
-            levels = ir.Constant(vector(I8, ARM_BYTES), table)
+            levels = ir.Constant(vector(I8, ARM_BYTES), sixteen)
             low, high = (
                 call(builder, "llvm.aarch64.neon.tbl1.v16i8", levels.type, levels, half) for half in self._halves(codes)
             )
@@ -100,7 +107,8 @@ class DotProducts:
                 is_code = builder.icmp_unsigned("==", codes, filled(self._bytes, code))
                 found = builder.select(is_code, filled(self._bytes, level), found)
             return found
-        return self._x86("pshuf.b", "pshuf.b", self._bytes, ir.Constant(self._bytes, table * (self._lanes // 4)), codes)
+        levels = ir.Constant(self._bytes, sixteen * (self._lanes // 4))
+        return self._x86("pshuf.b", "pshuf.b", self._bytes, levels, codes)
 
     def _halves(self, value: Value) -> list[Value]:
         half = value.type.count // 2

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from warmchat.runners.cpu.kernels.jit import I8, I32, I64, call, pointer_to
+from warmchat.runners.cpu.kernels.tiles.planes import Field
 
 Value = Any  # an LLVM value
 BYTES = I8.as_pointer()
@@ -39,6 +40,23 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     def variable(self, initial: Value) -> Value:
         return cgutils.alloca_once_value(self, initial)
+
+    def stack(self, kind: Any, count: int) -> Value:
+        """Room for `count` values, until the function returns."""
+        with self.goto_entry_block():
+            return self.bitcast(self.alloca(kind, count), BYTES)
+
+    def unpack(self, kind: Any, stored: Value, fields: Sequence[Field]) -> Value:
+        """Put a vector together from its bit planes. It is worked on in 32-bit lanes, as x86 cannot shift bytes."""
+        bits, size = kind.element.width, kind.count * kind.element.width // 8
+        ints = vector(I32, size // 4)
+        value = filled(ints, 0)
+        for field in fields:
+            move = self.lshr if field.shift > field.position else self.shl
+            moved = move(self.read(ints, stored, field.vector * size), filled(ints, abs(field.shift - field.position)))
+            mask = field.mask(bits) << field.position
+            value = self.or_(value, self.and_(moved, filled(ints, mask)))
+        return self.bitcast(value, kind)
 
     def pick(self, source: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
         """These lanes of `source`, which `second` continues."""

@@ -9,6 +9,7 @@ from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64, call
 from warmchat.runners.cpu.kernels.tiles.dot import LARGEST_ACTIVATION
 from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
+from warmchat.runners.cpu.kernels.tiles.planes import input_order
 
 SMALLEST_PEAK = 1e-20  # so that a block of zeros has a scale
 
@@ -38,18 +39,37 @@ def _quantise(builder: Builder, values: Value, record: Value, layout: BlockLayou
     scale = builder.fmul(builder.fadd(peak, F32(SMALLEST_PEAK)), F32(1 / LARGEST_ACTIVATION))
     scaled = builder.fmul(values, builder.splat(builder.fdiv(F32(1), scale), width))
     integers = builder.fptosi(call(builder, f"llvm.rint.v{width}f32", values.type, scaled), vector(I32, width))
+    order = input_order(format)
     if layout.is_wide:
-        order = [first + place for first in range(0, width, 4) for place in (0, 2, 1, 3)]
-        builder.write(builder.pick(builder.trunc(integers, vector(I16, width)), order), record)
-    else:
-        builder.write(builder.trunc(integers, vector(I8, width)), record)
-    builder.write(scale, record, layout.record_scale_start)
+        order = [order[first + place] for first in range(0, width, 4) for place in (0, 2, 1, 3)]
+    builder.write(builder.pick(builder.trunc(integers, vector(I16 if layout.is_wide else I8, width)), order), record)
+    builder.write(builder.fmul(scale, F32(format.unit)), record, layout.record_scale_start)
+    write_sums = _write_block_sums if layout.sums_whole_blocks else _write_group_sums
+    write_sums(builder, integers, builder.at(record, layout.record_sums_start), layout)
+
+
+def _sum(builder: Builder, integers: Value, first: int, count: int) -> Value:
+    members = builder.pick(integers, range(first, first + count))
+    return call(builder, f"llvm.vector.reduce.add.v{count}i32", I32, members)
+
+
+def _write_group_sums(builder: Builder, integers: Value, sums: Value, layout: BlockLayout) -> None:
+    format = layout.format
     for group in range(format.groups):
-        members = builder.pick(integers, range(group * format.group, (group + 1) * format.group))
-        total = call(builder, f"llvm.vector.reduce.add.v{format.group}i32", I32, members)
+        total = _sum(builder, integers, group * format.group, format.group)
         # The tile multiplies the first by a group's offset, and starts a group's sum from the second.
         term = builder.sitofp(builder.neg(total), F32) if format.has_offsets else builder.mul(total, I32(-format.zero))
-        builder.write(term, record, layout.record_sums_start + 4 * group)
+        builder.write(term, sums, 4 * group)
+
+
+def _write_block_sums(builder: Builder, integers: Value, sums: Value, layout: BlockLayout) -> None:
+    """The tile starts from the block's sum, and multiplies a group's by its offset step, or else by its scale step."""
+    format = layout.format
+    excess = layout.excess if layout.steps_weights else 0
+    builder.write(builder.mul(_sum(builder, integers, 0, format.block), I32(-excess)), sums)
+    for group in range(format.groups if format.has_offsets or not layout.steps_weights else 0):
+        total = builder.mul(_sum(builder, integers, group * format.group, format.group), I32(-(format.zero or 1)))
+        builder.write(builder.trunc(total, I16), sums, 4 + 2 * group)
 
 
 def _rotate(builder: Builder, values: Value) -> Value:

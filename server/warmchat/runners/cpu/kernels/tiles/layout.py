@@ -5,41 +5,19 @@ A packed matrix is a series of panels, and a panel is a series of blocks. A bloc
     scales [output], offsets [output], scale steps [group, output], offset steps [group, output], codes
 
 Codes lie as [four inputs, output, input among those four], as a dot-product instruction reads them. Codes and steps of
-under 8 bits are cut into bit planes, RUN_VECTORS vectors at a time. Float weights lie as [input, output].
+under 8 bits are cut into bit planes, and codes from a grid are stored as its indices; see `planes.py`.
+Float weights lie as [input, output].
 
 A row's activations for one block are a record: the int8 values, their float32 scale, and a 32-bit sum for each group.
 For float weights it is float32 values alone. Records lie as [tile, block, row of the tile].
 Where `BlockLayout.is_wide`, the values are held as int16, and each four lie in the order 0, 2, 1, 3.
+Where `BlockLayout.sums_whole_blocks`, a 32-bit sum for the block is followed by a 16-bit one for each group.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet
-
-RUN_VECTORS = 8
-RUN_INPUTS = 16  # whose codes fill RUN_VECTORS vectors
-
-
-class Field(NamedTuple):
-    """Where some bits of one vector's bytes are kept."""
-
-    vector: int  # among the run's stored vectors
-    shift: int  # within each stored byte
-    width: int
-    position: int  # within each of the vector's own bytes
-
-
-def bit_fields(bits: int, vector: int) -> list[Field]:
-    """A plane that is `width` bits wide takes `width` stored vectors. Five bits are planes of 4 and 1."""
-    fields, position = [], 0
-    for width in (8, 4, 2, 1):
-        if bits & width:
-            stored, shift = divmod(vector * width, 8)
-            fields.append(Field(position + stored, shift, width, position))
-            position += width
-    return fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +30,53 @@ class BlockLayout:
         return self.instructions.panel
 
     @property
+    def vector_bytes(self) -> int:
+        return 4 * self.instructions.lanes
+
+    @property
+    def sums_whole_blocks(self) -> bool:
+        """Whether the steps are applied to integers, which needs a code times its step to fit in a byte.
+
+        This depends on the format alone, as it decides how the result is rounded.
+        """
+        format, (lowest, highest) = self.format, self._stepped_range
+        has_steps = format.has_scale_steps and format.has_offsets == format.has_offset_steps
+        return has_steps and not format.levels and highest - lowest <= 255
+
+    @property
+    def steps_weights(self) -> bool:
+        """Whether it is the weights that are multiplied by their steps. After vpmaddubsw, its sums are, at no cost."""
+        return self.sums_whole_blocks and self.instructions.dot != "vpmaddubsw"
+
+    @property
+    def _stepped_range(self) -> tuple[int, int]:
+        format = self.format
+        levels, steps = (-format.zero, format.highest_level - format.zero), (format.steps[0], format.steps[-1])
+        products = [level * step for level in levels for step in steps]
+        return min(products), max(products)
+
+    @property
+    def zero(self) -> int:
+        """The unsigned byte that stands for a weight of 0."""
+        return -self._stepped_range[0] if self.steps_weights else self.format.zero
+
+    @property
+    def highest_byte(self) -> int:
+        return self.zero + self._stepped_range[1] if self.steps_weights else self.format.highest_level
+
+    @property
     def has_full_bytes(self) -> bool:
-        """Whether a weight can be any byte."""
-        return self.format.bits == 8 or bool(self.format.levels)
+        return not self.format.float_type and self.highest_byte > 127
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether 128 is subtracted from each byte first, as only x86 multiplies unsigned bytes by signed ones."""
+        return self.has_full_bytes and self.instructions.dot in ("sdot", "portable")
+
+    @property
+    def excess(self) -> int:
+        """By how much each multiplied byte exceeds its weight. The sum of the activations makes up for that."""
+        return self.zero - 128 * self.is_signed
 
     @property
     def is_wide(self) -> bool:
@@ -83,7 +105,7 @@ class BlockLayout:
 
     @property
     def block_bytes(self) -> int:
-        values = self.panel * self.format.block * self.format.bits // 8
+        values = int(self.panel * self.format.block * self.format.code_bits_per_weight) // 8
         return values if self.format.float_type else self.codes_start + values
 
     @property
