@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.gguf_files import sizes_of, write_gguf
-from tests.support.gguf_hybrids import GEMMA
 from tests.support.models import GEMMA_4, SIZES, save_tiny_model
 
 # As in the published models, the last layer has attention.
@@ -21,6 +20,16 @@ MTP_GGUF_NAMES = {
     "norm": "shared_head_norm",
 }
 CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 6, "centroid_intermediate_top_k": 2}
+
+
+GEMMA = {
+    "attention.sliding_window": 16,
+    "attention.sliding_window_pattern": [True, False] * 2,
+    "attention.key_length": 64,
+    "attention.key_length_swa": 32,
+    "rope.freq_base": 1e6,
+    "final_logit_softcapping": 3.0,
+}
 
 
 def add_mtp(folder):

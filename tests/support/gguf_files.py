@@ -55,14 +55,22 @@ def tokenizer_metadata(tokenizer):
     return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | {"tokenizer.chat_template": CHATML}
 
 
+def add_metadata(writer, metadata):
+    """A numpy array stands for 64-bit integers."""
+    kinds = gguf.GGUFValueType
+    for key, value in metadata.items():
+        name = key if key.startswith(("general.", "tokenizer.", "prism.")) else f"{writer.arch}.{key}"
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(name, value.tolist(), kinds.ARRAY, kinds.UINT64)
+        elif value is not None:
+            writer.add_key_value(name, value, kinds.get_type(value))
+
+
 def write_gguf(path, architecture, metadata, tensors, **options):
     """`tensors` holds float32 arrays, or pairs of bytes and a type's name. A value of None is left out."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, **options)
-    for key, value in metadata.items():
-        if value is not None:
-            name = key if key.startswith(("general.", "tokenizer.", "prism.")) else f"{architecture}.{key}"
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    add_metadata(writer, metadata)
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
             writer.add_tensor(name, tensor[0], raw_dtype=GGMLQuantizationType[tensor[1]])
@@ -91,7 +99,7 @@ def sizes_of(config):
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": getattr(config, "head_dim", None),

@@ -5,6 +5,7 @@ that the writer shares with the server fails here.
 """
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.models.gguf.test_families import FAMILIES, WINDOW, YARN_KEYS
 from tests.support import llama_cpp
 from tests.support.gguf_files import save_tiny_gguf, sizes_of, tokenizer_metadata, write_gguf
+from tests.support.gguf_hybrids import save_hybrid
 from tests.support.llama_cpp import score_errors
 from tests.support.loading import find
 from tests.support.models import SMALL_MODEL, logits_of, open_runner
@@ -63,6 +65,14 @@ def test_llama_cpp_and_the_server_read_a_float_file_as_the_model_that_it_was_mad
     logits = reference_logits(checkpoint.config, checkpoint.tensor, tokens, range(len(tokens)))
     assert score_errors(stock_logits(model, tokens), scores).max() < 0.01
     assert score_errors(logits, scores).max() < 0.01
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "lfm2_moe", "gemma4_unified_text", "qwen3_vl_text"])
+def test_llama_cpp_reads_the_tests_files_with_experts_or_latent_attention_as_their_models(tmp_path, family):
+    model = save_hybrid(path := tmp_path / "files/tiny.gguf", family)
+    llama_cpp.make_integers_unsigned(path)
+    tokens, scores = llama_cpp.score(path, TEXT)
+    assert np.median(score_errors(stock_logits(model, tokens), scores)) < 0.01  # rounding may flip a router's choice
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "Q4_K_M", "IQ4_XS", "Q3_K_M"])

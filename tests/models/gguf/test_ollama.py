@@ -1,12 +1,19 @@
 """Files with the names and omissions of Ollama's converters give the models that they were made from."""
 
+import itertools
+import re
+
+import gguf
 import numpy as np
 import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.gguf_files import assert_same_logits, save_tiny_gguf
-from tests.support.gguf_hybrids import save_hybrid
+from tests.support.gguf_hybrids import joined, save_hybrid
 from tests.support.loading import find
-from tests.support.models import LINEAR_ROPE, PLAIN_ROPE, YARN, rope_by_layer_type
+from tests.support.models import LINEAR_ROPE, LONG_ROPE, PLAIN_ROPE, YARN, logits_of, open_runner, rope_by_layer_type
+from warmchat.runners.probe import relative_errors
 
 VISION = {"vision.block_count": 27, "mm.tokens_per_image": 256}
 VISION_TENSORS = {name: np.ones(8, np.float32) for name in ("v.post_layernorm.weight", "mm.mm_soft_emb_norm.weight")}
@@ -87,6 +94,8 @@ def test_a_llamas_rope_covers_a_head_that_is_not_the_width_over_the_heads(tmp_pa
 
 QWEN_KEYS = {"mrope_sections": [6, 5, 5], "rope.mrope_section": [6, 5, 5], "rope.mrope_interleaved": True}
 QWEN_KEYS |= {"full_attention_interval": 2, "image_token_id": 9, "norm_top_k_prob": True}
+GLM_KEYS = {"attention.head_count_kv": 8, "attention.key_length": 96, "attention.key_length_mla": 160}
+GLM_KEYS |= {"expert_group_count": None, "expert_group_used_count": None}
 DT = {"ssm_dt.bias": "ssm_dt"}
 GPT_OSS_YARN = YARN | {"truncate": False}
 
@@ -99,6 +108,11 @@ GPT_OSS_YARN = YARN | {"truncate": False}
         ("qwen3_next", "qwen3next", DT, {}),
         ("qwen3_next", "qwen35moe", {}, {}),
         ("qwen3_moe", "qwen3moe", {}, {"metadata": {"norm_top_k_prob": False}, "config": {"norm_topk_prob": False}}),
+        ("qwen3_vl_moe_text", "qwen3vlmoe", {}, {"metadata": {"norm_top_k_prob": False}}),
+        ("nemotron_h", "nemotron_h_omni", {}, {}),
+        ("glm4_moe_lite", "glm4moelite", {}, {"metadata": GLM_KEYS}),
+        ("lfm2_moe", "lfm2moe", {"token_embd_norm": "output_norm"},
+         {"metadata": {"expert_weights_scale": 1.5}, "config": {"routed_scaling_factor": 1.5}}),
         ("lfm2", "lfm2", {"token_embd_norm": "output_norm"}, {}),
         ("gemma4_text with experts", "gemma4", {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}, {}),
         (
@@ -118,6 +132,52 @@ def test_ollamas_names_for_architectures_and_tensors_are_read(tmp_path, family, 
         return tensors | {"mtp.fc.weight": np.ones(8, np.float32)}
 
     model = save_hybrid(path := tmp_path / "files/blob", family, rename, named=architecture, **options)
+    assert_same_logits(path, model)
+
+
+def test_the_first_gpt_oss_has_joined_projections_and_an_mxfp4_of_its_own(tmp_path):
+    """Its experts' gate and up outputs take turns, and its codes are paired, as in OpenAI's own files."""
+    rng, stored = np.random.default_rng(0), {}
+    for layer, (name, shape) in itertools.product((0, 1), [("gate_up", (5, 1024, 8)), ("down", (5, 256, 16))]):
+        scales, codes = rng.integers(120, 123, shape, np.uint8), rng.integers(0, 256, (*shape, 16), np.uint8)
+        stored[layer, name] = codes, scales
+
+    def as_early(tensors):
+        for (layer, name), (codes, scales) in stored.items():
+            blocks = np.concatenate([scales[..., None], codes], -1).reshape(*scales.shape[:2], -1)
+            tensors[f"blk.{layer}.ffn_{name}_exps.weight"] = blocks, "MXFP4"
+        for layer in (0, 1):
+            biases = [tensors[f"blk.{layer}.ffn_{part}_exps.bias"] for part in ("gate", "up")]
+            tensors[f"blk.{layer}.ffn_gate_up_exps.bias"] = np.stack(biases, -1).reshape(5, -1)
+        kept = {name: values for name, values in tensors.items() if not re.search("ffn_(gate|up)_exps", name)}
+        return joined(kept, "attn_qkv", "attn_q", "attn_k", "attn_v")
+
+    metadata = {"rope.scaling.factor": 0.0, "rope.scaling.original_context_length": 32}
+    options = {"named": "gptoss", "metadata": metadata, "config": {"rope_parameters": GPT_OSS_YARN}}
+    model = save_hybrid(path := tmp_path / "files/blob", "gpt_oss", as_early, **options)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if tensor.tensor_type == gguf.GGMLQuantizationType.MXFP4:
+            tensor.field.parts[4][0] = 4  # its type
+    for (layer, name), arrays in stored.items():
+        weights = convert_moe_packed_tensors(*map(torch.from_numpy, arrays), dtype=torch.float32)
+        getattr(model.model.layers[layer].mlp.experts, f"{name}_proj").data = weights
+    assert_same_logits(path, model)
+    expected = model(torch.tensor([tokens := list(range(10, 60))])).logits[0].detach().numpy()
+    assert np.median(relative_errors(logits_of(open_runner(path), tokens), expected)) < 0.1
+
+
+def test_a_phi3_without_long_rope_has_empty_factors(tmp_path):
+    factors = dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight"), np.ones(0, np.float32))
+    path, metadata = tmp_path / "files/blob", {"attention.sliding_window": 20}
+    assert_same_logits(path, save_tiny_gguf(path, "phi3", "phi3", metadata=metadata, tensors=factors))
+
+
+def test_phi4_minis_factors_show_how_much_of_a_head_is_rotated(tmp_path):
+    factors = {f"rope_factors_{kind}.weight": np.float32(LONG_ROPE[f"{kind}_factor"]) for kind in ("long", "short")}
+    metadata = {"rope.dimension_count": 64, "rope.scaling.original_context_length": 32}
+    metadata["rope.scaling.attn_factor"] = 2**0.5
+    options = {"config": {"num_attention_heads": 4, "partial_rotary_factor": 0.5}, "metadata": metadata}
+    model = save_tiny_gguf(path := tmp_path / "files/blob", "phi3 with LongRoPE", "phi3", tensors=factors, **options)
     assert_same_logits(path, model)
 
 

@@ -2,16 +2,21 @@
 
 import hashlib
 import json
+import re
+from datetime import date
 
 import pytest
 
 from tests.models.gguf.test_projector import save_gemma, save_projector
 from tests.support.gguf_files import save_tiny_gguf
 from tests.support.loading import find, load
-from tests.support.models import save_tiny_model
+from tests.support.models import CONTEXT, save_tiny_model
 from tests.support.tokenizers import CHATML
 from warmchat.errors import StartupError
 from warmchat.models.files.on_disk import downloaded_names
+from warmchat.prompt.tokenizer import TokenizerCache
+from warmchat.protocol.messages import Message
+from warmchat.protocol.options import Options
 from warmchat.serving.pool.allowed import AllowedModels
 from warmchat.settings import Settings
 
@@ -93,6 +98,35 @@ def test_a_damaged_manifest_opens_nothing(create, tmp_path):
     manifest.write_text(json.dumps({"layers": [layer]}))
     with pytest.raises(StartupError, match="a SHA-256 digest"):
         find("ollama:tiny")
+
+
+def test_the_modelfiles_parameters_are_defaults_that_flags_override(create, tmp_path, caplog):
+    given = {"temperature": 0.2, "top_k": 20, "repeat_penalty": 1.1, "num_predict": -1, "num_ctx": 300, "num_gpu": 9}
+    create(params=given | {"stop": ["<|im_start|>", "User:"], "mirostat": 2, "typical_p": 1, "top_p": 7})
+    model = load("ollama:tiny", tmp_path / "cache")
+    expected = {"temperature": 0.2, "top_k": 20, "repetition_penalty": 1.1, "penalty_last_n": 64, "stop": ["User:"]}
+    assert model.defaults.given() == expected | {"draft_tokens": 15}
+    assert (model.context, model.end_tokens) == (300, {2, 3})
+    ignored = [record.getMessage()[:33] for record in caplog.records if "Ignoring" in record.message]
+    assert ignored == ["Ignoring the parameter 'mirostat'", "Ignoring 7 in the model's paramet"]
+    flagged = load("ollama:tiny", tmp_path / "cache", context=200, default_options={"temperature": 1})
+    assert (flagged.context, flagged.defaults.temperature, flagged.defaults.top_k) == (200, 1, 20)
+    create(params={"num_ctx": 10**6})
+    assert load("ollama:tiny", tmp_path / "cache").context == CONTEXT
+
+
+def test_a_chat_opens_with_the_modelfiles_messages_and_may_replace_its_system_prompt(create, tmp_path):
+    create(system="Be Mario.", messages=[{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}])
+    prompts = load("ollama:tiny", tmp_path / "cache").prompts
+
+    def contents(*messages):
+        path = [Message(id=text, parent="", turn="", role=role, content=text) for role, text in messages]
+        prompt = prompts.build(path, Options(), date.today(), TokenizerCache())
+        return re.findall(r"(\w+)\n(.*)<\|im_end\|>", prompt.text)
+
+    rest = [("user", "2+2?"), ("assistant", "4"), ("user", "Hi")]
+    assert contents(("user", "Hi")) == [("system", "Be Mario."), *rest]
+    assert contents(("system", "Be Luigi."), ("user", "Hi")) == [("system", "Be Luigi."), *rest]
 
 
 def test_the_projector_is_a_layer_of_its_own(create, tmp_path):

@@ -11,6 +11,8 @@ from warmchat.models.weights.config import ModelConfig
 from warmchat.models.weights.formats import choose_reader, read_config
 from warmchat.models.weights.reader import Reader
 
+NATIVE_OPTIONS = "warmchat.options"  # in an embedded generation config: defaults under the server's own names
+
 
 class Container(ABC):
     folders: Sequence[Path] = ()  # where to look for a tokenizer, chat template, generation config or adapter

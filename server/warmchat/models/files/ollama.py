@@ -11,6 +11,7 @@ from gguf import TokenType
 from warmchat.errors import StartupError, first_line
 from warmchat.model_names import OLLAMA_PREFIX
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files.container import NATIVE_OPTIONS
 from warmchat.models.files.folder import read_json
 from warmchat.models.files.gguf import GgufContainer, open_model
 from warmchat.models.files.ollama_folder import Manifest, find_manifest
@@ -72,7 +73,7 @@ class OllamaContainer(GgufContainer):
         stops = [str(stop) for stop in (given if isinstance(given, list) else [given]) if stop]
         ends = {*settings["eos_token_id"], *(controls[stop] for stop in stops if stop in controls)}
         options = self._options() | {"stop": [stop for stop in stops if stop not in controls] or None}
-        return settings | {"eos_token_id": sorted(ends), "options": options}
+        return settings | {"eos_token_id": sorted(ends), NATIVE_OPTIONS: options}
 
     def _options(self) -> dict[str, Any]:
         options = {}

@@ -57,10 +57,13 @@ BY_CONTROL_TOKENS = {
     ("<gh_stars>", "<jupyter_start>"): "starcoder",  # SmolLM and Granite 3 took their tokenizers from StarCoder
 }
 BY_ARCHITECTURE = {
-    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3next"), "qwen2"),
-    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen4exp"), "qwen35"),
     **dict.fromkeys(("mistral3", "nemotron_h", "nemotron_h_moe"), "tekken"),
-    **{name: name for name in ("bloom", "falcon", "lfm2")},
+    **dict.fromkeys(("lfm2", "lfm2moe", "lfm3"), "lfm2"),
+    **{name: name for name in ("bloom", "falcon")},
+    "glm4moe": "glm4",
+    "muse-glimmer": "llama4",
     "gpt-oss": "gpt-4o",
     "gpt2": "gpt-2",
     "olmo2": "dbrx",

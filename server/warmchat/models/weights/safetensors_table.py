@@ -1,7 +1,6 @@
 """Looks up rows of an embedding table in its safetensors files, without mapping or loading it."""
 
 import json
-import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from warmchat.models.weights.scattered_rows import read_rows
 
 TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 
@@ -48,12 +49,4 @@ class SafetensorsTable:
         places = [
             (self._files[shard.file], shard.start + at) for shard, at in zip(shards, offsets.tolist(), strict=True)
         ]
-        if hasattr(os, "posix_fadvise"):  # have the disk fetch all the rows at once
-            for file, start in places:
-                os.posix_fadvise(file.fileno(), start, self._row_bytes, os.POSIX_FADV_WILLNEED)
-        data = np.empty((len(rows), self._row_bytes), np.uint8)
-        for row, (file, start) in zip(data, places, strict=True):
-            file.seek(start)
-            if file.readinto(row.data) != self._row_bytes:
-                raise OSError(f"{file.name} has been cut short")
-        return torch.from_numpy(data).view(self._type).float() * self._scale
+        return torch.from_numpy(read_rows(places, self._row_bytes)).view(self._type).float() * self._scale

@@ -6,6 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.files.container import NATIVE_OPTIONS
 from warmchat.models.files.folder import read_json
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options
@@ -49,11 +50,13 @@ def sampling_defaults(config: dict[str, Any]) -> Options:
     if config.get("top_p") == 0 and config["top_p"] is not False:  # transformers then keeps only the likeliest token
         config = config | {"top_p": 1.0, "top_k": 1}
     options = Options(temperature=DEFAULT_TEMPERATURE, draft_tokens=DEFAULT_DRAFT_TOKENS)
-    for name in SAMPLING_OPTIONS:
+    usual = [(name, config.get(name), "generation_config.json") for name in SAMPLING_OPTIONS]
+    own = [(name, value, "parameters") for name, value in config.get(NATIVE_OPTIONS, {}).items()]
+    for name, value, place in usual + own:
         try:
-            options = Options.parse({name: _as_meant(name, config.get(name))}).over(options)
+            options = Options.parse({name: _as_meant(name, value)}).over(options)
         except Refusal as refusal:
-            log.warning("Ignoring %r in the model's generation_config.json: %s", config[name], refusal)
+            log.warning("Ignoring %r in the model's %s: %s", value, place, refusal)
     return Options(temperature=0).over(options) if config.get("do_sample") is False else options
 
 

@@ -158,9 +158,9 @@ def context_length(checkpoint: Checkpoint, requested: int | None, *, is_limit: b
     """The context to serve. One that is longer than the model's own is refused, or with `is_limit` cut to that."""
     # T5 defaults to its trained length. It accepts more, but its encoder runs in one step that blocks other turns.
     trained = getattr(checkpoint.config, "n_positions", None)
-    context = requested or checkpoint.context or trained or DEFAULT_CONTEXT
+    context = requested or checkpoint.container.default_context or checkpoint.context or trained or DEFAULT_CONTEXT
     if checkpoint.context and context > checkpoint.context:
-        if is_limit:
+        if is_limit or not requested:
             return checkpoint.context
         raise StartupError(f"--context {context} is more than the {checkpoint.context} tokens of {checkpoint.name}")
     return context
@@ -309,7 +309,9 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
     for_encoder = checkpoint.config.is_encoder_decoder
     if not (tokenizer.chat_template or settings.chat_template or for_encoder):
         check_needs_no_template(checkpoint, tokenizer, end_token_ids(generation_config.get("eos_token_id")))
-    template = Template(tokenizer, settings.chat_template, for_encoder=for_encoder)
+    template = Template(
+        tokenizer, settings.chat_template, for_encoder=for_encoder, preamble=checkpoint.container.preamble
+    )
     if is_other:
         settings = _for_other_model(settings, template, context)
     soft_prompts = load_soft_prompts(settings.soft_prompt, checkpoint)

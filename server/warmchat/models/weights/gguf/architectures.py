@@ -8,12 +8,15 @@ from warmchat.models.weights.gguf.decoder import Architecture, ConfigFields, dec
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.gemma4 import gemma4_fields
 from warmchat.models.weights.gguf.hybrid_architectures import HYBRID_ARCHITECTURES
+from warmchat.models.weights.gguf.layer_types import all_but_each, windows
+from warmchat.models.weights.gguf.qwen import qwen3_vl_fields
 from warmchat.models.weights.gguf.rope import DEFAULT_THETA, plain_rope, rope_parameters
 
 # What tells Mistral 7B v0.1 and its fine-tunes from later versions and from Llama 3, which have another RoPE base.
 MISTRAL_V01 = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336, "attention.head_count_kv": 8}
 MISTRAL_V01_WINDOW = 4096
 PHI3_4K_WINDOW = 2047
+MUSE_SCALES = ("blk.0.attn_q_norm.weight", "blk.0.attn_k_norm.weight")  # the same in every block
 
 
 def _decoder(file: GgufFile, model_type: str) -> ConfigFields:
@@ -23,22 +26,8 @@ def _decoder(file: GgufFile, model_type: str) -> ConfigFields:
 
 
 def _biases(file: GgufFile) -> ConfigFields:
-    return {"attention_bias": "blk.0.attn_q.bias" in file.tensors, "mlp_bias": "blk.0.ffn_up.bias" in file.tensors}
-
-
-def _all_but_each(period: int, file: GgufFile) -> list[bool]:
-    """True for each layer but the last of every `period`."""
-    return [(layer + 1) % period != 0 for layer in range(file.require("block_count"))]
-
-
-def _windows(file: GgufFile, default_period: int, default_window: int | None = None) -> ConfigFields:
-    window = file.get("attention.sliding_window", default_window)
-    pattern = file.get("attention.sliding_window_pattern", default_period)
-    slides = pattern if isinstance(pattern, list) else _all_but_each(pattern, file)
-    return {
-        "sliding_window": window or file.require("context_length"),
-        "layer_types": ["sliding_attention" if window and each else "full_attention" for each in slides],
-    }
+    has_attention_bias = any(f"blk.0.{name}.bias" in file.tensors for name in ("attn_q", "attn_qkv"))
+    return {"attention_bias": has_attention_bias, "mlp_bias": "blk.0.ffn_up.bias" in file.tensors}
 
 
 def _rope_by_layer_type(file: GgufFile, default_sliding_theta: float) -> ConfigFields:
@@ -72,7 +61,7 @@ def _qwen3(file: GgufFile) -> ConfigFields:
 
 
 def _smollm3(file: GgufFile) -> ConfigFields:
-    has_rope = file.get("attention.rope_pattern") or _all_but_each(4, file)
+    has_rope = file.get("attention.rope_pattern") or all_but_each(4, file)
     return _decoder(file, "smollm3") | _biases(file) | {"no_rope_layers": list(map(int, has_rope))}
 
 
@@ -97,11 +86,11 @@ def _gemma2(file: GgufFile) -> ConfigFields:
         "attn_logit_softcapping": file.get("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": file.get("final_logit_softcapping", 30.0),
     }
-    return _gemma(file, "gemma2", layers_of_27b=46) | _windows(file, 2, default_window=4096) | soft_caps
+    return _gemma(file, "gemma2", layers_of_27b=46) | windows(file, 2, default_window=4096) | soft_caps
 
 
 def _gemma3(file: GgufFile) -> ConfigFields:
-    fields = _gemma(file, "gemma3_text", layers_of_27b=62) | _windows(file, 6)
+    fields = _gemma(file, "gemma3_text", layers_of_27b=62) | windows(file, 6)
     soft_cap = {"final_logit_softcapping": file.get("final_logit_softcapping") or None}
     return fields | _rope_by_layer_type(file, DEFAULT_THETA) | soft_cap
 
@@ -121,7 +110,22 @@ def _olmo2(file: GgufFile) -> ConfigFields:
     if not file.get("attention.sliding_window"):
         return _decoder(file, "olmo2")
     theta = file.get("rope.freq_base", DEFAULT_THETA)
-    return _decoder(file, "olmo3") | _windows(file, 4) | _rope_by_layer_type(file, theta)
+    return _decoder(file, "olmo3") | windows(file, 4) | _rope_by_layer_type(file, theta)
+
+
+def _muse_glimmer(file: GgufFile) -> ConfigFields:
+    """Its heads' norms have no weights. The converter makes some up, to hold the scale of the queries."""
+    query_scale, key_scale = map(file.read_floats, MUSE_SCALES)
+    if (query_scale != query_scale[0]).any() or (key_scale != 1).any():
+        raise ValueError("its heads' norms have weights, which transformers' muse_glimmer lacks")
+    fields = _decoder(file, "muse_glimmer_text") | windows(file, 4)
+    theta = fields["rope_parameters"]["rope_theta"]
+    return fields | {
+        "layer_rope_theta": [theta if kind == "sliding_attention" else 0 for kind in fields["layer_types"]],
+        "qk_scale_factor": float(query_scale[0]),
+        "output_multiplier": file.require("logit_scale"),
+        "final_logit_softcapping": file.get("final_logit_softcapping", 30.0),
+    }
 
 
 ARCHITECTURES = HYBRID_ARCHITECTURES | {
@@ -131,9 +135,11 @@ ARCHITECTURES = HYBRID_ARCHITECTURES | {
     "granite": Architecture(_granite, interleaves_rope=True),
     "llama": Architecture(_llama, interleaves_rope=True),
     "mistral3": Architecture(_mistral3, interleaves_rope=True),
+    "muse-glimmer": Architecture(_muse_glimmer, interleaves_rope=True, norm_offset=1.0),
     "olmo2": Architecture(_olmo2),
     "phi3": Architecture(_phi3),
     "qwen2": Architecture(_qwen2),
     "qwen3": Architecture(_qwen3),
+    "qwen3vl": Architecture(qwen3_vl_fields),
     "smollm3": Architecture(_smollm3, interleaves_rope=True),
 }

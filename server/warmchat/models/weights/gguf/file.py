@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,14 @@ class GgufFile:
         if (value := self.get(key)) is None:
             raise ValueError(f"its metadata lacks {self.architecture}.{key}")
         return value
+
+    def with_keys(self, keys: dict[str, Any]) -> "GgufFile":
+        """A view with these values of the architecture's own. What is read from it counts as read from this file."""
+        return replace(self, metadata=self.metadata | {f"{self.architecture}.{key}": keys[key] for key in keys})
+
+    def without(self, tensor: str) -> "GgufFile":
+        """Likewise, a view that lacks a tensor."""
+        return replace(self, tensors={name: entry for name, entry in self.tensors.items() if name != tensor})
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.tensors:

@@ -8,56 +8,16 @@ from warmchat.models.weights.gguf.decoder import (
     granite_multipliers,
     inputs_of,
 )
+from warmchat.models.weights.gguf.deepseek import glm4_moe_fields, latent_attention_fields
 from warmchat.models.weights.gguf.file import GgufFile
-
-
-def _layer_types(file: GgufFile, recurrent: str) -> ConfigFields:
-    """Files record the pattern in several ways, but the tensors always show it."""
-    attends = (f"blk.{layer}.attn_output.weight" in file.tensors for layer in range(count_layers(file)))
-    return {"layer_types": ["full_attention" if each else recurrent for each in attends]}
-
-
-def _qwen_experts(file: GgufFile) -> ConfigFields:
-    return {
-        "num_experts": file.require("expert_count"),
-        "num_experts_per_tok": file.require("expert_used_count"),
-        "moe_intermediate_size": inputs_of(file, "ffn_down_exps"),
-    }
-
-
-def _qwen3_moe(file: GgufFile) -> ConfigFields:
-    return (
-        decoder_fields(file, "qwen3_moe") | _qwen_experts(file) | {"norm_topk_prob": file.get("norm_top_k_prob", True)}
-    )
-
-
-def _qwen3_5(file: GgufFile) -> ConfigFields:
-    """Qwen3-Next computes the same as Qwen3.5 with experts, and its converter has split the projections alike."""
-    has_experts, heads = file.get("expert_count"), file.require("ssm.time_step_rank")
-    fields = decoder_fields(file, "qwen3_5_moe_text" if has_experts else "qwen3_5_text")
-    fields["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
-    if has_experts:
-        shared = inputs_of(file, "ffn_down_shexp")
-        fields |= _qwen_experts(file) | {"shared_expert_intermediate_size": shared}
-    delta_net = {
-        "linear_conv_kernel_dim": file.require("ssm.conv_kernel"),
-        "linear_num_key_heads": file.require("ssm.group_count"),
-        "linear_num_value_heads": heads,
-        "linear_key_head_dim": file.require("ssm.state_size"),
-        "linear_value_head_dim": file.require("ssm.inner_size") // heads,
-    }
-    return fields | delta_net | _layer_types(file, "linear_attention")
-
-
-def _lfm2(file: GgufFile) -> ConfigFields:
-    fields = decoder_fields(file, "lfm2") | _layer_types(file, "conv")
-    sizes = {"conv_L_cache": file.require("shortconv.l_cache"), "block_auto_adjust_ff_dim": False}
-    return fields | sizes | {"norm_eps": fields["rms_norm_eps"]}
+from warmchat.models.weights.gguf.layer_types import attending_layers
+from warmchat.models.weights.gguf.lfm import lfm2_fields, lfm2_moe_fields, lfm3_fields
+from warmchat.models.weights.gguf.qwen import qwen3_5_fields, qwen3_moe_fields, qwen3_vl_fields, qwen4_fields
 
 
 def _granite_with_parts(file: GgufFile) -> ConfigFields:
     """Any Granite with experts or Mamba layers. llama.cpp uses `rope.scaling.finetuned` as its switch for RoPE."""
-    experts, layers = file.get("expert_count", 0), _layer_types(file, "linear_attention")
+    experts, layers = file.get("expert_count", 0), attending_layers(file, "linear_attention")
     shared = "blk.0.ffn_down_shexp.weight" if experts else "blk.0.ffn_down.weight"
     fields = decoder_fields(file, "granitemoehybrid" if shared in file.tensors else "granitemoe")
     fields |= granite_multipliers(file, fields["head_dim"])
@@ -130,9 +90,15 @@ HYBRID_ARCHITECTURES = {
     "nemotron_h_moe": Architecture(_nemotron_h),
     "granitehybrid": Architecture(_granite_with_parts, interleaves_rope=True),
     "granitemoe": Architecture(_granite_with_parts, interleaves_rope=True),
-    "lfm2": Architecture(_lfm2),
-    "qwen35": Architecture(_qwen3_5, norm_offset=1.0, tiles_value_heads=True),
-    "qwen35moe": Architecture(_qwen3_5, norm_offset=1.0, tiles_value_heads=True),
-    "qwen3moe": Architecture(_qwen3_moe),
-    "qwen3next": Architecture(_qwen3_5, norm_offset=1.0),
+    "deepseek2": Architecture(latent_attention_fields),
+    "glm4moe": Architecture(glm4_moe_fields),
+    "lfm2": Architecture(lfm2_fields),
+    "lfm2moe": Architecture(lfm2_moe_fields),
+    "lfm3": Architecture(lfm3_fields),
+    "qwen4exp": Architecture(qwen4_fields, norm_offset=1.0, tiles_value_heads=True),
+    "qwen3vlmoe": Architecture(qwen3_vl_fields),
+    "qwen35": Architecture(qwen3_5_fields, norm_offset=1.0, tiles_value_heads=True),
+    "qwen35moe": Architecture(qwen3_5_fields, norm_offset=1.0, tiles_value_heads=True),
+    "qwen3moe": Architecture(qwen3_moe_fields),
+    "qwen3next": Architecture(qwen3_5_fields, norm_offset=1.0),
 }

@@ -1,41 +1,29 @@
 """Says where each of transformers' parameters lies in a GGUF file, whose converter splits, joins and reorders them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from numpy.typing import NDArray
 
-from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights.gguf.decoder import Architecture
 from warmchat.models.weights.gguf.file import GgufFile
+from warmchat.models.weights.gguf.ollama import ALTERNATING_EXPERTS
+from warmchat.models.weights.gguf.qwen import NGRAM_TABLE
+from warmchat.models.weights.gguf.tensor_names import TensorNames
 
 Indices = NDArray[np.int64]
+Shapes = dict[str, tuple[int, ...]]
 
-# Parameters of a layer that the `gguf` package's name map misses: the sets of tensors that each may be made from.
-SPLIT_OR_RENAMED: dict[str, list[tuple[str, ...]]] = {
-    "experts.gate_up_proj": [("ffn_gate_up_exps.weight",), ("ffn_gate_exps.weight", "ffn_up_exps.weight")],
-    "experts.gate_up_proj_bias": [("ffn_gate_exps.bias", "ffn_up_exps.bias")],
-    "experts.up_proj": [("ffn_up_exps.weight",)],
-    "experts.down_proj_bias": [("ffn_down_exps.bias",)],
-    "e_score_correction_bias": [("exp_probs_b.bias",)],
-    "router.scale": [("ffn_gate_inp.scale",)],
-    "router.per_expert_scale": [("ffn_down_exps.scale",)],
-    "layer_scalar": [("layer_output_scale.weight",)],
-    "self_attn.sinks": [("attn_sinks.weight",)],
-    "experts.down_proj": [("ffn_down_exps.weight",)],
-    "block_sparse_moe.router.weight": [("ffn_gate_inp.weight",)],
-    "shared_mlp.input_linear.weight": [
-        ("ffn_gate.weight", "ffn_up.weight"),
-        ("ffn_gate_shexp.weight", "ffn_up_shexp.weight"),
-    ],
-    "shared_mlp.output_linear.weight": [("ffn_down.weight",), ("ffn_down_shexp.weight",)],
-    "dt_bias": [("ssm_dt.bias",)],
-    "linear_attn.in_proj_qkv.weight": [("attn_qkv_gate.weight",), ("attn_qkv.weight",)],
-    "linear_attn.in_proj_z.weight": [("attn_qkv_gate.weight",), ("attn_gate.weight",)],
-    "linear_attn.in_proj_b.weight": [("ssm_ba.weight",), ("ssm_beta_alpha.weight",), ("ssm_beta.weight",)],
-    "linear_attn.in_proj_a.weight": [("ssm_ba.weight",), ("ssm_beta_alpha.weight",), ("ssm_alpha.weight",)],
+FUSED_PARTS = {
+    ".attn_qkv.": (".q_proj.", ".k_proj.", ".v_proj."),
+    "_down_inject.": (".input_mix_weight_down.", ".block_inject_weight."),
+}
+# The buffers of an n-gram hash, whose integers are too large for a float32 tensor, and the keys that hold them.
+HASH_KEYS = {
+    "layer_multipliers": "ple.layer_multipliers",
+    "ngram_heads_offsets": "ple.head_offsets",
+    "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
 }
 
 
@@ -44,34 +32,43 @@ class Placement:
     sources: tuple[str, ...]  # their outputs are joined
     rows: Indices | None = None  # the parameter's rows among those, if not all in order
     input_order: Indices | None = None  # as in `QuantisedMatrix`
+    # "latent": the sources are each head's keys, transposed, and its values.
+    # "alternating": in the one source, each expert's gate and up outputs take turns.
+    joining: Literal["end to end", "latent", "alternating"] = "end to end"
+    key: str | None = None  # if the values are those of this key, and not the source's
 
 
 class Placer:
-    def __init__(self, file: GgufFile, architecture: Architecture, config: Any) -> None:
-        self._file, self._architecture, self._config = file, architecture, config
-        self._stored_prefix = quirks_of(config.model_type).stored_prefix
-        known_as = next(key for key, name in MODEL_ARCH_NAMES.items() if name == file.architecture)
-        self._names = get_tensor_name_map(known_as, config.num_hidden_layers)
+    def __init__(self, file: GgufFile, architecture: Architecture, config: Any, shapes: Shapes) -> None:
+        self._file, self._architecture, self._config, self._shapes = file, architecture, config, shapes
+        self._names = TensorNames(file, config)
 
     def place(self, name: str) -> Placement:
-        placement = Placement(self._sources(name))
+        if key := HASH_KEYS.get(name.rpartition(".")[2]):
+            return Placement((NGRAM_TABLE,), key=key)
+        placement = Placement(self._names.sources(name))
         first = placement.sources[0]
         if ".linear_attn." in name:
             return self._in_delta_net(name.partition(".linear_attn.")[2].removesuffix(".weight"), placement)
-        if self._architecture.interleaves_rope and (".attn_q." in first or ".attn_k." in first):
-            pairs = np.arange(self._file.shape(first)[0]).reshape(-1, self._config.head_dim // 2, 2)
-            return replace(placement, rows=pairs.swapaxes(1, 2).ravel())
+        if ".attn_k_b." in first:
+            return replace(placement, joining="latent")
+        if ALTERNATING_EXPERTS in first:
+            return replace(placement, joining="alternating")
+        for tensor, parts in FUSED_PARTS.items():
+            if tensor in first and any(part in name for part in parts):
+                placement = replace(placement, rows=self._rows_in_fused(name, first, parts))
+        if self._architecture.interleaves_rope and (".q_proj." in name or ".k_proj." in name):
+            rows = np.arange(self._file.shape(first)[0]) if placement.rows is None else placement.rows
+            return replace(placement, rows=rows.reshape(-1, self._config.head_dim // 2, 2).swapaxes(1, 2).ravel())
         return placement
 
-    def _sources(self, name: str) -> tuple[str, ...]:
-        for ending, choices in SPLIT_OR_RENAMED.items():
-            if name.endswith(ending):
-                layer = name.split(".")[2]
-                named = [tuple(f"blk.{layer}.{tensor}" for tensor in choice) for choice in choices]
-                return next((each for each in named if each[0] in self._file.tensors), named[-1])
-        if self._stored_prefix:  # the name map has only the names that the safetensors files use
-            name = name.replace("model.", self._stored_prefix)
-        return (self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name,)
+    def _rows_in_fused(self, name: str, source: str, parts: tuple[str, ...]) -> Indices:
+        """The tensor `source` holds the outputs of several parameters end to end, whose names differ in `parts`."""
+        own = next(index for index, part in enumerate(parts) if part in name)
+        sizes = [self._shapes.get(name.replace(parts[own], part), (0,))[0] for part in parts]
+        if (rows := self._file.shape(source)[0]) != sum(sizes):
+            raise ValueError(f"its tensor {source} has {rows} rows, but its metadata implies {sum(sizes)}")
+        return sum(sizes[:own]) + np.arange(sizes[own])
 
     def _in_delta_net(self, part: str, placement: Placement) -> Placement:
         config, source = self._config, placement.sources[0]
@@ -88,6 +85,11 @@ class Placer:
         if source.endswith("ssm_ba.weight"):  # as [key head, b then a, head of its group]
             both = np.arange(2 * len(heads)).reshape(key_heads, 2, -1)
             return replace(placement, rows=both[:, int(part == "in_proj_a")].ravel())
+        if source.endswith("ssm_in.weight"):  # as [key head, its queries, keys, values and gates]
+            grouped = np.arange(len(channels) + len(values)).reshape(key_heads, -1)
+            ends = np.cumsum([config.linear_key_head_dim] * 2 + [len(values) // key_heads])
+            *inputs, gates = (each.ravel() for each in np.split(grouped, ends, axis=1))
+            return replace(placement, rows=gates if part == "in_proj_z" else np.concatenate(inputs))
         rows = {
             **dict.fromkeys(("in_proj_qkv", "conv1d"), channels),
             **dict.fromkeys(("in_proj_b", "A_log", "dt_bias"), heads),

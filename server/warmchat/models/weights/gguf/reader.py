@@ -12,15 +12,18 @@ from warmchat.errors import Unsuitable
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.weights.config import ModelConfig
 from warmchat.models.weights.gguf import other_architectures
-from warmchat.models.weights.gguf.architectures import ARCHITECTURES
+from warmchat.models.weights.gguf.architectures import ARCHITECTURES, MUSE_SCALES
 from warmchat.models.weights.gguf.file import GgufFile, open_gguf, reading
+from warmchat.models.weights.gguf.header import TensorEntry
 from warmchat.models.weights.gguf.ollama import translate_ollama
 from warmchat.models.weights.gguf.rope import ROPE_TENSORS
+from warmchat.models.weights.gguf.table import GgufTable
 from warmchat.models.weights.gguf.tensor_types import gpu_size, loaded_size, quantisation_label
 from warmchat.models.weights.gguf.unread_keys import check_all_read
 from warmchat.models.weights.gguf.weights import NativeWeights, Weights
-from warmchat.models.weights.reader import Reader, TensorFiles
+from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
 
+CONFIG_TENSORS = (*ROPE_TENSORS, *MUSE_SCALES)  # those whose values a config may need
 NO_POOLING = (0, -1, 2**32 - 1)  # "none", and "unspecified" as a signed and as an unsigned number
 
 
@@ -37,7 +40,7 @@ def read_config(name: str, file: GgufFile) -> ModelConfig:
         fields = native.config_fields(file) if native else other_architectures.config_fields(file)
         check_all_read(file)
         if native:  # a config's default ids belong to one model's vocabulary
-            fields |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+            fields = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | fields
         return ModelConfig(name, AutoConfig.for_model(**fields))
 
 
@@ -62,6 +65,9 @@ class GgufReader(Reader):
     def gpu_bytes(self) -> int:
         return sum(map(gpu_size, self._file.tensors.values()))
 
+    def table_bytes(self, name: str, *, on_gpu: bool = False) -> int:
+        return (gpu_size if on_gpu else loaded_size)(self._entry(name))
+
     def read(self, name: str) -> torch.Tensor:
         return self._weights.tensor(name)
 
@@ -73,6 +79,13 @@ class GgufReader(Reader):
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         return self._weights.table_rows(self._stored_name(name), rows)
+
+    def open_table(self, name: str) -> LookUpRows:
+        return GgufTable(self._entry(name))
+
+    def _entry(self, name: str) -> TensorEntry:
+        _, source = self.tensor_files[self._stored_name(name)]
+        return self._file.tensors[source]
 
     @cached_property
     def _weights(self) -> Weights:
@@ -95,5 +108,7 @@ class GgufReader(Reader):
         # Files of Gemma 4 may keep the key and value projections of the layers that read another's KV.
         sharing = range(layers - self._file.get("attention.shared_kv_layers", 0), layers)
         optional += tuple(f"blk.{layer}.attn_{part}" for layer in sharing for part in "kv")
+        if self._file.architecture == "muse-glimmer":  # its config has their values
+            optional += tuple(f"blk.{layer}.attn_{part}_norm." for layer in range(layers) for part in "qk")
         if unused := [name for name in self._file.tensors if name not in used and not name.startswith(optional)]:
             raise ValueError(f"transformers' {config.model_type} has no place for its tensor {unused[0]!r:.80}")

@@ -30,6 +30,16 @@ def rope_parameters(file: GgufFile) -> dict[str, Any]:
     return plain_rope(theta) | _scaling(file, theta)
 
 
+def proportional_rope_by_layer_type(file: GgufFile) -> dict[str, Any]:
+    """For a model whose full attention rotates only some frequencies. The file's factors divide the others away."""
+    rotated_share = float((file.read_floats(LLAMA3_FACTORS) == 1).mean())
+    full = rope_parameters(file.without(LLAMA3_FACTORS))
+    return {
+        "full_attention": full | {"rope_type": "proportional", "partial_rotary_factor": rotated_share},
+        "sliding_attention": plain_rope(file.get("rope.freq_base_swa", DEFAULT_THETA)),
+    }
+
+
 def _scaling(file: GgufFile, theta: float) -> dict[str, Any]:
     if LLAMA3_FACTORS in file.tensors:
         return _llama3(file, theta)

@@ -13,7 +13,8 @@ SIZES = (
     *("attention.head_count", "attention.head_count_kv", "attention.head_dim"),
     *("attention.key_length", "attention.value_length", "attention.value_length_swa"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_shared_count", "moe_latent_size"),
-    *("full_attention_interval", "attention.recurrent_layers", "use_parallel_residual"),
+    *("attention.key_length_mla", "attention.value_length_mla", "attention.q_lora_rank", "attention.kv_lora_rank"),
+    *("leading_dense_block_count", "full_attention_interval", "attention.recurrent_layers", "use_parallel_residual"),
     *("ssm.conv_kernel", "ssm.group_count", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank"),
 )
 # Converters copy these from any config that has them. They are read where the model's kind of norm or RoPE uses them.
@@ -28,6 +29,7 @@ MEDIA = (
     *("rope.dimension_sections", "rope.section_order", "rope.mrope_section", "rope.mrope_interleaved"),
     *("mrope_sections", "mrope_interleaved", "deepstack_mapping", "spatial_merge_size", "mm_tokens_per_image"),
     *("image_token_id", "image_token_index", "vision_start_token_id", "vision_end_token_id"),
+    *("n_deepstack_layers", "ple.image_token_id"),
 )
 MEDIA_PREFIXES = ("vision.", "audio.", "mm.")
 HARMLESS = frozenset((*SIZES, *INAPPLICABLE, *MEDIA))
@@ -52,7 +54,8 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "rope.scaling.yarn_ext_factor": (1,),
     "ssm.dt_b_c_rms": (False,),
 }
-SOFTMAX_GATING, SIGMOID_GATING = 1, 2
+UNSPECIFIED_GATING, SOFTMAX_GATING, SIGMOID_GATING = 0, 1, 2
+SIGMOID_ROUTERS = ("deepseek2", "glm4moe", "lfm2moe", "nemotron_h", "nemotron_h_moe")
 ROTATED_WEIGHTS = "prism."  # these keys say that the weights expect rotated activations, whatever the architecture
 
 
@@ -79,7 +82,7 @@ def _is_harmless(file: GgufFile, key: str) -> bool:
 
 def _neutral_values(file: GgufFile, key: str) -> tuple[Any, ...]:
     if key == "expert_gating_func":
-        return (SIGMOID_GATING if file.architecture.startswith("nemotron_h") else SOFTMAX_GATING,)
+        return (UNSPECIFIED_GATING, SIGMOID_GATING if file.architecture in SIGMOID_ROUTERS else SOFTMAX_GATING)
     if key == "rope.freq_base_swa":
         return (file.get("rope.freq_base"),)
     if key == "rope.dimension_count_swa":

@@ -1,6 +1,7 @@
 """The weights of an architecture in `ARCHITECTURES`, under transformers' names and with its row order."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gguf import dequantize
+from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from warmchat.models.quantise.int8 import quantise_int8
@@ -21,6 +22,15 @@ from warmchat.models.weights.gguf.blocks import NATIVE_TYPES, unpack
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.placement import Placement, Placer
 from warmchat.models.weights.gguf.tensor_types import FLOAT_TYPES
+
+NORM = re.compile(r"(?<!ssm_)norm(_[a-z]+)?\.weight$")  # any but a recurrent mixer's
+NORMS_WITHOUT_OFFSET = {("muse-glimmer", "output_norm.weight")}
+
+
+def as_floats(stored: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[np.float32]:
+    if kind in FLOAT_TYPES:
+        return torch.from_numpy(stored).view(FLOAT_TYPES[kind]).float().numpy()
+    return dequantize(stored, kind)
 
 
 class Weights(Protocol):
@@ -47,11 +57,13 @@ class NativeWeights:
 
     def tensor(self, name: str) -> torch.Tensor:
         placement = self._placements[name]
+        if placement.key:
+            return torch.tensor(self._file.require(placement.key), dtype=torch.int64)
         first = placement.sources[0]
         values = self._joined(placement, [self._read_floats(source) for source in placement.sources])
         if placement.input_order is not None:
             values = values[:, np.argsort(placement.input_order)]
-        if first.endswith("norm.weight") and not first.endswith("ssm_norm.weight"):
+        if NORM.search(first) and (self._file.architecture, first) not in NORMS_WITHOUT_OFFSET:
             values -= self._architecture.norm_offset
         if first.endswith(".ssm_a"):
             values = np.log(-values)
@@ -67,7 +79,7 @@ class NativeWeights:
         """Experts come as one matrix, with their outputs end to end."""
         placement = self._placements[name]
         entry, *others = (self._file.tensors[source] for source in placement.sources)
-        if len(entry.shape) == 1:
+        if len(entry.shape) == 1 or placement.key or placement.joining == "latent":
             return self.tensor(name)
         if all(other.type == entry.type for other in others):
             if entry.type in NATIVE_TYPES:
@@ -81,7 +93,7 @@ class NativeWeights:
     @cached_property
     def _placements(self) -> dict[str, Placement]:
         """Raises `ValueError` if a tensor is missing, or has a shape that the metadata does not give it."""
-        placer, placements = Placer(self._file, self._architecture, self._config), {}
+        placer, placements = Placer(self._file, self._architecture, self._config, self._shapes), {}
         for name, shape in self._shapes.items():
             if name not in self._skeleton.tied:
                 placements[name] = placer.place(name)
@@ -90,22 +102,30 @@ class NativeWeights:
 
     def _check_shape(self, placement: Placement, shape: tuple[int, ...]) -> None:
         """The converter drops axes of length 1, and gives some vectors two axes."""
+        if placement.key:
+            if (length := len(self._file.require(placement.key))) != shape[0]:
+                raise ValueError(f"its {placement.key} has {length} values, but its metadata implies {shape[0]}")
+            return
         first, *others = map(self._file.shape, placement.sources)
-        values, rows = math.prod(first) * len(placement.sources), placement.rows
+        if placement.joining == "latent":
+            first = (*first[:-2], *reversed(first[-2:]))
+        values, rows = sum(map(math.prod, (first, *others))), placement.rows
         if rows is not None:
             values = values // max(1, first[0]) * len(rows)
         has_inputs = len(shape) != 2 or placement.sources[0].endswith(".bias") or first[-1] == shape[-1]
         is_inside = rows is None or rows.max() < first[0]
-        if not (values == math.prod(shape) and has_inputs and is_inside and all(each == first for each in others)):
+        may_differ = placement.joining == "latent" or ".indexer." in placement.sources[0]  # in their outputs
+        can_join = all(
+            each == first or (may_differ and (each[:-2], each[-1]) == (first[:-2], first[-1])) for each in others
+        )
+        if not (values == math.prod(shape) and has_inputs and is_inside and can_join):
             raise ValueError(
-                f"its tensor {placement.sources[0]} has the shape {first}, but its metadata implies {shape}"
+                f"its tensor {placement.sources[0]} has the shape {self._file.shape(placement.sources[0])}, "
+                f"but its metadata implies {shape}"
             )
 
     def _read_floats(self, source: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        stored, kind = self._file.read_bytes(source, rows), self._file.tensors[source].type
-        if kind in FLOAT_TYPES:
-            return torch.from_numpy(stored).view(FLOAT_TYPES[kind]).float().numpy()
-        return dequantize(stored, kind)
+        return as_floats(self._file.read_bytes(source, rows), self._file.tensors[source].type)
 
     def _bytes(self, placement: Placement) -> NDArray[np.uint8]:
         """No block spans two rows, so rows can be put back in transformers' order while they are still bytes."""
@@ -115,5 +135,9 @@ class NativeWeights:
     @staticmethod
     def _joined(placement: Placement, parts: list[NDArray[Any]]) -> NDArray[Any]:
         is_matrix = not placement.sources[0].endswith(".bias")
+        if placement.joining == "latent":
+            parts = [parts[0].swapaxes(1, 2), parts[1]]
+        elif placement.joining == "alternating":
+            parts = [parts[0][:, 0::2], parts[0][:, 1::2]]
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=parts[0].ndim - 1 - is_matrix)
         return joined if placement.rows is None else joined[placement.rows]
