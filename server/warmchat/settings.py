@@ -103,6 +103,9 @@ class Settings(BaseModel):
     soft_prompt: list[str] = _flag(
         "Model", [], "NAME=PATH of a PEFT prompt-tuning adapter, for turns to select. Repeats."
     )
+    image_tokens: Annotated[int, Field(ge=0)] | None = _flag(
+        "Model", None, "The most tokens for an image, on models that scale it to fit; 0 switches images off."
+    )
     default_options: Annotated[Options, BeforeValidator(_options)] = _flag(
         "Model", "{}", 'Options for turns that leave them out, such as {"temperature": 0.2}.'
     )

@@ -20,6 +20,7 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.reference.pretrained import load_causal_lm, load_pretrained
 from warmchat.models.tokenizer.loading import load_tokenizer
+from warmchat.runners.hf.vision.finding import find_tower
 
 TOKENS = torch.arange(10, 50)[None]
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -122,18 +123,13 @@ def test_trained_tokens_replace_their_rows_in_a_tied_table_and_its_head(tmp_path
     assert_same_logits(adapter.save(tmp_path, trainable_token_indices=[20, 12]), adapter.model)
 
 
-def test_an_adapter_on_a_wrapped_model_says_that_its_tower_part_is_unused(tmp_path, caplog):
-    adapter = Adapter(save_wrapped_model(tmp_path, "gemma3")).add_lora("q_proj")
-    assert_same_logits(adapter.save(tmp_path), adapter.model)
-    assert "2 tensors for the vision tower are not used" in caplog.text
-
-
-def test_a_vision_tower_that_is_run_gets_its_part_of_the_adapter(tmp_path):
-    model, _ = save_tiny_vision_model(tmp_path)
+@pytest.mark.parametrize("tower", ["vision_model", "vision_tower"])
+def test_a_vision_tower_gets_its_part_of_the_adapter(tmp_path, tower):
+    model = save_tiny_vision_model(tmp_path)[0] if tower == "vision_model" else save_wrapped_model(tmp_path, "gemma3")
     assert_same_logits(Adapter(model).add_lora("q_proj").save(tmp_path), model)
-    name, inputs = "model.vision_model.encoder.layers.0.self_attn.q_proj", torch.randn(3, 32)
-    weight, bias = (find(tmp_path).tensor(f"{name}.{part}") for part in ("weight", "bias"))
-    torch.testing.assert_close(inputs @ weight.T + bias, model.get_submodule(name)(inputs))
+    name, inputs = f"{tower}.encoder.layers.0.self_attn.q_proj", torch.randn(3, 32)
+    weight, bias = (find_tower(find(tmp_path)).read(f"{name}.{part}") for part in ("weight", "bias"))
+    torch.testing.assert_close(inputs @ weight.T + bias, model.model.get_submodule(name)(inputs))
 
 
 def test_reading_a_merged_tensor_again_gives_the_same_values(tmp_path):

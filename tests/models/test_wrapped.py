@@ -121,4 +121,4 @@ async def test_the_server_answers_and_says_that_images_are_off(tmp_path):
         reply = await wire.turn("hello", options={"max_tokens": 3, "min_tokens": 3})
         await wire.socket.close()
     assert reply["reason"] == "length"
-    assert "images     off: only the text model of this gemma3" in server.log.read_text()
+    assert "images     off: its files lack preprocessor_config.json" in server.log.read_text()

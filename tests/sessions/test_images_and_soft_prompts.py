@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.support.adapters import save_adapter
 from tests.support.vision import FULL_SIZE, TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
 from tests.support.wire import Wire
-from warmchat.runners.hf.vision import Vision
+from warmchat.runners.hf.vision.tower import Vision
 from warmchat.serving.load.loading import load_model
 
 SCORED = {"max_tokens": 3, "options": {"temperature": 0, "logprobs": 0}}

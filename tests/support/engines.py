@@ -74,11 +74,14 @@ class Driver:
         return recorder
 
     def finish(self):
-        """Step until there is no work left, and wait for any restores."""
+        """Step until there is no work left, and wait for any restores and images."""
         for _ in range(100_000):
             if not self.step():
                 core = self.engine._core
-                if not (core.scheduler.restoring or core.prefetcher.prefetches or self.cache.is_restoring):
+                is_encoding = any(each.request.placeholders for each in core.scheduler.running)
+                if not (
+                    core.scheduler.restoring or core.prefetcher.prefetches or self.cache.is_restoring or is_encoding
+                ):
                     return
                 time.sleep(0.001)
         raise AssertionError("the engine never became idle")

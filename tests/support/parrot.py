@@ -19,6 +19,7 @@ from warmchat.engine.costs import TokenCost
 from warmchat.prompt.multimodal.images import ImageEncoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template.render import Template
+from warmchat.runners.hf.vision.family import TileLayout
 from warmchat.serve import serve
 from warmchat.serving.load.loading import assemble
 from warmchat.settings import Settings
@@ -31,16 +32,27 @@ PARTS = CHATML.replace(
 class BlankVision:
     """A vision tower that turns any image into two zero embeddings. Its placeholder token is `<s>`."""
 
-    token, tokens_per_tile, closing, preprocessing = 1, 2, "", ""
+    marker = image_token = "<s>"
+    around_marker, other_tokens, needs, closing, identity = ("", ""), (), (), "", ""
 
-    def tile_labels(self, width, height, *, low_detail):
-        return [""]
+    @property
+    def family(self):
+        return self
+
+    def fewest_tokens(self, *, low_detail):
+        return 2
+
+    def tiles(self, width, height, *, low_detail):
+        return [TileLayout("", 2)]
 
     def cut(self, image, *, low_detail):
         return [None]
 
     def embed(self, tile):
-        return np.zeros((self.tokens_per_tile, 1), np.float32)
+        return np.zeros((2, 1), np.float32)
+
+    def close(self):
+        pass
 
 
 class Parrot(ScriptedRunner):
@@ -83,7 +95,9 @@ class Parrot(ScriptedRunner):
         template = Template(tokenizer, settings.chat_template)
         context = settings.context or 4096
         multimodal = MultimodalInputs(
-            ImageEncoder(BlankVision(), "<s>", settings.max_image_pixels) if self.takes_images else None
+            ImageEncoder(BlankVision(), tokenizer, self.vocabulary, settings.max_image_pixels)
+            if self.takes_images
+            else None
         )
         model = assemble(
             settings, tokenizer, template, self, context, self.fingerprint, {"do_sample": False}, None, multimodal

@@ -218,9 +218,8 @@ class EngineCore:
         batch_tokens = token_count(plan)
         if decoding:
             # Drafts never take memory while a sequence is waiting for some.
-            self.speculator.propose(
-                decoding, batch_tokens, 0 if scheduler.waiting else scheduler.token_budget - batch_tokens
-            )
+            room = 0 if scheduler.waiting else max(0, scheduler.token_budget - batch_tokens)
+            self.speculator.propose(decoding, batch_tokens, room)
             batch_tokens += scheduler.allocate_drafts(decoding)
         if not self.prefetcher.prefetches or len(decoding) < len(plan) or scheduler.waiting_or_restoring:
             return []

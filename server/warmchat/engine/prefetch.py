@@ -10,7 +10,8 @@ from warmchat.engine.costs import TokenCost
 from warmchat.engine.head_start import HeadStart
 from warmchat.engine.placeholders import PlaceholderEmbeddings, WakeWhenDone
 from warmchat.engine.sequence import EngineRequest
-from warmchat.runners.interface import Runner, Segment
+from warmchat.engine.spans import acquire_whole_spans
+from warmchat.runners.interface import MOST_SPAN_TOKENS, Runner, Segment
 from warmchat.sampling.params import LogitsRow
 
 MAX_PREFETCHES = 256
@@ -65,6 +66,8 @@ class Prefetcher:
     def add(self, prefetch: Prefetch) -> None:
         """It replaces the earlier prefetch in its slot."""
         self.drop(*prefetch.slot)
+        if prefetch.placeholders and (span := prefetch.placeholders.span_cut_at(len(prefetch.tokens))):
+            prefetch.tokens = prefetch.tokens[: span.start]
         self.prefetches[prefetch.slot] = prefetch
         if len(self.prefetches) > MAX_PREFETCHES:
             del self.prefetches[next(iter(self.prefetches))]
@@ -88,11 +91,11 @@ class Prefetcher:
         """Chunks for a step that has `batch_tokens` already and `room` for more. Pass each to `finish` afterwards."""
         is_busy = batch_tokens > 0
         budget = self._earn_credit(batch_tokens, room) if is_busy else min(self.idle_tokens, room)
-        chunks = []
+        chunks: list[PrefetchChunk] = []
         for prefetch in sorted(self.prefetches.values(), key=_priority):
             if not self._restore(prefetch) or budget < 1:
                 continue
-            if chunk := self._next_chunk(prefetch, int(budget), is_busy):
+            if chunk := self._next_chunk(prefetch, int(budget), is_busy, is_alone=not (is_busy or chunks)):
                 chunks.append(chunk)
                 cost = len(chunk.segment.tokens) + chunk.segment.start / HISTORY_PER_TOKEN
                 budget -= cost
@@ -145,10 +148,12 @@ class Prefetcher:
             prefetch.loads = []
         return not prefetch.loads
 
-    def _next_chunk(self, prefetch: Prefetch, max_tokens: int, is_busy: bool) -> PrefetchChunk | None:
+    def _next_chunk(
+        self, prefetch: Prefetch, max_tokens: int, is_busy: bool, *, is_alone: bool
+    ) -> PrefetchChunk | None:
         """None if it cannot run in this step. If it never can, it is dropped as well."""
-        placeholders = prefetch.placeholders
-        allocation = self._cache.acquire(*self._cache_query(prefetch))
+        placeholders, (asked, cache_key) = prefetch.placeholders, self._cache_query(prefetch)
+        allocation = acquire_whole_spans(self._cache, asked, cache_key, placeholders, len(asked))
         if allocation is None:
             del self.prefetches[prefetch.slot]
             return None
@@ -163,17 +168,20 @@ class Prefetcher:
             # Encoding an image is beyond any budget. Start it only for a user who is typing, while the engine is idle.
             is_typing = prefetch.cache_key.purpose == "unsent"
             may_encode = is_typing and not is_busy
-            tokens = tokens[: placeholders.ready(tokens, self._wake_when_done if may_encode else None)]
+            count = placeholders.chunk_length(start, len(tokens), MOST_SPAN_TOKENS if is_alone else 0)
+            count = placeholders.ready(start, count, self._wake_when_done if may_encode else None)
+            tokens = prefetch.tokens[start : start + count]
             if not tokens:
                 self._cache.release(allocation, prefetch.tokens[:start])
                 if placeholders.failure or not is_typing:
                     del self.prefetches[prefetch.slot]
                 return None
         logits = 1 if prefetch.is_whole and start + len(tokens) == len(prefetch.tokens) else 0
-        tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
         states = self._cache.plan_states(allocation, prefetch.tokens, range(start, start + len(tokens)))
         variant = allocation.cache_key.namespace
-        segment = Segment(tokens, start, allocation.pages, logits, variant, embeddings=embeddings, states=states)
+        segment = Segment(tokens, start, allocation.pages, logits, variant, states=states)
+        if placeholders:
+            placeholders.fill(segment)
         return PrefetchChunk(prefetch, allocation, segment)
 
 

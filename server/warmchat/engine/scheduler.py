@@ -10,6 +10,8 @@ from warmchat.cache.types import Allocation
 from warmchat.engine.placeholders import WakeWhenDone
 from warmchat.engine.prefill_order import PrefillOrder
 from warmchat.engine.sequence import Sequence, Status
+from warmchat.engine.spans import acquire_whole_spans
+from warmchat.runners.interface import MOST_SPAN_TOKENS
 
 DEFAULT_MAX_RUNNING = 64
 BUDGET_RECOVERY_STEPS = 200  # after running out of memory, the token budget doubles each time this many steps succeed
@@ -134,7 +136,7 @@ class Scheduler:
 
     def retry_smaller(self, batch_tokens: int, sequences: list[Sequence]) -> None:
         """A step of `batch_tokens` ran out of memory. Halve the budget, and requeue its sequences with their KV."""
-        self.token_budget = max(1, batch_tokens // 2)
+        self.token_budget = max(1, min(batch_tokens, self.token_budget) // 2)  # a span may exceed the budget
         self._successful_steps = 0
         for sequence in reversed(sequences):
             sequence.draft.clear()
@@ -152,7 +154,7 @@ class Scheduler:
         plan: Plan = []
         budget = self.token_budget
         for sequence in sorted(sequences, key=lambda each: each.beam_count):
-            if not self._ready_tokens(sequence, 1):
+            if not self._ready_tokens(sequence, 1, 1):
                 continue
             count = max(1, sequence.beam_count)
             if count <= budget or not plan:
@@ -174,19 +176,23 @@ class Scheduler:
                 budget = count
             if sequence.scoring:
                 count = min(count, scoring_budget, sequence.request.max_scored_tokens or count)
-            count = self._ready_tokens(sequence, count)
+            count = self._ready_tokens(sequence, count, MOST_SPAN_TOKENS - token_count(plan))
             if count:
                 plan.append((sequence, count))
-                budget -= count
+                budget = max(0, budget - count)
                 if sequence.scoring:
-                    scoring_budget -= count
+                    scoring_budget = max(0, scoring_budget - count)
 
-    def _ready_tokens(self, sequence: Sequence, count: int) -> int:
-        """How many of its next `count` tokens come before the first placeholder that still lacks its embedding."""
+    def _ready_tokens(self, sequence: Sequence, count: int, longest_span: int) -> int:
+        """How many of its next `count` tokens can run: those before any placeholder that still lacks its embedding.
+
+        A span is never cut, so one that begins here runs whole, even if it is longer than `count`.
+        """
         placeholders = sequence.request.placeholders
         if not placeholders:
             return count
-        count = placeholders.ready(sequence.tokens[sequence.computed : sequence.computed + count], self._wake_when_done)
+        count = placeholders.chunk_length(sequence.computed, count, longest_span)
+        count = placeholders.ready(sequence.computed, count, self._wake_when_done)
         if placeholders.failure:
             self._unschedulable.append(sequence)
             return 0
@@ -230,7 +236,8 @@ class Scheduler:
                 sequence.restore_started = True
                 self._set_restoring(sequence, loads)
                 return True
-            allocation = self._acquire(sequence, reusable)
+            placeholders, length = sequence.request.placeholders, len(sequence.tokens)
+            allocation = acquire_whole_spans(self._cache, reusable, sequence.cache_key, placeholders, length)
             sequence.restore_started = False
             if allocation:
                 self._set_running(sequence, allocation)
@@ -246,13 +253,6 @@ class Scheduler:
         # A sequence whose pages have just been loaded goes first, or the next one's loads would evict them.
         restored = [sequence for sequence in candidates if sequence.restore_started]
         return min(restored or candidates, key=lambda each: shares[each.request.owner], default=None)
-
-    def _acquire(self, sequence: Sequence, reusable: list[int]) -> Allocation | None:
-        allocation = self._cache.acquire(reusable, sequence.cache_key)
-        if allocation and not self._cache.grow(allocation, len(sequence.tokens)):
-            self._cache.release(allocation, reusable[: allocation.reused])
-            return None
-        return allocation
 
     def _preempt_for(self, sequence: Sequence, shares: Counter[bytes]) -> bool:
         # Preempt back-pressured sequences first, except beam searches, which would restart.

@@ -158,6 +158,12 @@ class Sequence:
         return self.tokens[self.prompt_length :]
 
     @property
+    def rope_offset(self) -> int:
+        """For the tokens of its reply. An image may take fewer RoPE positions than it has tokens."""
+        placeholders = self.request.placeholders
+        return placeholders.rope_offset(self.prompt_length) if placeholders else 0
+
+    @property
     def beam_count(self) -> int:
         """How many beams are running. There are none until the prompt is prefilled."""
         return len(self.search.running) if self.search else 0

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from warmchat.cache.interface import Cache
+from warmchat.cache.types import Allocation, StatePlan
 from warmchat.engine.prefetch import PrefetchChunk
 from warmchat.engine.scheduler import Plan
 from warmchat.engine.sequence import Sequence
@@ -120,7 +121,7 @@ def submit_overlapped(runner: Accelerated, cache: Cache, previous: SubmittedStep
         allocation.rewinds_to = start  # `previous` may end the reply, and the next turn then resumes from that state
         states = cache.plan_states(allocation, sequence.tokens, range(start, start + 1))
         allocation.rewinds_to = None
-        segments.append(Segment([0], start, allocation.pages, 1, sequence.rope_variant, states=states))
+        segments.append(_reply_segment(sequence, 0, start, allocation, states))
     step = replace(previous.step, segments=segments, overlap_depth=previous.step.overlap_depth + 1)
     return SubmittedStep(step, runner.submit(segments, previous.samples))
 
@@ -137,12 +138,11 @@ def _segment(cache: Cache, sequence: Sequence, count: int) -> Segment:
     logits = 1 + len(drafted) if count == sequence.pending else 0
     if sequence.scoring:  # a token is scored by the logits of the position before it
         logits = max(logits, end - (sequence.scoring.position - 1))
-    placeholders = sequence.request.placeholders
-    tokens, embeddings = placeholders.resolve(tokens) if placeholders else (tokens, {})
     pages, variant = sequence.allocation.pages, sequence.rope_variant
-    return Segment(
-        tokens, start, pages, logits, variant, sequence.prompt_length, embeddings, states=states, leaves=leaves
-    )
+    segment = Segment(tokens, start, pages, logits, variant, sequence.prompt_length, states=states, leaves=leaves)
+    if placeholders := sequence.request.placeholders:
+        placeholders.fill(segment)
+    return segment
 
 
 def _beam_segments(cache: Cache, sequence: Sequence) -> list[Segment]:
@@ -150,6 +150,12 @@ def _beam_segments(cache: Cache, sequence: Sequence) -> list[Segment]:
     start, segments = sequence.computed, []
     for beam in sequence.search.running:
         states = cache.plan_states(beam.allocation, sequence.tokens, range(start, start + 1))
-        pages = beam.allocation.pages
-        segments.append(Segment(beam.tokens[-1:], start, pages, 1, sequence.rope_variant, states=states))
+        segments.append(_reply_segment(sequence, beam.tokens[-1], start, beam.allocation, states))
     return segments
+
+
+def _reply_segment(
+    sequence: Sequence, token: int, start: int, allocation: Allocation, states: StatePlan | None
+) -> Segment:
+    variant, offset = sequence.rope_variant, sequence.rope_offset
+    return Segment([token], start, allocation.pages, 1, variant, rope_offset=offset, states=states)

@@ -87,11 +87,6 @@ class Checkpoint:
         return self.quirks.wraps_text_model
 
     @property
-    def has_vision(self) -> bool:
-        """Whether the server runs the checkpoint's vision tower."""
-        return self.quirks.takes_images
-
-    @property
     def can_generate(self) -> bool:
         """False for an encoder such as BERT, or a model of images or speech. It is a guess from the class's name."""
         names = self.whole_config.architectures or ["ForCausalLM"]

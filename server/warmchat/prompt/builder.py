@@ -1,14 +1,14 @@
 """Builds a turn's token ids from its path, trimmed to fit the context."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, lru_cache
 
 from warmchat.assistant_file import Assistant
 from warmchat.cache.types import common_prefix
 from warmchat.constraints.tool_grammar import is_strict
-from warmchat.engine.placeholders import Placeholder
+from warmchat.engine.placeholders import Placeholder, PlaceholderEmbeddings
 from warmchat.prompt.history import SYNTHETIC_ID, Dialogue, HistoryRule, native_history
 from warmchat.prompt.multimodal.images import PromptImage
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
@@ -35,11 +35,15 @@ class Prompt:
     shared_length: int = 0  # leading tokens that every identity shares: the server's system prompt
     hidden_length: int = 0  # leading tokens that scores and logits processors must not reveal to the client
     text: str = ""  # as the template wrote it
-    placeholders: Mapping[int, Placeholder] = field(default_factory=dict)
+    placeholders: Sequence[Placeholder] = ()  # one for each negative token
     ends_in_reasoning: bool = False  # the template has opened a reasoning block, so the reply starts inside it
     is_raw: bool = False  # no template made it, so the reply has no markup and simply continues it
     window: Window | None = None
     messages: Sequence[Message] = ()  # those that it was made from, less the server's system prompt
+
+    def new_embeddings(self) -> PlaceholderEmbeddings | None:
+        """For one reply or one prefetch."""
+        return PlaceholderEmbeddings(self.tokens, self.placeholders) if self.placeholders else None
 
 
 def _may_reveal(options: Options) -> bool:
@@ -220,9 +224,7 @@ class PromptBuilder:
             messages = self.trimmer(other, path, options.overflow, count).messages(cut)
             changed = self._encode(*self._render(messages, other, options, today, cache), other, cache)
             hidden_length = max(shared_length, len(tokens) - common_prefix(tokens[::-1], changed[::-1]))
-        placeholders = dict(soft_prompt)
-        for image in images:
-            placeholders.update(image.placeholders)
+        placeholders = [*soft_prompt.values(), *(each for image in images for each in image.placeholders.values())]
         return Prompt(
             tokens,
             dialogue.opening,
@@ -258,7 +260,8 @@ class PromptBuilder:
         tokens = [*soft_prompt, *tokens, *([self._vocabulary] if self.template.for_encoder else [])]
         if len(tokens) >= self.context:
             raise self._overflow(options, len(tokens), is_exact=True)
-        return Prompt(tokens, "", 0, hidden_length=len(soft_prompt), placeholders=dict(soft_prompt), is_raw=True)
+        placeholders = list(soft_prompt.values())
+        return Prompt(tokens, "", 0, hidden_length=len(soft_prompt), placeholders=placeholders, is_raw=True)
 
     def _overflow(self, options: Options, count: int, *, is_exact: bool) -> Refusal:
         what = "the conversation" if options.overflow == "error" else "the newest exchange alone"

@@ -13,7 +13,6 @@ from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey, Purpose
 from warmchat.engine.device_lock import DeviceLock
 from warmchat.engine.head_start import MAX_TOKENS, HeadStart
 from warmchat.engine.loop import Engine
-from warmchat.engine.placeholders import PlaceholderEmbeddings
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.sequence import Counts, EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
@@ -186,11 +185,10 @@ class Generator:
         cache_key = CacheKey(self._salt(owner), session, prompt.shared_length, PURPOSES[part], boundaries=boundaries)
         # An encoder is bidirectional, so the KV of a partial prompt would be of no use.
         if tokens and not self.model.prompts.template.for_encoder:
-            placeholders = PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None
             reply = None
             if job and self.can_share_kv and _samples_only(job.options):
                 reply = partial(self._head_start_request, job, owner, session)
-            self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", placeholders, reply))
+            self.engine.prefetch(Prefetch(tokens, cache_key, part == "whole", prompt.new_embeddings(), reply))
         if part in ("history", "whole") and (translation := self._translation(prompt)):
             self.engine.prefetch_draft(translation, cache_key)
 
@@ -258,7 +256,7 @@ class Generator:
             hidden_length=prompt.hidden_length,
             translation=self._translation(prompt),
             logits_processor=job.logits_processor,
-            placeholders=PlaceholderEmbeddings(prompt.placeholders) if prompt.placeholders else None,
+            placeholders=prompt.new_embeddings(),
             is_background=is_background,
         )
 

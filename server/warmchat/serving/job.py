@@ -9,6 +9,7 @@ from warmchat.engine.beams import BeamSearch
 from warmchat.output.beam_stops import BeamStops
 from warmchat.output.detokenizer import Detokenizer
 from warmchat.prompt.builder import Prompt
+from warmchat.protocol.errors import bad_option
 from warmchat.protocol.options import Options
 from warmchat.serving.grammar_choice import choose_grammar, with_loose_schemas
 from warmchat.serving.model import LoadedModel
@@ -72,6 +73,9 @@ def build_job(
     max_tokens = min(options.max_tokens or room, room) if reply else 0
     end_tokens = model.end_tokens | set(options.stop_token_ids or ())
     check_against_model(options, model.runner, len(prompt.tokens), max_tokens, is_encoder_decoder=template.for_encoder)
+    if options.prompt_logits and any(each.block.layout.is_span for each in prompt.placeholders):
+        reason = "this model reads an image in one step, which would give more logits than a client may have waiting"
+        raise bad_option("unsupported", "prompt_logits", reason)
 
     grammar = choose_grammar(model.grammars, template, prompt, enforced) if reply else None
     detokenizer_factory = partial(new_detokenizer, model, prompt, options, end_tokens, has_grammar=grammar is not None)

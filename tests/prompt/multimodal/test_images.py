@@ -1,5 +1,6 @@
 import json
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,17 +9,20 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import open_runner
 from tests.support.vision import TILE, TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
-from warmchat.errors import StartupError
+from warmchat.errors import Unsuitable
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.prompt.multimodal import images as images_module
-from warmchat.prompt.multimodal.images import load_image_encoder
-from warmchat.runners.hf.vision import Vision
+from warmchat.prompt.multimodal.images import ImageEncoder
+from warmchat.runners.hf.vision.families.idefics3 import Idefics3
+from warmchat.runners.hf.vision.finding import open_vision
+from warmchat.runners.hf.vision.tower import Vision
 from warmchat.runners.interface import Segment
 from warmchat.runners.probe import QUANTISED_TOLERANCE, TOLERANCE, relative_errors
 
 
 def open_encoder(folder, processor, precision="float32"):
-    return load_image_encoder(Checkpoint("tiny", folder), processor.tokenizer, "cpu", precision, 1_000_000)
+    vision = open_vision(Checkpoint("tiny", folder), SimpleNamespace(device="cpu", precision=precision), None)
+    return ImageEncoder(vision, processor.tokenizer, len(processor.tokenizer), 1_000_000)
 
 
 def embeddings_of(prompt_image):
@@ -69,7 +73,7 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
     inputs = processor(images=[image], text="<image>hello", size={"longest_edge": 32}, return_tensors="pt")
     tokens = inputs.input_ids[0].tolist()
     encoder = open_encoder(tmp_path, processor, runner.precision)
-    places = [index for index, token in enumerate(tokens) if token == encoder.token]
+    places = [index for index, token in enumerate(tokens) if token == processor.image_token_id]
     embeddings = dict(zip(places, embeddings_of(encoder.open(url_of(saved(image)), low_detail=True)), strict=True))
     runner.open_cache(1 << 20)
     logits = runner.submit([Segment(tokens, 0, [0], logits=len(tokens), embeddings=embeddings)]).collect()
@@ -82,7 +86,7 @@ def test_the_text_model_gets_a_fast_runner_and_sees_the_image(tmp_path, family, 
 def test_a_tile_is_encoded_only_when_asked_for_and_then_cached(encoder, monkeypatch):
     encoded, embed = [], Vision.embed
     monkeypatch.setattr(Vision, "embed", lambda self, tile: encoded.append(1) or embed(self, tile))
-    monkeypatch.setattr(images_module, "MAX_CACHED_TILES", 4)
+    monkeypatch.setattr(images_module, "MAX_CACHED_TOKENS", 4 * TILE_ROWS)
     url = url_of(saved(noise(64, 16)))
     first, second = encoder.open(url), encoder.open(url)
     assert list(first.placeholders) == list(second.placeholders)
@@ -95,14 +99,14 @@ def test_a_tile_is_encoded_only_when_asked_for_and_then_cached(encoder, monkeypa
 
 
 def test_the_encoder_keeps_nothing_of_an_image_that_no_prompt_has(encoder, monkeypatch):
-    held, cut = [], Vision.cut
+    held, cut = [], Idefics3.cut
 
     def note_tiles(*arguments, **options):
         tiles = cut(*arguments, **options)
         held.extend(weakref.ref(tile) for tile in tiles)
         return tiles
 
-    monkeypatch.setattr(Vision, "cut", note_tiles)
+    monkeypatch.setattr(Idefics3, "cut", note_tiles)
     prompt_image = encoder.open(url_of(saved(noise(64, 16))))
     held.append(weakref.ref(next(iter(prompt_image.placeholders.values())).block.rows().result()))
     assert len(held) == 5 and all(each() is not None for each in held)
@@ -136,10 +140,10 @@ def test_ids_change_with_the_image_and_with_its_preprocessing(tmp_path, encoder)
     assert len({number for prompt_image in opened for number in prompt_image.placeholders}) == 3 * 10 * TILE_ROWS
 
 
-def test_a_checkpoint_that_lacks_part_of_its_tower_does_not_start(tmp_path):
+def test_a_checkpoint_that_lacks_part_of_its_tower_takes_no_images(tmp_path):
     _, processor = save_tiny_vision_model(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
     del weights["model.vision_model.post_layernorm.bias"]
     save_file({name: tensor.clone() for name, tensor in weights.items()}, tmp_path / "model.safetensors")
-    with pytest.raises(StartupError, match=r"vision tower of tiny: .*post_layernorm\.bias"):
+    with pytest.raises(Unsuitable, match=r"lack the vision tower.*post_layernorm\.bias"):
         open_encoder(tmp_path, processor)

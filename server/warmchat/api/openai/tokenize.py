@@ -18,7 +18,7 @@ async def tokenize(api_call: ApiCall, generator: Generator) -> dict[str, Any]:
         completion_request, names, _ = await parse_request(api_call, request, generator.model)
         with renaming_fields(names):
             prompt = await build_prompt(backend.services, generator, completion_request)
-        tokens = list(map(PlaceholderEmbeddings(prompt.placeholders).token, prompt.tokens))
+        tokens = list(map(PlaceholderEmbeddings(prompt.tokens, prompt.placeholders).token, prompt.tokens))
         is_secret = backend.settings.has_system_prompt(completion_request.options.assistant)
     else:
         texts = [text for name in ("prompt", "content", "text") if (text := request.take(name, str)) is not None]

@@ -54,4 +54,5 @@ def _input(draft: Draft[HiddenState]) -> HeadInput:
     sequence = draft.sequence
     assert sequence.allocation
     token, pages = (draft.pieces or sequence.tokens)[-1], sequence.allocation.pages
-    return HeadInput(token, draft.state, sequence.computed, len(draft.pieces), pages, sequence.rope_variant)
+    variant, offset = sequence.rope_variant, sequence.rope_offset
+    return HeadInput(token, draft.state, sequence.computed, len(draft.pieces), pages, variant, rope_offset=offset)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+from transformers import GenerationConfig
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
@@ -22,9 +22,7 @@ def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precis
             # Given the folder, transformers would load the vision tower, and apply the adapter again if PEFT is there.
             config, tensors = copy.deepcopy(checkpoint.config), _state_dict(checkpoint, dtype)
             vars(config).pop("quantization_config", None)  # the tensors are dequantised
-            model_class: Any = (
-                MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if checkpoint.has_vision else checkpoint.skeleton.model_class
-            )
+            model_class = checkpoint.skeleton.model_class
             model, report = model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
         else:
             model, report = auto_class.from_pretrained(checkpoint.folder, trust_remote_code=False, **options)

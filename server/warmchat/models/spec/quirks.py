@@ -9,7 +9,6 @@ class Quirks:
     """A family's file lists these in `QUIRKS`, for each `model_type` that has any."""
 
     wraps_text_model: bool = False  # an image model, whose `text_config` describes the model that a runner runs
-    takes_images: bool = False  # the server runs its vision tower; any other wrapper's tower is never loaded
     stored_prefix: str | None = None  # the files' tensor names may start with this in place of "model."
     stored_names: tuple[tuple[str, str], ...] = ()  # parts of the files' tensor names, each with transformers' own
     has_mxfp4_experts: bool = False  # its experts may be stored in MXFP4, in gpt-oss's layout

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM
 
 from warmchat.errors import StartupError, first_line
 from warmchat.models.reference.skeleton import Skeleton, build_skeleton
@@ -19,7 +19,9 @@ HEAD = "lm_head.weight"
 HEAD_PREFIX = re.compile(r"^(model\.)?language_model\.lm_head\.")
 TEXT_PREFIX = re.compile(r"^(model\.text_model|(model\.)?language_model(\.model)?)\.")
 # Qwen3.5 also has `mtp`, a layer that `draft_heads/` reads.
-UNUSED_TOWER = re.compile(r"(model\.)?((vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|visual|mtp)\.")
+OTHER_PARTS = re.compile(
+    r"(model\.)?((vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|connector|visual|mtp)\."
+)
 
 
 class ModelConfig:
@@ -50,25 +52,22 @@ class ModelConfig:
 
     @cached_property
     def skeleton(self) -> Skeleton:
-        """The text model's parameters, with those of a vision tower that is run."""
+        """The text model's parameters."""
         config = self.text
         auto_class: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else causal_lm_class(config)
-        if self.quirks.takes_images:
-            auto_class, config = AutoModelForImageTextToText, copy.deepcopy(self.whole)
-            config.tie_word_embeddings = self.text.tie_word_embeddings
         try:
             return build_skeleton(auto_class, config, self.text_name)
         except Exception as error:  # a family's code can fail in any way on a config that it was not written for
             raise StartupError(f"cannot load {self.name}: {first_line(error)}") from error
 
     def text_name(self, name: str) -> str | None:
-        """The name of a tensor or module in the text-only model, or None for part of a tower that is never loaded."""
+        """The name of a tensor or module in the text-only model, or None for another part, such as a tower."""
         for stored, own in self.quirks.stored_names:
             name = name.replace(stored, own)
         if (prefix := self.quirks.stored_prefix) and name.startswith(prefix):
             return f"model.{name.removeprefix(prefix)}"
         if not self.quirks.wraps_text_model:
             return name
-        if not self.quirks.takes_images and UNUSED_TOWER.match(name):
+        if OTHER_PARTS.match(name):
             return None
         return TEXT_PREFIX.sub("model.", HEAD_PREFIX.sub("lm_head.", name))

@@ -5,7 +5,6 @@ tied embedding table and head unties them, where PEFT's own merge would change b
 """
 
 import copy
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -22,8 +21,6 @@ from warmchat.models.files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.weights.config import ModelConfig
 from warmchat.models.weights.lora_config import LoraConfig, adapter_errors, read_lora_config
-
-log = logging.getLogger(__name__)
 
 # A key is a module's name, and then one of these parts. Some trainers leave the adapter's name, "default", in it.
 KEY = re.compile(
@@ -91,23 +88,19 @@ def load_lora(folder: Path, base: ModelConfig) -> Lora:
 
 
 def _load(folder: Path, skeleton: Skeleton, rename: Callable[[str], str | None]) -> Lora:
-    """`rename` maps the adapter's names to the skeleton's, or to None for a vision tower that is never loaded."""
+    """`rename` maps the adapter's names to the skeleton's, or to None for another part of an image model."""
     config = read_lora_config(folder)
     patches: dict[str, Patch] = defaultdict(Patch)
-    unused = 0
     for module, parts in _read_modules(folder).items():
         if (prefix := rename(f"{module}.")) is None:
-            unused += len(parts)
             continue
         _add_low_rank_parts(patches, prefix, module, parts, config, skeleton)
         _add_saved_parts(patches, prefix, module, parts, config)
-    if unused:
-        log.warning("The adapter's %d tensors for the vision tower are not used, as images are off", unused)
     if unknown := [name for name in patches if name not in skeleton.shapes]:
         raise ValueError(f"it changes {min(unknown)}, which the base model does not have")
     unties_head = _follow_ties(patches, skeleton)
     table = patches[skeleton.embedding].replacement if skeleton.embedding in patches else None
-    vocab_size = skeleton.shapes[skeleton.embedding][0] if table is None else len(table)
+    vocab_size = skeleton.shapes.get(skeleton.embedding, [0])[0] if table is None else len(table)
     _check_shapes(patches, skeleton, vocab_size)
     return Lora(dict(patches), vocab_size, unties_head)
 

@@ -37,6 +37,7 @@ class MultimodalInputs:
     image_encoder: ImageEncoder | None = None
     soft_prompts: Mapping[str, Mapping[int, Placeholder]] = field(default_factory=dict)
     embedding_width: int = 0
+    why_no_images: str = ""  # for a model that was made to take them
 
     def soft_prompt(self, given: str | SoftTable | None) -> Mapping[int, Placeholder]:
         if isinstance(given, dict):
@@ -48,7 +49,8 @@ class MultimodalInputs:
 
     def encoder_for(self, field_name: str) -> ImageEncoder:
         if not self.image_encoder:
-            raise Refusal("unsupported", f"{field_name}: this model takes no images", field=field_name)
+            cause = self.why_no_images and f" here, as {self.why_no_images}"
+            raise Refusal("unsupported", f"{field_name}: this model takes no images{cause}", field=field_name)
         return self.image_encoder
 
     def check(self, image: ImageUrl, tokenizer_cache: TokenizerCache, field_name: str) -> None:
@@ -96,5 +98,5 @@ class MultimodalInputs:
         """Replace each image token with its placeholder id, so that the prefix cache tells images apart."""
         if not (self.image_encoder and images):
             return tokens
-        ids = (placeholder_id for opened in images for placeholder_id in opened.placeholders)
-        return [next(ids) if token == self.image_encoder.token else token for token in tokens]
+        ids = (each for opened in images for each in opened.ids)
+        return [next(ids) if token == self.image_encoder.marker_id else token for token in tokens]

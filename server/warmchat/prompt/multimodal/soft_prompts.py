@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from warmchat.engine.placeholders import Placeholder, Rows, placeholder_ids
+from warmchat.engine.placeholders import Layout, Placeholder, Rows, placeholder_ids
 from warmchat.errors import StartupError, first_line
 from warmchat.protocol.errors import bad_option
 from warmchat.protocol.soft_table import SoftTable
@@ -28,6 +28,7 @@ PLACEHOLDER_TOKEN = 0  # any token will do, as its embedding is replaced
 
 class Table:
     def __init__(self, rows: Rows) -> None:
+        self.layout = Layout(len(rows))
         self._rows: Future[Rows] = Future()
         self._rows.set_result(rows)
 

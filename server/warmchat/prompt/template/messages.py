@@ -29,6 +29,10 @@ def content_of(message: Message, escape: Escape, image: str) -> str:
     )
 
 
+def has_image(entry: dict[str, Any]) -> bool:
+    return isinstance(entry["content"], str) and IMAGE in entry["content"]
+
+
 def with_content_parts(entry: dict[str, Any]) -> dict[str, Any]:
     """Turn the content into a list of text and image parts, as image models' templates expect."""
     if not isinstance(entry["content"], str):

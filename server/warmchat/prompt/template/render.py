@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +21,7 @@ from warmchat.prompt.template.messages import (
     alternating,
     content_of,
     for_template,
+    has_image,
     with_content_parts,
     with_every_field,
     with_preamble,
@@ -66,7 +68,7 @@ class Template:
         `preamble` is that of the model's `Container`.
         """
         self._tokenizer, self.for_encoder, self._preamble = tokenizer, for_encoder, preamble
-        self.takes_images = False  # whether the model takes images, which is known once it has loaded
+        self.image_text = ""  # what the model's own template writes for an image; it is set if images are on
         self.source = for_python(find_source(tokenizer, given, FOR_ENCODER if for_encoder else PLAIN))
         has_named_templates = given is None and isinstance(tokenizer.chat_template, dict)
         self._tool_source = tokenizer.chat_template.get("tool_use", self.source) if has_named_templates else self.source
@@ -83,7 +85,7 @@ class Template:
         """The prompt for a reply to `messages` that begins with `opening`."""
         if self.for_encoder:
             opening = ""
-        image = IMAGE if self.takes_images else "[image]"
+        image = IMAGE if self.image_text else "[image]"
         if self.source == RAW:
             return self.framed(escape("".join(map(text_of, messages)) + opening))
         entries = []
@@ -93,6 +95,10 @@ class Template:
             entries.append(escape_message(for_template(message)) | {"content": content})
         entries = with_preamble(entries, escape(list(self._preamble)))
         text = self._render_entries(with_tool_names(entries), today, escape, options)
+        if self.image_text and text.count(self.image_text) < sum(each["content"].count(IMAGE) for each in entries):
+            # The template has no place for an image, at least in such a message as a tool's result.
+            entries = [each | {"content": each["content"].replace(IMAGE, self.image_text)} for each in entries]
+            text = self._render_entries(with_tool_names(entries), today, escape, options)
         if self.source in (PLAIN, FOR_ENCODER):
             text = self.framed(text)
         format = self.format
@@ -218,10 +224,27 @@ class Template:
         except TEMPLATE_ERRORS:
             return ""
 
+    @cached_property
+    def _needs_content_parts(self) -> bool:
+        """Whether it loses a text that is given as a string, as SmolVLM's does. Others mangle some lists of parts."""
+
+        def shows(message: dict[str, Any]) -> bool:
+            with suppress(*TEMPLATE_ERRORS):
+                return bool(QUESTION["content"] in self._apply_as_given(self.source, [message], date.today()))
+            return False
+
+        return not shows(QUESTION) and shows(with_content_parts(QUESTION))
+
     def _apply(self, source: str, messages: TemplateMessages, today: date, /, **arguments: Any) -> str:
+        messages = [
+            with_content_parts(each) if self._needs_content_parts or has_image(each) else each for each in messages
+        ]
+        return self._apply_as_given(source, messages, today, **arguments)
+
+    def _apply_as_given(self, source: str, messages: TemplateMessages, today: date, /, **arguments: Any) -> str:
         uses_date = "strftime_now" in source
         rendered: str = self._tokenizer.apply_chat_template(
-            list(map(with_content_parts, messages)) if self.takes_images else messages,
+            messages,
             chat_template=FIXED_CLOCK + source if uses_date else source,
             tokenize=False,
             warmchat_date=date_codes(today) if uses_date else [],

@@ -9,9 +9,9 @@ from warmchat.runners.batch import FlatBatch
 from warmchat.runners.cuda.layout import BatchArrays, Bucket
 from warmchat.runners.cuda.ops.attention import KernelAttention
 from warmchat.runners.cuda.runner import CudaRunner, Overrides
+from warmchat.runners.hf.given_inputs import model_input
 from warmchat.runners.hf.internals import skip_padding_warning
 from warmchat.runners.hf.packed import PackedRunner
-from warmchat.runners.hf.torch_model import model_input
 
 
 class PackedCudaRunner(CudaRunner):
@@ -20,6 +20,7 @@ class PackedCudaRunner(CudaRunner):
     def __init__(self, model: Any, device: str, precision: str) -> None:
         self._model, self._packed = model, (packed := PackedRunner(model, device, precision))
         self.vocabulary, self.token_bytes = packed.vocabulary, packed.token_bytes
+        self.image_inputs = packed.image_inputs
         max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         super().__init__(device, precision, packed.kv_layout, max_positions)
         skip_padding_warning(model)
@@ -36,7 +37,9 @@ class PackedCudaRunner(CudaRunner):
         self._packed.close()
 
     def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
-        return super()._run(batch, tokens) if self.parts["attention"] else self._packed.run_reference(batch)
+        # Our attention kernel is causal, and a bucket has one position for each token.
+        uses_kernel = self.parts["attention"] and not (batch.leads or batch.axis_positions)
+        return super()._run(batch, tokens) if uses_kernel else self._packed.run_reference(batch)
 
     def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Tensor:
         given = model_input(self._model, fields.tokens.long()[None], overrides)

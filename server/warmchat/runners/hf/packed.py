@@ -12,6 +12,7 @@ from warmchat.cache.paged import PagedCache
 from warmchat.errors import Unsuitable
 from warmchat.models.spec.families import optional_spec
 from warmchat.runners.batch import FlatBatch, flatten
+from warmchat.runners.hf.given_inputs import passed_inputs
 from warmchat.runners.hf.internals import (
     has_sliding_window,
     other_layer_kinds,
@@ -51,6 +52,8 @@ class PackedRunner:
         AttentionInterface.register(ATTENTION, paged_attention)
         self._stock_attention = swap_attention(model, ATTENTION)
         self._spec = optional_spec(model.config)
+        self._sees_spans = [attention.sees_spans for attention in self._spec.attentions] if self._spec else []
+        self.image_inputs: Collection[ImageInput] = [*passed_inputs(self._spec), "spans"] if self._spec else []
         is_long_rope = self._spec and self._spec.long_rope_after
         self._long_rope = Rotations(self._spec.ropes[0], model.device) if self._spec and is_long_rope else None
         # A config may carry a window that its family ignores, which only a spec can tell.
@@ -89,7 +92,7 @@ class PackedRunner:
     def run_reference(self, batch: FlatBatch, kv_layout: KVLayout | None = None) -> torch.Tensor:
         """If a `kv_layout` is given, it takes the pool's place, and records the layers' shapes."""
         step, variants = (
-            ReferenceAttention(batch, kv_layout or self.pool, self.device),
+            ReferenceAttention(batch, kv_layout or self.pool, self.device, self._sees_spans),
             torch.tensor(batch.rope_variants),
         )
         return self.run_model(step, model_inputs(self._model, batch), variants)

@@ -1,5 +1,6 @@
 """The attention function that the packed runner gives to transformers, and the reference path behind it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -36,36 +37,46 @@ class AttentionBatch(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class _Span:
+class _SegmentView:
     """One segment of the batch."""
 
     tokens: slice
     start: int
     end: int
     pages: Tensor  # of the whole sequence
-    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)  # made once, for all layers
+    leads: Tensor | None  # for each token, how many later ones of its span it sees; None if it has no span
+    masks: dict[tuple[int | None, int, bool], Tensor] = field(default_factory=dict)  # made once, for all layers
 
-    def mask(self, keys: Tensor, window: int | None, group: int) -> Tensor | None:
+    def mask(self, keys: Tensor, window: int | None, group: int, sees_spans: bool) -> Tensor | None:
         """What to add to the scores of `[group, token]` queries. A lone token sees every key that it is given."""
-        count = self.end - self.start
-        if count > 1 and (window, group) not in self.masks:
-            hidden = ~_visible(count, keys.shape[1], window, keys.device)
-            self.masks[window, group] = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(group, 1)
-        return self.masks.get((window, group))
+        count, kind = self.end - self.start, (window, group, sees_spans)
+        if count > 1 and kind not in self.masks:
+            hidden = ~_visible(count, keys.shape[1], window, self.leads if sees_spans else None, keys.device)
+            self.masks[kind] = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(group, 1)
+        return self.masks.get(kind)
 
 
 class ReferenceAttention:
     """Plain torch, one sequence at a time, on any device."""
 
-    def __init__(self, batch: FlatBatch, pool: Pool | KVLayout, device: str) -> None:
-        self._pool = pool
+    def __init__(self, batch: FlatBatch, pool: Pool | KVLayout, device: str, sees_spans: Sequence[bool] = ()) -> None:
+        """`sees_spans` has an entry for each layer. Only a batch with spans needs it."""
+        self._pool, self._sees_spans = pool, sees_spans
         self.calls, self.saw_window = 0, False
         tables, slots = torch.tensor(batch.page_tables, device=device), torch.tensor(batch.slots)
         written = (slots != NO_SLOT).nonzero()[:, 0]
         self._written = slice(None) if len(written) == len(slots) else written.to(device)
         self._pages, self._places = (slots[written] // PAGE).to(device), (slots[written] % PAGE).to(device)
-        self._spans = [
-            _Span(slice(first, first + len(each.tokens)), each.start, each.end, tables[table:][: -(-each.end // PAGE)])
+        leads = torch.zeros(len(slots), dtype=torch.long, device=device)
+        leads[list(batch.leads)] = leads.new_tensor(list(batch.leads.values()))
+        self._segments = [
+            _SegmentView(
+                tokens := slice(first, first + len(each.tokens)),
+                each.start,
+                each.end,
+                tables[table:][: -(-each.end // PAGE)],
+                leads[tokens] if each.spans else None,
+            )
             for each, first, table in zip(batch.segments, batch.token_starts, batch.table_starts, strict=True)
         ]
 
@@ -74,12 +85,13 @@ class ReferenceAttention:
         for pool, states in zip(layer, (key, value), strict=True):
             pool[self._pages, :, self._places] = states[self._written]
         outputs = []
-        for span in self._spans:
-            first = max(0, span.start - params.window + 1) if params.window else 0
-            pages = span.pages[first // PAGE :]
-            keys, values = (_gather(pool, pages).narrow(1, first % PAGE, span.end - first) for pool in layer)
-            mask = span.mask(keys, params.window, query.shape[1] // len(keys))
-            outputs.append(_attend(query[span.tokens], keys, values, mask, params))
+        for segment in self._segments:
+            first = max(0, segment.start - params.window + 1) if params.window else 0
+            pages = segment.pages[first // PAGE :]
+            keys, values = (_gather(pool, pages).narrow(1, first % PAGE, segment.end - first) for pool in layer)
+            sees_spans = segment.leads is not None and self._sees_spans[self.calls]
+            mask = segment.mask(keys, params.window, query.shape[1] // len(keys), sees_spans)
+            outputs.append(_attend(query[segment.tokens], keys, values, mask, params))
         return torch.cat(outputs)
 
 
@@ -93,10 +105,10 @@ def _gather(pool: Tensor, pages: Tensor) -> Tensor:
     return out.flatten(1, 2)
 
 
-def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+def _visible(queries: int, keys: int, window: int | None, leads: Tensor | None, device: torch.device) -> Tensor:
     """The mask for queries at the last positions. SDPA's own `is_causal` would take them for the first."""
     distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    return (distance >= 0) & (distance < (window or keys))
+    return (distance >= (0 if leads is None else -leads[:, None])) & (distance < (window or keys))
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, params: AttentionParams) -> Tensor:

@@ -17,8 +17,9 @@ from transformers import DynamicCache, EncoderDecoderCache
 from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
 from warmchat.errors import Unsuitable
+from warmchat.runners.hf.given_inputs import model_input
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
-from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_input, step_sizes
+from warmchat.runners.hf.torch_model import TorchOutput, device_errors, step_sizes
 from warmchat.runners.interface import ImageInput, Segment, StepOutput
 
 

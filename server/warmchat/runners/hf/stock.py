@@ -10,7 +10,9 @@ import torch
 
 from warmchat.cache.interface import Cache
 from warmchat.cache.slots import SlotCache
+from warmchat.models.spec.families import optional_spec
 from warmchat.runners.batch import flatten
+from warmchat.runners.hf.given_inputs import passed_inputs
 from warmchat.runners.hf.internals import force_long_rope, long_rope_limit, rotary_modules
 from warmchat.runners.hf.shared_kv import copy_sharing_kv
 from warmchat.runners.hf.stock_cache import StockCache
@@ -20,6 +22,7 @@ from warmchat.runners.interface import ImageInput, Segment, StepOutput
 # How far before a prompt's end a recurrent state is saved. The near point serves a regenerate, and a reply that is
 # tokenised differently next time. The far one serves templates that open a reply with text that history leaves out.
 SAVE_POINTS = (16, 1)
+OPTIONAL_INPUTS = ("position_ids", "logits_to_keep")
 TOKEN_BY_TOKEN_STEPS = (32, 4)  # each token is a forward pass, and a cancel waits for the whole step
 
 
@@ -30,6 +33,7 @@ def part_of(segment: Segment, first: int, end: int) -> Segment:
         start=segment.start + first,
         logits=max(0, end - max(first, len(segment.tokens) - segment.logits)),
         embeddings={index - first: vector for index, vector in segment.embeddings.items() if first <= index < end},
+        axis_positions={index - first: at for index, at in segment.axis_positions.items() if first <= index < end},
     )
 
 
@@ -42,6 +46,7 @@ class StockRunner:
         self.device, self.precision = device, precision
         self.step_tokens, self.shared_step_tokens = TOKEN_BY_TOKEN_STEPS if token_by_token else step_sizes(device)
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
+        self.image_inputs: Collection[ImageInput] = passed_inputs(optional_spec(model.config))
         self._model, self._token_by_token = model, token_by_token
         self._parameters = set(inspect.signature(model.forward).parameters)
         self._cache_argument = next(
@@ -117,7 +122,7 @@ class StockRunner:
         inputs = {
             key: value
             for key, value in model_inputs(self._model, flatten([segment])).items()
-            if key in self._parameters
+            if key in self._parameters or key not in OPTIONAL_INPUTS
         }
         with (
             force_long_rope(self._rotaries, self._rope_limit)

@@ -1,7 +1,7 @@
 """What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from warmchat.errors import first_line
 from warmchat.runners.batch import FlatBatch
+from warmchat.runners.hf.given_inputs import model_input, position_ids
 from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples
 from warmchat.sampling.sampler import SampleRequest
 
@@ -73,21 +74,10 @@ def step_sizes(device: str) -> tuple[int, int]:
     return 4096 if torch.cuda.get_device_properties(device).total_memory > LARGE_GPU_BYTES else 2048, 192
 
 
-def model_input(
-    model: Any, tokens: torch.Tensor, overrides: Mapping[int, NDArray[np.float32]]
-) -> dict[str, torch.Tensor]:
-    """`tokens` as the model takes them. `overrides` are embeddings, by index, in place of those tokens' own."""
-    if not overrides:
-        return {"input_ids": tokens}
-    embeddings = model.get_input_embeddings()(tokens)
-    embeddings[0, list(overrides)] = torch.from_numpy(np.stack(list(overrides.values()))).to(embeddings)
-    return {"inputs_embeds": embeddings}
-
-
 def model_inputs(model: Any, batch: FlatBatch) -> dict[str, torch.Tensor]:
     """The batch as one sequence of the model's."""
     return model_input(model, torch.tensor([batch.tokens], device=model.device), batch.embeddings) | {
-        "position_ids": torch.tensor([batch.rope_positions], device=model.device),
+        "position_ids": position_ids(batch).to(model.device),
         "logits_to_keep": torch.tensor(batch.logits_indices, dtype=torch.long, device=model.device),
     }
 

@@ -34,20 +34,27 @@ def full_context_bytes(runner: Runner, context: int) -> int:
 
 
 def size_kv(
-    runners: Sequence[Runner], context: int, requested: int | None, budget: int | None = None, weights: int = 0
+    runners: Sequence[Runner],
+    context: int,
+    requested: int | None,
+    budget: int | None = None,
+    weights: int = 0,
+    *,
+    unloaded: int = 0,
 ) -> list[int]:
     """The memory for each runner's cache. Together they get what is `requested`, or else a default.
 
     Each gets a full context first, if all can. The rest is divided so that it gives each as many tokens.
+    `unloaded` is the part of the `weights` that is not in memory yet.
     """
     full = [full_context_bytes(runner, context) for runner in runners]
-    memory = requested or _default_kv(runners, sum(full), budget, weights)
+    memory = requested or _default_kv(runners, sum(full), budget, weights, unloaded)
     first = full if memory >= sum(full) else [0] * len(runners)
     rest, token_bytes = memory - sum(first), sum(runner.token_bytes for runner in runners)
     return [size + rest * runner.token_bytes // token_bytes for size, runner in zip(first, runners, strict=True)]
 
 
-def _default_kv(runners: Sequence[Runner], full_context: int, budget: int | None, weights: int) -> int:
+def _default_kv(runners: Sequence[Runner], full_context: int, budget: int | None, weights: int, unloaded: int) -> int:
     """The usual size, or one full context if that is more, but at most a share of what the weights leave."""
     is_cuda = runners[0].device.startswith("cuda")
     if budget:
@@ -56,7 +63,8 @@ def _default_kv(runners: Sequence[Runner], full_context: int, budget: int | None
         for runner in runners:
             if isinstance(runner, Accelerated):
                 runner.warm_up()  # again, as loading a draft model has freed the first runner's working memory
-        left = free_memory(runners[0].device)
+        free = free_memory(runners[0].device)
+        left = free - unloaded if unloaded < free else free
     share = 0.5
     if is_cuda and not budget:
         # With our attention kernel the largest step has already run, so torch has reserved the activations' memory.

@@ -26,7 +26,6 @@ from warmchat.models.progress import Progress
 from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.builder import PromptBuilder
-from warmchat.prompt.multimodal.images import load_image_encoder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.multimodal.soft_prompts import embedding_width, load_soft_prompts
 from warmchat.prompt.template.needs import check_needs_no_template
@@ -52,6 +51,7 @@ from warmchat.serving.load.draft import (
 )
 from warmchat.serving.load.generation_config import end_token_ids, read_generation_config, sampling_defaults
 from warmchat.serving.load.head import load_head, with_measured_head
+from warmchat.serving.load.images import load_images
 from warmchat.serving.load.kv_memory import add_tiers, open_caches
 from warmchat.serving.load.plan import (
     MemoryPlan,
@@ -172,8 +172,6 @@ def _banner_notes(checkpoint: Checkpoint, settings: Settings) -> dict[str, str]:
         notes["adapter"] = f"{checkpoint.name}, merged into {separate.base_name}"
     elif checkpoint.adapter_folder:
         notes["adapter"] = f"{checkpoint.adapter_folder / ADAPTER_WEIGHTS}, merged into the weights beside it"
-    if checkpoint.is_wrapped and not checkpoint.has_vision:
-        notes["images"] = f"off: only the text model of this {checkpoint.whole_config.model_type} checkpoint is served"
     return notes
 
 
@@ -195,8 +193,9 @@ def assemble(
     backend.no_padding()
     (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context, kv_sizes)
     add_tiers(cache, runner, fingerprint, settings, context)
-    template.takes_images = bool(multimodal and multimodal.image_encoder)
-    prompt_tokenizer = PromptTokenizer(backend, template.text, tokenizer.unk_token)
+    if multimodal and multimodal.image_encoder:
+        template.image_text = multimodal.image_encoder.in_template
+    prompt_tokenizer = PromptTokenizer(backend, template.text + template.image_text, tokenizer.unk_token)
     vocabulary = Vocabulary(backend)
     format_ends = [backend.token_to_id(token) for token in template.format.end_tokens]
     end_tokens = end_token_ids(generation_config.get("eos_token_id"), tokenizer.eos_token_id, format_ends)
@@ -331,16 +330,17 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
             named_head = named if isinstance(named, HeadWeights) else None
             if head := load_head(named_head, checkpoint, runner, plan, settings, progress):
                 plan = replace(plan, head=head.size)
-            pixels = settings.max_image_pixels
-            if image_encoder := load_image_encoder(checkpoint, tokenizer, runner.device, runner.precision, pixels):
-                on_failure.callback(image_encoder.close)
+        images = load_images(checkpoint, tokenizer, runner, plan, settings)
+        if images.encoder:
+            on_failure.callback(images.encoder.close)
+            plan = replace(plan, tower=images.size)
 
         progress("Warming up", 0, 0)
         release_freed_memory()  # before the caches are sized from what is free
         with device_turn(), startup_errors(checkpoint.name, runner.device):
             plan = with_kv(plan, runners, context, settings.kv_memory)
         reserve(plan, share)  # outside the device lock, as it may wait for other models' replies
-        multimodal = MultimodalInputs(image_encoder, soft_prompts, embedding_width(checkpoint))
+        multimodal = MultimodalInputs(images.encoder, soft_prompts, embedding_width(checkpoint), images.why_off)
         with device_turn(), startup_errors(checkpoint.name, runner.device):
             parts = tokenizer, template, runner, context, checkpoint.fingerprint, generation_config
             model = assemble(settings, *parts, draft_runner, multimodal, [part.kv for part in plan.parts])
@@ -354,5 +354,5 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
         if settings.draft_model == "auto" and not head:
             model = _with_auto_draft(model, settings, plan, share, step_turn)
         on_failure.pop_all()
-    notes = _banner_notes(checkpoint, settings) | {"tool calls": describe_format(model)} | model.notes
+    notes = _banner_notes(checkpoint, settings) | images.notes | {"tool calls": describe_format(model)} | model.notes
     return replace(model, notes=notes)

@@ -44,6 +44,7 @@ class MemoryPlan:
     model: ModelMemory
     draft: ModelMemory | None = None
     head: int = 0  # the weights of a draft head
+    tower: int = 0  # a vision tower, which is loaded when the first image comes
 
     @property
     def parts(self) -> list[ModelMemory]:
@@ -55,7 +56,7 @@ class MemoryPlan:
 
     @property
     def weights(self) -> int:
-        return self.head + sum(part.weights for part in self.parts)
+        return self.head + self.tower + sum(part.weights for part in self.parts)
 
     @property
     def total(self) -> int:
@@ -101,8 +102,9 @@ def _comfortable(choice: RunnerChoice, room: Room) -> RunnerChoice:
 def with_kv(plan: MemoryPlan, runners: Sequence[Runner], context: int, requested: int | None) -> MemoryPlan:
     """Complete the plan once its runners have loaded, as only a runner knows what a token's KV and a state take."""
     choices = [_as_loaded(*pair) for pair in zip(plan.choices, runners, strict=True)]
-    plan = replace(plan_choices(choices, plan.room), head=plan.head)
-    sizes = size_kv(runners, context, requested, plan.room.size if plan.room.is_budget else None, plan.weights)
+    plan = replace(plan_choices(choices, plan.room), head=plan.head, tower=plan.tower)
+    budget = plan.room.size if plan.room.is_budget else None
+    sizes = size_kv(runners, context, requested, budget, plan.weights, unloaded=plan.tower)
     model, *drafts = (replace(part, kv=size) for part, size in zip(plan.parts, sizes, strict=True))
     return replace(plan, model=model, draft=next(iter(drafts), None))
 

@@ -121,10 +121,12 @@ class Catalogue:
 
     def _describe(self, checkpoint: "Checkpoint") -> Description:
         from warmchat.models.files.sentence_modules import is_embedding_model, read_modules
+        from warmchat.runners.hf.vision.finding import may_take_images
         from warmchat.serving.load.loading import context_length
 
         if is_embedding_model(checkpoint):
             return Description(read_modules(checkpoint).max_tokens or checkpoint.context, is_embedding=True)
         if not checkpoint.can_generate:
             raise StartupError(f"{checkpoint.name} is not a language model that can generate")
-        return Description(context_length(checkpoint, self._settings.context, is_limit=True), checkpoint.has_vision)
+        images = self._settings.image_tokens != 0 and may_take_images(checkpoint)
+        return Description(context_length(checkpoint, self._settings.context, is_limit=True), images)

@@ -2,4 +2,4 @@
 
 from warmchat.models.spec.quirks import Quirks
 
-QUIRKS = dict.fromkeys(("idefics3", "smolvlm"), Quirks(wraps_text_model=True, takes_images=True))
+QUIRKS = dict.fromkeys(("idefics3", "smolvlm"), Quirks(wraps_text_model=True))

@@ -1,0 +1,149 @@
+"""Images whose tokens attend both ways, or lie on a grid, under everything that the engine does to a prompt."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.image_models import ImageModel, Seeing, logprobs_of
+from tests.support.loading import find
+from tests.support.models import VOCABULARY, open_unquantised
+from tests.support.vision import noise
+from warmchat.cache.types import CacheKey
+from warmchat.engine.prefetch import Prefetch
+from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
+from warmchat.prompt.multimodal import images
+from warmchat.runners.hf.vision.tower import Vision
+from warmchat.runners.interface import OutOfMemory
+from warmchat.sampling.params import SamplingParams
+
+MESSAGES = [["look at the old roof", noise(90, 37), noise(50, 70, seed=1), "hello"]]
+SPANS, GRIDS = "gemma3", "qwen3_5"
+BOTH = pytest.mark.parametrize("family", [SPANS, GRIDS])
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    made = {family: ImageModel(tmp_path_factory.mktemp("images"), family) for family in (SPANS, GRIDS)}
+    return {family: (model, open_unquantised(model.folder)) for family, model in made.items()}
+
+
+@pytest.fixture
+def start(models, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+
+    def start(family, step_tokens=256, **engine):
+        model, runner = models[family]
+        monkeypatch.setattr(runner, "step_tokens", step_tokens)
+        return Seeing(find(model.folder), runner, **engine)
+
+    return start
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    tiles, embed = [], Vision.embed
+    monkeypatch.setattr(Vision, "embed", lambda self, tile: tiles.append(tile) or embed(self, tile))
+    return tiles
+
+
+def alone(seeing, max_tokens=4):
+    return seeing.reply(seeing.prompt(MESSAGES), max_tokens)
+
+
+def assert_identical(turn, expected):
+    np.testing.assert_array_equal(logprobs_of(turn), logprobs_of(expected))
+
+
+def image_starts(prompt):
+    return [at for at, token in enumerate(prompt.tokens) if token < 0 <= prompt.tokens[at - 1]]
+
+
+@BOTH
+def test_steps_that_are_smaller_than_an_image_and_shared_with_other_replies_change_nothing(start, family):
+    expected, seeing = alone(start(family)), start(family, step_tokens=16)
+    neighbour = seeing.driver.add(range(10, 20), 200, session="other", owner=b"other")
+    turns = [seeing.add(seeing.prompt(MESSAGES), session=name, owner=name.encode()) for name in "ab"]
+    seeing.driver.finish()
+    assert len(neighbour.tokens) == 200
+    for turn in turns:
+        assert_identical(turn, expected)
+
+
+def test_a_span_that_has_lost_its_last_pages_is_computed_again_from_its_start(start):
+    seeing = start(SPANS, tokens=256)
+    expected, prompt = alone(seeing), seeing.prompt(MESSAGES)
+    seeing.driver.run(range(10, 130), 1, session="other")  # it takes half of the pages
+    turn = alone(seeing)
+    assert turn.cached == image_starts(prompt)[1] < 128 < image_starts(prompt)[1] + 64
+    assert_identical(turn, expected)
+
+
+@BOTH
+@pytest.mark.parametrize("typed", [None, 60])
+def test_an_image_that_was_read_ahead_is_not_encoded_again(start, encoded, family, typed):
+    expected, seeing = alone(start(family)), start(family)
+    encoded.clear()
+    prompt, key = seeing.prompt(MESSAGES), CacheKey(b"me", "s", purpose="unsent")
+    seeing.driver.engine.prefetch(Prefetch(prompt.tokens[:typed], key, placeholders=prompt.new_embeddings()))
+    seeing.driver.finish()
+    turn = alone(seeing)
+    if typed:  # which ends inside the first image
+        assert turn.cached == (image_starts(prompt)[0] if family == SPANS else typed)
+    else:
+        assert turn.cached > len(prompt.tokens) - 32
+    assert len(encoded) == 2
+    assert_identical(turn, expected)
+
+
+class Knowing:
+    """A proposer of the right tokens."""
+
+    def __init__(self, reply):
+        self._reply, self._kind = reply, DraftKind("known", 0.99)
+
+    def propose(self, sequences, budget):
+        for each in sequences:
+            tokens = self._reply[each.generated :][: budget.max_tokens[each]]
+            each.draft.tokens = [DraftToken(token, self._kind, 0.99) for token in tokens]
+
+    def end(self, sequence):
+        pass
+
+
+@BOTH
+def test_draft_tokens_after_an_image_are_verified_at_the_right_positions(start, family):
+    expected = alone(start(family), 12)
+    turn = alone(start(family, proposers=[Knowing(expected.tokens)], token_cost=0.01), 12)
+    assert turn.counts.accepted > 6
+    assert_identical(turn, expected)
+
+
+@BOTH
+def test_a_prompt_with_images_is_scored_as_transformers_scores_it(start, models, family):
+    seeing, model = start(family), models[family][0]
+    turn = seeing.reply(seeing.prompt(MESSAGES), 0, score_prompt=SamplingParams(logprobs=0), max_scored_tokens=10)
+    with torch.no_grad():
+        inputs = model.inputs(MESSAGES)
+        expected = model.model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs.input_ids[0, 1:, None])
+    scores = [choice.logprob for _, choice in sorted(turn.prompt_choices.items())]
+    np.testing.assert_allclose(scores, expected[:, 0], atol=0.02)
+
+
+def test_two_images_that_share_placeholder_ids_keep_their_own_embeddings(start, monkeypatch):
+    expected = alone(start(GRIDS))
+    monkeypatch.setattr(images, "placeholder_ids", lambda _, count: range(-count, 0))
+    assert_identical(alone(start(GRIDS)), expected)
+
+
+def test_a_span_that_never_fits_in_memory_fails_its_reply_and_no_other(start, monkeypatch):
+    seeing = start(SPANS)
+    submit = seeing.driver.runner.submit
+
+    def submit_unless_large(batch):
+        if any(segment.spans for segment in batch):
+            raise OutOfMemory("scripted")
+        return submit(batch)
+
+    monkeypatch.setattr(seeing.driver.runner, "submit", submit_unless_large)
+    assert alone(seeing).reason == "error"
+    assert seeing.driver.run(range(10, 20), 3, logprobs=VOCABULARY).reason == "length"
