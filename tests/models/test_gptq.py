@@ -57,10 +57,10 @@ def test_layers_of_2_3_and_8_bits_and_a_quantised_head_run_on_the_fused_runner(t
 
 
 @pytest.mark.parametrize(("family", "layers"), [("bloom", "transformer.h"), ("starcoder2", "model.layers")])
-def test_a_family_without_a_spec_runs_the_dequantised_weights(tmp_path, family, layers):
+def test_a_family_without_a_spec_gets_the_exact_weights_in_float32(tmp_path, family, layers):
     model = save_tiny_model(tmp_path, family)
     quantise_checkpoint(tmp_path, model.get_submodule(layers), layers, bits=3, desc_act=True)
-    assert_same_scores(open_runner(tmp_path, threads=1), model)
+    assert_same_scores(open_runner(tmp_path, "float32", threads=1), model)
 
 
 def test_a_text_model_that_is_wrapped_in_an_image_model_loads(tmp_path):

@@ -114,7 +114,7 @@ def test_a_text_model_that_is_wrapped_in_an_image_model_loads(tmp_path, tied):
 def test_a_family_with_transposed_layers_loads(tmp_path):
     model = save_tiny_model(tmp_path, "gpt2")
     quantise_checkpoint(tmp_path, model.transformer.h, "transformer.h", desc_act=True)
-    assert_same_scores(open_runner(tmp_path, threads=1), model)
+    assert_same_scores(open_runner(tmp_path, "float32", threads=1), model)
 
 
 def test_an_encoder_decoder_model_loads(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 from tests.support.loading import assert_same_scores
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from warmchat.errors import StartupError
+from warmchat.runners import choice
 from warmchat.runners.cpu import compiled_model as fused
 from warmchat.runners.hf import paged_attention
 
@@ -20,9 +21,15 @@ from warmchat.runners.hf import paged_attention
 def test_a_model_that_the_kernels_do_not_cover_runs_packed(tmp_path, caplog, architecture, changes, reason):
     save_tiny_model(tmp_path, architecture, **changes)
     runner = open_runner(tmp_path)
-    assert (runner.name, runner.precision) == ("packed", "float32")
+    assert (runner.name, runner.precision) == ("packed", "int8")
     assert reason in caplog.text
-    with pytest.raises(StartupError, match=f"--precision int8 .*{reason}"):
+
+
+def test_a_cpu_that_the_kernels_do_not_cover_runs_floats(tmp_path, monkeypatch, caplog):
+    save_tiny_model(tmp_path, "llama")
+    monkeypatch.setattr(choice, "unsupported_reason", lambda: "it has no AVX2")
+    assert open_runner(tmp_path).precision == "float32" and "no AVX2" in caplog.text
+    with pytest.raises(StartupError, match=r"--precision int8 .*no AVX2"):
         open_runner(tmp_path, "int8")
 
 

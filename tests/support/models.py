@@ -198,6 +198,8 @@ ARCHITECTURES |= {
     "gpt2": {},
     "bloom": {},
     "starcoder2": {},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 32},
 }
 
 

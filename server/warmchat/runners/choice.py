@@ -9,11 +9,12 @@ from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.spec.families import quirks_of
 from warmchat.models.weights import fp8
+from warmchat.runners.cpu.kernels.target import unsupported_reason
 from warmchat.runners.cpu.support import fused_obstacle
 from warmchat.runners.cuda.support import has_kernels, layers_obstacle
 
-AS_STORED = "stored"  # the precision of a checkpoint whose weights the fused runner keeps as they are
-FUSED_PRECISIONS = (AS_STORED, "int8", "int4")
+AS_STORED = "stored"  # the precision of a checkpoint whose weights the CPU kernels keep as they are
+KERNEL_PRECISIONS = (AS_STORED, "int8", "int4")  # those of the CPU kernels
 FLOAT_FILES = ("F32", "F16", "BF16", fp8.LABEL)  # values of `Checkpoint.quantisation` whose weights are read as floats
 
 
@@ -28,8 +29,13 @@ class RunnerChoice:
     obstacle: str | None = None  # why it cannot have the fused runner, or on CUDA the fused layers
 
     @property
+    def uses_cpu_kernels(self) -> bool:
+        """For the whole step, or else for the matrices of transformers' own layers."""
+        return self.precision in KERNEL_PRECISIONS
+
+    @property
     def is_fused(self) -> bool:
-        return self.precision in FUSED_PRECISIONS
+        return self.uses_cpu_kernels and not self.obstacle
 
     @property
     def label(self) -> str:
@@ -39,34 +45,39 @@ class RunnerChoice:
         return replace(self, precision=precision)
 
     def fallback(self) -> "RunnerChoice":
-        """What to try if the fused runner or the fused layers fail their check."""
-        return _on_transformers(self.checkpoint, self.device, self.asked)
+        """What to try if this fails its check. After the fused runner comes its matmul alone, and then floats."""
+        if self.is_fused:
+            precisions = _kernel_precisions(self.checkpoint, is_fused=False)
+            precision = self.precision if self.precision in precisions else precisions[0]
+            return replace(self, precision=precision, alternatives=precisions, obstacle="it failed its check")
+        return _on_floats(self.checkpoint, self.device, self.asked)
 
 
 def best_choice(checkpoint: Checkpoint, device: str, precision: str, without: Collection[str] = ()) -> RunnerChoice:
     """The fastest runner that covers the model. `auto` gets its most accurate precision, whatever memory that takes."""
-    if precision in FUSED_PRECISIONS and device != "cpu":
+    if precision in KERNEL_PRECISIONS and device != "cpu":
         raise StartupError(
             f"--precision {precision} runs on the CPU only: add --device cpu, or choose another precision"
         )
-    choice = _on_transformers(checkpoint, device, precision)
+    choice = _on_floats(checkpoint, device, precision)
     obstacle = "it is an encoder-decoder model" if checkpoint.config.is_encoder_decoder else None
     if has_kernels(device):
         obstacle = obstacle or layers_obstacle(checkpoint, without)
         return replace(choice, has_fused_layers=not obstacle, obstacle=obstacle)
     if device != "cpu":
         return choice
-    if obstacle := obstacle or fused_obstacle(checkpoint.config):
-        if precision in FUSED_PRECISIONS:
+    if obstacle := obstacle or unsupported_reason():
+        if precision in KERNEL_PRECISIONS:
             raise StartupError(f"--precision {precision} cannot run {checkpoint.name}: {obstacle}")
         return replace(choice, obstacle=obstacle)
-    fused = _fused_precisions(checkpoint)
-    if precision == "auto" or precision in FUSED_PRECISIONS:
-        return replace(choice, precision=precision if precision in fused else fused[0], alternatives=fused)
-    return replace(choice, alternatives=[*fused, *choice.alternatives])
+    choice = replace(choice, obstacle=fused_obstacle(checkpoint.config))
+    quantised = _kernel_precisions(checkpoint, is_fused=not choice.obstacle)
+    if precision == "auto" or precision in KERNEL_PRECISIONS:
+        return replace(choice, precision=precision if precision in quantised else quantised[0], alternatives=quantised)
+    return replace(choice, alternatives=[*quantised, *choice.alternatives])
 
 
-def _on_transformers(checkpoint: Checkpoint, device: str, precision: str) -> RunnerChoice:
+def _on_floats(checkpoint: Checkpoint, device: str, precision: str) -> RunnerChoice:
     default = _float_precision(checkpoint, device)
     smallest = "bfloat16" if device == "cpu" else default
     return RunnerChoice(checkpoint, default if precision == "auto" else precision, device, precision, [smallest])
@@ -80,8 +91,9 @@ def _float_precision(checkpoint: Checkpoint, device: str) -> str:
     return "float32" if device == "cpu" or overflows_float16 else "float16"
 
 
-def _fused_precisions(checkpoint: Checkpoint) -> list[str]:
+def _kernel_precisions(checkpoint: Checkpoint, *, is_fused: bool) -> list[str]:
     """The most accurate first. Weights that are already quantised are never quantised again."""
-    if checkpoint.quantisation in (None, fp8.LABEL):
-        return ["int8", "int4"]
-    return [AS_STORED, "int8", "int4"] if checkpoint.quantisation in FLOAT_FILES else [AS_STORED]
+    if checkpoint.quantisation not in (None, *FLOAT_FILES):
+        return [AS_STORED]
+    keeps_floats = is_fused and checkpoint.quantisation not in (None, fp8.LABEL)
+    return [AS_STORED, "int8", "int4"] if keeps_floats else ["int8", "int4"]

@@ -80,8 +80,13 @@ def probe(
             states = cache.plan_states(allocation, sequence, range(start, end))
             batch.append(Segment(sequence[start:end], start, allocation.pages, end - start, states=states))
         rows.append(runner.submit(batch).collect()[end - start :])
-    error = float(np.median(relative_errors(np.concatenate(rows)[len(lead) :], expected)))
-    if not error <= TOLERANCE.get(runner.precision, quantised_tolerance):
+    check_logits(np.concatenate(rows)[len(lead) :], expected, TOLERANCE.get(runner.precision, quantised_tolerance))
+
+
+def check_logits(logits: NDArray[np.float32], expected: NDArray[np.float32], tolerance: float) -> None:
+    """Raise `Unsuitable` unless the median row is within `tolerance`."""
+    error = float(np.median(relative_errors(logits, expected)))
+    if not error <= tolerance:
         raise Unsuitable(f"its logits differ from the stock forward pass by {error:.1%}")
 
 

@@ -16,14 +16,15 @@ from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cuda.checks import warn_of_failure
 from warmchat.runners.cuda.support import has_kernels
-from warmchat.runners.hf.loading import load_torch_runner
+from warmchat.runners.hf.loading import load_quantised_runner, load_torch_runner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
 
 log = logging.getLogger(__name__)
 
 MAX_THREADS = 16  # decoding is bound by memory bandwidth long before this
-FLOAT_FALLBACK = "Running in float32, as the fused runner cannot be used: %s"
+OWN_LAYERS = "Running transformers' own layers, which is slower, as the fused runner cannot be used: %s"
+FLOAT_FALLBACK = "Running in float32, as the CPU kernels cannot be used: %s"
 
 
 def default_threads() -> int:
@@ -63,15 +64,15 @@ def select_runner(
     without: Collection[str] = (),
     before_load: Callable[[RunnerChoice], None] = lambda _: None,
 ) -> Runner:
-    """`before_load` is called with the choice, and again with its fallback if that is needed. It may raise."""
+    """`before_load` is called with the choice, and again with each fallback that is needed. It may raise."""
     checkpoint, device, threads = choice.checkpoint, choice.device, threads or default_threads()
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a new plan for every sequence length
     before_load(choice)
     _explain(choice)
-    if choice.is_fused or choice.has_fused_layers:
-        if choice.is_fused:
-            runner = _try_fused_runner(choice, threads, cache_dir, progress)
+    while choice.uses_cpu_kernels or choice.has_fused_layers:
+        if choice.uses_cpu_kernels:
+            runner = _try_cpu_kernels(choice, threads, cache_dir, progress)
         else:
             runner = _try_fused_layers(choice, without, progress)
         if runner:
@@ -86,7 +87,9 @@ def select_runner(
 def _explain(choice: RunnerChoice) -> None:
     """Log why the model does not run as the user would expect, if it does not."""
     name, asked = choice.checkpoint.name, choice.asked
-    if choice.is_fused:
+    if choice.uses_cpu_kernels:
+        if choice.obstacle:
+            log.warning(OWN_LAYERS, choice.obstacle)
         best = choice.at(choice.alternatives[0])
         if asked not in ("auto", choice.precision):
             log.warning("%s is already quantised, so it runs as %s and not as %s", name, choice.label, asked)
@@ -101,17 +104,19 @@ def _explain(choice: RunnerChoice) -> None:
         log.warning("Running the reference path, as Triton is not installed")
 
 
-def _try_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progress: Progress) -> Runner | None:
+def _try_cpu_kernels(choice: RunnerChoice, threads: int, cache_dir: Path, progress: Progress) -> Runner | None:
     name = choice.checkpoint.name
     try:
         with device_errors(choice.device):
-            return load_fused_runner(choice, threads, cache_dir, progress)
+            if choice.is_fused:
+                return load_fused_runner(choice, threads, cache_dir, progress)
+            return load_quantised_runner(choice, threads, progress)
     except (MemoryError, OutOfMemory):
         raise StartupError(f"{name} does not fit in memory: an allocation failed at {choice.label}") from None
     except (Unsuitable, OSError, RuntimeError, ValueError) as error:  # the last two are transformers' and torch's
         if choice.asked != "auto":
             raise StartupError(f"--precision {choice.asked} cannot run {name}: {first_line(error)}") from error
-        log.warning(FLOAT_FALLBACK, first_line(error))
+        log.warning(OWN_LAYERS if choice.is_fused else FLOAT_FALLBACK, first_line(error))
         return None
 
 

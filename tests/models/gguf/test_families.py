@@ -79,8 +79,8 @@ def test_a_family_that_the_fused_runner_lacks_runs_on_transformers(tmp_path):
     metadata = {"attention.layer_norm_epsilon": 1e-5, "vocab_size": 340}
     path = tmp_path / "files/tiny.gguf"
     model = save_tiny_gguf(path, "starcoder2", "starcoder2", kinds=["Q8_0", "Q4_0"], metadata=metadata)
-    runner = open_runner(path)
-    assert (runner.name, runner.precision) == ("packed", "float32")
+    runner = open_runner(path, "float32")
+    assert runner.name == "packed"
     assert_same_scores(runner, model)
 
 

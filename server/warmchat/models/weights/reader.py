@@ -13,6 +13,8 @@ from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.weights import experts
 from warmchat.models.weights.config import HEAD, ModelConfig
 
+GPU_GROWTH = 1.05
+
 TensorFiles = dict[str, tuple[Path, str]]
 LookUpRows = Callable[[NDArray[np.int64]], torch.Tensor]  # gives these rows of a table, in float32
 
@@ -37,7 +39,11 @@ class Reader(ABC):
     @property
     def gpu_bytes(self) -> int:
         """The size of quantised weights on a GPU, where every group of codes has an offset as well as a scale."""
-        return int(self.stored_bytes * 1.05)
+        return int(self.stored_bytes * GPU_GROWTH)
+
+    def table_bytes(self, name: str, *, on_gpu: bool = False) -> int:
+        """The part of `stored_bytes`, or of `gpu_bytes`, that is this embedding table. 0 if that is not known."""
+        return 0
 
     @abstractmethod
     def read(self, name: str) -> torch.Tensor:

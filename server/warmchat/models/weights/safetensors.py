@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from warmchat.errors import StartupError, Unsuitable, first_line
+from warmchat.errors import StartupError, first_line
 from warmchat.models.files import folder as files
 from warmchat.models.weights.config import ModelConfig
-from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
-from warmchat.models.weights.safetensors_table import SafetensorsTable
+from warmchat.models.weights.reader import GPU_GROWTH, LookUpRows, Reader, TensorFiles
+from warmchat.models.weights.safetensors_table import TYPES, SafetensorsTable
 
 
 class SafetensorsReader(Reader):
     """A key is the name that a tensor is stored under."""
+
+    _gpu_growth_of_floats = GPU_GROWTH  # in `gpu_bytes`
 
     def __init__(self, config: ModelConfig, folder: Path, quantisation: str | None = None) -> None:
         super().__init__(config, quantisation)
@@ -32,8 +34,16 @@ class SafetensorsReader(Reader):
 
     @property
     def stored_bytes(self) -> int:
-        paths = files.weight_files(self._folder)
-        return sum(path.stat().st_size for path in paths) if all(map(Path.exists, paths)) else self._estimate_bytes()
+        if not self._is_downloaded:
+            return self._estimate_bytes()
+        return sum(path.stat().st_size for path in files.weight_files(self._folder))
+
+    def table_bytes(self, name: str, *, on_gpu: bool = False) -> int:
+        width = 2  # as in `_estimate_bytes`
+        if self._is_downloaded:
+            kind = self._types[self._pieces(name)[0][1]]
+            width = TYPES[kind].itemsize if kind in TYPES else 0
+        return int(self.config.skeleton.size(name) * width * (self._gpu_growth_of_floats if on_gpu else 1))
 
     def read(self, name: str) -> torch.Tensor:
         path, key = self.tensor_files[name]
@@ -55,11 +65,21 @@ class SafetensorsReader(Reader):
         return super().table_rows(name, rows)
 
     def open_table(self, name: str) -> LookUpRows:
-        shards = self._shards(name) or ([self.tensor_files[name]] if name in self.tensor_files else [])
-        if not shards:
-            raise Unsuitable(f"the checkpoint has no tensor {name}")
+        shards = self._pieces(name)
+        if (kind := self._types[shards[0][1]]) not in TYPES:
+            raise StartupError(f"cannot load {self.config.name}: expected {name} in floats or FP8, got {kind}")
         scale_key = re.sub(r"(shard_\d+\.)?weight$", "weight_scale", shards[0][1])  # a table in FP8 has one
         return SafetensorsTable(shards, float(self._read_key(scale_key)) if scale_key in self._paths else 1.0)
+
+    @property
+    def _is_downloaded(self) -> bool:
+        return all(map(Path.exists, files.weight_files(self._folder)))
+
+    def _pieces(self, name: str) -> list[tuple[Path, str]]:
+        """The file and the key of a table, or of each of its shards."""
+        if not (pieces := self._shards(name) or ([self.tensor_files[name]] if name in self.tensor_files else [])):
+            raise StartupError(f"cannot load {self.config.name}: its weights lack {name}")
+        return pieces
 
     def _shards(self, name: str) -> list[tuple[Path, str]]:
         """The pieces of a table that is too large for one file."""
@@ -70,12 +90,27 @@ class SafetensorsReader(Reader):
     def _paths(self) -> dict[str, Path]:
         return _paths_by_key(self._folder)
 
+    @cached_property
+    def _types(self) -> dict[str, str]:
+        """Each key's type as safetensors names it, such as BF16."""
+        types: dict[str, str] = {}
+        for path in set(self._paths.values()):
+            with _open(path) as tensors:
+                types |= {key: tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+        return types
+
     def _read_key(self, key: str) -> torch.Tensor:
         return read_tensor(self._paths[key], key)
 
     def _plain_name(self, key: str) -> str | None:
         """What a float checkpoint calls this tensor, or None if it is only a part of another, such as its scales."""
         return key
+
+    def _as_parameter(self, name: str, matrix: torch.Tensor) -> torch.Tensor:
+        """A quantised matrix is always stored as [output, input]."""
+        # GPT-2's checkpoints leave out the first part of each name.
+        is_transposed = any(name in (each, each.partition(".")[2]) for each in self.config.skeleton.transposed)
+        return matrix.T.contiguous() if is_transposed else matrix
 
     def _estimate_bytes(self) -> int:
         return 2 * self.config.skeleton.parameters

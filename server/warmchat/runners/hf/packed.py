@@ -27,6 +27,7 @@ from warmchat.runners.hf.torch_model import TorchOutput, device_errors, model_in
 from warmchat.runners.interface import ImageInput, Segment, StepOutput
 
 ATTENTION = "warmchat"
+OWN_ATTENTION = "the model does not use transformers' attention interface"
 
 
 def packing_obstacle(config: Any) -> str | None:
@@ -65,6 +66,8 @@ class PackedRunner:
         self._rotaries = rotary_modules(model)
         self.kv_layout = KVLayout()
         try:
+            if model.config._attn_implementation != ATTENTION:
+                raise Unsuitable(OWN_ATTENTION)
             with torch.inference_mode():
                 self.run_reference(flatten([Segment([0], 0, [0])], PAGE), self.kv_layout)
         except Exception:
@@ -104,7 +107,7 @@ class PackedRunner:
         with nullcontext() if rotations is None else rope_replaced(self._rotaries, rotations):
             logits: torch.Tensor = self._model(**inputs, use_cache=False, warmchat_step=step).logits[0]
         if not step.calls:
-            raise Unsuitable("the model does not use transformers' attention interface")
+            raise Unsuitable(OWN_ATTENTION)
         if not step.saw_window and self._has_window:
             raise Unsuitable("the model's sliding window lives only in its mask")
         return logits

@@ -91,8 +91,8 @@ def plan_choices(choices: Sequence[RunnerChoice], room: Room) -> MemoryPlan:
 
 
 def _comfortable(choice: RunnerChoice, room: Room) -> RunnerChoice:
-    """For `auto` on the fused runner: the most accurate precision that leaves room to spare, or else the smallest."""
-    if not choice.is_fused or choice.asked != "auto":
+    """For `auto` on the CPU kernels: the most accurate precision that leaves room to spare, or else the smallest."""
+    if not choice.uses_cpu_kernels or choice.asked != "auto":
         return choice
     sizes = {precision: needed_bytes(choice.at(precision)) for precision in choice.alternatives}
     limit = max(COMFORTABLE_SHARE * room.size, min(sizes.values()))
@@ -110,8 +110,11 @@ def with_kv(plan: MemoryPlan, runners: Sequence[Runner], context: int, requested
 
 
 def _as_loaded(choice: RunnerChoice, runner: Runner) -> RunnerChoice:
-    runs_fused = runner.name == "fused" or fast_parts(runner).get("layers")
-    return choice.fallback() if (choice.is_fused or choice.has_fused_layers) and not runs_fused else choice
+    if choice.is_fused and runner.name != "fused":
+        choice = choice.fallback()
+    lost_kernels = choice.uses_cpu_kernels and runner.precision != choice.label
+    lost_layers = choice.has_fused_layers and not fast_parts(runner).get("layers")
+    return choice.fallback() if lost_kernels or lost_layers else choice
 
 
 def check_fit(plan: MemoryPlan) -> None:

@@ -4,12 +4,15 @@
 applied here, one parameter at a time.
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers.modeling_gguf_pytorch_utils import (
     GGUF_TO_TRANSFORMERS_MAPPING,
     TENSOR_PROCESSORS,
@@ -18,7 +21,9 @@ from transformers.modeling_gguf_pytorch_utils import (
     load_gguf_checkpoint,
 )
 
+from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.reference.skeleton import Skeleton
+from warmchat.models.weights.gguf.blocks import NATIVE_TYPES, unpack
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.rope import rope_parameters
 
@@ -91,10 +96,29 @@ class ProcessedWeights:
         return dict(sources)
 
     def tensor(self, name: str) -> torch.Tensor:
+        return self._processed(name, self._file.read_floats)
+
+    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return self.tensor(name)[rows]
+
+    def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
+        """A processor only moves a matrix's rows. It is given their numbers in place of weights, which shows where."""
+        sources = self.sources[name]
+        (kind, shape), *others = {(self._file.tensors[each].type, self._file.shape(each)) for each in sources}
+        if others or kind not in NATIVE_TYPES:
+            return self.tensor(name)
+        count = math.prod(shape[:-1])
+        numbers = np.arange(len(sources) * count, dtype=np.float32).reshape(-1, *shape[:-1], 1)
+        moved = self._processed(name, lambda source: numbers[sources.index(source)].repeat(shape[-1], axis=-1))
+        order = moved[0] if name in self._skeleton.transposed else moved[..., 0]
+        rows = np.concatenate([self._file.read_bytes(source).reshape(count, -1) for source in sources])
+        return unpack(rows[order.flatten().long().numpy()], kind)
+
+    def _processed(self, name: str, read: Callable[[str], NDArray[np.float32]]) -> torch.Tensor:
         made: dict[str, torch.Tensor] = {}  # where a processor puts a parameter that it builds itself
         for source in self.sources[name]:
             result = self._processor.process(
-                weights=self._file.read_floats(source),
+                weights=read(source),
                 name=source,
                 tensor_key_mapping=self._names,
                 parsed_parameters={"tensors": made},
@@ -103,9 +127,3 @@ class ProcessedWeights:
                 made[name] = torch.from_numpy(np.ascontiguousarray(result.weights))
         shapes = self._skeleton.shapes | self._skeleton.buffers
         return made[name].reshape(shapes[name])  # ggml drops an axis of size one
-
-    def table_rows(self, name: str, rows: slice) -> torch.Tensor:
-        return self.tensor(name)[rows]
-
-    def stored(self, name: str) -> torch.Tensor:
-        return self.tensor(name)
