@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from warmchat.errors import StartupError, first_line
-from warmchat.models.weights import fp8, mxfp4
+from warmchat.models.weights import fp4, fp8, modelopt, mxfp4
 from warmchat.models.weights.config import ModelConfig
 from warmchat.models.weights.prequantised.reader import PrequantisedReader
 from warmchat.models.weights.reader import Reader
@@ -18,6 +18,7 @@ def read_config(name: str, folder: Path) -> ModelConfig:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each family validates its fields in its own way
         raise StartupError(f"cannot read the config of {name}: {first_line(error)}") from error
+    modelopt.complete_settings(whole, folder)
     return ModelConfig(name, whole, partial(known_keys, folder))
 
 
@@ -29,4 +30,6 @@ def choose_reader(config: ModelConfig, folder: Path) -> Reader:
         return mxfp4.Mxfp4Reader(config, folder, mxfp4.METHOD)
     if fp8.is_used_by(config):
         return fp8.Fp8Reader(config, folder, fp8.LABEL)
+    if label := fp4.label_of(config):
+        return fp4.Fp4Reader(config, folder, label)
     return PrequantisedReader(config, folder)

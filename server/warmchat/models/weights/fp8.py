@@ -5,10 +5,13 @@ from typing import Any
 import torch
 
 from warmchat.errors import StartupError
+from warmchat.models.weights import modelopt
 from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.prequantised.scheme import quantised_weights
 from warmchat.models.weights.safetensors import SafetensorsReader
 
 LABEL = "fp8"
+ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}  # ModelOpt's names
 WEIGHT_SCALES = ("_scale_inv", "_scale")  # endings of a weight's name; both kinds multiply the weight
 OTHER_SCALES = (".input_scale", ".output_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
 
@@ -22,7 +25,7 @@ class Fp8Reader(SafetensorsReader):
 
     def _estimate_bytes(self) -> int:
         skeleton = self.config.skeleton
-        return 2 * skeleton.parameters - sum(map(skeleton.size, skeleton.linear - {skeleton.head}))
+        return 2 * skeleton.parameters - quantised_weights(skeleton)
 
     def _widen(self, key: str, weights: torch.Tensor) -> torch.Tensor:
         for scales in (key + ending for ending in WEIGHT_SCALES):
@@ -37,9 +40,9 @@ def is_used_by(config: ModelConfig) -> bool:
         return False
     method = settings.get("quant_method")
     if method == "compressed-tensors" and not settings.get("transform_config"):
-        kinds = {(weights.get("type"), weights.get("num_bits")) for weights in _weight_settings(settings)}
+        kinds = {(weights.get("type"), weights.get("num_bits")) for weights in weight_settings(settings)}
         return kinds == {("float", 8)}
-    return method in ("fp8", "fbgemm_fp8") or (method == "modelopt" and settings.get("quant_algo") == "FP8")
+    return modelopt.algorithms(settings) <= ALGORITHMS if method == modelopt.METHOD else method in ("fp8", "fbgemm_fp8")
 
 
 def _scaled(name: str, weights: torch.Tensor, scales: torch.Tensor, block: list[int]) -> torch.Tensor:
@@ -54,7 +57,7 @@ def _scaled(name: str, weights: torch.Tensor, scales: torch.Tensor, block: list[
     return weights.float().mul_(scales)
 
 
-def _weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+def weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
     groups = settings.get("config_groups")
     found = [group.get("weights") for group in groups.values()] if isinstance(groups, dict) else []
     return [weights for weights in found if isinstance(weights, dict)]
@@ -62,5 +65,5 @@ def _weight_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _block(settings: dict[str, Any]) -> list[int]:
     """A block's outputs and inputs. Empty if the scales are not by block."""
-    sizes = [settings.get("weight_block_size"), *(each.get("block_structure") for each in _weight_settings(settings))]
+    sizes = [settings.get("weight_block_size"), *(each.get("block_structure") for each in weight_settings(settings))]
     return next(filter(None, sizes), [])

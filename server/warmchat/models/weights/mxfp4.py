@@ -51,7 +51,7 @@ class Mxfp4Reader(SafetensorsReader):
             raise StartupError(f"cannot load {self._folder}: its weights lack {name}{SCALES}")
         blocks, exponents = (self._read_key(name + ending).numpy() for ending in (BLOCKS, SCALES))
         count, outputs = blocks.shape[:2]  # of [expert, output, block, byte]
-        codes = np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(count * outputs, -1)
+        codes = unpack_codes(blocks.reshape(count * outputs, -1))
         matrix = QuantisedMatrix(MXFP4, codes, scales_of(exponents).reshape(count * outputs, -1))
         return matrix.rows(rows_with_gates_first(count, outputs)) if name.endswith(GATE_UP) else matrix
 
@@ -59,6 +59,11 @@ class Mxfp4Reader(SafetensorsReader):
 def is_used_by(config: ModelConfig) -> bool:
     settings = config.quantization_config
     return config.quirks.has_mxfp4_experts and isinstance(settings, dict) and settings.get("quant_method") == METHOD
+
+
+def unpack_codes(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """From [output, byte] to [output, input]."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
 
 
 def scales_of(exponents: NDArray[np.uint8]) -> NDArray[np.float16]:

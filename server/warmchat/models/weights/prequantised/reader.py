@@ -14,7 +14,7 @@ from warmchat.models.weights.prequantised.layouts import CODES, OTHER_PARTS, pla
 from warmchat.models.weights.prequantised.scheme import read_scheme
 from warmchat.models.weights.safetensors import SafetensorsReader
 
-ADVICE = "use a 4-bit GGUF, GPTQ, AWQ or compressed-tensors checkpoint, or an unquantised one"
+ADVICE = "use a 4-bit GGUF, GPTQ, AWQ, NVFP4 or compressed-tensors checkpoint, or an unquantised one"
 
 
 class PrequantisedReader(SafetensorsReader):
@@ -33,10 +33,7 @@ class PrequantisedReader(SafetensorsReader):
     def read(self, name: str) -> torch.Tensor:
         if name not in self._modules:
             return super().read(name)
-        matrix = self._unpack(name).dequantise()
-        # GPT-2's checkpoints leave out the first part of each name.
-        is_transposed = any(name in (each, each.partition(".")[2]) for each in self.config.skeleton.transposed)
-        return matrix.T.contiguous() if is_transposed else matrix
+        return self._as_parameter(name, self._unpack(name).dequantise())
 
     def stored(self, name: str) -> QuantisedMatrix | torch.Tensor:
         if name in self._modules:

@@ -1,12 +1,13 @@
 """What a config's `quantization_config` says about how the weights are stored."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from warmchat.errors import Unsuitable, first_line
 from warmchat.models.reference.skeleton import Skeleton
+from warmchat.models.weights import modelopt
 from warmchat.models.weights.prequantised.grouped import MIN_BITS
 
 GPTQ, AWQ, COMPRESSED_TENSORS = "gptq", "awq", "compressed-tensors"
@@ -34,21 +35,28 @@ class Scheme:
 
     def estimate_bytes(self, skeleton: Skeleton) -> int:
         """The size of the weight files, taking whatever is not quantised to be in a 16-bit float type."""
-        quantised = self._quantised_weights(skeleton)
+        quantised = quantised_weights(skeleton, self.float_modules)
         bits, group_size = self.bits[0], self.group_sizes[0]
         scale_and_zero_bits = 0 if group_size == PER_CHANNEL else (16 + bits) / group_size
         return int(quantised * (bits + scale_and_zero_bits) / 8) + 2 * (skeleton.parameters - quantised)
 
     def widening_bytes(self, skeleton: Skeleton) -> int:
         """How much larger the weights are in memory than in the files, as 2-bit and 3-bit codes are widened."""
-        return self._quantised_weights(skeleton) * max(0, MIN_BITS - min(self.bits)) // 8
+        return quantised_weights(skeleton, self.float_modules) * max(0, MIN_BITS - min(self.bits)) // 8
 
-    def _quantised_weights(self, skeleton: Skeleton) -> int:
-        return sum(
-            skeleton.size(name)
-            for name in skeleton.linear - {skeleton.head}
-            if not any(pattern.match(name.removesuffix(".weight")) for pattern in self.float_modules)
-        )
+
+def quantised_weights(skeleton: Skeleton, float_modules: Sequence[re.Pattern[str]] = ()) -> int:
+    """How many weights a quantiser takes: those of experts and linear layers, but for the head and `float_modules`."""
+    return sum(
+        skeleton.size(name)
+        for name in (skeleton.linear | skeleton.experts) - {skeleton.head}
+        if not any(pattern.match(name.removesuffix(".weight")) for pattern in float_modules)
+    )
+
+
+def module_pattern(target: str) -> re.Pattern[str]:
+    """compressed-tensors names modules exactly, or by a regular expression."""
+    return re.compile(target[3:] if target.startswith("re:") else f"{re.escape(target)}$")
 
 
 def read_scheme(settings: Any) -> Scheme:
@@ -56,6 +64,8 @@ def read_scheme(settings: Any) -> Scheme:
     readers = {GPTQ: _gptq, AWQ: _awq, COMPRESSED_TENSORS: _compressed_tensors}
     try:
         method = settings.get("quant_method") or "an unnamed method"
+        if method == modelopt.METHOD:
+            raise Unsuitable(f"ModelOpt's {' and '.join(sorted(modelopt.algorithms(settings)))}")
         if method not in readers:
             raise Unsuitable(method)
         scheme = readers[method](settings)
@@ -137,8 +147,5 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
         bits=tuple(each["num_bits"] for each in weights),
         group_sizes=tuple(each["group_size"] if each["strategy"] == "group" else PER_CHANNEL for each in weights),
         is_symmetric=all(each.get("symmetric", True) for each in weights),
-        float_modules=tuple(
-            re.compile(target[3:] if target.startswith("re:") else f"{re.escape(target)}$")
-            for target in settings.get("ignore") or ()
-        ),
+        float_modules=tuple(map(module_pattern, settings.get("ignore") or ())),
     )
