@@ -177,14 +177,17 @@ def pull(model: ModelName, **given: Any) -> None:
         print(command.pull(settings))
 
 
-@_command_with(("device", "precision", "cache_dir"))
-def models(**given: Any) -> None:
+@_command_with(("revision", "device", "precision", "cache_dir"))
+def models(
+    model: Annotated[str | None, typer.Argument(help="Say how this one would run. No weights are downloaded.")] = None,
+    **given: Any,
+) -> None:
     """List the models on disk, how each would run here, and a few that are worth getting."""
     with _one_line_errors():
-        settings = parse_settings(given)
-        from warmchat.commands.models import list_models
+        settings = parse_settings(given | {"model": model})
+        from warmchat.commands.models import describe_model, list_models
 
-        list_models(settings)
+        (list_models if model is None else describe_model)(settings)
 
 
 @_command_with(["cache_dir"])

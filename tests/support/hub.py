@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.gated = {}  # by name: the status that its files are refused with
         self.outage = None  # a status to answer everything with
         self.requests, self.downloads = [], []
+        self.part_bytes = 0  # sent for requests that name a range
 
     def publish(self, name, folder, revision="main"):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -49,6 +50,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(status, {"X-Error-Code": "GatedRepo"})
         if (file := match["file"]) not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            part = files[file][int(wanted[1]) : int(wanted[2]) + 1]
+            hub.part_bytes += len(part)
+            return self.answer(206, body=part)
         if self.command == "GET":
             hub.downloads.append(file)
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{oids[file]}"'}, files[file])

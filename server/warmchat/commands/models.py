@@ -1,16 +1,17 @@
-"""`warmchat models`: what is on disk, how it would run here, and what else is worth getting."""
+"""`warmchat models`: how the models on disk, or any one model, would run here."""
 
 from collections.abc import Iterator
 
 from warmchat.commands.tables import print_table
 from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files.locate import open_downloaded
+from warmchat.models.files.locate import open_downloaded, previewed
 from warmchat.models.files.on_disk import downloaded_names, size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.runners.cpu.packed_copies import list_copies
+from warmchat.runners.forecast import forecast
 from warmchat.serving.load.loading import quieten_libraries
-from warmchat.serving.load.plan import MemoryPlan, ModelMemory, Room, find_room, plan_models
+from warmchat.serving.load.plan import MemoryPlan, ModelMemory, Room, check_fit, find_room, plan_models
 from warmchat.serving.load.weight_memory import encoder_bytes
 from warmchat.settings import DEFAULT_MODEL, Settings
 from warmchat.sizes import format_size
@@ -24,13 +25,45 @@ SUGGESTIONS = (  # each with its download's size
 )
 
 
-def _runner_and_plan(checkpoint: Checkpoint, settings: Settings, room: Room) -> tuple[str, MemoryPlan]:
+def _plan(checkpoint: Checkpoint, settings: Settings, room: Room) -> MemoryPlan:
     if is_embedding_model(checkpoint):
-        return "embeddings", MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint)))
-    plan = plan_models([checkpoint], settings, room)
-    (choice,) = plan.choices
-    runner = "fused" if choice.is_fused else "CUDA kernels" if choice.has_fused_layers else "transformers"
-    return f"{runner}, {choice.label}", plan
+        return MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint)))
+    return plan_models([checkpoint], settings, room)
+
+
+def _runner(plan: MemoryPlan) -> tuple[str, list[str]]:
+    """The runner with its precision, and why it is not a faster one."""
+    if not (choice := plan.model.choice):
+        return "embeddings", []
+    expected = forecast(choice)
+    layers = " with fused layers" if choice.has_fused_layers else ""
+    return f"{expected.runner}{layers}, {choice.label}", expected.reasons
+
+
+def _fit(plan: MemoryPlan) -> str:
+    try:
+        check_fit(plan)
+    except StartupError as error:
+        return f"no: {error}"
+    return f"yes, in the {format_size(plan.room.size)} that is free"
+
+
+def describe_model(settings: Settings) -> None:
+    """It downloads no weights. The plan and the choice of runner are those that loading the model would make."""
+    quieten_libraries(settings)
+    room = find_room(settings)
+    with previewed(settings.model, settings.revision) as (checkpoint, is_here):
+        plan = _plan(checkpoint, settings, room)
+        runner, reasons = _runner(plan)
+        rows = [
+            ("files", f"{format_size(size_on_disk(checkpoint))}, {'on disk' if is_here else 'not downloaded'}"),
+            ("device", room.device),
+            ("runner", runner),
+            *(("slower", reason) for reason in reasons),
+            ("memory", f"{format_size(plan.total)}{', and more for long chats' if plan.choices else ''}"),
+            ("fits", _fit(plan)),
+        ]
+    print_table(("model", settings.model), rows)
 
 
 def _rows(settings: Settings, room: Room) -> Iterator[tuple[str, ...]]:
@@ -40,7 +73,7 @@ def _rows(settings: Settings, room: Room) -> Iterator[tuple[str, ...]]:
             if not (checkpoint := open_downloaded(name)):
                 yield name, "", "", "", "not all here: pull it"
             elif checkpoint.can_generate or is_embedding_model(checkpoint):
-                runner, plan = _runner_and_plan(checkpoint, settings, room)
+                runner, _ = _runner(plan := _plan(checkpoint, settings, room))
                 fits = f"{'yes' if plan.fits else 'no'}, needs {format_size(plan.total)}"
                 yield name, format_size(size_on_disk(checkpoint)), runner, "yes" if name in packed else "no", fits
         except StartupError as error:

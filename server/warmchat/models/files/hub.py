@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from huggingface_hub import (
     constants,
     errors,
     get_cached_repo_tree,
+    get_session,
     hf_hub_download,
+    hf_hub_url,
     model_info,
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from warmchat.errors import StartupError, first_line
@@ -94,6 +98,25 @@ def fetch_weights(download: Download, progress: Progress) -> None:
             hf_hub_download(name, file, revision=folder.name, tqdm_class=_progress_bar(file, progress))
     except StartupError:
         raise
+    except Exception as error:  # the Hub's client lets the errors of its transport through
+        raise StartupError(_explain(error, name, download.revision)) from error
+
+
+def file_size(download: Download, file: str) -> int:
+    return _cached_listing(download.repository, download.folder).get(file, 0)
+
+
+def read_range(download: Download, file: str, start: int, end: int) -> bytes:
+    """Some bytes of a file on the Hub. Nothing is put in the cache."""
+    name = download.repository
+    url = hf_hub_url(name, file, revision=download.folder.name)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    try:
+        with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True) as reply:
+            hf_raise_for_status(reply)
+            if reply.status_code != HTTPStatus.PARTIAL_CONTENT:
+                raise OSError(f"{constants.ENDPOINT} does not send parts of files")
+            return bytes(reply.read())
     except Exception as error:  # the Hub's client lets the errors of its transport through
         raise StartupError(_explain(error, name, download.revision)) from error
 

@@ -1,8 +1,10 @@
 """Turns the name that a user gave into a checkpoint, on this machine or on the Hugging Face Hub."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from warmchat.errors import StartupError
@@ -13,6 +15,7 @@ from warmchat.models.files.gguf import open_checkpoint
 from warmchat.models.files.gguf_names import check_parts, choose_parts, has_only_gguf, part_names
 from warmchat.models.files.hub import Found, cached_model, fetch_all_but_weights, fetch_weights
 from warmchat.models.files.ollama import open_ollama
+from warmchat.models.files.outline import make_outline
 from warmchat.models.progress import Progress
 from warmchat.models.weights.gguf.header import is_gguf
 from warmchat.models.weights.lora_config import adapter_errors, read_lora_config
@@ -67,6 +70,18 @@ def fetch_config(name: str) -> Checkpoint | None:
     if not found.download:
         return _open(name, found.path, adapter)
     return Checkpoint(name, found.path, adapter) if found.path.is_dir() else None
+
+
+@contextmanager
+def previewed(name: str, revision: str | None) -> Iterator[tuple[Checkpoint, bool]]:
+    """The model, and whether its weights are on this machine. If not, none are downloaded: it is an outline."""
+    search = partial(_search_everywhere, lambda *_: None)
+    found, adapter = (None, None) if is_ollama_name(name) else _locate(name, revision, search)
+    if not (found and found.download):
+        yield _open(name, found.path, adapter) if found else _with_tensors(open_ollama(name, None)), True
+        return
+    with TemporaryDirectory(prefix="warmchat-", ignore_cleanup_errors=True) as folder:
+        yield _open(name, make_outline(found.download, found.path, Path(folder)), adapter), False
 
 
 def _open(
