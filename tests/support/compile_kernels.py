@@ -86,6 +86,7 @@ def largest_tiles(half):
     attend_to_latents(half)
     attend(16, 2, 1, 256, "float32")  # the start-up check's miniature
     multiply(512, "8 bits", half)
+    multiply(512, "6 bits with signed steps", half)  # two planes
     multiply(PROMPT, "float32", half, experts=2)
 
 
@@ -93,7 +94,13 @@ def every_kernel(half):
     for tokens in (DECODE, EXTEND):
         attend(tokens, 32, 8, 128, half)
     attend(DECODE, 64, 8, 64, half, window=128, softcap=50.0, sinks=torch.zeros(64))
-    for rows, kind in ((1, "4 bits"), (1, "levels with steps"), (16, "4 bits"), (PROMPT, "4 bits")):
+    for rows, kind in (
+        (1, "4 bits"),
+        (1, "levels with steps"),
+        (1, "5 bits with offsets"),
+        (16, "4 bits"),
+        (PROMPT, "4 bits"),
+    ):
         multiply(rows, kind, half)
     step("qwen3_5_moe_text", 1, half)
     step("granitemoehybrid with experts", 3, half)

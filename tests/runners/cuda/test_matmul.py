@@ -5,18 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 
 from tests.support.device import DEVICE, DTYPES, require_triton
 
 require_triton()
 
-from tests.support.formats import FORMATS, as_floats, random_matrix
+from tests.support.formats import FORMATS, NARROW_FORMATS, as_floats, random_matrix
+from tests.support.gguf_files import quantised_rows
 from tests.support.kernels import PLACE, normal
+from warmchat.models.weights.gguf.blocks import unpack
 from warmchat.runners.cuda.fused.embeddings import look_up
-from warmchat.runners.cuda.matrix import upload
+from warmchat.runners.cuda.matrix import joined, upload
 from warmchat.runners.cuda.ops import matmul
 from warmchat.runners.cuda.ops.matmul import Epilogue, Routing, multiply, multiply_experts
 
+ALL_FORMATS = FORMATS | NARROW_FORMATS
 HALF = DTYPES[-1]
 # Only the CPU's own quantiser rotates fewer than 8 bits.
 KINDS = ["int8", "float32", *(name for name, format in FORMATS.items() if not (format.float_type or format.rotated))]
@@ -29,7 +33,7 @@ ACTIVATIONS = {
 
 def scaled_matrix(kind, outputs, inputs):
     """As it is stored, on the device, and exactly."""
-    stored = random_matrix(FORMATS[kind], outputs, inputs)
+    stored = random_matrix(ALL_FORMATS[kind], outputs, inputs)
     return upload(stored, PLACE, getattr(torch, HALF)), as_floats(stored).double()
 
 
@@ -55,11 +59,29 @@ def test_four_bits_stay_four_bits_on_the_device(kind):
     assert matrix.weights.nbytes == exact.numel() // 2 and matrix.factors.nbytes <= exact.numel() // 8
 
 
+@pytest.mark.parametrize("kind", NARROW_FORMATS)
+def test_narrow_codes_are_multiplied_and_expanded(kind):
+    torch.manual_seed(0)
+    matrix, exact = scaled_matrix(kind, 10, 768)
+    for rows in (1, 5):
+        inputs = normal(rows, 768, dtype=HALF) / 16
+        check(multiply(inputs, matrix), inputs.double().cpu() @ exact.T)
+    check(matmul.expand(joined([matrix.rows([7, 2]), matrix]), inputs.dtype), exact[[7, 2, *range(10)]])
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "IQ4_XS"])
+def test_a_files_type_takes_little_more_on_the_device_and_as_much_as_was_planned(name):
+    rows = quantised_rows(name, (4, 512), seed=0)
+    matrix = upload(unpack(rows, GGMLQuantizationType[name]), PLACE, getattr(torch, HALF))
+    size = sum(each.nbytes for each in (matrix.weights, matrix.factors, matrix.steps) if each is not None)
+    assert size == 4 * 512 * matrix.format.bits_per_weight / 8 < 1.15 * rows.size
+
+
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("inputs", [96, 4096 + 32])
-def test_inputs_that_do_not_fill_their_last_tile_and_come_in_another_order(rows, inputs):
+@pytest.mark.parametrize(("kind", "inputs"), [("4 bits", 96), ("4 bits", 4096 + 32), ("5 bits with offsets", 160)])
+def test_inputs_that_do_not_fill_their_last_tile_and_come_in_another_order(kind, rows, inputs):
     order = np.random.default_rng(0).permutation(inputs)
-    stored = replace(random_matrix(FORMATS["4 bits"], 9, inputs), input_order=order)
+    stored = replace(random_matrix(FORMATS[kind], 9, inputs), input_order=order)
     matrix, values = upload(stored, PLACE, getattr(torch, HALF)), normal(rows, inputs, dtype=HALF)
     check(multiply(values, matrix), values.double().cpu() @ stored.dequantise().double().T)
     tokens = torch.tensor([8, 2, 8], dtype=torch.int32, device=DEVICE)

@@ -6,6 +6,7 @@ Triton refuses a kernel that needs more shared memory than the device has. The e
 
 from typing import NamedTuple
 
+from warmchat.models.quantise.gpu_format import GpuFormat
 from warmchat.runners.cuda.gpu import HOPPER, Gpu
 
 NARROW, WIDE, TALL = 16, 64, 128  # queries in one attention item: for decoding, short extends and prompts
@@ -70,15 +71,15 @@ def matvec_tile(inputs: int, bits: int) -> MatvecTile:
     return MatvecTile(8, warps * warp_inputs, warps)
 
 
-def matmul_tile(gpu: Gpu, rows: int, bits: int, element_bytes: int) -> MatmulTile:
+def matmul_tile(gpu: Gpu, rows: int, format: GpuFormat, element_bytes: int) -> MatmulTile:
     """`rows` is how many multiply one matrix, or for experts how many are expected to."""
-    is_float = bits > 8
+    is_float = not format.group
     height = next((size for size in (16, 32, 64) if rows <= size), 128)
     inputs, stages = 64 if is_float else 128, 4 if is_float else 3
     operand = _operand_bytes(gpu, element_bytes)
     while True:
         outputs = 128 if height == 128 else 64
-        weight_bytes = outputs * inputs * (operand if is_float or operand == 4 else 1)
+        weight_bytes = outputs * inputs * (operand if is_float or operand == 4 else len(format.planes))
         needed = (height * inputs * operand + weight_bytes) * _buffers(gpu, stages) + 4 * height * outputs
         if needed <= gpu.shared_memory or (height, stages) == (16, 2):
             return MatmulTile(height, outputs, inputs, 8 if height == 128 else 4, stages)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, dequantize
 
-from warmchat.models.quantise.weight_format import INT8
+from warmchat.models.quantise.gpu_format import gpu_format
+from warmchat.models.quantise.weight_format import INT8, WeightFormat
 from warmchat.models.weights.gguf.blocks import NATIVE_TYPES
 from warmchat.models.weights.gguf.file import GgufFile
 from warmchat.models.weights.gguf.header import TensorEntry
@@ -39,16 +40,17 @@ def widened_types(file: GgufFile) -> list[str]:
 def loaded_size(entry: TensorEntry) -> int:
     if entry.type in FLOAT_TYPES:
         return entry.size
-    weight_format = INT8 if is_widened(entry.type) else NATIVE_TYPES[entry.type].format
-    return int(math.prod(entry.shape) * weight_format.bits_per_weight / 8)
+    return int(math.prod(entry.shape) * _format(entry).bits_per_weight / 8)
 
 
 def gpu_size(entry: TensorEntry) -> int:
-    """Codes take 4 bits or 8 there, and each group of them 32 more."""
     if entry.type in FLOAT_TYPES:
         return 2 * math.prod(entry.shape)
-    weight_format = NATIVE_TYPES[GGMLQuantizationType.Q8_0 if is_widened(entry.type) else entry.type].format
-    return int(math.prod(entry.shape) * ((4 if weight_format.bits <= 4 else 8) + 32 / weight_format.group) / 8)
+    return int(math.prod(entry.shape) * gpu_format(_format(entry)).bits_per_weight / 8)
+
+
+def _format(entry: TensorEntry) -> WeightFormat:
+    return INT8 if is_widened(entry.type) else NATIVE_TYPES[entry.type].format
 
 
 def quantisation_label(file: GgufFile) -> str:

@@ -1,38 +1,15 @@
-"""Products with a matrix of floats or of codes, and with the matrices of chosen experts.
-
-A weight is `level(code) * scale + offset`. `factors` has a group's scale and offset as two float16 in one int32.
-Codes lie in chunks of eight 16-bit words: field `p` of word `h` holds the chunk's weight `8 * p + h`. So one shift
-gives eight neighbouring weights, in the order in which a tensor core's threads take them. `matrix.py` packs them.
-"""
+"""Products with a matrix of floats or of codes, and with the matrices of chosen experts."""
 
 import triton
 import triton.language as tl
 
 from warmchat.runners.cuda.kernels.activations import activate
+from warmchat.runners.cuda.kernels.codes import half_of, level, load, load_factors, load_words
 from warmchat.runners.cuda.kernels.launch import wait_for_inputs
 
 # An integer below 2^24, read as a float32, is that integer times 2^-149. So a masked word needs no conversion.
 # The inputs make up for part of that factor, and the scale for the rest.
 INPUT_EXPONENT, SCALE_EXPONENT = tl.constexpr(100), tl.constexpr(49)
-
-
-@triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers) if EVEN else tl.load(pointers, inside, other=0)
-
-
-@triton.jit
-def _half(words: tl.tensor, HALF: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    return (words >> 16 * HALF).to(tl.int16).to(TYPE, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _level(codes: tl.tensor, levels: tl.tensor) -> tl.tensor:
-    """`levels` has a byte for each of the 16 codes, in four words."""
-    is_odd_word = (codes & 4) != 0
-    low = tl.where(is_odd_word, tl.load(levels + 1), tl.load(levels))
-    high = tl.where(is_odd_word, tl.load(levels + 3), tl.load(levels + 2))
-    return (tl.where(codes < 8, low, high) >> (codes & 3) * 8) & 255
 
 
 @triton.jit
@@ -47,13 +24,13 @@ def _times_floats(
     EVEN: tl.constexpr = INPUTS % TILE_INPUTS == 0
     at = tl.arange(0, TILE_INPUTS)[None, :]
     weights += outputs[:, None] * INPUTS
-    tile = _load(weights + at, at < INPUTS, EVEN)
+    tile = load(weights + at, at < INPUTS, EVEN)
     wait_for_inputs(EARLY_LAUNCH)
-    total = tile.to(tl.float32) * _load(row + at, at < INPUTS, EVEN).to(tl.float32)
+    total = tile.to(tl.float32) * load(row + at, at < INPUTS, EVEN).to(tl.float32)
     for first in range(TILE_INPUTS, INPUTS, TILE_INPUTS):
         inside = first + at < INPUTS
-        tile = _load(weights + first + at, inside, EVEN)
-        total += tile.to(tl.float32) * _load(row + first + at, inside, EVEN).to(tl.float32)
+        tile = load(weights + first + at, inside, EVEN)
+        total += tile.to(tl.float32) * load(row + first + at, inside, EVEN).to(tl.float32)
     return tl.sum(total, 1)
 
 
@@ -61,26 +38,31 @@ def _times_floats(
 def _load_chunks(
     codes: tl.tensor,
     factors: tl.tensor,
+    steps: tl.tensor,
     outputs: tl.tensor,
     chunks: tl.tensor,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    CODE_BITS: tl.constexpr,
     GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Codes as `[chunk, output, four int32]`, and factors as `[chunk, output]`."""
-    CHUNK: tl.constexpr = 128 // BITS
-    inside = (chunks < INPUTS // CHUNK)[:, None]
-    at = (outputs[None, :] * (INPUTS // CHUNK) + chunks[:, None])[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-    words = tl.load(codes.to(tl.pointer_type(tl.int32)) + at, inside[:, :, None], other=0)
-    groups = outputs[None, :] * (INPUTS // GROUP) + chunks[:, None] // (GROUP // CHUNK)
-    return words, tl.load(factors + groups, inside, other=0)
+    STEP_BITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Codes as `[chunk, output, four int32]`, and scales and offsets as `[chunk, output]`."""
+    at = chunks[:, None, None] * 4 + tl.arange(0, 4)[None, None, :]
+    words = load_words(
+        codes.to(tl.pointer_type(tl.int32)), outputs[None, :, None], at, INPUTS, 4, BITS, CODE_BITS, False
+    )
+    groups = chunks[:, None] // (GROUP * BITS // 128)
+    scales, offsets = load_factors(factors, steps, outputs[None, :], groups, INPUTS, GROUP, STEP_BITS, False)
+    return words, scales, offsets
 
 
 @triton.jit
 def _times_chunks(
     row: tl.tensor,
     words: tl.tensor,
-    pairs: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
     levels: tl.tensor,
     chunks: tl.tensor,
     INPUTS: tl.constexpr,
@@ -94,10 +76,9 @@ def _times_chunks(
     for field in tl.static_range(16 // BITS):
         both = tl.load(input_pairs + 4 * field, (chunks < INPUTS // CHUNK)[:, None, None], other=0)
         for half in tl.static_range(2):
-            inputs = _half(both, half, row.dtype.element_ty)
+            inputs = half_of(both, half, row.dtype.element_ty)
             products += _times_field(inputs, words, levels, 16 * half + BITS * field, BITS)
             sums += inputs
-    scales, offsets = _half(pairs, 0, tl.float16), _half(pairs, 1, tl.float16)
     return tl.sum(products, 2) * 2.0**SCALE_EXPONENT * scales + tl.sum(sums, 2) * offsets
 
 
@@ -108,7 +89,7 @@ def _times_field(
     PLACE: tl.constexpr = 0 if levels is not None else FIRST_BIT if FIRST_BIT < 24 else FIRST_BIT - 8
     codes = (words >> (FIRST_BIT - PLACE)) & ((2**BITS - 1) << PLACE)
     if levels is not None:
-        codes = _level(codes, levels)
+        codes = level(codes, levels)
     return codes.to(tl.float32, bitcast=True) * (inputs * 2.0 ** (INPUT_EXPONENT - PLACE))
 
 
@@ -117,6 +98,7 @@ def matvec(
     inputs: tl.tensor,  # [row, INPUTS]
     weights: tl.tensor,
     factors: tl.tensor,  # None for float weights
+    steps: tl.tensor,
     levels: tl.tensor,
     bias: tl.tensor,
     choices: tl.tensor,  # for each row of `out`, its expert, or -1; None for a matrix without experts
@@ -125,7 +107,9 @@ def matvec(
     WIDTH: tl.constexpr,  # of a row of `out`
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    CODE_BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    STEP_BITS: tl.constexpr,
     REPEATS: tl.constexpr,  # rows of `out` for each row of `inputs`
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,  # 2 if the matrix has gates and then up projections, or else 1
@@ -148,13 +132,17 @@ def matvec(
         result = _times_floats(row, weights, outputs, INPUTS, TILE_INPUTS, EARLY_LAUNCH)
     else:
         chunks = tl.arange(0, TILE_INPUTS * BITS // 128)
-        words, pairs = _load_chunks(weights, factors, outputs, chunks, INPUTS, BITS, GROUP)
+        words, scales, offsets = _load_chunks(
+            weights, factors, steps, outputs, chunks, INPUTS, BITS, CODE_BITS, GROUP, STEP_BITS
+        )
         wait_for_inputs(EARLY_LAUNCH)
-        total = _times_chunks(row, words, pairs, levels, chunks, INPUTS, BITS)
+        total = _times_chunks(row, words, scales, offsets, levels, chunks, INPUTS, BITS)
         for first in range(TILE_INPUTS, INPUTS, TILE_INPUTS):
             later = first * BITS // 128 + chunks
-            words, pairs = _load_chunks(weights, factors, outputs, later, INPUTS, BITS, GROUP)
-            total += _times_chunks(row, words, pairs, levels, later, INPUTS, BITS)
+            words, scales, offsets = _load_chunks(
+                weights, factors, steps, outputs, later, INPUTS, BITS, CODE_BITS, GROUP, STEP_BITS
+            )
+            total += _times_chunks(row, words, scales, offsets, levels, later, INPUTS, BITS)
         result = tl.sum(total, 0)
     if bias is not None:
         result += tl.load(bias + outputs).to(tl.float32)
@@ -171,23 +159,26 @@ def matvec(
 def _load_codes(
     codes: tl.tensor,
     factors: tl.tensor,
+    steps: tl.tensor,
     outputs: tl.tensor,
     first: tl.tensor,
     inputs: tl.tensor,
     BITS: tl.constexpr,
+    CODE_BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    STEP_BITS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's 16-bit words, with the scale and the offset of each."""
     FIELDS: tl.constexpr = 16 // BITS
     GROUPS: tl.constexpr = TILE_INPUTS // GROUP
-    at, row_words = tl.multiple_of(first // FIELDS, 8) + tl.arange(0, TILE_INPUTS // FIELDS), inputs // (8 * FIELDS) * 8
-    words = _load(codes + outputs[:, None] * row_words + at[None, :], (at < row_words)[None, :], EVEN)
+    at = tl.multiple_of(first // FIELDS, 8) + tl.arange(0, TILE_INPUTS // FIELDS)
+    words = load_words(codes, outputs[:, None], at[None, :], inputs, 8, BITS, CODE_BITS, EVEN)
     groups = (first // GROUP + tl.arange(0, GROUPS))[None, :]
-    pairs = _load(factors + outputs[:, None] * (inputs // GROUP) + groups, groups < inputs // GROUP, EVEN)
-    scales = tl.broadcast_to(_half(pairs, 0, tl.float16)[:, :, None], outputs.shape[0], GROUPS, GROUP // FIELDS)
-    offsets = tl.broadcast_to(_half(pairs, 1, tl.float16)[:, :, None], outputs.shape[0], GROUPS, GROUP // FIELDS)
+    scales, offsets = load_factors(factors, steps, outputs[:, None], groups, inputs, GROUP, STEP_BITS, EVEN)
+    scales = tl.broadcast_to(scales[:, :, None], outputs.shape[0], GROUPS, GROUP // FIELDS)
+    offsets = tl.broadcast_to(offsets[:, :, None], outputs.shape[0], GROUPS, GROUP // FIELDS)
     return words, scales.reshape(words.shape), offsets.reshape(words.shape)
 
 
@@ -198,7 +189,7 @@ def _field(
     """The weights in one field of the words, and which of the tile's inputs they multiply."""
     codes = (words.to(tl.int32) >> BITS * FIELD) & (2**BITS - 1)
     if levels is not None:
-        codes = _level(codes, levels)
+        codes = level(codes, levels)
     word = tl.arange(0, words.shape[1])
     at = tl.max_contiguous(tl.multiple_of(word // 8 * (128 // BITS) + word % 8, 8), 8) + 8 * FIELD
     return codes.to(tl.float32) * scales + offsets, at
@@ -223,6 +214,7 @@ def matmul(
     inputs: tl.tensor,  # [row, input]
     weights: tl.tensor,
     factors: tl.tensor,  # None for float weights
+    steps: tl.tensor,
     levels: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,  # see `experts.group_by_expert`; None for a matrix without experts
@@ -233,7 +225,9 @@ def matmul(
     output_count: tl.tensor,
     input_count: tl.tensor,
     BITS: tl.constexpr,
+    CODE_BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    STEP_BITS: tl.constexpr,
     REPEATS: tl.constexpr,  # rows of `out` for each row of `inputs`
     EXPERTS: tl.constexpr,  # `experts`, rounded up to a power of two
     TILE_ROWS: tl.constexpr,
@@ -262,16 +256,27 @@ def matmul(
     for first in range(split * TILE_INPUTS, input_count, tl.num_programs(2) * TILE_INPUTS):
         if factors is None:
             at = first + tl.arange(0, TILE_INPUTS)
-            tile = _load(weights + outputs[:, None] * input_count + at[None, :], (at < input_count)[None, :], EVEN)
-            values = _load(inputs + at[:, None], (at < input_count)[:, None], EVEN)
+            tile = load(weights + outputs[:, None] * input_count + at[None, :], (at < input_count)[None, :], EVEN)
+            values = load(inputs + at[:, None], (at < input_count)[:, None], EVEN)
             total = tl.dot(tile, values, total, input_precision="ieee")
         else:
             words, scales, offsets = _load_codes(
-                weights, factors, outputs, first, input_count, BITS, GROUP, TILE_INPUTS, EVEN
+                weights,
+                factors,
+                steps,
+                outputs,
+                first,
+                input_count,
+                BITS,
+                CODE_BITS,
+                GROUP,
+                STEP_BITS,
+                TILE_INPUTS,
+                EVEN,
             )
             for field in tl.static_range(16 // BITS):
                 tile, at = _field(words, scales, offsets, levels, field, BITS)
-                values = _load(inputs + first + at[:, None], (first + at < input_count)[:, None], EVEN)
+                values = load(inputs + first + at[:, None], (first + at < input_count)[:, None], EVEN)
                 total = tl.dot(tile.to(values.dtype), values, total, input_precision="ieee")
     if bias is not None:
         total += tl.where(split == 0, tl.load(bias + outputs).to(tl.float32), 0.0)[:, None]
@@ -283,13 +288,16 @@ def matmul(
 def expand(
     codes: tl.tensor,
     factors: tl.tensor,
+    steps: tl.tensor,
     levels: tl.tensor,
     indices: tl.tensor,  # the matrix's rows that are wanted, or None for all
     out: tl.tensor,  # [row, input]
     row_count: tl.tensor,
     input_count: tl.tensor,
     BITS: tl.constexpr,
+    CODE_BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    STEP_BITS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
@@ -298,7 +306,18 @@ def expand(
     if indices is not None:
         outputs = tl.load(indices + outputs)
     words, scales, offsets = _load_codes(
-        codes, factors, outputs.to(tl.int64), first, input_count, BITS, GROUP, TILE_INPUTS, False
+        codes,
+        factors,
+        steps,
+        outputs.to(tl.int64),
+        first,
+        input_count,
+        BITS,
+        CODE_BITS,
+        GROUP,
+        STEP_BITS,
+        TILE_INPUTS,
+        False,
     )
     for field in tl.static_range(16 // BITS):
         tile, at = _field(words, scales, offsets, levels, field, BITS)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from warmchat.models.quantise.gpu_format import MAX_GROUP
 from warmchat.models.spec.feed_forward import Activation
 from warmchat.runners.cuda import gpu
 from warmchat.runners.cuda.kernels import matmul as kernels
-from warmchat.runners.cuda.matrix import MAX_GROUP, Matrix
+from warmchat.runners.cuda.matrix import Matrix
 from warmchat.runners.cuda.ops.sizes import tile_count, width
 from warmchat.runners.cuda.tiles import MatmulTile, matmul_tile, matvec_tile
 
@@ -74,8 +75,8 @@ def expand(matrix: Matrix, dtype: torch.dtype, indices: Tensor | None = None) ->
     rows = matrix.outputs if indices is None else len(indices)
     out = matrix.weights.new_empty((rows, matrix.inputs), dtype=dtype)
     kernels.expand[tile_count(rows, EXPAND_ROWS), tile_count(matrix.inputs, MAX_GROUP)](
-        matrix.weights, matrix.factors, matrix.levels, indices, out, rows, matrix.inputs,
-        BITS=matrix.bits, GROUP=matrix.group, TILE_OUTPUTS=EXPAND_ROWS, TILE_INPUTS=MAX_GROUP,
+        *_tensors(matrix), indices, out, rows, matrix.inputs,
+        **_format(matrix), TILE_OUTPUTS=EXPAND_ROWS, TILE_INPUTS=MAX_GROUP,
     )  # fmt: skip
     return out
 
@@ -102,15 +103,20 @@ def _in_order(inputs: Tensor, matrix: Matrix) -> Tensor:
 
 
 def _format(matrix: Matrix) -> dict[str, Any]:
-    return {"BITS": matrix.bits, "GROUP": 0 if matrix.factors is None else matrix.group}
+    own = matrix.format
+    return {"BITS": own.field_bits, "CODE_BITS": own.code_bits, "GROUP": own.group, "STEP_BITS": own.step_bits}
+
+
+def _tensors(matrix: Matrix) -> tuple[Tensor | None, ...]:
+    return matrix.weights, matrix.factors, matrix.steps, matrix.levels
 
 
 def _matvec(inputs: Tensor, matrix: Matrix, bias: Tensor | None, epilogue: Epilogue, routing: Routing | None) -> Tensor:
     rows, experts = (routing.choices.numel(), routing.experts) if routing else (1, 1)
     out = inputs.new_empty((rows, matrix.outputs // experts // epilogue.halves))
-    tile = matvec_tile(matrix.inputs, matrix.bits)
+    tile = matvec_tile(matrix.inputs, matrix.format.field_bits)
     kernels.matvec[tile_count(matrix.outputs // experts, tile.outputs), rows](
-        inputs, matrix.weights, matrix.factors, matrix.levels, bias, routing and routing.choices, out,
+        inputs, *_tensors(matrix), bias, routing and routing.choices, out,
         float(epilogue.limit), WIDTH=out.shape[1], INPUTS=matrix.inputs, **_format(matrix), REPEATS=rows // len(inputs),
         ACTIVATION=epilogue.activation, HALVES=epilogue.halves, TILE_OUTPUTS=tile.outputs, TILE_INPUTS=tile.inputs,
         num_warps=tile.warps, num_stages=1, **gpu.describe(out.device).launch_options,
@@ -125,14 +131,14 @@ def _matmul(inputs: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routin
     if routing:
         tokens, rows, experts = len(routing.choices), routing.choices.numel(), routing.experts
     outputs = matrix.outputs // experts
-    tile = matmul_tile(device, tile_count(rows, experts), matrix.bits, inputs.element_size())
+    tile = matmul_tile(device, tile_count(rows, experts), matrix.format, inputs.element_size())
     # Each expert may leave one tile partly empty.
     row_tiles = min(rows, rows // tile.rows + experts) if routing else tile_count(rows, tile.rows)
     output_tiles = tile_count(outputs, tile.outputs)
     splits = 1 if routing else _splits(device, row_tiles * output_tiles, matrix, tile)
     out = inputs.new_empty((splits, rows, outputs), dtype=inputs.dtype if splits == 1 else torch.float32)
     kernels.matmul[row_tiles, output_tiles, splits](
-        inputs, matrix.weights, matrix.factors, matrix.levels, bias, routing and routing.counts,
+        inputs, *_tensors(matrix), bias, routing and routing.counts,
         routing and routing.members, out, tokens, experts, outputs, matrix.inputs, **_format(matrix),
         REPEATS=rows // len(inputs), EXPERTS=width(experts), TILE_ROWS=tile.rows, TILE_OUTPUTS=tile.outputs,
         TILE_INPUTS=tile.inputs, EVEN=matrix.inputs % tile.inputs == 0, num_warps=tile.warps, num_stages=tile.stages,
