@@ -5,10 +5,12 @@ import random
 
 import numpy as np
 import torch
+from transformers import CONFIG_MAPPING
 
 from tests.support.device import DEVICE
 from tests.support.kernels import PLACE
 from tests.support.models import ARCHITECTURES, VOCABULARY, save_tiny_model
+from tests.support.needs import missing
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.spec.families import model_spec
 from warmchat.runners.cuda.fused.model import FusedModel
@@ -46,6 +48,8 @@ def packed_runner(model, parts=("attention", "graphs", "sampling")):
 
 
 def save_small_model(folder, architecture, **changes):
+    if architecture.split()[0] not in CONFIG_MAPPING:
+        missing(f"this transformers has no {architecture}")
     changes = SMALL | SAME_ON_OLD_TRANSFORMERS.get(architecture.split()[0], {}) | changes
     if "indexer_budget" in ARCHITECTURES[architecture]:  # so that short prompts exceed it
         changes.setdefault("indexer_budget", 8)

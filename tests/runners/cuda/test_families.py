@@ -16,8 +16,8 @@ from warmchat.models.reference.forward import reference_logits
 from warmchat.runners.probe import relative_errors
 
 LONG_ROPE = "phi3 with LongRoPE"
-# On these layers, these differ from another family in nothing. Only a GPU has the time for them.
-REPEATS = ("qwen4_exp_text", "qwen3_vl_moe_text", "gemma4_unified_text") if DEVICE == "cpu" else ()
+# These have no part that another case lacks, so they run only on a GPU, which has the time.
+REPEATS = ("qwen4_text", "qwen4_exp_text", "qwen3_vl_moe_text", "gemma4_unified_text") if DEVICE == "cpu" else ()
 FUSED = [name for name in FAMILIES | MIXTURES | HYBRIDS if name not in (LONG_ROPE, *REPEATS)]
 CASES = [(name, "fused") for name in FUSED] + [(name, "own") for name in ("gemma2", "gpt_oss", "gpt2")]
 # The interpreter's time goes by the token. These prompts pass a page's end, Qwen2's window and YaRN's original length.
@@ -36,6 +36,29 @@ def test_a_batch_and_a_follow_up_match_the_cold_forward_pass(tmp_path, architect
     for prompt, turn in zip(prompts, turns, strict=True):
         check(model, prompt, turn)
     assert layers == "own" or all(runner.parts.values())
+
+
+def test_index_keys_and_ngrams_come_back_from_disk_for_an_edited_prompt(tmp_path):
+    pytest.importorskip("cryptography")
+    from warmchat.cache.disk.files import PageFiles
+
+    def with_disk():
+        driver = Driver(runner, states=16)
+        pages, states = driver.cache.memory, driver.cache.saved_states
+        driver.cache.add_tiers(0, PageFiles(tmp_path / "kv", pages.layout, pages.page_bytes), 10, 64)
+        states.add_tiers(0, PageFiles(tmp_path / "kv", states.memory.layout, states.memory.page_bytes), 10)
+        return driver
+
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
+    model, runner = tiny_runner(tmp_path, "qwen4_moe_text", linear_num_value_heads=2, **layers)
+    prompt, first = random_tokens(33), with_disk()
+    first.run(prompt, 1)
+    first.cache.close()
+    edited, second = [*prompt[:32], 9, 8], with_disk()
+    turn = second.run(edited, 2, logprobs=20)
+    second.cache.close()
+    assert turn.cached == 32
+    check(model, edited, turn)
 
 
 @pytest.mark.parametrize("is_fused", [True, False], ids=["fused layers", "own layers"])

@@ -9,10 +9,13 @@ from tests.support.device import DEVICE, DTYPES, require_triton
 
 require_triton()
 
-from tests.support.kernels import close, fill_pages, kernel_step, kv_layout, normal, poisoned_pool
-from tests.support.models import save_tiny_model
+from tests.support.cuda_runners import save_small_model
+from tests.support.kernels import PLACE, close, fill_pages, kernel_step, kv_layout, normal, poisoned_pool
+from warmchat.errors import Unsuitable
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.spec.attention_parts import IndexerSpec
+from warmchat.runners.cuda import indexer_check
+from warmchat.runners.cuda.indexer_check import check_indexer
 from warmchat.runners.cuda.layout import Sparsity
 from warmchat.runners.cuda.ops import indexer
 from warmchat.runners.cuda.support import layers_obstacle
@@ -68,6 +71,13 @@ def test_a_token_attends_to_its_best_groups_and_its_unfinished_one(monkeypatch, 
     assert step.bucket.tokens == (8 if graph_positions > 4404 else 6) and not out[len(tokens) :].any()
 
 
+def test_the_start_up_check_passes_these_kernels_and_refuses_a_wrong_choice(monkeypatch):
+    check_indexer(SPEC, PLACE, torch.float16)
+    monkeypatch.setattr(indexer_check, "choose_keys", lambda *given: indexer.choose_keys(*given[:3], -given[3]))
+    with pytest.raises(Unsuitable, match="chose other keys"):
+        check_indexer(SPEC, PLACE, torch.float16)
+
+
 def test_a_partial_page_is_copied_out_without_the_key_of_a_group_that_it_does_not_fill():
     pool = Pool(indexed_layout("float32"), 2)
     pool.memory.fill_(1)
@@ -76,5 +86,5 @@ def test_a_partial_page_is_copied_out_without_the_key_of_a_group_that_it_does_no
 
 
 def test_groups_that_would_cross_a_page_are_named_as_an_obstacle(tmp_path):
-    save_tiny_model(tmp_path, "qwen4_text", indexer_compress_ratio=5)
+    save_small_model(tmp_path, "qwen4_text", indexer_compress_ratio=5, indexer_budget=10)
     assert "groups of 5 tokens" in layers_obstacle(Checkpoint("tiny", tmp_path), ())

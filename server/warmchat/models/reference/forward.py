@@ -79,7 +79,8 @@ def _load_rows_for_each_call(table: torch.nn.Embedding, name: str, read_rows: Re
         tokens, rows = tokens.cpu(), []
         for first in (tokens - tokens % TABLE_ROWS).unique().tolist():
             wanted = tokens[(tokens >= first) & (tokens < first + TABLE_ROWS)]
-            rows.append(read_rows(name, slice(first, min(first + TABLE_ROWS, len(empty))))[wanted - first])
+            lowest, highest = int(wanted[0]), int(wanted[-1])  # no more: n-grams' rows lie far apart in a huge table
+            rows.append(read_rows(name, slice(lowest, highest + 1))[wanted - lowest])
         table.weight = torch.nn.Parameter(torch.cat(rows).to(places.device), requires_grad=False)
         return torch.as_tensor(places)
 

@@ -1,5 +1,6 @@
 """What the kernels' tiles and launches depend on, as the device reports it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,6 +23,11 @@ class Gpu:
 
 
 INTERPRETER = Gpu(capability=80, sm_count=2, shared_memory=163 << 10)  # Triton's, which runs kernels on the CPU
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Make it the calling thread's device. Triton launches on that one, whatever device its tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 @cache

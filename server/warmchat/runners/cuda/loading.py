@@ -20,6 +20,7 @@ from warmchat.runners.cuda.checks import check_length, check_logits, switch_on_p
 from warmchat.runners.cuda.fused.model import FusedModel
 from warmchat.runners.cuda.fused.runner import FusedCudaRunner
 from warmchat.runners.cuda.fused.weights import Weights
+from warmchat.runners.cuda.indexer_check import check_indexer
 from warmchat.runners.cuda.packed import PackedCudaRunner
 from warmchat.runners.interface import Accelerated
 from warmchat.runners.probe import (
@@ -43,6 +44,8 @@ def load_fused_cuda_runner(
     miniature = Miniature(checkpoint.config)
     small = FusedModel(Weights(miniature, miniature.spec, place, torch.float32), False, lambda *_: None)
     probe_miniature(FusedCudaRunner(small, device, "float32"), miniature.spec, miniature_logits(miniature))
+    for indexer in {attention.indexer for attention in spec.attentions if attention.indexer}:
+        check_indexer(indexer, place, getattr(torch, precision))
     progress("Checking weights", 0, 0)
     expected = _reference_logits(checkpoint, spec, place)
 

@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -100,9 +100,7 @@ class CudaRunner(Accelerated):
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Select our device: Triton launches on the calling thread's, whatever device its tensors are on."""
-        current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
-        with current, torch.inference_mode(), device_errors(self._device):
+        with gpu.selected(self._device), torch.inference_mode(), device_errors(self._device):
             yield
 
     def _forget_graphs(self) -> None:
