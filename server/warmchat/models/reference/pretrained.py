@@ -12,6 +12,7 @@ from warmchat.errors import StartupError, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.folder import weight_files
 from warmchat.models.reference.text_only import causal_lm_class
+from warmchat.models.weights.experts import in_shape
 
 
 def load_pretrained(auto_class: Any, checkpoint: Checkpoint, device: str, precision: str) -> Any:
@@ -43,10 +44,11 @@ def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.T
         return {name: checkpoint.tensor(name).to(dtype) for name in checkpoint.tensor_files}
     merged = checkpoint.lora.patches if checkpoint.lora else {}
     mapped = {path: load_file(path) for path in weight_files(checkpoint.folder)}
+    shapes = checkpoint.skeleton.shapes
     # One stored tensor may be listed twice: under its own name, and under the full name that the adapter uses.
     merged_sources = {checkpoint.tensor_files[name] for name in merged}
     return {
-        name: checkpoint.tensor(name).to(dtype) if name in merged else mapped[path][key]
+        name: checkpoint.tensor(name).to(dtype) if name in merged else in_shape(mapped[path][key], shapes.get(name))
         for name, (path, key) in checkpoint.tensor_files.items()
         if name in merged or (path, key) not in merged_sources
     }

@@ -39,7 +39,8 @@ class ModelConfig:
         text = copy.deepcopy(self.whole.text_config)
         # Mistral 3's outer config ties the head by default, even where the checkpoint has a head of its own.
         has_own_head = any(self.text_name(plain_name(key) or key) == HEAD for key in self._stored_names())
-        text.tie_word_embeddings = bool(self.whole.tie_word_embeddings) and not has_own_head
+        is_tied = getattr(self.whole, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+        text.tie_word_embeddings = bool(is_tied) and not has_own_head
         text.dtype = self.whole.dtype or text.dtype
         for setting in ("eos_token_id", "quantization_config"):
             if (value := getattr(self.whole, setting, None)) is not None:

@@ -54,6 +54,11 @@ def as_parameter(name: str, matrix: torch.Tensor, shape: tuple[int, ...], *, is_
     return outputs.mT
 
 
+def in_shape(tensor: torch.Tensor, shape: tuple[int, ...] | None) -> torch.Tensor:
+    """Qwen3-VL's experts are published as [expert, input, output]. As in transformers, only their shape tells."""
+    return tensor.mT if tensor.ndim == 3 and shape == tensor.mT.shape != tensor.shape else tensor
+
+
 def assemble(name: str, stored: Collection[str], read: Callable[[str], torch.Tensor]) -> torch.Tensor | None:
     """The parameter `name`, if the `stored` tensors hold it under an older name, or one expert at a time."""
     for ending, older in GRANITE_NAMES.items():

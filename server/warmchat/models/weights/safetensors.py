@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from warmchat.errors import StartupError, first_line
 from warmchat.models.files import folder as files
 from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.experts import in_shape
 from warmchat.models.weights.reader import GPU_GROWTH, LookUpRows, Reader, TensorFiles
 from warmchat.models.weights.safetensors_table import TYPES, SafetensorsTable
 
@@ -49,9 +50,7 @@ class SafetensorsReader(Reader):
         path, key = self.tensor_files[name]
         tensor = read_tensor(path, key)
         tensor = self._widen(key, tensor) if _is_fp8(tensor) else tensor
-        # Qwen3-VL's experts are published as [expert, input, output]. As in transformers, only their shape tells.
-        is_transposed = tensor.ndim == 3 and self.config.skeleton.shapes.get(name) == tensor.mT.shape != tensor.shape
-        return tensor.mT if is_transposed else tensor
+        return in_shape(tensor, self.config.skeleton.shapes.get(name)) if tensor.ndim == 3 else tensor
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
         if name in self.tensor_files:
