@@ -50,7 +50,7 @@ def call(address, *arguments):
 
 
 def multiply(engine, layout, height):
-    """The test matrix times `activations`, in tiles of this many rows."""
+    """The test matrix times `activations`, in tiles of this many rows. After the first, a grid is looked up ahead."""
     blocks, rows = INPUTS // layout.format.block, activations()
     panels = pack_matrix(random_matrix(layout.format, OUTPUTS, INPUTS), layout.panel).reshape(
         OUTPUTS // layout.panel, -1
@@ -61,7 +61,11 @@ def multiply(engine, layout, height):
         for index, row in enumerate(chunk := rows[first : first + height]):
             call(engine.get_function_address("prepare"), row, blocks, records[index * layout.record_bytes :])
         for weights, tile in zip(panels, tiles, strict=True):
-            call(engine.get_function_address("tile"), len(chunk), records, weights, blocks, 0, 64, tile[first:])
+            looked_up = np.zeros(blocks * layout.looked_up_bytes, np.uint8) if first and layout.format.grid else 0
+            if np.ndim(looked_up):
+                call(engine.get_function_address("look_up"), weights, blocks, looked_up)
+            arguments = len(chunk), records, weights, blocks, 0, 64, tile[first:], looked_up
+            call(engine.get_function_address("tile"), *arguments)
     return np.hstack(tiles)
 
 
@@ -150,7 +154,7 @@ def arm_program(layout, height):
     for row in range(height):
         invoke("bl prepare", f"rows+{4 * INPUTS * row}", blocks, f"records+{row * layout.record_bytes}")
     for panel in range(panels):
-        invoke("bl tile", height, "records", f"panels+{panel * blocks * layout.block_bytes}", blocks, 0, 64, "out")
+        invoke("bl tile", height, "records", f"panels+{panel * blocks * layout.block_bytes}", blocks, 0, 64, "out", 0)
         invoke("mov x8, 64; svc 0", 1, "out", 4 * height * layout.panel)  # write
     invoke("mov x8, 93; svc 0", 0)  # exit
     data = ['rows: .incbin "rows"', 'panels: .incbin "panels"', "records: .skip 65536", "out: .skip 4096"]

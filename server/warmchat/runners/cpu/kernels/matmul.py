@@ -49,7 +49,8 @@ def multiply_tile(
     """Write [row, output of the panel] for the tile that starts at `row`.
 
     If the rows from `first_row` to `end_row` take several tiles, each prefetches its share of the next panel. Memory
-    would otherwise stand idle during all tiles but the first.
+    would otherwise stand idle during all tiles but the first. If `out` has room after the tile, the first also leaves
+    the panel's codes there, looked up in their grid, for the others.
     """
     format, size = model.formats[op["format"]], panel_bytes(op, model)
     blocks, rows, height = op["inputs"] // format["block"], end_row - first_row, min(MATMUL_ROWS, end_row - row)
@@ -57,7 +58,13 @@ def multiply_tile(
     if rows > height:
         ahead, pace = size + size * (row - first_row) // rows, (CACHE_LINE * height + rows - 1) // rows
     records = scratch.records[row * blocks * format["record_bytes"] :]
-    _call(format["tile"], height, records, model.weights[op["matrix"] + panel * size :], blocks, ahead, pace, out)
+    weights, room = model.weights[op["matrix"] + panel * size :], out[MATMUL_ROWS * PANEL :]
+    if rows > height and 0 < blocks * format["looked_up_bytes"] <= room.nbytes:
+        if row == first_row:
+            _call(format["look_up"], weights, blocks, room)
+        _call(format["tile"], height, records, weights, blocks, ahead, pace, out, room)
+    else:
+        _call(format["tile"], height, records, weights, blocks, ahead, pace, out, 0)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Compiles the matmul's two functions for a weight format."""
+"""Compiles the matmul's functions for a weight format."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.target import Cpu
-from warmchat.runners.cpu.kernels.tiles.grid import emit_look_up
+from warmchat.runners.cpu.kernels.tiles.grid import LOOK_UP, emit_look_up
 from warmchat.runners.cpu.kernels.tiles.inputs import emit_prepare
 from warmchat.runners.cpu.kernels.tiles.integer_tiles import BlockSumTile, GroupSumTile
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.kernels.tiles.tile import FloatTile, emit_tile
 
-# What the step's kernels know of a format: the addresses of its two functions, and the sizes in its `BlockLayout`.
-COMPILED_FORMAT = np.dtype([(name, np.int64) for name in ("prepare", "tile", "block", "block_bytes", "record_bytes")])
+# What the step's kernels know of a format: the addresses of its functions, and the sizes in its `BlockLayout`.
+FUNCTIONS = ("prepare", "tile", LOOK_UP)  # the last has the address 0 unless the format has a grid
+SIZES = ("block", "block_bytes", "record_bytes", "looked_up_bytes")
+COMPILED_FORMAT = np.dtype([(name, np.int64) for name in (*FUNCTIONS, *SIZES)])
 
 
 def compile_formats(formats: Sequence[WeightFormat], cpu: Cpu) -> NDArray[np.void]:
@@ -25,8 +27,8 @@ def compile_formats(formats: Sequence[WeightFormat], cpu: Cpu) -> NDArray[np.voi
     table = np.zeros(len(formats), COMPILED_FORMAT)
     for index, format in enumerate(formats):
         layout = BlockLayout(format, cpu.instructions)
-        prepare, tile = map(_engine(layout, cpu).get_function_address, ("prepare", "tile"))
-        table[index] = prepare, tile, format.block, layout.block_bytes, layout.record_bytes
+        addresses = map(_engine(layout, cpu).get_function_address, FUNCTIONS)
+        table[index] = *addresses, format.block, layout.block_bytes, layout.record_bytes, layout.looked_up_bytes
     return table
 
 
@@ -37,7 +39,7 @@ def target_machine(cpu: Cpu) -> Any:
 
 
 def build_module(layout: BlockLayout, machine: Any) -> Any:
-    """It has the functions `prepare` and `tile`."""
+    """It has FUNCTIONS."""
     source = ir.Module()
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     emit_prepare(source, "prepare", layout)

@@ -1,4 +1,4 @@
-"""Generates the function that turns a block's grid indices into runs of codes. `planes.py` describes both forms."""
+"""Generates the function that turns grid indices into runs of codes. `planes.py` describes both forms."""
 
 from typing import Any
 
@@ -11,14 +11,15 @@ from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.kernels.tiles.planes import PATTERN_BITS, RUN_INPUTS, bit_fields, pattern_vectors, patterns
 
 LOOK_UP = "look_up"
-PERMUTED = 64  # the entries that one vpermi2w chooses from
+VPERMI2W = "llvm.x86.avx512.vpermi2var.hi.512"
+PERMUTED = 64  # the entries that one such instruction chooses from
 SIDE_BITS = (0x5555, 0xAAAA)  # where the plane of top bits has each side's
 
 
 def emit_look_up(module: Any, layout: BlockLayout) -> None:
-    """`look_up(stored, runs)`, where `stored` is the block's codes."""
+    """`look_up(weights, blocks, runs)`, which writes `BlockLayout.looked_up_bytes` for each of these blocks."""
     assert layout.format.grid
-    _LookUp(Builder(module, LOOK_UP, BYTES, BYTES), layout, load_grid(layout.format.grid)).emit()
+    _LookUp(Builder(module, LOOK_UP, BYTES, I64, BYTES), layout, load_grid(layout.format.grid)).emit()
 
 
 class _LookUp:
@@ -31,26 +32,32 @@ class _LookUp:
         self._table = builder.bitcast(table, BYTES)
 
     def emit(self) -> None:
-        builder, grid, size = self._builder, self._grid, self._layout.vector_bytes
-        stored, runs = builder.function.args
-        run_count, each_run = self._layout.format.block // RUN_INPUTS, pattern_vectors(grid)
-        count = run_count * each_run
-        all_indices = builder.stack(self._shorts, count)
-        for index in range(count):
-            fields = bit_fields(grid.index_bits, index, count, PATTERN_BITS)
-            builder.write(builder.unpack(self._shorts, stored, fields), all_indices, index * size)
-        signs = builder.at(stored, count * grid.index_bits // PATTERN_BITS, size)
-        write_patterns = self._permute if self._layout.instructions.lanes == 16 else self._load_each
-        with builder.loop(run_count) as run:
-            indices, out = builder.at(all_indices, run, each_run * size), builder.at(runs, run, (each_run + 1) * size)
-            write_patterns(indices, out, each_run)
-            if grid.shares_top_bit:
-                builder.write(self._shared_top_bits(indices), out, each_run * size)
-            else:
-                builder.write(builder.read(self._shorts, builder.at(signs, run, size)), out, each_run * size)
+        builder, layout = self._builder, self._layout
+        weights, blocks, runs = builder.function.args
+        with builder.loop(blocks) as block:
+            stored = builder.at(builder.at(weights, block, layout.block_bytes), layout.codes_start)
+            self._emit_block(stored, builder.at(runs, block, layout.looked_up_bytes))
         builder.ret_void()
 
-    def _permute(self, indices: Value, out: Value, count: int) -> None:
+    def _emit_block(self, stored: Value, runs: Value) -> None:
+        """Each index is first unpacked to where its pattern belongs."""
+        builder, grid, size = self._builder, self._grid, self._layout.vector_bytes
+        run_count, each_run = self._layout.format.block // RUN_INPUTS, pattern_vectors(grid)
+        count = run_count * each_run
+        for index in range(count):
+            fields = bit_fields(grid.index_bits, index, count, PATTERN_BITS)
+            builder.write(builder.unpack(self._shorts, stored, fields), runs, (index + index // each_run) * size)
+        signs = builder.at(stored, count * grid.index_bits // PATTERN_BITS, size)
+        replace_indices = self._permute if self._layout.instructions.lanes == 16 else self._load_each
+        with builder.loop(run_count) as run:
+            own = builder.at(runs, run, (each_run + 1) * size)
+            if grid.shares_top_bit:
+                builder.write(self._shared_top_bits(own), own, each_run * size)
+            else:
+                builder.write(builder.read(self._shorts, builder.at(signs, run, size)), own, each_run * size)
+            replace_indices(own, each_run)
+
+    def _permute(self, indices: Value, count: int) -> None:
         """With AVX-512, permuting the whole table and choosing among the results is quicker than a gather."""
         builder, size = self._builder, self._layout.vector_bytes
         vectors = [builder.read(self._shorts, indices, index * size) for index in range(count)]
@@ -58,24 +65,25 @@ class _LookUp:
         def among(first: int, entries: int) -> list[Value]:
             if entries == PERMUTED:
                 low, high = (builder.read(self._shorts, self._table, 2 * first + half) for half in (0, size))
-                return [
-                    call(builder, "llvm.x86.avx512.vpermi2var.hi.512", low.type, low, each, high) for each in vectors
-                ]
+                return [call(builder, VPERMI2W, self._shorts, low, each, high) for each in vectors]
             half = entries // 2
             choices = zip(vectors, among(first, half), among(first + half, half), strict=True)
             return [builder.select(self._has_bit(each, half), high, low) for each, low, high in choices]
 
         for index, found in enumerate(among(0, len(self._grid.entries))):
-            builder.write(found, out, index * size)
+            builder.write(found, indices, index * size)
 
-    def _load_each(self, indices: Value, out: Value, count: int) -> None:
+    def _load_each(self, indices: Value, count: int) -> None:
         """Arm has no gather, and AVX2's is slower than plain loads on many CPUs."""
         builder = self._builder
-        for offset in range(0, count * self._layout.vector_bytes, 2):
-            index = builder.zext(builder.read(I16, indices, offset), I64)
-            if self._grid.shares_top_bit:
-                index = builder.and_(index, I64(len(self._grid.entries) - 1))
-            builder.write(builder.read(I16, builder.at(self._table, index, 2)), out, offset)
+        for start in range(0, count * self._layout.vector_bytes, 16):
+            found = filled(vector(I16, 8), 0)
+            for lane in range(8):
+                index = builder.zext(builder.read(I16, indices, start + 2 * lane), I64)
+                if self._grid.shares_top_bit:
+                    index = builder.and_(index, I64(len(self._grid.entries) - 1))
+                found = builder.insert_element(found, builder.read(I16, builder.at(self._table, index, 2)), I64(lane))
+            builder.write(found, indices, start)
 
     def _shared_top_bits(self, indices: Value) -> Value:
         builder, plane = self._builder, filled(self._shorts, 0)

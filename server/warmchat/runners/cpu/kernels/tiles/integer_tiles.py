@@ -5,9 +5,9 @@ from functools import reduce
 
 from llvmlite import ir
 
-from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32
+from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64
 from warmchat.runners.cpu.kernels.tiles.dot import DotProducts
-from warmchat.runners.cpu.kernels.tiles.emit import Builder, Value, filled, vector
+from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.grid import LOOK_UP
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, RUN_QUADS, bit_fields, code_fields, run_vectors
@@ -31,22 +31,24 @@ class _IntegerTile(Tile):
             weights, records = self.weights_of(block), self.records_of(block)
             self.begin_block(block)
             self.prefetch(self.layout.codes_start)
-            for cell, total in self.block_totals(weights, records).items():
+            for cell, total in self.block_totals(weights, self._runs_of(block), records).items():
                 scale = self.broadcast(F32, builder.at(records, self.layout.record_scale_start), cell[0])
                 earlier = builder.read(self.floats, self.out(cell))
                 builder.write(builder.multiply_add(total, scale, earlier), self.out(cell))
 
     @abstractmethod
-    def block_totals(self, weights: Value, records: Value) -> Sums: ...
+    def block_totals(self, weights: Value, runs: Value, records: Value) -> Sums: ...
 
-    def runs_of(self, weights: Value) -> Value:
-        """Where a block's runs of codes lie. Those from a grid are made on the stack."""
-        builder, stored = self.builder, self.builder.at(weights, self.layout.codes_start)
+    def _runs_of(self, block: Value) -> Value:
+        """Where a block's runs of codes lie. Those from a grid are made on the stack, unless the caller has them."""
+        builder, weights, size = self.builder, self.weights_of(block), self.layout.looked_up_bytes
         if not self.format.grid:
-            return stored
-        runs = builder.stack(self.bytes, self.format.block // RUN_INPUTS * run_vectors(self.format))
-        builder.call(builder.module.get_global(LOOK_UP), [stored, runs])
-        return runs
+            return builder.at(weights, self.layout.codes_start)
+        own = builder.stack(self.bytes, size // self.layout.vector_bytes)
+        is_missing = builder.icmp_unsigned("==", self.looked_up, BYTES(None))
+        with builder.if_then(is_missing):
+            builder.call(builder.module.get_global(LOOK_UP), [weights, I64(1), own])
+        return builder.select(is_missing, own, builder.at(self.looked_up, block, size))
 
     def steps_of(self, weights: Value) -> tuple[Value, Value]:
         """Where a block's scale steps and offset steps lie as bytes. Narrower ones are unpacked onto the stack."""
@@ -107,9 +109,9 @@ class _IntegerTile(Tile):
 class GroupSumTile(_IntegerTile):
     """A group's products are summed as integers, and a block's groups in float32."""
 
-    def block_totals(self, weights: Value, records: Value) -> Sums:
+    def block_totals(self, weights: Value, runs: Value, records: Value) -> Sums:
         builder, layout, format = self.builder, self.layout, self.format
-        runs, (scale_steps, offset_steps) = self.runs_of(weights), self.steps_of(weights)
+        scale_steps, offset_steps = self.steps_of(weights)
         totals = {cell: builder.variable(filled(self.floats, -0.0)) for cell in self.cells}
         with builder.loop(format.groups) as group:
             input_sums = builder.at(builder.at(records, layout.record_sums_start), group, 4)
@@ -152,7 +154,7 @@ class GroupSumTile(_IntegerTile):
 class BlockSumTile(_IntegerTile):
     """A whole block is summed as integers. Groups of 16 would otherwise spend half their time in float32."""
 
-    def block_totals(self, weights: Value, records: Value) -> Sums:
+    def block_totals(self, weights: Value, runs: Value, records: Value) -> Sums:
         builder, layout = self.builder, self.layout
         scale_steps, offset_steps = self.steps_of(weights)
         input_sums = builder.at(records, layout.record_sums_start)
@@ -166,7 +168,6 @@ class BlockSumTile(_IntegerTile):
             {cell: builder.variable(start) for cell, start in starts.items()},
             *(self._zeros() for _ in range(spare)),
         ]
-        runs = self.runs_of(weights)
         with builder.loop(self.format.groups) as group:
             steps = [self.read_steps(scale_steps, group, side) for side in SIDES]
             self.add_group(chains, runs, records, group, [self._paired(each, each) for each in steps])

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet
+from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, run_vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +108,12 @@ class BlockLayout:
     def block_bytes(self) -> int:
         values = int(self.panel * self.format.block * self.format.code_bits_per_weight) // 8
         return values if self.format.float_type else self.codes_start + values
+
+    @property
+    def looked_up_bytes(self) -> int:
+        """Of the runs that are made from a block's grid indices; 0 if the format has no grid."""
+        runs = self.format.block // RUN_INPUTS if self.format.grid else 0
+        return runs * run_vectors(self.format) * self.vector_bytes
 
     @property
     def record_scale_start(self) -> int:

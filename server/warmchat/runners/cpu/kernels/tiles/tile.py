@@ -18,12 +18,12 @@ Cell = tuple[int, int]  # a row and a side
 
 
 def emit_tile(module: Any, name: str, layout: BlockLayout, kind: type["Tile"]) -> None:
-    """`name(rows, records, panel, blocks, ahead, pace, out)`, which writes float32 [row, output] to `out`.
+    """`name(rows, records, panel, blocks, ahead, pace, out, looked_up)`, which writes float32 [row, output] to `out`.
 
     It prefetches from `ahead` bytes beyond the panel's start, and moves on by `pace` bytes for each cache line that it
-    reads. Each number of rows has its own code.
+    reads. `looked_up` is null, or has what `grid.py` makes of the whole panel. Each number of rows has its own code.
     """
-    builder = Builder(module, name, I64, BYTES, BYTES, I64, I64, I64, BYTES)
+    builder = Builder(module, name, I64, BYTES, BYTES, I64, I64, I64, BYTES, BYTES)
     end = builder.append_basic_block()
     switch = builder.switch(builder.function.args[0], end)
     for height in range(1, layout.instructions.rows + 1):
@@ -40,7 +40,8 @@ class Tile(ABC):
 
     def __init__(self, builder: Builder, layout: BlockLayout, height: int) -> None:
         self.builder, self.layout, self.format = builder, layout, layout.format
-        _, self._records, self._panel, self.blocks, self._ahead, self._pace, self._out = builder.function.args
+        self._records, self._panel, self.blocks, self._ahead, self._pace = builder.function.args[1:6]
+        self._out, self.looked_up = builder.function.args[6:]
         self.lanes, self.cells = layout.instructions.lanes, list(itertools.product(range(height), SIDES))
         self.floats, self.ints = vector(F32, self.lanes), vector(I32, self.lanes)
 
