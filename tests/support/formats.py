@@ -4,14 +4,13 @@ import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 import torch
-from gguf import GGMLQuantizationType
 
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.quantise.grids import load_grid
 from warmchat.models.quantise.quantised import QuantisedMatrix, rotate
 from warmchat.models.quantise.weight_format import INT8, WeightFormat, float_format
-from warmchat.models.weights.gguf.blocks import NATIVE_TYPES
 
 LEVELS = (0, 20, 45, 63, 79, 93, 106, 118, 128, 141, 153, 166, 181, 197, 217, 255)
 TWO_STEPS = WeightFormat(4, 32, 256, has_scale_steps=True, has_offsets=True, has_offset_steps=True, step_bits=6)
@@ -27,9 +26,17 @@ FORMATS = {
     "4 bits with zero points": WeightFormat(4, 128, 128, has_offsets=True, has_offset_steps=True),
     **{name: float_format(name) for name in ("float16", "bfloat16", "float32")},
 }
-NARROW_FORMATS = {
-    name: NATIVE_TYPES[GGMLQuantizationType[name]].format for name in ("Q2_K", "Q3_K", "IQ1_M", "IQ2_XXS", "IQ3_S")
-}
+NARROW_TYPES = ("Q2_K", "Q3_K", "IQ1_M", "IQ2_XXS", "IQ3_S")  # of ggml's: between them, every path for narrow codes
+
+
+def format_named(name):
+    """One of FORMATS, or a ggml type's. The GPU's tests may run without the `gguf` package, and then skip those."""
+    if name in FORMATS:
+        return FORMATS[name]
+    kind = pytest.importorskip("gguf").GGMLQuantizationType[name]
+    from warmchat.models.weights.gguf.blocks import NATIVE_TYPES
+
+    return NATIVE_TYPES[kind].format
 
 
 def random_matrix(format, outputs, inputs, seed=0):

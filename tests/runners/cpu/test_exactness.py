@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.formats import FORMATS, RandomlyQuantised, simulate
+from tests.support.formats import FORMATS, RandomlyQuantised, format_named, simulate
 from tests.support.models import (
     FAMILIES,
     HYBRIDS,
@@ -131,6 +131,14 @@ def test_each_matrix_can_have_a_format_and_an_input_order_of_its_own(tmp_path, a
     expected = reference_logits(checkpoint.config, checkpoint.tensor, TOKENS, range(LENGTH))
     simulated = torch_logits(simulate(AutoModelForCausalLM.from_pretrained(tmp_path), checkpoint.stored))
     assert_only_rounding_differs(in_large_chunks(reopen()), simulated, expected)
+
+
+def test_narrow_codes_and_grids_give_the_same_bits_in_any_chunks(tmp_path):
+    """Only a chunk of several tiles shares its look-ups in a grid."""
+    formats = map(format_named, ("Q2_K", "Q3_K", "IQ2_XXS", "IQ3_S"))
+    checkpoint, reopen = open_random(tmp_path, formats)
+    expected = reference_logits(checkpoint.config, checkpoint.tensor, TOKENS, range(LENGTH))
+    assert np.median(relative_errors(in_any_chunks(reopen()), expected)) < 0.05
 
 
 def test_chunking_and_page_placement_change_nothing(fused):

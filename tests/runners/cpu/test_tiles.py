@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from tests.support.formats import FORMATS, NARROW_FORMATS, as_floats, random_matrix
+from tests.support.formats import FORMATS, NARROW_TYPES, as_floats, format_named, random_matrix
 from warmchat.runners.cpu.kernels.jit import I8, I32
 from warmchat.runners.cpu.kernels.target import HOST, X86, Cpu
 from warmchat.runners.cpu.kernels.tiles import compiler, dot, grid
@@ -20,7 +20,6 @@ from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.panels import pack_matrix
 
 OUTPUTS, INPUTS, ROWS = 32, 512, 8
-ALL_FORMATS = FORMATS | NARROW_FORMATS
 BY_NAME = {each.name: each for each in INSTRUCTION_SETS}
 ARM = BY_NAME["Arm sdot"]
 X86_SETS = [each for each in INSTRUCTION_SETS if "avx2" in each.needs]
@@ -74,9 +73,9 @@ def on_this_cpu(format):
     return multiply(compiler._engine(layout, HOST), layout, HOST.instructions.rows)
 
 
-@pytest.fixture(params=ALL_FORMATS.values(), ids=ALL_FORMATS)
+@pytest.fixture(params=[*FORMATS, *NARROW_TYPES])
 def format(request):
-    return request.param
+    return format_named(request.param)
 
 
 def test_the_product_is_that_of_the_dequantised_matrix(format):

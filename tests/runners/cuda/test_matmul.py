@@ -5,22 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType
 
 from tests.support.device import DEVICE, DTYPES, require_triton
 
 require_triton()
 
-from tests.support.formats import FORMATS, NARROW_FORMATS, as_floats, random_matrix
-from tests.support.gguf_files import quantised_rows
+from tests.support.formats import FORMATS, NARROW_TYPES, as_floats, format_named, random_matrix
 from tests.support.kernels import PLACE, normal
-from warmchat.models.weights.gguf.blocks import unpack
 from warmchat.runners.cuda.fused.embeddings import look_up
 from warmchat.runners.cuda.matrix import joined, upload
 from warmchat.runners.cuda.ops import matmul
 from warmchat.runners.cuda.ops.matmul import Epilogue, Routing, multiply, multiply_experts
 
-ALL_FORMATS = FORMATS | NARROW_FORMATS
 HALF = DTYPES[-1]
 # Only the CPU's own quantiser rotates fewer than 8 bits.
 KINDS = ["int8", "float32", *(name for name, format in FORMATS.items() if not (format.float_type or format.rotated))]
@@ -33,7 +29,7 @@ ACTIVATIONS = {
 
 def scaled_matrix(kind, outputs, inputs):
     """As it is stored, on the device, and exactly."""
-    stored = random_matrix(ALL_FORMATS[kind], outputs, inputs)
+    stored = random_matrix(format_named(kind), outputs, inputs)
     return upload(stored, PLACE, getattr(torch, HALF)), as_floats(stored).double()
 
 
@@ -59,7 +55,7 @@ def test_four_bits_stay_four_bits_on_the_device(kind):
     assert matrix.weights.nbytes == exact.numel() // 2 and matrix.factors.nbytes <= exact.numel() // 8
 
 
-@pytest.mark.parametrize("kind", NARROW_FORMATS)
+@pytest.mark.parametrize("kind", NARROW_TYPES)
 def test_narrow_codes_are_multiplied_and_expanded(kind):
     torch.manual_seed(0)
     matrix, exact = scaled_matrix(kind, 10, 768)
@@ -71,10 +67,11 @@ def test_narrow_codes_are_multiplied_and_expanded(kind):
 
 @pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "IQ4_XS"])
 def test_a_files_type_takes_little_more_on_the_device_and_as_much_as_was_planned(name):
-    rows = quantised_rows(name, (4, 512), seed=0)
-    matrix = upload(unpack(rows, GGMLQuantizationType[name]), PLACE, getattr(torch, HALF))
+    gguf = pytest.importorskip("gguf")
+    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    matrix, exact = scaled_matrix(name, 4, 512)
     size = sum(each.nbytes for each in (matrix.weights, matrix.factors, matrix.steps) if each is not None)
-    assert size == 4 * 512 * matrix.format.bits_per_weight / 8 < 1.15 * rows.size
+    assert size == exact.numel() * matrix.format.bits_per_weight / 8 < 1.15 * exact.numel() * block_bytes / block
 
 
 @pytest.mark.parametrize("rows", [1, 3])

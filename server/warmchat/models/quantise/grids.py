@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from gguf import quants
 from numpy.typing import NDArray
 
 
@@ -35,6 +34,8 @@ class Grid:
 
 @cache
 def load_grid(ggml_type: str) -> Grid:
+    from gguf import quants  # imported late, as the GPU kernels and their tests run without this package
+
     kind = getattr(quants, ggml_type)
     kind.init_grid()
     entries = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
