@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from typer.testing import CliRunner
 
 from tests.support.fp4 import save_tiny_fp4
-from tests.support.gguf_files import save_tiny_gguf
+from tests.support.gguf_files import save_tiny_gguf, write_gguf
 from tests.support.loading import set_free_memory
 from tests.support.models import save_tiny_model, tiny_config
 from warmchat import cli
@@ -89,9 +89,19 @@ def test_a_split_gguf_in_a_folder_gives_the_config_that_its_tensors_hold(hub, tm
         assert not is_here and checkpoint.config.rope_parameters["factor"] == pytest.approx(8)
 
 
+def test_a_ggufs_projector_is_outlined_with_it(hub, tmp_path):
+    save_tiny_gguf(tmp_path / "tiny/Q8_0/tiny-Q8_0.gguf", "gemma3_text", "gemma3")
+    shutil.rmtree(tmp_path / "tiny/Q8_0-source")
+    tower = {"v.patch_embd.weight": torch.zeros(4, 4).numpy()}
+    write_gguf(tmp_path / "tiny/mmproj-F16.gguf", "clip", {"projector_type": "gemma3"}, tower)
+    hub.publish("org/tiny", tmp_path / "tiny")
+    with previewed("org/tiny:Q8_0", None) as (checkpoint, _):
+        assert checkpoint.container.projector.name == "mmproj-F16.gguf" and not hub.downloads
+
+
 def test_a_damaged_file_is_named(hub, tmp_path):
     (tmp_path / "tiny").mkdir()
     (tmp_path / "tiny/tiny-Q8_0.gguf").write_bytes(b"<html>" * 100)
     hub.publish("org/tiny", tmp_path / "tiny")
     result = CliRunner().invoke(cli.app, ["models", "org/tiny:Q8_0"], catch_exceptions=False)
-    assert result.exit_code == 1 and "tiny-Q8_0.gguf: it is not a GGUF file" in result.output
+    assert result.exit_code == 1 and "read org/tiny/tiny-Q8_0.gguf: it is not a GGUF file" in result.output

@@ -70,8 +70,7 @@ def test_a_text_model_that_is_wrapped_in_an_image_model_loads(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_the_scheme_knows_how_much_widening_adds(tmp_path, bits):
+def test_codes_keep_their_width(tmp_path, bits):
     model, checkpoint = save_tiny_quantised(tmp_path, bits=bits), Checkpoint("tiny", tmp_path)
     matrices = [checkpoint.stored(name) for name in model.state_dict() if name.endswith("_proj.weight")]
-    added = sum(matrix.codes.size * (matrix.format.bits - bits) // 8 for matrix in matrices)
-    assert read_scheme(Quantiser(bits=bits).settings).widening_bytes(checkpoint.skeleton) == added
+    assert {matrix.format.bits for matrix in matrices} == {bits}

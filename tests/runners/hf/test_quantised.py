@@ -1,5 +1,6 @@
 """A family without a spec keeps its weights quantised, on transformers' own layers."""
 
+import math
 import weakref
 from contextlib import closing
 
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.gguf_files import save_tiny_gguf
+from tests.support.gguf_files import quantised_rows, save_tiny_gguf, tokenizer_metadata, write_gguf
+from tests.support.loading import find
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from tests.support.prequantised import quantise_checkpoint
+from tests.support.tokenizers import byte_level
 from warmchat.models.quantise.int8 import quantise_int8
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.hf.quantised import matmul, matrices
@@ -73,6 +76,35 @@ def test_a_gguf_keeps_its_own_blocks(tmp_path, quantised_again):
     runner = open_runner(path)
     assert runner.name == "packed" and runner.precision.startswith("Q") and not quantised_again
     assert error_of(runner, model) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("architecture", "parameter", "shapes"),
+    [
+        ("gpt2", "transformer.h.0.mlp.c_fc.weight", {"ffn_up": (192, 128)}),  # transposed
+        ("bloom", "transformer.h.0.self_attention.query_key_value.weight", {"attn_qkv": (384, 128)}),  # by head
+        (
+            "qwen2moe",
+            "model.layers.0.mlp.experts.gate_up_proj",
+            {f"ffn_{x}_exps": (4, 64, 128) for x in ("up", "gate")},
+        ),
+    ],
+)
+def test_a_ggufs_blocks_are_moved_as_transformers_moves_its_floats(tmp_path, architecture, parameter, shapes):
+    experts = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
+    metadata = {"block_count": 1, "embedding_length": 128, "attention.head_count": 4, "feed_forward_length": 192}
+    metadata |= tokenizer_metadata(byte_level()) | (experts if "moe" in architecture else {})
+    tensors = {
+        f"blk.0.{name}.weight": (
+            quantised_rows("Q4_0", (math.prod(shape[:-1]), 128), seed).reshape(*shape[:-1], -1),
+            "Q4_0",
+        )
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    checkpoint = find(write_gguf(tmp_path / "tiny.gguf", architecture, metadata, tensors))
+    floats = checkpoint.tensor(parameter)
+    expected = floats.T if architecture == "gpt2" else floats.flatten(0, -2)
+    assert torch.equal(checkpoint.stored(parameter).dequantise(), expected)
 
 
 def test_only_a_few_matrices_are_ever_held_as_floats(tmp_path, monkeypatch):

@@ -81,7 +81,10 @@ def previewed(name: str, revision: str | None) -> Iterator[tuple[Checkpoint, boo
         yield _open(name, found.path, adapter) if found else _with_tensors(open_ollama(name, None)), True
         return
     with TemporaryDirectory(prefix="warmchat-", ignore_cleanup_errors=True) as folder:
-        yield _open(name, make_outline(found.download, found.path, Path(folder)), adapter), False
+        try:
+            yield _open(name, make_outline(found.download, found.path, Path(folder)), adapter), False
+        except StartupError as error:
+            raise StartupError(str(error).replace(folder, found.download.repository)) from error
 
 
 def _open(

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from warmchat.errors import StartupError
 from warmchat.models.files import folder as files
-from warmchat.models.files.gguf_names import part_names
-from warmchat.models.files.hub import Download, file_size, read_range
+from warmchat.models.files.gguf_names import part_names, projectors_for
+from warmchat.models.files.hub import Download, file_size, read_range, sibling_names
 from warmchat.models.weights.gguf.header import Header, read_header
 from warmchat.models.weights.gguf.reader import CONFIG_TENSORS
 
@@ -32,16 +32,18 @@ def make_outline(download: Download, path: Path, folder: Path) -> Path:
     place = path.relative_to(download.folder)
     if is_gguf := files.is_gguf_name(path.name):
         names = [place.with_name(part).as_posix() for part in part_names(place.name)]
+        names += projectors_for(place.name, sibling_names(path))[:1]
     else:
         names = files.weight_names(path)
         shutil.copytree(path, folder, ignore=shutil.ignore_patterns("*.gguf", *names), dirs_exist_ok=True)
     with ThreadPoolExecutor(REQUESTS) as pool:
         list(pool.map(partial(_write_outline, download, folder, is_gguf), names))
-    return folder / place
+    return folder / place.name
 
 
 def _write_outline(download: Download, folder: Path, is_gguf: bool, name: str) -> None:
-    path, size = folder / name, file_size(download, name)
+    # A projector may lie in a folder above its model's, but is looked for beside it.
+    path, size = folder / (PurePosixPath(name).name if is_gguf else name), file_size(download, name)
     if not path.resolve().is_relative_to(folder.resolve()):
         raise StartupError(f"model {download.repository!r} lists a file outside its own folder, {name!r:.80}")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from warmchat.errors import StartupError
+from warmchat.models.quantise.gpu_format import gpu_format
 from warmchat.models.quantise.quantised import QuantisedMatrix, joined
 from warmchat.models.weights import experts, fp8, modelopt, mxfp4
 from warmchat.models.weights.config import ModelConfig
@@ -35,7 +36,7 @@ UNUSED_PARTS = ("input_global_scale", "k_bias", "v_bias")  # for quantising acti
 UNREAD_PART = re.compile(r"pre_quant_scale|svdquant_lora_\w+|weight_zero_point|weight_g_idx|\w+_weight_scale(_2)?")
 # A level is twice its code's value, and a step is 1/256 of its FP8 number. A block's scale makes up for both.
 SCALE_FACTOR = 256 / 2
-STORED_BITS, GPU_BITS = {LABEL: 4.5, mxfp4.METHOD: 4.25}, {LABEL: 10, mxfp4.METHOD: 5}
+NVFP4 = replace(mxfp4.MXFP4, group=GROUP, block=BLOCKS[0], has_scale_steps=True, has_float_steps=True)
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,13 @@ class Fp4Reader(fp8.Fp8Reader):
 
     def __init__(self, config: ModelConfig, folder: Path, label: str) -> None:
         super().__init__(config, folder, label)
-        self._label = label
+        self._label, self._format = label, NVFP4 if label == LABEL else mxfp4.MXFP4
+        self._stored_bits = self._format.bits + 8 / self._format.group  # a group's scale is one byte
 
     @property
     def gpu_bytes(self) -> int:
-        return self.stored_bytes + int(self._quantised_weights * (GPU_BITS[self._label] - STORED_BITS[self._label]) / 8)
+        growth = gpu_format(self._format).bits_per_weight - self._stored_bits
+        return self.stored_bytes + int(self._quantised_weights * growth / 8)
 
     def read(self, name: str) -> torch.Tensor:
         if name not in self._modules:
@@ -79,7 +82,7 @@ class Fp4Reader(fp8.Fp8Reader):
 
     def _estimate_bytes(self) -> int:
         floats = self.config.skeleton.parameters - self._quantised_weights
-        return int(self._quantised_weights * STORED_BITS[self._label] / 8) + 2 * floats
+        return int(self._quantised_weights * self._stored_bits / 8) + 2 * floats
 
     @cached_property
     def _quantised_weights(self) -> int:
@@ -155,9 +158,8 @@ def _unpack(parts: Mapping[str, torch.Tensor]) -> _Unpacked:
     if not 0 <= scale <= np.finfo(np.float16).max:
         raise ValueError("its global scale is negative, too large, or not a number")
     block = next(size for size in BLOCKS if inputs % size == 0)
-    weight_format = replace(mxfp4.MXFP4, group=GROUP, block=block, has_scale_steps=True, has_float_steps=True)
     block_scales, rounded = np.full((outputs, inputs // block), scale, np.float16), float(np.float16(scale))
-    matrix = QuantisedMatrix(weight_format, codes, block_scales, steps.numpy().view(np.int8))
+    matrix = QuantisedMatrix(replace(NVFP4, block=block), codes, block_scales, steps.numpy().view(np.int8))
     return _Unpacked(matrix, scale / rounded if rounded else 0.0)
 
 

@@ -14,8 +14,9 @@ from warmchat.models.weights.safetensors import SafetensorsReader
 METHOD = "mxfp4"  # in a quantization_config
 BLOCKS, SCALES = "_blocks", "_scales"  # end the names of a parameter's two tensors in safetensors
 TWICE_THE_VALUES = (0, 1, 2, 3, 4, 6, 8, 12)  # of the positive codes, which makes them integers
+ZERO = max(TWICE_THE_VALUES)  # levels below 128 take the quicker product on AVX2
 MXFP4 = WeightFormat(
-    4, 32, 32, zero=128, levels=tuple(128 + sign * value for sign in (1, -1) for value in TWICE_THE_VALUES)
+    4, 32, 32, zero=ZERO, levels=tuple(ZERO + sign * value for sign in (1, -1) for value in TWICE_THE_VALUES)
 )
 EXPONENT_BIAS = 128  # one more than the format's own, which halves the values again
 LARGEST_EXPONENT = 15  # of a float16

@@ -37,7 +37,7 @@ class PackedCudaRunner(CudaRunner):
         self._packed.close()
 
     def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
-        # On transformers' layers, only the reference path is given an image's spans and axes.
+        # Our attention kernel is causal, and a bucket has one position for each token.
         uses_kernel = self.parts["attention"] and not (batch.leads or batch.axis_positions)
         return super()._run(batch, tokens) if uses_kernel else self._packed.run_reference(batch)
 

@@ -10,7 +10,6 @@ from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.quantise.weight_format import WeightFormat
 
 BLOCKS = (128, 64, 32, 16)  # a block shares one activation scale, so a longer one would lose accuracy
-MIN_BITS = 4  # the kernels have no narrower codes, so 2-bit and 3-bit ones are widened, with no change of value
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,10 @@ class GroupedMatrix:
         codes = self.codes if input_order is None else self.codes.take(input_order, axis=1)
         block_groups = sorted_groups[::block]
         scales = self.scales.take(block_groups, axis=1).astype(np.float16)
-        bits = max(self.bits, MIN_BITS)
         if self.zeros is None:
-            weight_format = WeightFormat(bits, block, block, zero=1 << (bits - 1))
-            if bits != self.bits:
-                codes = codes + np.uint8(weight_format.zero - self.middle_code)
+            weight_format = WeightFormat(self.bits, block, block, zero=self.middle_code)
             return QuantisedMatrix(weight_format, codes, scales, input_order=input_order)
-        weight_format = WeightFormat(bits, block, block, has_offsets=True, has_offset_steps=True)
+        weight_format = WeightFormat(self.bits, block, block, has_offsets=True, has_offset_steps=True)
         zeros = self.zeros.take(block_groups, axis=1).astype(np.int8)
         return QuantisedMatrix(
             weight_format, codes, scales, offsets=scales, offset_steps=zeros, input_order=input_order

@@ -25,11 +25,6 @@ class PrequantisedReader(SafetensorsReader):
             raise StartupError(f"{config.name} is quantised with {error}, which is not supported: {ADVICE}") from None
         super().__init__(config, folder, self._scheme.label)
 
-    @property
-    def stored_bytes(self) -> int:
-        """With the memory that codes of 2 and 3 bits gain as they are widened to 4."""
-        return super().stored_bytes + self._scheme.widening_bytes(self.config.skeleton)
-
     def read(self, name: str) -> torch.Tensor:
         if name not in self._modules:
             return super().read(name)

@@ -8,7 +8,6 @@ from typing import Any
 from warmchat.errors import Unsuitable, first_line
 from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.weights import modelopt
-from warmchat.models.weights.prequantised.grouped import MIN_BITS
 
 GPTQ, AWQ, COMPRESSED_TENSORS = "gptq", "awq", "compressed-tensors"
 PER_CHANNEL = -1  # the group size that gives each output one scale
@@ -39,10 +38,6 @@ class Scheme:
         bits, group_size = self.bits[0], self.group_sizes[0]
         scale_and_zero_bits = 0 if group_size == PER_CHANNEL else (16 + bits) / group_size
         return int(quantised * (bits + scale_and_zero_bits) / 8) + 2 * (skeleton.parameters - quantised)
-
-    def widening_bytes(self, skeleton: Skeleton) -> int:
-        """How much larger the weights are in memory than in the files, as 2-bit and 3-bit codes are widened."""
-        return quantised_weights(skeleton, self.float_modules) * max(0, MIN_BITS - min(self.bits)) // 8
 
 
 def quantised_weights(skeleton: Skeleton, float_modules: Sequence[re.Pattern[str]] = ()) -> int:
