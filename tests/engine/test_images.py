@@ -1,5 +1,7 @@
 """Images whose tokens attend both ways, or lie on a grid, under everything that the engine does to a prompt."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,13 @@ from tests.support.image_models import ImageModel, Seeing, logprobs_of
 from tests.support.loading import find
 from tests.support.models import VOCABULARY, open_unquantised
 from tests.support.vision import noise
-from warmchat.cache.types import CacheKey
+from warmchat.cache.types import NO_SESSION, CacheKey
+from warmchat.engine.beams import BeamSearch
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
+from warmchat.engine.speculative.head_drafter import HeadDrafter
 from warmchat.prompt.multimodal import images
+from warmchat.prompt.tokenizer import TokenizerCache
 from warmchat.runners.hf.vision.tower import Vision
 from warmchat.runners.interface import OutOfMemory
 from warmchat.sampling.params import SamplingParams
@@ -95,6 +100,44 @@ def test_an_image_that_was_read_ahead_is_not_encoded_again(start, encoded, famil
     assert_identical(turn, expected)
 
 
+@BOTH
+@pytest.mark.parametrize("purpose", ["turn", "background", "unsent"])
+def test_other_text_right_after_an_image_needs_none_of_its_embeddings(start, encoded, family, purpose):
+    edited = [[*MESSAGES[0][:-1], "and now"]]
+    seeing = start(family)
+    expected, seeing = seeing.reply(seeing.prompt(edited)), start(family)
+    alone(seeing)
+    encoded.clear()
+    seeing.conversation = TokenizerCache()  # which held the images' embeddings
+    prompt = seeing.prompt(edited)
+    if purpose != "turn":
+        key = CacheKey(b"me", "s", purpose=purpose)
+        seeing.driver.engine.prefetch(Prefetch(prompt.tokens[:-1], key, placeholders=prompt.new_embeddings()))
+        seeing.driver.finish()
+    turn, image_end = seeing.reply(prompt), max(at for at, token in enumerate(prompt.tokens) if token < 0) + 1
+    assert image_end % 32 and not encoded
+    assert turn.cached >= (image_end if purpose == "turn" else len(prompt.tokens) - 1)
+    assert_identical(turn, expected)
+
+
+@pytest.mark.parametrize("session", ["s", NO_SESSION])
+def test_forgetting_a_session_drops_the_states_at_its_images_ends(start, session):
+    seeing = start(GRIDS)
+    prompt, states = seeing.prompt(MESSAGES), seeing.driver.cache.saved_states.device.index
+    seeing.reply(prompt, session=session)
+    seeing.driver.cache.release(*_reusing(seeing, prompt))
+    assert sum(len(node.tokens) < 32 for node in states.nodes()) == 2
+    seeing.driver.engine.forget("s")
+    seeing.driver.finish()
+    assert not states.nodes()
+
+
+def _reusing(seeing, prompt):
+    """The session `s` takes over the prompt's pages, but not the states in them."""
+    allocation = seeing.driver.cache.acquire([*prompt.tokens, 0], CacheKey(b"me", "s"))
+    return allocation, prompt.tokens[: allocation.reused]
+
+
 class Knowing:
     """A proposer of the right tokens."""
 
@@ -127,6 +170,47 @@ def test_a_prompt_with_images_is_scored_as_transformers_scores_it(start, models,
         expected = model.model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs.input_ids[0, 1:, None])
     scores = [choice.logprob for _, choice in sorted(turn.prompt_choices.items())]
     np.testing.assert_allclose(scores, expected[:, 0], atol=0.02)
+
+
+def test_beams_after_a_grid_are_scored_as_transformers_scores_them(start, models):
+    seeing = start(GRIDS)
+    turn = seeing.reply(seeing.prompt(MESSAGES), search=BeamSearch(3, 1), logprobs=0)
+    _, expected = models[GRIDS][0].logprobs(MESSAGES, turn.tokens)
+    np.testing.assert_allclose([each.logprob for each in turn.choices], expected[range(4), turn.tokens], atol=0.02)
+
+
+def test_a_draft_head_is_given_the_positions_that_follow_a_grid(start, models):
+    offsets, model = [], models[GRIDS][0]
+
+    def step(batch, wanted):
+        offsets.extend(each.rope_offset for each in batch)
+        return np.zeros((len(batch), VOCABULARY), np.float32), [each.hidden for each in batch]
+
+    seeing = start(GRIDS, token_cost=0.01)
+    seeing.driver.engine.add_proposer(HeadDrafter(SimpleNamespace(step=step), seeing.driver.cache, VOCABULARY, 0.01))
+    turn = seeing.add(seeing.prompt(MESSAGES), 8)
+    while not turn.tokens:
+        seeing.driver.step()
+    seeing.driver.engine._core.scheduler.running[0].draft.hidden = np.zeros(128, np.float32)
+    seeing.driver.finish()
+    model.logprobs(MESSAGES, turn.tokens)
+    assert set(offsets) == {model.model.model.rope_deltas.item()} != {0}
+
+
+@BOTH
+def test_an_image_comes_back_from_host_memory(start, encoded, family):
+    seeing = start(family, tokens=256, states=4)
+    cache = seeing.driver.cache
+    cache.add_tiers(64, None, 0, 256)
+    if cache.saved_states:
+        cache.saved_states.add_tiers(16, None, 0)
+    expected = alone(seeing)
+    for first in (10, 20, 30):
+        seeing.driver.run(range(first, first + 220), 1, session="other")
+    seeing.conversation = TokenizerCache()
+    assert_identical(alone(seeing), expected)
+    assert len(encoded) == 2 and next(use.hits for use in cache.usage() if use.tier == "host") > 2
+    cache.close()
 
 
 def test_two_images_that_share_placeholder_ids_keep_their_own_embeddings(start, monkeypatch):

@@ -192,14 +192,14 @@ class Seeing:
         template.image_text = self.encoder.in_template
         texts = PromptTokenizer(tokenizer.backend_tokenizer, template.text, tokenizer.unk_token)
         self.prompts = PromptBuilder(template, texts, 1024, None, runner.vocabulary, MultimodalInputs(self.encoder))
-        self.driver, self._conversation = Driver(runner, **{"states": 64} | engine), TokenizerCache()
+        self.driver, self.conversation = Driver(runner, **{"states": 64} | engine), TokenizerCache()
 
     def prompt(self, messages, **settings):
         path = [
             {"id": str(index), "role": ("user", "assistant")[index % 2], "content": content_of(each, **settings)}
             for index, each in enumerate(messages)
         ]
-        return self.prompts.build(path, Options(max_tokens=8), date.today(), self._conversation)
+        return self.prompts.build(path, Options(max_tokens=8), date.today(), self.conversation)
 
     def add(self, prompt, max_tokens=4, **options):
         options = {"temperature": 0, "logprobs": VOCABULARY} | options

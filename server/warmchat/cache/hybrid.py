@@ -4,7 +4,6 @@ A sequence resumes from the last state that its prompt begins with. While it run
 its own: the latest state, and earlier ones that are worth keeping.
 """
 
-import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,7 +11,7 @@ from dataclasses import replace
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.futures import all_done
 from warmchat.cache.paged import PagedCache
-from warmchat.cache.prefix import whole_pages
+from warmchat.cache.prefix import Node, last_page, match_prefix, whole_pages
 from warmchat.cache.saved_states import SavedStates
 from warmchat.cache.types import NO_SESSION, Allocation, CacheKey, PageMemory, StatePlan
 
@@ -51,18 +50,20 @@ class HybridCache(PagedCache):
 
     def restore(self, tokens: Sequence[int], cache_key: CacheKey) -> list[Future[bool]]:
         loads = super().restore(tokens, cache_key)
-        pages = whole_pages(tokens[:-1], cache_key, self._page_size)
-        on_device = list(itertools.takewhile(lambda page: page.digest in self.device.index.by_digest, pages))
-        return loads + self.saved_states.restore_last(on_device)
+        on_device = sum(
+            match.length for match in match_prefix([self.device.index], tokens[:-1], cache_key, self._page_size)
+        )
+        return loads + self.saved_states.restore_last(list(self._places(tokens[:on_device], cache_key).values()))
 
     def acquire(self, tokens: Sequence[int], cache_key: CacheKey) -> Allocation | None:
         saved_states, size = self.saved_states, self._page_size
         with_kv = list(tokens[: self._match(tokens[:-1], cache_key).length])
-        pages = list(whole_pages(with_kv, cache_key, size))
-        saved_state = next(filter(None, map(saved_states.find, reversed(pages))), None)
+        places = self._places(with_kv, cache_key)
+        saved_length = next((length for length in reversed(places) if saved_states.find(places[length])), 0)
+        saved_state = saved_states.find(places[saved_length]) if saved_length else None
         tips = saved_states.tips(cache_key)
         usable = {len(tip.tokens): tip for tip in tips if with_kv[: len(tip.tokens)] == tip.tokens}
-        reused = max([(saved_state.depth + 1) * size if saved_state else 0, *usable])
+        reused = max([saved_length, *usable])
         if not self._has_room(tokens, reused, cache_key):
             return None
 
@@ -71,9 +72,9 @@ class HybridCache(PagedCache):
             for tip in tips:
                 if tip.is_valid:
                     saved_states.device.free(tip.page)
-        for length in sorted(_aligned(cache_key.boundaries, size)):
+        for length in sorted(self._boundaries(cache_key)):
             if length <= len(with_kv) and cache_key.purpose != "unsent" and cache_key.is_kept:
-                saved_states.touch(pages[length // size - 1], cache_key.session)
+                saved_states.touch(places[length], cache_key.session)
         if reused not in states:
             slot = saved_states.copy_out(saved_state, cache_key) if saved_state else saved_states.take()
             if slot is None:
@@ -84,9 +85,9 @@ class HybridCache(PagedCache):
         allocation = self._acquire(tokens, reused, cache_key)
         assert allocation and allocation.reused == reused
         allocation.states = states
-        if cache_key.purpose == "turn" and len(pages) * size > reused:
+        if cache_key.purpose == "turn" and (parting := len(with_kv) // size * size) > reused:
             # This prompt parts from an earlier one where no state was saved, so a later one may well part there too.
-            allocation.cache_key = replace(cache_key, boundaries=(*cache_key.boundaries, len(pages) * size))
+            allocation.cache_key = replace(cache_key, boundaries=(*cache_key.boundaries, parting))
         return allocation
 
     def plan_states(self, allocation: Allocation, tokens: Sequence[int], span: range, drafts: int = 0) -> StatePlan:
@@ -97,7 +98,7 @@ class HybridCache(PagedCache):
         for length in sorted(states.keys() - {span.start}):
             if length not in kept or length > span.start:  # the later ones follow rejected draft tokens
                 saved_states.release(states.pop(length))
-            elif cache_key.purpose != "unsent" and length in _aligned(cache_key.boundaries, self._page_size):
+            elif cache_key.purpose != "unsent" and length in self._boundaries(cache_key):
                 self._publish_state(allocation, tokens[:length])
 
         target = saved_states.take() if span.start in kept else None
@@ -160,10 +161,24 @@ class HybridCache(PagedCache):
         super().close()
         self.saved_states.close()
 
+    def _boundaries(self, cache_key: CacheKey) -> set[int]:
+        """The lengths at which a state is saved for later prompts."""
+        return _aligned(cache_key.boundaries, self._page_size) | set(cache_key.exact_boundaries)
+
+    def _places(self, tokens: Sequence[int], cache_key: CacheKey) -> dict[int, Node]:
+        """Where in `tokens` there may be a saved state: by ascending length, the page that ends there."""
+        size = self._page_size
+        whole = list(whole_pages(tokens, cache_key, size))
+        places = {(page.depth + 1) * size: page for page in whole}
+        for length in cache_key.exact_boundaries:
+            if length <= len(tokens):
+                places[length] = last_page(tokens[:length], cache_key, size, whole)
+        return dict(sorted(places.items()))
+
     def _lengths_to_keep(self, allocation: Allocation, span: range) -> set[int]:
         """The earlier states that are worth a slot once the tokens in `span` are computed."""
         cache_key = allocation.cache_key
-        kept = _aligned(cache_key.boundaries, self._page_size)
+        kept = self._boundaries(cache_key)
         if cache_key.purpose not in ("background", "spare"):  # those would publish a saved state after every chunk
             kept |= _aligned([span.stop], self._page_size)  # the sequence may stop at any moment
         if cache_key.typed_length:  # more may yet be typed, so the reply's states must not displace these
@@ -176,8 +191,7 @@ class HybridCache(PagedCache):
     def _publish_state(self, allocation: Allocation, tokens: Sequence[int]) -> None:
         cache_key, slot = allocation.cache_key, allocation.states.pop(len(tokens))
         if cache_key.is_kept:
-            *_, page = whole_pages(tokens, cache_key, self._page_size)
-            self.saved_states.publish(slot, page, cache_key.session)
+            self.saved_states.publish(slot, self._places(tokens, cache_key)[len(tokens)], cache_key.session)
         else:
             self.saved_states.release(slot)
 

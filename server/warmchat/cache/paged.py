@@ -187,7 +187,7 @@ class PagedCache(TieredPool):
     def _publish(self, allocation: Allocation, computed: Sequence[int]) -> None:
         """Put the pages of `computed` in the prefix index, and write them through to disk."""
         device, size, cache_key = self.device, self._page_size, allocation.cache_key
-        digest, published = root_digest(cache_key), []
+        digest, published = root_digest(cache_key), list[DevicePage]()
         for depth in range(device.pages_for(len(computed))):
             page, tokens = allocation.pages[depth], list(computed[depth * size : (depth + 1) * size])
             parent = salted_parent(cache_key, digest, depth, size)
@@ -209,4 +209,25 @@ class PagedCache(TieredPool):
                 if superseded := device.index.superseded_by(node):
                     device.free(superseded.page)
             published.append(node)
+        if self.tiers.disk_pages:
+            published += self._publish_starts(published, cache_key)
         self.tiers.write_through([node for node in published if node.is_ready], cache_key.session)
+
+    def _publish_starts(self, pages: list[DevicePage], cache_key: CacheKey) -> list[DevicePage]:
+        """Make a partial page that ends at each exact boundary. A file is found only by all of its tokens."""
+        device, starts = self.device, []
+        for length in cache_key.exact_boundaries:
+            depth, count = divmod(length, self._page_size)
+            if not (count and depth < len(pages) and count < len(pages[depth].tokens) and pages[depth].is_ready):
+                continue
+            whole, session = pages[depth], page_session(cache_key, depth, self._page_size)
+            digest = page_digest(whole.parent, tokens := whole.tokens[:count])
+            if digest not in device.index.by_digest and device.has_room(count, [], cache_key):
+                self.memory.copy(whole.page, page := device.take())
+                device.add(DevicePage(whole.parent, tokens, digest, depth, set(), page=page))
+                device.release(page)
+            if node := device.index.by_digest.get(digest):
+                node.sessions.add(session)
+                node.last_used = time.time()
+                starts.append(node)
+        return [node for node in starts if node.is_valid]  # a full pool may have evicted one for the next

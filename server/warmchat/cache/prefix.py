@@ -41,9 +41,12 @@ def page_session(cache_key: CacheKey, depth: int, page_size: int) -> str:
     return NO_SESSION if depth < cache_key.shared_length // page_size else cache_key.session
 
 
-def is_worth_loading(tokens: int, page_size: int) -> bool:
-    """Whether loading a page for this many of its tokens is quicker than computing them."""
-    return tokens > page_size // 4
+def is_worth_loading(tokens: Sequence[int], page_size: int) -> bool:
+    """Whether loading a page for these of its tokens is quicker than computing them.
+
+    A negative one is a placeholder, for which a whole image may have to be encoded.
+    """
+    return len(tokens) > page_size // 4 or min(tokens) < 0
 
 
 @dataclass(slots=True, eq=False)
@@ -102,6 +105,8 @@ class PrefixIndex(Generic[NodeT]):
         if position == 0:
             return None
         shorter = children[position - 1]
+        if shorter.tokens[-1] < 0:  # an image ends here, and it is kept for prompts that go on in another way
+            return None
         if shorter.sessions <= node.sessions and node.tokens[: len(shorter.tokens)] == shorter.tokens:
             return shorter
         return None
@@ -136,12 +141,21 @@ def partial_pages(tokens: Sequence[int], cache_key: CacheKey, page_size: int, af
     parent = salted_parent(cache_key, previous, depth, page_size)
     rest = list(tokens[depth * page_size : (depth + 1) * page_size - 1])
     for length in range(len(rest), 0, -1):
-        if not is_worth_loading(length, page_size):
+        if not is_worth_loading(start := rest[:length], page_size):
             return
-        start = rest[:length]
         yield Node(parent, start, page_digest(parent, start), depth, {page_session(cache_key, depth, page_size)})
         if parent != previous and length == cache_key.shared_length % page_size:  # the end of the server's own tokens
             yield Node(previous, start, page_digest(previous, start), depth, {NO_SESSION})
+
+
+def last_page(tokens: Sequence[int], cache_key: CacheKey, page_size: int, whole: Sequence[Node]) -> Node:
+    """Likewise the page that `tokens` end in, which may be partial. `whole` starts with their `whole_pages`."""
+    depth, rest = divmod(len(tokens), page_size)
+    if not rest:
+        return whole[depth - 1]
+    previous, _ = _next_place(cache_key, whole[depth - 1] if depth else None)
+    parent, own = salted_parent(cache_key, previous, depth, page_size), list(tokens[-rest:])
+    return Node(parent, own, page_digest(parent, own), depth, {page_session(cache_key, depth, page_size)})
 
 
 def _next_place(cache_key: CacheKey, after: Node | None) -> tuple[bytes, int]:

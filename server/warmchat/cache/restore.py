@@ -43,7 +43,7 @@ class Restorer:
         last_whole = next((node for node, count in reversed(matches) if count == device.page_size), None)
         if tiers.anonymous and self._identify_files(tokens, cache_key, last_whole):
             matches = list(match_prefix(indexes, tokens[:-1], cache_key, device.page_size))
-        nodes = [node for node, count in matches if is_worth_loading(count, device.page_size)]
+        nodes = [node for node, count in matches if is_worth_loading(node.tokens[:count], device.page_size)]
         on_device = [node.page for node in nodes if isinstance(node, DevicePage)]
         if len(on_device) < len(nodes) and device.has_room(len(tokens), on_device, cache_key):
             return self.load(nodes)

@@ -1,7 +1,8 @@
 """Keeps recurrent states, which cannot be cut back as KV can. Each takes one slot of a pool.
 
 A saved state is the state at the end of a whole KV page. It has that page's digest and sessions, so it is shared,
-salted and deleted as the page is, and it goes through the same tiers.
+salted and deleted as the page is, and it goes through the same tiers. One at an exact boundary, such as an image's end,
+has the digest of the partial page that ends there.
 
 A tip is the state at the very token where a session's last sequence or prefetch stopped. It saves the next one from
 computing up to a page again. It stays on the device, and only that session can find it.
@@ -9,6 +10,7 @@ computing up to a page again. It stays on the device, and only that session can 
 
 import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -119,12 +121,17 @@ class SavedStates(TieredPool):
         return self._restorer.load([offloaded])
 
     def forget(self, session: str, pages: Collection[Node]) -> Future[None]:
-        """Drop the session's states, and those at the ends of `pages`, which are the KV pages that go with it."""
+        """Drop the session's states, and those within `pages`, which are the KV pages that go with it."""
         self._adopt_found()
         self._tip_parents.pop(session, None)
-        dropped, digests = self._pages_to_forget(session), {page.digest for page in pages}
+        dropped = self._pages_to_forget(session)
+        by_parent = defaultdict(list)
+        for page in pages:
+            by_parent[page.parent].append(page.tokens)
         sessionless: list[Node] = [*filter(has_no_session, [*self.device.index.nodes(), *self.tiers.index.nodes()])]
-        dropped.update(node for node in sessionless if node.digest in digests)
+        for node in sessionless:
+            if any(tokens[: len(node.tokens)] == node.tokens for tokens in by_parent.get(node.parent, ())):
+                dropped.add(node)
         # A tip names no page. It saves less than a page's work, so all those without a session go if any might have to.
         if any(NO_SESSION in page.sessions for page in pages):
             dropped.update(node for node in sessionless if isinstance(node, DevicePage) and not node.may_offload)

@@ -100,7 +100,7 @@ class Tiers:
         to_write, to_renew, now = [], [], time.time()
         for node in reversed(nodes):  # so that a page is evicted before the pages that lead to it
             # A page too short to be loaded gets no file. It would also be the easiest to open by guessing its tokens.
-            gets_file = self.disk_pages and is_worth_loading(len(node.tokens), self._memory.page_size)
+            gets_file = self.disk_pages and is_worth_loading(node.tokens, self._memory.page_size)
             if not gets_file and node.digest not in self.index.by_digest:
                 continue
             offloaded = self._record(node)

@@ -35,6 +35,7 @@ class CacheKey:
     boundaries: tuple[int, ...] = ()  # lengths near which a recurrent state is worth saving for later prompts
     is_kept: bool = True  # whether the sequence's KV stays cached; not if it was forgotten while in use
     typed_length: int = 0  # if a reply is begun after an unsent prompt, that prompt's length
+    exact_boundaries: tuple[int, ...] = ()  # lengths at which a later prompt can resume exactly, in every tier
 
 
 @dataclass(slots=True, eq=False)

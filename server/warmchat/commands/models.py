@@ -10,6 +10,7 @@ from warmchat.models.files.on_disk import downloaded_names, size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.runners.cpu.packed_copies import list_copies
 from warmchat.runners.forecast import forecast
+from warmchat.runners.hf.vision.finding import tower_bytes
 from warmchat.serving.load.loading import quieten_libraries
 from warmchat.serving.load.plan import MemoryPlan, ModelMemory, Room, check_fit, find_room, plan_models
 from warmchat.serving.load.weight_memory import encoder_bytes
@@ -55,12 +56,14 @@ def describe_model(settings: Settings) -> None:
     with previewed(settings.model, settings.revision) as (checkpoint, is_here):
         plan = _plan(checkpoint, settings, room)
         runner, reasons = _runner(plan)
+        tower = tower_bytes(checkpoint, plan.choices[0].precision) if plan.choices else 0
         rows = [
             ("files", f"{format_size(size_on_disk(checkpoint))}, {'on disk' if is_here else 'not downloaded'}"),
             ("device", room.device),
             ("runner", runner),
             *(("slower", reason) for reason in reasons),
             ("memory", f"{format_size(plan.total)}{', and more for long chats' if plan.choices else ''}"),
+            *([("images", f"{format_size(tower)} more, once one is sent")] if tower else []),
             ("fits", _fit(plan)),
         ]
     print_table(("model", settings.model), rows)

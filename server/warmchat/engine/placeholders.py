@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from warmchat.runners.interface import Segment
 
+RECENT_IMAGES = 4  # each of which takes a further page, and on a hybrid a saved state
+
 Rows = NDArray[np.float32]  # for each position, an entry of `Segment.embeddings`
 
 
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
     length: int
     columns: int = 0  # if not 0, they are a grid, and RoPE is given each one's row and column
     is_span: bool = False  # they attend to one another in both directions
+    ends_image: bool = False
 
 
 class Block(Protocol):
@@ -77,12 +80,16 @@ class PlaceholderEmbeddings:
         for position, (block, row, token) in zip(positions, placeholders, strict=True):
             self._real_tokens[prompt[position]] = token
             if not row:
-                length, columns, _ = block.layout
+                length, columns = block.layout.length, block.layout.columns
                 # The text after a grid goes on from the grid's largest row or column.
                 after = offset + max(columns, length // columns) - length if columns else offset
                 self._blocks.append(_Placed(block, token, position, position + length, offset, after))
                 offset = after
         self._stops = [placed.stop for placed in self._blocks]
+        # A later prompt that resumed even one token before these would have to encode the whole image again.
+        self.last_image_ends = tuple(each.stop for each in self._blocks if each.block.layout.ends_image)[
+            -RECENT_IMAGES:
+        ]
 
     def token(self, token: int) -> int:
         """The real token id for any id of the prompt."""
@@ -133,11 +140,11 @@ class PlaceholderEmbeddings:
         text_start = start
         for placed in self._between(start, end):
             assert placed.rows
-            rows, (_, columns, is_span) = placed.rows.result(), placed.block.layout
+            rows, columns = placed.rows.result(), placed.block.layout.columns
             positions = range(max(start, placed.start), min(end, placed.stop))
             for position in positions:
                 tokens[position - start], embeddings[position - start] = placed.token, rows[position - placed.start]
-            if is_span:
+            if placed.block.layout.is_span:
                 spans.append(positions)
             if columns:
                 # A segment has one offset, which is that of its last text. Earlier text gets positions of its own.

@@ -24,7 +24,7 @@ HISTORY_PER_TOKEN = 1000  # attending to this much history costs about as much a
 @dataclass(slots=True, eq=False)
 class Prefetch:
     tokens: list[int]
-    cache_key: CacheKey  # the prefetcher sets the namespace
+    cache_key: CacheKey  # the prefetcher sets the namespace and the exact boundaries
     is_whole: bool = False  # a complete prompt and not just the start of one, so its last logits are kept
     placeholders: PlaceholderEmbeddings | None = None
     reply: Callable[[HeadStart], EngineRequest] | None = None  # makes the request that fills a whole prompt's
@@ -130,7 +130,10 @@ class Prefetcher:
         dummy token at its end. That also gives it the RoPE variant of the shortest prompt that can follow from it.
         """
         tokens = prefetch.tokens if prefetch.is_whole else [*prefetch.tokens, 0]
-        return tokens, replace(prefetch.cache_key, namespace=self._runner.rope_variant(len(tokens)))
+        exact = prefetch.placeholders.last_image_ends if prefetch.placeholders else ()
+        return tokens, replace(
+            prefetch.cache_key, namespace=self._runner.rope_variant(len(tokens)), exact_boundaries=exact
+        )
 
     def _restore(self, prefetch: Prefetch) -> bool:
         """Look its pages up on disk, then load them from lower tiers, without blocking. True once both are done."""

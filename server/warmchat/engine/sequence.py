@@ -142,6 +142,7 @@ class Sequence:
             request.boundaries,
             self.is_kept,
             self.prompt_length if request.is_unsent else 0,
+            request.placeholders.last_image_ends if request.placeholders else (),
         )
 
     @property

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.image_models import IMAGE_FAMILIES, ImageModel, Seeing, assert_sees_as_transformers, logprobs_of
-from tests.support.loading import find
+from tests.support.loading import edit_json, find
 from tests.support.models import open_runner, open_unquantised
 from tests.support.tokenizers import CHATML
 from tests.support.vision import noise, saved, url_of
@@ -86,3 +87,21 @@ def test_a_template_gets_strings_where_it_takes_them_and_an_image_that_it_would_
     usual, text_only = Seeing(checkpoint, runner), Seeing(checkpoint, runner, template=CHATML)
     assert text_only.prompt(SECOND).tokens == usual.prompt(SECOND).tokens
     assert text_only.prompt([["hello"]]).text == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_tower_in_fp8_is_widened_and_one_whose_file_changes_before_its_first_image_is_not_used(tmp_path):
+    model, path = ImageModel(tmp_path, "qwen3_vl"), tmp_path / "model.safetensors"
+    weights, name = (
+        {key: each.clone() for key, each in load_file(path).items()},
+        "model.visual.merger.linear_fc2.weight",
+    )
+    weights[name], weights[f"{name}_scale"] = (weights[name] * 4).to(torch.float8_e4m3fn), torch.tensor(0.25)
+    model.model.get_parameter(name).data = weights[name].float() / 4
+    save_file(weights, path, {"format": "pt"})
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+    runner = open_runner(tmp_path, "float32")
+    assert_sees_as_transformers(Seeing(find(tmp_path), runner), model, FIRST, 5e-4)
+    seeing = Seeing(find(tmp_path), runner)
+    save_file(weights | {"other": torch.zeros(1)}, path, {"format": "pt"})
+    with pytest.raises(OSError, match="files have changed"):
+        seeing.prompt(FIRST).placeholders[0].block.rows().result()

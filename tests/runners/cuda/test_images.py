@@ -1,4 +1,4 @@
-"""What a `Segment` says of an image, on the fused layers, against transformers' text models."""
+"""What a `Segment` says of an image, on the CUDA runners, against transformers' text models."""
 
 import numpy as np
 import pytest
@@ -42,8 +42,9 @@ def axis_position_ids():
 
 
 @torch.no_grad()
-def test_an_image_has_three_axes_and_adds_its_deeper_rows_to_the_first_layers(tmp_path):
-    model, runner = tiny_runner(tmp_path, "qwen3_vl_text")
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_an_image_has_three_axes_and_adds_its_deeper_rows_to_the_first_layers(tmp_path, is_fused):
+    model, runner = tiny_runner(tmp_path, "qwen3_vl_text", is_fused=is_fused)
     embeddings, deep = embeddings_with_image(model), torch.randn(2, len(GRID), 128)
     rows = {at: embeddings[0, at] for at in IMAGE}  # those beyond the grid have one row, as a soft prompt's do
     rows |= {at: torch.cat([rows[at][None], deep[:, index]]) for index, at in enumerate(GRID)}
@@ -64,10 +65,13 @@ def test_an_indexers_group_that_two_steps_share_is_rotated_as_its_first_token_in
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("architecture", "in_full_layers"), [("gemma3_text", True), ("gemma4_text", False)])
-def test_an_images_tokens_see_each_other_in_the_layers_that_allow_it(tmp_path, architecture, in_full_layers):
+@pytest.mark.parametrize(
+    ("architecture", "is_fused"), [("gemma3_text", True), ("gemma3_text", False), ("gemma4_text", True)]
+)
+def test_an_images_tokens_see_each_other_in_the_layers_that_allow_it(tmp_path, architecture, is_fused):
+    in_full_layers = architecture == "gemma3_text"
     changes = {} if in_full_layers else {"use_bidirectional_attention": "vision"}
-    model, runner = tiny_runner(tmp_path, architecture, **changes)
+    model, runner = tiny_runner(tmp_path, architecture, is_fused=is_fused, **changes)
     embeddings, at = embeddings_with_image(model), torch.arange(LENGTH)
     distance, is_image = at[:, None] - at, (at >= IMAGE.start) & (at < IMAGE.stop)
     both_ways = (distance >= 0) | is_image[:, None] & is_image

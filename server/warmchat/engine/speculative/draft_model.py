@@ -94,7 +94,7 @@ class DraftModel(Drafter[_DraftKV]):
 
     def _own_key(self, cache_key: CacheKey, tokens: list[int]) -> CacheKey:
         own = replace(cache_key, namespace=self._runner.rope_variant(len(tokens)))
-        return own if self._vocabulary else replace(own, shared_length=0, boundaries=())
+        return own if self._vocabulary else replace(own, shared_length=0, boundaries=(), exact_boundaries=())
 
     def _has_room(self, draft: Draft[_DraftKV]) -> bool:
         kv = draft.state

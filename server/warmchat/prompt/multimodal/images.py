@@ -93,7 +93,7 @@ class ImageEncoder:
         new_ids = iter(placeholder_ids(digest, sum(tile.tokens for tile in tiles)))
         image, text, placeholders, ids = _OpenImage(url, low_detail), "", dict[int, Placeholder](), []
         for index, (label, tokens, columns) in enumerate(tiles):
-            layout = Layout(tokens, columns, is_span="spans" in self._family.needs)
+            layout = Layout(tokens, columns, is_span="spans" in self._family.needs, ends_image=index + 1 == len(tiles))
             tile = Tile(layout, partial(self._rows, image, index, tokens))
             own = {next(new_ids): Placeholder(tile, row, self._image_token) for row in range(tokens)}
             text += label + self.marker * tokens

@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +50,11 @@ class TowerSource(ABC):
         """The bytes that it takes to run."""
         return int(HEADROOM * dtype.itemsize * sum(map(math.prod, self.shapes.values())))
 
+    @property
+    @abstractmethod
+    def paths(self) -> Collection[Path]:
+        """The files that hold its weights."""
+
     @abstractmethod
     def processor_settings(self) -> dict[str, Any]: ...
 
@@ -71,6 +78,10 @@ class FolderTower(TowerSource):
         if whole.vision_config is None:
             raise Unsuitable("its config has no vision tower")
         self.config = self.family.vision_config(whole)
+
+    @property
+    def paths(self) -> Collection[Path]:
+        return {path for path, _ in self._reader.tensor_files.values()}
 
     def processor_settings(self) -> dict[str, Any]:
         for folder in self._checkpoint.folders:
@@ -107,7 +118,8 @@ class _TowerAsModel(ModelConfig):
     def skeleton(self) -> Skeleton:
         modules = self._tower.modules
         linear = frozenset(f"{name}.weight" for name, each in modules.named_modules() if isinstance(each, nn.Linear))
-        return Skeleton(type(modules), self._tower.shapes, {}, {}, linear, frozenset(), embedding="", head="")
+        none = dict.fromkeys(("transposed", "experts", "routers", "tables"), frozenset[str]())
+        return Skeleton(type(modules), self._tower.shapes, {}, {}, linear, embedding="", head="", **none)
 
     def text_name(self, name: str) -> str | None:
         name = renamed(name.removeprefix("model."), dict(self._tower.family.stored_names))
@@ -119,6 +131,10 @@ class ProjectorTower(TowerSource):
         self._projector, self._cache_dir, self.text_config = projector, checkpoint.cache_dir, checkpoint.config
         self.family = family_of_projector(projector, self.text_config)
         self.config, self._settings = self.family.read_projector(projector, self.text_config)
+
+    @property
+    def paths(self) -> Collection[Path]:
+        return [self._projector.path]
 
     def processor_settings(self) -> dict[str, Any]:
         return self._settings
@@ -134,4 +150,4 @@ class ProjectorTower(TowerSource):
         return self.family.from_gguf(name, parts).reshape(self.shapes[name])
 
     def fingerprint(self) -> str:
-        return fingerprint_files([self._projector.path], self._cache_dir)
+        return fingerprint_files(self.paths, self._cache_dir)

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,7 @@ class Vision:
     def __init__(self, family: ImageFamily, source: TowerSource, device: str, dtype: torch.dtype) -> None:
         self.family, self._source, self._device, self._dtype = family, source, device, dtype
         self.size, self._closed = source.size(dtype), threading.Event()
+        self._versions = _versions(source.paths)
 
     @cached_property
     def identity(self) -> str:
@@ -69,6 +72,8 @@ class Vision:
         for name in self._source.shapes:
             stop_if_closed()
             weights[name] = self._source.read(name).to(self._device, self._dtype).contiguous()
+        if _versions(self._source.paths) != self._versions:  # the rest of the model was read from the earlier files
+            raise OSError("the vision tower's files have changed since the model was loaded: load it again")
         _compute_buffers(tower, self._device)
         tower.load_state_dict(weights, assign=True)
         for layers in tower.modules():
@@ -76,6 +81,10 @@ class Vision:
                 layer.register_forward_pre_hook(stop_if_closed)
         log.info("Loaded the vision tower in %.1f s", time.monotonic() - started)
         return tower
+
+
+def _versions(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
 
 
 def _compute_buffers(tower: Any, device: str) -> None:
