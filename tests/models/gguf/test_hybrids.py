@@ -137,6 +137,7 @@ def test_the_text_config_has_what_images_need(tmp_path):
         ("qwen3_5_text", {"ssm_out": "Q4_K", "attn_qkv": "Q6_K", "attn_gate": "Q4_0", "attn_q": "Q5_K"}),
         ("qwen3_moe", {"ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q4_K", "ffn_down_exps": "Q8_0"}),
         ("qwen3_moe", {"ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q6_K"}),
+        *(("qwen3_moe", {"ffn_gate_exps": kind, "ffn_up_exps": kind}) for kind in ("IQ2_XXS", "Q2_K")),
         ("gpt_oss", dict.fromkeys(("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), "MXFP4")),
         ("glm4_moe_lite", {"attn_k_b": "Q5_0", "attn_v_b": "Q8_0", "attn_kv_a_mqa": "Q4_K"}),
     ],

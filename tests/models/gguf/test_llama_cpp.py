@@ -75,7 +75,7 @@ def test_llama_cpp_reads_the_tests_files_with_experts_or_latent_attention_as_the
     assert np.median(score_errors(stock_logits(model, tokens), scores)) < 0.01  # rounding may flip a router's choice
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "Q4_K_M", "IQ4_XS", "Q3_K_M"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K", "IQ3_M"])
 def test_a_quantised_file_gives_llama_cpps_scores(tmp_path, kind):
     """The two round their activations differently, which gives 0.03 to 0.05. Rounding weights to 4 bits gives 0.5."""
     path = llama_cpp.quantise(save_float_file(tmp_path)[0], kind)

@@ -12,7 +12,7 @@ from warmchat.runners.cpu.kernels.target import CACHE_LINE, LANES, MATMUL_ROWS, 
 from warmchat.runners.cpu.kernels.vector import add, load, multiply, prefetch_to_write, splat, store
 
 # Bytes between the weights in use and those being fetched. A taller tile has less time to spare after a late line.
-LEAST_AHEAD, AHEAD_EACH_ROW, MOST_AHEAD = 6144, 3072, 12288
+AHEAD_EACH_ROW, MOST_AHEAD = 3072, 12288
 
 
 @operation()
@@ -54,7 +54,7 @@ def multiply_tile(
     """
     format, size = model.formats[op["format"]], panel_bytes(op, model)
     blocks, rows, height = op["inputs"] // format["block"], end_row - first_row, min(MATMUL_ROWS, end_row - row)
-    ahead, pace = min(max(AHEAD_EACH_ROW * height, LEAST_AHEAD), MOST_AHEAD), CACHE_LINE
+    ahead, pace = min(max(AHEAD_EACH_ROW * height, format["least_ahead"]), MOST_AHEAD), CACHE_LINE
     if rows > height:
         ahead, pace = size + size * (row - first_row) // rows, (CACHE_LINE * height + rows - 1) // rows
     records = scratch.records[row * blocks * format["record_bytes"] :]

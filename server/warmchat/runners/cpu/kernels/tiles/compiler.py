@@ -18,8 +18,8 @@ from warmchat.runners.cpu.kernels.tiles.tile import FloatTile, emit_tile
 
 # What the step's kernels know of a format: the addresses of its functions, and the sizes in its `BlockLayout`.
 FUNCTIONS = ("prepare", "tile", LOOK_UP)  # the last has the address 0 unless the format has a grid
-SIZES = ("block", "block_bytes", "record_bytes", "looked_up_bytes")
-COMPILED_FORMAT = np.dtype([(name, np.int64) for name in (*FUNCTIONS, *SIZES)])
+SIZES = ("block_bytes", "record_bytes", "looked_up_bytes", "least_ahead")
+COMPILED_FORMAT = np.dtype([(name, np.int64) for name in (*FUNCTIONS, "block", *SIZES)])
 
 
 def compile_formats(formats: Sequence[WeightFormat], cpu: Cpu) -> NDArray[np.void]:
@@ -28,7 +28,7 @@ def compile_formats(formats: Sequence[WeightFormat], cpu: Cpu) -> NDArray[np.voi
     for index, format in enumerate(formats):
         layout = BlockLayout(format, cpu.instructions)
         addresses = map(_engine(layout, cpu).get_function_address, FUNCTIONS)
-        table[index] = *addresses, format.block, layout.block_bytes, layout.record_bytes, layout.looked_up_bytes
+        table[index] = *addresses, format.block, *(getattr(layout, name) for name in SIZES)
     return table
 
 

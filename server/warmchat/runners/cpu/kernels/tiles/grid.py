@@ -13,6 +13,7 @@ from warmchat.runners.cpu.kernels.tiles.planes import PATTERN_BITS, RUN_INPUTS, 
 LOOK_UP = "look_up"
 VPERMI2W = "llvm.x86.avx512.vpermi2var.hi.512"
 PERMUTED = 64  # the entries that one such instruction chooses from
+MOST_PERMUTED = 1024  # in a larger grid, plain loads are quicker
 SIDE_BITS = (0x5555, 0xAAAA)  # where the plane of top bits has each side's
 
 
@@ -48,7 +49,8 @@ class _LookUp:
             fields = bit_fields(grid.index_bits, index, count, PATTERN_BITS)
             builder.write(builder.unpack(self._shorts, stored, fields), runs, (index + index // each_run) * size)
         signs = builder.at(stored, count * grid.index_bits // PATTERN_BITS, size)
-        replace_indices = self._permute if self._layout.instructions.lanes == 16 else self._load_each
+        can_permute = self._layout.instructions.lanes == 16 and len(grid.entries) <= MOST_PERMUTED
+        replace_indices = self._permute if can_permute else self._load_each
         with builder.loop(run_count) as run:
             own = builder.at(runs, run, (each_run + 1) * size)
             if grid.shares_top_bit:

@@ -116,6 +116,11 @@ class BlockLayout:
         return runs * run_vectors(self.format) * self.vector_bytes
 
     @property
+    def least_ahead(self) -> int:
+        """Bytes between the weights in use and those being fetched. Q2_K and Q3_K decode a fifth faster with more."""
+        return 12288 if self.sums_whole_blocks else 6144
+
+    @property
     def record_scale_start(self) -> int:
         return self.format.block * self.activation_bytes
 
