@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -133,3 +134,10 @@ def test_the_models_generation_config_gives_defaults_under_the_servers(load_tiny
         {"temperature": 0.6, "top_k": 5, "draft_tokens": 15},
         {3, 7, 8},
     )
+
+
+@pytest.mark.parametrize(("system", "says_so"), [("darwin", True), ("linux", False)])
+async def test_only_on_a_mac_the_banner_says_that_the_gpu_is_not_in_use(start_server, monkeypatch, system, says_so):
+    server = await start_server()
+    monkeypatch.setattr(serve, "sys", SimpleNamespace(platform=system))
+    assert ("not in use" in serve._banner(server.backend, "here").get("GPU", "")) == says_so

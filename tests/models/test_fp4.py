@@ -15,6 +15,7 @@ from tests.support.prequantised import save_tensors
 from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.runners.probe import relative_errors
+from warmchat.serving.load.weight_memory import weight_bytes
 
 TOKENS = list(range(10, 50))
 MODULE = "model.layers.1.mlp.up_proj"
@@ -78,3 +79,15 @@ def test_another_of_modelopts_methods_is_refused_by_name(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A16_AWQ"}}))
     with pytest.raises(StartupError, match="quantised with ModelOpt's W4A16_AWQ, which is not supported"):
         open_runner(tmp_path)
+
+
+def test_an_ngram_table_in_fp8_stays_in_its_files_and_is_not_counted(tmp_path):
+    save_tiny_fp4(tmp_path, "qwen4_moe_text", "modelopt")
+    tensors, before = load_file(tmp_path / "model.safetensors"), weight_bytes(Checkpoint("tiny", tmp_path), "stored")
+    shards = {name: tensor.to(torch.float8_e4m3fn) for name, tensor in tensors.items() if "shard_" in name}
+    table = next(iter(shards)).partition("shard_")[0]
+    save_tensors(tmp_path, tensors | shards | {f"{table}weight_scale": torch.tensor(0.5)})
+    checkpoint = Checkpoint("tiny", tmp_path)
+    rows = checkpoint.open_table(f"{table}weight")(np.arange(3))
+    assert torch.equal(rows, shards[f"{table}shard_0.weight"][:3].float() / 2)
+    assert before == pytest.approx(weight_bytes(checkpoint, "stored"), abs=1000) and before < checkpoint.stored_bytes

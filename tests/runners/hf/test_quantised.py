@@ -3,6 +3,7 @@
 import math
 import weakref
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ import torch
 
 from tests.support.gguf_files import quantised_rows, save_tiny_gguf, tokenizer_metadata, write_gguf
 from tests.support.loading import find
+from tests.support.lora import Adapter
 from tests.support.models import logits_of, open_runner, save_tiny_model
 from tests.support.prequantised import quantise_checkpoint
 from tests.support.tokenizers import byte_level
+from warmchat.errors import Unsuitable
 from warmchat.models.quantise.int8 import quantise_int8
+from warmchat.runners import selection
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.hf.quantised import matmul, matrices
 from warmchat.runners.hf.torch_model import uncached_logits
@@ -105,6 +109,24 @@ def test_a_ggufs_blocks_are_moved_as_transformers_moves_its_floats(tmp_path, arc
     floats = checkpoint.tensor(parameter)
     expected = floats.T if architecture == "gpt2" else floats.flatten(0, -2)
     assert torch.equal(checkpoint.stored(parameter).dequantise(), expected)
+
+
+def test_an_adapter_is_merged_where_the_stored_names_lack_the_models_prefix(tmp_path):
+    model = save_tiny_model(tmp_path, "gpt2")
+    model.transformer.save_pretrained(tmp_path)
+    adapter = Adapter(model).add_lora(("c_attn", "wte"))
+    runner = open_runner(adapter.save(tmp_path))
+    assert runner.precision == "int8" and error_of(runner, adapter.model) < 0.05
+
+
+def test_after_the_fused_runner_fails_an_ngram_table_still_stays_in_its_files(tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path, "qwen4_moe_text")
+    monkeypatch.setattr(selection, "load_fused_runner", Mock(side_effect=Unsuitable("it is broken")))
+    names, as_read = [], matrices.Matrices.as_read
+    monkeypatch.setattr(matrices.Matrices, "as_read", lambda self, name: names.append(name) or as_read(self, name))
+    runner = open_runner(tmp_path)
+    assert (runner.name, runner.precision) == ("stock", "int8") and error_of(runner, model) < 0.05
+    assert names and not [name for name in names if name.endswith("ngram_embedding.weight")]
 
 
 def test_only_a_few_matrices_are_ever_held_as_floats(tmp_path, monkeypatch):

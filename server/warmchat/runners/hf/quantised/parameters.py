@@ -49,7 +49,9 @@ class Parameters:
             if name not in known:
                 name, pattern = rename_source_key(source, [], [], prefix, known)
             if pattern is None:
-                self._renamed[name] = source
+                # A tensor that an adapter changes is listed under its stored name too, where it is unchanged.
+                if self._renamed.get(name) != name:
+                    self._renamed[name] = source
             else:
                 self._add_source(name, next(each for each in converters if pattern in each.source_patterns))
                 self._converted[name].sources[pattern].append(source)
