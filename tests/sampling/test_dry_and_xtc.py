@@ -25,7 +25,6 @@ VOCABULARY = Vocabulary(byte_level())
 def oracle(tmp_path_factory):
     llama_cpp.require()
     save_tiny_gguf(path := tmp_path_factory.mktemp("oracle") / "files/tiny.gguf")
-    llama_cpp.make_integers_unsigned(path)
     with llama_cpp.server(path) as http:
 
         def probabilities(tokens, **samplers):

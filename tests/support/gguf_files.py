@@ -62,6 +62,8 @@ def add_metadata(writer, metadata):
         name = key if key.startswith(("general.", "tokenizer.", "prism.")) else f"{writer.arch}.{key}"
         if isinstance(value, np.ndarray):
             writer.add_key_value(name, value.tolist(), kinds.ARRAY, kinds.UINT64)
+        elif type(value) is int and value >= 0:  # llama.cpp insists on this type for sizes and ids
+            writer.add_key_value(name, value, kinds.UINT32)
         elif value is not None:
             writer.add_key_value(name, value, kinds.get_type(value))
 

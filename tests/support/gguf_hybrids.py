@@ -199,12 +199,12 @@ def metadata_of(model, own):
     return sizes | (own(config) if callable(own) else own) | keys.ngram_hash(model)
 
 
-def joined(tensors, whole, *parts):
+def joined(tensors, whole, *parts, join=np.concatenate):
     """Wherever a block has all these parts, such as `attn_q`, they become one tensor."""
     for first in [name for name in tensors if f".{parts[0]}." in name]:
         names = [first.replace(parts[0], part) for part in parts]
         if all(name in tensors for name in names):
-            tensors[first.replace(parts[0], whole)] = np.concatenate([tensors.pop(name) for name in names])
+            tensors[first.replace(parts[0], whole)] = join([tensors.pop(name) for name in names])
     assert any(f".{whole}." in name for name in tensors)
     return tensors
 

@@ -6,7 +6,6 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
-import gguf
 import httpx
 import numpy as np
 
@@ -56,14 +55,6 @@ def _is_ready(http):
     with suppress(httpx.TransportError):
         return http.get("/health").is_success
     return False
-
-
-def make_integers_unsigned(path):
-    """llama.cpp insists on uint32 for sizes and ids, where the `gguf` package stores a Python int as int32."""
-    for field in gguf.GGUFReader(path, "r+").fields.values():
-        if field.types == [gguf.GGUFValueType.INT32]:
-            _, _, stored_type, _ = field.parts
-            stored_type[0] = gguf.GGUFValueType.UINT32
 
 
 def quantise(source, kind):

@@ -44,7 +44,6 @@ def needs_llama_cpp():
 
 def save_float_file(folder, *arguments, **options):
     model = save_tiny_gguf(path := folder / "files/tiny.gguf", *arguments, **options)
-    llama_cpp.make_integers_unsigned(path)
     return path, model
 
 
@@ -70,7 +69,6 @@ def test_llama_cpp_and_the_server_read_a_float_file_as_the_model_that_it_was_mad
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "lfm2_moe", "gemma4_unified_text", "qwen3_vl_text"])
 def test_llama_cpp_reads_the_tests_files_with_experts_or_latent_attention_as_their_models(tmp_path, family):
     model = save_hybrid(path := tmp_path / "files/tiny.gguf", family)
-    llama_cpp.make_integers_unsigned(path)
     tokens, scores = llama_cpp.score(path, TEXT)
     assert np.median(score_errors(stock_logits(model, tokens), scores)) < 0.01  # rounding may flip a router's choice
 
@@ -104,7 +102,6 @@ def convert_smollm(model, tokenizer, path):
     metadata = sizes_of(config) | tokenizer_metadata(tokenizer.backend_tokenizer)
     metadata |= {"tokenizer.ggml.pre": "smollm", "tokenizer.ggml.eos_token_id": tokenizer.eos_token_id}
     write_gguf(path, "llama", metadata | {"rope.freq_base": float(config.rope_parameters["rope_theta"])}, tensors)
-    llama_cpp.make_integers_unsigned(path)
     return path
 
 
