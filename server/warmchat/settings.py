@@ -80,7 +80,7 @@ def _flag(panel: str, default: Any, description: str, *, secret: bool = False) -
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, hide_input_in_errors=True)
 
-    model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face name or a folder, of a model or a LoRA adapter.")
+    model: str = _flag("Model", DEFAULT_MODEL, "A Hugging Face name, a folder, a GGUF file, or ollama:NAME:TAG.")
     allow_model: list[Annotated[str, Field(min_length=1)]] = _flag(
         "Model", [], "Another model that clients may ask for, or a pattern such as 'HuggingFaceTB/*'. Repeats."
     )
@@ -95,7 +95,7 @@ class Settings(BaseModel):
     context: Annotated[int, Field(ge=8)] | None = _flag("Model", None, "The most tokens in a prompt and its reply.")
     no_memory_check: bool = _flag("Model", False, "Load a model even if it seems not to fit in the free memory.")
     threads: Count | None = _flag("Model", None, "CPU threads. By default, the physical cores.")
-    chat_template: str | None = _flag("Model", None, "A Jinja file, the template's text, plain, or raw for none.")
+    chat_template: str | None = _flag("Model", None, "A Jinja file or its text, another model's name, plain, or raw.")
     system_prompt: str | None = _flag(
         "Model", None, "A system prompt that clients cannot read or replace.", secret=True
     )

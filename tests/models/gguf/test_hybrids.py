@@ -140,6 +140,7 @@ def test_the_text_config_has_what_images_need(tmp_path):
         *(("qwen3_moe", {"ffn_gate_exps": kind, "ffn_up_exps": kind}) for kind in ("IQ2_XXS", "Q2_K")),
         ("gpt_oss", dict.fromkeys(("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), "MXFP4")),
         ("glm4_moe_lite", {"attn_k_b": "Q5_0", "attn_v_b": "Q8_0", "attn_kv_a_mqa": "Q4_K"}),
+        ("qwen4_moe_text", {"per_layer_token_embd": "Q5_0", "q_proj": "Q4_K", "k_proj": "Q4_K", "hc_ffn_up": "Q5_0"}),
     ],
 )
 def test_quantised_tensors_are_reordered_as_floats_are(tmp_path, family, kinds):

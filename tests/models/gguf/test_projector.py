@@ -44,6 +44,8 @@ def test_the_projector_is_beside_the_model_or_inside_it(tmp_path):
     assert find(plain).container.projector is None
     projector = save_projector(tmp_path / "plain/mmproj-F16.gguf")
     assert find(plain).container.projector == projector
+    for folder, expected in {"UD-Q2_K_XL": projector, "other-Q8_0": None}.items():
+        assert find(save_gemma(tmp_path / "plain" / folder / "tiny-Q2_K.gguf")).container.projector == expected
     bundled = save_gemma(tmp_path / "bundled/blob", tensors=TOWER)
     assert find(bundled).container.projector == bundled
 

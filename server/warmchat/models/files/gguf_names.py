@@ -123,6 +123,11 @@ def projectors_for(model: str, names: Collection[str]) -> list[str]:
     return list(dict.fromkeys([*preferred, *sorted(found)]))
 
 
+def is_quantisation(name: str) -> bool:
+    """Whether a folder's name is only that of a quantisation, such as `Q8_0` or `UD-Q2_K_XL`."""
+    return bool(QUANTISATION.search(name)) and not _model_name(f"{name}.gguf")
+
+
 def _model_name(name: str) -> str:
     """The letters and digits of a file's name that every quantisation of its model shares."""
     (stem,) = _by_stem([name.rpartition("/")[2]])

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from warmchat.errors import StartupError
-from warmchat.models.files.gguf_names import projectors_for
+from warmchat.models.files.gguf_names import is_quantisation, projectors_for
 from warmchat.models.files.hub import fetch_sibling, sibling_names, sibling_path
 from warmchat.models.progress import Progress
 from warmchat.models.weights.gguf.header import read_header
@@ -18,13 +18,15 @@ TYPE_KEYS = ("clip.vision.projector_type", "clip.projector_type")  # the first i
 
 def projector_beside(model: Path, progress: Progress | None) -> Path | None:
     """With `progress`, one that the model's Hub repository has is downloaded. If that fails, images are off."""
-    names = projectors_for(model.name, sibling_names(model))
-    if found := next((path for name in names if (path := sibling_path(model, name)).is_file()), None):
+    neighbour, names = model, projectors_for(model.name, sibling_names(model))
+    if not names and is_quantisation(model.parent.name):  # a repository may keep each in a folder of its own
+        neighbour, names = model.parent, projectors_for(model.name, sibling_names(model.parent))
+    if found := next((path for name in names if (path := sibling_path(neighbour, name)).is_file()), None):
         return found
     if not (names and progress):
         return None
     try:
-        return fetch_sibling(model, names[0], progress)
+        return fetch_sibling(neighbour, names[0], progress)
     except StartupError as error:
         log.warning("Images are off, as %r cannot be downloaded: %s", names[0], error)
         return None

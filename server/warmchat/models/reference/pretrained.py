@@ -40,15 +40,20 @@ def load_causal_lm(checkpoint: Checkpoint, device: str, precision: str) -> Any:
 
 def _state_dict(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Only merged or dequantised tensors take memory. The others are mapped until transformers converts them."""
+
+    def converted(name: str) -> torch.Tensor:
+        tensor = checkpoint.tensor(name)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor  # a float would round a hash's constants
+
     if checkpoint.quantisation:
-        return {name: checkpoint.tensor(name).to(dtype) for name in checkpoint.tensor_files}
+        return {name: converted(name) for name in checkpoint.tensor_files}
     merged = checkpoint.lora.patches if checkpoint.lora else {}
     mapped = {path: load_file(path) for path in weight_files(checkpoint.folder)}
     shapes = checkpoint.skeleton.shapes
     # One stored tensor may be listed twice: under its own name, and under the full name that the adapter uses.
     merged_sources = {checkpoint.tensor_files[name] for name in merged}
     return {
-        name: checkpoint.tensor(name).to(dtype) if name in merged else in_shape(mapped[path][key], shapes.get(name))
+        name: converted(name) if name in merged else in_shape(mapped[path][key], shapes.get(name))
         for name, (path, key) in checkpoint.tensor_files.items()
         if name in merged or (path, key) not in merged_sources
     }
