@@ -86,7 +86,9 @@ BLOCK_GAIN = 0.3  # what a block adds to the residual stream
 def tokenizer_keys(shape, models, size):
     given = read_header(models / f"ggml-vocab-{shape.vocabulary}.gguf").metadata
     own = {
-        key.removeprefix("tokenizer.ggml."): value.read() if isinstance(value, StringArray) else np.array(value).tolist()
+        key.removeprefix("tokenizer.ggml."): value.read()
+        if isinstance(value, StringArray)
+        else np.array(value).tolist()
         for key, value in given.items()
         if key.startswith("tokenizer.ggml.")
     }

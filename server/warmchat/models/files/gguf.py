@@ -72,7 +72,9 @@ class GgufContainer(Container):
         return template_source(self.file, read_token_table(self.file).tokens)
 
 
-def open_checkpoint(name: str, paths: Sequence[Path], cache_dir: Path | None, progress: Progress | None) -> Checkpoint:
+def open_checkpoint(
+    name: str, paths: Sequence[Path], cache_dir: Path | None, progress: Progress | None = None
+) -> Checkpoint:
     """`paths` are all the parts of the model, in order. Only with `progress` may its projector be downloaded."""
     container = GgufContainer(name, *open_model(name, paths, lambda: projector_beside(paths[0], progress)))
     return Checkpoint(name, paths[0].parent, cache_dir=cache_dir, model_file=container)
