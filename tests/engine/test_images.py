@@ -9,7 +9,7 @@ import torch
 from tests.support.image_models import ImageModel, Seeing, logprobs_of
 from tests.support.loading import find
 from tests.support.models import VOCABULARY, open_unquantised
-from tests.support.vision import noise
+from tests.support.vision import counted, noise
 from warmchat.cache.types import NO_SESSION, CacheKey
 from warmchat.engine.beams import BeamSearch
 from warmchat.engine.prefetch import Prefetch
@@ -46,9 +46,7 @@ def start(models, monkeypatch):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    tiles, embed = [], Vision.embed
-    monkeypatch.setattr(Vision, "embed", lambda self, tile: tiles.append(tile) or embed(self, tile))
-    return tiles
+    return counted(monkeypatch, Vision, "embed")
 
 
 def alone(seeing, max_tokens=4):

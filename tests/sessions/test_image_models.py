@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.image_models import ImageModel, content_of
 from tests.support.loading import load
-from tests.support.vision import noise
+from tests.support.vision import counted, noise, scores
 from tests.support.wire import Wire
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.hf.vision.sources import FolderTower
@@ -24,17 +24,6 @@ def start(start_server, tmp_path):
         return server
 
     return start
-
-
-def counted(monkeypatch, owner, name):
-    calls, method = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or method(*arguments))
-    return calls
-
-
-def scores(wire, reply):
-    deltas = [event for event in wire.events if event["type"] == "delta" and event["turn"] == reply["turn"]]
-    return [(token["id"], token["logprob"]) for event in deltas for token in event.get("tokens", ())]
 
 
 @pytest.mark.parametrize(("family", "words"), [("qwen3_5", 4), ("gemma3", 0)])

@@ -6,7 +6,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.adapters import save_adapter
-from tests.support.vision import FULL_SIZE, TILE_ROWS, noise, save_tiny_vision_model, saved, url_of
+from tests.support.vision import FULL_SIZE, TILE_ROWS, counted, noise, save_tiny_vision_model, saved, scores, url_of
 from tests.support.wire import Wire
 from warmchat.runners.hf.vision.tower import Vision
 from warmchat.serving.load.loading import load_model
@@ -33,11 +33,6 @@ def user(*parts):
 
 def assistant(reply):
     return {"role": "assistant", "content": reply["content"]}
-
-
-def scores(wire, reply):
-    deltas = [event for event in wire.events if event["type"] == "delta" and event["turn"] == reply["turn"]]
-    return [(token["id"], token["logprob"]) for event in deltas for token in event.get("tokens", ())]
 
 
 class Tiny:
@@ -79,9 +74,7 @@ def start(start_server, tiny):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    tiles, embed = [], Vision.embed
-    monkeypatch.setattr(Vision, "embed", lambda self, tile: tiles.append(tile) or embed(self, tile))
-    return tiles
+    return counted(monkeypatch, Vision, "embed")
 
 
 async def test_images_are_encoded_once_and_scored_as_transformers_scores_them(start, tiny, encoded):

@@ -45,6 +45,18 @@ def save_tiny_vision_model(folder, family="idefics3", **changes):
     return model, processor
 
 
+def counted(monkeypatch, owner, name):
+    """A list that grows with each call of a method."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(1) or method(*arguments))
+    return calls
+
+
+def scores(wire, reply):
+    deltas = [event for event in wire.events if event["type"] == "delta" and event["turn"] == reply["turn"]]
+    return [(token["id"], token["logprob"]) for event in deltas for token in event.get("tokens", ())]
+
+
 def noise(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 
