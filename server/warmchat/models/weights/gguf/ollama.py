@@ -86,7 +86,7 @@ def _missing_settings(file: GgufFile) -> dict[str, Any]:
         return {  # the last two are 0 in a file that was made from transformers' layout
             "rope.scaling.type": file.get("rope.scaling.type", "yarn"),
             "rope.scaling.original_context_length": original,
-            "rope.scaling.factor": file.get("rope.scaling.factor") or file.require("context_length") / original,
+            "rope.scaling.factor": file.get("rope.scaling.factor") or file.get("context_length", 0) / original,
         }
     if file.architecture == "qwen3vlmoe":
         return {"norm_top_k_prob": None}  # false if the config omitted it, though this family always normalises
