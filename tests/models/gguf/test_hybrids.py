@@ -60,11 +60,13 @@ STREAM_JOINS = [(f"hc_{block}_down_inject", f"hc_{block}_down", f"hc_{block}_inj
     [
         ("qwen3_5_text", DELTA_NET_JOINS),
         ("qwen4_moe_text", [*DELTA_NET_JOINS, *STREAM_JOINS, QKV]),
-        *((family, [QKV]) for family in ("gpt_oss", "glm4_moe", "granitemoe", "gemma4_text")),
+        *((family, [QKV]) for family in ("gpt_oss", "glm4_moe", "granitemoe", "nemotron_h", "gemma4_text")),
     ],
 )
 def test_projections_of_one_input_may_be_joined(tmp_path, family, joins):
     def join(tensors):
+        if family == "gemma4_text":  # the published checkpoints keep projections that shared KV leaves unused
+            tensors |= {f"blk.2.attn_{part}.weight": tensors[f"blk.0.attn_{part}.weight"] for part in "kv"}
         return reduce(lambda tensors, names: joined(tensors, *names), joins, tensors)
 
     save_hybrid(apart := tmp_path / "files/apart.gguf", family)

@@ -66,7 +66,8 @@ class Placer:
         """The tensor `source` holds the outputs of several parameters end to end, whose names differ in `parts`."""
         own = next(index for index, part in enumerate(parts) if part in name)
         sizes = [self._shapes.get(name.replace(parts[own], part), (0,))[0] for part in parts]
-        if (rows := self._file.shape(source)[0]) != sum(sizes):
+        # A layer that reads another's KV has no keys and values, though its file may keep their projections.
+        if (rows := self._file.shape(source)[0]) != sum(sizes) and all(sizes):
             raise ValueError(f"its tensor {source} has {rows} rows, but its metadata implies {sum(sizes)}")
         return sum(sizes[:own]) + np.arange(sizes[own])
 

@@ -58,7 +58,7 @@ IN_BLOCKS: dict[str, Choices] = {
     "linear_attn.in_proj_b.weight": [("ssm_ba.weight",), ("ssm_beta_alpha.weight",), ("ssm_beta.weight",)],
     "linear_attn.in_proj_a.weight": [("ssm_ba.weight",), ("ssm_beta_alpha.weight",), ("ssm_alpha.weight",)],
     **{
-        f"self_attn.{part}_proj.{kind}": [(f"attn_qkv.{kind}",), (f"attn_{part}.{kind}",)]
+        f".{part}_proj.{kind}": [(f"attn_qkv.{kind}",), (f"attn_{part}.{kind}",)]
         for part in "qkv"
         for kind in ("weight", "bias")
     },
