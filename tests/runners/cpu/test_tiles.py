@@ -48,8 +48,8 @@ def call(address, *arguments):
     ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(integers))(address)(*integers)
 
 
-def multiply(engine, layout, height):
-    """The test matrix times `activations`, in tiles of this many rows. After the first, a grid is looked up ahead."""
+def multiply(engine, layout, height, is_expanded=False):
+    """The test matrix times `activations`, in tiles of this many rows."""
     blocks, rows = INPUTS // layout.format.block, activations()
     panels = pack_matrix(random_matrix(layout.format, OUTPUTS, INPUTS), layout.panel).reshape(
         OUTPUTS // layout.panel, -1
@@ -60,10 +60,12 @@ def multiply(engine, layout, height):
         for index, row in enumerate(chunk := rows[first : first + height]):
             call(engine.get_function_address("prepare"), row, blocks, records[index * layout.record_bytes :])
         for weights, tile in zip(panels, tiles, strict=True):
-            looked_up = np.zeros(blocks * layout.looked_up_bytes, np.uint8) if first and layout.format.grid else 0
-            if np.ndim(looked_up):
-                call(engine.get_function_address("look_up"), weights, blocks, looked_up)
-            arguments = len(chunk), records, weights, blocks, 0, 64, tile[first:], looked_up
+            expanded = (
+                np.zeros(blocks * layout.expanded_bytes, np.uint8) if is_expanded and layout.expanded_bytes else 0
+            )
+            if np.ndim(expanded):
+                call(engine.get_function_address("expand"), weights, blocks, expanded)
+            arguments = len(chunk), records, weights, blocks, 0, 64, tile[first:], expanded
             call(engine.get_function_address("tile"), *arguments)
     return np.hstack(tiles)
 
@@ -91,6 +93,7 @@ def test_neither_the_instruction_set_nor_the_tiles_height_changes_a_bit(format, 
     layout, expected = BlockLayout(format, instructions), on_this_cpu(format)
     for height in range(1, instructions.rows + 1):
         assert (multiply(compiler._engine(layout, cpu), layout, height) == expected).all()
+    assert (multiply(compiler._engine(layout, cpu), layout, instructions.rows, is_expanded=True) == expected).all()
 
 
 def spelled_out(builder, name, result, *arguments):

@@ -13,6 +13,7 @@ from warmchat.runners.cpu.kernels.vector import add, load, multiply, prefetch_to
 
 # Bytes between the weights in use and those being fetched. A taller tile has less time to spare after a late line.
 AHEAD_EACH_ROW, MOST_AHEAD = 3072, 12288
+LEAST_ROWS_TO_EXPAND = 3 * MATMUL_ROWS
 
 
 @operation()
@@ -49,8 +50,8 @@ def multiply_tile(
     """Write [row, output of the panel] for the tile that starts at `row`.
 
     If the rows from `first_row` to `end_row` take several tiles, each prefetches its share of the next panel. Memory
-    would otherwise stand idle during all tiles but the first. If `out` has room after the tile, the first also leaves
-    the panel's codes there, looked up in their grid, for the others.
+    would otherwise stand idle during all tiles but the first. If `out` has room after the tile, for up to a byte a
+    weight, the first of many also expands the panel's codes there, so that the others need not.
     """
     format, size = model.formats[op["format"]], panel_bytes(op, model)
     blocks, rows, height = op["inputs"] // format["block"], end_row - first_row, min(MATMUL_ROWS, end_row - row)
@@ -59,9 +60,9 @@ def multiply_tile(
         ahead, pace = size + size * (row - first_row) // rows, (CACHE_LINE * height + rows - 1) // rows
     records = scratch.records[row * blocks * format["record_bytes"] :]
     weights, room = model.weights[op["matrix"] + panel * size :], out[MATMUL_ROWS * PANEL :]
-    if rows > height and 0 < blocks * format["looked_up_bytes"] <= room.nbytes:
+    if rows >= LEAST_ROWS_TO_EXPAND and 0 < blocks * format["expanded_bytes"] <= room.nbytes:
         if row == first_row:
-            _call(format["look_up"], weights, blocks, room)
+            _call(format["expand"], weights, blocks, room)
         _call(format["tile"], height, records, weights, blocks, ahead, pace, out, room)
     else:
         _call(format["tile"], height, records, weights, blocks, ahead, pace, out, 0)

@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.target import Cpu
-from warmchat.runners.cpu.kernels.tiles.grid import LOOK_UP, emit_look_up
+from warmchat.runners.cpu.kernels.tiles.grid import emit_look_up
 from warmchat.runners.cpu.kernels.tiles.inputs import emit_prepare
 from warmchat.runners.cpu.kernels.tiles.integer_tiles import BlockSumTile, GroupSumTile
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
-from warmchat.runners.cpu.kernels.tiles.tile import FloatTile, emit_tile
+from warmchat.runners.cpu.kernels.tiles.steps import emit_stepped_codes
+from warmchat.runners.cpu.kernels.tiles.tile import EXPAND, FloatTile, emit_tile
 
 # What the step's kernels know of a format: the addresses of its functions, and the sizes in its `BlockLayout`.
-FUNCTIONS = ("prepare", "tile", LOOK_UP)  # the last has the address 0 unless the format has a grid
-SIZES = ("block_bytes", "record_bytes", "looked_up_bytes", "least_ahead")
+FUNCTIONS = ("prepare", "tile", EXPAND)  # the last has the address 0 where `expanded_bytes` is 0
+SIZES = ("block_bytes", "record_bytes", "expanded_bytes", "least_ahead")
 COMPILED_FORMAT = np.dtype([(name, np.int64) for name in (*FUNCTIONS, "block", *SIZES)])
 
 
@@ -45,6 +46,8 @@ def build_module(layout: BlockLayout, machine: Any) -> Any:
     emit_prepare(source, "prepare", layout)
     if layout.format.grid:
         emit_look_up(source, layout)
+    elif layout.steps_weights:
+        emit_stepped_codes(source, layout)
     integer_tile = BlockSumTile if layout.sums_whole_blocks else GroupSumTile
     emit_tile(source, "tile", layout, FloatTile if layout.format.float_type else integer_tile)
     module = binding.parse_assembly(str(source))

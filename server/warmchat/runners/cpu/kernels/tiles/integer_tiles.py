@@ -7,11 +7,11 @@ from llvmlite import ir
 
 from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64
 from warmchat.runners.cpu.kernels.tiles.dot import DotProducts
-from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
-from warmchat.runners.cpu.kernels.tiles.grid import LOOK_UP
+from warmchat.runners.cpu.kernels.tiles.emit import Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
-from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, RUN_QUADS, bit_fields, code_fields, run_vectors
-from warmchat.runners.cpu.kernels.tiles.tile import SIDES, Cell, Tile
+from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, RUN_QUADS, RUN_VECTORS, code_fields, run_vectors
+from warmchat.runners.cpu.kernels.tiles.steps import Steps
+from warmchat.runners.cpu.kernels.tiles.tile import EXPAND, SIDES, Cell, Tile
 
 Sums = dict[Cell, Value]
 
@@ -19,8 +19,9 @@ Sums = dict[Cell, Value]
 class _IntegerTile(Tile):
     """Each block's total is multiplied by the scale of its activations, and added to the output."""
 
-    def __init__(self, builder: Builder, layout: BlockLayout, height: int) -> None:
-        super().__init__(builder, layout, height)
+    def __init__(self, builder: Builder, layout: BlockLayout, height: int, *, is_expanded: bool) -> None:
+        super().__init__(builder, layout, height, is_expanded=is_expanded)
+        self.steps, self._is_stepped = Steps(builder, layout), is_expanded and layout.steps_weights
         self.dot, self.bytes = DotProducts(builder, layout), vector(I8, layout.vector_bytes)
 
     def emit(self) -> None:
@@ -41,35 +42,20 @@ class _IntegerTile(Tile):
 
     def _runs_of(self, block: Value) -> Value:
         """Where a block's runs of codes lie. Those from a grid are made on the stack, unless the caller has them."""
-        builder, weights, size = self.builder, self.weights_of(block), self.layout.looked_up_bytes
+        builder, weights, size = self.builder, self.weights_of(block), self.layout.expanded_bytes
+        if self.is_expanded:
+            return builder.at(self.expanded, block, size)
         if not self.format.grid:
             return builder.at(weights, self.layout.codes_start)
-        own = builder.stack(self.bytes, size // self.layout.vector_bytes)
-        is_missing = builder.icmp_unsigned("==", self.looked_up, BYTES(None))
-        with builder.if_then(is_missing):
-            builder.call(builder.module.get_global(LOOK_UP), [weights, I64(1), own])
-        return builder.select(is_missing, own, builder.at(self.looked_up, block, size))
-
-    def steps_of(self, weights: Value) -> tuple[Value, Value]:
-        """Where a block's scale steps and offset steps lie as bytes. Narrower ones are unpacked onto the stack."""
-        builder, format, size = self.builder, self.format, self.layout.vector_bytes
-        steps = stored = builder.at(weights, self.layout.steps_start)
-        if format.step_bits < 8:
-            steps = builder.stack(self.bytes, count := self.layout.step_count // size)
-            for index in range(count):
-                places = builder.unpack(self.bytes, stored, bit_fields(format.step_bits, index, count))
-                above_lowest = builder.mul(places, filled(self.bytes, format.step_stride))
-                builder.write(builder.add(above_lowest, filled(self.bytes, format.lowest_step)), steps, index * size)
-        return steps, builder.at(steps, format.has_scale_steps * format.groups * self.layout.panel)
-
-    def read_steps(self, steps: Value, group: Value, side: int) -> Value:
-        own = self.builder.at(steps, group, self.layout.panel)
-        return self.builder.sext(self.builder.read(vector(I8, self.lanes), own, side * self.lanes), self.ints)
+        runs = builder.stack(self.bytes, size // self.layout.vector_bytes)
+        builder.call(builder.module.get_global(EXPAND), [weights, I64(1), runs])
+        return runs
 
     def add_group(self, chains: list[Sums], runs: Value, records: Value, group: Value, steps: list[Value]) -> None:
         """Add a group's products to `chains`, which take turns. `steps` is empty, or has one for each side."""
         builder, layout = self.builder, self.layout
-        run_bytes, count = run_vectors(self.format) * layout.vector_bytes, self.format.group // RUN_INPUTS
+        vectors = RUN_VECTORS if self._is_stepped else run_vectors(self.format)
+        run_bytes, count = vectors * layout.vector_bytes, self.format.group // RUN_INPUTS
         codes = builder.at(runs, group, count * run_bytes)
         activations = builder.at(records, group, self.format.group * layout.activation_bytes)
         with builder.loop(count) as run:
@@ -94,16 +80,11 @@ class _IntegerTile(Tile):
                 builder.store(dot.add(builder.load(total), products, steps[side] if steps else None), total)
 
     def _weights(self, stored: Value, quad: int, side: int, steps: list[Value]) -> list[Value]:
-        builder = self.builder
-        codes = builder.unpack(self.bytes, stored, code_fields(self.format, 2 * quad + side))
-        if self.layout.steps_weights:
-            # Two bytes are multiplied as one 16-bit number. Both results fit in a byte, so any carries cancel out.
-            shorts = steps[side].type
-            shift = builder.mul(steps[side], filled(shorts, -0x101 * self.format.zero))
-            stepped = builder.mul(builder.bitcast(codes, shorts), steps[side])
-            stepped = builder.add(stepped, builder.add(shift, filled(shorts, 0x101 * self.layout.zero)))
-            codes = builder.bitcast(stepped, self.bytes)
-        return self.dot.weights(codes)
+        index = 2 * quad + side
+        if self._is_stepped:
+            return self.dot.weights(self.builder.read(self.bytes, stored, index * self.layout.vector_bytes))
+        codes = self.builder.unpack(self.bytes, stored, code_fields(self.format, index))
+        return self.dot.weights(self.steps.times(codes, steps[side]) if self.layout.steps_weights else codes)
 
 
 class GroupSumTile(_IntegerTile):
@@ -111,7 +92,7 @@ class GroupSumTile(_IntegerTile):
 
     def block_totals(self, weights: Value, runs: Value, records: Value) -> Sums:
         builder, layout, format = self.builder, self.layout, self.format
-        scale_steps, offset_steps = self.steps_of(weights)
+        scale_steps, offset_steps = self.steps.of_block(weights)
         totals = {cell: builder.variable(filled(self.floats, -0.0)) for cell in self.cells}
         with builder.loop(format.groups) as group:
             input_sums = builder.at(builder.at(records, layout.record_sums_start), group, 4)
@@ -139,7 +120,7 @@ class GroupSumTile(_IntegerTile):
         builder, factors = self.builder, [self.read_halves(halves, 2 * side * self.lanes) for side in SIDES]
         if steps is None:
             return factors
-        own = [self._as_floats(self.read_steps(steps, group, side)) for side in SIDES]
+        own = [self._as_floats(self.steps.read(steps, group, side)) for side in SIDES]
         return [builder.fmul(factor, step) for factor, step in zip(factors, own, strict=True)]
 
     def _as_floats(self, steps: Value) -> Value:
@@ -156,7 +137,7 @@ class BlockSumTile(_IntegerTile):
 
     def block_totals(self, weights: Value, runs: Value, records: Value) -> Sums:
         builder, layout = self.builder, self.layout
-        scale_steps, offset_steps = self.steps_of(weights)
+        scale_steps, offset_steps = self.steps.of_block(weights)
         input_sums = builder.at(records, layout.record_sums_start)
         if self.format.zero and not layout.steps_weights:
             starts = self._stepped_input_sums(scale_steps, input_sums)
@@ -169,8 +150,7 @@ class BlockSumTile(_IntegerTile):
             *(self._zeros() for _ in range(spare)),
         ]
         with builder.loop(self.format.groups) as group:
-            steps = [self.read_steps(scale_steps, group, side) for side in SIDES]
-            self.add_group(chains, runs, records, group, [self._paired(each, each) for each in steps])
+            self.add_group(chains, runs, records, group, self.steps.read_pairs(scale_steps, group, group))
         totals = {}
         for cell in self.cells:
             exact = reduce(builder.add, [builder.load(sums[cell]) for sums in chains])
@@ -187,7 +167,7 @@ class BlockSumTile(_IntegerTile):
         builder, sums = self.builder, self._zeros()
         with builder.loop(self.format.groups // 2) as pair:
             own, terms = builder.at(steps, pair, 2 * self.layout.panel), builder.at(builder.at(input_sums, 4), pair, 4)
-            paired = [self._paired(self.read_steps(own, 0, side), self.read_steps(own, 1, side)) for side in SIDES]
+            paired = self.steps.read_pairs(own, 0, 1)
             for (row, side), total in sums.items():
                 both = builder.bitcast(self.broadcast(I32, terms, row), paired[side].type)
                 builder.store(self.dot.add_shorts(builder.load(total), paired[side], both), total)
@@ -195,9 +175,3 @@ class BlockSumTile(_IntegerTile):
 
     def _zeros(self) -> Sums:
         return {cell: self.builder.variable(filled(self.ints, 0)) for cell in self.cells}
-
-    def _paired(self, first: Value, second: Value) -> Value:
-        """Each lane of both, as 16-bit neighbours."""
-        shorts, count = vector(I16, 2 * self.lanes), 2 * self.lanes
-        lanes = [lane + side * count for lane in range(0, count, 2) for side in SIDES]
-        return self.builder.pick(self.builder.bitcast(first, shorts), lanes, self.builder.bitcast(second, shorts))

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet
-from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, run_vectors
+from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, RUN_VECTORS, run_vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,10 +110,10 @@ class BlockLayout:
         return values if self.format.float_type else self.codes_start + values
 
     @property
-    def looked_up_bytes(self) -> int:
-        """Of the runs that are made from a block's grid indices; 0 if the format has no grid."""
-        runs = self.format.block // RUN_INPUTS if self.format.grid else 0
-        return runs * run_vectors(self.format) * self.vector_bytes
+    def expanded_bytes(self) -> int:
+        """Of a block's codes after they are looked up in a grid or multiplied by their steps; 0 if neither."""
+        vectors = run_vectors(self.format) if self.format.grid else RUN_VECTORS * self.steps_weights
+        return self.format.block // RUN_INPUTS * vectors * self.vector_bytes
 
     @property
     def least_ahead(self) -> int:

@@ -12,16 +12,18 @@ from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, fille
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.kernels.vector import emit_prefetch
 
+EXPAND = "expand"  # the function that writes `BlockLayout.expanded_bytes` for each of some blocks
 SIDES = (0, 1)  # the two vectors of a panel
 
 Cell = tuple[int, int]  # a row and a side
 
 
 def emit_tile(module: Any, name: str, layout: BlockLayout, kind: type["Tile"]) -> None:
-    """`name(rows, records, panel, blocks, ahead, pace, out, looked_up)`, which writes float32 [row, output] to `out`.
+    """`name(rows, records, panel, blocks, ahead, pace, out, expanded)`, which writes float32 [row, output] to `out`.
 
     It prefetches from `ahead` bytes beyond the panel's start, and moves on by `pace` bytes for each cache line that it
-    reads. `looked_up` is null, or has what `grid.py` makes of the whole panel. Each number of rows has its own code.
+    reads. Each number of rows has its own code. `expanded` is null, or has what EXPAND wrote for the whole panel,
+    which only the tallest tile uses.
     """
     builder = Builder(module, name, I64, BYTES, BYTES, I64, I64, I64, BYTES, BYTES)
     end = builder.append_basic_block()
@@ -29,7 +31,11 @@ def emit_tile(module: Any, name: str, layout: BlockLayout, kind: type["Tile"]) -
     for height in range(1, layout.instructions.rows + 1):
         builder.position_at_end(builder.append_basic_block())
         switch.add_case(I64(height), builder.block)
-        kind(builder, layout, height).emit()
+        if layout.expanded_bytes and height == layout.instructions.rows:
+            with builder.if_then(builder.icmp_unsigned("!=", builder.function.args[-1], BYTES(None))):
+                kind(builder, layout, height, is_expanded=True).emit()
+                builder.branch(end)
+        kind(builder, layout, height, is_expanded=False).emit()
         builder.branch(end)
     builder.position_at_end(end)
     builder.ret_void()
@@ -38,10 +44,10 @@ def emit_tile(module: Any, name: str, layout: BlockLayout, kind: type["Tile"]) -
 class Tile(ABC):
     """The code for one number of rows."""
 
-    def __init__(self, builder: Builder, layout: BlockLayout, height: int) -> None:
-        self.builder, self.layout, self.format = builder, layout, layout.format
+    def __init__(self, builder: Builder, layout: BlockLayout, height: int, *, is_expanded: bool) -> None:
+        self.builder, self.layout, self.format, self.is_expanded = builder, layout, layout.format, is_expanded
         self._records, self._panel, self.blocks, self._ahead, self._pace = builder.function.args[1:6]
-        self._out, self.looked_up = builder.function.args[6:]
+        self._out, self.expanded = builder.function.args[6:]
         self.lanes, self.cells = layout.instructions.lanes, list(itertools.product(range(height), SIDES))
         self.floats, self.ints = vector(F32, self.lanes), vector(I32, self.lanes)
 
