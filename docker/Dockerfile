@@ -52,10 +52,11 @@ ENTRYPOINT ["warmchat"]
 CMD ["serve"]
 
 FROM runtime AS cuda
-# Triton compiles a launcher in C for each kernel.
+# Triton builds its launcher in C at run time. The base image has Python.h, and the last command checks for both.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility WARMCHAT_DEVICE=cuda
 COPY --from=cuda-packages /opt/warmchat /opt/warmchat
+RUN python -c "import sys; from warmchat.runners.cuda.toolchain import triton_obstacle; sys.exit(triton_obstacle())"
 USER 10001:10001
 
 FROM runtime AS cpu

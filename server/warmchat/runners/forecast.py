@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warmchat.runners.choice import RunnerChoice
+from warmchat.runners.cuda.toolchain import triton_obstacle
 from warmchat.runners.hf.loading import stock_reason
 
 
@@ -26,6 +27,4 @@ def forecast(choice: RunnerChoice) -> Forecast:
 def _why_floats(choice: RunnerChoice) -> str:
     if choice.device == "cpu":
         return f"the fused runner has no --precision {choice.precision}"
-    return (
-        "Triton is not installed" if choice.device.startswith("cuda") else f"there are no kernels for {choice.device}"
-    )
+    return (choice.device.startswith("cuda") and triton_obstacle()) or f"there are no kernels for {choice.device}"

@@ -15,7 +15,7 @@ from warmchat.models.progress import Progress
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.loading import load_fused_runner
 from warmchat.runners.cuda.checks import warn_of_failure
-from warmchat.runners.cuda.support import has_kernels
+from warmchat.runners.cuda.toolchain import keep_torch_off_triton, triton_obstacle
 from warmchat.runners.hf.loading import load_quantised_runner, load_torch_runner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
@@ -39,8 +39,9 @@ def default_threads() -> int:
 
 
 def resolve_device(device: str) -> str:
+    """The device that `--device` stands for, made ready for use."""
     if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "mps" and not torch.backends.mps.is_available():
         raise StartupError(f"--device mps: torch {torch.__version__} sees no Apple GPU")
     if device.startswith("cuda") and (torch.device(device).index or 0) >= torch.cuda.device_count():
@@ -52,6 +53,8 @@ def resolve_device(device: str) -> str:
             torch.cuda.init()  # devices are counted even if their driver is too old for this torch
         except RuntimeError as error:
             raise StartupError(f"--device {device}: {first_line(error)}") from None
+        if triton_obstacle():
+            keep_torch_off_triton()
     return device
 
 
@@ -100,8 +103,8 @@ def _explain(choice: RunnerChoice) -> None:
             log.warning(FLOAT_FALLBACK, choice.obstacle)
     elif choice.obstacle:
         log.info("Running the model's own layers: %s", choice.obstacle)
-    elif choice.device.startswith("cuda") and not has_kernels(choice.device):
-        log.warning("Running the reference path, as Triton is not installed")
+    elif choice.device.startswith("cuda") and (obstacle := triton_obstacle()):
+        log.warning("Running plain torch, which is slower, as %s", obstacle)
 
 
 def _try_cpu_kernels(choice: RunnerChoice, threads: int, cache_dir: Path, progress: Progress) -> Runner | None:

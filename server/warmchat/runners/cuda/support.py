@@ -1,17 +1,17 @@
 """Which devices and models the CUDA runners cover. It can be asked without Triton, and before any download."""
 
 from collections.abc import Collection
-from importlib.util import find_spec
 
 from warmchat.errors import Unsuitable
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.spec.families import model_spec
 from warmchat.models.spec.model import ModelSpec
+from warmchat.runners.cuda.toolchain import triton_obstacle
 from warmchat.runners.hf.pool import PAGE
 
 
 def has_kernels(device: str) -> bool:
-    return device.startswith("cuda") and find_spec("triton") is not None
+    return device.startswith("cuda") and not triton_obstacle()
 
 
 def layers_obstacle(checkpoint: Checkpoint, without: Collection[str]) -> str | None:
