@@ -52,7 +52,7 @@ FAULTS = {
     "a window is ignored": ((attention, "AttentionParams", lambda scale, *_: AttentionParams(scale)), {"layers"}),
     "a capture fails": ((graphs.Graphs, "capture", fail), {"graphs"}),
     "a replay does nothing": ((graphs.Graphs, "capture", lambda self, work: work() or (lambda: None)), {"graphs"}),
-    "sampling is wrong": ((sampler, "_tokens", lambda logits, _: logits.max(1, keepdim=True)[::-1]), {"sampling"}),
+    "sampling is wrong": ((sampler, "_tokens", lambda logits, *_: logits.min(1, keepdim=True)[::-1]), {"sampling"}),
     "penalties are lost": ((sampler, "apply_edits", lambda logits, _: logits), {"sampling"}),
 }
 

@@ -49,6 +49,15 @@ def test_each_format_is_multiplied_as_it_is_stored(kind, rows):
     check(multiply(inputs, matrix, bias), expected, FORMATS[kind].rotated)
 
 
+@pytest.mark.parametrize(("activation", "outputs"), [(None, 24), ("silu", 12)])
+def test_a_product_with_no_rows_reads_no_weights(monkeypatch, activation, outputs):
+    matrix, inputs = scaled_matrix("4 bits", 24, 256)[0], normal(0, 256, dtype=HALF)
+    monkeypatch.setattr(matmul, "kernels", None)
+    assert multiply(inputs, matrix, epilogue=Epilogue(activation)).shape == (0, outputs)
+    routing = Routing(2, torch.zeros((0, 1), dtype=torch.int32, device=DEVICE), None, None, None)
+    assert multiply_experts(inputs, matrix, None, routing, Epilogue(activation)).shape == (0, outputs // 2)
+
+
 @pytest.mark.parametrize("kind", ["4 bits", "4 bits with both steps", "4 bits with zero points", "levels with steps"])
 def test_four_bits_stay_four_bits_on_the_device(kind):
     matrix, exact = scaled_matrix(kind, 16, 512)
@@ -65,7 +74,7 @@ def test_narrow_codes_are_multiplied_and_expanded(kind):
     check(matmul.expand(joined([matrix.rows([7, 2]), matrix]), inputs.dtype), exact[[7, 2, *range(10)]])
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "IQ4_XS"])
 def test_a_files_type_takes_little_more_on_the_device_and_as_much_as_was_planned(name):
     gguf = pytest.importorskip("gguf")
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]

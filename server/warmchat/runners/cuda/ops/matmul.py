@@ -47,9 +47,11 @@ class Routing:
 
 def multiply(inputs: Tensor, matrix: Matrix, bias: Tensor | None = None, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
     inputs, rows = _in_order(inputs, matrix), len(inputs)
+    if not rows:  # as for the output head in a step that wants no logits
+        return inputs.new_empty((0, matrix.outputs // epilogue.halves))
     if rows == 1 and _has_matvec(inputs):
         return _matvec(inputs, matrix, bias, epilogue, None)
-    if matrix.factors is not None and 0 < rows <= MAX_ROWS_ON_CODES:
+    if matrix.factors is not None and rows <= MAX_ROWS_ON_CODES:
         return finish(_matmul(inputs, matrix, bias, None), epilogue, inputs.dtype)
     weights = matrix.weights if matrix.factors is None else expand(matrix, inputs.dtype)
     return finish(linear(inputs, weights, bias)[None], epilogue, inputs.dtype)
@@ -59,6 +61,8 @@ def multiply_experts(
     inputs: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
     """A row for each choice. `inputs` has one for each token or each choice, and `matrix` has all experts' outputs."""
+    if not len(inputs):
+        return inputs.new_empty((0, matrix.outputs // routing.experts // epilogue.halves))
     inputs = _in_order(inputs, matrix)
     if routing.counts is None:
         return _matvec(inputs, matrix, bias, epilogue, routing)
