@@ -16,7 +16,7 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.memory import free_host_memory
 from warmchat.runners import choice, selection
-from warmchat.serving.load.weight_memory import weight_bytes
+from warmchat.serving.load.weight_memory import HEADROOM, needed_bytes, weight_bytes
 
 GB = 1 << 30
 V2 = ("cgroup2 cgroup2 rw", "0::", "memory.max", "memory.current", "", "max")
@@ -174,6 +174,19 @@ def test_on_cuda_a_quantised_model_counts_at_its_own_size_and_needs_no_host_memo
     pretend_cuda(monkeypatch, 5)
     with pytest.raises(StartupError, match=r"on cuda: it needs 6\.\dGB"):
         check_memory([Checkpoint("big", big)], "cuda", "auto")
+
+
+def test_on_cuda_the_expansion_of_a_latent_counts_in_floats(tmp_path, monkeypatch):
+    require_triton()
+    pretend_cuda(monkeypatch, 8)
+    model = save_tiny_model(tmp_path, "deepseek_v3")
+    values = sum(each.numel() for name, each in model.named_parameters() if "kv_b_proj" in name)
+    edit_json(tmp_path / "config.json", quantization_config=Quantiser(group_size=32).settings)
+    (tmp_path / "model.safetensors").unlink()
+    half, full = (
+        needed_bytes(choice.best_choice(Checkpoint("tiny", tmp_path), "cuda", each)) for each in ("float16", "float32")
+    )
+    assert values and full - half == pytest.approx(HEADROOM * 2 * values, abs=3)
 
 
 def test_a_driver_that_is_too_old_is_named(monkeypatch):

@@ -5,7 +5,7 @@ import torch
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
 from warmchat.models.quantise.int4 import int4_bytes
-from warmchat.models.spec.families import optional_spec
+from warmchat.models.spec.families import model_spec, optional_spec
 from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE
 from warmchat.runners.choice import AS_STORED, FLOAT_FILES, KERNEL_PRECISIONS, RunnerChoice
 from warmchat.runners.hf.quantised.formats import matrix_bytes, matrix_names
@@ -58,9 +58,22 @@ def _fused_layers_bytes(checkpoint: Checkpoint, precision: str) -> int:
     """On a GPU. Only the n-gram tables stay in the files."""
     in_files = _disk_tables(checkpoint) - {f"{LAYER_INPUT_TABLE}.weight"}
     if checkpoint.quantisation not in (None, *FLOAT_FILES):
-        return checkpoint.gpu_bytes - sum(checkpoint.reader.table_bytes(name, on_gpu=True) for name in in_files)
+        held = checkpoint.gpu_bytes - sum(checkpoint.reader.table_bytes(name, on_gpu=True) for name in in_files)
+        return held + _latent_widening(checkpoint, precision)
     in_files_values = sum(map(checkpoint.skeleton.size, in_files))
     return weight_bytes(checkpoint, precision) - int(in_files_values * BYTES_PER_PARAMETER[precision])
+
+
+def _latent_widening(checkpoint: Checkpoint, precision: str) -> int:
+    """What the matrices that expand latent attention's KV add, as the CUDA layers hold them in floats.
+
+    They are taken to be stored at the checkpoint's average width, since the files may not have been downloaded.
+    """
+    spec, values = model_spec(checkpoint.config), 0
+    for latent in (attention.latent for attention in spec.attentions if attention.latent):
+        values += spec.heads * (latent.plain_size + latent.value_size) * latent.rank
+    stored_width = checkpoint.gpu_bytes / checkpoint.skeleton.parameters
+    return int(values * max(0, BYTES_PER_PARAMETER[precision] - stored_width))
 
 
 def _own_layers_bytes(checkpoint: Checkpoint, precision: str) -> int:
