@@ -35,6 +35,8 @@ STEP_MS = (20, 0)  # about what an H100 takes over 256 replies of an 8B model; a
 
 
 class IdleOutput:
+    hidden = ()
+
     def __init__(self, words, done_at):
         self._words, self._done_at, self._picks = words, done_at, []
 

@@ -12,7 +12,6 @@ from warmchat.engine.sequence import Sequence
 from warmchat.runners.interface import (
     Accelerated,
     HiddenState,
-    HostOutput,
     LazySample,
     Runner,
     Samples,
@@ -78,7 +77,7 @@ class SubmittedStep:
         is_all_sampled = bool(picks) and len(picks) == sum(step.logit_counts) + sum(chunk_counts)
         logits_left = iter(() if is_all_sampled else self.output.collect(len(picks)))
         picks_left = iter(picks)
-        hidden_left = iter(self.output.hidden if isinstance(self.output, HostOutput) else ())
+        hidden_left = iter(self.output.hidden)
         outcomes = []
         for index, ((sequence, extended), count) in enumerate(zip(step.batch, step.logit_counts, strict=True)):
             hidden = list(islice(hidden_left, count))

@@ -67,6 +67,10 @@ class Samples(Protocol):
 class StepOutput(Protocol):
     """A submitted step's logits. They stay on the device, which may still be working, until they are collected."""
 
+    @property
+    def hidden(self) -> Iterable[HiddenState]:
+        """The state behind each row, if the runner has a `DraftHead`. Read it only after collecting rows or samples."""
+
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         """The wanted rows in batch order from `first` on, as `[rows, vocabulary]`."""
 
@@ -86,7 +90,7 @@ class HostSamples:
 @dataclass(frozen=True, slots=True)
 class HostOutput:
     rows: NDArray[np.float32]
-    hidden: Iterable[HiddenState] = ()  # the hidden state behind each row, if the runner has a `DraftHead`
+    hidden: Iterable[HiddenState] = ()
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return self.rows[first:]

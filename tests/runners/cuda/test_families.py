@@ -79,4 +79,4 @@ def test_a_quantised_model_runs_in_graphs_on_its_own_codes(tmp_path):
     turn = Driver(runner).run(prompt, 2, logits=True)
     expected = reference_logits(checkpoint.config, checkpoint.tensor, prompt + turn.tokens[:1], range(7))[-2:]
     errors = relative_errors(np.stack([choice.logits for choice in turn.choices]), expected)
-    assert errors.max() < 5 * torch.finfo(getattr(torch, DTYPES[-1])).eps and len(runner._replays) == 2
+    assert errors.max() < 5 * torch.finfo(getattr(torch, DTYPES[-1])).eps and len(runner._steps.replays) == 2

@@ -150,7 +150,7 @@ def test_a_replay_with_fewer_rows_leaves_the_earlier_rows_pages_alone(tmp_path):
     with torch.inference_mode():
         memory[[0, 3]] = 7.0
     three = runner.submit([Segment([9], 0, [page]) for page in (4, 5, 6)]).collect().copy()
-    assert len(runner._replays) == 1 and (memory[[0, 3]] == 7).all()
+    assert len(runner._steps.replays) == 1 and (memory[[0, 3]] == 7).all()
     runner.switch("graphs", False)
     np.testing.assert_allclose(three, runner.submit([Segment([9], 0, [7])]).collect().repeat(3, 0), atol=1e-4)
 
@@ -171,9 +171,11 @@ def test_warming_up_captures_every_bucket_and_writes_to_no_page_or_state(tmp_pat
     runner.open_cache(32 * runner.token_bytes + 4 * runner.state_bytes)
     memories = runner._pool.memory.fill_(3), runner._states.fill_(3)
     if DEVICE == "cpu":
-        runner.step_tokens, runner._planner.buckets = 8, runner._planner.buckets[:3]
+        runner.step_tokens, runner._steps.planner.buckets = 8, runner._steps.planner.buckets[:3]
     runner.warm_up()
-    assert set(runner._replays) == set(runner._planner.buckets) and all((each == 3).all() for each in memories)
+    assert set(runner._steps.replays) == set(runner._steps.planner.buckets) and all(
+        (each == 3).all() for each in memories
+    )
 
 
 def test_warming_up_stays_inside_a_table_of_learned_positions(tmp_path):

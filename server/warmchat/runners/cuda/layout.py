@@ -15,6 +15,7 @@ from warmchat.runners.hf.pool import KVLayout
 from warmchat.runners.interface import Segment
 
 ITEM_FIELDS, TOKEN_FIELDS, SEGMENT_FIELDS = 6, 3, 3  # see `kernels/attention.py` and `kernels/recurrent.py`
+FIRST_KEY = 4  # which of an item's fields that is
 AXES = 3  # time, row and column
 NARROW_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
 WIDE_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)

@@ -8,21 +8,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmchat.errors import first_line
+from warmchat.cache.types import StatePlan
+from warmchat.errors import Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.progress import Progress
 from warmchat.models.reference.forward import reference_logits
 from warmchat.models.reference.miniature import Miniature
+from warmchat.models.spec.draft_head import MtpSpec
 from warmchat.models.spec.families import model_spec, optional_spec
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.weights.experts import PARTS, as_parameter
 from warmchat.runners.cuda.checks import check_length, check_logits, switch_on_parts, warn_of_failure
+from warmchat.runners.cuda.fused.draft_heads import AssistantHead, MtpHead
 from warmchat.runners.cuda.fused.model import FusedModel
 from warmchat.runners.cuda.fused.runner import FusedCudaRunner
 from warmchat.runners.cuda.fused.weights import Weights
 from warmchat.runners.cuda.indexer_check import check_indexer
 from warmchat.runners.cuda.packed import PackedCudaRunner
-from warmchat.runners.interface import Accelerated
+from warmchat.runners.hf.torch_model import device_errors
+from warmchat.runners.interface import Accelerated, DeviceLost, DraftHead, HeadInput, Runner, Segment
 from warmchat.runners.probe import (
     SENSITIVE_TOLERANCE,
     TOLERANCE,
@@ -57,6 +62,30 @@ def load_fused_cuda_runner(
     switch_on_parts(runner, expected, tolerance, without)
     runner.warm_up()
     return runner
+
+
+def add_cuda_draft_head(runner: Runner, head: HeadWeights, progress: Progress) -> DraftHead:
+    """Raises `Unsuitable`, and the runner then works as before.
+
+    The head's kernels are run once. It is not compared with transformers, as a draft token cannot change a reply.
+    """
+    assert isinstance(runner, FusedCudaRunner)
+    model, kind = runner.model, MtpHead if isinstance(head.spec.draft_head, MtpSpec) else AssistantHead
+    try:
+        with device_errors(model.device):
+            own = kind(Weights(head, head.spec, model.device, model.dtype), model, progress)
+            drafts = runner.add_head(own, head.fingerprint)
+            progress("Preparing kernels", 0, 0)
+            output = runner.submit([Segment([0], 0, [0], states=StatePlan(0, {}))])
+            output.collect()
+            drafts.step([HeadInput(0, next(iter(output.hidden)), 1, 0, [0], 0)], runner.vocabulary)
+            runner.warm_up()
+    except DeviceLost:
+        raise
+    except Exception as error:  # a driver, compiler or kernel can fail in any way
+        runner.remove_head()
+        raise Unsuitable(first_line(error)) from error
+    return drafts
 
 
 def speed_up(runner: Accelerated, config: Any, expected: NDArray[np.float32], without: Collection[str]) -> None:

@@ -8,7 +8,8 @@ from warmchat.cache.interface import Cache
 from warmchat.runners.batch import FlatBatch
 from warmchat.runners.cuda.layout import BatchArrays, Bucket
 from warmchat.runners.cuda.ops.attention import KernelAttention
-from warmchat.runners.cuda.runner import CudaRunner, Overrides
+from warmchat.runners.cuda.runner import CudaRunner
+from warmchat.runners.cuda.steps import Overrides, Rows
 from warmchat.runners.hf.given_inputs import model_input
 from warmchat.runners.hf.internals import skip_padding_warning
 from warmchat.runners.hf.packed import PackedRunner
@@ -36,12 +37,13 @@ class PackedCudaRunner(CudaRunner):
         self._forget_graphs()
         self._packed.close()
 
-    def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Tensor:
+    def _run(self, batch: FlatBatch, tokens: Tensor | None) -> Rows:
         # Our attention kernel is causal, and a bucket has one position for each token.
         uses_kernel = self.parts["attention"] and not (batch.leads or batch.axis_positions)
-        return super()._run(batch, tokens) if uses_kernel else self._packed.run_reference(batch)
+        return super()._run(batch, tokens) if uses_kernel else Rows(self._packed.run_reference(batch))
 
-    def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Tensor:
+    def _forward(self, bucket: Bucket, fields: BatchArrays[Tensor], overrides: Overrides) -> Rows:
         given = model_input(self._model, fields.tokens.long()[None], overrides)
         given |= {"position_ids": fields.rope_positions.long()[None], "logits_to_keep": fields.logits_indices.long()}
-        return self._packed.run_model(KernelAttention(self._packed.pool, bucket, fields), given, fields.rope_variants)
+        attention = KernelAttention(self._packed.pool, bucket, fields)
+        return Rows(self._packed.run_model(attention, given, fields.rope_variants))

@@ -1,7 +1,7 @@
 """Chooses a step's tokens on the device, and brings them to the host in one transfer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from warmchat.runners.cuda.kernels import sampling as kernels
 from warmchat.runners.cuda.logit_edits import apply_edits
 from warmchat.runners.cuda.ops.sizes import tile_count
 from warmchat.runners.hf.torch_model import device_errors, rows_to_host, staging
-from warmchat.runners.interface import LazySample
+from warmchat.runners.interface import HiddenState, LazySample
 from warmchat.sampling.edits import LogitEdits
 from warmchat.sampling.params import Choice, NoiseKeys, SamplingParams
 from warmchat.sampling.sampler import NOT_FINITE, NoChoice, SampleRequest
@@ -123,6 +123,7 @@ class DeviceOutput:
     rows: Tensor
     on_device: Callable[[], AbstractContextManager[None]]
     noise_keys: DeviceNoiseKeys
+    hidden: Iterable[HiddenState] = ()
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return rows_to_host(self.rows[first:])

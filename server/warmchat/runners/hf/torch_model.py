@@ -1,7 +1,7 @@
 """What the packed and stock runners share: a transformers model, and the way tokens go in and logits come out."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from warmchat.errors import first_line
 from warmchat.runners.batch import FlatBatch
 from warmchat.runners.hf.given_inputs import model_input, position_ids
-from warmchat.runners.interface import DeviceLost, HostSamples, OutOfMemory, Samples
+from warmchat.runners.interface import DeviceLost, HiddenState, HostSamples, OutOfMemory, Samples
 from warmchat.sampling.sampler import SampleRequest
 
 LARGE_GPU_BYTES = 30 << 30
@@ -23,6 +23,7 @@ LARGE_GPU_BYTES = 30 << 30
 @dataclass(frozen=True)
 class TorchOutput:
     rows: torch.Tensor
+    hidden: Iterable[HiddenState] = ()
 
     def collect(self, first: int = 0) -> NDArray[np.float32]:
         return self._on_host[first:]

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from warmchat.models.spec.model import AttentionSpec
 from warmchat.runners.cuda.fused.indexer import Indexer
-from warmchat.runners.cuda.fused.pages import kv_layers
 from warmchat.runners.cuda.fused.states import StateLayout
 from warmchat.runners.cuda.fused.step import StepContext
 from warmchat.runners.cuda.fused.weights import Weights
@@ -14,12 +13,14 @@ from warmchat.runners.hf.paged_attention import AttentionParams
 
 
 class Attention:
-    def __init__(self, weights: Weights, attention: AttentionSpec, index: int, states: StateLayout) -> None:
+    def __init__(
+        self, weights: Weights, attention: AttentionSpec, index: int, kv_layer: int, states: StateLayout
+    ) -> None:
         spec = weights.spec
         prefix, layer = spec.layer_prefix(index), spec.layers[index]
         projected = spec.mixer_inputs(layer)
         self._spec, self._heads, self._widths = attention, spec.heads, [each.outputs for each in projected]
-        self._kv_layer = list(kv_layers(spec)).index(index if attention.kv_from is None else attention.kv_from)
+        self._kv_layer = kv_layer
         self._rope = spec.ropes.index(attention.rope) if attention.rope else None
         self._input = weights.projection(prefix, projected, spec.hidden)
         self._output = weights.linear(prefix, attention.output, spec.mixer_width(layer), spec.hidden)
@@ -27,18 +28,25 @@ class Attention:
         indexer = attention.indexer
         self._indexer = Indexer(weights, indexer, attention.rope, prefix, self._kv_layer, states) if indexer else None
 
-    def __call__(self, step: StepContext, inputs: Tensor) -> Tensor:
+    def write_kv(self, step: StepContext, inputs: Tensor) -> list[Tensor]:
+        """Returns the queries, and then the input projection's other parts."""
         qkv, *others = self._input(inputs).split(self._widths, dim=1)
-        rotations = None if self._rope is None else step.rotations[self._rope]
-        query = step.attention.rope_and_write_kv(self._kv_layer, qkv, self._heads, rotations, self._norm)
+        rotations = self._rotations(step)
+        return [step.attention.rope_and_write_kv(self._kv_layer, qkv, self._heads, rotations, self._norm), *others]
+
+    def __call__(self, step: StepContext, inputs: Tensor) -> Tensor:
+        query, *others = self.write_kv(step, inputs)
         if step.query_growth is not None:
             query *= step.query_growth
         gates = others[0] if self._spec.gate else None
-        chosen = self._indexer(step, others[-1], rotations) if self._indexer else None
+        chosen = self._indexer(step, others[-1], self._rotations(step)) if self._indexer else None
         attended = step.attention.attend(
             self._kv_layer, query, self._params, gates, sees_spans=self._spec.sees_spans, chosen=chosen
         )
         return self._output(attended.flatten(1))
+
+    def _rotations(self, step: StepContext) -> Tensor | None:
+        return None if self._rope is None else step.rotations[self._rope]
 
 
 def attention_params(weights: Weights, attention: AttentionSpec, prefix: str) -> AttentionParams:

@@ -1,6 +1,6 @@
 """Builds a layer as a list of blocks, each of which reads the residual streams and adds to them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -33,15 +33,15 @@ class Block:
         return self.update._replace(values=self.compute(step, inputs), gates=gates)
 
 
-def layer_blocks(weights: Weights, index: int, states: StateLayout) -> list[Block]:
-    spec, blocks = weights.spec, list(_blocks(weights, index, states))
+def layer_blocks(weights: Weights, index: int, kv_places: Mapping[int, int], states: StateLayout) -> list[Block]:
+    spec, blocks = weights.spec, list(_blocks(weights, index, kv_places, states))
     if name := spec.layers[index].output_scale:
         scale = float(weights.vector(spec.layer_prefix(index) + name, 1))
         blocks[-1] = replace(blocks[-1], update=blocks[-1].update._replace(sum_scale=scale))
     return blocks
 
 
-def _blocks(weights: Weights, index: int, states: StateLayout) -> Iterator[Block]:
+def _blocks(weights: Weights, index: int, kv_places: Mapping[int, int], states: StateLayout) -> Iterator[Block]:
     spec = weights.spec
     layer, prefix, streams = spec.layers[index], spec.layer_prefix(index), spec.streams
 
@@ -59,7 +59,7 @@ def _blocks(weights: Weights, index: int, states: StateLayout) -> Iterator[Block
     if layer.ngrams and streams:
         ngrams = Ngrams(weights, layer.ngrams, prefix, streams.count, states)
         yield Block(ngrams, ngrams.query_gains, Update(None))
-    if mixer := _mixer(weights, index, states):
+    if mixer := _mixer(weights, index, kv_places, states):
         yield block(mixer, layer.norms.before_attention, layer.norms.after_attention, before_mixer)
     mlp = Mlp(weights, layer.mlp, prefix) if layer.mlp else None
     if feed_forward := Experts(weights, layer.experts, mlp, prefix) if layer.experts else mlp:
@@ -68,15 +68,15 @@ def _blocks(weights: Weights, index: int, states: StateLayout) -> Iterator[Block
         yield block(LayerInputMlp(weights, inputs, index), None, inputs.norm)
 
 
-def _mixer(weights: Weights, index: int, states: StateLayout) -> Compute | None:
+def _mixer(weights: Weights, index: int, kv_places: Mapping[int, int], states: StateLayout) -> Compute | None:
     spec = weights.spec
     mixer, prefix = spec.layers[index].mixer, spec.layer_prefix(index)
     if mixer is None:
         return None
     if isinstance(mixer, AttentionSpec):
         if mixer.latent:
-            return LatentAttention(weights, mixer, mixer.latent, index)
-        return Attention(weights, mixer, index, states)
+            return LatentAttention(weights, mixer, mixer.latent, index, kv_places[index])
+        return Attention(weights, mixer, index, kv_places[index], states)
     if isinstance(mixer, ShortConvSpec):
         return ShortConv(weights, mixer, prefix, states)
     return MatrixState(weights, mixer, prefix, states)

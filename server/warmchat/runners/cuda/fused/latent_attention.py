@@ -6,20 +6,21 @@ from torch import Tensor
 from warmchat.models.spec.attention_parts import LatentSpec
 from warmchat.models.spec.model import AttentionSpec
 from warmchat.runners.cuda.fused.attention import attention_params
-from warmchat.runners.cuda.fused.pages import kv_layers
 from warmchat.runners.cuda.fused.step import StepContext
 from warmchat.runners.cuda.fused.weights import Weights
 from warmchat.runners.cuda.ops.norms import rms_norm
 
 
 class LatentAttention:
-    def __init__(self, weights: Weights, attention: AttentionSpec, latent: LatentSpec, index: int) -> None:
+    def __init__(
+        self, weights: Weights, attention: AttentionSpec, latent: LatentSpec, index: int, kv_layer: int
+    ) -> None:
         spec = weights.spec
         prefix, layer = spec.layer_prefix(index), spec.layers[index]
         projected = spec.mixer_inputs(layer)
         assert attention.rope
         self._spec, self._widths, self._sees_spans = latent, [each.outputs for each in projected], attention.sees_spans
-        self._kv_layer, self._rope = list(kv_layers(spec)).index(index), spec.ropes.index(attention.rope)
+        self._kv_layer, self._rope = kv_layer, spec.ropes.index(attention.rope)
         self._input = weights.projection(prefix, projected, spec.hidden)
         self._output = weights.linear(prefix, attention.output, spec.mixer_width(layer), spec.hidden)
         self._gains = weights.gains(prefix, latent.norm, latent.rank)

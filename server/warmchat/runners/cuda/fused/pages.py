@@ -1,5 +1,7 @@
 """What a `ModelSpec`'s layers keep in the KV pages."""
 
+from collections.abc import Sequence
+
 import torch
 
 from warmchat.models.spec.model import AttentionSpec, ModelSpec
@@ -14,10 +16,24 @@ def kv_layers(spec: ModelSpec) -> dict[int, AttentionSpec]:
     return {index: mixer for index, mixer in mixers if isinstance(mixer, AttentionSpec) and mixer.kv_from is None}
 
 
-def kv_layout(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> KVLayout:
+def kv_places(spec: ModelSpec) -> dict[int, int]:
+    """For each layer with attention, the index in `Pool.layers` of the KV that it reads."""
+    own = {index: place for place, index in enumerate(kv_layers(spec))}
+    mixers = {index: layer.mixer for index, layer in enumerate(spec.layers) if isinstance(layer.mixer, AttentionSpec)}
+    return {index: own[index if mixer.kv_from is None else mixer.kv_from] for index, mixer in mixers.items()}
+
+
+def kv_layout(specs: Sequence[ModelSpec], device: torch.device, dtype: torch.dtype) -> KVLayout:
+    """The pages of a model, and of its draft head if that follows."""
+    return attention_layout([(spec, each) for spec in specs for each in kv_layers(spec).values()], device, dtype)
+
+
+def attention_layout(
+    attentions: Sequence[tuple[ModelSpec, AttentionSpec]], device: torch.device, dtype: torch.dtype
+) -> KVLayout:
     """A latent takes the place of a layer's values, and the rotated key that of its keys."""
     layout, zeros = KVLayout(), torch.empty(0, device=device, dtype=dtype).new_zeros
-    for attention in kv_layers(spec).values():
+    for spec, attention in attentions:
         if latent := attention.latent:
             layout.add(latent_group(spec.heads), zeros((1, latent.rotated_size)), zeros((1, latent.rank)))
         else:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmchat.runners.cuda.runner import Overrides
+from warmchat.runners.cuda.steps import Overrides
 
 
 class Placed(NamedTuple):
