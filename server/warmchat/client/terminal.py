@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from prompt_toolkit import PromptSession
@@ -100,9 +101,15 @@ class Terminal:
     def __init__(self) -> None:
         self._console = Console(highlight=False)
         self._stderr = Console(highlight=False, stderr=True)
-        self._prompt: PromptSession[str] | None = PromptSession() if sys.stdin.isatty() else None
         self._status_shown = False
         self._model: str | None = None  # of the last reply shown
+
+    @cached_property
+    def _prompt(self) -> PromptSession[str] | None:
+        """Made only when it is needed, as on Windows that takes a console, which a redirected stdout is not."""
+        if not sys.stdin.isatty():
+            return None
+        return PromptSession(output=create_output(always_prefer_tty=True) if sys.platform == "win32" else None)
 
     @property
     def is_interactive(self) -> bool:

@@ -129,6 +129,16 @@ def test_after_the_fused_runner_fails_an_ngram_table_still_stays_in_its_files(tm
     assert names and not [name for name in names if name.endswith("ngram_embedding.weight")]
 
 
+def test_an_outlier_in_the_last_hidden_state_does_not_swamp_the_rest(tmp_path):
+    model = save_tiny_model(tmp_path, "starcoder2", tie_word_embeddings=False)
+    with torch.no_grad():
+        model.model.norm.bias[5], model.lm_head.weight[:, 5] = 400, 0
+    model.save_pretrained(tmp_path)
+    quantise_checkpoint(tmp_path, model, "", group_size=128)
+    runner = open_runner(tmp_path)
+    assert runner.precision == "gptq-int4" and error_of(runner, model) < 0.05
+
+
 def test_only_a_few_matrices_are_ever_held_as_floats(tmp_path, monkeypatch):
     save_tiny_model(tmp_path, "mixtral", num_hidden_layers=4)
     floats, held, most = matrices.Matrices.floats, weakref.WeakValueDictionary(), []

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.runners.cpu.emitter import padded
-from warmchat.runners.cpu.kernels.layout import Ints, aligned_zeros
+from warmchat.runners.cpu.kernels.layout import Ints
 from warmchat.runners.cpu.kernels.linear import run_matmul
 from warmchat.runners.cpu.kernels.operations import ABSENT, OPERATION
 from warmchat.runners.cpu.kernels.step import BAND
-from warmchat.runners.cpu.kernels.target import HOST, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.target import CACHE_LINE, HOST, MATMUL_ROWS, PANEL
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.packing import SLICE
-from warmchat.runners.cpu.panels import pack_matrix
+from warmchat.runners.cpu.panels import Bytes, pack_matrix
+
+OUTLIER_SHARE = 1 / 16  # of a row's largest input
 
 Group = tuple[int, int]  # an expert, and how many consecutive rows of the input it multiplies
 
@@ -33,7 +35,7 @@ class Matmul:
         blocks = self._inputs // matrix.format.block
         self._record_bytes = blocks * int(self._formats["record_bytes"][0])  # for one row of the input
         size = experts * padded(self._outputs) // PANEL * blocks * int(self._formats["block_bytes"][0])
-        self._weights, start = aligned_zeros((size,), np.uint8), 0
+        self._weights, start = _on_a_cache_line(size), 0
         for rows in self._slices(experts):
             panels = pack_matrix(matrix.rows(rows), PANEL)
             self._weights[start : start + len(panels)] = panels
@@ -54,11 +56,23 @@ class Matmul:
             np.ascontiguousarray(out[:, : self._outputs]).reshape(*inputs.shape[:-1], self._outputs)
         )
 
+    def with_outliers_apart(self, inputs: Tensor) -> Tensor:
+        """The same product, for inputs of which a few are so large that rounding would lose the others."""
+        sizes = inputs.abs()
+        outliers = inputs * (sizes > sizes.amax(-1, keepdim=True) * OUTLIER_SHARE)
+        return self(torch.stack([outliers, inputs - outliers])).sum(0)
+
     def _slices(self, experts: int) -> Iterator[slice]:
         """The rows to pack at a time. Each expert begins a panel."""
         for start in range(0, experts * self._outputs, self._outputs):
             for first in range(0, self._outputs, SLICE):
                 yield slice(start + first, start + min(first + SLICE, self._outputs))
+
+
+def _on_a_cache_line(size: int) -> Bytes:
+    """`aligned_zeros` would round each of a model's hundreds of matrices up to a huge page."""
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 def _bands(groups: Iterable[Group]) -> tuple[Ints, int]:

@@ -61,7 +61,8 @@ def load_quantised_model(checkpoint: Checkpoint, precision: str, threads: int, p
     for name in sorted(weights, key=skeleton.size, reverse=True):  # the largest while most memory is free
         if name not in matmuls:
             pack(name)
-        weights[name].product = matmuls[name]
+        # The last hidden state of GPT-2 and others has outliers. The head has few rows, so this costs it little.
+        weights[name].product = matmuls[name].with_outliers_apart if name == skeleton.head else matmuls[name]
     matrices.hessians = {}
     for module in {_owner(model, name)[0] for name in weights.keys() & skeleton.experts}:
         module.forward = partial(run_experts, module)
