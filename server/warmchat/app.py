@@ -35,7 +35,11 @@ from warmchat.store.opening import open_store
 
 
 def _load_model(settings: Settings, progress: Progress, share: Share | None) -> LoadedModel:
-    # Imported late, because torch takes seconds to import and sockets are already waiting.
+    # Imported late, because transformers and torch take seconds to import and sockets are already waiting.
+    if settings.engine:
+        from warmchat.serving.outside.loading import load_outside_model
+
+        return load_outside_model(settings, progress)
     from warmchat.serving.load.loading import load_model
 
     if share and share.is_first:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
@@ -18,8 +19,6 @@ from warmchat.errors import StartupError
 from warmchat.heap import freeze_libraries, release_after_growth, use_one_arena
 from warmchat.logs import start_logging
 from warmchat.progress_bar import progress_bar
-from warmchat.runners.interface import fast_parts
-from warmchat.serving.model import LoadedModel
 from warmchat.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -80,35 +79,6 @@ async def _log_progress(backend: Backend) -> None:
         await asyncio.wait([backend.loading], timeout=PROGRESS_SECONDS)
 
 
-def _parts(parts: dict[str, bool]) -> dict[str, str]:
-    return {"fast parts": ", ".join(f"{name} {'on' if on else 'off'}" for name, on in parts.items())} if parts else {}
-
-
-def _unused_gpu(device: str) -> dict[str, str]:
-    """Other servers use a Mac's GPU by default, so its owner would assume that this one does."""
-    return {"GPU": "not in use: the fast kernels run on the CPU"} if (sys.platform, device) == ("darwin", "cpu") else {}
-
-
-def _tiers(model: LoadedModel) -> dict[str, str]:
-    if not (memory := model.cache.memory):
-        return {}
-    size, page_bytes = memory.page_size, memory.page_bytes
-    tiers = {f"{use.tier} cache": use.capacity for use in model.cache.usage() if use.tier != "device"}
-    return {name: f"{pages * size:,} tokens ({pages * page_bytes >> 20:,}MB)" for name, pages in tiers.items() if pages}
-
-
-def _states(model: LoadedModel) -> dict[str, str]:
-    if not (saved_states := model.cache.saved_states):
-        return {}
-    slots = saved_states.device.page_count
-    return {"states": f"{slots:,} recurrent states ({slots * model.runner.state_bytes >> 20:,}MB)"}
-
-
-def _batches(model: LoadedModel) -> str:
-    tokens, chunk = model.runner.step_tokens, model.runner.shared_step_tokens
-    return f"{min(model.max_running, tokens // 2)} replies, {tokens:,} tokens, prompts in {chunk:,} beside replies"
-
-
 def _other_models(backend: Backend) -> dict[str, str]:
     if not (names := backend.settings.allow_model):
         return {}
@@ -118,19 +88,10 @@ def _other_models(backend: Backend) -> dict[str, str]:
 def _banner(backend: Backend, address: str) -> dict[str, str]:
     assert backend.first_model.service
     model = backend.first_model.service.model
-    runner, capacity = model.runner, model.cache.capacity
     return {
         "model": model.name,
         **model.notes,
-        "device": runner.device,
-        **_unused_gpu(runner.device),
-        "runner": runner.name,
-        **_parts(fast_parts(runner)),
-        "precision": runner.precision,
-        "cache": f"{capacity:,} tokens ({capacity * runner.token_bytes >> 20:,}MB), context {model.context:,}",
-        **_tiers(model),
-        **_states(model),
-        "batches": _batches(model),
+        **model.banner(),
         **_other_models(backend),
         "sessions": backend.services.store.description,
         "chat page": f"http://{address}/",
@@ -190,10 +151,19 @@ def tune_process() -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
 
 
+def _hide_torch() -> None:
+    """transformers imports torch whenever it is installed, though a tokenizer has no use for its 300 MB."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
 def serve(app: Starlette, settings: Settings) -> None:
     console = Console(stderr=True)
     start_logging(settings.log_format, console)
     tune_process()
+    if settings.engine:
+        _hide_torch()
     server = uvicorn.Server(uvicorn_config(app, settings))
     try:
         with listen(settings) as listener, asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:

@@ -65,6 +65,14 @@ def _origin(origin: str) -> str:
     return origin
 
 
+def _engine_url(url: str) -> str:
+    if "@" in url:
+        raise ValueError("expected a URL without a password: put the engine's key in WARMCHAT_ENGINE_KEY")
+    if not re.fullmatch(r"https?://[^/?#\s]+(/[^?#\s]*)?", url):
+        raise ValueError(f"expected a URL such as http://127.0.0.1:8080, got {url!r}")
+    return url.rstrip("/").removesuffix("/v1")
+
+
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 Budget = Annotated[int, BeforeValidator(_bytes), Field(ge=0)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
@@ -109,6 +117,12 @@ class Settings(BaseModel):
     default_options: Annotated[Options, BeforeValidator(_options)] = _flag(
         "Model", "{}", 'Options for turns that leave them out, such as {"temperature": 0.2}.'
     )
+
+    engine: list[Annotated[str, AfterValidator(_engine_url)]] = _flag(
+        "Engine", [], "The URL of a llama-server, vLLM or SGLang that computes the model in our place. Repeats."
+    )
+    engine_wait: Seconds = _flag("Engine", "120s", "How long the start, or a reply, waits for an engine.")
+    own_engine: bool = _flag("Engine", False, "No other replica uses this one's llama-server.")
 
     kv_memory: Size | None = _flag("Speed", None, "Device memory for the KV cache, such as 512MB.")
     host_cache: Budget | None = _flag("Speed", None, "Host memory for offloaded KV; 0 for none.")
@@ -172,6 +186,10 @@ class Settings(BaseModel):
     def named_assistants(self) -> dict[str, Assistant]:
         """The file is read once. Raises `StartupError`."""
         return read_assistants(self.assistants) if self.assistants else {}
+
+    @property
+    def has_several_identities(self) -> bool:
+        return len(self.api_key) > 1 or any((self.jwt_secret, self.jwt_public_key, self.jwks_url))
 
     def assistant(self, name: str | None) -> Assistant | None:
         """The one that the option `assistant` names. Raises `Refusal`."""

@@ -19,7 +19,7 @@ from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
 from warmchat.serving import text_translation
 from warmchat.serving.load.draft import draft_text
-from warmchat.serving.model import LoadedDraft
+from warmchat.serving.local_model import LoadedDraft
 from warmchat.serving.text_translation import HISTORY_CHARACTERS, DraftText, TextTranslation, recent_messages
 from warmchat.sessions.session_kv import cache_name
 from warmchat.store.interface import SessionKey

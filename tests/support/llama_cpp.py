@@ -31,24 +31,43 @@ def _run(program, *arguments):
     return result.stdout
 
 
+class ServerProcess:
+    """llama-server on loopback, which can be killed and started again on the same port."""
+
+    def __init__(self, path, *flags, threads=1):
+        self.port, self._folder = free_port(), path.parent
+        self.url, self._log = f"http://127.0.0.1:{self.port}", path.with_suffix(f".{self.port}.log")
+        own = "--host", "127.0.0.1", "--port", self.port, "--threads", threads, "--device", "none", "--no-warmup"
+        self._command = list(map(str, ["llama-server", "--model", path, *own, "--chat-template", "chatml", *flags]))
+
+    def start(self):
+        with self._log.open("ab") as output:
+            self._process = subprocess.Popen(self._command, cwd=self._folder, stdout=output, stderr=output)
+        with httpx.Client(base_url=self.url, trust_env=False) as http:
+            while not _is_ready(http):
+                assert self._process.poll() is None, self._log.read_text(errors="replace")
+                time.sleep(0.05)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
 @contextmanager
 def server(path, *flags):
-    """llama-server on loopback, as an HTTP client."""
-    port, log = free_port(), path.with_suffix(".log")
-    own = "--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 512, "--parallel", 1, "--device", "none"
-    command = ["llama-server", "--model", path, *own, "--no-warmup", "--chat-template", "chatml", *flags]
+    """A small llama-server, as an HTTP client."""
     with (
-        log.open("wb") as output,
-        subprocess.Popen(list(map(str, command)), cwd=path.parent, stdout=output, stderr=output) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
+        ServerProcess(path, "--ctx-size", 512, "--parallel", 1, *flags) as process,
+        httpx.Client(base_url=process.url, trust_env=False, timeout=60) as http,
     ):
-        try:
-            while not _is_ready(http):
-                assert process.poll() is None, log.read_text(errors="replace")
-                time.sleep(0.05)
-            yield http
-        finally:
-            process.kill()
+        yield http
 
 
 def _is_ready(http):

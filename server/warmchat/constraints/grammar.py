@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -41,6 +42,7 @@ class Grammar:
 
     def __init__(self, matcher: LLMatcher, size: int) -> None:
         self._matcher, self._size = matcher, size
+        self.schema: dict[str, Any] | None = None  # set if the whole reply is JSON of this schema
         self._consumed: list[int] = []
         # The last reply that had forced tokens, with them, and where they start. llguidance would work out the whole
         # run again for each of its tokens.

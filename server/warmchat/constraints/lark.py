@@ -10,6 +10,7 @@ ANYTHING = "/(?s:.*)/"
 # Allow only the JSON layout that chat templates write. The model then cannot loop on whitespace, and a call has the
 # same tokens in the next prompt, so its KV is reused.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_LAYOUT = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
 PLACEHOLDERS = {"$id": "/[A-Za-z0-9]{9}/", "$index": "/[0-9]{1,4}/", "$type": "/[a-z]{4,7}/"}
 
 
@@ -49,8 +50,8 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def json_expression(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': LAYOUT})}"
+def json_expression(schema: dict[str, Any], layout: dict[str, Any] = LAYOUT) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': layout})}"
 
 
 def without(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmchat.constraints.grammar import Grammar
 from warmchat.constraints.words import Breakers, WordBiases, WordEnds
@@ -47,7 +48,7 @@ class OptionsProcessor:
         grammar: Grammar | None = None,
     ) -> None:
         """`prompt` holds the tokens that penalties and word lists look back at, and `size` is the number of logits."""
-        self._options, self._grammar, self._size = options, grammar, size
+        self.options, self._grammar, self._size = options, grammar, size
         self._end_tokens = end_tokens
         self._penalties = Penalties(
             prompt,
@@ -79,6 +80,26 @@ class OptionsProcessor:
     def forced(self, reply: Sequence[int]) -> list[int]:
         return self._grammar.forced(reply) if self._grammar else []
 
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """See `Grammar.schema`."""
+        return self._grammar.schema if self._grammar else None
+
+    def permits(self, reply: list[int], token: int) -> bool:
+        if self._biases_after(reply).get(token) == -np.inf:
+            return False
+        return not self._grammar or (
+            token < self._size and bool(self._grammar.allowed(reply)[token // 8] >> token % 8 & 1)
+        )
+
+    def permitted(self, reply: list[int]) -> NDArray[np.intp]:
+        """All the tokens that it `permits`, in order."""
+        mask = np.ones(self._size, np.uint8)
+        if self._grammar:
+            mask = np.unpackbits(self._grammar.allowed(reply), count=self._size, bitorder="little")
+        mask[[token for token, bias in self._biases_after(reply).items() if bias == -np.inf]] = 0
+        return np.flatnonzero(mask)
+
     def _biases_after(self, reply: list[int]) -> dict[int, float]:
         """The tokenizer may have more ids than the model has logits, and those are left out."""
         biases, recent = dict(self._biases), [*self._prompt_tail, *reply[-self._lookback :]]
@@ -87,6 +108,6 @@ class OptionsProcessor:
                 biases[token] = biases.get(token, 0.0) + bias
         if self._banned:
             biases |= dict.fromkeys(self._banned.after(recent), -np.inf)
-        if len(reply) < (self._options.min_tokens or 0):
+        if len(reply) < (self.options.min_tokens or 0):
             biases |= dict.fromkeys(self._end_tokens, -np.inf)
         return {token: bias for token, bias in biases.items() if token < self._size}

@@ -1,7 +1,16 @@
 """Writes the grammar, in llguidance's Lark, that a turn's schema and tools call for."""
 
 from warmchat.constraints.argument_grammar import arguments_expression
-from warmchat.constraints.lark import ANYTHING, Rules, json_expression, literal, markup_expression, without
+from warmchat.constraints.lark import (
+    ANY_LAYOUT,
+    ANYTHING,
+    LAYOUT,
+    Rules,
+    json_expression,
+    literal,
+    markup_expression,
+    without,
+)
 from warmchat.constraints.schemas import ANY_OBJECT, arguments_schema
 from warmchat.output.formats.markup import CallMarkup, ReplyFormat, Tags
 from warmchat.protocol.options import Options
@@ -26,8 +35,13 @@ def callable_tools(options: Options) -> list[Tool]:
     return [tool for tool in tools if not options.allowed_tools or tool.function.name in options.allowed_tools]
 
 
-def structured_reply(format: ReplyFormat, options: Options, *, thinking: bool, may_think: bool, parallel: bool) -> str:
-    """The grammar for a reply that is only JSON or tool calls, after any reasoning."""
+def structured_reply(
+    format: ReplyFormat, options: Options, *, thinking: bool, may_think: bool, parallel: bool, any_layout: bool = False
+) -> str:
+    """The grammar for a reply that is only JSON or tool calls, after any reasoning.
+
+    With `any_layout`, an answer in JSON may have whitespace between all its parts.
+    """
     rules, bodies = Rules(), []
     (reasoning_open, reasoning_close), (content_open, content_close) = format.reasoning, format.content
     if options.may_call:
@@ -37,7 +51,7 @@ def structured_reply(format: ReplyFormat, options: Options, *, thinking: bool, m
         is_parallel = parallel and not isinstance(options.tool_choice, dict)
         bodies.append(no_content + _calls(rules, format.calls, options, parallel=is_parallel))
     if options.json_schema is not None:
-        answer = rules.add(json_expression(options.json_schema))
+        answer = rules.add(json_expression(options.json_schema, ANY_LAYOUT if any_layout else LAYOUT))
         bodies.append(f"{literal(content_open)} {answer} {literal(content_close)}")
     thought = rules.add(f"{ANYTHING} {literal(reasoning_close)}", is_lazy=True)
     thought += f" {literal(format.after_reasoning)}" if content_open else ' "\\n"{0,2}'

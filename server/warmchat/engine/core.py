@@ -267,10 +267,11 @@ class EngineCore:
     def _begin_head_start(self, prefetch: Prefetch) -> None:
         assert prefetch.reply
         head_start = self.prefetcher.head_starts[prefetch.cache_key.session]
-        request = prefetch.reply(head_start)
+        request, logits = prefetch.reply(head_start), head_start.logits
+        assert logits is not None
         sequence = Sequence.from_request(request, self._runner.rope_variant(len(request.prompt)))
         self.scheduler.add(sequence)
-        self._update(sequence, lambda: emit(sequence, sequence.sample(head_start.logits)))
+        self._update(sequence, lambda: emit(sequence, sequence.sample(logits)))
 
     def _update(self, sequence: Sequence, update: Callable[[], Reason | None]) -> None:
         """Call `update`, and finish the sequence if it returns a reason or raises."""

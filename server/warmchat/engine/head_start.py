@@ -15,7 +15,7 @@ class HeadStart:
     """A `Listener` that only keeps the tokens. The engine's thread adds to it, and any thread may call `for_reply`."""
 
     prompt: list[int]
-    logits: LogitsRow  # after the prompt
+    logits: LogitsRow | None  # after the prompt; an outside engine gives none
     sampling: SamplingParams | None = None  # of `choices`
     processing: object = None  # what decided their logits processor, if they had one
     choices: list[Choice] = field(default_factory=list)
@@ -26,7 +26,7 @@ class HeadStart:
             return []
         if (choices := self.choices[:]) and (sampling, processing) == (self.sampling, self.processing):
             return choices
-        return [choose(self.logits, sampling, 0)] if processing is None else []
+        return [choose(self.logits, sampling, 0)] if processing is None and self.logits is not None else []
 
     def has_room(self) -> bool:
         return True

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,21 +24,6 @@ class DryParams:
     last_n: int = -1  # how many tokens are searched; -1 is all
 
 
-@numba.njit(nogil=True, cache=True)
-def _repeat_lengths(backwards: Tokens) -> Tokens:
-    """The Z algorithm: for each place, how many tokens from there on equal those at the start."""
-    lengths = np.zeros(len(backwards), np.int32)
-    left = right = 0  # of the match that reaches furthest
-    for place in range(1, len(backwards)):
-        length = min(right - place, lengths[place - left]) if place < right else 0
-        while place + length < len(backwards) and backwards[length] == backwards[place + length]:
-            length += 1
-        lengths[place] = length
-        if place + length > right:
-            left, right = place, place + length
-    return lengths
-
-
 class Dry:
     """The penalties are llama.cpp's. They depend only on the tokens that it is given."""
 
@@ -49,11 +33,13 @@ class Dry:
 
     def penalties(self, reply: Sequence[int]) -> tuple[Tokens, NDArray[np.float32]]:
         """The tokens to penalise after `reply`, each once, and by how much."""
+        from warmchat.sampling.repeats import repeat_lengths  # here, as Numba takes 80 MB that an outside engine saves
+
         params = self._params
         backwards = np.concatenate([np.array(reply[::-1], np.int32), self._prompt[::-1]])
         if params.last_n >= 0:
             backwards = backwards[: params.last_n]
-        lengths = _repeat_lengths(backwards)[1:]  # each of the repeat that the token at its index followed
+        lengths = repeat_lengths(backwards)[1:]  # each of the repeat that the token at its index followed
         longest = min(LONGEST_REPEAT, lengths.max(initial=0))
         lengths = np.minimum(lengths, self._unbroken_length(backwards, longest))
         places = np.flatnonzero(lengths >= params.allowed_length)

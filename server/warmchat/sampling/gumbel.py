@@ -5,11 +5,9 @@ text. Without `keys`, it is the token's id.
 """
 
 import math
-import struct
 
 import numba
 import numpy as np
-import xxhash
 
 from warmchat.sampling.params import LogitsRow, NoiseKeys
 
@@ -37,11 +35,6 @@ def _draw(key: np.uint64, index: int) -> np.uint64:
 def _uniform(key: np.uint64, token: int, keys: NoiseKeys | None) -> float:
     bits = _draw(key, token) if keys is None else _draw(key, keys[token])
     return (float(np.int64(bits >> np.uint64(12))) + 0.5) / 2.0**52
-
-
-def coin(seed: int, position: int) -> float:
-    """A uniform draw for this position of a reply, which is independent of its tokens' noise."""
-    return xxhash.xxh3_64_intdigest(struct.pack("<qq", seed, position)) / 2**64
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from warmchat.sampling.edits import LogitEdits
-from warmchat.sampling.gumbel import gumbel_argmax
 from warmchat.sampling.params import Choice, LogitsRow, SamplingParams
 from warmchat.sampling.xtc import excluded_tokens
 
@@ -79,6 +78,8 @@ def choose(logits: LogitsRow, sampling: SamplingParams, position: int, processed
         drawn[excluded] = -np.inf
         token = int(drawn.argmax())
     if sampling.temperature > 0:
+        from warmchat.sampling.gumbel import gumbel_argmax  # here, as Numba takes 80 MB that an outside engine saves
+
         token = gumbel_argmax(
             drawn, token, floor, float(sampling.temperature), sampling.seed, position, sampling.noise_keys
         )

@@ -1,11 +1,18 @@
 """XTC ("exclude top choices"): now and then, rules out all likely tokens but the least likely of them."""
 
-import numpy as np
+import struct
 
-from warmchat.sampling.gumbel import coin
+import numpy as np
+import xxhash
+
 from warmchat.sampling.params import LogitsRow, SamplingParams
 
 HIGHEST_THRESHOLD = 0.5  # above it, there cannot be two likely tokens
+
+
+def coin(seed: int, position: int) -> float:
+    """A uniform draw for this position of a reply, which is independent of its tokens' noise."""
+    return xxhash.xxh3_64_intdigest(struct.pack("<qq", seed, position)) / 2**64
 
 
 def excluded_tokens(logits: LogitsRow, floor: float, sampling: SamplingParams, position: int) -> list[int]:

@@ -3,12 +3,15 @@
 import logging
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from warmchat.engine.loop import Engine
 from warmchat.errors import StartupError
 from warmchat.heap import release_freed_memory
 from warmchat.models.progress import Progress
-from warmchat.serving.model import LoadedDraft
+from warmchat.serving.token_engine import TokenEngine
+
+if TYPE_CHECKING:
+    from warmchat.serving.local_model import LoadedDraft
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +28,9 @@ class DraftLoader:
 
     def __init__(
         self,
-        load: Callable[[Progress], LoadedDraft | None],
-        engine: Engine,
-        on_loaded: Callable[[LoadedDraft], None],
+        load: "Callable[[Progress], LoadedDraft | None]",
+        engine: TokenEngine,
+        on_loaded: "Callable[[LoadedDraft], None]",
         model_name: str,
     ) -> None:
         self._load, self._engine, self._on_loaded, self._labels = load, engine, on_loaded, {"model": model_name}

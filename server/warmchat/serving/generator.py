@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey, Purpose
 from warmchat.engine.device_lock import DeviceLock
 from warmchat.engine.head_start import MAX_TOKENS, HeadStart
-from warmchat.engine.loop import Engine
 from warmchat.engine.prefetch import Prefetch
 from warmchat.engine.sequence import Counts, EngineRequest
 from warmchat.engine.stopping import StoppingCriterion
@@ -27,12 +26,15 @@ from warmchat.serving.input_processor import InputProcessor
 from warmchat.serving.job import Job
 from warmchat.serving.listener import ReplyListener, replay_tokens
 from warmchat.serving.meter import ReplyMeter
-from warmchat.serving.model import LoadedDraft, LoadedModel
+from warmchat.serving.model import LoadedModel
 from warmchat.serving.options import resolve
 from warmchat.serving.stream import ReplyStream
 from warmchat.serving.text_translation import TextTranslation
 from warmchat.serving.usage import UsageCounter
 from warmchat.workers import Workers
+
+if TYPE_CHECKING:
+    from warmchat.serving.local_model import LoadedDraft
 
 RAW_TOKENS = 700  # of a prompt with no template, that a draft model reads
 
@@ -83,19 +85,9 @@ class Generator:
         self.model, self.metrics, self._unreported = model, metrics, ModelMetrics()
         self.inputs, self._workers = InputProcessor(model, workers), workers
         # Half for the rows that wait, and half for those that the next step adds.
-        self._max_logits_rows = max(1, max_backlog // 2 // (4 * model.runner.vocabulary))
+        self._max_logits_rows = max(1, max_backlog // 2 // (4 * model.token_count))
         self._batcher = UpdateBatcher(asyncio.get_running_loop())
-        self.engine = Engine(
-            model.runner,
-            model.cache,
-            self._batcher.after_step,
-            model.proposers(),
-            model.token_cost,
-            model.max_running,
-            model.step_seconds,
-            device,
-        )
-        self.engine.start()
+        self.engine = model.start_engine(self._batcher.after_step, device)
         self._is_closed, self._draft = False, model.draft
         self._draft_loader = None
         if model.load_draft:
@@ -108,7 +100,7 @@ class Generator:
 
     @property
     def can_share_kv(self) -> bool:
-        return self.model.cache.capabilities.can_share
+        return self.model.can_share_kv
 
     def resolve_options(self, options: Options, inherited: dict[str, Any], seed: int | None = None) -> Options:
         """Fill in inherited options, defaults and a seed. The result is enough to generate the same reply again.
@@ -225,9 +217,9 @@ class Generator:
         new_request = self._request_factory(job, owner, session, criterion, is_background=True)
         return new_request(listener=head_start, is_unsent=True)
 
-    def _add_draft(self, draft: LoadedDraft) -> None:
+    def _add_draft(self, draft: "LoadedDraft") -> None:
         self._draft = draft
-        self.engine.add_proposer(draft.proposer(self.model.runner.vocabulary))
+        self.engine.add_proposer(draft.proposer(self.model.token_count))
 
     def _translation(self, prompt: Prompt) -> TextTranslation | None:
         if not (self._draft and self._draft.text):
@@ -276,7 +268,7 @@ class Generator:
         self.engine.wake()
 
     def _boundaries(self, prompt: Prompt) -> tuple[int, ...]:
-        if not self.model.cache.saved_states:
+        if not self.model.saves_states:
             return ()
         return message_boundaries(prompt.tokens, self.model.end_tokens, prompt.shared_length)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from warmchat.constraints import tool_grammar
-from warmchat.constraints.grammar import Grammar, GrammarCompiler, Unenforceable
+from warmchat.constraints.grammar import Grammar, Unenforceable
 from warmchat.constraints.schemas import arguments_schema, loosened, obstacle
 from warmchat.output.formats.known import HERMES
 from warmchat.prompt.builder import Prompt
@@ -12,6 +12,7 @@ from warmchat.prompt.template.thinking import is_switched_off
 from warmchat.protocol.errors import Refusal, bad_option
 from warmchat.protocol.options import Options
 from warmchat.protocol.tools import Tool
+from warmchat.serving.model import LoadedModel
 
 
 def with_loose_schemas(options: Options, loose: Collection[str]) -> Options:
@@ -30,15 +31,15 @@ def with_loose_schemas(options: Options, loose: Collection[str]) -> Options:
     return options
 
 
-def choose_grammar(compiler: GrammarCompiler, template: Template, prompt: Prompt, options: Options) -> Grammar | None:
+def choose_grammar(model: LoadedModel, prompt: Prompt, options: Options) -> Grammar | None:
     """None if the reply is unconstrained. Raises `Refusal` if the options cannot be enforced."""
-    option = "tools" if options.json_schema is None else "json_schema"
+    template, option = model.prompts.template, "tools" if options.json_schema is None else "json_schema"
     if options.json_schema is not None and options.may_call and not template.asks_for_format(options):
         raise bad_option("unsupported", option, "with this model, it can be combined only with strict tools")
     _check_schemas(options)
 
     if tool_grammar.is_fully_structured(options):
-        lark, opening = _structured_reply(template, prompt, options), prompt.opening
+        lark, opening = _structured_reply(model, prompt, options), prompt.opening
     elif _constrains_calls(template, options):
         lark, opening = tool_grammar.text_and_calls(template.format, options), ""
     else:
@@ -47,12 +48,15 @@ def choose_grammar(compiler: GrammarCompiler, template: Template, prompt: Prompt
         raise bad_option("unsupported", "tool_choice", "a reply that must be a call cannot begin with given text")
 
     try:
-        return compiler.compile(lark, opening and template.format.content[0] + opening)
+        grammar = model.grammars.compile(lark, opening and template.format.content[0] + opening)
     except Unenforceable as error:
         raise bad_option("unsupported", option, f"the schema cannot be enforced: {error}") from None
     except ValueError:
         text = "messages: the reply's opening does not begin JSON of this schema, on one line"
         raise Refusal("invalid", text, field="messages") from None
+    if not (options.may_call or opening or template.format.content[0] or _can_reason(template, prompt, options)):
+        grammar.schema = options.json_schema
+    return grammar
 
 
 def _check_schemas(options: Options) -> None:
@@ -70,14 +74,22 @@ def _constrains_calls(template: Template, options: Options) -> bool:
     return tool_grammar.is_strict(options) or not options.may_call
 
 
-def _structured_reply(template: Template, prompt: Prompt, options: Options) -> str:
-    parallel = options.parallel_tool_calls
+def _can_reason(template: Template, prompt: Prompt, options: Options) -> bool:
+    is_past_thinking = prompt.opening or prompt.is_raw or is_switched_off(options)
+    return prompt.ends_in_reasoning or (template.has_reasoning and not is_past_thinking)
+
+
+def _structured_reply(model: LoadedModel, prompt: Prompt, options: Options) -> str:
+    template, parallel = model.prompts.template, options.parallel_tool_calls
     if parallel is None:
         # A model that was not trained on tools keeps making calls for as long as the grammar allows.
         parallel = not (options.tools and template.needs_tool_instructions(options))
     format = HERMES if prompt.is_raw else template.format
-    is_past_thinking = prompt.opening or prompt.is_raw or is_switched_off(options)
-    may_think = template.has_reasoning and not is_past_thinking
     return tool_grammar.structured_reply(
-        format, options, thinking=prompt.ends_in_reasoning, may_think=may_think, parallel=parallel
+        format,
+        options,
+        thinking=prompt.ends_in_reasoning,
+        may_think=_can_reason(template, prompt, options),
+        parallel=parallel,
+        any_layout=model.follows_schemas_itself,
     )

@@ -9,11 +9,10 @@ from warmchat.engine.beams import BeamSearch
 from warmchat.output.beam_stops import BeamStops
 from warmchat.output.detokenizer import Detokenizer
 from warmchat.prompt.builder import Prompt
-from warmchat.protocol.errors import bad_option
 from warmchat.protocol.options import Options
 from warmchat.serving.grammar_choice import choose_grammar, with_loose_schemas
 from warmchat.serving.model import LoadedModel
-from warmchat.serving.options import check_against_model
+from warmchat.serving.options import check_token_ids
 from warmchat.serving.parser_choice import new_detokenizer, stop_strings
 from warmchat.serving.reasoning_limit import ReasoningLimit, reasoning_budget
 from warmchat.serving.reply_validation import ReplyValidator
@@ -72,19 +71,17 @@ def build_job(
     room = model.context - len(prompt.tokens)
     max_tokens = min(options.max_tokens or room, room) if reply else 0
     end_tokens = model.end_tokens | set(options.stop_token_ids or ())
-    check_against_model(options, model.runner, len(prompt.tokens), max_tokens, is_encoder_decoder=template.for_encoder)
-    if options.prompt_logits and any(each.block.layout.is_span for each in prompt.placeholders):
-        reason = "this model reads an image in one step, which would give more logits than a client may have waiting"
-        raise bad_option("unsupported", "prompt_logits", reason)
+    check_token_ids(options, model.token_count)
+    model.check(options, prompt, max_tokens)
 
-    grammar = choose_grammar(model.grammars, template, prompt, enforced) if reply else None
+    grammar = choose_grammar(model, prompt, enforced) if reply else None
     detokenizer_factory = partial(new_detokenizer, model, prompt, options, end_tokens, has_grammar=grammar is not None)
     if not reply:
         return Job(prompt, options, max_tokens, end_tokens, detokenizer_factory)
 
     logits_processor = None
     if grammar or needs_logits_processor(options):
-        size = model.runner.vocabulary
+        size = model.token_count
         visible = _visible_tokens(prompt, size, is_encoder_decoder=template.for_encoder)
         logits_processor = OptionsProcessor(options, visible, end_tokens, model.vocabulary, size, grammar)
 

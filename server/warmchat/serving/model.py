@@ -1,53 +1,22 @@
-"""A loaded model, with its runner, KV cache, prompt builder and defaults."""
+"""A loaded model: its prompt builder, vocabulary and defaults, and the way to whatever computes it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from warmchat.cache.interface import Cache
 from warmchat.constraints.grammar import GrammarCompiler
-from warmchat.engine.costs import TokenCost
-from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
-from warmchat.engine.speculative.draft_model import DraftModel
-from warmchat.engine.speculative.forced import Forced
-from warmchat.engine.speculative.head_drafter import HeadDrafter
-from warmchat.engine.speculative.lookup import Lookup
-from warmchat.engine.speculative.speculator import Proposer
+from warmchat.engine.device_lock import DeviceLock
 from warmchat.models.progress import Progress
 from warmchat.output.vocabulary import Vocabulary
-from warmchat.prompt.builder import PromptBuilder
+from warmchat.prompt.builder import Prompt, PromptBuilder
 from warmchat.protocol.options import Options
-from warmchat.runners.interface import DraftHead, Runner, fast_parts
 from warmchat.sampling.params import NoiseKeys
-from warmchat.serving.text_translation import DraftText
+from warmchat.serving.pool.details import Details
+from warmchat.serving.token_engine import TokenEngine
 
-
-@dataclass(frozen=True)
-class LoadedDraft:
-    name: str
-    runner: Runner
-    cache: Cache
-    context: int
-    step_cost: float  # as a fraction of the target model's step
-    text: DraftText | None  # None if it reads the target's own tokens
-
-    def proposer(self, target_vocabulary: int) -> DraftModel:
-        if self.text:
-            return DraftModel(self.runner, self.cache, self.context, None, self.step_cost, self.text.noise_keys)
-        return DraftModel(self.runner, self.cache, self.context, target_vocabulary, self.step_cost)
-
-    def close(self) -> None:
-        self.cache.close()
-        self.runner.close()
-
-
-@dataclass(frozen=True)
-class LoadedHead:
-    name: str
-    head: DraftHead
-    size: int  # of its weights, in bytes
-    hidden: int  # the width of the states that it takes
-    step_cost: float = 1.0  # as a fraction of the target model's step
+if TYPE_CHECKING:
+    from warmchat.serving.local_model import LoadedDraft
 
 
 @dataclass(frozen=True)
@@ -61,15 +30,17 @@ class ModelFacts:
     defaults: Options
     running: dict[str, Any]  # how it runs, for `GET /ready`
     reasons: bool  # its template has reasoning
+    details: Details | None = None  # if they are not to be read from its files
 
 
-@dataclass(frozen=True)
-class LoadedModel:
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel(ABC):
+    """A `LocalModel` or an `OutsideModel`."""
+
     name: str
     fingerprint: str
     context: int
-    runner: Runner
-    cache: Cache
+    token_count: int  # token ids lie below this
     prompts: PromptBuilder
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
@@ -78,30 +49,42 @@ class LoadedModel:
     # Builds transformers' parser, if the tokenizer has a response template.
     response_parser: Callable[..., Any] | None = None
     noise_keys: NoiseKeys | None = None
-    draft: LoadedDraft | None = None
-    head: LoadedHead | None = None
-    load_draft: Callable[[Progress], LoadedDraft | None] | None = None  # for a draft model that loads while it serves
-    step_time: float = 1.0  # seconds, for one token
-    token_cost: TokenCost = field(default_factory=TokenCost)
-    max_running: int = DEFAULT_MAX_RUNNING
-    step_seconds: float | None = None  # see `StepPacer`
+    draft: "LoadedDraft | None" = None
+    load_draft: "Callable[[Progress], LoadedDraft | None] | None" = None  # for one that loads while the model serves
+    details: Details | None = None
     notes: dict[str, str] = field(default_factory=dict)  # further lines for the start-up banner
 
-    def facts(self) -> ModelFacts:
-        runner, multimodal = self.runner, self.prompts.multimodal
-        running = {"runner": runner.name, "device": runner.device, "precision": runner.precision}
-        how = running | {"fast_parts": fast_parts(runner), "context": self.context, "cache_tokens": self.cache.capacity}
-        images = multimodal.image_encoder is not None
-        soft_prompts, reasons = list(multimodal.soft_prompts), self.prompts.template.has_reasoning
-        return ModelFacts(self.name, self.context, images, soft_prompts, self.defaults, how, reasons)
+    follows_schemas_itself: ClassVar[bool] = False  # its engine has a grammar of its own, which lays JSON out otherwise
 
-    def proposers(self) -> list[Proposer]:
-        """The sources of draft tokens. There are none if the cache cannot drop a rejected draft's KV."""
-        if not self.cache.capabilities.can_rewind:
-            return []
-        proposers: list[Proposer] = [Forced(), Lookup()]
-        if self.draft:
-            proposers.append(self.draft.proposer(self.runner.vocabulary))
-        if self.head:
-            proposers.append(HeadDrafter(self.head.head, self.cache, self.runner.vocabulary, self.head.step_cost))
-        return proposers
+    @property
+    @abstractmethod
+    def can_share_kv(self) -> bool:
+        """Whether one reply can reuse the KV that another request has computed."""
+
+    @property
+    @abstractmethod
+    def saves_states(self) -> bool:
+        """Whether its engine wants to know where a prompt's messages end."""
+
+    @abstractmethod
+    def start_engine(self, after_step: Callable[[bool], None], device: DeviceLock) -> TokenEngine:
+        """Call it once. See `Engine` for the arguments."""
+
+    @abstractmethod
+    def check(self, options: Options, prompt: Prompt, max_tokens: int) -> None:
+        """Refuse resolved options that it cannot honour."""
+
+    @abstractmethod
+    def running(self) -> dict[str, Any]:
+        """How it runs, for `GET /ready`."""
+
+    @abstractmethod
+    def banner(self) -> dict[str, str]:
+        """The same, for the operator."""
+
+    def facts(self) -> ModelFacts:
+        multimodal, reasons = self.prompts.multimodal, self.prompts.template.has_reasoning
+        images, soft_prompts = multimodal.image_encoder is not None, list(multimodal.soft_prompts)
+        return ModelFacts(
+            self.name, self.context, images, soft_prompts, self.defaults, self.running(), reasons, self.details
+        )

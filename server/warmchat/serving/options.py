@@ -6,7 +6,6 @@ from typing import Any
 from warmchat.protocol.errors import bad_option
 from warmchat.protocol.model import suggestion
 from warmchat.protocol.options import Options
-from warmchat.runners.interface import Runner
 
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "xtc_probability")
 STOP_OPTIONS = ("stop", "stop_token_ids", "min_tokens")
@@ -22,23 +21,27 @@ CONFLICTS = (
 )
 
 
-def _is_on(options: Options, name: str) -> bool:
+def is_on(options: Options, name: str) -> bool:
     value = getattr(options, name)
     if name == "tool_choice":
         return options.must_call
     if name in ("beams", "top_p", "length_penalty"):
         return value not in (None, 1)
-    return value is not None if name in ("json_schema", "reasoning_tokens") else bool(value)
+    if name == "penalty_last_n":
+        return value not in (None, -1)
+    return (
+        value is not None if name in ("json_schema", "reasoning_tokens", "logprobs", "prompt_logprobs") else bool(value)
+    )
 
 
 def _overridden_defaults(given: Options, merged: Options) -> Iterator[str]:
     """The defaults to drop because they conflict with another option. Two given options that conflict are refused."""
     dropped: set[str] = set()
     for first, second, reason in CONFLICTS:
-        if _is_on(merged, first) and _is_on(merged, second) and not dropped & {first, second}:
-            if _is_on(given, first) and _is_on(given, second):
+        if is_on(merged, first) and is_on(merged, second) and not dropped & {first, second}:
+            if is_on(given, first) and is_on(given, second):
                 raise bad_option("unsupported", second, f"it cannot be combined with {first}: {reason}")
-            name = first if _is_on(given, second) else second
+            name = first if is_on(given, second) else second
             dropped.add(name)
             yield name
 
@@ -61,7 +64,7 @@ def resolve(given: Options, inherited: dict[str, Any], defaults: Options) -> Opt
         defaults = Options.parse(inherited).over(defaults)
     merged = given.over(defaults)
     merged = merged.model_copy(update=dict.fromkeys(_overridden_defaults(given, merged)))
-    if _is_on(given, "length_penalty") and not _is_on(merged, "beams"):
+    if is_on(given, "length_penalty") and not is_on(merged, "beams"):
         raise bad_option("unsupported", "length_penalty", "it ranks beams, so it needs beams of 2 or more")
     if merged.max_tokens and (merged.min_tokens or 0) > merged.max_tokens:
         if given.min_tokens:
@@ -71,18 +74,8 @@ def resolve(given: Options, inherited: dict[str, Any], defaults: Options) -> Opt
     return merged
 
 
-def check_against_model(
-    options: Options, runner: Runner, prompt_length: int, max_tokens: int, *, is_encoder_decoder: bool
-) -> None:
-    """Refuse resolved options that this model cannot honour."""
+def check_token_ids(options: Options, token_count: int) -> None:
     for name in ("stop_token_ids", "logit_bias"):
         highest = max(map(int, getattr(options, name) or [0]))
-        if highest >= runner.vocabulary:
-            raise bad_option("invalid", name, f"there is no token {highest}: ids end at {runner.vocabulary - 1}")
-    if options.scores_prompt and is_encoder_decoder:
-        name = "prompt_logits" if options.prompt_logits else "prompt_logprobs"
-        raise bad_option("unsupported", name, "an encoder-decoder model does not predict its prompt")
-    longest = prompt_length + max(0, max_tokens - 1)
-    if (options.beams or 1) > 1 and runner.rope_variant(prompt_length) != runner.rope_variant(longest):
-        reason = "the reply could reach the length at which this model's positions change: lower max_tokens"
-        raise bad_option("unsupported", "beams", reason)
+        if highest >= token_count:
+            raise bad_option("invalid", name, f"there is no token {highest}: ids end at {token_count - 1}")

@@ -224,7 +224,7 @@ class Turn:
         self._publish({"type": "status", "turn": self.key, **status})
 
     def _start(self, generator: Generator, job: Job, *, alone: bool) -> None:
-        key, self._device = self._log.key, generator.model.runner.device
+        key, self._device = self._log.key, generator.model.running()["device"]
         self._stream = generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
         if self.cancelled:
             self._stream.cancel()

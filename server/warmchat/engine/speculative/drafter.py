@@ -17,7 +17,6 @@ from warmchat.engine.sequence import Sequence
 from warmchat.engine.speculative.budget import DraftBudget
 from warmchat.engine.speculative.draft_tokens import DraftKind, DraftToken
 from warmchat.engine.speculative.translation import Translation
-from warmchat.sampling.gumbel import gumbel_two_best
 from warmchat.sampling.params import LogitsRow, NoiseKeys
 from warmchat.sampling.sampler import NoChoice
 
@@ -104,6 +103,8 @@ class Drafter(ABC, Generic[State]):
 
     def _extend(self, draft: Draft[State], logits: LogitsRow) -> None:
         """Choose the next piece, with the noise that the target will draw for its next token."""
+        from warmchat.sampling.gumbel import gumbel_two_best  # Numba stays out of a server over an outside engine
+
         sequence, sampling = draft.sequence, draft.sequence.request.sampling
         if self._vocabulary:
             logits = self._processed(draft, logits[: self._vocabulary], self._vocabulary)

@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
+from warmchat.errors import StartupError
 from warmchat.models.files import folder as files
 from warmchat.models.weights.config import ModelConfig
 from warmchat.models.weights.formats import choose_reader, read_config
 from warmchat.models.weights.reader import Reader
-
-NATIVE_OPTIONS = "warmchat.options"  # in an embedded generation config: defaults under the server's own names
 
 
 class Container(ABC):
@@ -77,3 +78,15 @@ class FolderContainer(Container):
     @cached_property
     def reader(self) -> Reader:
         return choose_reader(self.config, self._folder)
+
+
+class TextContainer(FolderContainer):
+    """For a model that is not run here, and so may be of a family that transformers lacks."""
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        try:
+            return read_config(self._name, self._folder)
+        except StartupError:
+            end_tokens = files.read_json(self._folder / files.CONFIG).get("eos_token_id")
+            return ModelConfig(self._name, PreTrainedConfig.from_dict({"eos_token_id": end_tokens}))

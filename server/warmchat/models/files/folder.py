@@ -18,6 +18,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
 VOCABULARY_SUFFIXES = (".model", ".tiktoken")
 SOFT_PROMPT_TYPES = ("PROMPT_TUNING", "P_TUNING")  # of a PEFT adapter
+NATIVE_OPTIONS = "warmchat.options"  # in an embedded generation config: defaults under the server's own names
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 LFS_POINTER = "it is a Git LFS pointer: run git lfs pull"
 DRAFT_HEAD_PREFIXES = ("mtp-", "eagle3-", "dflash-", "dspark-")  # llama.cpp's names for them

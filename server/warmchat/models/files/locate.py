@@ -11,13 +11,16 @@ from warmchat.errors import StartupError
 from warmchat.model_names import is_ollama_name
 from warmchat.models.checkpoint import Checkpoint, SeparateAdapter
 from warmchat.models.files import folder as files
-from warmchat.models.files.gguf import open_checkpoint
+from warmchat.models.files.container import TextContainer
+from warmchat.models.files.gguf import GgufContainer, open_checkpoint
 from warmchat.models.files.gguf_names import check_parts, choose_parts, has_only_gguf, part_names
 from warmchat.models.files.hub import Found, cached_model, fetch_all_but_weights, fetch_weights
 from warmchat.models.files.ollama import open_ollama
 from warmchat.models.files.outline import make_outline
 from warmchat.models.progress import Progress
+from warmchat.models.weights.gguf.file import reading
 from warmchat.models.weights.gguf.header import is_gguf
+from warmchat.models.weights.gguf.reader import open_file
 from warmchat.models.weights.lora_config import adapter_errors, read_lora_config
 
 Result = TypeVar("Result", Found, Found | None)  # only a search that does not ask the Hub can give None
@@ -85,6 +88,27 @@ def previewed(name: str, revision: str | None) -> Iterator[tuple[Checkpoint, boo
             yield _open(name, make_outline(found.download, found.path, Path(folder)), adapter), False
         except StartupError as error:
             raise StartupError(str(error).replace(folder, found.download.repository)) from error
+
+
+@contextmanager
+def without_weights(name: str, revision: str | None) -> Iterator[Checkpoint]:
+    """A model of which only the tokenizer, template and defaults will be read, so it may be of any architecture."""
+    folder = Path(name).expanduser()
+    if is_ollama_name(name):
+        yield open_ollama(name, None)
+        return
+    if folder.is_dir() and files.has_tokenizer(files.file_names(folder)):
+        found, adapter = Found(folder), None
+    else:
+        found, adapter = _locate(name, revision, partial(_search_everywhere, lambda *_: None))
+    if found.path.is_dir():
+        yield Checkpoint(name, found.path, adapter, model_file=TextContainer(name, found.path))
+        return
+    with TemporaryDirectory(prefix="warmchat-", ignore_cleanup_errors=True) as scratch:
+        path = make_outline(found.download, found.path, Path(scratch)) if found.download else found.path
+        with reading(name):
+            file = open_file(_gguf_parts(name, path))
+        yield Checkpoint(name, path.parent, model_file=GgufContainer(name, file, None))
 
 
 def _open(

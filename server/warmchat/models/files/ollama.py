@@ -11,8 +11,7 @@ from gguf import TokenType
 from warmchat.errors import StartupError, first_line
 from warmchat.model_names import OLLAMA_PREFIX
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files.container import NATIVE_OPTIONS
-from warmchat.models.files.folder import read_json
+from warmchat.models.files.folder import NATIVE_OPTIONS, read_json
 from warmchat.models.files.gguf import GgufContainer, open_model
 from warmchat.models.files.ollama_folder import Manifest, find_manifest
 from warmchat.models.tokenizer.token_table import read_token_table

@@ -5,16 +5,15 @@ where it does not know the right one, drop control tokens that are not ASCII, an
 """
 
 import re
-from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import TokenizersBackend
 from transformers.integrations.gguf import convert_gguf_tokenizer, get_gguf_tokenizer
 from transformers.tokenization_utils_base import generate_merges
 
 from warmchat.models.tokenizer.pre_tokenizers import ADDS_BOS, PRE_TOKENIZERS, PreTokenizer, pre_tokenizer_name
 from warmchat.models.tokenizer.token_table import TokenTable, read_strings, read_token_table
+from warmchat.models.tokenizer.wrapper import WrappedTokenizer
 from warmchat.models.weights.gguf.file import GgufFile
 
 SPACE = "▁"  # as SentencePiece spells it
@@ -24,15 +23,7 @@ TEMPLATE = "tokenizer.chat_template"
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
-class GgufTokenizer(TokenizersBackend):
-    """Takes its backend as transformers' own tokenizers do. Passing it as `tokenizer_object` would copy it, slowly."""
-
-    def __init__(self, backend: Tokenizer, **settings: Any) -> None:
-        self._tokenizer = backend
-        super().__init__(**settings)  # type: ignore[no-untyped-call]
-
-
-def build_tokenizer(file: GgufFile) -> GgufTokenizer:
+def build_tokenizer(file: GgufFile) -> WrappedTokenizer:
     table, kind = read_token_table(file), file.metadata.get("tokenizer.ggml.model")
     if kind == "gpt2":
         name = pre_tokenizer_name(str(file.metadata.get("tokenizer.ggml.pre", "")), file.architecture, table.tokens)
@@ -46,7 +37,7 @@ def build_tokenizer(file: GgufFile) -> GgufTokenizer:
         architecture, fields, _ = get_gguf_tokenizer(str(file.paths[0]))
         backend, _ = convert_gguf_tokenizer(architecture, fields)
         adds_bos = _flag(file, "add_bos_token", False)
-    return GgufTokenizer(
+    return WrappedTokenizer(
         backend,
         chat_template=_chat_template(file),
         add_bos_token=bool(table.text_of("bos") and adds_bos),

@@ -25,7 +25,7 @@ from warmchat.runners.interface import Runner
 from warmchat.sampling.gumbel import gumbel_two_best
 from warmchat.serving.load.plan import MemoryPlan
 from warmchat.serving.load.profiling import DeviceTurn, time_one_token
-from warmchat.serving.model import LoadedDraft, LoadedModel
+from warmchat.serving.local_model import LoadedDraft, LocalModel
 from warmchat.serving.text_translation import DraftText
 from warmchat.settings import AUTO_DRAFT_MODEL, Settings
 
@@ -36,7 +36,7 @@ AUTO_BYTES, AUTO_KV_BYTES = 200 << 20, 64 << 20  # all that the automatic draft 
 MIN_TARGET_BYTES, MAX_STEP_COST = 600 << 20, 0.2
 
 
-def may_gain(model: LoadedModel, plan: MemoryPlan) -> bool:
+def may_gain(model: LocalModel, plan: MemoryPlan) -> bool:
     """Whether to load the automatic draft model. It has been measured only on the fused CPU runner."""
     return model.runner.name == "fused" and plan.model.weights >= MIN_TARGET_BYTES
 
@@ -69,7 +69,7 @@ def measured_draft(
     runner: Runner,
     cache: Cache,
     text: DraftText | None,
-    target: LoadedModel,
+    target: LocalModel,
     device_turn: DeviceTurn,
 ) -> LoadedDraft:
     """Time its step against the target's, and run its first-use costs now, not in a reply."""
@@ -82,7 +82,7 @@ def measured_draft(
 
 
 def load_auto_draft(
-    target: LoadedModel,
+    target: LocalModel,
     settings: Settings,
     load_runner: Callable[[RunnerChoice, Progress], Runner],
     device_turn: DeviceTurn,

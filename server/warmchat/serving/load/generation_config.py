@@ -1,15 +1,16 @@
 """Reads the sampling defaults and end tokens that a model's authors chose."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files.container import NATIVE_OPTIONS
-from warmchat.models.files.folder import read_json
+from warmchat.models.files.folder import NATIVE_OPTIONS, read_json
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.options import Options
+
+if TYPE_CHECKING:
+    from warmchat.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalt
 SWITCHED_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-def read_generation_config(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
+def read_generation_config(checkpoint: "Checkpoint", tokenizer: Tokenizer) -> dict[str, Any]:
     """generation_config.json, with an adapter's own laid over its base's, and the config's end tokens as a default."""
     if embedded := checkpoint.generation_config():
         return embedded

@@ -22,7 +22,7 @@ from warmchat.sampling.gumbel import gumbel_two_best
 from warmchat.serving.load.plan import MemoryPlan, check_fit
 from warmchat.serving.load.profiling import TRIES, DeviceTurn
 from warmchat.serving.load.weight_memory import BYTES_PER_PARAMETER
-from warmchat.serving.model import LoadedHead, LoadedModel
+from warmchat.serving.local_model import LoadedHead, LocalModel
 from warmchat.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _load(
     return LoadedHead(weights.name, head, size, runner.model.spec.hidden)
 
 
-def with_measured_head(model: LoadedModel, loaded: LoadedHead, device_turn: DeviceTurn) -> LoadedModel:
+def with_measured_head(model: LocalModel, loaded: LoadedHead, device_turn: DeviceTurn) -> LocalModel:
     """Time its step against the target's, and run its first-use costs now, not in a reply."""
     allocation = model.cache.acquire([0, 0], CacheKey(NO_SALT, NO_SESSION))
     assert allocation

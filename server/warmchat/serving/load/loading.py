@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from datetime import date
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,7 @@ import numpy as np
 import torch
 from transformers.utils import logging as transformers_logging
 
-from warmchat.constraints.grammar import GrammarCompiler
-from warmchat.errors import StartupError, first_line
+from warmchat.errors import StartupError
 from warmchat.heap import release_freed_memory
 from warmchat.logs import gather_library_logs
 from warmchat.models.checkpoint import Checkpoint
@@ -24,22 +22,15 @@ from warmchat.models.files.merged_adapter import check_not_merged_yet
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.progress import Progress
 from warmchat.models.tokenizer.loading import load_tokenizer
-from warmchat.output.vocabulary import Vocabulary
-from warmchat.prompt.builder import PromptBuilder
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.multimodal.soft_prompts import embedding_width, load_soft_prompts
 from warmchat.prompt.template.needs import check_needs_no_template
 from warmchat.prompt.template.render import Template
-from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
-from warmchat.protocol.errors import Refusal
-from warmchat.protocol.messages import Message
-from warmchat.protocol.options import Options
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.interface import Accelerated, Runner
 from warmchat.runners.selection import select_runner, startup_errors
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
-from warmchat.serving.job import build_job
 from warmchat.serving.load.draft import (
     AUTO_BYTES,
     AUTO_KV_BYTES,
@@ -49,7 +40,7 @@ from warmchat.serving.load.draft import (
     may_gain,
     measured_draft,
 )
-from warmchat.serving.load.generation_config import end_token_ids, read_generation_config, sampling_defaults
+from warmchat.serving.load.generation_config import end_token_ids, read_generation_config
 from warmchat.serving.load.head import load_head, with_measured_head
 from warmchat.serving.load.images import load_images
 from warmchat.serving.load.kv_memory import add_tiers, open_caches
@@ -64,8 +55,8 @@ from warmchat.serving.load.plan import (
     with_kv,
 )
 from warmchat.serving.load.profiling import DeviceTurn, profile_steps, size_batches
-from warmchat.serving.model import LoadedDraft, LoadedModel
-from warmchat.serving.options import resolve
+from warmchat.serving.load.text import check_first_turn, text_fields
+from warmchat.serving.local_model import LoadedDraft, LocalModel
 from warmchat.serving.parser_choice import describe_format
 from warmchat.serving.pool.budget import Share
 from warmchat.settings import AUTO_DRAFT_MODEL, DRAFT_MODES, Settings
@@ -73,23 +64,6 @@ from warmchat.settings import AUTO_DRAFT_MODEL, DRAFT_MODES, Settings
 DEFAULT_CONTEXT = 4096  # for a model whose config states none
 
 STEP_SECONDS = 1.0  # the target for a CPU step's length, which is about the longest that a cancel waits
-
-
-def _check_first_turn(model: LoadedModel, defaults: Options) -> None:
-    """Build a one-word turn, so that a template or default that would refuse every turn stops the start instead."""
-    greeting = Message(id="", parent="", turn="", role="user", content="Hi")
-    try:
-        model.prompts.build([greeting], Options(), date.today(), TokenizerCache())
-    except Refusal as refusal:
-        raise StartupError(f"cannot build even a one-word prompt: {str(refusal).removeprefix('messages: ')}") from None
-    try:
-        options = resolve(defaults, {}, model.defaults)
-        prompt = model.prompts.build([greeting], options, date.today(), TokenizerCache())
-        build_job(model, prompt, options).new_detokenizer()
-    except Refusal as refusal:
-        raise StartupError(f"--default-options: {str(refusal).removeprefix('options.')}") from None
-    except ValueError as error:
-        raise StartupError(f"the tokenizer's response_template cannot be used: {first_line(error)}") from None
 
 
 def reserve(plan: MemoryPlan, share: Share | None) -> None:
@@ -186,45 +160,22 @@ def assemble(
     draft_runner: Runner | None = None,
     multimodal: MultimodalInputs | None = None,
     kv_sizes: Sequence[int] = (),
-) -> LoadedModel:
+) -> LocalModel:
     """Open the runners' KV caches, and build what turns messages into prompts and tokens into text."""
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()
-    backend.no_padding()
     (cache, *draft_caches), context = open_caches([runner, *filter(None, [draft_runner])], settings, context, kv_sizes)
     add_tiers(cache, runner, fingerprint, settings, context)
-    if multimodal and multimodal.image_encoder:
-        template.image_text = multimodal.image_encoder.in_template
-    prompt_tokenizer = PromptTokenizer(backend, template.text + template.image_text, tokenizer.unk_token)
-    vocabulary = Vocabulary(backend)
-    format_ends = [backend.token_to_id(token) for token in template.format.end_tokens]
-    end_tokens = end_token_ids(generation_config.get("eos_token_id"), tokenizer.eos_token_id, format_ends)
-    return LoadedModel(
-        name=settings.model,
+    fields = text_fields(settings, tokenizer, template, context, runner.vocabulary, generation_config, multimodal)
+    return LocalModel(
+        **fields,
         fingerprint=fingerprint,
-        context=context,
         runner=runner,
         cache=cache,
-        prompts=PromptBuilder(
-            template,
-            prompt_tokenizer,
-            context,
-            settings.system_prompt,
-            runner.vocabulary,
-            multimodal,
-            settings.named_assistants,
-        ),
-        vocabulary=vocabulary,
-        end_tokens=end_tokens,
-        grammars=GrammarCompiler(vocabulary, runner.vocabulary, end_tokens, template.format.text),
-        response_parser=tokenizer.get_response_parser if template.response_template else None,
-        defaults=settings.default_options.over(sampling_defaults(generation_config)),
-        noise_keys=vocabulary.noise_keys(runner.vocabulary),
+        noise_keys=fields["vocabulary"].noise_keys(runner.vocabulary),
         draft=LoadedDraft("", draft_runner, draft_caches[0], context, 1.0, None) if draft_runner else None,
     )
 
 
-def _profiled(model: LoadedModel, settings: Settings, device_turn: DeviceTurn) -> LoadedModel:
+def _profiled(model: LocalModel, settings: Settings, device_turn: DeviceTurn) -> LocalModel:
     runner = model.runner
     costs = profile_steps(runner, model.cache, device_turn)
     choose(np.zeros(runner.vocabulary, np.float32), SamplingParams(1.0, noise_keys=model.noise_keys), 0)  # compiles it
@@ -237,9 +188,7 @@ def _profiled(model: LoadedModel, settings: Settings, device_turn: DeviceTurn) -
     )
 
 
-def _with_named_draft(
-    model: LoadedModel, checkpoint: Checkpoint, tokenizer: Any, device_turn: DeviceTurn
-) -> LoadedModel:
+def _with_named_draft(model: LocalModel, checkpoint: Checkpoint, tokenizer: Any, device_turn: DeviceTurn) -> LocalModel:
     assert model.draft
     runner, cache, own_tokenizer = model.draft.runner, model.draft.cache, load_tokenizer(checkpoint)
     if not (model.cache.capabilities.can_rewind and cache.capabilities.can_rewind):
@@ -250,8 +199,8 @@ def _with_named_draft(
 
 
 def _with_auto_draft(
-    model: LoadedModel, settings: Settings, plan: MemoryPlan, share: Share | None, device_turn: DeviceTurn
-) -> LoadedModel:
+    model: LocalModel, settings: Settings, plan: MemoryPlan, share: Share | None, device_turn: DeviceTurn
+) -> LocalModel:
     """It takes only memory that is spare, so it never unloads another model."""
     spare = share.spare() if share and plan.room.is_budget else plan.room.size - plan.total
     if spare < AUTO_BYTES or not may_gain(model, plan):
@@ -289,7 +238,7 @@ def quieten_libraries(settings: Settings) -> None:
     transformers_logging.disable_progress_bar()
 
 
-def load_model(settings: Settings, progress: Progress, share: Share | None = None) -> LoadedModel:
+def load_model(settings: Settings, progress: Progress, share: Share | None = None) -> LocalModel:
     quieten_libraries(settings)
     room, is_other = find_room(settings, share), share is not None and not share.is_default
 
@@ -345,7 +294,7 @@ def load_model(settings: Settings, progress: Progress, share: Share | None = Non
             parts = tokenizer, template, runner, context, checkpoint.fingerprint, generation_config
             model = assemble(settings, *parts, draft_runner, multimodal, [part.kv for part in plan.parts])
             on_failure.callback(model.cache.close)
-            _check_first_turn(model, settings.default_options)
+            check_first_turn(model, settings.default_options)
             model = _profiled(model, settings, step_turn)
             if head:
                 model = with_measured_head(model, head, step_turn)

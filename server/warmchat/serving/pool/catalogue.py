@@ -80,6 +80,8 @@ class Catalogue:
 
     async def details(self, name: str) -> Details:
         """They are empty until the model has been downloaded."""
+        if (facts := self._models.facts.get(name)) and facts.details:
+            return facts.details
         if name not in self._details and (details := await asyncio.to_thread(read_details, name)):
             self._details[name] = details
         return self._details.get(name, Details())
