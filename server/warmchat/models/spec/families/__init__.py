@@ -34,7 +34,7 @@ def quirks_of(model_type: str) -> Quirks:
 def model_spec(config: Any) -> ModelSpec:
     """Describe the text model that has this transformers config. Raises `Unsuitable` if a spec cannot."""
     if config.model_type not in family_names():
-        raise Unsuitable(f"the fused kernels cover {', '.join(family_names())}, not this {config.model_type}")
+        raise Unsuitable(f"the fused kernels cover {len(family_names())} families, but not this {config.model_type}")
     try:
         with torch.device("cpu"):  # RoPE's frequencies are computed, even while a model is built on the meta device
             spec: ModelSpec = _families()[config.model_type].describe(config)

@@ -80,7 +80,7 @@ class Scratch(NamedTuple):
     chosen_groups: Ints  # [token, group that it sees]: where the group's first token lies in the pool
     gathered_keys: Halves  # [thread, one block of keys as attention reads them]
     gathered_pages: Ints  # where each page's keys begin in that block
-    private: Floats  # [thread, room for one tile, one panel of a head's state, or one token's row twice]
+    private: Floats  # [thread, room for a tile and its codes, one panel of a head's state, or one token's row twice]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -97,6 +97,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
+def matmul_room(inputs: int) -> int:
+    """Floats for a tile's sums, and a byte for each weight of its panel, where `multiply_tile` keeps unpacked codes."""
+    return MATMUL_ROWS * PANEL + inputs * PANEL // 4
+
+
 def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
     stored = operations[operations["epilogue"] != LOGITS]
     widest = int(max(stored["inputs"].max(), stored["result_width"].max()))  # of the rows that are read or stored
@@ -107,7 +112,7 @@ def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials:
     heads, head_size = _most(attending, "heads"), -(-_most(attending, "key_size") // PANEL) * PANEL
     history = int((operations["taps"] * operations["dilation"]).max())
     tile, state_panel = ATTENTION_ROWS * (BLOCK + head_size + 2 * LANES), _most(operations, "key_size") * PANEL
-    private = max(2 * widest, heads * head_size, tile, state_panel, history * CHANNELS)
+    private = max(2 * widest, heads * head_size, tile, state_panel, history * CHANNELS, matmul_room(widest))
     with_streams = operations[operations["streams"] > 0]
     return Scratch(
         records=aligned_zeros((max(tokens * widest, expert_values) * 4,), np.uint8),  # the largest are float32
