@@ -157,7 +157,12 @@ async def test_history_is_trimmed_to_the_engines_context(start_engine, start_ove
 
 async def test_the_openai_route_gives_the_same_reply(engine, start_over):
     server, biases = await start_over(engine), only("abcdefg")
-    body = {"messages": [{"role": "user", "content": "hello"}], "temperature": 0, "max_tokens": 30, "logit_bias": biases}
+    body = {
+        "messages": [{"role": "user", "content": "hello"}],
+        "temperature": 0,
+        "max_tokens": 30,
+        "logit_bias": biases,
+    }
     first, second = [(await server.http.post("/v1/chat/completions", json=body)).json() for _ in range(2)]
     expected = text_of((await directly(engine, prompt_of("hello"), 30, biases))["tokens"])
     assert first["choices"][0]["message"]["content"] == expected
