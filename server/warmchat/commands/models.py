@@ -11,6 +11,7 @@ from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.runners.cpu.packed_copies import list_copies
 from warmchat.runners.forecast import forecast
 from warmchat.runners.hf.vision.finding import tower_bytes
+from warmchat.serving.load.cpu_fallback import may_leave_gpu
 from warmchat.serving.load.loading import quieten_libraries
 from warmchat.serving.load.plan import MemoryPlan, ModelMemory, Room, check_fit, find_room, plan_models
 from warmchat.serving.load.weight_memory import encoder_bytes
@@ -27,6 +28,15 @@ SUGGESTIONS = (  # each with its download's size
 
 
 def _plan(checkpoint: Checkpoint, settings: Settings, room: Room) -> MemoryPlan:
+    """On the CPU, if a load would go there from `room`."""
+    plan = _plan_in(room, checkpoint, settings)
+    if not plan.fits and may_leave_gpu(settings, room.device):
+        on_cpu = settings.model_copy(update={"device": "cpu"})
+        return _plan_in(find_room(on_cpu), checkpoint, on_cpu)
+    return plan
+
+
+def _plan_in(room: Room, checkpoint: Checkpoint, settings: Settings) -> MemoryPlan:
     if is_embedding_model(checkpoint):
         return MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint)))
     return plan_models([checkpoint], settings, room)
@@ -59,7 +69,7 @@ def describe_model(settings: Settings) -> None:
         tower = tower_bytes(checkpoint, plan.choices[0].precision) if plan.choices else 0
         rows = [
             ("files", f"{format_size(size_on_disk(checkpoint))}, {'on disk' if is_here else 'not downloaded'}"),
-            ("device", room.device),
+            ("device", room.device if plan.room == room else f"cpu, as it does not fit on {room.device}"),
             ("runner", runner),
             *(("slower", reason) for reason in reasons),
             ("memory", f"{format_size(plan.total)}{', and more for long chats' if plan.choices else ''}"),
@@ -77,7 +87,8 @@ def _rows(settings: Settings, room: Room) -> Iterator[tuple[str, ...]]:
                 yield name, "", "", "", "not all here: pull it"
             elif checkpoint.can_generate or is_embedding_model(checkpoint):
                 runner, _ = _runner(plan := _plan(checkpoint, settings, room))
-                fits = f"{'yes' if plan.fits else 'no'}, needs {format_size(plan.total)}"
+                answer = "no" if not plan.fits else "yes" if plan.room == room else "on the CPU only"
+                fits = f"{answer}, needs {format_size(plan.total)}"
                 yield name, format_size(size_on_disk(checkpoint)), runner, "yes" if name in packed else "no", fits
         except StartupError as error:
             yield name, "", "", "", f"cannot run: {first_line(error)[:100]}"

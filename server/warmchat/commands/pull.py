@@ -8,6 +8,7 @@ from warmchat.models.files.on_disk import size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.progress_bar import progress_bar
+from warmchat.serving.load.cpu_fallback import on_gpu_or_cpu
 from warmchat.serving.load.loading import find_model, load_runner, quieten_libraries
 from warmchat.serving.load.plan import check_fit, find_room, plan_models
 from warmchat.settings import Settings
@@ -19,6 +20,10 @@ def pull(settings: Settings) -> str:
     console = Console(stderr=True)
     start_logging("text", console)
     quieten_libraries(settings)
+    return on_gpu_or_cpu(lambda own, _: _pull(own, console), settings)[0]
+
+
+def _pull(settings: Settings, console: Console) -> str:
     room = find_room(settings)
 
     def check(checkpoint: Checkpoint) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from warmchat.errors import StartupError, Unsuitable, first_line
+from warmchat.errors import DoesNotFit, StartupError, Unsuitable, first_line
 from warmchat.models.progress import Progress
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.loading import load_fused_runner
@@ -143,6 +143,6 @@ def startup_errors(name: str, device: str) -> Iterator[None]:
         with device_errors(device):
             yield
     except OutOfMemory as error:
-        raise StartupError(f"{name} does not fit in the memory of {device}: {error}") from None
+        raise DoesNotFit(device, f"{name} does not fit in the memory of {device}: {error}") from None
     except DeviceLost as error:
         raise StartupError(f"{device} failed, and --without may leave off the part at fault: {error}") from None

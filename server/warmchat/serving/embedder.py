@@ -27,6 +27,7 @@ def load_embedder(settings: Settings, progress: Progress, share: Share | None) -
     # Imported here, so that the server can listen before torch has been imported.
     from warmchat.models.files.sentence_modules import is_embedding_model
     from warmchat.runners.hf.sentence_encoder import SentenceEncoder
+    from warmchat.serving.load.cpu_fallback import on_gpu_or_cpu
     from warmchat.serving.load.loading import find_model, reserve
     from warmchat.serving.load.plan import MemoryPlan, ModelMemory, check_fit, find_room
     from warmchat.serving.load.weight_memory import encoder_bytes
@@ -35,12 +36,15 @@ def load_embedder(settings: Settings, progress: Progress, share: Share | None) -
         if not is_embedding_model(checkpoint):
             raise StartupError(f"{checkpoint.name} is not a sentence-transformers model: it has no modules.json")
 
-    room = find_room(settings, share)
-    check(checkpoint := find_model(settings, progress, room, share, check))
-    check_fit(plan := MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint))))
-    reserve(plan, share)
-    progress("Loading weights", 0, 0)
-    return SentenceEncoder.load(checkpoint, room.device)
+    def load(settings: Settings, share: Share | None) -> SentenceEncoder:
+        room = find_room(settings, share)
+        check(checkpoint := find_model(settings, progress, room, share, check))
+        check_fit(plan := MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint))))
+        reserve(plan, share)
+        progress("Loading weights", 0, 0)
+        return SentenceEncoder.load(checkpoint, room.device)
+
+    return on_gpu_or_cpu(load, settings, share)[0]
 
 
 def _batches(tokens: Sequence[list[int]]) -> Iterator[list[int]]:

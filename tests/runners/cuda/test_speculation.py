@@ -1,5 +1,7 @@
 """Draft models and draft heads on the CUDA layers, with their steps as graphs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,7 @@ from tests.support.cuda_runners import SMALL, fused_runner, packed_runner, save_
 from tests.support.draft_heads import CLUSTERED, MTP_LAYERS, add_mtp, save_assistant
 from tests.support.engines import Driver
 from tests.support.head_drafts import TOKENS, assistant_drafts, greedy_drafts, mtp_drafts
-from tests.support.loading import find
+from tests.support.loading import find, load
 from tests.support.models import VOCABULARY, save_tiny_model
 from warmchat.engine.speculative.draft_model import DraftModel
 from warmchat.engine.speculative.head_drafter import HeadDrafter
@@ -25,6 +27,7 @@ from warmchat.runners.cuda.loading import add_cuda_draft_head
 from warmchat.runners.cuda.runner import CudaRunner
 from warmchat.runners.cuda.steps import Steps
 from warmchat.runners.probe import relative_errors
+from warmchat.serving.load import loading
 
 # So hot that the shared noise decides most tokens, as two random models agree on nothing else.
 HOT = {"temperature": 20.0, "seed": 3, "noise_keys": np.random.default_rng(0).integers(1 << 62, size=VOCABULARY)}
@@ -109,6 +112,14 @@ def test_a_prediction_layer_in_16_bits_drafts_alike_and_capturing_it_writes_noth
     assert len(head.steps.replays) == 2 and all((each == 3).all() for each in memories)
     errors = relative_errors(greedy_drafts(runner, head, [4])[0, :1], mtp_drafts(tmp_path, 4)[:1])
     assert errors.max() < 3 * ERROR[DTYPES[-1]]
+
+
+def test_a_load_gives_the_cuda_layers_the_models_own_head(tmp_path, monkeypatch):
+    save_with_mtp(tmp_path)
+    monkeypatch.setattr(loading, "load_runner", lambda choice, *_: fused_runner(choice.checkpoint))
+    monkeypatch.setattr(loading, "_profiled", lambda model, *_: replace(model, step_time=1.0))
+    model = load(tmp_path, tmp_path / "cache", device=DEVICE)
+    assert "prediction layer" in model.notes["draft"] and model.head.head.steps.replays
 
 
 def test_a_head_whose_kernels_fail_leaves_the_runner_as_it_was(tmp_path, monkeypatch):

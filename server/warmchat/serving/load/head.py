@@ -17,7 +17,7 @@ from warmchat.models.spec.draft_head import MtpSpec
 from warmchat.models.weights.gguf.file import reading
 from warmchat.runners.cpu.loading import add_draft_head
 from warmchat.runners.cpu.runner import FusedRunner
-from warmchat.runners.interface import HeadInput, Runner
+from warmchat.runners.interface import HeadInput, Runner, fast_parts
 from warmchat.sampling.gumbel import gumbel_two_best
 from warmchat.serving.load.plan import MemoryPlan, check_fit
 from warmchat.serving.load.profiling import TRIES, DeviceTurn
@@ -37,11 +37,13 @@ def load_head(
     progress: Progress,
 ) -> LoadedHead | None:
     """A named head that cannot be used raises `StartupError`. The model goes on without one of its own that cannot."""
+    takes_head = isinstance(runner, FusedRunner) or fast_parts(runner).get("layers")
     if named:
-        if not isinstance(runner, FusedRunner):
-            raise StartupError(f"--draft-model: {named.name} is a draft head, which needs the fused CPU runner")
+        if not takes_head:
+            needed = "the fused CPU runner, or on CUDA the fast part 'layers'"
+            raise StartupError(f"--draft-model: {named.name} is a draft head, which needs {needed}")
         return _load(named, runner, plan, settings, progress)
-    if settings.draft_model != "auto" or not isinstance(runner, FusedRunner):
+    if settings.draft_model != "auto" or not takes_head:
         return None
     try:
         weights = own_head(target, progress)
@@ -51,16 +53,21 @@ def load_head(
         return None
 
 
-def _load(
-    weights: HeadWeights, runner: FusedRunner, plan: MemoryPlan, settings: Settings, progress: Progress
-) -> LoadedHead:
+def _load(weights: HeadWeights, runner: Runner, plan: MemoryPlan, settings: Settings, progress: Progress) -> LoadedHead:
     spec = weights.spec
     shared = spec.vocabulary * spec.hidden if isinstance(spec.draft_head, MtpSpec) else 0
-    size = int((spec.matrix_values - shared) * BYTES_PER_PARAMETER["int8"])
+    precision = "int8" if isinstance(runner, FusedRunner) else runner.precision
+    size = int((spec.matrix_values - shared) * BYTES_PER_PARAMETER[precision])
     check_fit(replace(plan, head=size))
     with reading(weights.name):
-        head = add_draft_head(runner, weights, settings.cache_dir, progress)
-    return LoadedHead(weights.name, head, size, runner.model.spec.hidden)
+        if isinstance(runner, FusedRunner):
+            head = add_draft_head(runner, weights, settings.cache_dir, progress)
+        else:
+            from warmchat.runners.cuda.loading import add_cuda_draft_head  # here, as it needs Triton
+
+            head = add_cuda_draft_head(runner, weights, progress)
+    assert spec.draft_head
+    return LoadedHead(weights.name, head, size, spec.draft_head.target_hidden)
 
 
 def with_measured_head(model: LocalModel, loaded: LoadedHead, device_turn: DeviceTurn) -> LocalModel:

@@ -31,6 +31,7 @@ from warmchat.runners.interface import Accelerated, Runner
 from warmchat.runners.selection import select_runner, startup_errors
 from warmchat.sampling.params import SamplingParams
 from warmchat.sampling.sampler import choose
+from warmchat.serving.load.cpu_fallback import on_gpu_or_cpu
 from warmchat.serving.load.draft import (
     AUTO_BYTES,
     AUTO_KV_BYTES,
@@ -240,6 +241,11 @@ def quieten_libraries(settings: Settings) -> None:
 
 def load_model(settings: Settings, progress: Progress, share: Share | None = None) -> LocalModel:
     quieten_libraries(settings)
+    model, reason = on_gpu_or_cpu(partial(_load_on_device, progress), settings, share)
+    return replace(model, notes=model.notes | {"GPU": f"not in use, as {reason}"}) if reason else model
+
+
+def _load_on_device(progress: Progress, settings: Settings, share: Share | None) -> LocalModel:
     room, is_other = find_room(settings, share), share is not None and not share.is_default
 
     def check_kind(checkpoint: Checkpoint) -> None:

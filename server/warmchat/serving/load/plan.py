@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from warmchat.errors import StartupError
+from warmchat.errors import DoesNotFit, StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.memory import free_host_memory, free_memory
 from warmchat.runners.choice import AS_STORED, RunnerChoice, best_choice
+from warmchat.runners.cuda.toolchain import triton_obstacle
 from warmchat.runners.interface import Runner, fast_parts
 from warmchat.runners.selection import resolve_device
 from warmchat.serving.load.kv_memory import size_kv
@@ -129,17 +130,22 @@ def check_fit(plan: MemoryPlan) -> None:
         total, size = format_size(plan.total), format_size(room.size)
         needs = f"it needs {total} at {labels}" if labels else f"its weights are {total}"
         has = f"all models together have {size} (--model-memory)" if room.is_budget else f"{size} is free"
-        raise StartupError(
-            f"{names} does not fit {where}: {needs}, and {has}; {_advice(plan)} (--no-memory-check tries anyway)"
-        )
+        if room.device.startswith("cuda") and (obstacle := triton_obstacle()):
+            needs += f" on plain torch ({obstacle})"
+        cause = f"{names} does not fit {where}: {needs}, and {has}"
+        advice = f"{_advice(plan)} (--no-memory-check tries anyway)"
+        if plan.model.weights <= room.size:  # the model itself fits, and a flag has asked for too much beside it
+            raise StartupError(f"{cause}; {advice}")
+        raise DoesNotFit(room.device, cause, advice)
     for part in plan.parts:
         # Within a budget, unloading other models may yet free host memory. Each runner's own check follows that.
         if part.choice and part.conversion > room.on_host and not room.is_budget:
             precision = part.choice.precision
-            raise StartupError(
+            raise DoesNotFit(
+                room.device,
                 f"{part.name} needs {format_size(part.conversion)} of host memory on its way to {room.device}, to be "
-                f"converted to {precision}, and {format_size(room.on_host)} is free; "
-                f"a copy saved in {precision} would need none"
+                f"converted to {precision}, and {format_size(room.on_host)} is free",
+                f"a copy saved in {precision} would need none",
             )
 
 
