@@ -119,7 +119,7 @@ class Settings(BaseModel):
     )
 
     engine: list[Annotated[str, AfterValidator(_engine_url)]] = _flag(
-        "Engine", [], "The URL of a llama-server, vLLM or SGLang that computes the model in our place. Repeats."
+        "Engine", [], "The URL of a llama-server or vLLM that computes the model in our place. Repeats."
     )
     engine_wait: Seconds = _flag("Engine", "120s", "How long the start, or a reply, waits for an engine.")
     own_engine: bool = _flag("Engine", False, "No other replica uses this one's llama-server.")

@@ -1,4 +1,4 @@
-"""Real replies through faults: `python -m tests.measure.chaos [sqlite] [redis] [replicas] [tools]`.
+"""Real replies through faults: `python -m tests.measure.chaos [sqlite] [redis] [replicas] [tools] [engine]`.
 
 The first two are one server, with dropped sockets, kills and Redis restarts. The others have files of their own.
 """
@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.measure import chaos_replicas, chaos_tools
+from tests.measure import chaos_engine, chaos_replicas, chaos_tools
 from tests.measure.talkers import Talkers
 from tests.support.models import SMALL_MODEL
 from tests.support.proxy import Proxy
@@ -57,10 +57,11 @@ async def run(folder, redis):
 
 
 def main():
-    parts, failures = {"sqlite": run, "redis": run, "replicas": chaos_replicas.run, "tools": chaos_tools.run}, 0
+    others = {"replicas": chaos_replicas.run, "tools": chaos_tools.run, "engine": chaos_engine.run}
+    parts, failures = {"sqlite": run, "redis": run, **others}, 0
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
-            redis = None if name == "sqlite" else RedisServer(Path(folder))
+            redis = None if name in ("sqlite", "engine") else RedisServer(Path(folder))
             try:
                 failures += asyncio.run(parts[name](Path(folder), redis))
             finally:

@@ -24,7 +24,8 @@ class Received:
 
 
 class Talkers:
-    def __init__(self, count):
+    def __init__(self, count, temperature=0.7):
+        self._options = {"temperature": temperature, "max_tokens": 96, "stop": "the END"}
         self.names = [str(number) for number in range(count)]
         self.received, self.chats = [], {}
         self.heard = {name: [] for name in self.names}  # when each piece came
@@ -70,7 +71,7 @@ class Talkers:
             while not self._calm:
                 parent, history = "root", 0
                 for question in QUESTIONS:
-                    options = {"temperature": 0.7, "seed": next(self._seeds), "max_tokens": 96, "stop": "the END"}
+                    options = self._options | {"seed": next(self._seeds)}
                     reply, text = await self.chats[name].send(question, parent=parent, options=options), ""
                     async for piece in reply:
                         text += piece

@@ -15,7 +15,6 @@ def tiny_gguf(tmp_path_factory):
     """Its random weights write any bytes, so characters are split between tokens, and many are not valid."""
     llama_cpp.require()
     save_tiny_gguf(path := tmp_path_factory.mktemp("engine") / "files/tiny.gguf")
-    llama_cpp.make_integers_unsigned(path)
     return path
 
 
