@@ -11,6 +11,7 @@ import yaml
 from tests.support.redis_server import free_port
 from tests.support.servers import REPOSITORY
 from warmchat.api.auth import Auth
+from warmchat.serving.outside.link import KEY_VARIABLE
 from warmchat.settings import Settings
 
 DOCKER = REPOSITORY / "docker"
@@ -25,6 +26,7 @@ def instructions(name):
 @pytest.mark.parametrize("path", sorted(DOCKER.iterdir()), ids=lambda path: path.name)
 def test_every_variable_is_a_setting(path):
     used = set(re.findall(r"WARMCHAT_(\w+)", path.read_text())) - {"SKIP_WEB"}  # the build's own
+    used -= {KEY_VARIABLE.removeprefix("WARMCHAT_")}  # which has no flag
     assert {name.lower() for name in used} <= set(Settings.model_fields)
 
 
@@ -39,6 +41,14 @@ def test_composes_replicas_have_valid_settings_with_redis_and_auth():
     settings = Settings(**given | {"api_key": given["api_key"].split()})
     assert settings.redis_url == "redis://:secret@redis:6379/0" and Auth(settings).required
     assert COMPOSE["services"]["proxy"]["environment"]["PROXY_REPLICAS"] == f"replica:{settings.port}"
+
+
+def test_the_vllm_file_gives_both_sides_one_key_and_publishes_only_warmchat():
+    services = yaml.safe_load((DOCKER / "compose.vllm.yaml").read_text())["services"]
+    ours, engine = services["warmchat"]["environment"], services["vllm"]
+    settings = Settings(engine=[ours["WARMCHAT_ENGINE"]], engine_wait=ours["WARMCHAT_ENGINE_WAIT"])
+    assert settings.engine == ["http://vllm:8000"] and "ports" not in engine
+    assert ours[KEY_VARIABLE].partition(":")[0] + "}" == engine["environment"]["VLLM_API_KEY"]
 
 
 def test_all_that_the_build_copies_exists_and_is_let_into_its_context():
