@@ -24,6 +24,8 @@ TOKENIZED_AT_ONCE = 64
 
 
 def load_embedder(settings: Settings, progress: Progress, share: Share | None) -> "SentenceEncoder":
+    if settings.engine:
+        raise StartupError("this server has no embeddings, as an outside engine computes its model")
     # Imported here, so that the server can listen before torch has been imported.
     from warmchat.models.files.sentence_modules import is_embedding_model
     from warmchat.runners.hf.sentence_encoder import SentenceEncoder

@@ -167,3 +167,9 @@ async def test_the_openai_route_gives_the_same_reply(engine, start_over):
     expected = text_of((await directly(engine, prompt_of("hello"), 30, biases))["tokens"])
     assert first["choices"][0]["message"]["content"] == expected
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == len(prompt_of("hello")) - 1
+
+
+async def test_embeddings_are_refused_with_the_cause(engine, start_over, tiny_gguf):
+    server = await start_over(engine)
+    response = await server.http.post("/v1/embeddings", json={"model": str(tiny_gguf), "input": "hello"})
+    assert response.status_code == 400 and "outside engine" in response.json()["error"]["message"]
