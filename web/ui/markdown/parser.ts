@@ -1,6 +1,7 @@
 // CommonMark, changed wherever it would swallow characters that a model meant as text.
 
 import markdownIt, { type MarkdownIt, type StateCore } from "markdown-it";
+import cjkFriendly from "markdown-it-cjk-friendly";
 import { keepOperators } from "./emphasis";
 import { findFormulas } from "./formulas";
 import { keepPipes } from "./tables";
@@ -38,5 +39,5 @@ export function createParser(): MarkdownIt {
   parser.linkify.set({ fuzzyLink: false }); // or main.py would be a link to Paraguay
   parser.core.ruler.after("inline", "keep_backslashes", keepBackslashes);
   parser.core.ruler.after("inline", "keep_lines", keepLines);
-  return parser.use(findFormulas).use(keepPipes).use(keepOperators);
+  return parser.use(cjkFriendly).use(findFormulas).use(keepPipes).use(keepOperators);
 }
