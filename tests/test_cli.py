@@ -18,6 +18,7 @@ from tests.support.redis_server import free_port
 from tests.support.servers import REPOSITORY
 from warmchat import cli, serve
 from warmchat.errors import StartupError
+from warmchat.serving import local_model
 from warmchat.serving.load.loading import load_model
 from warmchat.settings import Settings
 
@@ -139,5 +140,5 @@ def test_the_models_generation_config_gives_defaults_under_the_servers(load_tiny
 @pytest.mark.parametrize(("system", "says_so"), [("darwin", True), ("linux", False)])
 async def test_only_on_a_mac_the_banner_says_that_the_gpu_is_not_in_use(start_server, monkeypatch, system, says_so):
     server = await start_server()
-    monkeypatch.setattr(serve, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(local_model, "sys", SimpleNamespace(platform=system))
     assert ("not in use" in serve._banner(server.backend, "here").get("GPU", "")) == says_so

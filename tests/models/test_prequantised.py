@@ -78,7 +78,7 @@ def test_each_matrix_keeps_its_integers_and_stands_for_the_same_weights(tmp_path
         assert_equal(checkpoint.tensor(name), weights)
         stored = checkpoint.stored(name)
         if name.endswith("_proj.weight") and name.removesuffix(".weight") not in quantiser.ignore:
-            assert (stored.format.bits, stored.format.has_offsets) == (max(quantiser.bits, 4), not quantiser.sym)
+            assert (stored.format.bits, stored.format.has_offsets) == (quantiser.bits, not quantiser.sym)
             assert (stored.input_order is not None) <= quantiser.desc_act
             stored = stored.dequantise()
         assert_equal(stored.float(), weights)
