@@ -9,23 +9,24 @@ interface AreaProps {
   area: RefObject<HTMLTextAreaElement | null> & Ref<HTMLTextAreaElement>;
   onInput(value: string): void;
   onSubmit(): void;
-  onEscape?(): void;
+}
+
+/** Safari ends a composition first, and marks its last key only with this code. */
+const isComposing = (event: KeyboardEvent) => event.isComposing || event.keyCode === 229;
+
+/** A press of Esc that nothing has used yet. A key that is held down counts once. */
+export function isFreshEscape(event: KeyboardEvent): boolean {
+  return event.key === "Escape" && !(event.repeat || event.defaultPrevented || isComposing(event));
 }
 
 /** Grows with its text. Enter submits, except with Shift, in an IME composition, or on a touch keyboard. */
-export function TextArea({ value, label, placeholder, area, onInput, onSubmit, onEscape }: AreaProps) {
+export function TextArea({ value, label, placeholder, area, onInput, onSubmit }: AreaProps) {
   // Through `rows`, not by measuring, which would lay the whole page out again at each key.
   const rows = CSS.supports("field-sizing", "content")
     ? 1
     : Math.min(8, value.split("\n").length + (value.length >> 6));
   const onKeyDown = (event: KeyboardEvent) => {
-    // Safari ends the composition first, and marks its last key only with this code.
-    if (event.isComposing || event.keyCode === 229) return;
-    if (event.key === "Escape" && onEscape) {
-      event.preventDefault();
-      onEscape();
-    }
-    if (event.key !== "Enter" || event.shiftKey) return;
+    if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
     if (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     onSubmit();
@@ -84,8 +85,7 @@ export function Composer({
   stop.current = onStop;
   useEffect(() => {
     const onKeyDown = (event: KeyboardEvent) => {
-      const isTaken = event.defaultPrevented || event.isComposing || (event.target as Element).closest?.("dialog, nav");
-      if (event.key === "Escape" && !isTaken) stop.current();
+      if (isFreshEscape(event) && !(event.target as Element).closest?.("dialog, nav")) stop.current();
     };
     addEventListener("keydown", onKeyDown);
     return () => removeEventListener("keydown", onKeyDown);

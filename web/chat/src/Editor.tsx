@@ -1,6 +1,6 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import type { Message } from "warmchat-client";
-import { TextArea } from "../../ui/Composer";
+import { isFreshEscape, TextArea } from "../../ui/Composer";
 import { Attachments } from "./Attachments";
 import { attachmentsOf } from "./content";
 import type { Edit } from "./useDrafts";
@@ -20,9 +20,15 @@ export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
   const remove = (index: number) => onChange({ ...edit, removed: [...edit.removed, kept[index]?.[0] ?? -1] });
   const sendable = edit.text.trim() !== "" || kept.length > 0;
   const submit = () => sendable && onSend();
+  const onKeyDown = (event: KeyboardEvent) => {
+    if (!isFreshEscape(event) || (event.target as Element).closest("dialog")) return;
+    event.preventDefault(); // or it would also stop the reply
+    onCancel();
+  };
 
   return (
-    <div class="editor">
+    // biome-ignore lint/a11y/noStaticElementInteractions: the keys come from the controls inside it
+    <div class="editor" onKeyDown={onKeyDown}>
       <Attachments parts={kept.map(([, part]) => part)} onRemove={remove} />
       <TextArea
         area={area}
@@ -30,7 +36,6 @@ export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
         label="Edited message"
         onInput={(text) => onChange({ ...edit, text })}
         onSubmit={submit}
-        onEscape={onCancel}
       />
       <div class="buttons">
         <button type="button" onClick={onCancel}>
