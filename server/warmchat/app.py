@@ -12,7 +12,7 @@ from warmchat.api import operations
 from warmchat.api.anthropic.routes import anthropic_routes
 from warmchat.api.auth import Auth
 from warmchat.api.backend import Backend
-from warmchat.api.native import admin_routes, history_routes, import_route, routes
+from warmchat.api.native import admin_routes, document_route, history_routes, import_route, routes
 from warmchat.api.native.socket import session_socket
 from warmchat.api.ollama.routes import ollama_routes
 from warmchat.api.openai.routes import openai_routes
@@ -88,6 +88,7 @@ def build_app(settings: Settings, load: Loader) -> Starlette:
             Route("/v1/usage", admin_routes.own_usage),
             Route("/v1/admin/usage", admin_routes.all_usage),
             Route("/v1/admin/identity", admin_routes.delete_identity, methods=["DELETE"]),
+            Route("/v1/documents", document_route.read_document, methods=["POST"]),
             Route("/v1/sessions", routes.list_sessions),
             Route("/v1/sessions/{id}", routes.one_session, methods=["GET", "PATCH", "DELETE"]),
             Route("/v1/sessions/{id}/summary", routes.session_summary),

@@ -166,6 +166,7 @@ class Settings(BaseModel):
 
     max_frame: Size = _flag("Limits", "8MB", "The largest frame.")
     max_image_pixels: Count = _flag("Limits", 64_000_000, "The most pixels in an image.")
+    max_file: Size = _flag("Limits", "100MB", "The largest file that /v1/documents reads, as for the chat page.")
     max_pdf_pages: Count = _flag("Limits", 1000, "The most pages in a PDF.")
     pdf_timeout: Seconds = _flag("Limits", "20s", "How long the reading of one PDF may take.")
     max_nesting: Annotated[int, Field(ge=8, le=200)] = _flag("Limits", 32, "How deeply a frame may nest.")

@@ -115,10 +115,10 @@ BAD = [
     (pdf(TEXT, password="secret"), "locked: save a copy without the password"),
     (b"%PDF-1.7\nand nothing more", "damaged"),
     (pdf(*"abcd"), "4 pages, and the limit is 3 (--max-pdf-pages)"),
-    (TEXT.encode("cp1252"), "save a text as UTF-8"),
-    (TEXT.encode("utf-16"), "save a text as UTF-8"),
-    ("Room 4".encode("utf-16-le"), "save a text as UTF-8"),
-    (word_document(), "another document as a PDF"),
+    (TEXT.encode("cp1252"), "save it as UTF-8"),
+    (TEXT.encode("utf-16"), "save it as UTF-8"),
+    ("Room 4".encode("utf-16-le"), "save it as UTF-8"),
+    (word_document(), "if not, as a PDF"),
     (b" \n", "empty"),
 ]
 

@@ -12,6 +12,7 @@ BOUND_ROUTES = frozenset(
     {
         "/v1/identity",
         "/v1/usage",
+        "/v1/documents",
         "/v1/sessions",
         "/v1/sessions/{id}",
         "/v1/sessions/{id}/summary",

@@ -1,4 +1,4 @@
-"""Replaces the file parts of messages with their text."""
+"""Reads the text of files, and puts it in place of the file parts of messages."""
 
 import hashlib
 from collections.abc import Sequence
@@ -62,6 +62,14 @@ class DocumentReader:
                     parts.append({"type": "text", "text": "\n\n"})
                 parts.append({"type": "text", "text": text})
             message["content"] = parts
+
+    async def text_of(self, owner: str, content: bytes) -> str:
+        """The text of a file that is in no message yet, and so is not remembered. Raises `BadDocument`."""
+        if is_pdf(content):
+            return await self._pdf_workers.run(owner, partial(pdf_text, content, self._settings))
+        if len(content) > (limit := self._settings.max_frame):
+            raise BadDocument(f"it is not a PDF, and is over {limit} bytes (--max-frame): split it")
+        return await self._workers.run_if_large(owner, content, partial(decoded, content))
 
     def forget(self, owner: str) -> None:
         self._outcomes.forget(owner)

@@ -16,7 +16,9 @@ def decoded(file: bytes) -> str:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise BadDocument("it is neither a PDF nor text in UTF-8: save a text as UTF-8, or another document as a PDF")
+        raise BadDocument(
+            "it is neither a PDF nor text in UTF-8: if it is text, save it as UTF-8, and if not, as a PDF"
+        )
     if not text.strip():
         raise BadDocument("it is empty")
     return text

@@ -15,6 +15,7 @@ from warmchat.protocol.options import Options
 class Limits(TypedDict):
     context: int
     frame_bytes: int
+    file_bytes: int
     session_bytes: int
     frames_per_second: int
     turns: int

@@ -16,6 +16,7 @@ Key = TypeVar("Key")
 MAX_DOWNLOADS = 2  # exports and large snapshots that one identity receives at once; more of them wait
 MAX_SEARCHES = 2  # likewise
 MAX_UPLOADS = 8  # likewise, large request bodies that it sends
+MAX_FILES = 2  # likewise, files that it uploads to be read, which can be far larger
 
 
 def _decrease(counts: Counter[Key], key: Key) -> bool:
@@ -35,6 +36,7 @@ class Quota:
         self.downloads = OwnerLimit(MAX_DOWNLOADS)
         self.searches = OwnerLimit(MAX_SEARCHES)
         self.uploads = OwnerLimit(MAX_UPLOADS)
+        self.files = OwnerLimit(MAX_FILES)
 
     @property
     def busy(self) -> bool:

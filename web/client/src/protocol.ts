@@ -216,6 +216,7 @@ export interface Ready {
 export interface Limits {
   context: number;
   frame_bytes: number;
+  file_bytes: number;
   session_bytes: number;
   frames_per_second: number;
   turns: number;

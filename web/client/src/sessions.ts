@@ -1,6 +1,6 @@
 import { checkedId, currentToken, DEFAULT_URL, serverAddress, type TokenSource } from "./address.js";
 import { ChatError } from "./errors.js";
-import type { Message, SessionPage, SessionSummary, StoredSession } from "./protocol.js";
+import type { Message, SessionPage, SessionSummary, StoredSession, TextPart } from "./protocol.js";
 
 type Metadata = Record<string, unknown>;
 
@@ -66,13 +66,20 @@ export class Sessions {
     await this.#request("DELETE", messagePath(id, message));
   }
 
-  async #request<Answer>(method: string, path: string, fields?: object): Promise<Answer> {
+  /** The text part that a PDF or a text file becomes in a message. The server keeps nothing. */
+  async readDocument(file: Blob, name: string, { signal }: { signal?: AbortSignal } = {}): Promise<TextPart> {
+    return this.#request("POST", `documents?${new URLSearchParams({ name })}`, file, signal);
+  }
+
+  /** `sent` goes as JSON, unless it is a file. */
+  async #request<Answer>(method: string, path: string, sent?: object, signal?: AbortSignal): Promise<Answer> {
     const token = await currentToken(this.#token);
     if (token && !/^[!-~]+$/.test(token)) throw new ChatError("unauthorized", "a token is ASCII with no spaces");
     const headers: HeadersInit = token ? { Authorization: `Bearer ${token}` } : {};
-    const body = JSON.stringify(fields);
-    const response = await fetch(this.#address + path, { method, headers, body }).catch(() => undefined);
+    const body = sent instanceof Blob ? sent : JSON.stringify(sent);
+    const response = await fetch(this.#address + path, { method, headers, body, signal }).catch(() => undefined);
     const answer = await response?.json().catch(() => undefined);
+    signal?.throwIfAborted();
     if (response?.ok && (answer || response.status === 204)) return answer;
     if (answer?.code) throw new ChatError(answer.code, answer.message, { field: answer.field });
     const cause = response ? `it answered ${response.status}` : "it is down, or needs --allow-origin for this page";

@@ -9,7 +9,11 @@ async def server_fields(backend: Backend, binding: Binding | None) -> Frame:
     """A bound client is told only of its own assistant, and of that one's model."""
     model, settings = backend.models.default, backend.settings
     limits = {"context": model.context, "frame_bytes": settings.max_frame, "session_bytes": settings.max_session}
-    limits |= {"frames_per_second": settings.max_frame_rate, "turns": settings.max_turns}
+    limits |= {
+        "frames_per_second": settings.max_frame_rate,
+        "turns": settings.max_turns,
+        "file_bytes": settings.max_file,
+    }
     fields: Frame = {
         "model": model.name,
         "limits": limits,

@@ -1,5 +1,6 @@
-"""What the session routes share: access checks, small bodies and error responses."""
+"""What the session routes share: access checks, bodies and error responses."""
 
+import asyncio
 import functools
 import logging
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,7 @@ from starlette.responses import Response
 from warmchat.api.access import binding_of, caller_of
 from warmchat.api.auth import BadToken, bearer_token
 from warmchat.api.backend import Backend, backend_of
-from warmchat.api.http import PRIVATE, error_response
+from warmchat.api.http import PRIVATE, STALLED_SECONDS, error_response
 from warmchat.api.jwks import KeysUnavailable
 from warmchat.protocol.codecs import JSON, cleaned
 from warmchat.protocol.errors import Refusal
@@ -90,6 +91,19 @@ async def read_body(request: Request, kind: type[Body], max_bytes: int = MAX_BOD
             raise Refusal("invalid", f"the body is over {max_bytes} bytes")
     fields = JSON.decode(body.decode("utf-8-sig", "replace"))
     return kind.parse(cleaned(fields, backend_of(request).settings.max_nesting))
+
+
+async def read_large_body(request: Request, max_bytes: int, flag: str) -> bytearray:
+    """`flag` names what sets `max_bytes`. A client that stalls counts as gone."""
+    body, pieces = bytearray(), request.stream()
+    try:
+        while piece := await asyncio.wait_for(anext(pieces, b""), STALLED_SECONDS):
+            body += piece
+            if len(body) > max_bytes:
+                raise Refusal("invalid", f"the body is over {max_bytes} bytes ({flag})")
+    except TimeoutError:
+        raise ClientDisconnect from None
+    return body
 
 
 def summary_fields(summary: Summary) -> dict[str, Any]:
