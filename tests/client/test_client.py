@@ -35,6 +35,24 @@ async def test_words_are_whole_however_the_text_arrives(start_server):
     assert words == ["One", "  two,", "\nthr🦩ee", " 日", "本", "。", "ok", " "]
 
 
+async def test_a_cancelled_send_that_reaches_the_server_late_is_stopped(start_server):
+    server = await start_server(delay=0.01)
+    async with Proxy(server.port) as proxy, connect(proxy.url) as chat:
+        proxy.delay()
+        sending = asyncio.create_task(chat.send("babble"))
+        await until(lambda: proxy.delayed_bytes)
+        proxy.is_refusing = True
+        proxy.cut_clients()
+        await until(lambda: proxy.refused)
+        sending.cancel()
+        proxy.is_refusing = False
+        await until(lambda: not chat._pending)
+        await (await chat.send("say hi")).result()  # so the server has had the cancel
+        proxy.deliver()
+        await until(lambda: len(chat.messages) == 4 and chat.history()[-1]["reason"])
+        assert chat.history()[-1]["reason"] == "cancelled"
+
+
 async def test_an_abort_event_stops_the_reply_and_keeps_its_text(start_server):
     async with connect((await start_server(delay=0.002)).url) as chat:
         reply = await chat.send("talk", abort=(abort := asyncio.Event()))

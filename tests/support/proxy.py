@@ -8,6 +8,7 @@ class Proxy:
     def __init__(self, port):
         self._port, self._links = port, set()
         self.deaf = False  # True loses what the server says
+        self._delayed = {}  # by a connection's writer to the server, what its client has said since `delay`
         self.is_refusing = False  # True closes each new connection
         self.connections = 0  # so far
         self.refused = 0
@@ -30,6 +31,23 @@ class Proxy:
                 writer.transport.abort()
         return len(links)
 
+    def delay(self):
+        """Keep back what the present connections' clients say, and that they close, until `deliver`."""
+        self._delayed = {server_writer: bytearray() for _, server_writer in self._links}
+
+    def cut_clients(self):
+        for client_writer, _ in self._links:
+            client_writer.transport.abort()
+
+    def deliver(self):
+        delayed, self._delayed = self._delayed, {}
+        for server_writer, data in delayed.items():
+            server_writer.write(data)
+
+    @property
+    def delayed_bytes(self):
+        return sum(map(len, self._delayed.values()))
+
     async def _relay(self, client_reader, client_writer):
         try:
             if self.is_refusing:
@@ -47,6 +65,9 @@ class Proxy:
     async def _pump(self, reader, writer, from_server=False):
         with suppress(OSError):
             while data := await reader.read(65536):
-                if not (from_server and self.deaf):
+                if writer in self._delayed:
+                    self._delayed[writer] += data
+                elif not (from_server and self.deaf):
                     writer.write(data)
-        writer.close()
+        if writer not in self._delayed:
+            writer.close()

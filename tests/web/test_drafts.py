@@ -101,6 +101,71 @@ async def test_a_message_that_waits_says_so_and_can_be_taken_back_or_corrected(c
     assert len((await server.stored("s")).messages) == 2
 
 
+async def test_a_message_that_is_taken_back_too_late_says_so_and_is_no_longer_a_draft(context, start_server):
+    server = await start_server(delay=0.01)
+    async with Proxy(server.port) as proxy:
+        screen = await Screen.open(context, proxy)
+        proxy.delay()
+        await screen.send("babble")
+        await expect(screen.page.locator(".pending")).to_be_visible()
+        proxy.is_refusing = True
+        proxy.cut_clients()
+        await expect(screen.state).to_have_text("Reconnecting…")
+        await screen.button("Take back").click()
+        proxy.is_refusing = False
+        await screen.connected()
+        await expect(screen.box).to_have_value("babble")
+        proxy.deliver()  # after the cancel, which found nothing to stop
+        await expect(screen.alert).to_contain_text("too late to take “babble” back")
+        await expect(screen.replies).to_contain_text("Stopped.")
+        await expect(screen.box).to_have_value("")
+
+
+async def test_a_correction_of_a_message_that_was_taken_back_too_late_is_kept(context, start_server):
+    server = await start_server()
+    async with Proxy(server.port) as proxy:
+        screen = await Screen.open(context, proxy)
+        proxy.deaf = True
+        await screen.send("say one")
+        await screen.button("Take back").click()
+        await screen.box.fill("say one more")
+        proxy.cut()
+        await expect(screen.alert).to_contain_text("too late")
+        await expect(screen.questions).to_have_text(["say one"])
+        await expect(screen.box).to_have_value("say one more")
+
+
+@pytest.mark.parametrize("leave", ["reload", "New chat"])
+@pytest.mark.parametrize("is_edit", [False, True])
+async def test_what_was_sent_just_before_leaving_does_not_come_back_as_a_draft(context, start_server, leave, is_edit):
+    server = await start_server()
+    async with Proxy(server.port) as proxy:
+        screen = await Screen.open(context, proxy)
+        editor = screen.page.get_by_label("Edited message")
+        await screen.turn("say one")
+        if is_edit:
+            await screen.button("Edit").click()
+        else:
+            await screen.attach("notes.txt", b"Some notes.")
+            await expect(screen.button("Remove notes.txt")).to_be_visible()
+        proxy.deaf = True
+        await (editor if is_edit else screen.box).fill("say two")
+        await (editor if is_edit else screen.box).press("Enter")
+        await until(lambda: any("say two" in prompt for prompt in server.runner.prompts))
+        await expect(screen.page.locator(".pending")).to_be_visible()
+        proxy.is_refusing = True
+        proxy.cut()
+        if leave == "reload":
+            await screen.page.goto("about:blank")
+        else:
+            await screen.button(leave).click()
+        proxy.is_refusing = False
+        await screen.page.go_back()
+        await expect(screen.questions.last).to_have_text("say two")
+        await expect(screen.box).to_have_value("")
+        await expect(editor.or_(screen.button("Show it")).or_(screen.button("Remove notes.txt"))).to_have_count(0)
+
+
 async def test_a_touch_screen_offers_send_during_a_reply(context, start_server):
     server = await start_server(delay=0.01)
     phone = await context.browser.new_context(has_touch=True, is_mobile=True, viewport={"width": 360, "height": 640})
@@ -134,6 +199,22 @@ async def test_escape_stops_a_reply_however_it_began(context, start_server):
         await expect(screen.texts).not_to_be_empty()
         await screen.page.keyboard.press("Escape")
         await expect(screen.replies).to_contain_text("Stopped.")
+
+
+@pytest.mark.parametrize("focus", ["Edited message", "Send edit"])
+async def test_escape_in_the_editor_closes_only_the_editor(context, start_server, focus):
+    server = await start_server()
+    server.runner.pause_at = 100
+    screen = await Screen.open(context, server)
+    await screen.send(f"say {LONG}")
+    await expect(screen.texts).to_contain_text("word5")
+    await screen.button("Edit").click()
+    await screen.page.get_by_label(focus).or_(screen.button(focus)).focus()
+    for _ in range(3):  # held down
+        await screen.page.keyboard.down("Escape")
+    await expect(screen.page.get_by_label("Edited message")).to_have_count(0)
+    server.runner.pause_at = None
+    await expect(screen.texts).to_have_text([LONG])
 
 
 async def test_a_silent_outage_in_a_reply_is_noticed_and_mended(context, start_server):

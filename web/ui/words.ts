@@ -39,6 +39,15 @@ export function explain(error: unknown): string {
   return CAUSES[error.code] ?? (LEADS[error.code] ? `${LEADS[error.code]}: ${message}.` : sentence);
 }
 
+const QUOTED_LENGTH = 60;
+
+/** For a turn that the user took back, and that the server turns out to have. */
+export function tooLate(text: string): Error {
+  const characters = [...text];
+  const quoted = characters.slice(0, QUOTED_LENGTH).join("") + (characters.length > QUOTED_LENGTH ? "…" : "");
+  return new Error(`it was too late to take ${text ? `“${quoted}”` : "that"} back: the server had already received it`);
+}
+
 export function needsToken(error: unknown): boolean {
   return error instanceof ChatError && (error.code === "unauthorized" || error.closeCode === 4401);
 }

@@ -51,6 +51,7 @@ class Chat:
         self._on_tool, self._tools = on_tool, ToolSteps(self.confirm)
         self._transcript = Transcript()
         self._pending: dict[str, Pending] = {}
+        self._withdrawn: set[str] = set()  # turns given up unanswered, which may yet start from a dropped socket
         self._typed: str | bytes | None = None  # the latest encoded `prepare` frame; `send` clears it
         self._preparing = False
         self._load: ModelLoad | None = None
@@ -229,6 +230,7 @@ class Chat:
             if pending.cancelled:
                 await self._cancel(turn)
             if pending.cancelled and not pending.accepted:
+                self._withdrawn.add(turn)
                 self._fail(turn, ChatError("cancelled", "the turn was cancelled before the server had accepted it"))
             elif pending.message_id is None and not pending.watched:
                 await self._link.send(pending.data)
@@ -288,6 +290,9 @@ class Chat:
             self._on_tool_event(frame)
         elif kind in ("turn.started", "delta", "turn.step", "turn.done"):
             self._on_event(kind, turn, frame)
+        if self._withdrawn and (running := self._transcript.running) and running["turn"] in self._withdrawn:
+            self._withdrawn.remove(running["turn"])
+            self._run_errand(self._link.send(self._codec.encode({"type": "cancel", "turn": running["turn"]})))
 
     def _on_event(self, kind: str, turn: str, event: Frame) -> None:
         self._transcript.apply(event)

@@ -59,7 +59,7 @@ export function Conversation({ account, session, title, found, preferences, prob
   const leaf = path.at(-1)?.id;
   const model = useModel({ storage, session, chat, leaf, preferences, onPreferences, onProblem });
   const assistant = useAssistant(storage, session, chat);
-  const turns = useMoves({ chat, branch, drafts, model, assistant, preferences, onProblem });
+  const turns = useMoves({ storage, session, chat, branch, drafts, model, assistant, preferences, onProblem });
   const { system, scored, waiting } = turns;
 
   const last = chat?.messages.get(chat.head);

@@ -1,20 +1,24 @@
 import { useRef, useState } from "preact/hooks";
-import { type Chat, type Options, type Part, type SentMessage, textOf } from "warmchat-client";
+import { type Chat, type Message, type Options, type Part, type SentMessage, textOf } from "warmchat-client";
 import { unsent } from "../../ui/Composer";
+import { tooLate } from "../../ui/words";
 import { systemPromptOf, versionsOf } from "./branches";
-import { attachmentsOf, userMessage } from "./content";
+import { attachmentsOf, typedText, userMessage } from "./content";
 import type { Moves } from "./MessageView";
 import type { Preferences } from "./preferences";
+import type { PrivateStorage } from "./stored";
 import type { Scored } from "./Tokens";
 import type { Assistant } from "./useAssistant";
 import type { Branch } from "./useBranch";
 import type { Drafts } from "./useDrafts";
 import type { Model } from "./useModel";
-import { useSending } from "./useSending";
+import { type Origin, type TurnInDoubt, useSending } from "./useSending";
 
 const ALTERNATIVES = 5;
 
 interface Given {
+  storage: PrivateStorage;
+  session: string;
   chat: Chat | undefined;
   branch: Branch;
   drafts: Drafts;
@@ -25,8 +29,25 @@ interface Given {
 }
 
 /** Every way to move the conversation on from the branch on show. */
-export function useMoves({ chat, branch, drafts, model, assistant, preferences, onProblem }: Given) {
-  const sending = useSending(chat, onProblem);
+export function useMoves({ storage, session, chat, branch, drafts, model, assistant, preferences, onProblem }: Given) {
+  /** What is now a message is no longer a draft. But a draft that was taken back and changed is a new one. */
+  const onFound = ({ origin, isTakenBack }: TurnInDoubt, added: Message[]) => {
+    const message = added.find(({ role }) => role === "user");
+    const text = message ? typedText(message) : "";
+    if (isTakenBack) onProblem(tooLate(text));
+    drafts.setSystem((current) =>
+      current === systemPromptOf(chat?.history(added.at(-1)?.id) ?? []) ? undefined : current,
+    );
+    if (!origin || !message) return;
+    if (origin.edit) {
+      if (drafts.edits.get(origin.edit)?.text === text) drafts.setEdit(origin.edit, undefined);
+    } else if (!isTakenBack || drafts.text === text) {
+      drafts.changeText((current) => unsent(current, text));
+      const sent = new Set(attachmentsOf(message).map((part) => JSON.stringify(part)));
+      drafts.attached.remove(drafts.attached.parts.filter((part) => sent.has(JSON.stringify(part))));
+    }
+  };
+  const sending = useSending({ storage, session, chat, onFound, onProblem });
   const [sends, setSends] = useState(0);
   const hasTyped = useRef(false);
   // The server stores no scores, so these are all there are.
@@ -45,8 +66,17 @@ export function useMoves({ chat, branch, drafts, model, assistant, preferences, 
       : [{ role: "system", content: system }, ...messages];
 
   /** `held` has the options of the message that this turn is a new version of. */
-  const send = async (parent: string | undefined, messages: SentMessage[], held?: Options): Promise<boolean> => {
-    const reply = await sending.send(withSystem(parent, messages), { parent, options: { ...held, ...options } });
+  const send = async (
+    parent: string | undefined,
+    messages: SentMessage[],
+    held?: Options,
+    origin?: Origin,
+  ): Promise<boolean> => {
+    const reply = await sending.send(
+      withSystem(parent, messages),
+      { parent, options: { ...held, ...options } },
+      origin,
+    );
     if (!reply) return false;
     if (typeof options.logprobs === "number") {
       const opening = messages[0]?.role === "assistant" ? String(messages[0].content) : "";
@@ -65,7 +95,8 @@ export function useMoves({ chat, branch, drafts, model, assistant, preferences, 
     sendEdit: async (message, { text, removed }) => {
       const kept = attachmentsOf(message).filter((_, index) => !removed.includes(index));
       const version = { ...userMessage(text, kept), ephemeral: message.ephemeral, metadata: message.metadata };
-      if (await send(message.parent, [version], message.options)) drafts.setEdit(message.id, undefined);
+      if (await send(message.parent, [version], message.options, { edit: message.id }))
+        drafts.setEdit(message.id, undefined);
     },
     regenerate: (message) => send(message.parent, [], message.options),
     carryOn: (message) => {
@@ -88,7 +119,7 @@ export function useMoves({ chat, branch, drafts, model, assistant, preferences, 
     takeBack: sending.takeBack,
     sendDraft: async (): Promise<boolean> => {
       const { text, attached } = drafts;
-      if (!(await send(branch.leaf(), [userMessage(text, attached.parts)]))) return false;
+      if (!(await send(branch.leaf(), [userMessage(text, attached.parts)], undefined, {}))) return false;
       drafts.changeText((current) => unsent(current, text));
       attached.remove(attached.parts);
       return true;

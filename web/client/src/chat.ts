@@ -66,6 +66,8 @@ export class Chat {
   readonly #cursor: Cursor;
   readonly #retryFor: number;
   readonly #open = new Map<string, { turn: Turn; reply: Reply }>();
+  /** The keys of turns that were given up unanswered. Such a turn may still start, from a socket that has been dropped. */
+  readonly #withdrawn = new Set<string>();
   readonly #listeners = new Set<() => void>();
   readonly #typing = new Typing((data) => this.#link.send(data));
   readonly #queries = new Queries((data) => this.#link.send(data));
@@ -232,6 +234,7 @@ export class Chat {
       if ((open.turn.frameText ?? text) === text) return open;
       throw new ChatError("invalid", "turn: this key was already used for a different send", { field: "turn" });
     }
+    this.#withdrawn.delete(frame.turn);
     const place = { key: frame.turn, frame: JSON.parse(text), read: 0 };
     const followed = this.#follow(place);
     this.#cursor.places.push(place);
@@ -311,10 +314,15 @@ export class Chat {
     const { key, frame } = turn.place;
     if (turn.cancelled) this.#cancel(turn);
     if (frame && !turn.watched && this.#open.has(key)) {
-      if (turn.cancelled && !turn.accepted) this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
+      if (turn.cancelled && !turn.accepted) this.#withdraw(turn);
       else this.#link.send(this.#codec.encode(frame));
     }
     if (turn.mustAnswer) this.#answerNow(turn);
+  }
+
+  #withdraw(turn: Turn): void {
+    this.#withdrawn.add(turn.place.key);
+    this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
   }
 
   #sendAnswers(): void {
@@ -360,6 +368,7 @@ export class Chat {
       default:
         return;
     }
+    if (this.#withdrawn.delete(this.#transcript.running?.turn ?? "")) this.running()?.cancel();
     this.#setState(frame.type === "ready" ? "open" : this.state);
   }
 
