@@ -232,7 +232,7 @@ def test_warmchat_accepts_the_command_lines(page):
 def test_a_flag_that_is_named_by_itself_belongs_to_a_command():
     example = [sys.executable, REPOSITORY / "examples" / "assistant.py", "--help"]
     known = flags_in(subprocess.run(example, capture_output=True, text=True, check=True).stdout)
-    known |= {"--scale"}  # Docker Compose's
+    known |= {"--scale", "--cache-ram"}  # Docker Compose's, and llama-server's
     known = known.union(*map(flags_of, COMMANDS.values()))
     pages = [page for page in PAGES if page.name != "performance.md"]  # that page gives other servers' flags
     named = [(page.name, span) for page in pages for span in code_spans(page) if span.startswith("--")]
