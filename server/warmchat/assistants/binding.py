@@ -65,13 +65,18 @@ class Binding:
         return cast(Message, shown)
 
 
+def _is_start_of(body: dict[str, Any], reply: Message) -> bool:
+    has_no_new_reasoning = body.get("reasoning") in (None, reply.get("reasoning"))
+    return reply["role"] == "assistant" and has_no_new_reasoning and text_of(reply).startswith(text_of(body))
+
+
 def check_restricted_message(body: dict[str, Any], index: int, transcript: Transcript, parent: str) -> None:
-    """A bound client adds user messages. It may also cut a reply short, to the part that its user has heard."""
+    """A bound client adds user messages. It may also send the start of a reply, to cut that short or continue it."""
     if body["role"] == "user":
         return
-    if body["role"] == "assistant" and body.keys() <= {"role", "content", "metadata"}:
+    if body["role"] == "assistant" and body.keys() <= {"role", "content", "reasoning", "metadata"}:
         siblings = (transcript.messages[name] for name in transcript.children.get(parent, ()))
-        if any(each["role"] == "assistant" and text_of(each).startswith(text_of(body)) for each in siblings):
+        if any(_is_start_of(body, each) for each in siblings):
             return
     field = f"messages.{index}.role"
     raise Refusal("forbidden", f"{field}: this token can add only a user's messages", field=field)
