@@ -55,7 +55,9 @@ def describe(message: Message) -> str:
         facts.append("a summary stood for them")
     if window and "cleared" in window:
         facts.append(f"{window['cleared']} old tool results left out")
-    if ending := message.get("error") or ENDINGS.get(message["reason"] or ""):
+    if message.get("context_full"):
+        facts.append("the model's context is full")
+    elif ending := message.get("error") or ENDINGS.get(message["reason"] or ""):
         facts.append(ending)
     return " · ".join(facts)
 

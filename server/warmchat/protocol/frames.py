@@ -50,7 +50,7 @@ class SentMessage(Model):
 
     ignored = frozenset(
         {"id", "parent", "turn", "reason", "usage", "timing", "error", "dropped", "options", "response"}
-        | {"partial_calls", "model", "window", "summary", "erased", "detached", "hidden", "steps"}
+        | {"partial_calls", "model", "window", "summary", "erased", "detached", "context_full", "hidden", "steps"}
     )
 
     @model_validator(mode="after")

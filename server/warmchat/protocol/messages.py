@@ -118,6 +118,7 @@ class Message(TypedDict):
     timing: NotRequired[Timing]
     error: NotRequired[str]
     detached: NotRequired[bool]  # it was cancelled because no socket was attached for too long
+    context_full: NotRequired[bool]  # it ended with `length` because it filled the model's context
     dropped: NotRequired[int]
     steps: NotRequired[list[int]]  # where the text that was written before each round of tool calls ends
     window: NotRequired[Window]

@@ -22,6 +22,10 @@ class ReplyEnd:
         """The reason as clients and metrics see it."""
         return "tool_calls" if self.calls and self.reason == "stop" else self.reason
 
+    def fills(self, context: int) -> bool:
+        """Whether the reply was cut off by a context of this size, so that a higher `max_tokens` would not help."""
+        return self.reason == "length" and self.usage.total_tokens >= context
+
 
 @dataclass(slots=True)
 class ReplyUpdate:

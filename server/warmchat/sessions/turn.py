@@ -59,6 +59,7 @@ class Turn:
         name = self._record.options.get("model", "")
         self._model: str = name if name in services.models.allowed else services.settings.model
         self._device: str | None = None  # that it runs on, once it does
+        self._context: int | None = None  # of its model, once it runs
         self.labels: dict[str, Any] = {"session": session_log.key.id, "turn": self.key, "model": self._model}
         self.labels["identity"], assistant = session_log.key.owner, self._record.options.get("assistant")
         if assistant:
@@ -225,6 +226,7 @@ class Turn:
 
     def _start(self, generator: Generator, job: Job, *, alone: bool) -> None:
         key, self._device = self._log.key, generator.model.running()["device"]
+        self._context = generator.model.context
         self._stream = generator.start(job, key.owner, cache_name(key), replay=self._tokens, alone=alone)
         if self.cancelled:
             self._stream.cancel()
@@ -298,6 +300,8 @@ class Turn:
             message["error"] = end.error
         if self._is_detached and end.finish_reason == "cancelled":
             message["detached"] = True
+        if self._context and end.fills(self._context):
+            message["context_full"] = True
         if self._record.dropped:
             message["dropped"] = self._record.dropped
         return message

@@ -264,6 +264,7 @@ export interface Message {
   timing?: Timing;
   error?: string;
   detached?: boolean;
+  context_full?: boolean;
   dropped?: number;
   steps?: number[];
   window?: Window;

@@ -72,7 +72,7 @@ class MessageEvents:
     def _stop(self) -> dict[str, str | None]:
         end = self._completion.outputs[0].end if self._completion.outputs else None
         if not end or end.reason == "length":
-            is_full = end and end.usage.total_tokens >= self._context
+            is_full = end and end.fills(self._context)
             return {"stop_reason": "model_context_window_exceeded" if is_full else "max_tokens", "stop_sequence": None}
         if end.stop_string in (self._completion.options.stop or ()) and not end.calls:
             return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
