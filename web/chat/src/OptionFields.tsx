@@ -16,16 +16,17 @@ function checkObject(area: HTMLTextAreaElement): void {
   }
 }
 
-export function optionsIn(fields: FormData): Options {
+/** The options that were given in their own fields, and those that were given as JSON. */
+export function optionsIn(fields: FormData): { inFields: Options; inJson: Options } {
   const text = (name: string) => fields.get(name)?.toString() ?? "";
   const numbers = NUMBERS.filter(({ name }) => text(name) !== "").map(({ name }) => [name, Number(text(name))]);
   const words = text("bad_words").match(/\S(.*\S)?/g);
-  return {
+  const inFields = {
     ...Object.fromEntries(numbers),
     ...(words && { bad_words: words }),
     ...(text("soft_prompt") && { soft_prompt: JSON.parse(text("soft_prompt")) }),
-    ...parseObject(text("other")),
   };
+  return { inFields, inJson: parseObject(text("other")) };
 }
 
 /** The settings that become a turn's options. `optionsIn` reads them back. */

@@ -4,6 +4,7 @@ import { Dialog } from "./Dialog";
 import { OptionFields, optionsIn } from "./OptionFields";
 import { explainOption } from "./optionList";
 import type { Preferences } from "./preferences";
+import { unusedOption } from "./unusedOptions";
 
 interface Props {
   chat: Chat | undefined;
@@ -28,16 +29,21 @@ export function SettingsDialog({ chat, preferences, system, fixedSystem, check, 
   const [initial] = useState({ ...preferences, own: system, known: chat && !fixedSystem });
 
   const save = async (fields: FormData): Promise<string | undefined> => {
-    const options = optionsIn(fields);
-    const refusal = await check?.(options).then(() => undefined, explainOption);
+    const { inFields, inJson } = optionsIn(fields);
+    const options = { ...inFields, ...inJson };
+    const refusal =
+      unusedOption(inFields, inJson, chat, preferences) ??
+      (await check?.(options).then(() => undefined, explainOption));
     if (refusal) {
       pointAt(refusal.field);
       return refusal.text;
     }
     const prompt = fields.get("system")?.toString().replaceAll("\r\n", "\n");
     const theme = fields.get("theme") as Preferences["theme"];
-    const unticked = prompt !== undefined && initial.own === initial.system ? "" : initial.system;
-    onSave({ theme, options, system: fields.has("default") ? (prompt ?? "") : unticked }, prompt);
+    const changes: Partial<Preferences> = { theme, options };
+    if (fields.has("clear")) changes.system = "";
+    if (fields.has("default")) changes.system = prompt ?? "";
+    onSave(changes, prompt);
     return undefined;
   };
 
@@ -62,13 +68,17 @@ export function SettingsDialog({ chat, preferences, system, fixedSystem, check, 
             />
           </label>
           <label class="check">
-            <input
-              name="default"
-              type="checkbox"
-              defaultChecked={initial.own !== "" && initial.own === initial.system}
-            />
+            <input name="default" type="checkbox" />
             Use it for new chats too
           </label>
+          {initial.system && (
+            <label class="check">
+              <input name="clear" type="checkbox" />
+              <span class="one-line" title={initial.system}>
+                Stop starting new chats with “<bdi>{initial.system}</bdi>”
+              </span>
+            </label>
+          )}
         </>
       )}
       {chat?.clientOptions && (

@@ -31,14 +31,23 @@ const LABELS = new Map([
   ["soft_prompt", "Soft prompt"],
 ]);
 
-/** If the server has refused an option: why, in the words of the settings, and the name of the field that has it. */
-export function explainOption(error: unknown): { text: string; field: string } | undefined {
+/** Why an option is refused, in the words of the settings, and the name of the field that has it. */
+export interface Refusal {
+  text: string;
+  field: string;
+}
+
+export function refusalOf(name: string, cause: string): Refusal {
+  return { text: `“${LABELS.get(name) ?? name}” cannot be used: ${cause}.`, field: LABELS.has(name) ? name : "other" };
+}
+
+/** The refusal, if the server has refused an option. */
+export function explainOption(error: unknown): Refusal | undefined {
   const [scope, name] = error instanceof ChatError ? (error.field?.split(".") ?? []) : [];
   if (scope !== "options" || !name || name === "model") return undefined;
   const cause = (error as ChatError).message.replace(/^options\.\S+: /, "");
   const reworded = cause.replace(/[a-z]+_[a-z_]+|(?<=with |needs )beams/g, (word) =>
     LABELS.has(word) ? `“${LABELS.get(word)}”` : word,
   );
-  const text = `“${LABELS.get(name) ?? name}” cannot be used: ${reworded}.`;
-  return { text, field: LABELS.has(name) ? name : "other" };
+  return refusalOf(name, reworded);
 }
