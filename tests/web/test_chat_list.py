@@ -88,21 +88,15 @@ async def exported(screen):
     return (await (await started.value).path()).read_bytes()
 
 
-def kept_fields(session):
-    """Of each message, with its place in the list in place of its id."""
-    places = {"root": None} | {message["id"]: place for place, message in enumerate(session["messages"])}
-    names = "role", "content", "options", "metadata", "summary", "erased"
-    messages = [(places[each["parent"]], *map(each.get, names)) for each in session["messages"]]
-    return session["metadata"], places[session["head"]], messages
-
-
-async def test_an_import_keeps_models_summaries_erasures_metadata_and_equal_versions(context, start_flock):
-    server = await start_flock()
+async def test_a_second_export_equals_the_first(context, start_flock):
+    server = await start_flock(context=400)
     wire = await Wire.open(server)
     first = await wire.turn("say a", options={"model": "birds/b"})
     second = await wire.turn(parent=first["parent"], options={"model": "birds/c"})
     secrets = [await wire.turn(f"secret {number}", parent=first["id"], reply=False) for number in range(2)]
     later = await wire.turn("say b")
+    await wire.turn("say long", max_tokens=2)
+    await wire.turn("ramble", max_tokens=999, options={"model": "birds/a"})
     await wire.turn("secret 0", parent=first["id"], reply=False)
     for secret in secrets:
         (await server.http.delete(f"/v1/sessions/s/messages/{secret['id']}")).raise_for_status()
@@ -112,13 +106,25 @@ async def test_an_import_keeps_models_summaries_erasures_metadata_and_equal_vers
     screen = await Screen.open(context, server)
     await bring(screen, file := await exported(screen))
     await screen.page.wait_for_url(lambda url: not url.endswith("#s"))
-    original, copy = [await server.http.get(f"/v1/sessions/{name}") for name in ("s", screen.page.url.split("#")[1])]
-    assert kept_fields(copy.json()) == kept_fields(original.json())
+    original = (await server.http.get("/v1/sessions/s")).json()
+    del original["id"], original["updated"]
+    assert (
+        json.loads(await exported(screen)) == json.loads(file) == {"format": "warmchat.chat", "version": 1} | original
+    )
+    assert all(f'"{field}"'.encode() in file for field in ("summary", "erased", "length", "context_full", "birds/c"))
+
+    first_copy = screen.page.url
+    await bring(screen, (await server.http.get("/v1/sessions/s")).content)
+    await screen.page.wait_for_url(lambda url: url != first_copy)
+    await expect(screen.page.locator("nav [aria-current]")).to_have_attribute(
+        "href", f"#{screen.page.url.split('#')[1]}"
+    )
+    assert json.loads(await exported(screen)) == json.loads(file)
 
     await bring(screen, file.replace(b"birds/c", b"cats/c"))
     await expect(screen.alert).to_contain_text("does not have cats/c")
     copy = (await server.stored(screen.page.url.split("#")[1])).messages
-    assert [each["options"]["model"] for each in copy if "options" in each] == ["birds/b", ""]
+    assert [each["options"]["model"] for each in copy if "options" in each] == ["birds/b", "", "birds/a"]
 
 
 async def test_deleting_a_chat_removes_what_was_typed_in_it(context, start_server):
@@ -138,7 +144,6 @@ async def test_a_plain_list_imports_and_a_bad_file_leaves_nothing_behind(context
     many = [{"role": ("user", "assistant")[n % 2], "content": f"m{n}"} for n in range(300)]
     faults = {
         "not JSON": b"hello",
-        "in UTF-8": '[{"role": "user", "content": "café"}]'.encode("cp1252"),
         "has no id": [{"parentId": None, "role": "user", "content": "x"}],
         "no list of messages": {"chat": []},
         "format 2": {"format": "warmchat.chat", "version": 2, "messages": many},
@@ -148,6 +153,10 @@ async def test_a_plain_list_imports_and_a_bad_file_leaves_nothing_behind(context
     for cause, content in faults.items():
         await bring(screen, content)
         await expect(screen.alert).to_contain_text(cause)
+    for encoding, word in ("cp1252", "café"), ("utf-16", "café"), ("utf-16-le", "tea"):
+        await screen.button("Dismiss").click()
+        await bring(screen, f'[{{"role": "user", "content": "{word}"}}]'.encode(encoding))
+        await expect(screen.alert).to_contain_text("Save it as UTF-8")
     assert (await server.http.get("/v1/sessions")).json()["sessions"] == []
     await bring(screen, {"messages": many})
     await expect(screen.texts.last).to_have_text("m299")

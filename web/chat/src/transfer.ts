@@ -12,8 +12,9 @@ interface Saved {
 }
 
 export async function exportChat({ sessions }: Account, id: string): Promise<void> {
-  const { title, metadata, model, head, messages } = await sessions.get(id);
-  const text = JSON.stringify({ format: FORMAT, version: VERSION, title, metadata, model, head, messages }, null, 2);
+  const { title, metadata, model, created, usage, head, messages } = await sessions.get(id);
+  const file = { format: FORMAT, version: VERSION, title, metadata, model, created, usage, head, messages };
+  const text = JSON.stringify(file, null, 2);
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
   link.download = `${title.replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "") || "chat"}.json`;
@@ -21,13 +22,28 @@ export async function exportChat({ sessions }: Account, id: string): Promise<voi
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
-/** An export of this page, or a list of messages in OpenAI's shape, bare or under `messages`. */
-function parse(bytes: ArrayBuffer): Saved {
+function decode(bytes: ArrayBuffer): string {
+  try {
+    const text = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+    // UTF-16 with no byte order mark can pass for UTF-8, with a NUL beside each ASCII character.
+    if (!text.includes("\0")) return text;
+  } catch {
+    // Refused below.
+  }
+  throw new Error("it is not text in UTF-8. Save it as UTF-8, and import it again");
+}
+
+/** Whether this is the answer of `GET /v1/sessions/{id}`, which has no `format` to go by. */
+const isStoredSession = ({ head, messages }: Partial<Saved>) =>
+  typeof head === "string" && Array.isArray(messages) && messages.every((entry) => Object(entry).turn !== undefined);
+
+/** An export of this page or of the server, or a list of messages in OpenAI's shape, bare or under `messages`. */
+function parse(text: string): Saved {
   let file: Partial<Saved> & { format?: unknown; version?: unknown };
   try {
-    file = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(bytes)) ?? {};
+    file = JSON.parse(text) ?? {};
   } catch (error) {
-    throw new Error(`it is not JSON in UTF-8 (${(error as Error).message})`);
+    throw new Error(`it is not JSON (${(error as Error).message})`);
   }
   const isExport = file.format === FORMAT;
   if (isExport && file.version !== VERSION) {
@@ -37,7 +53,7 @@ function parse(bytes: ArrayBuffer): Saved {
   }
   const listed: unknown = Array.isArray(file) ? file : file.messages;
   if (!Array.isArray(listed) || !listed.length) throw new Error("it holds no list of messages");
-  if (isExport) return { ...file, messages: listed };
+  if (isExport || isStoredSession(file)) return { ...file, messages: listed };
   const isTree = listed.some((entry) => entry?.parent !== undefined || entry?.parentId !== undefined);
   // Another program's ids may not be valid here, so each message is named by its place.
   const ids = new Map([[ROOT, ROOT]]);
@@ -63,11 +79,14 @@ function parse(bytes: ArrayBuffer): Saved {
 
 /** Makes a new session with all the file's branches, or none at all. */
 export async function importChat({ url, token }: Account, file: File) {
-  const [session, body] = [randomId(), JSON.stringify(parse(await file.arrayBuffer()))];
+  const [session, body] = [randomId(), JSON.stringify(parse(decode(await file.arrayBuffer())))];
   const headers: HeadersInit = token ? { Authorization: `Bearer ${token}` } : {};
   const response = await fetch(new URL(`v1/sessions/${session}/import`, url), { method: "POST", headers, body });
-  const answer: { message?: string; missing_models?: string[] } = await response.json().catch(() => ({}));
+  const answer: { code?: string; message?: string; missing_models?: string[] } = await response
+    .json()
+    .catch(() => ({}));
   if (response.ok) return { session, missingModels: answer.missing_models ?? [] };
+  if (answer.code === "forbidden") throw new Error("your token is bound to an assistant, so it cannot import chats");
   const cause = answer.message ?? `the server answered ${response.status}`;
   throw new Error(cause.replace(/^messages\.(\d+)\.?/, (_, index) => `message ${Number(index) + 1}, `));
 }
