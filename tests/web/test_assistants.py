@@ -133,3 +133,33 @@ async def test_the_page_begins_a_chat_with_the_picked_assistant(context, start_s
     assert "You sell." in server.runner.prompts[-1]
     await expect(picker).to_have_count(0)
     await expect(screen.page.locator(".subtitle")).to_contain_text("sales")
+
+
+async def test_a_bound_token_can_continue_fork_and_erase_and_is_told_what_it_cannot_do(context, start_shop):
+    server = await start_shop()
+    screen = await Screen.open(context, server, connected=False)
+    page = screen.page
+    await screen.sign_in(token())
+    await screen.button("Settings").click()
+    await page.get_by_label("Temperature").fill("1")
+    await screen.button("Save").click()
+    await expect(screen.alert).to_contain_text("“Temperature” cannot be used: this assistant does not let you set it")
+    await page.get_by_label("Temperature").fill("")
+    await page.get_by_label("Token limit").fill("30")
+    await screen.button("Save").click()
+    await expect(page.get_by_role("dialog")).to_have_count(0)
+    await screen.turn(f"say <think>Hm</think>{'a' * 40}")
+    await expect(screen.replies).to_contain_text("Reasoning")
+    await screen.button("Continue").click()
+    await expect(screen.replies).to_contain_text("2 / 2")
+
+    await screen.replies.get_by_role("button", name="More actions").click()
+    await screen.button("Fork a new chat from here").click()
+    await expect(page.get_by_role("link", name="Open the original")).to_be_visible()
+    await screen.replies.get_by_role("button", name="More actions").click()
+    await screen.button("Erase message…").click()
+    await screen.button("Erase").click()
+    await expect(screen.replies).to_contain_text("This message was erased.")
+    file = {"name": "chat.json", "mimeType": "application/json", "buffer": b'[{"role": "user", "content": "x"}]'}
+    await page.locator("nav input[type=file]").set_input_files(file)
+    await expect(screen.alert).to_contain_text("cannot import chats")

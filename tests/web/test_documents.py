@@ -36,7 +36,7 @@ async def test_documents_are_read_ahead_and_kept_by_a_reload_and_an_edit(context
     for text in ("First page, naïve.\n\nSecond page.", "你好世界", "\nconst a = '<b>🦩</b>';"):
         assert text in server.runner.prompts[-1]
     await expect(screen.questions).to_have_text(["Sum up"])
-    await expect(screen.page.get_by_role("heading", level=1)).to_have_text("paper.pdf Sum up")
+    await expect(screen.page.get_by_role("heading", level=1)).to_have_text("paper.pdf 中文.pdf main.ts Sum up")
 
     await screen.button("Edit").click()
     await screen.button("Remove paper.pdf").click()

@@ -12,6 +12,7 @@ export function Announcer({ last }: { last: Message | undefined }) {
   const [text, setText] = useState("");
   useEffect(() => {
     if (last?.reason === null) setText("Replying");
+    else if (last?.erased) setText("");
     else if (last && last.id === running.current) setText(spoken(last));
     running.current = last?.reason === null ? last.id : undefined;
   }, [last]);

@@ -46,11 +46,22 @@ export function SourceButton({ pressed, onChange }: { pressed: boolean; onChange
   );
 }
 
-function remarks({ reason, detached, dropped, window }: Message): string {
+/** What the reader can do about a reply that has filled the context. */
+const WAYS_ON = {
+  continue: "Press Continue, and older parts of the chat will give way.",
+  askForLess: "Ask for a shorter answer, or for one part at a time.",
+  none: "",
+};
+
+export type WayOn = keyof typeof WAYS_ON;
+
+function remarks({ reason, detached, context_full, dropped, window }: Message, wayOn: WayOn): string {
   const all = [
     reason === "cancelled" &&
       (detached ? "Stopped, because no tab was connected to this chat for too long." : "Stopped."),
-    reason === "length" && "Reached the token limit.",
+    reason === "length" &&
+      (context_full ? "Stopped, because the model’s context is full." : "Reached the token limit."),
+    context_full && WAYS_ON[wayOn],
     dropped && !window?.summary && `The oldest ${dropped} messages did not fit the model’s context.`,
     window?.cleared && "The oldest tool results did not fit the model’s context.",
   ];
@@ -62,15 +73,17 @@ interface Props {
   status?: Status;
   /** The text exactly as the model wrote it. */
   asSource: boolean;
+  /** What to suggest if the reply has filled the context. */
+  wayOn?: WayOn;
   onAnswerNow: (() => void) | undefined;
   /** Shown in place of the text. */
   children?: ComponentChildren;
 }
 
 /** A reply's text, with its progress while it has none, and how it ended. */
-export function Answer({ message, status, asSource, onAnswerNow, children }: Props) {
+export function Answer({ message, status, asSource, wayOn = "askForLess", onAnswerNow, children }: Props) {
   const text = textOf(message);
-  const remark = remarks(message);
+  const remark = remarks(message, wayOn);
   const isReasoning = message.reason === null && !text && !message.partial_calls;
   return (
     <>

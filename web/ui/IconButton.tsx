@@ -4,7 +4,7 @@ import { useEffect, useState } from "preact/hooks";
 interface Props {
   icon: LucideIcon;
   label: string;
-  onClick(): void;
+  onClick(event: { currentTarget: HTMLButtonElement }): void;
   disabled?: boolean;
   pressed?: boolean;
   class?: string;

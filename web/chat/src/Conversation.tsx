@@ -12,7 +12,7 @@ import { Waiting } from "../../ui/Waiting";
 import { explain, needsToken, STATES } from "../../ui/words";
 import { AssistantPicker } from "./AssistantPicker";
 import type { Account } from "./account";
-import { documentIn, typedText } from "./content";
+import { typedText } from "./content";
 import { MessageBox } from "./MessageBox";
 import { explainOption } from "./optionList";
 import type { Preferences, SavePreferences } from "./preferences";
@@ -24,11 +24,11 @@ import { useAssistant } from "./useAssistant";
 import { useBranch } from "./useBranch";
 import { useChat } from "./useChat";
 import { useDrafts } from "./useDrafts";
+import { useHistory } from "./useHistory";
 import { useModel } from "./useModel";
 import { useMoves } from "./useMoves";
 
 const DELETED = 4404;
-const TITLE_LENGTH = 60;
 
 interface Props {
   account: Account;
@@ -36,6 +36,8 @@ interface Props {
   title: string | undefined;
   /** The message that a search has led to. */
   found: { message?: string } | undefined;
+  /** The chat that this one has just been forked from. */
+  forkedFrom: string | undefined;
   preferences: Preferences;
   problem: unknown;
   /** The list of chats lies over it. */
@@ -43,11 +45,22 @@ interface Props {
   onPreferences: SavePreferences;
   onProblem(error: unknown): void;
   onActivity(): void;
+  onForked(id: string): void;
   onRefused(error: unknown): void;
   onShowChats(): void;
 }
 
-export function Conversation({ account, session, title, found, preferences, problem, covered, ...on }: Props) {
+export function Conversation({
+  account,
+  session,
+  title,
+  found,
+  forkedFrom,
+  preferences,
+  problem,
+  covered,
+  ...on
+}: Props) {
   const { onPreferences, onProblem } = on;
   const storage = account.tabStorage;
   const [attempts, setAttempts] = useState(0);
@@ -60,6 +73,7 @@ export function Conversation({ account, session, title, found, preferences, prob
   const model = useModel({ storage, session, chat, leaf, preferences, onPreferences, onProblem });
   const assistant = useAssistant(storage, session, chat);
   const turns = useMoves({ storage, session, chat, branch, drafts, model, assistant, preferences, onProblem });
+  const history = useHistory({ account, session, chat, drafts, forgetScores: turns.forgetScores, ...on });
   const { system, scored, waiting } = turns;
 
   const last = chat?.messages.get(chat.head);
@@ -83,13 +97,6 @@ export function Conversation({ account, session, title, found, preferences, prob
     requestAnimationFrame(() => document.getElementById(`message-${id}`)?.scrollIntoView());
   }, [found, chat]);
 
-  const send = async () => {
-    // The server would name a new chat after the document's first words.
-    const name = last ? undefined : drafts.attached.parts.map(documentIn).find(Boolean)?.name;
-    if (!(await turns.sendDraft()) || name === undefined) return;
-    const named = [...`${name} ${drafts.text}`.replace(/\s+/g, " ").trim()].slice(0, TITLE_LENGTH).join("");
-    account.sessions.rename(session, named).then(on.onActivity, onProblem);
-  };
   const destination = chat && {
     model: model.choice,
     frameBytes: chat.limits.frame_bytes,
@@ -138,10 +145,12 @@ export function Conversation({ account, session, title, found, preferences, prob
             edits={drafts.edits}
             status={status}
             scored={probabilities ? scored : undefined}
+            wayOn={turns.wayOn}
             moves={turns.moves}
+            history={history}
           />
         )}
-        {probabilities && path.at(-1)?.reason && !scored.has(path.at(-1)?.turn ?? "") && (
+        {probabilities && path.at(-1)?.reason && !path.at(-1)?.erased && !scored.has(path.at(-1)?.turn ?? "") && (
           <p class="remark">Token probabilities come with new replies. Regenerate this one to see them.</p>
         )}
         {!last && (chat || status) && (
@@ -164,6 +173,11 @@ export function Conversation({ account, session, title, found, preferences, prob
             status={status}
             onTakeBack={turns.takeBack}
           />
+        )}
+        {forkedFrom && (
+          <p class="remark forked" role="status">
+            This is a new chat, forked from another. <a href={`#${forkedFrom}`}>Open the original</a>
+          </p>
         )}
         {hiddenEdit && (
           <p class="aside">
@@ -208,7 +222,7 @@ export function Conversation({ account, session, title, found, preferences, prob
           ])}
           onReadAhead={(readAhead) => onPreferences({ readAhead })}
           onPrepare={turns.prepare}
-          onSend={send}
+          onSend={turns.sendDraft}
           onStop={turns.stop}
         />
       </footer>

@@ -1,22 +1,25 @@
-import { ChevronLeft, ChevronRight, Pencil, RefreshCw, StepForward } from "lucide-preact";
+import { ChevronLeft, ChevronRight, Ellipsis, Pencil, RefreshCw, StepForward } from "lucide-preact";
 import type { RefObject } from "preact";
 import { memo } from "preact/compat";
 import { useRef, useState } from "preact/hooks";
 import type { Message, Status } from "warmchat-client";
-import { Answer, SourceButton, Stats } from "../../ui/Answer";
+import { Answer, SourceButton, Stats, type WayOn } from "../../ui/Answer";
 import { Folded } from "../../ui/Folded";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import { ToolResult } from "../../ui/ToolUse";
 import { Attachments } from "./Attachments";
 import { attachmentsOf, typedText } from "./content";
 import { Editor } from "./Editor";
+import { hasMenu } from "./MessageMenu";
 import { type Scored, Tokens } from "./Tokens";
 import type { Edit } from "./useDrafts";
+import { isUnfinished } from "./useWayOn";
 
 export interface Moves {
   setEdit(id: string, edit: Edit | undefined): void;
   sendEdit(message: Message, edit: Edit): void;
   regenerate(message: Message): void;
+  replyTo(message: Message): void;
   carryOn(message: Message): void;
   answerNow(): void;
   showVersion(message: Message, step: number): void;
@@ -35,14 +38,14 @@ interface Props {
   scored: Scored | undefined;
   /** For a tool's result, the tool's name. */
   tool: string | undefined;
+  wayOn: WayOn;
   /** A ref, so that the messages that have not changed are not drawn again with each delta. */
   moves: RefObject<Moves>;
+  /** It must stay the same function, for the same reason. */
+  onMenu(menu: { id: string; anchor: Element }): void;
 }
 
 const SPEAKERS = { user: "You", assistant: "Assistant", tool: "Tool result", system: "System" };
-
-/** A reply that ended by itself would only end again at the same place. */
-const isUnfinished = ({ reason }: Message) => reason === "length" || reason === "cancelled" || reason === "error";
 
 /** Never disabled, as that would drop the keyboard's focus: they wrap round instead. */
 function Arrows({ version, versions, onStep }: { version: number; versions: number; onStep(step: number): void }) {
@@ -58,7 +61,7 @@ function Arrows({ version, versions, onStep }: { version: number; versions: numb
 }
 
 export const MessageView = memo((props: Props) => {
-  const { message, version, versions, edit, isLast, isSummarised, status, scored, tool, moves } = props;
+  const { message, version, versions, edit, isLast, isSummarised, status, scored, tool, wayOn, moves, onMenu } = props;
   const article = useRef<HTMLElement>(null);
   const [asSource, setAsSource] = useState(false);
   const text = typedText(message);
@@ -87,6 +90,7 @@ export const MessageView = memo((props: Props) => {
           message={message}
           status={status}
           asSource={asSource}
+          wayOn={wayOn}
           onAnswerNow={keepingFocus((all) => all.answerNow())}
         >
           {scored?.reply.tokens.length && !message.erased ? <Tokens key={message.id} {...scored} /> : undefined}
@@ -109,14 +113,24 @@ export const MessageView = memo((props: Props) => {
           <IconButton
             icon={Pencil}
             label="Edit"
-            onClick={() => moves.current.setEdit(message.id, { text, removed: [] })}
+            onClick={() => moves.current.setEdit(message.id, { text, removed: [], isOfErased: message.erased })}
           />
         )}
         {isReply && hasEnded && (
           <IconButton icon={RefreshCw} label="Regenerate" onClick={keepingFocus((all) => all.regenerate(message))} />
         )}
-        {isLast && isUnfinished(message) && !message.steps && (text || message.reasoning) && !message.tool_calls && (
+        {isLast && isUnfinished(message) && (!message.context_full || wayOn === "continue") && (
           <IconButton icon={StepForward} label="Continue" onClick={keepingFocus((all) => all.carryOn(message))} />
+        )}
+        {isLast && message.role === "user" && !message.erased && (
+          <IconButton icon={StepForward} label="Get a reply" onClick={keepingFocus((all) => all.replyTo(message))} />
+        )}
+        {hasMenu(message) && (
+          <IconButton
+            icon={Ellipsis}
+            label="More actions"
+            onClick={({ currentTarget }) => onMenu({ id: message.id, anchor: currentTarget })}
+          />
         )}
         <Stats message={message} />
       </div>

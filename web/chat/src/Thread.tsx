@@ -1,9 +1,13 @@
-import { useRef } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import type { Chat, Message, Status } from "warmchat-client";
+import type { WayOn } from "../../ui/Answer";
 import { versionsOf } from "./branches";
+import { EraseDialog } from "./EraseDialog";
+import { MessageMenu } from "./MessageMenu";
 import { MessageView, type Moves } from "./MessageView";
 import type { Scored } from "./Tokens";
 import type { Edit } from "./useDrafts";
+import type { HistoryActions } from "./useHistory";
 
 interface Props {
   chat: Chat;
@@ -12,7 +16,10 @@ interface Props {
   status: Status | undefined;
   /** The replies to show token by token, by turn. */
   scored: ReadonlyMap<string, Scored> | undefined;
+  /** For the last message, if it has filled the context. */
+  wayOn: WayOn;
   moves: Moves;
+  history: HistoryActions;
 }
 
 /** The tool whose result ends the path. */
@@ -21,9 +28,14 @@ function toolOf(path: Message[]): string | undefined {
   return calls.findLast(({ id }) => id === path.at(-1)?.tool_call_id)?.function.name;
 }
 
-export function Thread({ chat, path, edits, status, scored, moves }: Props) {
+export function Thread({ chat, path, edits, status, scored, wayOn, moves, history }: Props) {
   const latest = useRef(moves);
   latest.current = moves;
+  // These are kept here by id, because a view gets another message whenever the branch changes, even from another tab.
+  const [menu, setMenu] = useState<{ id: string; anchor: Element }>();
+  const [erasing, setErasing] = useState<string>();
+  const inMenu = menu && chat.messages.get(menu.id);
+  const toErase = erasing && chat.messages.get(erasing);
   const shown = path.filter((message) => message.role !== "system");
   const summarised = path.findLast((message) => message.reason !== undefined)?.window?.summary;
   return (
@@ -46,10 +58,28 @@ export function Thread({ chat, path, edits, status, scored, moves }: Props) {
             }
             scored={message.reason === undefined ? undefined : scored?.get(message.turn)}
             tool={message.role === "tool" ? toolOf(shown.slice(0, depth + 1)) : undefined}
+            wayOn={depth === shown.length - 1 ? wayOn : "none"}
             moves={latest}
+            onMenu={setMenu}
           />
         );
       })}
+      {inMenu && (
+        <MessageMenu
+          message={inMenu}
+          anchor={menu.anchor}
+          onFork={() => history.fork(inMenu.id)}
+          onErase={() => setErasing(inMenu.id)}
+          onClose={() => setMenu(undefined)}
+        />
+      )}
+      {toErase && (
+        <EraseDialog
+          message={toErase}
+          onErase={() => history.erase(toErase.id)}
+          onClose={() => setErasing(undefined)}
+        />
+      )}
     </>
   );
 }

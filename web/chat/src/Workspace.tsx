@@ -6,6 +6,7 @@ import { Conversation } from "./Conversation";
 import { usePreferences } from "./preferences";
 import { Sidebar, titleOf } from "./Sidebar";
 import { importChat } from "./transfer";
+import { useErasuresInOtherTabs } from "./useHistory";
 import { useSessionList } from "./useSessionList";
 
 /** The address always names a session, so a reload or a second tab finds the same one. */
@@ -21,8 +22,10 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
   const [problem, setProblem] = useState<unknown>();
   const [drawer, setDrawer] = useState(false);
   const [found, setFound] = useState<{ message?: string }>();
+  const [fork, setFork] = useState<{ id: string; source: string }>();
   const list = useSessionList(account, session);
   const title = titleOf(list.current);
+  useErasuresInOtherTabs(account.tabStorage);
 
   useEffect(() => {
     const follow = () => {
@@ -103,12 +106,17 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
         session={session}
         title={title}
         found={found}
+        forkedFrom={fork?.id === session ? fork.source : undefined}
         preferences={preferences}
         problem={problem}
         covered={drawer}
         onPreferences={savePreferences}
         onProblem={setProblem}
         onActivity={list.changed}
+        onForked={(id) => {
+          setFork({ id, source: session });
+          open(id);
+        }}
         onRefused={onRefused}
         onShowChats={() => setDrawer(true)}
       />

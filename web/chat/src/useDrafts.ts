@@ -6,6 +6,15 @@ export interface Edit {
   text: string;
   /** The places of the attachments that it leaves out. */
   removed: number[];
+  /** It was begun after its message had been erased, so it holds none of the erased text. */
+  isOfErased?: boolean;
+}
+
+/** Removes a stored edit, whether or not its chat is open. */
+export function forgetEdit(storage: PrivateStorage, session: string, message: string): void {
+  const [edits = []] = storage.recall<[[string, Edit][]]>(`edits.${session}`) ?? [];
+  const others = edits.filter(([id]) => id !== message);
+  storage.remember(`edits.${session}`, others.length > 0 && [others]);
 }
 
 export type Drafts = ReturnType<typeof useDrafts>;

@@ -13,8 +13,16 @@ import type { Branch } from "./useBranch";
 import type { Drafts } from "./useDrafts";
 import type { Model } from "./useModel";
 import { type Origin, type TurnInDoubt, useSending } from "./useSending";
+import { useWayOn } from "./useWayOn";
 
 const ALTERNATIVES = 5;
+
+/** Sent under a reply's parent, this makes a new version that goes on from the reply's end. */
+const openingOf = (reply: Message): SentMessage => ({
+  role: "assistant",
+  content: textOf(reply),
+  reasoning: reply.reasoning,
+});
 
 interface Given {
   storage: PrivateStorage;
@@ -99,10 +107,8 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
         drafts.setEdit(message.id, undefined);
     },
     regenerate: (message) => send(message.parent, [], message.options),
-    carryOn: (message) => {
-      const opening: SentMessage = { role: "assistant", content: textOf(message), reasoning: message.reasoning };
-      send(message.parent, [opening], message.options);
-    },
+    replyTo: (message) => send(message.id, []),
+    carryOn: (message) => send(message.parent, [openingOf(message)], message.options),
     answerNow: () => chat?.running()?.answerNow(),
     showVersion: (message, step) => {
       const versions = chat ? versionsOf(chat, message) : [];
@@ -110,8 +116,18 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
     },
   };
 
+  const checkCarryOn = (open: Chat, reply: Message) =>
+    open.check(withSystem(reply.parent, [openingOf(reply)]), {
+      parent: reply.parent,
+      options: { ...reply.options, ...options },
+    });
+  const wayOn = useWayOn(chat, branch.path.at(-1), checkCarryOn, [system, options]);
+
   return {
     system,
+    wayOn,
+    /** Tokens spell out their reply, so they go when it is erased. */
+    forgetScores: (turn: string) => setScored((before) => new Map([...before].filter(([other]) => other !== turn))),
     moves,
     sends,
     scored,

@@ -1,0 +1,53 @@
+// Forks a chat and erases its messages, and drops the browser's own copies of what has been erased.
+
+import { useEffect, useLayoutEffect } from "preact/hooks";
+import type { Chat } from "warmchat-client";
+import type { Account } from "./account";
+import type { PrivateStorage } from "./stored";
+import { type Drafts, forgetEdit } from "./useDrafts";
+
+const ERASURES = "warmchat.erasures";
+
+interface Given {
+  account: Account;
+  session: string;
+  chat: Chat | undefined;
+  drafts: Drafts;
+  forgetScores(turn: string): void;
+  onForked(id: string): void;
+  onActivity(): void;
+  onProblem(error: unknown): void;
+}
+
+export type HistoryActions = ReturnType<typeof useHistory>;
+
+export function useHistory({ account, session, chat, drafts, forgetScores, onForked, onActivity, onProblem }: Given) {
+  // The socket reports every erasure, whichever client asked for it.
+  const erased = [...(chat?.messages.values() ?? [])].filter((message) => message.erased);
+  useLayoutEffect(() => {
+    for (const { id, role, turn } of erased) {
+      if (!drafts.edits.get(id)?.isOfErased) drafts.setEdit(id, undefined);
+      if (role === "assistant") forgetScores(turn);
+    }
+    if (erased.length) onActivity(); // the title, or a search's snippet, may have held the text
+  }, [erased.length]);
+
+  return {
+    fork: (at: string) => account.sessions.fork(session, { at }).then(({ id }) => onForked(id), onProblem),
+    erase: async (message: string) => {
+      await account.sessions.erase(session, message);
+      const tabs = new BroadcastChannel(ERASURES);
+      tabs.postMessage({ session, message });
+      tabs.close();
+    },
+  };
+}
+
+/** A tab that shows another chat has no socket to this one, but may still store an unsent edit of the message. */
+export function useErasuresInOtherTabs(storage: PrivateStorage): void {
+  useEffect(() => {
+    const tabs = new BroadcastChannel(ERASURES);
+    tabs.onmessage = ({ data }) => forgetEdit(storage, data.session, data.message);
+    return () => tabs.close();
+  }, [storage]);
+}
