@@ -4,6 +4,7 @@ from playwright.async_api import expect
 
 from tests.support.browser import Screen
 from tests.support.wire import Wire
+from warmchat.client.terminal import describe
 
 FULL = "context is full"
 
@@ -34,4 +35,5 @@ async def test_a_token_limit_is_blamed_only_if_it_came_first(context, start_serv
     for session, limit, cause in ("low", 5, "Reached the token limit."), ("high", 5000, FULL):
         reply = await (await Wire.open(server, session)).turn("ramble", max_tokens=limit)
         assert (reply["reason"], "context_full" in reply) == ("length", cause == FULL)
+        assert (FULL in describe(reply), "token limit" in describe(reply)) == (cause == FULL, cause != FULL)
         await expect((await Screen.open(context, server, session)).replies).to_contain_text(cause)

@@ -174,9 +174,9 @@ export function Conversation({
             onTakeBack={turns.takeBack}
           />
         )}
-        {forkedFrom && (
+        {forkedFrom && !turns.sends && (
           <p class="remark forked" role="status">
-            This is a new chat, forked from another. <a href={`#${forkedFrom}`}>Open the original</a>
+            You are now in a fork. <a href={`#${forkedFrom}`}>Open the original</a>
           </p>
         )}
         {hiddenEdit && (

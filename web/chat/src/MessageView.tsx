@@ -122,15 +122,17 @@ export const MessageView = memo((props: Props) => {
         {isLast && isUnfinished(message) && (!message.context_full || wayOn === "continue") && (
           <IconButton icon={StepForward} label="Continue" onClick={keepingFocus((all) => all.carryOn(message))} />
         )}
-        {isLast && message.role === "user" && !message.erased && (
-          <IconButton icon={StepForward} label="Get a reply" onClick={keepingFocus((all) => all.replyTo(message))} />
-        )}
         {hasMenu(message) && (
           <IconButton
             icon={Ellipsis}
             label="More actions"
             onClick={({ currentTarget }) => onMenu({ id: message.id, anchor: currentTarget })}
           />
+        )}
+        {isLast && message.role === "user" && !message.erased && (
+          <button type="button" class="get-reply" onClick={keepingFocus((all) => all.replyTo(message))}>
+            Get a reply
+          </button>
         )}
         <Stats message={message} />
       </div>

@@ -74,7 +74,7 @@ export function SettingsDialog({ chat, preferences, system, fixedSystem, check, 
           {initial.system && (
             <label class="check">
               <input name="clear" type="checkbox" />
-              <span class="one-line" title={initial.system}>
+              <span class="two-lines" title={initial.system}>
                 Stop starting new chats with “<bdi>{initial.system}</bdi>”
               </span>
             </label>

@@ -36,6 +36,7 @@ export function useHistory({ account, session, chat, drafts, forgetScores, onFor
     fork: (at: string) => account.sessions.fork(session, { at }).then(({ id }) => onForked(id), onProblem),
     erase: async (message: string) => {
       await account.sessions.erase(session, message);
+      onProblem(undefined); // a notice may quote the message
       const tabs = new BroadcastChannel(ERASURES);
       tabs.postMessage({ session, message });
       tabs.close();
