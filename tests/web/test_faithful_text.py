@@ -7,7 +7,7 @@ from collections import Counter
 from playwright.async_api import expect
 
 from tests.support.browser import Screen
-from tests.support.wire import Wire
+from tests.support.replies import shown
 
 # What a reader can get from a reply: a formula as its TeX, a list's markers, and a link's address.
 READABLE = """all => all.map(function read(node) {
@@ -41,14 +41,6 @@ PLAIN = [
     "https://a.invalid/x%20y",
 ]
 FORMULAS = ["$x^2$", "$ a = b $", "$$a*b*c$$", r"\(a_1 + b_1\)", r"\[\vec{v} = \left(\frac{a}{b}\right)\]", "$50% + 3$"]
-
-
-async def shown(context, server, replies):
-    messages = [{"role": "assistant", "content": text} for text in replies]
-    await (await Wire.open(server)).turn(messages=messages, reply=False)
-    screen = await Screen.open(context, server)
-    await expect(screen.texts).to_have_count(len(replies))
-    return screen
 
 
 def random_line(rng):

@@ -26,15 +26,20 @@ See [the docs][ref], *this* and `that`.
 ```
 
 [ref]: https://docs.invalid/page"""
+# The markup, apart from the order of attributes, which is the order in which they were set.
+TREE = """function tree(node) {
+    const attributes = [...(node.attributes ?? [])].map(({ name, value }) => [name, value]).sort();
+    return [node.nodeName, node.data, attributes, [...node.childNodes].map(tree)];
+}"""
 
 
 async def test_a_streamed_reply_is_drawn_as_it_would_be_whole(context, start_server):
     screen = await Screen.open(context, await start_server(delay=0.003))
     await screen.turn(f"say {RICH}")
-    streamed = await screen.texts.inner_html()
+    streamed = await screen.texts.evaluate(TREE)
     await screen.page.reload()
     await screen.settled()
-    assert await screen.texts.inner_html() == streamed
+    assert await screen.texts.evaluate(TREE) == streamed
     await expect(screen.texts.get_by_role("link")).to_have_attribute("href", "https://docs.invalid/page")
     await expect(screen.texts.locator("ol")).to_have_attribute("start", "3")
     await expect(screen.texts.get_by_role("cell", name="1")).to_have_css("text-align", "right")

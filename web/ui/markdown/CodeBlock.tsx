@@ -18,12 +18,12 @@ export function CodeBlock({ code, info }: { code: string; info: string }) {
   const language = info.split(/\s/)[0] ?? "";
   const highlighted = code.length <= LONGEST_HIGHLIGHTED && lowlight.registered(language);
   return (
-    <figure class="code">
+    <figure class="code" dir="ltr">
       <figcaption>
         <span>{info || "text"}</span>
         <CopyButton text={code} label="Copy code" />
       </figcaption>
-      <pre dir="ltr">
+      <pre>
         <code>{highlighted ? lowlight.highlight(language, code).children.map(draw) : code}</code>
       </pre>
     </figure>

@@ -2,7 +2,9 @@
 import type { Token } from "markdown-it";
 import { type ComponentChild, h } from "preact";
 import { memo } from "preact/compat";
+import { useMemo } from "preact/hooks";
 import { CodeBlock } from "./CodeBlock";
+import { directionOf } from "./direction";
 import { Formula } from "./Formula";
 import { createParser } from "./parser";
 
@@ -23,21 +25,47 @@ function link(token: Token, children: ComponentChild): ComponentChild {
   );
 }
 
-function container(open: Token, children: ComponentChild[]): ComponentChild {
+/** An item is never renumbered, and `2)` and `007.` stay as they are. */
+function numbering({ info: digits, markup }: Token) {
+  if (!digits) return {};
+  const isUsual = markup === "." && digits === String(Number(digits));
+  return { value: Number(digits), style: isUsual ? undefined : { listStyleType: `"${digits}${markup} "` } };
+}
+
+/** The element that `open` starts. `inner` has the tokens that `children` were drawn from. */
+function container(open: Token, inner: Token[], children: ComponentChild[]): ComponentChild {
   if (open.hidden) return children;
-  if (open.tag === "a") return link(open, children);
-  if (open.tag === "table") return h("div", { class: "table" }, h("table", null, children));
-  if (open.tag === "ul") return h("ul", { class: MARKERS[open.markup] }, children);
-  if (open.tag === "li") return h("li", open.info ? { value: Number(open.info) } : null, children); // never renumbered
+  const isAddressee = open.markup === "autolink" && !inner[0]?.content.includes(":"); // as in `Ann <ann@example.com>`
+  if (open.tag === "a") return isAddressee ? ["<", link(open, children), ">"] : link(open, children);
+  if (!open.block || ["thead", "tbody", "tr"].includes(open.tag)) return h(open.tag, null, children);
+  // An item goes by its first paragraph, beside which its marker stands.
+  const dir = (open.tag === "li" && directionOf(inner.slice(0, 2))) || directionOf(inner);
+  if (open.tag === "table") return h("div", { class: "table", dir }, h("table", null, children));
+  if (open.tag === "ul") return h("ul", { class: MARKERS[open.markup], dir }, children);
+  if (open.tag === "li") return h("li", { ...numbering(open), dir }, children);
   const alignment = String(open.attrGet("style") ?? "").replace("text-align:", "");
-  const attributes = { class: alignment || undefined, start: open.attrGet("start") ?? undefined };
+  const attributes = { class: alignment || undefined, start: open.attrGet("start") ?? undefined, dir };
   return h(open.tag, attributes, children);
+}
+
+/** A paragraph's text. If its lines differ in direction, as a sentence and its translation may, each gets its own. */
+function inline(tokens: Token[]): ComponentChild {
+  const lines: Token[][] = [[]];
+  let depth = 0;
+  for (const token of tokens) {
+    depth += token.nesting;
+    if (token.tag === "br" && !depth) lines.push([]);
+    else lines.at(-1)?.push(token);
+  }
+  const directions = lines.length > 1 ? lines.map(directionOf) : [];
+  if (!directions.includes("ltr") || !directions.includes("rtl")) return draw(tokens);
+  return lines.map((line, index) => h("span", { class: "line", dir: directions[index] }, draw(line)));
 }
 
 function leaf(token: Token): ComponentChild {
   switch (token.type) {
     case "inline":
-      return draw(token.children ?? []);
+      return inline(token.children ?? []);
     case "fence":
     case "code_block":
       return <CodeBlock code={token.content.replace(/\n$/, "")} info={token.info.trim()} />;
@@ -47,8 +75,9 @@ function leaf(token: Token): ComponentChild {
     case "line":
       return <p class="untypeset">{token.content}</p>;
     case "code_inline":
-      return <code>{token.content}</code>;
+      return <code dir="ltr">{token.content}</code>;
     case "image": // loading it would tell its host what the model chose to put in the address
+      if (!token.attrGet("src")) return `![${token.content}]()`;
       return link(token, `[image: ${token.content || token.attrGet("src")}]`);
     case "softbreak":
     case "hardbreak":
@@ -61,16 +90,17 @@ function leaf(token: Token): ComponentChild {
 }
 
 function draw(tokens: Token[]): ComponentChild[] {
-  const ancestors: { open: Token; siblings: ComponentChild[] }[] = [];
+  const ancestors: { open: Token; start: number; siblings: ComponentChild[] }[] = [];
   let children: ComponentChild[] = [];
-  for (const token of tokens) {
+  for (const [index, token] of tokens.entries()) {
     const closed = token.nesting === -1 ? ancestors.pop() : undefined;
     if (closed) {
-      closed.siblings.push(...(ancestors.length < DEEPEST ? [container(closed.open, children)] : children));
-      children = closed.siblings;
+      const { open, start, siblings } = closed;
+      if (ancestors.length < DEEPEST) siblings.push(container(open, tokens.slice(start, index), children));
+      children = siblings;
     } else if (token.nesting === 1) {
-      ancestors.push({ open: token, siblings: children });
-      children = [];
+      ancestors.push({ open: token, start: index + 1, siblings: children });
+      if (ancestors.length <= DEEPEST) children = [];
     } else {
       children.push(leaf(token));
     }
@@ -80,28 +110,35 @@ function draw(tokens: Token[]): ComponentChild[] {
 
 /** A top-level block. While a reply streams, only those whose `source` has changed are drawn again. */
 const Block = memo(
-  ({ tokens }: { tokens: Token[]; source: string }) => <>{draw(tokens)}</>,
-  (before, after) => before.source === after.source,
+  ({ tokens }: { tokens: Token[]; source: string; references: object }) => <>{draw(tokens)}</>,
+  (before, after) => before.source === after.source && before.references === after.references,
 );
 
 export function Markdown({ text }: { text: string }) {
   const environment: { references?: Record<string, { href: string; title: string }> } = {};
   const blocks: Token[][] = [];
   const tokens = parser.parse(text, environment);
-  if (tokens.some((token) => token.level >= PARSER_DEPTH - 1)) return <div class="markdown plain">{text}</div>;
+  // A link defined further down changes the blocks above. This object stays the same until a definition changes.
+  const references = useMemo(() => ({}), [JSON.stringify(environment.references)]);
+  if (tokens.some((token) => token.level >= PARSER_DEPTH - 1))
+    return (
+      <div class="markdown plain" dir="auto">
+        {text}
+      </div>
+    );
   for (const token of tokens) {
     if (token.level === 0 && token.nesting !== -1) blocks.push([]);
     blocks.at(-1)?.push(token);
   }
   const lines = text.split(/\r\n?|\n/);
-  const references = JSON.stringify(environment.references); // one defined further down changes the blocks above
   return (
-    <div class="markdown" dir="auto">
+    <div class="markdown">
       {blocks.map((tokens, index) => (
         <Block
           key={index}
           tokens={tokens}
-          source={references + tokens[0]?.type + lines.slice(...(tokens[0]?.map ?? [])).join("\n")}
+          references={references}
+          source={tokens[0]?.type + lines.slice(...(tokens[0]?.map ?? [])).join("\n")}
         />
       ))}
     </div>

@@ -6,5 +6,9 @@ export interface FormulaProps {
 }
 
 export function Untypeset({ source }: FormulaProps) {
-  return <span class="untypeset">{source}</span>;
+  return (
+    <span class="untypeset" dir="ltr">
+      {source}
+    </span>
+  );
 }

@@ -6,9 +6,9 @@ import type { MarkdownIt, StateCore } from "markdown-it";
 const MASK = "\0"; // which the parser has removed from the text
 const PIPE = /(?<!\\)\|/g;
 const DELIMITER_ROW = /^[\s>]*[|:-][\s|:-]*$/;
-const CODE = /(`+)[^`]+\1/g;
+const CODE = /(?<!`)(`+)[^`]+\1/g;
 // Tried in turn, until the row has no more cells than the table has columns.
-const LIKELY_TEXT = [/\$[^$]+\$|\\\(.+?\\\)/g, /\([^()]*\)|\[[^[\]]*\]|\{[^{}]*\}/g, / \|\| /g, /\S\|\S/g];
+const LIKELY_TEXT = [/\$[^$]+\$|\\\((?:(?!\\\().)+?\\\)/g, /\([^()]*\)|\[[^[\]]*\]|\{[^{}]*\}/g, / \|\| /g, /\S\|\S/g];
 
 const masked = (row: string, pattern: RegExp) => row.replace(pattern, (found) => found.replace(PIPE, MASK));
 
@@ -31,6 +31,8 @@ function mask(state: StateCore): void {
   for (const [index, line] of lines.entries()) {
     if (!line.trim()) {
       columns = Number.POSITIVE_INFINITY;
+    } else if (/^[\s>]*:?-+:?\s*$/.test(line) && !Number.isFinite(columns) && index) {
+      lines[index - 1] = masked(lines[index - 1] as string, PIPE); // dashes under `|x|` make no table
     } else if (DELIMITER_ROW.test(line) && line.includes("-") && lines[index - 1]?.includes("|")) {
       columns = Math.min(columns, separators(line).length + 1);
       lines[index - 1] = fitted(lines[index - 1] as string, columns);
