@@ -3,7 +3,7 @@
 from playwright.async_api import expect
 
 from tests.support.browser import Screen
-from tests.support.replies import shown
+from tests.support.shown import shown
 from tests.support.wire import Wire
 
 ENGLISH, ARABIC, HEBREW = "Good morning!", "صباح الخير!", "בוקר טוב!"

@@ -7,7 +7,7 @@ from collections import Counter
 from playwright.async_api import expect
 
 from tests.support.browser import Screen
-from tests.support.replies import shown
+from tests.support.shown import shown
 
 # What a reader can get from a reply: a formula as its TeX, a list's markers, and a link's address.
 READABLE = """all => all.map(function read(node) {

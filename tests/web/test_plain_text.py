@@ -9,7 +9,7 @@ import re
 from playwright.async_api import expect
 
 from tests.support.prose import random_prose
-from tests.support.replies import shown, visible_texts
+from tests.support.shown import shown, visible_texts
 
 PRICES = ["Prices: $$ - $$$", "$$ or $$", "$-$$", "$ = 10-20, 30 $", "Price: $$\nFood: good\nPrice: $$", "$5 or R$ 25"]
 CODE = [
