@@ -42,10 +42,13 @@ async def test_a_fork_has_the_path_to_its_message_and_leaves_the_original_alone(
     await expect(screen.texts).to_have_text(["one"])
     await expect(screen.box).to_be_focused()
     await expect(screen.page.get_by_role("navigation").get_by_role("link")).to_have_count(2)
+    link = screen.page.get_by_role("link", name="Open the original")
+    await expect(link).to_have_attribute("href", "#s")
     await screen.turn("say other")
+    await expect(link).to_have_count(0)
     assert "two" not in server.runner.prompts[-1] and (await server.stored("s")).messages == original
 
-    await screen.page.get_by_role("link", name="Open the original").click()
+    await screen.page.go_back()
     await expect(screen.texts).to_have_text(["one", "two", "three"])
     await choose(screen, questions(screen).nth(1), "Fork")
     await screen.button("Get a reply").click()
