@@ -1,6 +1,7 @@
 """Wires the parts into an ASGI app."""
 
 import asyncio
+import importlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -40,10 +41,15 @@ def _load_model(settings: Settings, progress: Progress, share: Share | None) -> 
         from warmchat.serving.outside.loading import load_outside_model
 
         return load_outside_model(settings, progress)
+    from warmchat.serving.load.recorded_start import load_recorded
+
+    if share and share.is_first and settings.allow_model:
+        importlib.import_module("warmchat.serving.load.loading")  # listing the other models needs its libraries
+        freeze_libraries()
+    if model := load_recorded(settings, progress, share):
+        return model
     from warmchat.serving.load.loading import load_model
 
-    if share and share.is_first:
-        freeze_libraries()
     return load_model(settings, progress, share)
 
 

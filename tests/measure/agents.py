@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from tests.support.scripted import ScriptedRunner
 from tests.support.servers import running_server
 from warmchat.prompt.template.render import Template
-from warmchat.serving.load.loading import assemble
+from warmchat.serving.load.assembly import assemble
 from warmchat.settings import DEFAULT_MODEL, Settings
 
 TASK, FILES, CONTEXT = "Read my three notes.", 3, 131072

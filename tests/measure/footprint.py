@@ -17,7 +17,7 @@ from warmchat.bench import scenarios, texts
 from warmchat.bench.samples import Setup
 from warmchat.bench.targets import Native
 from warmchat.client import connect
-from warmchat.runners.selection import default_threads
+from warmchat.runners.threads import default_threads
 from warmchat.settings import DEFAULT_MODEL
 
 STARTS, ROUNDS = 5, 10

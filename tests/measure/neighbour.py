@@ -72,7 +72,7 @@ class SleepingRunner:
 def load(settings, progress, share=None):
     from transformers import AutoTokenizer
 
-    from warmchat.serving.load.loading import assemble
+    from warmchat.serving.load.assembly import assemble
 
     if share:
         if share.is_first:

@@ -25,7 +25,7 @@ from warmchat.cache.paged import PagedCache
 from warmchat.prompt.template.render import Template
 from warmchat.runners.cpu.kernels.target import PAGE
 from warmchat.runners.interface import HostOutput
-from warmchat.serving.load.loading import assemble
+from warmchat.serving.load.assembly import assemble
 from warmchat.settings import DEFAULT_MODEL
 from warmchat.store.interface import Append, Event, Meta, SessionKey
 from warmchat.store.redis.store import RedisStore

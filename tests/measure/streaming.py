@@ -27,7 +27,7 @@ from warmchat.cache.paged import PagedCache
 from warmchat.prompt.template.render import Template
 from warmchat.runners.interface import Accelerated
 from warmchat.sampling.params import Choice
-from warmchat.serving.load.loading import assemble
+from warmchat.serving.load.assembly import assemble
 from warmchat.settings import DEFAULT_MODEL
 
 REPLIES, TOKENS, ROUNDS = 256, 256, 3

@@ -14,7 +14,7 @@ from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.hf import paged_attention
-from warmchat.runners.probe import miniature_logits, probe_miniature
+from warmchat.runners.miniature_probe import miniature_logits, probe_miniature
 
 FAR = {"max_position_embeddings": 131072}
 WIDE_WINDOW = FAR | {"sliding_window": 4096}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.servers import until
 from tests.support.wire import Wire
-from warmchat.serving.load import draft
+from warmchat.serving.load import draft, runner_loading
 from warmchat.serving.load.draft import AUTO_BYTES
 
 
@@ -23,8 +23,8 @@ def start_auto(start_tiny, tiny_llama, monkeypatch, caplog):
 
 
 async def test_it_loads_once_the_server_is_ready_and_changes_no_reply(start_auto, monkeypatch, caplog):
-    gate, find = threading.Event(), draft.find_checkpoint
-    monkeypatch.setattr(draft, "find_checkpoint", lambda *given, **more: gate.wait() and find(*given, **more))
+    gate, find = threading.Event(), runner_loading.find_checkpoint
+    monkeypatch.setattr(runner_loading, "find_checkpoint", lambda *given, **more: gate.wait() and find(*given, **more))
     server = await start_auto(model_memory="1GB")
     wire, options = await Wire.open(server), {"temperature": 1, "seed": 1}
     try:
@@ -62,7 +62,7 @@ async def test_the_server_goes_on_without_one_that_is_missing_or_slow(
 async def test_closing_waits_for_the_load_to_stop(start_auto, monkeypatch):
     stages = []
 
-    def slow_load(target, settings, load_runner, device_turn, progress):
+    def slow_load(target, settings, device_turn, progress):
         stages.append("working")
         try:
             while True:
@@ -71,7 +71,7 @@ async def test_closing_waits_for_the_load_to_stop(start_auto, monkeypatch):
         finally:
             stages.append("stopped")
 
-    monkeypatch.setattr("warmchat.serving.load.loading.load_auto_draft", slow_load)
+    monkeypatch.setattr(draft, "load_auto_draft", slow_load)
     server = await start_auto()
     await until(lambda: stages)
     await asyncio.to_thread(server.generator.close)

@@ -8,7 +8,7 @@ from tests.support.models import save_tiny_model
 from tests.support.scripted import ScriptedRunner
 from warmchat.errors import StartupError
 from warmchat.runners.interface import Accelerated
-from warmchat.serving.load import kv_memory, loading
+from warmchat.serving.load import assembly, kv_memory
 from warmchat.serving.load.profiling import BatchSizes, batch_sizes
 from warmchat.settings import Settings
 
@@ -55,6 +55,6 @@ def test_running_out_of_memory_while_warming_up_is_one_line(tmp_path, monkeypatc
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     save_tiny_model(tmp_path, "llama")
-    monkeypatch.setattr(loading, "profile_steps", run_out)
+    monkeypatch.setattr(assembly, "profile_steps", run_out)
     with pytest.raises(StartupError, match="does not fit in the memory of cpu: CUDA out of memory"):
         load(tmp_path, tmp_path / "cache", draft_model=str(tmp_path))

@@ -11,7 +11,7 @@ from tests.support.wire import Wire
 from warmchat.engine.speculative.head_drafter import FEWEST_IDS, wanted_ids
 from warmchat.errors import StartupError
 from warmchat.models.files.gguf_names import draft_head_for
-from warmchat.serving.load import draft, loading
+from warmchat.serving.load import assembly, draft, loading
 from warmchat.settings import Settings
 
 
@@ -99,7 +99,7 @@ def test_a_damaged_prediction_layer_is_passed_over(load, tmp_path, caplog):
 
 
 async def test_a_prediction_layers_kv_comes_back_from_disk_with_the_models(start_tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "profile_steps", cheap_steps)
+    monkeypatch.setattr(assembly, "profile_steps", cheap_steps)
     flags = {"model": str(save_with_mtp(tmp_path / "qwen")), "precision": "int8", "disk_cache": "64MB"}
     options, usages = {"temperature": 1.5, "seed": 1, "max_tokens": 200, "logit_bias": {"3": -100}}, []
     for _ in range(2):

@@ -12,7 +12,8 @@ from warmchat.cache import hybrid
 from warmchat.errors import StartupError
 from warmchat.serving.load import kv_memory
 from warmchat.serving.load.kv_memory import full_context_bytes, size_kv
-from warmchat.serving.load.plan import Room, check_fit, plan_models, with_kv
+from warmchat.serving.load.memory_plan import Room
+from warmchat.serving.load.plan import check_fit, plan_models, with_kv
 from warmchat.settings import Settings
 
 MB, GB = 1 << 20, 1 << 30

@@ -12,7 +12,7 @@ from tests.support.tokenizers import byte_fallback, for_transformers
 from tests.support.wire import Wire
 from warmchat.engine.head_start import MAX_TOKENS
 from warmchat.runners.cpu.runner import FusedRunner
-from warmchat.serving.load import loading
+from warmchat.serving.load import assembly
 from warmchat.sessions.session_kv import cache_name
 from warmchat.store.interface import SessionKey
 
@@ -46,7 +46,7 @@ def models(request, tmp_path_factory):
 
 @pytest.fixture
 def start(start_tiny, models, monkeypatch, tmp_path):
-    monkeypatch.setattr(loading, "profile_steps", cheap_steps)
+    monkeypatch.setattr(assembly, "profile_steps", cheap_steps)
 
     async def start(is_drafting=True, **changes):
         own = {"draft_model": models[1]} if is_drafting else {"draft_model": "none", "data_dir": tmp_path / "plain"}

@@ -17,7 +17,7 @@ from warmchat.output.formats.known import KNOWN_FORMATS
 from warmchat.output.formats.markup import ReplyFormat
 from warmchat.prompt.template.render import Template
 from warmchat.protocol.options import Options
-from warmchat.serving.load.loading import assemble
+from warmchat.serving.load.assembly import assemble
 from warmchat.serving.reasoning_limit import reasoning_budget
 
 OPEN = len("<think>")

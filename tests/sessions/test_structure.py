@@ -16,7 +16,7 @@ from tests.support.wire import Wire
 from warmchat.constraints import validation
 from warmchat.prompt.template.render import Template
 from warmchat.protocol.messages import joined_pieces
-from warmchat.serving.load.loading import assemble
+from warmchat.serving.load.assembly import assemble
 from warmchat.serving.parser_choice import describe_format
 
 WEATHER = {

@@ -21,7 +21,7 @@ from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template.render import Template
 from warmchat.runners.hf.vision.family import TileLayout
 from warmchat.serve import serve
-from warmchat.serving.load.loading import assemble
+from warmchat.serving.load.assembly import assemble
 from warmchat.settings import Settings
 
 PARTS = CHATML.replace(

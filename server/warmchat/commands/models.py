@@ -11,9 +11,10 @@ from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.runners.cpu.packed_copies import list_copies
 from warmchat.runners.forecast import forecast
 from warmchat.runners.hf.vision.finding import tower_bytes
+from warmchat.serving.load.assembly import quieten_libraries
 from warmchat.serving.load.cpu_fallback import may_leave_gpu
-from warmchat.serving.load.loading import quieten_libraries
-from warmchat.serving.load.plan import MemoryPlan, ModelMemory, Room, check_fit, find_room, plan_models
+from warmchat.serving.load.memory_plan import MemoryPlan, ModelMemory, Room
+from warmchat.serving.load.plan import check_fit, find_room, plan_models
 from warmchat.serving.load.weight_memory import encoder_bytes
 from warmchat.settings import DEFAULT_MODEL, Settings
 from warmchat.sizes import format_size

@@ -8,9 +8,11 @@ from warmchat.models.files.on_disk import size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.progress_bar import progress_bar
+from warmchat.serving.load.assembly import quieten_libraries
 from warmchat.serving.load.cpu_fallback import on_gpu_or_cpu
-from warmchat.serving.load.loading import find_model, load_runner, quieten_libraries
+from warmchat.serving.load.loading import find_model
 from warmchat.serving.load.plan import check_fit, find_room, plan_models
+from warmchat.serving.load.runner_loading import load_runner
 from warmchat.settings import Settings
 from warmchat.sizes import format_size
 

@@ -10,6 +10,7 @@ import torch
 from warmchat.models.files import folder as files
 from warmchat.models.files.container import Container, FolderContainer
 from warmchat.models.files.fingerprint import fingerprint_files
+from warmchat.models.files.search import SeparateAdapter
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.spec.quirks import Quirks
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
     from warmchat.models.weights.lora import Lora
 
 GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-
-
-@dataclass(frozen=True)
-class SeparateAdapter:
-    """An adapter that is not in its base model's folder."""
-
-    folder: Path
-    base_name: str
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
-import torch
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,11 @@ CGROUP_V1 = CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", ("tota
 
 def free_memory(device: str) -> int:
     """An Apple GPU has no memory of its own, so it counts as the host."""
-    return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else free_host_memory()
+    if not device.startswith("cuda"):
+        return free_host_memory()
+    import torch
+
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def free_host_memory(proc: Path = Path("/proc/self")) -> int:

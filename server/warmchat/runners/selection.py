@@ -2,12 +2,10 @@
 
 import gc
 import logging
-import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 
 from warmchat.errors import DoesNotFit, StartupError, Unsuitable, first_line
@@ -19,23 +17,12 @@ from warmchat.runners.cuda.toolchain import keep_torch_off_triton, triton_obstac
 from warmchat.runners.hf.loading import load_quantised_runner, load_torch_runner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import DeviceLost, OutOfMemory, Runner
+from warmchat.runners.threads import default_threads
 
 log = logging.getLogger(__name__)
 
-MAX_THREADS = 16  # decoding is bound by memory bandwidth long before this
 OWN_LAYERS = "Running transformers' own layers, which is slower, as the fused runner cannot be used: %s"
 FLOAT_FALLBACK = "Running in float32, as the CPU kernels cannot be used: %s"
-
-
-def default_threads() -> int:
-    """The physical cores that this process may use."""
-    limits = [psutil.cpu_count(logical=False) or 1, MAX_THREADS]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # no control group, or no quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(max(1, int(quota) // int(period)))
-    return min(limits)
 
 
 def resolve_device(device: str) -> str:

@@ -30,8 +30,9 @@ def load_embedder(settings: Settings, progress: Progress, share: Share | None) -
     from warmchat.models.files.sentence_modules import is_embedding_model
     from warmchat.runners.hf.sentence_encoder import SentenceEncoder
     from warmchat.serving.load.cpu_fallback import on_gpu_or_cpu
-    from warmchat.serving.load.loading import find_model, reserve
-    from warmchat.serving.load.plan import MemoryPlan, ModelMemory, check_fit, find_room
+    from warmchat.serving.load.loading import find_model
+    from warmchat.serving.load.memory_plan import MemoryPlan, ModelMemory, reserve
+    from warmchat.serving.load.plan import check_fit, find_room
     from warmchat.serving.load.weight_memory import encoder_bytes
 
     def check(checkpoint: "Checkpoint") -> None:

@@ -16,6 +16,7 @@ from warmchat.models.reference.miniature import Miniature
 from warmchat.runners.cpu import packed_weights, packing, quantising, sources
 from warmchat.runners.cpu.kernels.jit import SOURCE_DIGEST
 from warmchat.runners.cpu.packed_copies import list_copies
+from warmchat.runners.cpu.packed_model import FILES
 from warmchat.runners.cpu.pages import KV_DIGEST
 from warmchat.runners.interface import Segment
 
@@ -69,7 +70,7 @@ def kv_layout(folder):
     return open_runner(folder, "int8").open_cache(1 << 20).memory.layout
 
 
-@pytest.mark.parametrize("name", packing.FILES)
+@pytest.mark.parametrize("name", FILES)
 def test_packed_weights_are_reused_unless_damaged(tmp_path, packings, name):
     expected = logits_of(tmp_path)
     assert (logits_of(tmp_path) == expected).all() and len(packings) == 1
@@ -165,6 +166,7 @@ def test_what_the_packer_imports_is_hashed_unless_it_is_known_to_decide_no_bytes
     ]
     harmless += ["models/tokenizer*.py", "models/tokenizer/*.py"]  # another tokenisation calibrates just as well
     harmless += [
+        "runners/cpu/packed_model.py",
         "runners/cpu/sources.py",
         "runners/cpu/kernels/**/*.py",
     ]  # types, and constants hashed as data
@@ -176,14 +178,14 @@ def test_what_the_packer_imports_is_hashed_unless_it_is_known_to_decide_no_bytes
 
 
 def test_a_copy_is_listed_even_if_the_load_that_packed_it_failed(tmp_path, packings, monkeypatch):
-    read_weights = packed_weights._read_weights
+    open_packed = packed_weights.open_packed
 
-    def fail_for_the_model(path):
+    def fail_for_the_model(*given):
         if packings:
             raise KeyboardInterrupt
-        return read_weights(path)
+        return open_packed(*given)
 
-    monkeypatch.setattr(packed_weights, "_read_weights", fail_for_the_model)
+    monkeypatch.setattr(packed_weights, "open_packed", fail_for_the_model)
     with pytest.raises(KeyboardInterrupt):
         logits_of(tmp_path)
     assert [(each.model, each.precision) for each in list_copies(tmp_path / "cache")] == [(tmp_path.name, "int8")]

@@ -12,7 +12,7 @@ from tests.support.engines import Driver
 from tests.support.models import open_runner
 from tests.support.prequantised import save_tiny_quantised
 from warmchat.errors import StartupError
-from warmchat.runners import choice, probe
+from warmchat.runners import choice, miniature_probe
 from warmchat.runners.cuda import checks, graphs, sampler
 from warmchat.runners.cuda.fused import attention, feed_forward
 from warmchat.runners.cuda.ops.attention import KernelAttention
@@ -29,7 +29,7 @@ def kernels_on_any_device(monkeypatch):
         for module in (choice, loading):
             monkeypatch.setattr(module, "has_kernels", lambda _: True)
         monkeypatch.setattr(checks, "LONGEST", 4)  # or the interpreter would take minutes
-        monkeypatch.setattr(probe, "MINIATURE_LENGTH", 15)
+        monkeypatch.setattr(miniature_probe, "MINIATURE_LENGTH", 15)
         monkeypatch.setattr(CudaRunner, "warm_up", lambda self: None)
 
 

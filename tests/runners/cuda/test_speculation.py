@@ -117,7 +117,7 @@ def test_a_prediction_layer_in_16_bits_drafts_alike_and_capturing_it_writes_noth
 def test_a_load_gives_the_cuda_layers_the_models_own_head(tmp_path, monkeypatch):
     save_with_mtp(tmp_path)
     monkeypatch.setattr(loading, "load_runner", lambda choice, *_: fused_runner(choice.checkpoint))
-    monkeypatch.setattr(loading, "_profiled", lambda model, *_: replace(model, step_time=1.0))
+    monkeypatch.setattr(loading, "profiled", lambda model, *_: replace(model, step_time=1.0))
     model = load(tmp_path, tmp_path / "cache", device=DEVICE)
     assert "prediction layer" in model.notes["draft"] and model.head.head.steps.replays
 

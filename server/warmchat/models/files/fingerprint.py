@@ -31,6 +31,17 @@ def fingerprint_files(paths: Iterable[Path], cache_dir: Path | None) -> str:
     return digest.hexdigest()[:LENGTH]
 
 
+def file_version(status: os.stat_result) -> str:
+    """The change time also moves when a tool rewrites a file and restores its modification time."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def has_settled(status: os.stat_result) -> bool:
+    """Whether any further change is sure to give the file another version."""
+    changed = status.st_mtime if sys.platform == "win32" else status.st_ctime  # there, the latter is its creation
+    return time.time() - changed >= SETTLE_SECONDS
+
+
 def _hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # it keeps up with the disk, unlike SHA-256
@@ -39,17 +50,15 @@ def _hash_file(path: Path) -> str:
 def _remembered_hash(path: Path, cache_dir: Path) -> str:
     """A record holds the file's version and then its hash, so one that is cut short or outdated never matches."""
     status = path.stat()
-    # The change time also moves when a tool rewrites a file and restores its modification time.
-    version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    version = file_version(status)
     record = cache_dir / "hashes" / xxhash.xxh3_128_hexdigest(os.fsencode(path.resolve()))
     with suppress(OSError, ValueError):
         recorded_version, recorded_hash, _ = record.read_text().split("\n")
         if recorded_version == version:
             return recorded_hash
-    changed = status.st_mtime if sys.platform == "win32" else status.st_ctime  # there, the latter is its creation
-    has_settled = time.time() - changed >= SETTLE_SECONDS
+    is_settled = has_settled(status)
     content_hash = _hash_file(path)
-    if has_settled:
+    if is_settled:
         try:
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(f"{version}\n{content_hash}\n")

@@ -12,3 +12,9 @@ class WrappedTokenizer(TokenizersBackend):
     def __init__(self, backend: Tokenizer, **settings: Any) -> None:
         self._tokenizer = backend
         super().__init__(**settings)  # type: ignore[no-untyped-call]
+
+
+def settings_of(tokenizer: Any) -> dict[str, Any]:
+    """What a `WrappedTokenizer` needs, beside its backend, to stand in for this one."""
+    templates = {name: getattr(tokenizer, name, None) for name in ("chat_template", "response_template")}
+    return {**tokenizer.special_tokens_map, **templates}

@@ -1,6 +1,7 @@
 """Finds a token's n-gram embeddings (see `NgramsSpec`), in tables that stay in the checkpoint's files."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,9 @@ from numpy.typing import NDArray
 from warmchat.errors import Unsuitable
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.spec.streams import NgramsSpec
-from warmchat.models.weights.source import WeightSource
+
+if TYPE_CHECKING:
+    from warmchat.models.weights.source import WeightSource
 
 Ints = NDArray[np.int64]
 
@@ -18,7 +21,7 @@ BUFFERS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
 class NgramEmbeddings:
     """Those of one layer."""
 
-    def __init__(self, source: WeightSource, ngrams: NgramsSpec, prefix: str) -> None:
+    def __init__(self, source: "WeightSource", ngrams: NgramsSpec, prefix: str) -> None:
         self._ngrams, self._look_up = ngrams, source.open_table(f"{prefix}{ngrams.table}.weight")
         self._multipliers, self._sizes, self._offsets = (
             source.tensor(f"{prefix}{ngrams.hashes}.{name}").numpy() for name in BUFFERS
@@ -36,7 +39,7 @@ class NgramEmbeddings:
         return self._look_up(rows.ravel()).numpy().reshape(len(ngrams), spec.width)
 
 
-def open_ngram_embeddings(source: WeightSource, spec: ModelSpec) -> list[NgramEmbeddings]:
+def open_ngram_embeddings(source: "WeightSource", spec: ModelSpec) -> list[NgramEmbeddings]:
     layers = enumerate(spec.layers)
     return [NgramEmbeddings(source, layer.ngrams, spec.layer_prefix(index)) for index, layer in layers if layer.ngrams]
 

@@ -13,8 +13,8 @@ from warmchat.runners.cpu.kernels.target import HOST
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
-from warmchat.runners.cpu.packed_weights import PackedModel
-from warmchat.runners.cpu.program import rope_axes, rope_frequencies
+from warmchat.runners.cpu.packed_model import PackedModel
+from warmchat.runners.cpu.rope_tables import rope_axes, rope_frequencies
 from warmchat.runners.interface import MOST_SPAN_TOKENS
 
 STEP_TOKENS = 256

@@ -1,33 +1,42 @@
 """Runs a model's draft head with the fused step. `models/spec/draft_head.py` says what a head computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.errors import Unsuitable
-from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.spec.draft_head import EMBEDDING_NORM, HIDDEN_NORM, TOKEN_ORDER, AssistantSpec
+from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.batch import NO_STATE, FlatBatch, flatten
 from warmchat.runners.cpu.compiled_model import CompiledModel
-from warmchat.runners.cpu.emitter import padded
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.layout import Floats
-from warmchat.runners.cpu.kernels.target import PAGE, PANEL
+from warmchat.runners.cpu.kernels.target import PAGE, PANEL, padded
 from warmchat.runners.cpu.pages import kv_starts
 from warmchat.runners.interface import HeadInput, Segment
 
+Vectors = Mapping[str, Floats]  # the tensors that `vector_names` lists
+
 OUTPUT_OPERATIONS = 2  # a table ends with the final norm and the output head's matmul
+
+
+def vector_names(spec: ModelSpec) -> list[str]:
+    """A head's tensors that are used on the host, and so are not packed."""
+    if isinstance(spec.draft_head, AssistantSpec):
+        return [TOKEN_ORDER] if spec.draft_head.clusters else []
+    return [f"{name}.weight" for name in (EMBEDDING_NORM, HIDDEN_NORM, spec.final_norm)]
 
 
 class FusedHead(ABC):
     """A `DraftHead`."""
 
-    def __init__(self, own: CompiledModel, target: CompiledModel, kv_places: Sequence[int]) -> None:
+    def __init__(self, own: CompiledModel, target: CompiledModel, vectors: Vectors, kv_places: Sequence[int]) -> None:
         """`kv_places` says where the KV of each of its layers begins in the target's pages."""
         self.own, self._target, self._operations = own, target, own.packed.operations.copy()
+        self.vectors = vectors
         for kind in (ops.ROPE_AND_WRITE_KV, ops.ATTEND):
             self._operations["kv_start"][self._operations["kind"] == kind] = kv_places
         start = target.packed.operations[-OUTPUT_OPERATIONS]["vector"]
@@ -59,11 +68,10 @@ class MtpHead(FusedHead):
     A token's KV comes from the target's hidden state at the position before, so that ends each recurrent state.
     """
 
-    def __init__(self, own: CompiledModel, target: CompiledModel, weights: HeadWeights) -> None:
-        super().__init__(own, target, kv_starts(target.spec)[-1:])
+    def __init__(self, own: CompiledModel, target: CompiledModel, vectors: Vectors) -> None:
+        super().__init__(own, target, vectors, kv_starts(target.spec)[-1:])
         self._embedding_gains, self._hidden_gains, self._final_gains = (
-            weights.tensor(f"{name}.weight").numpy() + np.float32(own.spec.norm_offset)
-            for name in (EMBEDDING_NORM, HIDDEN_NORM, own.spec.final_norm)
+            vectors[name] + np.float32(own.spec.norm_offset) for name in vector_names(own.spec)
         )
         self._output = target.packed.operations[-OUTPUT_OPERATIONS:].copy()
         self._output["vector"][0] = ops.ABSENT  # its input is normed already
@@ -98,14 +106,14 @@ class MtpHead(FusedHead):
 class AssistantHead(FusedHead):
     """It writes no KV. Every draft token has the position of the newest token, and sees all those before that."""
 
-    def __init__(self, own: CompiledModel, target: CompiledModel, weights: HeadWeights) -> None:
+    def __init__(self, own: CompiledModel, target: CompiledModel, vectors: Vectors) -> None:
         assert isinstance(own.spec.draft_head, AssistantSpec)
         self._head, starts = own.spec.draft_head, kv_starts(target.spec)
-        super().__init__(own, target, [starts[layer] for layer in self._head.target_layers])
+        super().__init__(own, target, vectors, [starts[layer] for layer in self._head.target_layers])
         if self._head.clusters:
             if own.spec.vocabulary % (self._head.clusters * PANEL):
                 raise Unsuitable(f"the fused kernels need its clusters to have a multiple of {PANEL} tokens")
-            self._cluster_tokens = weights.tensor(TOKEN_ORDER).long().numpy().reshape(self._head.clusters, -1)
+            self._cluster_tokens = vectors[TOKEN_ORDER].astype(np.int64).reshape(self._head.clusters, -1)
 
     def follow(self, flat: FlatBatch, residual: Floats) -> Floats:
         return self._norm(residual[flat.logits_indices], self._target_gains)

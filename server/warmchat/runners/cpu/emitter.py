@@ -9,7 +9,7 @@ from warmchat.errors import Unsuitable
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.spec.projections import Projected, Source, module_of
 from warmchat.runners.cpu.kernels import operations as ops
-from warmchat.runners.cpu.kernels.target import PANEL
+from warmchat.runners.cpu.kernels.target import PANEL, padded
 from warmchat.runners.cpu.states import history_floats
 
 OperationFields = dict[str, float]  # of one operation
@@ -47,10 +47,6 @@ class Packer(Protocol):
 
     def add_floats(self, matrix: torch.Tensor) -> PackedMatrix:
         """A matrix that was made from the checkpoint's. It is rounded to int8 if any matrix before it is quantised."""
-
-
-def padded(outputs: int) -> int:
-    return outputs + -outputs % PANEL
 
 
 def part_starts(parts: Sequence[Projected]) -> list[int]:

@@ -5,7 +5,7 @@ import numpy as np
 from warmchat.models.weights.ngram_hashes import ngrams_of
 from warmchat.runners.batch import NO_STATE, FlatBatch
 from warmchat.runners.cpu.kernels.layout import Floats
-from warmchat.runners.cpu.packed_weights import PackedModel
+from warmchat.runners.cpu.packed_model import PackedModel
 
 
 def layer_inputs(packed: PackedModel, flat: FlatBatch, states: Floats) -> Floats | None:

@@ -9,25 +9,22 @@ from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.progress import Progress
 from warmchat.models.reference.forward import reference_logits
 from warmchat.models.reference.miniature import Miniature
-from warmchat.models.spec.draft_head import MtpSpec
 from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.choice import RunnerChoice
-from warmchat.runners.cpu.compiled_model import CompiledModel
-from warmchat.runners.cpu.draft_heads import AssistantHead, MtpHead
+from warmchat.runners.cpu.draft_heads import vector_names
 from warmchat.runners.cpu.packed_copies import MINIATURE, Label
 from warmchat.runners.cpu.packed_weights import load_packed
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.cpu.support import check_covered, fused_spec
 from warmchat.runners.interface import DraftHead, Runner
+from warmchat.runners.miniature_probe import miniature_logits, probe_miniature
 from warmchat.runners.probe import (
     QUANTISED_TOLERANCE,
     SENSITIVE_TOLERANCE,
     closed_on_failure,
-    miniature_logits,
     probe,
     probe_length,
-    probe_miniature,
     probe_tokens,
 )
 
@@ -67,9 +64,7 @@ def add_draft_head(
     packed = load_packed(
         weights, f"{head.fingerprint}head", lambda _: np.zeros(0, np.float32), cache_dir, progress, label
     )
-    kind = MtpHead if isinstance(head.spec.draft_head, MtpSpec) else AssistantHead
-    runner.add_head(fused := kind(CompiledModel(packed, runner.model.threads), runner.model, head))
-    return fused
+    return runner.add_head(packed, {name: head.tensor(name).numpy() for name in vector_names(head.spec)})
 
 
 def _weights(choice: RunnerChoice, spec: ModelSpec) -> Weights:

@@ -17,18 +17,26 @@ from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.models.reference.forward import ReadTensor
 from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.spec.projections import Projected, Source, module_of
-from warmchat.runners.cpu.emitter import PackedMatrix, padded
+from warmchat.runners.cpu.emitter import PackedMatrix
 from warmchat.runners.cpu.kernels.layout import Floats, Ints
 from warmchat.runners.cpu.kernels.operations import ABSENT
-from warmchat.runners.cpu.kernels.target import PANEL
+from warmchat.runners.cpu.kernels.target import PANEL, padded
+from warmchat.runners.cpu.packed_model import (
+    EMBEDDINGS,
+    EXPECTED,
+    FORMATS,
+    INPUT_ORDERS,
+    LAYER_INPUTS,
+    OPERATIONS,
+    VECTORS,
+    WEIGHTS,
+)
 from warmchat.runners.cpu.panels import Matrix, format_of, pack_matrix, rows_of
 from warmchat.runners.cpu.program import build_operations
 from warmchat.runners.cpu.quantising import Weights
 
-OPERATIONS, FORMATS, WEIGHTS, INPUT_ORDERS = "operations.npy", "formats.json", "weights.bin", "orders.npy"
-VECTORS, EMBEDDINGS, LAYER_INPUTS, EXPECTED = "vectors.npy", "embeddings.npy", "layer_inputs.npy", "expected.npy"
-FILES = (OPERATIONS, FORMATS, WEIGHTS, INPUT_ORDERS, VECTORS, EMBEDDINGS, LAYER_INPUTS, EXPECTED)
 TABLE_ROWS = 16384  # of an embedding table, converted at a time
+PADDING = 4096
 SLICE = 1024  # outputs packed at a time, which bounds the memory used
 
 
@@ -40,6 +48,7 @@ def write_packed(
     with weights.open(folder, progress) as (read_matrix, read_reference), (folder / WEIGHTS).open("wb") as file:
         packer = _Packer(weights, read_matrix, file, progress)
         np.save(folder / OPERATIONS, build_operations(spec, packer))
+        file.write(bytes(PADDING))  # the file is mapped, and a vector may be loaded from its last bytes
         (folder / FORMATS).write_text(json.dumps([asdict(each) for each in packer.formats]))
         np.save(folder / INPUT_ORDERS, np.concatenate([np.zeros(0, np.int64), *packer.input_orders]))
         np.save(folder / VECTORS, np.concatenate(packer.vectors))
@@ -48,11 +57,6 @@ def write_packed(
         _write_table(weights, LAYER_INPUT_TABLE, layer_inputs, folder / LAYER_INPUTS)
         progress("Checking weights", 0, 0)
         np.save(folder / EXPECTED, expected_logits(read_reference))
-
-
-def read_formats(folder: Path) -> list[WeightFormat]:
-    fields = json.loads((folder / FORMATS).read_text())
-    return [WeightFormat(**each | {"levels": tuple(each["levels"])}) for each in fields]
 
 
 def _write_table(weights: Weights, module: str, width: int, path: Path) -> None:

@@ -11,29 +11,11 @@ from warmchat.runners.cpu.attention_program import add_attention
 from warmchat.runners.cpu.emitter import EPILOGUES, Emitter, OperationFields, Packer
 from warmchat.runners.cpu.experts_program import add_expert_results, add_experts
 from warmchat.runners.cpu.kernels import operations as ops
-from warmchat.runners.cpu.kernels.layout import Floats, Ints
 from warmchat.runners.cpu.recurrent_program import add_recurrent_mixer
 from warmchat.runners.cpu.states import slot_floats
 from warmchat.runners.cpu.streams_program import add_mix, add_ngrams
 
 DEFAULT_FIELDS = dict.fromkeys(("vector", "rope", "gates_at", "input_order"), ops.ABSENT) | {"scale": 1.0}
-
-
-def rope_frequencies(spec: ModelSpec) -> Floats:
-    """As `Model.frequencies` holds them."""
-    longest = max((len(rope.frequencies) for rope in spec.ropes), default=0)
-    table = np.zeros((len(spec.ropes), 2, longest), np.float32)
-    for variants, rope in zip(table, spec.ropes, strict=True):
-        variants[:, : len(rope.frequencies)] = rope.frequencies, rope.long_frequencies
-    return table
-
-
-def rope_axes(spec: ModelSpec) -> Ints:
-    """As `Model.rope_axes` holds them."""
-    table = np.zeros_like(rope_frequencies(spec)[:, 0], np.int64)
-    for axes, rope in zip(table, spec.ropes, strict=True):
-        axes[: len(rope.axes)] = rope.axes
-    return table
 
 
 def build_operations(spec: ModelSpec, packer: Packer) -> NDArray[np.void]:

@@ -3,8 +3,9 @@
 import torch
 
 from warmchat.models.spec.recurrent import DeltaNetSpec, MambaSpec, RecurrentSpec, ShortConvSpec
-from warmchat.runners.cpu.emitter import Emitter, OperationFields, padded, part_starts
+from warmchat.runners.cpu.emitter import Emitter, OperationFields, part_starts
 from warmchat.runners.cpu.kernels import operations as ops
+from warmchat.runners.cpu.kernels.target import padded
 
 
 def add_recurrent_mixer(emitter: Emitter, mixer: RecurrentSpec, prefix: str, norm: OperationFields) -> OperationFields:

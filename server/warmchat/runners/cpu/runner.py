@@ -7,15 +7,15 @@ import numpy as np
 from warmchat.cache.hybrid import HybridCache, split_memory
 from warmchat.cache.interface import Cache
 from warmchat.cache.paged import PagedCache
+from warmchat.models.spec.draft_head import MtpSpec
 from warmchat.runners.batch import flatten
 from warmchat.runners.cpu.compiled_model import STEP_TOKENS, CompiledModel
-from warmchat.runners.cpu.draft_heads import FusedHead, MtpHead
-from warmchat.runners.cpu.emitter import padded
+from warmchat.runners.cpu.draft_heads import AssistantHead, FusedHead, MtpHead, Vectors
 from warmchat.runners.cpu.kernels.layout import aligned_zeros
-from warmchat.runners.cpu.kernels.target import BLOCK, PAGE
+from warmchat.runners.cpu.kernels.target import BLOCK, PAGE, padded
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.layer_inputs import layer_inputs
-from warmchat.runners.cpu.packed_weights import PackedModel
+from warmchat.runners.cpu.packed_model import PackedModel
 from warmchat.runners.cpu.pages import FusedPages, kv_starts
 from warmchat.runners.cpu.states import FusedStates, slot_floats
 from warmchat.runners.interface import HostOutput, Segment, StepOutput, TreeRunner
@@ -38,15 +38,17 @@ class FusedRunner(TreeRunner):
         self._operations, self._paged = packed.operations, [packed]  # the latter have layers in each page
         self._head: FusedHead | None = None
 
-    def add_head(self, head: FusedHead) -> None:
-        """Call it before `open_cache`, as a head may add to each page and state."""
-        self._head = head
+    def add_head(self, packed: PackedModel, vectors: Vectors) -> FusedHead:
+        """Call it before `open_cache`, as a head may add to each page and state. Raises `Unsuitable`."""
+        kind = MtpHead if isinstance(packed.spec.draft_head, MtpSpec) else AssistantHead
+        self._head = head = kind(CompiledModel(packed, self.model.threads), self.model, vectors)
         if isinstance(head, MtpHead):
             self._paged.append(head.own.packed)
             self.token_bytes += 2 * kv_starts(head.own.spec)[-1] // PAGE
             self.state_bytes += self._spec.hidden * 4
             self._operations = self._operations.copy()
             self._operations["for_logits"] = self._operations["logits_only"]  # its KV needs every hidden state
+        return head
 
     def open_cache(self, memory: int) -> Cache:
         pages, slots = split_memory(memory, self.token_bytes * PAGE, self.state_bytes)

@@ -37,6 +37,7 @@ PACKER = (
     "models/reference/miniature.py",
     "models/reference/skeleton.py",
     "models/reference/text_only.py",
+    "runners/miniature_probe.py",
     "runners/probe.py",
 )
 
@@ -52,6 +53,7 @@ KV = (
     "runners/cpu/layer_inputs.py",
     "runners/cpu/pages.py",
     "runners/cpu/program.py",
+    "runners/cpu/rope_tables.py",
     "runners/cpu/runner.py",
     "runners/cpu/states.py",
 )

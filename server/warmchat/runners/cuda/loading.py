@@ -28,14 +28,8 @@ from warmchat.runners.cuda.indexer_check import check_indexer
 from warmchat.runners.cuda.packed import PackedCudaRunner
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.interface import Accelerated, DeviceLost, DraftHead, HeadInput, Runner, Segment
-from warmchat.runners.probe import (
-    SENSITIVE_TOLERANCE,
-    TOLERANCE,
-    check_miniature,
-    miniature_logits,
-    probe_miniature,
-    probe_tokens,
-)
+from warmchat.runners.miniature_probe import check_miniature, miniature_logits, probe_miniature
+from warmchat.runners.probe import SENSITIVE_TOLERANCE, TOLERANCE, probe_tokens
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,8 @@ from warmchat.runners.hf.stock import StockRunner
 from warmchat.runners.hf.stock_hybrid import HybridStockRunner
 from warmchat.runners.hf.torch_model import uncached_logits
 from warmchat.runners.interface import Accelerated, Runner
-from warmchat.runners.probe import PROBE_LENGTH, check_miniature, closed_on_failure, probe, probe_length, probe_tokens
+from warmchat.runners.miniature_probe import check_miniature
+from warmchat.runners.probe import PROBE_LENGTH, closed_on_failure, probe, probe_length, probe_tokens
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """Loads a draft model: the one that `--draft-model` names, or under `auto` a small one where it promises a gain."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from typing import Any
@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 
 from warmchat.cache.interface import Cache
-from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.files.locate import find_checkpoint
 from warmchat.models.progress import Progress
-from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.output.vocabulary import Vocabulary
 from warmchat.prompt.template.render import Template
 from warmchat.prompt.tokenizer import PromptTokenizer, TokenizerCache
 from warmchat.protocol.errors import Refusal
 from warmchat.protocol.messages import Message
 from warmchat.protocol.options import Options
-from warmchat.runners.choice import RunnerChoice, best_choice
+from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.interface import Runner
+from warmchat.runners.threads import default_threads
 from warmchat.sampling.gumbel import gumbel_two_best
-from warmchat.serving.load.plan import MemoryPlan
+from warmchat.serving.load.memory_plan import MemoryPlan, ModelMemory, reserve
 from warmchat.serving.load.profiling import DeviceTurn, time_one_token
+from warmchat.serving.load.record import find_record
+from warmchat.serving.load.record_key import record_key
 from warmchat.serving.local_model import LoadedDraft, LocalModel
+from warmchat.serving.pool.budget import Share
 from warmchat.serving.text_translation import DraftText
 from warmchat.settings import AUTO_DRAFT_MODEL, Settings
 
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 AUTO_BYTES, AUTO_KV_BYTES = 200 << 20, 64 << 20  # all that the automatic draft model takes, and its KV's part of that
 # Its step reads about 90MB, and pays only beside a step that takes several times as long.
 MIN_TARGET_BYTES, MAX_STEP_COST = 600 << 20, 0.2
+AS_DRAFT = "itself"  # its own `draft_model`, so that a server of this model never takes its record, which lacks much
 
 
 def may_gain(model: LocalModel, plan: MemoryPlan) -> bool:
@@ -65,7 +67,8 @@ def _build_prompt(template: Template, tokenizer: PromptTokenizer, messages: list
 
 
 def measured_draft(
-    checkpoint: Checkpoint,
+    name: str,
+    context: int | None,
     runner: Runner,
     cache: Cache,
     text: DraftText | None,
@@ -78,28 +81,51 @@ def measured_draft(
     gumbel_two_best(np.zeros(runner.vocabulary, np.float32), 1.0, 0, 0, noise_keys)
     if text:
         text.build_prompt([Message(id="", parent="", turn="", role="user", content="Hi")])
-    return LoadedDraft(checkpoint.name, runner, cache, checkpoint.context or target.context, step_cost, text)
+    return LoadedDraft(name, runner, cache, context or target.context, step_cost, text)
+
+
+def with_auto_draft(
+    model: LocalModel, settings: Settings, plan: MemoryPlan, share: Share | None, device_turn: DeviceTurn
+) -> LocalModel:
+    """It takes only memory that is spare, so it never unloads another model."""
+    spare = share.spare() if share and plan.room.is_budget else plan.room.size - plan.total
+    if spare < AUTO_BYTES or not may_gain(model, plan):
+        return model
+    reserve(replace(plan, draft=ModelMemory(AUTO_DRAFT_MODEL, AUTO_BYTES - AUTO_KV_BYTES, AUTO_KV_BYTES)), share)
+    own = {"model": AUTO_DRAFT_MODEL, "precision": "int4", "draft_model": AS_DRAFT}
+    own_settings = settings.model_copy(update=own | dict.fromkeys(("revision", "step_tokens", "image_tokens")))
+    load_draft = partial(load_auto_draft, model, own_settings, device_turn)
+    return replace(model, load_draft=load_draft, notes={"draft": f"{AUTO_DRAFT_MODEL}, loading in the background"})
 
 
 def load_auto_draft(
-    target: LocalModel,
-    settings: Settings,
-    load_runner: Callable[[RunnerChoice, Progress], Runner],
-    device_turn: DeviceTurn,
-    progress: Progress,
+    target: LocalModel, settings: Settings, device_turn: DeviceTurn, progress: Progress
 ) -> LoadedDraft | None:
-    """None if its step turns out to be too slow. Raises `StartupError`."""
-    checkpoint = find_checkpoint(AUTO_DRAFT_MODEL, progress, cache_dir=settings.cache_dir)
+    """`settings` are its own. None if its step turns out to be too slow. Raises `StartupError`."""
+    runner, tokenizer, context = _open_auto_draft(settings, progress)
     with ExitStack() as unless_kept:
-        runner = load_runner(best_choice(checkpoint, "cpu", "int4"), progress)
         unless_kept.callback(runner.close)
         progress("Warming up", 0, 0)
-        text, cache = draft_text(load_tokenizer(checkpoint), runner.vocabulary), runner.open_cache(AUTO_KV_BYTES)
+        text, cache = draft_text(tokenizer, runner.vocabulary), runner.open_cache(AUTO_KV_BYTES)
         unless_kept.callback(cache.close)
         progress("Warming up", 0, 0)
-        draft = measured_draft(checkpoint, runner, cache, text, target, device_turn)
+        draft = measured_draft(settings.model, context, runner, cache, text, target, device_turn)
         if draft.step_cost > MAX_STEP_COST:
             log.info("The draft model is not used, as its step takes %.0f%% of the model's", 100 * draft.step_cost)
             return None
         unless_kept.pop_all()
     return draft
+
+
+def _open_auto_draft(settings: Settings, progress: Progress) -> tuple[Runner, Any, int | None]:
+    key = record_key(settings)
+    if (record := find_record(key, settings.cache_dir)) and (packed := record.facts.packed.open(settings.cache_dir)):
+        tokenizer, facts = record.tokenizer(), record.facts
+        return (
+            FusedRunner(packed, facts.precision, settings.threads or default_threads()),
+            tokenizer,
+            facts.contexts.longest,
+        )
+    from warmchat.serving.load.runner_loading import load_and_record_draft  # here, as it needs torch
+
+    return load_and_record_draft(settings, progress)

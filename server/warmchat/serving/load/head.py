@@ -1,13 +1,8 @@
 """Gives a runner its draft head: the one that `--draft-model` names, or under `auto` the model's own."""
 
 import logging
-import timeit
 from dataclasses import replace
 
-import numpy as np
-
-from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
-from warmchat.engine.speculative.head_drafter import FEWEST_IDS
 from warmchat.errors import StartupError, Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.draft_heads.find import own_head
@@ -17,12 +12,11 @@ from warmchat.models.spec.draft_head import MtpSpec
 from warmchat.models.weights.gguf.file import reading
 from warmchat.runners.cpu.loading import add_draft_head
 from warmchat.runners.cpu.runner import FusedRunner
-from warmchat.runners.interface import HeadInput, Runner, fast_parts
-from warmchat.sampling.gumbel import gumbel_two_best
-from warmchat.serving.load.plan import MemoryPlan, check_fit
-from warmchat.serving.load.profiling import TRIES, DeviceTurn
+from warmchat.runners.interface import Runner, fast_parts
+from warmchat.serving.load.memory_plan import MemoryPlan
+from warmchat.serving.load.plan import check_fit
 from warmchat.serving.load.weight_memory import BYTES_PER_PARAMETER
-from warmchat.serving.local_model import LoadedHead, LocalModel
+from warmchat.serving.local_model import LoadedHead
 from warmchat.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -68,19 +62,3 @@ def _load(weights: HeadWeights, runner: Runner, plan: MemoryPlan, settings: Sett
             head = add_cuda_draft_head(runner, weights, progress)
     assert spec.draft_head
     return LoadedHead(weights.name, head, size, spec.draft_head.target_hidden)
-
-
-def with_measured_head(model: LocalModel, loaded: LoadedHead, device_turn: DeviceTurn) -> LocalModel:
-    """Time its step against the target's, and run its first-use costs now, not in a reply."""
-    allocation = model.cache.acquire([0, 0], CacheKey(NO_SALT, NO_SESSION))
-    assert allocation
-    batch = [HeadInput(0, np.ones(loaded.hidden, np.float32), 1, 0, allocation.pages, 0)]
-
-    def step() -> None:
-        gumbel_two_best(loaded.head.step(batch, 2 * FEWEST_IDS)[0][0], 1.0, 0, 0, model.noise_keys)
-
-    step()
-    with device_turn():
-        seconds = min(timeit.repeat(step, number=1, repeat=TRIES))
-    model.cache.release(allocation, [])
-    return replace(model, head=replace(loaded, step_cost=seconds / model.step_time), notes={"draft": loaded.name})

@@ -1,15 +1,16 @@
 """Switches a model's images on, or finds why they must be off. Its tower is loaded later, by the first image."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmchat.errors import Unsuitable
-from warmchat.models.checkpoint import Checkpoint
 from warmchat.prompt.multimodal.images import ImageEncoder
-from warmchat.runners.hf.vision.finding import open_vision
 from warmchat.runners.interface import Runner
-from warmchat.serving.load.plan import MemoryPlan
+from warmchat.serving.load.memory_plan import MemoryPlan
 from warmchat.settings import Settings
 from warmchat.sizes import format_size
+
+if TYPE_CHECKING:
+    from warmchat.models.checkpoint import Checkpoint
 
 
 class LoadedImages(NamedTuple):
@@ -25,11 +26,16 @@ class LoadedImages(NamedTuple):
         return {"images": f"off: {self.why_off}"} if self.why_off else {}
 
 
+SWITCHED_OFF = LoadedImages(why_off="--image-tokens is 0")
+
+
 def load_images(
-    checkpoint: Checkpoint, tokenizer: Any, runner: Runner, plan: MemoryPlan, settings: Settings
+    checkpoint: "Checkpoint", tokenizer: Any, runner: Runner, plan: MemoryPlan, settings: Settings
 ) -> LoadedImages:
+    from warmchat.runners.hf.vision.finding import open_vision  # here, as it needs torch
+
     if settings.image_tokens == 0:
-        return LoadedImages(why_off="--image-tokens is 0")
+        return SWITCHED_OFF
     try:
         if (vision := open_vision(checkpoint, runner, settings.image_tokens)) is None:
             return LoadedImages()
@@ -39,10 +45,15 @@ def load_images(
         return LoadedImages(why_off=str(error))
 
 
-def _check_room(size: int, plan: MemoryPlan) -> None:
+def has_room_for_tower(size: int, plan: MemoryPlan) -> bool:
     """A tower never stops a model from loading. Unless the KV cache's size is fixed, it leaves that as much again."""
-    left = max(0, plan.room.size - plan.total)
-    if plan.room.is_enforced and size > (left if plan.model.kv else left // 2):
+    left = plan.room.size - plan.total
+    return not plan.room.is_enforced or size <= (left if plan.model.kv else left // 2)
+
+
+def _check_room(size: int, plan: MemoryPlan) -> None:
+    if not has_room_for_tower(size, plan):
+        left = max(0, plan.room.size - plan.total)
         raise Unsuitable(
             f"its vision tower needs {format_size(size)}, and the model leaves {format_size(left)} for that and its "
             "KV cache (--no-memory-check tries anyway)"

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Protocol, runtime_checkable
 
 from warmchat.cache.disk.files import PageFiles, remove_expired
 from warmchat.cache.hybrid import MAX_SLOTS, wanted_state_memory
@@ -11,7 +12,6 @@ from warmchat.cache.interface import Cache
 from warmchat.cache.types import PageMemory
 from warmchat.errors import StartupError, first_line
 from warmchat.models.memory import free_host_memory, free_memory
-from warmchat.runners.hf.pool import TensorPages
 from warmchat.runners.interface import Accelerated, Runner, fast_parts
 from warmchat.settings import Settings
 
@@ -23,6 +23,13 @@ CPU_KV_MEMORY = 2 << 30
 KV_SHARE = 0.25  # of the budget, that one model's KV gets unless a full context needs more
 HOST_CACHE = 32 << 30
 DISK_CACHE = 8 << 30
+
+
+@runtime_checkable
+class Pinnable(Protocol):
+    """Pages on a device whose copies to the host are quicker in memory that was set aside for them."""
+
+    def pin_host_memory(self, pages: int) -> None: ...
 
 
 def full_context_bytes(runner: Runner, context: int) -> int:
@@ -45,7 +52,7 @@ def size_kv(
     """The memory for each runner's cache. Together they get what is `requested`, or else a default.
 
     Each gets a full context first, if all can. The rest is divided so that it gives each as many tokens.
-    `unloaded` is the part of the `weights` that is not in memory yet.
+    `unloaded` is the part of the `weights` that the free memory still includes.
     """
     full = [full_context_bytes(runner, context) for runner in runners]
     memory = requested or _default_kv(runners, sum(full), budget, weights, unloaded)
@@ -131,6 +138,6 @@ def _open_files(settings: Settings, identity: str, memory: PageMemory) -> tuple[
 
 def _host_pages(memory: PageMemory, size: int) -> int:
     """Set aside `size` bytes for the host tier, and return how many pages that holds."""
-    if isinstance(memory, TensorPages):
+    if isinstance(memory, Pinnable):
         memory.pin_host_memory(size // memory.page_bytes)
     return size // memory.page_bytes

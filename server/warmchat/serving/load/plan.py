@@ -1,78 +1,23 @@
-"""The memory plan of a load: what a model and its draft model take, the room that they have, and the refusal."""
+"""Plans a load's memory from its checkpoints, and refuses one that does not fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from warmchat.errors import DoesNotFit, StartupError
 from warmchat.models.checkpoint import Checkpoint
-from warmchat.models.memory import free_host_memory, free_memory
 from warmchat.runners.choice import AS_STORED, RunnerChoice, best_choice
 from warmchat.runners.cuda.toolchain import triton_obstacle
 from warmchat.runners.interface import Runner, fast_parts
 from warmchat.runners.selection import resolve_device
-from warmchat.serving.load.kv_memory import size_kv
+from warmchat.serving.load.memory_plan import COMFORTABLE_SHARE, MemoryPlan, ModelMemory, Room, room_on, with_kv_sizes
 from warmchat.serving.load.weight_memory import conversion_bytes, needed_bytes
 from warmchat.serving.pool.budget import Share
 from warmchat.settings import Settings
 from warmchat.sizes import format_size
 
-COMFORTABLE_SHARE = 0.75  # of the room; weights that need more leave too little for long chats
-
-
-@dataclass(frozen=True)
-class Room:
-    """The memory that a load may take: the budget that all models share, or else what is free on the device."""
-
-    device: str
-    size: int
-    is_budget: bool
-    on_host: int  # free host memory
-    is_enforced: bool  # false with --no-memory-check
-
-
-@dataclass(frozen=True)
-class ModelMemory:
-    name: str
-    weights: int  # with headroom for activations
-    kv: int = 0  # with recurrent states; see `with_kv`
-    choice: RunnerChoice | None = None  # None for an embedding model, or a GGUF of which only the size is known
-    conversion: int = 0  # host memory that the weights pass through on their way to a GPU
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    room: Room
-    model: ModelMemory
-    draft: ModelMemory | None = None
-    head: int = 0  # the weights of a draft head
-    tower: int = 0  # a vision tower, which is loaded when the first image comes
-
-    @property
-    def parts(self) -> list[ModelMemory]:
-        return [self.model, self.draft] if self.draft else [self.model]
-
-    @property
-    def choices(self) -> list[RunnerChoice]:
-        return [part.choice for part in self.parts if part.choice]
-
-    @property
-    def weights(self) -> int:
-        return self.head + self.tower + sum(part.weights for part in self.parts)
-
-    @property
-    def total(self) -> int:
-        return self.weights + sum(part.kv for part in self.parts)
-
-    @property
-    def fits(self) -> bool:
-        return self.total <= self.room.size
-
 
 def find_room(settings: Settings, share: Share | None = None) -> Room:
-    """With no `share`, the load may have whatever is free now."""
-    free = free_memory(device := resolve_device(settings.device))
-    budget = share.total(free) if share else 0
-    return Room(device, budget or free, bool(budget), free_host_memory(), not settings.no_memory_check)
+    return room_on(resolve_device(settings.device), settings, share)
 
 
 def plan_models(checkpoints: Sequence[Checkpoint], settings: Settings, room: Room) -> MemoryPlan:
@@ -101,13 +46,10 @@ def _comfortable(choice: RunnerChoice, room: Room) -> RunnerChoice:
 
 
 def with_kv(plan: MemoryPlan, runners: Sequence[Runner], context: int, requested: int | None) -> MemoryPlan:
-    """Complete the plan once its runners have loaded, as only a runner knows what a token's KV and a state take."""
+    """`with_kv_sizes`, for runners that may be fallbacks of the planned ones."""
     choices = [_as_loaded(*pair) for pair in zip(plan.choices, runners, strict=True)]
     plan = replace(plan_choices(choices, plan.room), head=plan.head, tower=plan.tower)
-    budget = plan.room.size if plan.room.is_budget else None
-    sizes = size_kv(runners, context, requested, budget, plan.weights, unloaded=plan.tower)
-    model, *drafts = (replace(part, kv=size) for part, size in zip(plan.parts, sizes, strict=True))
-    return replace(plan, model=model, draft=next(iter(drafts), None))
+    return with_kv_sizes(plan, runners, context, requested)
 
 
 def _as_loaded(choice: RunnerChoice, runner: Runner) -> RunnerChoice:

@@ -7,12 +7,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from warmchat.cache.interface import Cache
 from warmchat.cache.types import NO_SALT, NO_SESSION, CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.scheduler import DEFAULT_MAX_RUNNING
-from warmchat.runners.interface import Accelerated, Runner, Segment, fast_parts
+from warmchat.engine.speculative.head_drafter import FEWEST_IDS
+from warmchat.runners.interface import Accelerated, HeadInput, Runner, Segment, fast_parts
 from warmchat.runners.probe import probe_tokens
+from warmchat.sampling.gumbel import gumbel_two_best
+from warmchat.serving.local_model import LoadedHead, LocalModel
 
 DeviceTurn = Callable[[], AbstractContextManager[None]]  # see `DeviceLock.turn`
 
@@ -60,10 +65,12 @@ def profile_steps(runner: Runner, cache: Cache, device_turn: DeviceTurn = nullco
     return StepCosts(step, TokenCost(sizes, tuple(costs), attention) if len(sizes) > 1 else TokenCost())
 
 
-def time_one_token(runner: Runner, cache: Cache, device_turn: DeviceTurn = nullcontext) -> float:
+def time_one_token(
+    runner: Runner, cache: Cache, device_turn: DeviceTurn = nullcontext, tries: int = 2 * TRIES
+) -> float:
     if isinstance(runner, Accelerated):
         runner.warm_up()
-    return min(_time_step(runner, cache, 1, 0, device_turn) for _ in range(2 * TRIES))
+    return min(_time_step(runner, cache, 1, 0, device_turn) for _ in range(tries))
 
 
 def _time_step(runner: Runner, cache: Cache, count: int, history: int, device_turn: DeviceTurn) -> float:
@@ -109,3 +116,19 @@ def batch_sizes(step_seconds: float, token_seconds: float) -> BatchSizes:
 
     prefill_chunk = tokens_in(max(PREFILL_PAUSE_SECONDS, 2 * step_seconds))
     return BatchSizes(prefill_chunk, min(MOST_RUNNING, tokens_in(FULL_BATCH_SECONDS)))
+
+
+def with_measured_head(model: LocalModel, loaded: LoadedHead, device_turn: DeviceTurn) -> LocalModel:
+    """Time its step against the target's, and run its first-use costs now, not in a reply."""
+    allocation = model.cache.acquire([0, 0], CacheKey(NO_SALT, NO_SESSION))
+    assert allocation
+    batch = [HeadInput(0, np.ones(loaded.hidden, np.float32), 1, 0, allocation.pages, 0)]
+
+    def step() -> None:
+        gumbel_two_best(loaded.head.step(batch, 2 * FEWEST_IDS)[0][0], 1.0, 0, 0, model.noise_keys)
+
+    step()
+    with device_turn():
+        seconds = min(timeit.repeat(step, number=1, repeat=TRIES))
+    model.cache.release(allocation, [])
+    return replace(model, head=replace(loaded, step_cost=seconds / model.step_time), notes={"draft": loaded.name})

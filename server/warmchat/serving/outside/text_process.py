@@ -10,6 +10,7 @@ from typing import Any
 from warmchat.errors import StartupError
 from warmchat.models.files.locate import without_weights
 from warmchat.models.tokenizer.loading import load_tokenizer
+from warmchat.models.tokenizer.wrapper import settings_of
 from warmchat.prompt.template.needs import check_needs_no_template
 from warmchat.prompt.template.sources import PLAIN, find_source
 from warmchat.serving.load.generation_config import end_token_ids, read_generation_config
@@ -22,10 +23,9 @@ def read(name: str, revision: str | None, chat_template: str | None) -> dict[str
         if not (tokenizer.chat_template or chat_template):
             check_needs_no_template(checkpoint, tokenizer, end_token_ids(generation_config.get("eos_token_id")))
         preamble = checkpoint.container.preamble
-    templates = {name: getattr(tokenizer, name, None) for name in ("chat_template", "response_template")}
     return {
         "backend": tokenizer.backend_tokenizer.to_str(),
-        "settings": tokenizer.special_tokens_map | templates,
+        "settings": settings_of(tokenizer),
         "given_template": chat_template and find_source(tokenizer, chat_template, PLAIN),
         "generation_config": generation_config,
         "preamble": preamble,

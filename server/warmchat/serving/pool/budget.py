@@ -42,6 +42,11 @@ def _has_claim_from_before(moment: float, residents: list[Resident[Any]]) -> boo
     return any(claim.since <= moment for resident in residents for claim in resident.claims)
 
 
+def may_open(share: "Share | None") -> Callable[[str], bool]:
+    """Which models an adapter may name as its base. The operator's own `--model` may name any."""
+    return share.is_allowed if share and not share.is_default else lambda _: True
+
+
 class MemoryBudget:
     """Divides the budget among the loaded models. Only `total` and `spare` may be called off the event loop.
 

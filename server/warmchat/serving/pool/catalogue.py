@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from warmchat.errors import StartupError, first_line
 from warmchat.protocol.events import ModelChoice
+from warmchat.serving.load.contexts import Contexts
 from warmchat.serving.pool.details import Details, has_reasoning, read_details
 from warmchat.serving.pool.registry import Models
 from warmchat.settings import Settings
@@ -124,11 +125,10 @@ class Catalogue:
     def _describe(self, checkpoint: "Checkpoint") -> Description:
         from warmchat.models.files.sentence_modules import is_embedding_model, read_modules
         from warmchat.runners.hf.vision.finding import may_take_images
-        from warmchat.serving.load.loading import context_length
 
         if is_embedding_model(checkpoint):
             return Description(read_modules(checkpoint).max_tokens or checkpoint.context, is_embedding=True)
         if not checkpoint.can_generate:
             raise StartupError(f"{checkpoint.name} is not a language model that can generate")
         images = self._settings.image_tokens != 0 and may_take_images(checkpoint)
-        return Description(context_length(checkpoint, self._settings.context, is_limit=True), images)
+        return Description(Contexts.of(checkpoint).choose(self._settings.context, is_limit=True), images)

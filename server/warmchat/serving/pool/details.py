@@ -2,8 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from warmchat.errors import StartupError
+
+if TYPE_CHECKING:
+    from warmchat.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,22 +24,27 @@ class Details:
 def read_details(name: str) -> Details | None:
     """None unless the model is on this machine. It needs torch, so call it only after the first load."""
     from warmchat.models.files.locate import open_downloaded
-    from warmchat.models.files.sentence_modules import is_embedding_model
 
     with suppress(StartupError):
         if checkpoint := open_downloaded(name):
-            paths, config = checkpoint.container.weight_paths, checkpoint.config.get_text_config()
-            is_chat = not is_embedding_model(checkpoint)
-            return Details(
-                config.model_type,
-                "gguf" if paths[0].suffix != ".safetensors" else "safetensors",
-                (is_chat and checkpoint.quantisation) or "",
-                checkpoint.skeleton.parameters if is_chat else 0,
-                getattr(config, "hidden_size", 0),
-                sum(path.stat().st_size for path in paths),
-                max(path.stat().st_mtime for path in paths),
-            )
+            return details_of(checkpoint)
     return None
+
+
+def details_of(checkpoint: "Checkpoint") -> Details:
+    from warmchat.models.files.sentence_modules import is_embedding_model
+
+    paths, config = checkpoint.container.weight_paths, checkpoint.config.get_text_config()
+    is_chat = not is_embedding_model(checkpoint)
+    return Details(
+        config.model_type,
+        "gguf" if paths[0].suffix != ".safetensors" else "safetensors",
+        (is_chat and checkpoint.quantisation) or "",
+        checkpoint.skeleton.parameters if is_chat else 0,
+        getattr(config, "hidden_size", 0),
+        sum(path.stat().st_size for path in paths),
+        max(path.stat().st_mtime for path in paths),
+    )
 
 
 def has_reasoning(name: str) -> bool:

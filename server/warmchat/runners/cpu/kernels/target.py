@@ -61,6 +61,11 @@ PAGE = 32  # tokens in a KV page
 BLOCK = 256  # tokens whose softmax is taken together
 
 
+def padded(outputs: int) -> int:
+    """A matrix's outputs, rounded up to whole panels."""
+    return outputs + -outputs % PANEL
+
+
 def unsupported_reason() -> str | None:
     """Why the fused step cannot run on this machine, if it cannot."""
     if X86 and HOST.instructions.dot == "portable":

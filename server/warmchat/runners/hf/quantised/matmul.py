@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from warmchat.models.quantise.quantised import QuantisedMatrix
-from warmchat.runners.cpu.emitter import padded
 from warmchat.runners.cpu.kernels.layout import Ints, matmul_room
 from warmchat.runners.cpu.kernels.linear import run_matmul
 from warmchat.runners.cpu.kernels.operations import ABSENT, OPERATION
 from warmchat.runners.cpu.kernels.step import BAND
-from warmchat.runners.cpu.kernels.target import CACHE_LINE, HOST, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.target import CACHE_LINE, HOST, MATMUL_ROWS, PANEL, padded
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.packing import SLICE
