@@ -15,7 +15,6 @@ export function app(name, bundling = {}) {
       outDir: `../../server/warmchat/static/${name}`,
       emptyOutDir: true,
       assetsInlineLimit: 0,
-      chunkSizeWarningLimit: 2000, // PDF.js, which loads only for a PDF
       modulePreload: false,
       target: ["chrome123", "firefox120", "safari17.5"],
       license: { fileName: "licenses.md" },

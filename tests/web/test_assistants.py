@@ -163,3 +163,10 @@ async def test_a_bound_token_can_continue_fork_and_erase_and_is_told_what_it_can
     file = {"name": "chat.json", "mimeType": "application/json", "buffer": b'[{"role": "user", "content": "x"}]'}
     await page.locator("nav input[type=file]").set_input_files(file)
     await expect(screen.alert).to_contain_text("cannot import chats")
+
+
+async def test_a_bound_token_can_attach_a_document_on_the_page(context, start_shop):
+    screen = await Screen.open(context, await start_shop(), connected=False)
+    await screen.sign_in(token())
+    await screen.attach("receipt.txt", b"Order 1")
+    await expect(screen.page.locator(".document pre")).to_have_text("Order 1")

@@ -47,7 +47,7 @@ async def test_images_are_fitted_to_a_frame_and_kept_by_edit_regenerate_export_a
     screen = await Screen.open(context, server)
     page, small = screen.page, saved(Image.new("RGB", (8, 8), "blue"), "PNG")
     await page.evaluate(GIVE, ["paste", list(b"not an image")])
-    await expect(screen.alert).to_contain_text("“given.png” is not an image")
+    await expect(screen.alert).to_contain_text("“given.png” was not attached. It is not an image")
     await page.evaluate(GIVE, ["drop", list(saved(Image.new("RGB", (8, 8)), "GIF"))])
     await page.evaluate(GIVE, ["paste", list(small)])
     photo = {"name": "photo.jpg", "mimeType": "image/jpeg", "buffer": sideways_photo()}

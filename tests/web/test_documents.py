@@ -8,9 +8,12 @@ from playwright.async_api import expect
 
 from tests.support.browser import Screen
 from tests.support.parrot import Parrot
-from tests.support.pdf import pdf_in_chinese
+from tests.support.pdf import filled_form, pdf_in_chinese, scan
 from tests.support.servers import until
 from warmchat.protocol.messages import images_in, text_of
+
+ARABIC = "مرحبا بالعالم هذا اختبار رقم 42"
+NOT_UTF8 = "It is neither a PDF nor text in UTF-8: if it is text, save it as UTF-8"
 
 
 async def test_documents_are_read_ahead_and_kept_by_a_reload_and_an_edit(context, start_server):
@@ -46,21 +49,44 @@ async def test_documents_are_read_ahead_and_kept_by_a_reload_and_an_edit(context
     assert "你好" in edited and "Second" not in edited and edited.endswith("Sum up")
 
 
+async def test_a_form_and_an_arabic_pdf_are_shown_as_the_model_gets_them(context, start_server):
+    server, printed = await start_server(default_options={"max_tokens": 2}), await context.new_page()
+    await printed.set_content(f"<p dir=rtl>{ARABIC}")
+    screen = await Screen.open(context, server)
+    await screen.attach("form.pdf", filled_form("Name:", "Ada Lovelace"), "application/pdf")
+    await screen.attach("رسالة.pdf", await printed.pdf(), "application/pdf")
+    texts, shown = ["Name:\nAda Lovelace", ARABIC], screen.page.locator(".document pre")
+    await expect(shown).to_have_text(texts)
+    await screen.turn("raise")
+    assert all(f">\n{text}\n</file>" in server.runner.prompts[-1] for text in texts)
+    async with screen.page.expect_download() as started:
+        await screen.button("Export").click()
+    await screen.page.locator("nav input[type=file]").set_input_files(await (await started.value).path())
+    await screen.page.wait_for_url(lambda url: not url.endswith("#s"))
+    await screen.connected()
+    await expect(shown).to_have_text(texts)
+
+
 async def test_a_file_that_cannot_be_used_is_explained(context, start_server):
-    screen = await Screen.open(context, await start_server(context=1024))
-    Image.new("RGB", (8, 8)).save(scan := io.BytesIO(), "PDF")
+    screen = await Screen.open(context, await start_server(context=1024, max_file="1MB"))
     for name, data, cause in [
-        ("scan.pdf", scan.getvalue(), "“scan.pdf” has no text. If it is a scan"),
-        ("broken.pdf", b"%PDF-1.4 nothing", "“broken.pdf” cannot be read: it is damaged"),
-        ("empty.txt", b" \n", "“empty.txt” has no text"),
-        ("old.txt", "café".encode("cp1252"), "“old.txt” is not a PDF, an image or text in UTF-8"),
-        ("wide.txt", "text".encode("utf-16-le"), "“wide.txt” is not a PDF"),
-        ("tight.txt", b"x" * 900, "“tight.txt” is too long for this model: the message would take"),
-        ("long.txt", b"x" * 2000, "“long.txt” is too long for this model"),
-        ("huge.txt", "é".encode() * 100_001, "“huge.txt” is too long for this model: it reads at most 1,024"),
+        ("scan.pdf", scan(), "It has no text: if it is a scan"),
+        ("broken.pdf", b"%PDF-1.4 nothing", "It is damaged"),
+        ("empty.txt", b" \n", "It is empty"),
+        ("old.txt", "café".encode("cp1252"), NOT_UTF8),
+        (
+            "wide.txt",
+            "text".encode("utf-16-le"),
+            "It holds NUL characters, as UTF-16 and binary files do: if it is text, save",
+        ),
+        ("marked.txt", "中文".encode("utf-16"), NOT_UTF8),
+        ("tight.txt", b"x" * 900, "It is too long for this model: the message would take"),
+        ("long.txt", b"x" * 2000, "It is too long for this model"),
+        ("huge.txt", "é".encode() * 100_001, "It is too long for this model: it reads at most 1,024"),
+        ("vast.pdf", b"%PDF-" * 300_000, "It is over 1,"),
     ]:
         await screen.attach(name, data)
-        await expect(screen.alert).to_contain_text(cause)
+        await expect(screen.alert).to_contain_text(f"“{name}” was not attached. {cause}")
     await expect(screen.page.locator(".document")).to_have_count(0)
 
 

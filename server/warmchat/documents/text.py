@@ -4,6 +4,8 @@ import io
 import re
 from typing import Literal
 
+SAVE_AGAIN = "if it is text, save it as UTF-8, and if not, as a PDF"
+
 
 class BadDocument(Exception):
     """The message names the cause and the remedy."""
@@ -14,11 +16,9 @@ def decoded(file: bytes) -> str:
     try:
         text = io.TextIOWrapper(io.BytesIO(file), "utf-8-sig").read()
     except UnicodeDecodeError:
-        text = "\0"
+        raise BadDocument(f"it is neither a PDF nor text in UTF-8: {SAVE_AGAIN}") from None
     if "\0" in text:
-        raise BadDocument(
-            "it is neither a PDF nor text in UTF-8: if it is text, save it as UTF-8, and if not, as a PDF"
-        )
+        raise BadDocument(f"it holds NUL characters, as UTF-16 and binary files do: {SAVE_AGAIN}")
     if not text.strip():
         raise BadDocument("it is empty")
     return text

@@ -2,6 +2,8 @@ import { FileText, Paperclip, X } from "lucide-preact";
 import { useRef } from "preact/hooks";
 import type { Part } from "warmchat-client";
 import { IconButton } from "../../ui/IconButton";
+import { Notice } from "../../ui/Notice";
+import type { AttachmentList } from "./attachmentList";
 import { documentIn } from "./content";
 
 function Document({ name, text }: { name: string; text: string }) {
@@ -34,6 +36,42 @@ export function Attachments({ parts, onRemove }: { parts: Part[]; onRemove?(inde
         );
       })}
     </ul>
+  );
+}
+
+/** The file that is being read, and all that were refused. `onLeave` moves the focus from a button that is about to go. */
+export function AttachStatus({ list, onLeave }: { list: AttachmentList; onLeave(): void }) {
+  const leaving = (action: () => void) => () => {
+    onLeave();
+    action();
+  };
+  return (
+    <>
+      {list.refusals.length > 0 && (
+        <Notice onDismiss={leaving(() => list.dismissRefusals())}>
+          {list.refusals.map(({ file, why }, index) => (
+            <span key={index} class="refusal">
+              {file !== undefined && (
+                <b>
+                  “<bdi>{file}</bdi>” was not attached.{" "}
+                </b>
+              )}
+              {why}
+            </span>
+          ))}
+        </Notice>
+      )}
+      {list.reading && (
+        <p class="aside reading">
+          <span>
+            Reading “<bdi>{list.reading.name}</bdi>”…
+          </span>
+          <button type="button" onClick={leaving(() => list.stopReading())}>
+            Stop reading
+          </button>
+        </p>
+      )}
+    </>
   );
 }
 

@@ -1,6 +1,6 @@
 import { Download, Menu, Percent, Settings2 } from "lucide-preact";
 import { useEffect, useState } from "preact/hooks";
-import { ChatError, type Part } from "warmchat-client";
+import { ChatError } from "warmchat-client";
 import { Announcer } from "../../ui/Announcer";
 import { IconButton } from "../../ui/IconButton";
 import logo from "../../ui/logo.svg";
@@ -66,7 +66,7 @@ export function Conversation({
   const [attempts, setAttempts] = useState(0);
   const [showSettings, setShowSettings] = useState(false);
   const { chat, state, status, error } = useChat(account, session, attempts);
-  const drafts = useDrafts(storage, session, onProblem);
+  const drafts = useDrafts(account, session);
   const branch = useBranch(storage, session, chat, !drafts.isEmpty);
   const { path } = branch;
   const leaf = path.at(-1)?.id;
@@ -96,12 +96,6 @@ export function Conversation({
     branch.show(id);
     requestAnimationFrame(() => document.getElementById(`message-${id}`)?.scrollIntoView());
   }, [found, chat]);
-
-  const destination = chat && {
-    model: model.choice,
-    frameBytes: chat.limits.frame_bytes,
-    check: (parts: Part[]) => turns.checkAttachments(chat, parts),
-  };
 
   return (
     <main class="conversation" inert={covered}>
@@ -207,7 +201,7 @@ export function Conversation({
         )}
         <MessageBox
           drafts={drafts}
-          destination={destination}
+          destination={turns.destination}
           canSend={chat !== undefined && state !== "closed"}
           busy={running || waiting !== undefined}
           readAhead={preferences.readAhead}

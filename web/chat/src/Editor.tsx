@@ -1,24 +1,38 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
-import type { Message } from "warmchat-client";
+import type { Message, Part } from "warmchat-client";
 import { isFreshEscape, TextArea } from "../../ui/Composer";
-import { Attachments } from "./Attachments";
+import { AttachButton, Attachments, AttachStatus } from "./Attachments";
+import { type AttachmentList, useAttachments } from "./attachmentList";
 import { attachmentsOf } from "./content";
-import type { Edit } from "./useDrafts";
+import { type Edit, keptBy } from "./useDrafts";
+import { useFileDrops } from "./useFileDrops";
 
 interface Props {
   message: Message;
   edit: Edit;
+  added: AttachmentList;
   onChange(edit: Edit): void;
+  onFiles(files: File[]): void;
   onSend(): void;
   onCancel(): void;
 }
 
-export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
+export function Editor({ message, edit, added, onChange, onFiles, onSend, onCancel }: Props) {
+  const root = useRef<HTMLDivElement>(null);
   const area = useRef<HTMLTextAreaElement>(null);
-  useLayoutEffect(() => area.current?.focus(), [edit.removed.length]);
-  const kept = [...attachmentsOf(message).entries()].filter(([place]) => !edit.removed.includes(place));
-  const remove = (index: number) => onChange({ ...edit, removed: [...edit.removed, kept[index]?.[0] ?? -1] });
-  const sendable = edit.text.trim() !== "" || kept.length > 0;
+  const focus = () => area.current?.focus();
+  useLayoutEffect(focus, []);
+  useAttachments(added);
+  const dragging = useFileDrops(onFiles, root);
+
+  const parts = [...keptBy(edit, message), ...added.parts];
+  const remove = (index: number) => {
+    const part = parts[index] as Part;
+    if (added.parts.includes(part)) added.remove([part]);
+    else onChange({ ...edit, removed: [...edit.removed, attachmentsOf(message).indexOf(part)] });
+    focus(); // its own button is about to go
+  };
+  const sendable = !added.changing && (edit.text.trim() !== "" || parts.length > 0);
   const submit = () => sendable && onSend();
   const onKeyDown = (event: KeyboardEvent) => {
     if (!isFreshEscape(event) || (event.target as Element).closest("dialog")) return;
@@ -28,8 +42,9 @@ export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
 
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: the keys come from the controls inside it
-    <div class="editor" onKeyDown={onKeyDown}>
-      <Attachments parts={kept.map(([, part]) => part)} onRemove={remove} />
+    <div ref={root} class="editor" onKeyDown={onKeyDown}>
+      <AttachStatus list={added} onLeave={focus} />
+      <Attachments parts={parts} onRemove={remove} />
       <TextArea
         area={area}
         value={edit.text}
@@ -38,6 +53,7 @@ export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
         onSubmit={submit}
       />
       <div class="buttons">
+        <AttachButton onFiles={onFiles} />
         <button type="button" onClick={onCancel}>
           Cancel
         </button>
@@ -45,6 +61,7 @@ export function Editor({ message, edit, onChange, onSend, onCancel }: Props) {
           Send edit
         </button>
       </div>
+      {dragging && <p class="drop">Drop files here, to add them to this message</p>}
     </div>
   );
 }

@@ -1,13 +1,16 @@
 import { useEffect } from "preact/hooks";
 import type { Part } from "warmchat-client";
 import { Composer } from "../../ui/Composer";
-import { AttachButton, Attachments } from "./Attachments";
+import { AttachButton, Attachments, AttachStatus } from "./Attachments";
+import type { Destination } from "./attach";
 import { isImage } from "./content";
-import type { Destination } from "./useAttachments";
 import type { Drafts } from "./useDrafts";
 import { useFileDrops } from "./useFileDrops";
 
 const TYPING_PAUSE = 300;
+
+/** For the controls that go when they are used. */
+const focusAttachButton = () => document.querySelector<HTMLElement>(".composer button")?.focus();
 
 interface Props {
   drafts: Drafts;
@@ -41,13 +44,13 @@ export function MessageBox({ drafts, destination, canSend, busy, readAhead, cont
 
   const remove = (index: number) => {
     attached.remove(attached.parts.slice(index, index + 1));
-    document.querySelector<HTMLElement>(".composer button")?.focus(); // its own button is about to go
+    focusAttachButton();
   };
 
   return (
     <>
+      <AttachStatus list={attached} onLeave={focusAttachButton} />
       <Attachments parts={attached.parts} onRemove={remove} />
-      {attached.changing && <p class="remark">Reading the file…</p>}
       <Composer
         draft={text}
         placeholder="Send a message"
@@ -55,7 +58,10 @@ export function MessageBox({ drafts, destination, canSend, busy, readAhead, cont
         hasAttachments={attached.parts.length > 0}
         busy={busy}
         onInput={(value) => drafts.changeText(() => value)}
-        onSend={on.onSend}
+        onSend={() => {
+          attached.dismissRefusals();
+          on.onSend();
+        }}
         onStop={on.onStop}
       >
         <AttachButton onFiles={add} />

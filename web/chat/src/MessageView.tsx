@@ -8,6 +8,7 @@ import { Folded } from "../../ui/Folded";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import { ToolResult } from "../../ui/ToolUse";
 import { Attachments } from "./Attachments";
+import type { AttachmentList } from "./attachmentList";
 import { attachmentsOf, typedText } from "./content";
 import { Editor } from "./Editor";
 import { hasMenu } from "./MessageMenu";
@@ -18,6 +19,8 @@ import { isUnfinished } from "./useWayOn";
 export interface Moves {
   setEdit(id: string, edit: Edit | undefined): void;
   sendEdit(message: Message, edit: Edit): void;
+  addedTo(id: string): AttachmentList;
+  attachTo(message: Message, edit: Edit, files: File[]): void;
   regenerate(message: Message): void;
   replyTo(message: Message): void;
   carryOn(message: Message): void;
@@ -78,6 +81,8 @@ export const MessageView = memo((props: Props) => {
     <Editor
       message={message}
       edit={edit}
+      added={moves.current.addedTo(message.id)}
+      onFiles={(files) => moves.current.attachTo(message, edit, files)}
       onChange={(changed) => moves.current.setEdit(message.id, changed)}
       onSend={keepingFocus((all) => all.sendEdit(message, edit))}
       onCancel={keepingFocus((all) => all.setEdit(message.id, undefined))}

@@ -25,7 +25,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
   const [fork, setFork] = useState<{ id: string; source: string }>();
   const list = useSessionList(account, session);
   const title = titleOf(list.current);
-  useErasuresInOtherTabs(account.tabStorage);
+  useErasuresInOtherTabs(account);
 
   useEffect(() => {
     const follow = () => {
@@ -69,6 +69,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
   };
   const remove = async (id: string) => {
     await account.sessions.delete(id);
+    account.attachments.forgetChat(id);
     account.tabStorage.forgetChat(id);
     if (id === session) location.replace(`#${randomId()}`);
   };

@@ -2,7 +2,9 @@
 
 import { useEffect, useState } from "preact/hooks";
 import { ChatError, randomId, Sessions } from "warmchat-client";
+import { AttachmentLists } from "./attachmentList";
 import { forget, PrivateStorage, recall, remember } from "./stored";
+import { abandonImages, tendImages } from "./unsentImages";
 
 const RETRY_AFTER = 1000;
 const SIGN_OUTS = "warmchat.sign-outs";
@@ -14,6 +16,7 @@ export interface Account {
   sessions: Sessions;
   deviceStorage: PrivateStorage;
   tabStorage: PrivateStorage;
+  attachments: AttachmentLists;
 }
 
 /** Removes this tab's token, drafts and attachments, and notes that it has seen the latest sign-out. */
@@ -44,6 +47,7 @@ export function signOut({ deviceStorage }: Account): void {
   deviceStorage.remember("preferences", undefined);
   remember("localStorage", "token", undefined);
   remember("localStorage", "signedOut", randomId());
+  abandonImages();
   new BroadcastChannel(SIGN_OUTS).postMessage(null);
 }
 
@@ -52,7 +56,9 @@ async function openAccount(token: string | undefined): Promise<Account> {
   const sessions = new Sessions(url, { token });
   const identity = await sessions.identity();
   const deviceStorage = PrivateStorage.open("localStorage", identity);
-  return { url, token, sessions, deviceStorage, tabStorage: PrivateStorage.open("sessionStorage", identity) };
+  const tabStorage = PrivateStorage.open("sessionStorage", identity);
+  const attachments = new AttachmentLists(identity, sessions, tabStorage);
+  return { url, token, sessions, deviceStorage, tabStorage, attachments };
 }
 
 export function useAccount() {
@@ -81,6 +87,8 @@ export function useAccount() {
     addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
     return () => signOuts.close();
   }, []);
+
+  useEffect(tendImages, []);
 
   return {
     ...outcome,

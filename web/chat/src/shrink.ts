@@ -50,7 +50,7 @@ export async function readImage(file: File): Promise<string> {
   const { url } = (await imagePart(file)).image_url;
   // A browser tells other formats by their bytes, but an SVG only by its type.
   const image = await decoded(isSvg(file) ? url.replace(/^[^;]*/, `data:${file.type}`) : url).catch(() => {
-    throw new Error(`“${file.name}” is not an image that can be sent: use PNG, JPEG, WebP or GIF`);
+    throw new Error("it is not an image that can be sent: use PNG, JPEG, WebP or GIF");
   });
   if (isSvg(file)) return redrawn(image, LONGEST_SIDE);
   const isReadable = SERVER_READS.test(url) && image.naturalWidth * image.naturalHeight <= MOST_PIXELS;

@@ -66,7 +66,7 @@ export class PrivateStorage {
 
   /** Removes a chat's entries, whose names end with its id. */
   forgetChat(session: string): void {
-    const names = new RegExp(`^\\w+\\.${session}$`);
+    const names = new RegExp(`^[\\w-]+\\.${session}$`);
     forget(this.#area, (name) => name.startsWith(this.#prefix) && names.test(name.slice(this.#prefix.length)));
   }
 }

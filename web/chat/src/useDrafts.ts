@@ -1,5 +1,8 @@
-import { type PrivateStorage, useKept } from "./stored";
-import { useAttachments } from "./useAttachments";
+import type { Message, Part } from "warmchat-client";
+import type { Account } from "./account";
+import { useAttachments } from "./attachmentList";
+import { attachmentsOf } from "./content";
+import { useKept } from "./stored";
 
 /** An unsent new version of a message. */
 export interface Edit {
@@ -11,20 +14,24 @@ export interface Edit {
 }
 
 /** Removes a stored edit, whether or not its chat is open. */
-export function forgetEdit(storage: PrivateStorage, session: string, message: string): void {
+export function forgetEdit({ tabStorage: storage, attachments }: Account, session: string, message: string): void {
+  attachments.of(session, message).clear();
   const [edits = []] = storage.recall<[[string, Edit][]]>(`edits.${session}`) ?? [];
   const others = edits.filter(([id]) => id !== message);
   storage.remember(`edits.${session}`, others.length > 0 && [others]);
 }
 
+export const keptBy = ({ removed }: Edit, message: Message): Part[] =>
+  attachmentsOf(message).filter((_, place) => !removed.includes(place));
+
 export type Drafts = ReturnType<typeof useDrafts>;
 
 /** Everything that has been typed or attached in a chat, and not yet sent. */
-export function useDrafts(storage: PrivateStorage, session: string, onProblem: (error: unknown) => void) {
+export function useDrafts({ tabStorage: storage, attachments }: Account, session: string) {
   const [text = "", setText] = useKept<string>(storage, `draft.${session}`);
   const [edits = [], setEdits] = useKept<[string, Edit][]>(storage, `edits.${session}`);
   const [system, setSystem] = useKept<string>(storage, `system.${session}`);
-  const attached = useAttachments(storage, session, onProblem);
+  const attached = useAttachments(attachments.of(session));
 
   return {
     text,
@@ -32,13 +39,17 @@ export function useDrafts(storage: PrivateStorage, session: string, onProblem: (
     attached,
     /** By the id of their message. */
     edits: new Map(edits),
-    setEdit: (id: string, edit: Edit | undefined) =>
+    /** The files that the edit of this message adds. */
+    addedTo: (id: string) => attachments.of(session, id),
+    setEdit: (id: string, edit: Edit | undefined) => {
+      if (!edit) attachments.of(session, id).clear();
       setEdits((current = []) => {
         const others = current.filter(([other]) => other !== id);
         return edit ? [...others, [id, edit]] : others.length ? others : undefined;
-      }),
+      });
+    },
     system,
     setSystem,
-    isEmpty: !text && !edits.length && !attached.parts.length,
+    isEmpty: !text && !edits.length && !attached.parts.length && !attached.changing,
   };
 }

@@ -3,7 +3,6 @@
 import { useEffect, useLayoutEffect } from "preact/hooks";
 import type { Chat } from "warmchat-client";
 import type { Account } from "./account";
-import type { PrivateStorage } from "./stored";
 import { type Drafts, forgetEdit } from "./useDrafts";
 
 const ERASURES = "warmchat.erasures";
@@ -45,10 +44,10 @@ export function useHistory({ account, session, chat, drafts, forgetScores, onFor
 }
 
 /** A tab that shows another chat has no socket to this one, but may still store an unsent edit of the message. */
-export function useErasuresInOtherTabs(storage: PrivateStorage): void {
+export function useErasuresInOtherTabs(account: Account): void {
   useEffect(() => {
     const tabs = new BroadcastChannel(ERASURES);
-    tabs.onmessage = ({ data }) => forgetEdit(storage, data.session, data.message);
+    tabs.onmessage = ({ data }) => forgetEdit(account, data.session, data.message);
     return () => tabs.close();
-  }, [storage]);
+  }, [account]);
 }

@@ -2,15 +2,17 @@ import { useRef, useState } from "preact/hooks";
 import { type Chat, type Message, type Options, type Part, type SentMessage, textOf } from "warmchat-client";
 import { unsent } from "../../ui/Composer";
 import { tooLate } from "../../ui/words";
+import type { Destination } from "./attach";
 import { systemPromptOf, versionsOf } from "./branches";
 import { attachmentsOf, typedText, userMessage } from "./content";
 import type { Moves } from "./MessageView";
 import type { Preferences } from "./preferences";
+import { fitted } from "./shrink";
 import type { PrivateStorage } from "./stored";
 import type { Scored } from "./Tokens";
 import type { Assistant } from "./useAssistant";
 import type { Branch } from "./useBranch";
-import type { Drafts } from "./useDrafts";
+import { type Drafts, keptBy } from "./useDrafts";
 import type { Model } from "./useModel";
 import { type Origin, type TurnInDoubt, useSending } from "./useSending";
 import { useWayOn } from "./useWayOn";
@@ -51,8 +53,7 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
       if (drafts.edits.get(origin.edit)?.text === text) drafts.setEdit(origin.edit, undefined);
     } else if (!isTakenBack || drafts.text === text) {
       drafts.changeText((current) => unsent(current, text));
-      const sent = new Set(attachmentsOf(message).map((part) => JSON.stringify(part)));
-      drafts.attached.remove(drafts.attached.parts.filter((part) => sent.has(JSON.stringify(part))));
+      drafts.attached.removeSent(attachmentsOf(message));
     }
   };
   const sending = useSending({ storage, session, chat, onFound, onProblem });
@@ -98,11 +99,30 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
     return true;
   };
 
+  const destinationBeside = (kept: Part[]): Destination | undefined =>
+    chat && {
+      model: model.choice,
+      limits: chat.limits,
+      kept,
+      // Without the history, which would give way to them.
+      check: (attachments) =>
+        chat.check(withSystem("root", [userMessage("?", attachments)]), {
+          parent: "root",
+          options: assistant.name ? assistant.options({}) : model.option,
+        }),
+    };
+
   const moves: Moves = {
     setEdit: drafts.setEdit,
-    sendEdit: async (message, { text, removed }) => {
-      const kept = attachmentsOf(message).filter((_, index) => !removed.includes(index));
-      const version = { ...userMessage(text, kept), ephemeral: message.ephemeral, metadata: message.metadata };
+    addedTo: drafts.addedTo,
+    attachTo: (message, edit, files) => drafts.addedTo(message.id).add(files, destinationBeside(keptBy(edit, message))),
+    sendEdit: async (message, edit) => {
+      const added = drafts.addedTo(message.id).parts;
+      const all = [...keptBy(edit, message), ...added];
+      // The message's own images may have to shrink, to make room for the new files.
+      const parts = chat && added.length ? await fitted(all, chat.limits.frame_bytes).catch(onProblem) : all;
+      if (!parts) return;
+      const version = { ...userMessage(edit.text, parts), ephemeral: message.ephemeral, metadata: message.metadata };
       if (await send(message.parent, [version], message.options, { edit: message.id }))
         drafts.setEdit(message.id, undefined);
     },
@@ -133,12 +153,12 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
     scored,
     waiting: sending.waiting,
     takeBack: sending.takeBack,
-    sendDraft: async (): Promise<boolean> => {
+    sendDraft: async () => {
       const { text, attached } = drafts;
-      if (!(await send(branch.leaf(), [userMessage(text, attached.parts)], undefined, {}))) return false;
+      const { parts } = attached;
+      if (!(await send(branch.leaf(), [userMessage(text, parts)], undefined, {}))) return;
       drafts.changeText((current) => unsent(current, text));
-      attached.remove(attached.parts);
-      return true;
+      attached.remove(parts);
     },
     prepare: (text: string, attachments: Part[]) => {
       const hasInput = text !== "" || attachments.length > 0;
@@ -147,12 +167,7 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
       const parent = branch.leaf();
       chat.prepare(hasInput ? withSystem(parent, [userMessage(text, attachments)]) : [], { parent, options });
     },
-    /** Without the history, which would give way to them. */
-    checkAttachments: (open: Chat, attachments: Part[]) =>
-      open.check(withSystem("root", [userMessage("?", attachments)]), {
-        parent: "root",
-        options: assistant.name ? assistant.options({}) : model.option,
-      }),
+    destination: destinationBeside([]),
     checkOptions: (open: Chat, chosen: Options) =>
       open.check("?", { parent: branch.leaf(), options: optionsWith(chosen) }),
     stop: () => {
