@@ -87,6 +87,9 @@ async def test_a_file_that_cannot_be_used_is_explained(context, start_server):
     ]:
         await screen.attach(name, data)
         await expect(screen.alert).to_contain_text(f"“{name}” was not attached. {cause}")
+    await screen.page.route("**/v1/documents?*", lambda route: route.fulfill(status=413, body="<h1>Too large</h1>"))
+    await screen.attach("far.txt", b"text")
+    await expect(screen.alert).to_contain_text("“far.txt” was not attached. It is too large for a proxy")
     await expect(screen.page.locator(".document")).to_have_count(0)
 
 

@@ -82,6 +82,7 @@ export class Sessions {
     signal?.throwIfAborted();
     if (response?.ok && (answer || response.status === 204)) return answer;
     if (answer?.code) throw new ChatError(answer.code, answer.message, { field: answer.field });
+    if (response?.status === 413) throw new ChatError("invalid", "it is too large for a proxy in front of the server");
     const cause = response ? `it answered ${response.status}` : "it is down, or needs --allow-origin for this page";
     throw new ChatError("unreachable", `cannot reach a warmchat server at ${this.#address}: ${cause}`);
   }
