@@ -3,12 +3,16 @@
 import asyncio
 import os
 import subprocess
+import sys
 
 from playwright.async_api import expect
 
 from tests.support.browser import Screen, launch_options, watch
 from tests.support.servers import PATIENCE, until
 from warmchat.bundled import EXTENSION_ORIGIN
+
+ARTICLE = "Flamingos are pink because of what they eat. " * 8
+BIRDS = f"<title>Birds</title><nav>Menu</nav><main><p>{ARTICLE}</p><p id=last>They sleep on one leg.</p></main>"
 
 
 class Extension:
@@ -74,6 +78,36 @@ class Extension:
     def panel(self):
         return Screen(next(page for page in self.context.pages if "panel.html" in page.url))
 
+    async def panels(self, count):
+        """The panels of several tabs, once all are open."""
+        async with asyncio.timeout(PATIENCE):
+            while len(pages := [page for page in self.context.pages if "panel.html" in page.url]) < count:
+                await self.detach()
+                await self.attach()
+        return [Screen(page) for page in pages]
+
     async def kill_worker(self):
         worker = await self.target("service_worker", EXTENSION_ORIGIN)
         await self._devtools.send("Target.closeTarget", {"targetId": worker})
+
+
+def write_out(folder):
+    launch_options()
+    return subprocess.run([sys.executable, "-m", "warmchat", "extension", folder], capture_output=True, text=True)
+
+
+async def open_panel(extension, server, site, token="", html=BIRDS):
+    site.put("index.html", html)
+    await extension.set_options(server.url, token)
+    await extension.context.pages[0].goto(site.url)
+    return await extension.click_toolbar_button(site.url)
+
+
+async def only_session(server):
+    (summary,) = (await server.http.get("/v1/sessions")).json()["sessions"]
+    return (await server.stored(summary["id"])).messages
+
+
+async def text_read(panel):
+    await expect(panel.page.locator(".page-text")).to_be_visible()
+    return await panel.page.locator(".page-text p").text_content()

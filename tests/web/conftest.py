@@ -8,6 +8,7 @@ import pytest_asyncio
 from playwright.async_api import async_playwright
 
 from tests.support.browser import launch_options, watch
+from tests.support.extension import Extension, write_out
 from tests.support.site import Site
 from tests.support.starter import server_starter
 
@@ -52,3 +53,14 @@ def site(tmp_path_factory):
         threading.Thread(target=site.serve_forever, args=(0.02,), daemon=True).start()
         yield site
         site.shutdown()
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def extension(chromium, start_server, tmp_path):
+    assert write_out(tmp_path / "unpacked").returncode == 0
+    extension = Extension(chromium, tmp_path / "unpacked", tmp_path / "profile")
+    try:
+        await extension.attach()
+        yield extension
+    finally:
+        extension.close()

@@ -1,51 +1,17 @@
 import asyncio
 import json
-import subprocess
-import sys
 
 import pytest
-import pytest_asyncio
 from playwright.async_api import expect
 
-from tests.support.browser import launch_options
-from tests.support.extension import Extension
+from tests.support.extension import ARTICLE, BIRDS, only_session, open_panel, text_read, write_out
 from tests.support.proxy import Proxy
 from tests.support.servers import until
 from tests.support.thinker import Thinker
 from warmchat.bundled import EXTENSION
 
 LONG = " ".join(f"word{number}" for number in range(60))
-ARTICLE = "Flamingos are pink because of what they eat. " * 8
-BIRDS = f"<title>Birds</title><nav>Menu</nav><main><p>{ARTICLE}</p><p id=last>They sleep on one leg.</p></main>"
 CHROME_IDLE_SECONDS = 30
-
-
-def write_out(folder):
-    launch_options()
-    return subprocess.run([sys.executable, "-m", "warmchat", "extension", folder], capture_output=True, text=True)
-
-
-@pytest_asyncio.fixture(loop_scope="session")
-async def extension(chromium, start_server, tmp_path):
-    assert write_out(tmp_path / "unpacked").returncode == 0
-    extension = Extension(chromium, tmp_path / "unpacked", tmp_path / "profile")
-    try:
-        await extension.attach()
-        yield extension
-    finally:
-        extension.close()
-
-
-async def open_panel(extension, server, site, token="", html=BIRDS):
-    site.put("index.html", html)
-    await extension.set_options(server.url, token)
-    await extension.context.pages[0].goto(site.url)
-    return await extension.click_toolbar_button(site.url)
-
-
-async def only_session(server):
-    (summary,) = (await server.http.get("/v1/sessions")).json()["sessions"]
-    return (await server.stored(summary["id"])).messages
 
 
 async def test_the_page_is_sent_once_and_a_selection_starts_a_chat_of_its_own(extension, start_server, site):
@@ -133,13 +99,8 @@ async def test_options_give_a_token_and_a_long_page_is_cut_to_fit(extension, sta
     assert "Connected to" in await extension.set_options(server.url, "key")
     await panel.connected()
     await panel.turn("say fits")
-    await expect(panel.page.get_by_text("sees only its beginning")).to_be_visible()
+    await expect(panel.page.get_by_text("Too long for this model")).to_be_visible()
     assert "Flamingos" in server.runner.prompts[-1]
-
-
-async def text_read(panel):
-    await expect(panel.page.locator(".page-text")).to_be_visible()
-    return await panel.page.locator(".page-text p").text_content()
 
 
 async def test_the_text_has_every_article_and_frame_and_nothing_hidden(extension, start_server, site):
@@ -183,7 +144,7 @@ async def test_a_selection_in_a_frame_is_read_or_explained(extension, start_serv
     await expect(panel.page.locator(".page-text p")).to_have_text("Framed")
     await extension.tab(site.url).locator("#foreign").focus()
     panel = await extension.click_toolbar_button(site.url)
-    await expect(panel.page.get_by_text("a frame from another site")).to_be_visible()
+    await expect(panel.page.get_by_text("You were in a frame from another site")).to_be_visible()
 
 
 async def test_a_changed_page_is_read_again_and_a_followed_link_is_pointed_out(extension, start_server, site):
@@ -194,7 +155,7 @@ async def test_a_changed_page_is_read_again_and_a_followed_link_is_pointed_out(e
     tab = extension.tab(site.url)
     await tab.evaluate("last.textContent = 'They sleep on two legs.'")
     await panel.turn("say two")
-    assert "two legs" in server.runner.prompts[-1] and "one leg" not in server.runner.prompts[-1]
+    assert "two legs" in server.runner.prompts[-1].partition("say one")[2]
     await expect(panel.texts).to_have_text(["one", "two"])
     await expect(panel.page.locator(".page-text p")).to_contain_text("two legs")
 
@@ -226,6 +187,21 @@ async def test_a_question_that_waits_for_the_server_never_goes_to_another_page(e
     await expect(panel.box).to_have_value("say about flamingos")
     await panel.turn("say about owls")
     assert [message["content"] for message in await only_session(server)][1:] == ["say about owls", "about owls"]
+
+
+async def test_a_question_that_is_taken_back_too_late_says_so(extension, start_server, site):
+    server = await start_server(delay=0.01)
+    async with Proxy(server.port) as proxy:
+        panel = await open_panel(extension, proxy, site)
+        await panel.connected()
+        proxy.delay()
+        await panel.send("babble")
+        await panel.button("Take back").click()
+        await expect(panel.box).to_have_value("babble")
+        proxy.deliver()
+        await expect(panel.alert).to_contain_text("too late to take “babble” back")
+        await expect(panel.replies).to_contain_text("Stopped.")
+        await expect(panel.box).to_have_value("")
 
 
 async def test_the_panel_can_end_the_reasoning(extension, start_server, site):

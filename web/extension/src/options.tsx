@@ -1,25 +1,27 @@
 import { render } from "preact";
 import { useState } from "preact/hooks";
-import { ChatError, connect } from "warmchat-client";
+import { ChatError, connect, Sessions } from "warmchat-client";
 import "../../ui/base.css";
 import { explain, needsToken } from "../../ui/words";
 import "./options.css";
 import { DEFAULTS, loadSettings, type Settings, saveSettings } from "./stored";
 
-/** Options that cannot connect are still saved, as the server may only be off. A malformed address is not. */
-async function tryAndSave(settings: Settings): Promise<string> {
-  let outcome: string;
+/** The options are saved before they are tried, as the server may be off or slow. A malformed address is not saved. */
+async function saveAndTry(settings: Settings): Promise<string> {
+  try {
+    new Sessions(settings.url); // which checks the address
+  } catch (error) {
+    return `Not saved: ${(error as ChatError).message}.`;
+  }
+  await saveSettings(settings);
   try {
     const chat = await connect(settings.url, { token: settings.token, signal: AbortSignal.timeout(5000) });
     chat.close();
-    outcome = `Connected to ${chat.model}.`;
+    return `Saved. Connected to ${chat.model}.`;
   } catch (error) {
-    if (error instanceof ChatError && error.field === "url") return `Not saved: ${error.message}.`;
-    outcome = error instanceof ChatError ? explain(error) : "The server is not ready yet.";
-    if (needsToken(error)) outcome = "But the server needs a valid token.";
+    if (needsToken(error)) return "Saved. But the server needs a valid token.";
+    return `Saved. ${error instanceof ChatError ? explain(error) : "The server is not ready yet."}`;
   }
-  await saveSettings(settings);
-  return `Saved. ${outcome}`;
 }
 
 function Options({ saved }: { saved: Settings }) {
@@ -31,7 +33,7 @@ function Options({ saved }: { saved: Settings }) {
       token: String(fields.get("token")).trim(),
       readAhead: fields.has("readAhead"),
     };
-    tryAndSave(settings).catch(explain).then(setOutcome);
+    saveAndTry(settings).catch(explain).then(setOutcome);
   };
   return (
     <form

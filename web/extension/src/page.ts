@@ -1,6 +1,7 @@
 import { randomId } from "warmchat-client";
+import { wholeText } from "./excerpt";
 import type * as reader from "./reader";
-import { loadTopic, type Page, saveTopic, type Topic } from "./stored";
+import { changeTopic, loadTopic, type Page, type Topic } from "./stored";
 
 declare const warmchatReader: typeof reader;
 
@@ -19,7 +20,7 @@ async function read(tab: number, withSelection: boolean, tries = 4): Promise<Pag
       args: [withSelection],
       injectImmediately: true,
     });
-    return frame?.result?.text ? { ...frame.result, id: randomId() } : undefined;
+    return frame?.result?.length ? { ...frame.result, id: randomId() } : undefined;
   } catch {
     if (tries === 1) return undefined;
     await new Promise((resolve) => setTimeout(resolve, 100));
@@ -30,21 +31,39 @@ async function read(tab: number, withSelection: boolean, tries = 4): Promise<Pag
 const isSamePlace = (one: Page | undefined, other: Page | undefined) =>
   withoutAnchor(one?.url) === withoutAnchor(other?.url) && one?.isSelection === other?.isSelection;
 
+const hasSameText = (one: Page | undefined, other: Page | undefined) =>
+  one && other && wholeText(one.sections) === wholeText(other.sections);
+
 /** It keeps its id if its text is the same. */
 const updated = (before: Page | undefined, now: Page | undefined) =>
-  before && now && before.text === now.text ? { ...now, id: before.id } : now;
+  before && now && hasSameText(before, now) ? { ...now, id: before.id } : now;
 
 /** A new page or a new selection starts a new chat. Otherwise the tab's chat goes on, with its warm cache. */
 export async function takeUpPage(tab: number): Promise<void> {
   const page = await read(tab, true);
-  const topic = await loadTopic(tab);
-  const goesOn = topic && isSamePlace(topic.page, page) && (!page?.isSelection || page.text === topic.page?.text);
-  await saveTopic(tab, goesOn ? { ...topic, page: updated(topic.page, page) } : { session: randomId(), page });
+  await changeTopic(tab, (topic) => {
+    const goesOn = topic && isSamePlace(topic.page, page) && (!page?.isSelection || hasSameText(topic.page, page));
+    return goesOn ? { ...topic, page: updated(topic.page, page) } : { session: randomId(), page };
+  });
 }
 
 /** A new chat about whatever the tab shows now. */
 export async function startAfresh(tab: number): Promise<void> {
-  await saveTopic(tab, { session: randomId(), page: await read(tab, true, 1) });
+  const page = await read(tab, true, 1);
+  await changeTopic(tab, () => ({ session: randomId(), page }));
+}
+
+/** Gives the tab a topic if it has none, as after a change of account. */
+export async function ensureTopic(tab: number): Promise<Topic> {
+  const stored = await loadTopic(tab);
+  if (stored) return stored;
+  const page = await read(tab, true);
+  return changeTopic(tab, (topic) => topic ?? { session: randomId(), page });
+}
+
+/** Changes a topic, unless the tab has another chat by now. */
+export async function amendTopic(tab: number, session: string, fields: Partial<Topic>): Promise<void> {
+  await changeTopic(tab, (topic) => (topic?.session === session ? { ...topic, ...fields } : undefined));
 }
 
 /** Chrome hides the address of a tab that has gone to another site. */

@@ -8,6 +8,7 @@ import { Answer, SourceButton, Stats } from "../../ui/Answer";
 import "../../ui/base.css";
 import { Composer, unsent } from "../../ui/Composer";
 import "../../ui/conversation.css";
+import { Folded } from "../../ui/Folded";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import logo from "../../ui/logo.svg";
 import { ModelPicker } from "../../ui/ModelPicker";
@@ -17,7 +18,10 @@ import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
 import { Waiting } from "../../ui/Waiting";
 import { STATES } from "../../ui/words";
+import { isChangeNote, pageIn } from "./messages";
 import { PageText } from "./PageText";
+import "./panel.css";
+import { isOtherAccount, SETTINGS, type Settings } from "./stored";
 import { useWorker } from "./useWorker";
 
 const WELCOMES = {
@@ -35,6 +39,10 @@ interface LineProps {
 
 const Line = memo(({ message, status, onAnswerNow }: LineProps) => {
   const [asSource, setAsSource] = useState(false);
+  if (isChangeNote(message)) return <Folded class="change" label="The page has changed" text={textOf(message)} />;
+  if (pageIn(message)) {
+    return <p class="remark change">The page has changed, so the model reads it anew, without the messages above.</p>;
+  }
   return message.role === "assistant" ? (
     <article class="message assistant" aria-label="Assistant" aria-busy={message.reason === null}>
       <Answer message={message} status={status} asSource={asSource} onAnswerNow={onAnswerNow} />
@@ -53,12 +61,19 @@ const Line = memo(({ message, status, onAnswerNow }: LineProps) => {
   );
 });
 
+/** Gives the focus back to the message box after `action`, whose button may be about to go. */
+const thenType = (action: () => void) => () => {
+  action();
+  document.querySelector("textarea")?.focus();
+};
+
 function Panel({ tab }: { tab: string }) {
   const [draft, setDraft] = useState("");
   const [refusal, setRefusal] = useState<string>();
   const [sends, setSends] = useState(0);
-  const onAccepted = (text: string) => {
-    setDraft((current) => unsent(current, text));
+  const onAccepted = (text: string, wasTakenBack: boolean) => {
+    // A draft that was taken back and then changed is a new one.
+    setDraft((current) => (wasTakenBack && current !== text ? current : unsent(current, text)));
     setSends((count) => count + 1);
   };
   const { view, about, messages, asking, ask, type, pick, hurry, stop, restart } = useWorker(
@@ -69,12 +84,13 @@ function Panel({ tab }: { tab: string }) {
   const { state, status, models, problem } = view;
   const last = messages.at(-1);
   const [heading, hint] = about ? WELCOMES[about.kind] : [];
+  const startNewChat = thenType(restart);
   const openOptions = () => chrome.runtime.openOptionsPage();
   return (
     <main class="conversation">
       <header>
         <div>
-          <h1 dir="auto">
+          <h1 dir="auto" title={about?.title}>
             {about?.title ? `${about.kind === "selection" ? "Selection from " : ""}${about.title}` : "warmchat"}
           </h1>
           <div class="subtitle">
@@ -84,7 +100,7 @@ function Panel({ tab }: { tab: string }) {
             {models && <ModelPicker offer={models.offer} value={models.picked} onPick={pick} />}
           </div>
         </div>
-        <IconButton icon={SquarePen} label="New chat" onClick={restart} />
+        <IconButton icon={SquarePen} label="New chat" onClick={startNewChat} />
         <IconButton icon={Settings2} label="Options" onClick={openOptions} />
       </header>
       <Scroller jumps={sends}>
@@ -101,17 +117,19 @@ function Panel({ tab }: { tab: string }) {
           <div class="welcome">
             <img src={logo} alt="" width={44} height={44} />
             <h2>{heading}</h2>
-            <p>{hint}</p>
+            <p aria-live="polite">
+              {about.replacesDeleted ? "The earlier chat was deleted, so this is a new one." : hint}
+            </p>
           </div>
         )}
       </Scroller>
       <footer class="column">
         {status?.state === "loading" && <Progress status={status} />}
-        {asking !== undefined && <Waiting text={asking} status={status} onTakeBack={stop} />}
+        {asking !== undefined && <Waiting text={asking} status={status} onTakeBack={thenType(stop)} />}
         {about?.hasLeft && (
           <p class="aside">
             The tab has moved on, and this chat is still about the earlier page.
-            <button type="button" onClick={restart}>
+            <button type="button" onClick={startNewChat}>
               Read the new page
             </button>
           </p>
@@ -147,5 +165,10 @@ function Panel({ tab }: { tab: string }) {
     </main>
   );
 }
+
+// Reloading drops all that the panel holds for the previous account, and needs no word from the worker.
+chrome.storage.local.onChanged.addListener(({ [SETTINGS]: change }) => {
+  if (change && isOtherAccount(change.oldValue as Settings, change.newValue as Settings)) location.reload();
+});
 
 render(<Panel tab={new URLSearchParams(location.search).get("tab") ?? ""} />, document.body);

@@ -40,8 +40,13 @@ export interface About {
   title: string;
   /** What the model gets of it. */
   text: string;
+  lengthRead: number;
   /** Of all that there was to read. */
   length: number;
+  leftOut: string;
+  closedFrames: number;
+  /** The chat began because the one before it was deleted. */
+  replacesDeleted: boolean;
   hasLeft: boolean;
   isInClosedFrame: boolean;
 }

@@ -1,21 +1,15 @@
-import type { Chat, Message, Status } from "warmchat-client";
+import { type Chat, type Message, randomId, type Status } from "warmchat-client";
 import { keepConnecting } from "../../ui/keepConnecting";
 import { loadAhead } from "../../ui/models";
 import { explain, needsToken } from "../../ui/words";
-import { ask, holdsPage, lengthRead, prepare } from "./ask";
-import { hasLeft, refreshed, startAfresh } from "./page";
+import { ask, excerptRead, prepare } from "./ask";
+import { excerpt } from "./excerpt";
+import { shownMessages } from "./messages";
+import { amendTopic, ensureTopic, hasLeft, refreshed, startAfresh } from "./page";
 import type { Question, Report, Request, View } from "./port";
-import {
-  DEFAULTS,
-  loadModel,
-  loadSettings,
-  loadTopic,
-  SETTINGS,
-  saveModel,
-  saveTopic,
-  type Topic,
-  topicName,
-} from "./stored";
+import { DEFAULTS, loadModel, loadSettings, loadTopic, SETTINGS, saveModel, type Topic, topicName } from "./stored";
+
+const DELETED = 4404;
 
 /** Holds one panel's socket. It keeps nothing that a new one could not get from storage and from the server. */
 export class Relay {
@@ -64,20 +58,23 @@ export class Relay {
   }
 
   async #open(): Promise<Chat | undefined> {
-    this.#topic = await loadTopic(this.#tab);
+    this.#topic = await ensureTopic(this.#tab);
     this.#show({ state: "connecting" });
-    if (!this.#topic) return undefined;
     await this.#showPage();
     this.#settings = await loadSettings();
     const { url, token } = this.#settings;
     const picked = await loadModel();
+    if (this.#gone) return undefined; // the topic may be older than these settings
     const onStatus = (status: Status) => this.#chat || this.#show({ state: "connecting", status });
     const onAway = () => this.#show({ state: "reconnecting", problem: `No warmchat server answers at ${url}.` });
     const options = { session: this.#topic.session, token, signal: this.#closing.signal, onStatus };
     const chat = await keepConnecting(url, options, onAway);
     this.#model = picked && chat.models.some(({ name }) => name === picked) ? picked : chat.modelAt();
     this.#chat = chat;
-    chat.subscribe(() => this.#showChat(chat));
+    chat.subscribe(() => {
+      if (chat.error?.closeCode !== DELETED) this.#showChat(chat);
+      else amendTopic(this.#tab, chat.session, { session: randomId(), replacesDeleted: true });
+    });
     this.#showChat(chat);
     this.#onPageRead(this.#topic);
     return chat;
@@ -103,11 +100,12 @@ export class Relay {
       const page = await refreshed(this.#tab, topic);
       const chat = await opening;
       if (!chat || this.#gone) return;
-      if (page?.id !== topic.page?.id) await saveTopic(this.#tab, { ...topic, page });
+      if (page?.id !== topic.page?.id) await amendTopic(this.#tab, topic.session, { page });
       await ask(chat, page, this.#model, question, signal);
       this.#post({ type: "answer", turn: question.turn });
       await this.#showPage();
     } catch (error) {
+      if (this.#chat?.error?.closeCode === DELETED) return; // the panel finds that out from its next view
       this.#post({ type: "answer", turn: question.turn, problem: describe(error) });
     }
   }
@@ -138,7 +136,7 @@ export class Relay {
   }
 
   #showChat(chat: Chat): void {
-    const messages = chat.history().filter((message) => !holdsPage(message));
+    const messages = shownMessages(chat);
     const differs = messages.findIndex((message, index) => message !== this.#shown[index]);
     const from = differs < 0 ? messages.length : differs;
     this.#shown = messages;
@@ -159,13 +157,19 @@ export class Relay {
   async #showPage(): Promise<void> {
     const isElsewhere = this.#topic !== undefined && (await hasLeft(this.#tab, this.#topic));
     if (!this.#topic) return;
-    const { page } = this.#topic;
+    const { page, replacesDeleted = false } = this.#topic;
+    const read =
+      page && (this.#chat ? excerptRead(this.#chat, page, this.#model) : excerpt(page.sections, page.length));
     this.#post({
       type: "about",
       kind: page ? (page.isSelection ? "selection" : "page") : "nothing",
       title: page?.title ?? "",
-      text: page?.text.slice(0, this.#chat && lengthRead(this.#chat, page, this.#model)) ?? "",
+      text: read?.text ?? "",
+      lengthRead: read?.length ?? 0,
       length: page?.length ?? 0,
+      leftOut: page?.leftOut ?? "",
+      closedFrames: page?.closedFrames ?? 0,
+      replacesDeleted,
       hasLeft: isElsewhere,
       isInClosedFrame: page?.isInClosedFrame ?? false,
     });

@@ -19,6 +19,7 @@ export interface Page extends Reading {
 export interface Topic {
   session: string;
   page?: Page;
+  replacesDeleted?: boolean;
 }
 
 export const SETTINGS = "settings";
@@ -32,9 +33,21 @@ export async function loadSettings(): Promise<Settings> {
   return settings ?? DEFAULTS;
 }
 
-export async function saveSettings(settings: Settings): Promise<void> {
-  await loadSettings();
-  await chrome.storage.local.set({ [SETTINGS]: { version: VERSION, ...settings } });
+/** Whether the chats that were made with one are somebody else's, or another server's, under the other. */
+export const isOtherAccount = (one = DEFAULTS, other = DEFAULTS) => one.url !== other.url || one.token !== other.token;
+
+/** Runs one change at a time, across the worker and the extension's pages. */
+const exclusively = <T>(change: () => Promise<T>) => navigator.locks.request("storage", change);
+
+/** With another token or server, every tab's topic and the picked model are forgotten. */
+export function saveSettings(settings: Settings): Promise<void> {
+  return exclusively(async () => {
+    if (isOtherAccount(await loadSettings(), settings)) {
+      await chrome.storage.session.clear();
+      await chrome.storage.local.remove("model");
+    }
+    await chrome.storage.local.set({ [SETTINGS]: { version: VERSION, ...settings } });
+  });
 }
 
 /** The model that was last picked. It is apart from the options, as a change to those makes every panel reconnect. */
@@ -51,6 +64,11 @@ export async function loadTopic(tab: number): Promise<Topic | undefined> {
   return (await chrome.storage.session.get<Record<string, Topic>>(topicName(tab)))[topicName(tab)];
 }
 
-export function saveTopic(tab: number, topic: Topic): Promise<void> {
-  return chrome.storage.session.set({ [topicName(tab)]: topic });
+/** Saves and returns what `change` makes of the tab's topic as it is now. Nothing is saved if it returns undefined. */
+export function changeTopic<T extends Topic | undefined>(tab: number, change: (topic?: Topic) => T): Promise<T> {
+  return exclusively(async () => {
+    const topic = change(await loadTopic(tab));
+    if (topic) await chrome.storage.session.set({ [topicName(tab)]: topic });
+    return topic;
+  });
 }

@@ -1,14 +1,15 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import { type Message, randomId } from "warmchat-client";
+import { explain, tooLate } from "../../ui/words";
 import type { About, Question, Report, Request, View } from "./port";
 
 const RECONNECT_AFTER = 100;
-const MOVED_ON = "That question was about the earlier text, so it has not been sent.";
+const MOVED_ON = "That question was for the earlier chat, so it has not been sent.";
 
 /** The panel's side of the port. Connecting again wakes a worker that Chrome has stopped. */
 export function useWorker(
   tab: string,
-  onAccepted: (text: string) => void,
+  onAccepted: (text: string, wasTakenBack: boolean) => void,
   onRefusal: (problem: string | undefined) => void,
 ) {
   const [view, setView] = useState<View>({ type: "view", state: "connecting" });
@@ -17,12 +18,19 @@ export function useWorker(
   const [asking, setAsking] = useState<string>();
   const port = useRef<chrome.runtime.Port>(undefined);
   const unanswered = useRef<Question>(undefined);
+  /** The texts of the questions that were taken back, by turn. The server may have received them all the same. */
+  const takenBack = useRef(new Map<string, string>());
   const stopping = useRef(false);
 
   const post = (request: Request) => port.current?.postMessage(request);
   const settle = () => {
     unanswered.current = undefined;
     setAsking(undefined);
+  };
+
+  const takeBack = () => {
+    if (unanswered.current) takenBack.current.set(unanswered.current.turn, unanswered.current.text);
+    post({ type: "stop" });
   };
 
   useEffect(() => {
@@ -32,8 +40,8 @@ export function useWorker(
       if (report.type === "refusal") return onRefusal(report.problem);
       if (report.type === "answer") {
         if (report.turn !== unanswered.current?.turn) return;
-        onRefusal(report.problem);
-        if (!report.problem) onAccepted(unanswered.current.text);
+        if (report.problem) onRefusal(report.problem);
+        else onAccepted(unanswered.current.text, false);
         settle();
         return;
       }
@@ -46,6 +54,13 @@ export function useWorker(
       }
       const { from, messages: changed } = report;
       if (changed) setMessages((shown) => [...shown.slice(0, from), ...changed]);
+      for (const { turn } of changed ?? []) {
+        const text = takenBack.current.get(turn);
+        if (text === undefined) continue;
+        takenBack.current.delete(turn);
+        onRefusal(explain(tooLate(text)));
+        onAccepted(text, true);
+      }
       // A stop may have gone down with the worker.
       if (stopping.current && from === 0 && changed?.at(-1)?.reason === null) post({ type: "stop" });
       if (changed?.at(-1)?.reason) stopping.current = false;
@@ -71,10 +86,11 @@ export function useWorker(
     asking,
     ask: (text: string) => {
       if (!view.session || unanswered.current?.text === text) return;
-      if (unanswered.current) post({ type: "stop" }); // the new wording replaces the one that waits
+      if (unanswered.current) takeBack(); // the new wording replaces the one that waits
       unanswered.current = { type: "ask", turn: randomId(), session: view.session, text };
       stopping.current = false;
       setAsking(text);
+      onRefusal(undefined);
       post(unanswered.current);
     },
     type: (text: string) => post({ type: "type", text }),
@@ -82,11 +98,12 @@ export function useWorker(
     hurry: () => post({ type: "hurry" }),
     stop: () => {
       stopping.current = true;
+      takeBack();
       settle();
-      post({ type: "stop" });
     },
     restart: () => {
       settle();
+      onRefusal(undefined);
       post({ type: "restart" });
     },
   };
