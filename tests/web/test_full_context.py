@@ -3,6 +3,7 @@
 from playwright.async_api import expect
 
 from tests.support.browser import Screen
+from tests.support.extension import open_panel
 from tests.support.wire import Wire
 from warmchat.client.terminal import describe
 
@@ -37,3 +38,10 @@ async def test_a_token_limit_is_blamed_only_if_it_came_first(context, start_serv
         assert (reply["reason"], "context_full" in reply) == ("length", cause == FULL)
         assert (FULL in describe(reply), "token limit" in describe(reply)) == (cause == FULL, cause != FULL)
         await expect((await Screen.open(context, server, session)).replies).to_contain_text(cause)
+
+
+async def test_the_panel_names_the_cause_too(extension, start_server, site):
+    panel = await open_panel(extension, await start_server(context=1500), site)
+    await panel.connected()
+    await panel.turn("ramble")
+    await expect(panel.replies).to_contain_text(f"{FULL}. Ask for a shorter answer")
