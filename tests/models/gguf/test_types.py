@@ -8,6 +8,7 @@ import torch
 from tests.support.gguf_files import FLOAT_TYPES, quantised_rows, save_tiny_gguf
 from tests.support.loading import assert_same_scores, find
 from tests.support.models import logits_of, open_runner
+from warmchat.models.weights.gguf import weights
 from warmchat.models.weights.gguf.blocks import unpack
 from warmchat.runners.cpu.panels import pack_matrix
 from warmchat.runners.probe import relative_errors
@@ -75,3 +76,11 @@ def test_a_float_file_can_be_quantised(tmp_path):
     as_stored, quantised = open_runner(path), open_runner(path, "int8")
     assert (as_stored.precision, quantised.precision) == ("BF16", "int8")
     assert mean_error(as_stored, model) < 0.005 < mean_error(quantised, model) < 0.05
+
+
+@pytest.mark.parametrize("is_reader_wrong", [False, True])
+def test_the_floats_that_transformers_is_checked_with_are_the_gguf_packages(monkeypatch, is_reader_wrong):
+    kind, rows = gguf.GGMLQuantizationType.Q4_K, quantised_rows("Q4_K", (300, 512), seed=0).reshape(2, 150, -1)
+    if is_reader_wrong:
+        monkeypatch.setattr(weights, "unpack", lambda *given: unpack(*given).rows(np.arange(len(given[0]))[::-1]))
+    np.testing.assert_array_equal(weights.as_floats(rows, kind), gguf.dequantize(rows, kind))

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.progress import Progress
 from warmchat.models.reference.forward import reference_logits
@@ -13,7 +14,9 @@ from warmchat.models.spec.model import ModelSpec
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.draft_heads import vector_names
 from warmchat.runners.cpu.packed_copies import MINIATURE, Label
+from warmchat.runners.cpu.packed_model import PackedModel
 from warmchat.runners.cpu.packed_weights import load_packed
+from warmchat.runners.cpu.precompile import compiling_step, is_step_compiled
 from warmchat.runners.cpu.quantising import Weights
 from warmchat.runners.cpu.runner import FusedRunner
 from warmchat.runners.cpu.support import check_covered, fused_spec
@@ -30,20 +33,18 @@ from warmchat.runners.probe import (
 
 
 def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progress: Progress) -> Runner:
-    """Raises `Unsuitable`. The miniature is checked first, as that takes no time and packing may take minutes."""
-    checkpoint, config = choice.checkpoint, choice.checkpoint.config
-    spec = fused_spec(config)
+    """Raises `Unsuitable`. The miniature is checked first if it can be, as packing may take minutes."""
+    spec = fused_spec(choice.checkpoint.config)
     progress("Preparing kernels", 0, 0)
-    _check_miniature(Miniature(config), f"{checkpoint.fingerprint}{MINIATURE}", cache_dir)
-    tokens = probe_tokens(spec.vocabulary, probe_length(spec.max_positions, spec.long_rope_after))
-    packed = load_packed(
-        _weights(choice, spec),
-        checkpoint.fingerprint,
-        lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens)), checkpoint.table_rows),
-        cache_dir,
-        progress,
-        Label(checkpoint.name, choice.label),
-    )
+    miniature = _pack_miniature(choice.checkpoint, cache_dir)
+    if is_step_compiled():
+        _check_miniature(miniature)
+        packed = _pack(choice, spec, cache_dir, progress)
+    else:
+        with compiling_step(miniature):
+            packed = _pack(choice, spec, cache_dir, progress)
+            progress("Compiling kernels", 0, 0)
+        _check_miniature(miniature)
     runner = FusedRunner(packed, choice.label, threads)
     with closed_on_failure(runner):
         tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE
@@ -75,7 +76,24 @@ def _weights(choice: RunnerChoice, spec: ModelSpec) -> Weights:
     return Weights(choice.checkpoint, spec, "int8" if choice.precision == "int8" or has_float_head else "stored")
 
 
-def _check_miniature(miniature: Miniature, name: str, cache_dir: Path) -> None:
+def _pack(choice: RunnerChoice, spec: ModelSpec, cache_dir: Path, progress: Progress) -> PackedModel:
+    checkpoint, config = choice.checkpoint, choice.checkpoint.config
+    tokens = probe_tokens(spec.vocabulary, probe_length(spec.max_positions, spec.long_rope_after))
+    return load_packed(
+        _weights(choice, spec),
+        checkpoint.fingerprint,
+        lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens)), checkpoint.table_rows),
+        cache_dir,
+        progress,
+        Label(checkpoint.name, choice.label),
+    )
+
+
+def _pack_miniature(checkpoint: Checkpoint, cache_dir: Path) -> PackedModel:
+    miniature, name = Miniature(checkpoint.config), f"{checkpoint.fingerprint}{MINIATURE}"
     weights = Weights(miniature, miniature.spec, "stored")
-    packed = load_packed(weights, name, lambda _: miniature_logits(miniature), cache_dir, lambda *_: None)
-    probe_miniature(FusedRunner(packed, "float32", threads=1), miniature.spec, packed.expected_logits)
+    return load_packed(weights, name, lambda _: miniature_logits(miniature), cache_dir, lambda *_: None)
+
+
+def _check_miniature(packed: PackedModel) -> None:
+    probe_miniature(FusedRunner(packed, "float32", threads=1), packed.spec, packed.expected_logits)

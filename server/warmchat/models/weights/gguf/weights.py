@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, dequantize
+from gguf import GGMLQuantizationType, dequantize, quant_shape_from_byte_shape
 from numpy.typing import NDArray
 
 from warmchat.models.quantise.int8 import quantise_int8
@@ -24,13 +24,32 @@ from warmchat.models.weights.gguf.placement import Placement, Placer
 from warmchat.models.weights.gguf.tensor_types import FLOAT_TYPES
 
 NORM = re.compile(r"(?<!ssm_)norm(_[a-z]+)?\.weight$")  # any but a recurrent mixer's
+DEQUANTISED_ROWS, CHECKED_ROWS = 128, 8  # the former at a time, so that they stay in the CPU's cache
 NORMS_WITHOUT_OFFSET = {("muse-glimmer", "output_norm.weight")}
 
 
 def as_floats(stored: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[np.float32]:
     if kind in FLOAT_TYPES:
         return torch.from_numpy(stored).view(FLOAT_TYPES[kind]).float().numpy()
+    rows = stored.reshape(-1, stored.shape[-1])
+    if kind in NATIVE_TYPES and len(rows) > DEQUANTISED_ROWS:
+        # Our own reader is three times as quick as the gguf package's. If they differ, the start-up check must see it.
+        values = _dequantised(rows, kind)
+        if np.allclose(values[:CHECKED_ROWS], dequantize(rows[:CHECKED_ROWS], kind), atol=0, equal_nan=True):
+            return values.reshape(*stored.shape[:-1], -1)
     return dequantize(stored, kind)
+
+
+def _dequantised(rows: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[np.float32]:
+    values, threads = np.empty(quant_shape_from_byte_shape(rows.shape, kind), np.float32), torch.get_num_threads()
+    torch.set_num_threads(1)  # the operations are so short that threads would mostly wait for one another
+    try:
+        for first in range(0, len(rows), DEQUANTISED_ROWS):
+            some = slice(first, first + DEQUANTISED_ROWS)
+            values[some] = unpack(rows[some], kind).dequantise().numpy()
+    finally:
+        torch.set_num_threads(threads)
+    return values
 
 
 class Weights(Protocol):
