@@ -1,6 +1,6 @@
 """A whole forward pass as one compiled call, which every thread makes. It walks the model's table of operations."""
 
-from warmchat.runners.cpu.kernels import experts, indexer, latent, layer_inputs, recurrent, streams
+from warmchat.runners.cpu.kernels import encoders, experts, indexer, latent, layer_inputs, recurrent, streams
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.attention import attend, merge_partials
 from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
@@ -124,6 +124,8 @@ def _run_for_token(op: Operation, model: Model, batch: Batch, scratch: Scratch, 
         layer_inputs.add_layer_input(op, batch, token)
     elif kind == ops.CHOOSE_GROUPS:
         indexer.choose_groups(op, batch, scratch, token)
+    elif kind >= encoders.FIRST_KIND:
+        encoders.run_for_token(op, model, batch, scratch, token, private)
     elif op["streams"]:
         _run_for_streams(op, model, batch, scratch, token, private)
     else:
