@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections import Counter
 from urllib.parse import unquote, urlsplit
 
@@ -16,17 +17,22 @@ import pytest
 import typer
 from markdown_it import MarkdownIt
 from PIL import Image
+from playwright.async_api import async_playwright, expect
 
+from tests.support.browser import launch_options
 from tests.support.needs import missing
 from tests.support.node import node
 from tests.support.parrot import Parrot
 from tests.support.sdk import CALL
 from tests.support.servers import PATIENCE, REPOSITORY
+from tests.support.site import Site
 from warmchat import cli
+from warmchat.assistant_file import read_assistants
 from warmchat.protocol.frames import parse_frame
 from warmchat.protocol.schema import schema
 
-PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+README = REPOSITORY / "README.md"
+PAGES = [README, REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 WEB = REPOSITORY / "web"
 PRINTED_ADDRESS = "127.0.0.1:8000"
 ANSWER = "Blue is the colour of a clear sky."
@@ -164,6 +170,32 @@ async def test_a_javascript_snippet_runs_as_printed(source, docs_server):
     await assert_every_reply_finished(docs_server)
 
 
+@pytest.mark.parametrize("source", snippets("toml", keep=lambda source: "system =" in source))
+def test_an_assistants_file_is_accepted(source, tmp_path):
+    (tmp_path / "assistants.toml").write_text(source)
+    assert list(read_assistants(tmp_path / "assistants.toml")) == ["support"]
+
+
+async def test_the_readmes_page_chats_with_the_readmes_assistant(start_server, tmp_path):
+    (toml,), (html,) = fences(README, "toml"), fences(README, "html")
+    (tmp_path / "assistants.toml").write_text(toml.content)
+    system = read_assistants(tmp_path / "assistants.toml")["support"].system
+    async with async_playwright() as playwright, await playwright.chromium.launch(**launch_options()) as browser:
+        with Site(tmp_path) as site:
+            origin = site.url.rstrip("/")
+            server = await start_server(assistants=tmp_path / "assistants.toml", allow_origin=[origin])
+            site.put("index.html", with_address_of(server, html.content))
+            threading.Thread(target=site.serve_forever, args=(0.02,), daemon=True).start()
+            page = await browser.new_page()
+            await page.goto(site.url)
+            site.shutdown()
+        for answer in ("We open at 9.", "Two days."):
+            await page.get_by_role("textbox").fill(f"say {answer}")
+            await page.keyboard.press("Enter")
+            await expect(page.locator("output")).to_have_text(answer)
+    assert system in server.runner.prompts[-1] and "We open at 9." in server.runner.prompts[-1]
+
+
 # Example frames. In these, `…` in place of a field means that some fields are not shown.
 
 ELIDED = "…"
@@ -222,6 +254,8 @@ def test_warmchat_accepts_the_command_lines(page):
         words = shlex.split(line, comments=True)
         while words and re.match(r"\w+=", words[0]):  # a variable that is set for the command
             del words[0]
+        if words[:2] == ["make", "serve"]:
+            words = ["warmchat", "serve", *shlex.split("".join(words[2:]).removeprefix("ARGS="))]
         if words[:1] == ["warmchat"]:
             COMMANDS[words[1]].make_context(words[1], words[2:])  # parses the arguments, and runs nothing
     for span in code_spans(page):
