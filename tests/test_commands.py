@@ -3,13 +3,16 @@
 import asyncio
 import subprocess
 import sys
+from unittest.mock import Mock
 
 from typer.testing import CliRunner
 
+from tests.support.loading import edit_json, find, set_free_memory
 from tests.support.models import save_tiny_model
 from tests.support.servers import PATIENCE
 from warmchat import cli
-from warmchat.commands import pull
+from warmchat.commands import models, pull
+from warmchat.models.files import fingerprint
 
 
 async def warmchat(*arguments, piped=b""):
@@ -26,6 +29,22 @@ def invoke(*arguments):
 def test_version_and_short_help():
     assert invoke("--version")[1].startswith("warmchat 0.")
     assert invoke("-h") == invoke("--help") and "--precision" in invoke("pull", "-h")[1]
+
+
+def test_the_list_is_worked_out_again_only_for_what_has_changed(hub, tmp_path, monkeypatch):
+    def last_word():
+        return invoke("models", "--device", "cpu", "--cache-dir", tmp_path / "cache")[1].splitlines()[1].split()[5]
+
+    monkeypatch.setattr(fingerprint, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(models, "listed_model", worked_out := Mock(wraps=models.listed_model))
+    save_tiny_model(tmp_path / "tiny", "llama")
+    hub.publish("org/tiny", tmp_path / "tiny")
+    folder = find("org/tiny").folder
+    assert [last_word(), last_word(), worked_out.call_count] == ["yes,", "yes,", 1]
+    set_free_memory(monkeypatch, 1000)
+    assert [last_word(), last_word(), worked_out.call_count] == ["no,", "no,", 2]
+    edit_json(folder / "config.json", rope_theta=5.0)
+    assert [last_word(), worked_out.call_count] == ["no,", 3]
 
 
 def test_a_pulled_model_is_listed_and_its_packed_copy_can_be_removed(hub, tmp_path, monkeypatch):

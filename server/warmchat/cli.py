@@ -15,7 +15,6 @@ import typer
 from pydantic import ValidationError
 
 from warmchat.bundled import write_extension
-from warmchat.client import ChatError
 from warmchat.errors import StartupError
 from warmchat.settings import Settings
 
@@ -85,10 +84,10 @@ def _command_with(settings: Iterable[str]) -> Callable[[Callable[..., None]], No
 
 
 @contextmanager
-def _one_line_errors() -> Iterator[None]:
+def _one_line_errors(other: type[Exception] = StartupError) -> Iterator[None]:
     try:
         yield
-    except (StartupError, ChatError) as error:
+    except (StartupError, other) as error:
         _fail(error)
 
 
@@ -138,9 +137,10 @@ def chat(
     read_ahead: Annotated[bool, typer.Option(help="Let the server prefill while you type.")] = True,
 ) -> None:
     """Chat with a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
+    from warmchat.client import ChatError
     from warmchat.client.terminal_chat import ChatFlags, chat_in_terminal, parse_options
 
-    with _one_line_errors():
+    with _one_line_errors(ChatError):
         command = "warmchat chat" if url == DEFAULT_URL else f"warmchat chat --url {shlex.quote(url)}"
         given = parse_options(options) | ({"model": model} if model else {})
         given |= {"assistant": assistant} if assistant else {}
@@ -157,7 +157,9 @@ def run(
     **given: Any,
 ) -> None:
     """Chat with a model, with no server to start. It is downloaded first if need be."""
-    with _one_line_errors():
+    from warmchat.client import ChatError
+
+    with _one_line_errors(ChatError):
         settings = parse_settings(given | {"model": model})
         from warmchat.client.terminal_chat import ChatFlags, parse_options
         from warmchat.commands import run as command
@@ -185,9 +187,14 @@ def models(
     """List the models on disk, how each would run here, and a few that are worth getting."""
     with _one_line_errors():
         settings = parse_settings(given | {"model": model})
-        from warmchat.commands.models import describe_model, list_models
+        if model is None:
+            from warmchat.commands.model_list import list_models
 
-        (list_models if model is None else describe_model)(settings)
+            list_models(settings)
+        else:
+            from warmchat.commands.models import describe_model
+
+            describe_model(settings)
 
 
 @_command_with(["cache_dir"])
@@ -290,6 +297,7 @@ def bench(
     from warmchat.bench.run import run_bench
     from warmchat.bench.samples import Setup
     from warmchat.bench.targets import BenchError
+    from warmchat.client import ChatError
 
     try:
         setup = Setup(history, reply_tokens, restart=restart)

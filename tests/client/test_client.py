@@ -8,8 +8,8 @@ from tests.support.proxy import Proxy
 from tests.support.redis_server import free_port
 from tests.support.servers import until
 from warmchat.client import ChatError, connect
-from warmchat.client.terminal import inert
 from warmchat.sessions import session
+from warmchat.terminal_text import inert
 
 
 async def whole(reply):

@@ -16,7 +16,7 @@ from tests.support.models import save_tiny_model
 from tests.support.servers import ServerProcess, until
 from tests.support.wire import Wire
 from warmchat import app
-from warmchat.models.files import fingerprint
+from warmchat.models.files import fingerprint, versions
 from warmchat.serving.load import draft, loading, record_key, recorded_start, runner_loading
 from warmchat.serving.load.recorded_start import load_recorded
 from warmchat.settings import Settings
@@ -160,8 +160,8 @@ CHANGES = {
     "a packed file that is gone": lambda each, _: each.record.with_name("vectors.npy").unlink(),
     "the record": lambda each, _: flip_a_bit(each.record),
     "a record that is cut short": lambda each, _: os.truncate(each.record, 100),
-    "the code": lambda each, patch: patch.setattr(record_key, "PACKAGE", Path(__file__).parent),
-    "a library": lambda _, patch: patch.setattr(record_key.metadata, "version", lambda _: "99"),
+    "the code": lambda each, patch: patch.setattr(versions, "PACKAGE", Path(__file__).parent),
+    "a library": lambda _, patch: patch.setattr(versions.metadata, "version", lambda _: "99"),
     "the CPU": lambda _, patch: patch.setattr(record_key, "HOST", "another"),
     "too little memory": lambda _, patch: set_free_memory(patch, 1000),
 }

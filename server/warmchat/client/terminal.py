@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import re
 import signal
 import sys
 import threading
@@ -19,14 +18,9 @@ from rich.console import Console
 from warmchat.client.reply import Reply
 from warmchat.client.tool_steps import ToolStep
 from warmchat.protocol.messages import Message, images_in, text_of
+from warmchat.terminal_text import inert
 
-# Characters that are unsafe to print: control characters other than tab and newline, and bidi overrides.
-CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 ENDINGS = {"cancelled": "stopped", "length": "reached the token limit"}
-
-
-def inert(text: str) -> str:
-    return CONTROLS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:

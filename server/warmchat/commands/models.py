@@ -1,31 +1,21 @@
-"""`warmchat models`: how the models on disk, or any one model, would run here."""
+"""Works out how a model would run here, for `warmchat models`."""
 
-from collections.abc import Iterator
-
+from warmchat.commands.listed import NOT_ALL_HERE, Listed
 from warmchat.commands.tables import print_table
-from warmchat.errors import StartupError, first_line
+from warmchat.errors import StartupError
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.locate import open_downloaded, previewed
-from warmchat.models.files.on_disk import downloaded_names, size_on_disk
+from warmchat.models.files.on_disk import size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
-from warmchat.runners.cpu.packed_copies import list_copies
 from warmchat.runners.forecast import forecast
 from warmchat.runners.hf.vision.finding import tower_bytes
 from warmchat.serving.load.assembly import quieten_libraries
 from warmchat.serving.load.cpu_fallback import may_leave_gpu
 from warmchat.serving.load.memory_plan import MemoryPlan, ModelMemory, Room
 from warmchat.serving.load.plan import check_fit, find_room, plan_models
-from warmchat.serving.load.weight_memory import encoder_bytes
-from warmchat.settings import DEFAULT_MODEL, Settings
+from warmchat.serving.load.weight_memory import encoder_bytes, needed_bytes
+from warmchat.settings import Settings
 from warmchat.sizes import format_size
-
-SUGGESTIONS = (  # each with its download's size
-    ("HuggingFaceTB/SmolLM3-3B", "5.7GB", "real conversations, with reasoning and tools"),
-    ("ibm-granite/granite-4.0-350m", "672MB", "quick tool calls"),
-    (DEFAULT_MODEL, "690MB", "a first try"),
-    ("HuggingFaceTB/SmolVLM-256M-Instruct", "489MB", "images"),
-    ("sentence-transformers/all-MiniLM-L6-v2", "87MB", "embeddings"),
-)
 
 
 def _plan(checkpoint: Checkpoint, settings: Settings, room: Room) -> MemoryPlan:
@@ -80,28 +70,16 @@ def describe_model(settings: Settings) -> None:
     print_table(("model", settings.model), rows)
 
 
-def _rows(settings: Settings, room: Room) -> Iterator[tuple[str, ...]]:
-    packed = [copy.model for copy in list_copies(settings.cache_dir)]
-    for name in dict.fromkeys([*downloaded_names(), *filter(None, packed)]):
-        try:
-            if not (checkpoint := open_downloaded(name)):
-                yield name, "", "", "", "not all here: pull it"
-            elif checkpoint.can_generate or is_embedding_model(checkpoint):
-                runner, _ = _runner(plan := _plan(checkpoint, settings, room))
-                answer = "no" if not plan.fits else "yes" if plan.room == room else "on the CPU only"
-                fits = f"{answer}, needs {format_size(plan.total)}"
-                yield name, format_size(size_on_disk(checkpoint)), runner, "yes" if name in packed else "no", fits
-        except StartupError as error:
-            yield name, "", "", "", f"cannot run: {first_line(error)[:100]}"
-
-
-def list_models(settings: Settings) -> None:
-    quieten_libraries(settings)
-    room = find_room(settings)
-    if rows := list(_rows(settings, room)):
-        print_table(("MODEL", "SIZE", "RUNNER", "PACKED", f"FITS IN THE FREE {format_size(room.size)}"), rows)
-    else:
-        print("No model is on disk yet.")
-    if missing := [each for each in SUGGESTIONS if each[0] not in {row[0] for row in rows}]:
-        print("\nWorth getting, with warmchat pull or warmchat run:")
-        print_table(("MODEL", "SIZE", "GOOD FOR"), missing)
+def listed_model(name: str, settings: Settings, room: Room) -> Listed:
+    try:
+        if not (checkpoint := open_downloaded(name)):
+            return Listed(note=NOT_ALL_HERE)
+        if not (checkpoint.can_generate or is_embedding_model(checkpoint)):
+            return Listed()
+        runner, _ = _runner(plan := _plan(checkpoint, settings, room))
+        sizes = [plan.total, *(needed_bytes(each.at(other)) for each in plan.choices for other in each.alternatives)]
+    except StartupError as error:
+        return Listed.refused(error)
+    answer = "no" if not plan.fits else "yes" if plan.room == room else "on the CPU only"
+    note = f"{answer}, needs {format_size(plan.total)}"
+    return Listed(format_size(size_on_disk(checkpoint)), runner, note, tuple(sizes), room.size)

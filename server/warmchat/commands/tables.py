@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from warmchat.client.terminal import inert
+from warmchat.terminal_text import inert
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+COMFORTABLE_SHARE = 0.75  # of the room; weights that need more leave too little for long chats
+
 
 @dataclass(frozen=True)
 class CgroupFiles:

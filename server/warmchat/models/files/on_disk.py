@@ -3,12 +3,15 @@
 import glob
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import constants
 
-from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files.gguf_names import has_only_gguf, tags_of
 from warmchat.models.files.ollama_folder import ollama_names
+
+if TYPE_CHECKING:
+    from warmchat.models.checkpoint import Checkpoint
 
 
 def downloaded_names() -> Iterator[str]:
@@ -31,5 +34,5 @@ def local_names(pattern: str) -> list[str]:
     return sorted(f"~{path.removeprefix(home)}" if home else path for path in found)
 
 
-def size_on_disk(checkpoint: Checkpoint) -> int:
+def size_on_disk(checkpoint: "Checkpoint") -> int:
     return sum(path.stat().st_size for path in checkpoint.container.weight_paths)

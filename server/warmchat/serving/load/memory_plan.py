@@ -13,8 +13,6 @@ from warmchat.settings import Settings
 if TYPE_CHECKING:
     from warmchat.runners.choice import RunnerChoice
 
-COMFORTABLE_SHARE = 0.75  # of the room; weights that need more leave too little for long chats
-
 
 @dataclass(frozen=True)
 class Room:

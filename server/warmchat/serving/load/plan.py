@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from warmchat.errors import DoesNotFit, StartupError
 from warmchat.models.checkpoint import Checkpoint
+from warmchat.models.memory import COMFORTABLE_SHARE
 from warmchat.runners.choice import AS_STORED, RunnerChoice, best_choice
 from warmchat.runners.cuda.toolchain import triton_obstacle
 from warmchat.runners.interface import Runner, fast_parts
 from warmchat.runners.selection import resolve_device
-from warmchat.serving.load.memory_plan import COMFORTABLE_SHARE, MemoryPlan, ModelMemory, Room, room_on, with_kv_sizes
+from warmchat.serving.load.memory_plan import MemoryPlan, ModelMemory, Room, room_on, with_kv_sizes
 from warmchat.serving.load.weight_memory import conversion_bytes, needed_bytes
 from warmchat.serving.pool.budget import Share
 from warmchat.settings import Settings

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict
 from tokenizers import Tokenizer
 
 from warmchat.errors import first_line
+from warmchat.models.files.versions import versions_of
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.tokenizer.wrapper import WrappedTokenizer
 from warmchat.prompt.multimodal.images import ImageMarkup
@@ -25,7 +26,6 @@ from warmchat.runners.cpu.packed_copies import FOLDER
 from warmchat.runners.cpu.packed_model import CHECKSUMS, FILES, PackedModel, open_packed
 from warmchat.serving.load.contexts import Contexts
 from warmchat.serving.load.profiling import StepCosts
-from warmchat.serving.load.record_key import versions_of
 from warmchat.serving.local_model import LocalModel
 from warmchat.serving.pool.details import Details
 

@@ -1,16 +1,15 @@
 """Loads a model from its record. It repeats no check, and imports no torch."""
 
-import ctypes
-import sys
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from importlib import metadata
 
 from warmchat.heap import release_freed_memory
+from warmchat.models.memory import COMFORTABLE_SHARE
 from warmchat.models.progress import Progress
 from warmchat.prompt.multimodal.inputs import MultimodalInputs
 from warmchat.prompt.template.render import Template
 from warmchat.runners.cpu.runner import FusedRunner
+from warmchat.runners.cpu_only import is_surely_cpu
 from warmchat.runners.threads import default_threads
 from warmchat.serving.load.assembly import (
     assemble,
@@ -23,14 +22,7 @@ from warmchat.serving.load.assembly import (
 from warmchat.serving.load.draft import with_auto_draft
 from warmchat.serving.load.images import has_room_for_tower
 from warmchat.serving.load.late_images import late_images
-from warmchat.serving.load.memory_plan import (
-    COMFORTABLE_SHARE,
-    MemoryPlan,
-    ModelMemory,
-    reserve,
-    room_on,
-    with_kv_sizes,
-)
+from warmchat.serving.load.memory_plan import MemoryPlan, ModelMemory, reserve, room_on, with_kv_sizes
 from warmchat.serving.load.profiling import StepCosts, time_one_token, with_measured_head
 from warmchat.serving.load.record import Facts, Record, find_record
 from warmchat.serving.load.record_key import record_key
@@ -46,7 +38,7 @@ WARM_UP_STEPS = 3
 
 def load_recorded(settings: Settings, progress: Progress, share: Share | None) -> LocalModel | None:
     """None if the model must be loaded from its checkpoint, which also explains whatever is wrong."""
-    if settings.soft_prompt or settings.draft_model not in DRAFT_MODES or not _is_cpu(settings.device):
+    if settings.soft_prompt or settings.draft_model not in DRAFT_MODES or not is_surely_cpu(settings.device):
         return None
     if not (record := find_record(record_key(settings, share), settings.cache_dir)):
         return None
@@ -62,20 +54,6 @@ def load_recorded(settings: Settings, progress: Progress, share: Share | None) -
             return None
         on_failure.pop_all()
     return model
-
-
-def _is_cpu(device: str) -> bool:
-    """Whether `--device` is sure to be the CPU. Only torch can say that `auto` is a GPU."""
-    if device != "auto":
-        return device == "cpu"
-    if "torch" in sys.modules:
-        return not sys.modules["torch"].cuda.is_available()
-    if "rocm" in (version := metadata.version("torch")):
-        return False
-    with suppress(OSError):  # there is no driver
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        return version.endswith("+cpu")
-    return True
 
 
 def _plan(facts: Facts, settings: Settings, share: Share | None) -> MemoryPlan | None:
