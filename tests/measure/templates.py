@@ -2,7 +2,7 @@
 
 The template itself writes a reply with reasoning and calls, which is parsed back at every cut. The grammar for a
 required call must give calls that parse. The prompt after their results must begin with the one before, and keep all
-that an agent adds to it.
+that an agent adds to it. Every template must render seeded conversations exactly as transformers does.
 """
 
 import random
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jsonschema
 
+from tests.support.renders import first_difference
 from tests.support.replies import FORECAST, QUESTION, REASONING, TemplateKit, calling, parsed, results_of, wander
 from warmchat.cache.types import common_prefix
 from warmchat.constraints import tool_grammar
@@ -23,6 +24,7 @@ CALLS = [
 ]
 END_TEXT = "<|im_end|>"  # what the templates get as `eos_token`
 SYSTEM = {"role": "system", "content": "You are an agent. " * 50}
+CHATS = 100
 MAX_LOST = 64  # characters at a prompt's end that the next may lack, such as an empty reasoning block
 
 
@@ -96,12 +98,16 @@ def problem_with(kit):
 
 
 def main(folder):
-    results = {}
-    for path in sorted(Path(folder).glob("*.jinja")):
+    results, paths, same = {}, sorted(Path(folder).glob("*.jinja")), 0
+    for path in paths:
+        if difference := first_difference(path.read_text(), CHATS):
+            print(f"{path.stem:<50}DIFFERS from transformers: {difference}")
+        same += difference is None
         kit = TemplateKit(path.read_text())
         if "tool_calls" in kit.template.text or kit.template.own_format:
             problem = results[path.stem] = problem_with(kit)
             print(f"{path.stem:<50}{f'FAILS: {problem}'[-600:] if problem else kit.template.format.name}", flush=True)
+    print(f"{same} of the {len(paths)} templates render {CHATS} seeded conversations as transformers does")
     passed = sum(problem is None for problem in results.values())
     print(f"{passed} of the {len(results)} templates that have tool calls pass: {passed / len(results):.0%}")
 

@@ -1,6 +1,7 @@
 """Builds a turn's token ids from its path, trimmed to fit the context."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, lru_cache
@@ -52,13 +53,11 @@ def _may_reveal(options: Options) -> bool:
     return options.scores_prompt or any(lookback_options) or any(getattr(options, name) for name in PROMPT_OPTIONS)
 
 
-def _prompt_inputs(path: Sequence[Message], options: Options, today: date, rule: HistoryRule) -> object:
-    """All that a prompt depends on."""
-    bodies = [tuple(map(message.get, BODY_FIELDS)) for message in path]
+def _prompt_settings(options: Options, today: date, rule: HistoryRule) -> object:
+    """All that a prompt depends on, apart from its path."""
     # Compared as text, so that the order of keys counts and 1 differs from True.
     inherited = repr([getattr(options, name) for name in PROMPT_OPTIONS])
     return (
-        bodies,
         options.assistant,
         options.max_tokens,
         options.overflow,
@@ -71,11 +70,19 @@ def _prompt_inputs(path: Sequence[Message], options: Options, today: date, rule:
     )
 
 
-def _with_new_ids(prompt: Prompt, earlier_ids: list[str], path: Sequence[Message]) -> Prompt:
+def _has_same_bodies(earlier: Sequence[Message], path: Sequence[Message]) -> bool:
+    """The newest messages are compared first, as they are the likeliest to differ."""
+    return len(earlier) == len(path) and all(
+        old is new or all(old.get(name) == new.get(name) for name in BODY_FIELDS)
+        for old, new in zip(reversed(earlier), reversed(path), strict=True)
+    )
+
+
+def _with_new_ids(prompt: Prompt, earlier: Sequence[Message], path: Sequence[Message]) -> Prompt:
     """The messages of a `prepare` had other ids than they get when they are sent."""
     if not prompt.window:
         return prompt
-    new_ids, window = dict(zip(earlier_ids, (each["id"] for each in path), strict=True)), prompt.window.copy()
+    new_ids, window = {old["id"]: new["id"] for old, new in zip(earlier, path, strict=True)}, prompt.window.copy()
     window["first"] = new_ids[window["first"]]
     if "cleared_until" in window:
         window["cleared_until"] = new_ids[window["cleared_until"]]
@@ -138,11 +145,10 @@ class PromptBuilder:
 
         It is quick, so a `send` after a `prepare` needs no worker.
         """
-        inputs, found = cache.last_prompt
-        if inputs != _prompt_inputs(path, options, today, rule):
+        settings, earlier, prompt = cache.last_prompt
+        if not (_has_same_bodies(earlier, path) and settings == _prompt_settings(options, today, rule)):
             return None
-        prompt, earlier_ids = found
-        return _with_new_ids(prompt, earlier_ids, path)
+        return _with_new_ids(prompt, earlier, path)
 
     def build(
         self,
@@ -165,7 +171,8 @@ class PromptBuilder:
             prompt = self._build(
                 path, options.model_copy(update={"overflow": "trim"}), today, cache, rule, is_next_trim
             )
-        cache.last_prompt = (_prompt_inputs(path, options, today, rule), (prompt, [each["id"] for each in path]))
+        # The last message is copied, as the caller may go on to record the prompt's window on it.
+        cache.last_prompt = (_prompt_settings(options, today, rule), [*path[:-1], *map(copy, path[-1:])], prompt)
         return prompt
 
     def trimmer(self, dialogue: Dialogue, path: Sequence[Message], overflow: str | None, count: CountTokens) -> Trimmer:
@@ -178,10 +185,9 @@ class PromptBuilder:
 
         def count(message: Message) -> int:
             key = (message["id"], len(text_of(message)))  # a running reply grows under the same id
-            if key not in counts:
-                counts[key] = previous.get(key) or self._message_tokens(message)
-                cache.message_tokens = counts
-            return counts[key]
+            counts[key] = tokens = previous.get(key) or counts.get(key) or self._message_tokens(message)
+            cache.message_tokens = counts
+            return tokens
 
         return count
 

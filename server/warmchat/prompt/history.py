@@ -24,7 +24,7 @@ class Dialogue:
     summaries: dict[int, Message] = field(default_factory=dict)  # each by the index of the exchange after its own
 
     def messages_from(self, first_exchange: int) -> list[Message]:
-        return [message for exchange in self.exchanges[first_exchange:] for message in exchange]
+        return list(itertools.chain.from_iterable(self.exchanges[first_exchange:]))
 
 
 HistoryRule = Callable[[Sequence[Message], str | None], Dialogue]

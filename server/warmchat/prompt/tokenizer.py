@@ -27,7 +27,10 @@ class TokenizerCache:
         self.images: dict[tuple[str, bool], Any] = {}  # by data URL and low detail
         self.previous_images: dict[tuple[str, bool], Any] = {}
         self.message_tokens: dict[tuple[str, int], int] = {}  # filled once a conversation needs trimming
-        self.last_prompt: tuple[object, Any] = (None, None)  # its inputs; and the prompt, with its messages' ids
+        self.forget_last_prompt()
+
+    def forget_last_prompt(self) -> None:
+        self.last_prompt: tuple[object, list[Any], Any] = (None, [], None)  # its settings, its path and itself
 
     def next_prompt(self) -> None:
         self.previous, self.current = self.current, {}
@@ -65,7 +68,7 @@ class PromptTokenizer:
         """
         if isinstance(value, str):
             pattern = self._generated_controls if generated else self._client_controls
-            return pattern.sub(lambda match: f"{OPEN}{self._numbers[match[0]]}{CLOSE}", value)
+            return pattern.sub(self._escaped, value)
         if isinstance(value, list):
             return [self.escape(item, generated=generated) for item in value]
         if isinstance(value, dict):
@@ -75,14 +78,11 @@ class PromptTokenizer:
     def encode(self, rendered: str, tokenizer_cache: TokenizerCache) -> list[int]:
         """Tokenise a template's output. No BOS is added, since the template writes its own."""
         parts = ["", *self._controls.split(rendered), ""]
+        current, previous = tokenizer_cache.current, tokenizer_cache.previous
         ids: list[int] = []
         for span in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
-            cached = tokenizer_cache.current.get(span) or tokenizer_cache.previous.get(span)
-            span_ids = cached or self._encode_span(*span)
-            tokenizer_cache.current[span] = span_ids
+            span_ids = current[span] = previous.get(span) or current.get(span) or self._encode_span(*span)
             ids += span_ids
-            if span[2]:
-                ids.append(self._ids[span[2]])
         return ids
 
     def encode_raw(self, text: str) -> list[int]:
@@ -100,9 +100,14 @@ class PromptTokenizer:
         # Unlike `encode`, `encode_batch` releases the GIL.
         return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
+    def _escaped(self, control: re.Match[str]) -> str:
+        return f"{OPEN}{self._numbers[control[0]]}{CLOSE}"
+
     def _encode_span(self, before: str, escaped: str, after: str) -> list[int]:
+        """The tokens of the text, and the control token after it."""
         text = ESCAPED.sub(lambda match: self._escapes[int(match[1])], escaped)
-        return self._encode_text(before, text, after) if text else []
+        ids = self._encode_text(before, text, after) if text else []
+        return [*ids, self._ids[after]] if after else ids
 
     def _encode_text(self, before: str, text: str, after: str) -> list[int]:
         """Encode `text` between its neighbours, as they decide whether its spaces are stripped or added to."""

@@ -30,6 +30,8 @@ def latest_window(path: Sequence[Message], context: int) -> Message | None:
 
 
 def with_cleared_results(messages: list[Message], until: str | None) -> list[Message]:
+    if until is None:
+        return messages
     end = next((index + 1 for index, message in enumerate(messages) if message["id"] == until), 0)
     cleared: list[Message] = [
         {**each, "content": CLEARED} if each["role"] == "tool" else each for each in messages[:end]
@@ -107,10 +109,9 @@ class Trimmer:
 
     def _starts(self) -> list[int]:
         """The tokens before each exchange from the floor on, and then their total."""
-        kept = iter(self.kept(self.floor))
-        exchanges = self._dialogue.exchanges[self.floor.first :]
-        sizes = (sum(map(self._count, itertools.islice(kept, len(exchange)))) for exchange in exchanges)
-        return [0, *itertools.accumulate(sizes)]
+        before = list(itertools.accumulate(map(self._count, self.kept(self.floor)), initial=0))  # each message
+        lengths = map(len, self._dialogue.exchanges[self.floor.first :])
+        return [before[index] for index in itertools.accumulate(lengths, initial=0)]
 
     def _clearing_steps(self, cut: Cut) -> Iterator[Cut]:
         """Clear the newest exchange's tool results, a round at a time. Those that await a reply always stay."""

@@ -209,7 +209,7 @@ async def build_prompt(
         )
     prompt = await inputs.build_prompt(owner, path, options, today, tokenizer_cache, request.rule, images)
     if not request.tokenizer_cache:  # the last prompt holds the whole request, and no `prepare` came before this one
-        tokenizer_cache.of(generator.model.prompts).last_prompt = (None, None)
+        tokenizer_cache.of(generator.model.prompts).forget_last_prompt()
     if request.is_stored:
         await inputs.check_images(owner, path, images, tokenizer_cache)
     return prompt

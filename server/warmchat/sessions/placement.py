@@ -48,6 +48,8 @@ def _equal_child(transcript: Transcript, parent: str, body: dict[str, Any]) -> M
     wanted = _comparable(body)
     for child in reversed(transcript.children.get(parent, ())):
         message = transcript.messages[child]
+        if message["content"] != body["content"]:
+            continue
         fields = SentMessage.model_fields.keys() - ({"metadata"} - body.keys())  # which may have been added since
         sent_fields = {name: value for name, value in message.items() if name in fields}
         if _comparable(sent_fields) == wanted and not (is_running(message) or "erased" in message):

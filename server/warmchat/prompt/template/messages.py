@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from warmchat.prompt.tokenizer import CLOSE, OPEN
@@ -14,12 +15,23 @@ from warmchat.protocol.messages import Message, text_of
 MAX_ARGUMENT_DEPTH = 32
 FILLER = "OK."  # a reply that a template needs, and refuses if it is empty
 IMAGE = f"{OPEN}image{CLOSE}"  # marks an image in a message's text; a client cannot forge it, as OPEN is escaped
+OPTIONAL_FIELDS = ("reasoning", "name", "tool_call_id", "tool_calls")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 TemplateMessages = list[dict[str, Any]]
 Escape = Callable[..., Any]
 
 
-def content_of(message: Message, escape: Escape, image: str) -> str:
+def entry_for(message: Message, escape: Escape, image: str) -> dict[str, Any]:
+    """A message as templates take it, with its control tokens escaped."""
+    content, generated = message["content"], message["role"] == "assistant"
+    if isinstance(content, str) and message.keys().isdisjoint(OPTIONAL_FIELDS):  # as most are
+        return {"role": message["role"], "content": escape(content, generated=generated)}
+    escape = partial(escape, generated=generated)
+    return {"role": message["role"], **escape(_optional_fields(message)), "content": _content(message, escape, image)}
+
+
+def _content(message: Message, escape: Escape, image: str) -> str:
     if isinstance(content := message["content"], str):
         return str(escape(content))
     runs = itertools.groupby(content, lambda part: part["type"])
@@ -46,9 +58,9 @@ def with_content_parts(entry: dict[str, Any]) -> dict[str, Any]:
     return entry | {"content": parts or [{"type": "text", "text": ""}]}
 
 
-def for_template(message: Message) -> dict[str, Any]:
-    """A message's fields as templates name them, except for its content."""
-    entry: dict[str, Any] = {"role": message["role"]}
+def _optional_fields(message: Message) -> dict[str, Any]:
+    """Its `OPTIONAL_FIELDS`, as templates name them."""
+    entry: dict[str, Any] = {}
     if "reasoning" in message:
         entry["reasoning_content"] = message["reasoning"]
     if name := message.get("name"):  # only OpenAI's requests have one
@@ -80,8 +92,9 @@ def with_tool_names(messages: TemplateMessages) -> TemplateMessages:
     names: dict[str, str] = {}
     named = []
     for message in messages:
-        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-        name = names.get(message.get("tool_call_id", ""))
+        if "tool_calls" in message:
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        name = names and names.get(message.get("tool_call_id", ""))
         named.append({"name": name} | message if name else message)
     return named
 

@@ -14,13 +14,13 @@ from warmchat.constraints.tool_grammar import is_strict
 from warmchat.errors import first_line
 from warmchat.output.formats.markup import ReplyFormat
 from warmchat.prompt.template.format_detection import detect_format, fallback_format
+from warmchat.prompt.template.jinja import JinjaTemplate
 from warmchat.prompt.template.messages import (
     IMAGE,
     Escape,
     TemplateMessages,
     alternating,
-    content_of,
-    for_template,
+    entry_for,
     has_image,
     with_content_parts,
     with_every_field,
@@ -79,6 +79,7 @@ class Template:
         self._bos = tokenizer.bos_token if tokenizer.bos_token and ids[0] == tokenizer.bos_token_id else ""
         adds_eos = tokenizer.eos_token and ids[-1] == tokenizer.eos_token_id
         self._eos = tokenizer.eos_token if adds_eos and for_encoder else ""
+        self._compiled: dict[str, JinjaTemplate] = {}  # by source
         self.traits = TemplateTraits(partial(self._render_sample, self._tool_source))
 
     def render(self, messages: Sequence[Message], opening: str, today: date, escape: Escape, options: Options) -> str:
@@ -88,11 +89,7 @@ class Template:
         image = IMAGE if self.image_text else "[image]"
         if self.source == RAW:
             return self.framed(escape("".join(map(text_of, messages)) + opening))
-        entries = []
-        for message in messages:
-            escape_message = partial(escape, generated=message["role"] == "assistant")
-            content = content_of(message, escape_message, image)
-            entries.append(escape_message(for_template(message)) | {"content": content})
+        entries = [entry_for(message, escape, image) for message in messages]
         entries = with_preamble(entries, escape(list(self._preamble)))
         text = self._render_entries(with_tool_names(entries), today, escape, options)
         if self.image_text and text.count(self.image_text) < sum(each["content"].count(IMAGE) for each in entries):
@@ -236,18 +233,21 @@ class Template:
         return not shows(QUESTION) and shows(with_content_parts(QUESTION))
 
     def _apply(self, source: str, messages: TemplateMessages, today: date, /, **arguments: Any) -> str:
-        messages = [
-            with_content_parts(each) if self._needs_content_parts or has_image(each) else each for each in messages
-        ]
+        if self._needs_content_parts or self.image_text:
+            messages = [
+                with_content_parts(each) if self._needs_content_parts or has_image(each) else each for each in messages
+            ]
         return self._apply_as_given(source, messages, today, **arguments)
 
     def _apply_as_given(self, source: str, messages: TemplateMessages, today: date, /, **arguments: Any) -> str:
         uses_date = "strftime_now" in source
-        rendered: str = self._tokenizer.apply_chat_template(
-            messages,
-            chat_template=FIXED_CLOCK + source if uses_date else source,
-            tokenize=False,
-            warmchat_date=date_codes(today) if uses_date else [],
-            **{"add_generation_prompt": True} | tool_variables(source, arguments.get("tools"), today) | arguments,
-        )
-        return rendered
+        if source not in self._compiled:
+            self._compiled[source] = JinjaTemplate(FIXED_CLOCK + source if uses_date else source)
+        variables = {
+            **self._tokenizer.special_tokens_map,
+            "warmchat_date": date_codes(today) if uses_date else [],
+            "add_generation_prompt": True,
+            **tool_variables(source, arguments.get("tools"), today),
+            **arguments,
+        }
+        return self._compiled[source].render(messages, variables)

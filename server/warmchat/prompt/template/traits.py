@@ -2,13 +2,13 @@
 
 import json
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from warmchat.output.parsers.interface import ID_LENGTH, call_id
-from warmchat.prompt.template.messages import TemplateMessages, joined_text
+from warmchat.prompt.template.messages import REASONING_FIELDS, TemplateMessages, joined_text
 from warmchat.prompt.template.samples import ANSWER, ARGUMENTS, QUESTION, TOOL_NAME, TOOLS, Render, calling, tool_loop
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 AS_CONTENT_PART = "content"  # as Mistral's templates take reasoning
 
 
@@ -33,11 +33,13 @@ class TemplateTraits:
         return next((reply for reply in forms if ARGUMENTS["city"] in self._render_loop(reply)), None)
 
     def adapt(self, messages: TemplateMessages) -> TemplateMessages:
-        if any(message["role"] == "system" for message in messages[1:]) and not self._keeps_later_system:
+        if "system" in map(itemgetter("role"), messages[1:]) and not self._keeps_later_system:
             messages = _without_later_system(messages)
         if [message["role"] for message in messages[:2]] == ["system", "user"] and self._loses_system_in_tool_loop:
             system, question, *rest = messages
             messages = [question | {"content": joined_text(system["content"], question["content"])}, *rest]
+        if all(len(message) == 2 for message in messages):  # each has only its role and its content
+            return self._with_required_fields(messages)
         if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self._writes_many_calls:
             messages = _with_one_call_each(messages)
         if any(each["content"] and "tool_calls" in each for each in messages) and not self._writes_calls_beside_text:
