@@ -19,8 +19,8 @@ from warmchat.errors import StartupError
 from warmchat.settings import Settings
 
 DEFAULT_URL = "ws://127.0.0.1:8000"
-PULL_SETTINGS = ("revision", "device", "precision", "no_memory_check", "threads", "cache_dir")
-RUN_SETTINGS = (*PULL_SETTINGS, "context", "chat_template", "kv_memory", "draft_model", "allow_model", "data_dir")
+PULL_SETTINGS = ("revision", "device", "precision", "no_memory_check", "threads", "draft_model", "cache_dir")
+RUN_SETTINGS = (*PULL_SETTINGS, "context", "chat_template", "kv_memory", "allow_model", "data_dir")
 STORE_SETTINGS = ("data_dir", "redis_url", "redis_prefix")
 
 app = typer.Typer(

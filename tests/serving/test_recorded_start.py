@@ -11,12 +11,14 @@ from PIL import Image
 from tests.support.draft_heads import save_assistant, save_with_mtp
 from tests.support.gguf_files import save_tiny_gguf
 from tests.support.image_models import ImageModel, content_of
-from tests.support.loading import edit_json, set_free_memory
+from tests.support.loading import edit_json, find, set_free_memory
 from tests.support.models import save_tiny_model
 from tests.support.servers import ServerProcess, until
 from tests.support.wire import Wire
 from warmchat import app
+from warmchat.commands import pull
 from warmchat.models.files import fingerprint, versions
+from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.serving.load import draft, loading, record_key, recorded_start, runner_loading
 from warmchat.serving.load.recorded_start import load_recorded
 from warmchat.settings import Settings
@@ -186,6 +188,21 @@ def test_a_load_that_warns_is_not_recorded_and_neither_are_files_that_may_still_
         given = Settings(model=str(model), device="cpu", precision=precision, cache_dir=tmp_path, kv_memory="4MB")
         Recorded.close(None, loading.load_model(given, lambda *_: None))
     assert "already quantised" in caplog.text and not list(tmp_path.glob("packed/*/start-*"))
+
+
+def test_the_start_after_a_pull_is_a_later_one(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "SETTLE_SECONDS", 3600)
+    monkeypatch.setattr(pull, "start_logging", lambda *_: None)
+    for name, value in {"AUTO_DRAFT_MODEL": "org/draft", "MIN_TARGET_BYTES": 0, "MAX_STEP_COST": 1000}.items():
+        monkeypatch.setattr(draft, name, value)
+    for name in ("org/tiny", "org/draft"):
+        hub.publish(name, save("llama", tmp_path / name))
+    settings = Settings(model="org/tiny", device="cpu", threads=1, cache_dir=tmp_path / "cache")
+    pull.pull(settings)
+    forbid_checkpoints(monkeypatch)
+    model = load_recorded(settings, lambda *_: None, None)
+    model.load_draft(lambda *_: None).close()
+    assert Recorded.close(None, model).prompts.template.source == load_tokenizer(find("org/tiny")).chat_template
 
 
 def test_costs_that_were_measured_on_a_busy_machine_are_measured_again(recorded, monkeypatch):

@@ -38,11 +38,16 @@ def versions_of(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def files_digest(paths: Collection[Path]) -> str | None:
-    """None if there are none, or one has only just been written."""
+    """None if there are none, or one may still be changing."""
     with suppress(OSError):
-        if paths and all(has_settled(path.stat()) for path in paths):
+        if paths and all(_is_blob(path) or has_settled(path.stat()) for path in paths):
             return xxhash.xxh3_128_hexdigest(repr(versions_of(paths)).encode())
     return None
+
+
+def _is_blob(path: Path) -> bool:
+    """The Hugging Face cache and Ollama name a download for its content, and put it in place only when it is whole."""
+    return path.resolve().parent.name == "blobs"
 
 
 def code_digest() -> str:
