@@ -4,14 +4,12 @@ import { type Part, textOf } from "./content.js";
 import type { Cursor } from "./cursor.js";
 import { ChatError } from "./errors.js";
 import { Link, type LinkOptions } from "./link.js";
-import { logitsIn } from "./logits.js";
+import { OpenTurns, RESEND_AFTER } from "./openTurns.js";
 import { checkReader, edited, encode, type Input, inputFields, type SendOptions } from "./outgoing.js";
 import type {
   Checked,
   ClientFrame,
-  ErrorFrame,
   Limits,
-  Logits,
   Message,
   ModelChoice,
   Options,
@@ -21,13 +19,10 @@ import type {
   Status,
 } from "./protocol.js";
 import { endsLoad, Queries } from "./queries.js";
-import { Reply } from "./reply.js";
+import type { Reply } from "./reply.js";
 import { type ToolRun, ToolRuns } from "./tools.js";
 import { Transcript } from "./transcript.js";
-import { type Place, Turn } from "./turn.js";
 import { Typing } from "./typing.js";
-
-const RESEND_AFTER = 500;
 
 export type State = "connecting" | "open" | "reconnecting" | "closed";
 
@@ -64,10 +59,7 @@ export class Chat {
   readonly #link: Link;
   readonly #codec: Codec;
   readonly #cursor: Cursor;
-  readonly #retryFor: number;
-  readonly #open = new Map<string, { turn: Turn; reply: Reply }>();
-  /** The keys of turns that were given up unanswered. Such a turn may still start, from a socket that has been dropped. */
-  readonly #withdrawn = new Set<string>();
+  readonly #turns: OpenTurns;
   readonly #listeners = new Set<() => void>();
   readonly #typing = new Typing((data) => this.#link.send(data));
   readonly #queries = new Queries((data) => this.#link.send(data));
@@ -79,11 +71,16 @@ export class Chat {
   constructor(cursor: Cursor, options: Omit<LinkOptions, `on${string}` | "isExpecting">) {
     this.#cursor = cursor;
     this.#codec = options.codec;
-    this.#retryFor = options.retryFor;
-    this.restored = cursor.places.map((place) => this.#follow(place).reply);
+    this.#turns = new OpenTurns(cursor, {
+      retryFor: options.retryFor,
+      transcript: () => this.#transcript,
+      send: (frame) => this.#link.send(this.#codec.encode(frame)),
+      shorten: (message, content) => this.#shorten(message, content),
+    });
+    this.restored = this.#turns.restore();
     this.#link = new Link({
       ...options,
-      isExpecting: () => this.#isExpecting(),
+      isExpecting: () => this.#turns.isExpecting,
       onFrame: (frame) => {
         this.#handle(frame);
         this.#queries.note(frame);
@@ -173,9 +170,9 @@ export class Chat {
     };
     const data = this.#encode(frame);
     this.#typing.set(undefined);
-    const { turn, reply } = await this.#begin(frame);
+    const { turn, reply } = await this.#turns.begin(frame);
     turn.onLogits ??= onLogits;
-    if (signal) this.#obey(signal, turn);
+    if (signal) this.#turns.obey(signal, turn);
     if (!turn.outcome) this.#link.send(data);
     while (!turn.accepted && !turn.outcome) await turn.changed();
     if (!turn.accepted) throw turn.outcome;
@@ -215,48 +212,12 @@ export class Chat {
 
   /** The reply that is being generated, even if another client asked for it. */
   running(): Reply | undefined {
-    const message = this.#transcript.running;
-    if (!message || this.error) return undefined;
-    const { turn, reply } = this.#open.get(message.turn) ?? this.#follow({ key: message.turn, read: 0 });
-    turn.update(message, this.steps(message.id), true);
-    return reply;
+    return this.error ? undefined : this.#turns.running();
   }
 
   /** Let go of the socket. A running reply goes on for as long as the server's `--detach-timeout`. */
   close(): void {
     this.#end(new ChatError("closed", "the chat was closed"));
-  }
-
-  async #begin(frame: Send): Promise<{ turn: Turn; reply: Reply }> {
-    const text = JSON.stringify(frame);
-    const open = this.#open.get(frame.turn);
-    if (open && !open.turn.outcome) {
-      if ((open.turn.frameText ?? text) === text) return open;
-      throw new ChatError("invalid", "turn: this key was already used for a different send", { field: "turn" });
-    }
-    this.#withdrawn.delete(frame.turn);
-    const place = { key: frame.turn, frame: JSON.parse(text), read: 0 };
-    const followed = this.#follow(place);
-    this.#cursor.places.push(place);
-    try {
-      await this.#cursor.save();
-    } catch (error) {
-      this.#cursor.forget(place);
-      this.#open.delete(place.key);
-      throw error;
-    }
-    return followed;
-  }
-
-  #follow(place: Place): { turn: Turn; reply: Reply } {
-    const turn = new Turn(place);
-    const reply = new Reply(turn, this.#cursor, {
-      cancel: () => this.#cancel(turn),
-      answerNow: () => this.#answerNow(turn),
-      shorten: (message, text) => this.#shorten(message, text),
-    });
-    this.#open.set(place.key, { turn, reply });
-    return { turn, reply };
   }
 
   /** The value that the nearest message at or above `id` gives a held option. */
@@ -274,55 +235,8 @@ export class Chat {
     return (await this.send([{ role: "assistant", content }], fields)).result();
   }
 
-  /** Logits are never replayed, so for their sake a slow server gets the usual patience. */
-  #isExpecting(): boolean {
-    const turns = [...this.#open.values()].map(({ turn }) => turn);
-    return (turns.length > 0 || this.#transcript.running !== undefined) && !turns.some((turn) => turn.onLogits);
-  }
-
   #encode(frame: ClientFrame): Data {
     return encode(frame, this.#codec, this.limits.frame_bytes);
-  }
-
-  async #obey(signal: AbortSignal, turn: Turn): Promise<void> {
-    const abort = () => {
-      this.#cancel(turn);
-      if (turn.accepted) return;
-      this.#cursor.forget(turn.place);
-      this.#saveUnawaited();
-      turn.settle(signal.reason instanceof Error ? signal.reason : new Error(String(signal.reason)));
-    };
-    if (signal.aborted) abort();
-    signal.addEventListener("abort", abort);
-    while (!turn.outcome) await turn.changed();
-    signal.removeEventListener("abort", abort);
-  }
-
-  #cancel(turn: Turn): void {
-    if (!this.#open.has(turn.place.key)) return;
-    turn.cancelled = true;
-    this.#link.send(this.#codec.encode({ type: "cancel", turn: turn.place.key }));
-  }
-
-  #answerNow(turn: Turn): void {
-    if (!this.#open.has(turn.place.key)) return;
-    turn.mustAnswer = true;
-    this.#link.send(this.#codec.encode({ type: "answer", turn: turn.place.key }));
-  }
-
-  #resend(turn: Turn): void {
-    const { key, frame } = turn.place;
-    if (turn.cancelled) this.#cancel(turn);
-    if (frame && !turn.watched && this.#open.has(key)) {
-      if (turn.cancelled && !turn.accepted) this.#withdraw(turn);
-      else this.#link.send(this.#codec.encode(frame));
-    }
-    if (turn.mustAnswer) this.#answerNow(turn);
-  }
-
-  #withdraw(turn: Turn): void {
-    this.#withdrawn.add(turn.place.key);
-    this.#fail(turn, new ChatError("closed", "the turn was withdrawn"));
   }
 
   #sendAnswers(): void {
@@ -330,7 +244,6 @@ export class Chat {
   }
 
   #handle(frame: ServerFrame): void {
-    const turn = "turn" in frame ? this.#open.get(frame.turn ?? "")?.turn : undefined;
     switch (frame.type) {
       case "ready":
         this.#onReady(frame);
@@ -343,13 +256,13 @@ export class Chat {
         if (this.status?.state === "loading") this.status = undefined;
         break;
       case "error":
-        if (turn) this.#onError(turn, frame);
+        this.#turns.note(frame);
         if (frame.code === "store_unavailable") setTimeout(() => this.#sendAnswers(), RESEND_AFTER);
         if (!this.status || this.status.turn !== frame.turn) return;
         this.status = undefined; // the wait for a model has failed
         break;
       case "logits":
-        if (turn) this.#onLogits(turn, frame);
+        this.#turns.note(frame);
         return;
       case "turn.started":
       case "delta":
@@ -362,13 +275,12 @@ export class Chat {
         this.#transcript.apply(frame);
         if (frame.type === "tool") this.#tools.note(frame);
         if (frame.type === "turn.done") this.#tools.replace([]);
-        turn?.note(frame);
-        if (turn && (frame.type !== "turn.started" || this.#transcript.running)) this.#accept(turn, this.head);
+        this.#turns.note(frame);
         break;
       default:
         return;
     }
-    if (this.#withdrawn.delete(this.#transcript.running?.turn ?? "")) this.running()?.cancel();
+    if (!this.error) this.#turns.cancelWithdrawn();
     this.#setState(frame.type === "ready" ? "open" : this.state);
   }
 
@@ -390,66 +302,11 @@ export class Chat {
       this.#transcript = new Transcript(ready.messages, ready.head, ready.tools !== undefined);
       this.#tools.replace(ready.tools ?? []);
     }
-    for (const { turn } of [...this.#open.values()]) {
-      turn.reconnected(ready.resumed);
-      if (!ready.resumed && turn.place.messageId) this.#accept(turn, turn.place.messageId);
-      this.#resend(turn);
-    }
+    this.#turns.reconnected(ready.resumed);
     this.#sendAnswers();
     this.#typing.flush();
   }
 
-  #onLogits(turn: Turn, frame: Logits): void {
-    try {
-      turn.onLogits?.(logitsIn(frame));
-    } catch (error) {
-      // The app's own, which ends its turn and not the chat.
-      this.#cancel(turn);
-      this.#fail(turn, error instanceof Error ? error : new Error(String(error)));
-    }
-  }
-
-  #onError(turn: Turn, { code, message, field, message_id }: ErrorFrame): void {
-    if (code === "duplicate_turn" && message_id) {
-      if (!turn.watched) this.#accept(turn, message_id); // or else its end is still to come
-    } else if (code === "store_unavailable" && Date.now() - turn.sent < this.#retryFor) {
-      setTimeout(() => this.#resend(turn), RESEND_AFTER);
-    } else if (!turn.place.messageId) {
-      this.#fail(turn, new ChatError(code, message, { field }));
-    }
-  }
-
-  /** The turn is known to have this message, so bring its reply up to date. */
-  #accept(turn: Turn, id: string): void {
-    const steps = this.steps(id);
-    const message = steps.at(-1);
-    if (!message) {
-      this.#fail(turn, new ChatError("lost", "the server no longer has this turn"));
-      return;
-    }
-    const isNews = !turn.place.messageId;
-    turn.update(message, steps, message.reason === null || message === this.#transcript.running);
-    if (turn.outcome) this.#open.delete(turn.place.key);
-    if (turn.outcome instanceof Error) this.#cursor.forget(turn.place);
-    if (isNews) {
-      this.#cursor.forgetBefore(turn.place);
-      this.#saveUnawaited();
-    }
-  }
-
-  #fail(turn: Turn, error: Error): void {
-    this.#open.delete(turn.place.key);
-    this.#cursor.forget(turn.place);
-    this.#saveUnawaited();
-    turn.settle(turn.outcome ?? error);
-  }
-
-  /** If this save fails, a restored chat resends a frame that the server has already answered, which is harmless. */
-  #saveUnawaited(): void {
-    this.#cursor.save().catch(() => {});
-  }
-
-  /** Open turns stay in the cursor, so that a later chat can carry them on. */
   #end(error: ChatError): void {
     if (this.error) return;
     this.error = error;
@@ -458,8 +315,7 @@ export class Chat {
     this.#link.close();
     this.#queries.fail(error);
     this.#tools.replace([]);
-    for (const { turn } of this.#open.values()) turn.settle(turn.outcome ?? error);
-    this.#open.clear();
+    this.#turns.end(error);
     this.#setState("closed");
   }
 
