@@ -34,7 +34,7 @@ export function explain(error: unknown): string {
   if (error instanceof ChatError && error.field === "options.model" && error.code !== "overloaded") {
     return `That model cannot be used: ${message.replace(/^options\.model: /, "")}.`;
   }
-  const sentence = `${message.charAt(0).toUpperCase()}${message.slice(1)}.`;
+  const sentence = message.charAt(0).toUpperCase() + message.slice(1) + (/[.?]$/.test(message) ? "" : ".");
   if (!(error instanceof ChatError)) return sentence;
   return CAUSES[error.code] ?? (LEADS[error.code] ? `${LEADS[error.code]}: ${message}.` : sentence);
 }
@@ -50,4 +50,9 @@ export function tooLate(text: string): Error {
 
 export function needsToken(error: unknown): boolean {
   return error instanceof ChatError && (error.code === "unauthorized" || error.closeCode === 4401);
+}
+
+/** Whether a chat has closed because its session was deleted. */
+export function wasDeleted(error: unknown): boolean {
+  return error instanceof ChatError && error.closeCode === 4404;
 }

@@ -1,20 +1,15 @@
-import { Download, Menu, Percent, Settings2 } from "lucide-preact";
 import { useEffect, useState } from "preact/hooks";
-import { ChatError } from "warmchat-client";
 import { Announcer } from "../../ui/Announcer";
-import { IconButton } from "../../ui/IconButton";
 import logo from "../../ui/logo.svg";
-import { ModelPicker } from "../../ui/ModelPicker";
-import { Notice } from "../../ui/Notice";
 import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
 import { Waiting } from "../../ui/Waiting";
-import { explain, needsToken, STATES } from "../../ui/words";
-import { AssistantPicker } from "./AssistantPicker";
+import { needsToken, wasDeleted } from "../../ui/words";
 import type { Account } from "./account";
 import { typedText } from "./content";
+import { Header } from "./Header";
 import { MessageBox } from "./MessageBox";
-import { explainOption } from "./optionList";
+import { ClosedNotice, ProblemNotice } from "./Notices";
 import type { Preferences, SavePreferences } from "./preferences";
 import { SettingsDialog } from "./SettingsDialog";
 import { Thread } from "./Thread";
@@ -27,8 +22,6 @@ import { useDrafts } from "./useDrafts";
 import { useHistory } from "./useHistory";
 import { useModel } from "./useModel";
 import { useMoves } from "./useMoves";
-
-const DELETED = 4404;
 
 interface Props {
   account: Account;
@@ -65,6 +58,7 @@ export function Conversation({
   const storage = account.tabStorage;
   const [attempts, setAttempts] = useState(0);
   const [showSettings, setShowSettings] = useState(false);
+  const openSettings = () => setShowSettings(true);
   const { chat, state, status, error } = useChat(account, session, attempts);
   const drafts = useDrafts(account, session);
   const branch = useBranch(storage, session, chat, !drafts.isEmpty);
@@ -78,10 +72,8 @@ export function Conversation({
 
   const last = chat?.messages.get(chat.head);
   const running = (last?.reason === null || Boolean(chat?.tools.length)) && state !== "closed";
-  const deleted = error instanceof ChatError && error.closeCode === DELETED;
   const probabilities = preferences.probabilities && assistant.allows("logprobs");
   const fixedSystem = Boolean(chat?.fixedSystem || assistant.name);
-  const optionProblem = explainOption(problem);
   const hiddenEdit = [...drafts.edits.keys()].find(
     (id) => chat?.messages.has(id) && !path.some((each) => each.id === id),
   );
@@ -99,40 +91,25 @@ export function Conversation({
 
   return (
     <main class="conversation" inert={covered}>
-      <header>
-        <IconButton icon={Menu} label="Show chats" class="narrow" onClick={on.onShowChats} />
-        <div>
-          <h1 dir="auto">{title ?? "New chat"}</h1>
-          <div class="subtitle">
-            <p class={`state ${state}`} role="status">
-              {STATES[state]}
-            </p>
-            <AssistantPicker assistant={assistant} />
-            {chat && !assistant.name && <ModelPicker offer={chat} value={model.choice.name} onPick={model.pick} />}
-          </div>
-        </div>
-        <IconButton
-          icon={Percent}
-          label="Token probabilities"
-          pressed={probabilities}
-          disabled={!assistant.allows("logprobs")}
-          onClick={() => onPreferences({ probabilities: !probabilities })}
-        />
-        <IconButton
-          icon={Download}
-          label="Export"
-          disabled={!last}
-          onClick={() => exportChat(account, session).catch(onProblem)}
-        />
-        <IconButton icon={Settings2} label="Settings" onClick={() => setShowSettings(true)} />
-      </header>
+      <Header
+        title={title}
+        chat={chat}
+        state={state}
+        model={model}
+        assistant={assistant}
+        probabilities={probabilities}
+        onShowChats={on.onShowChats}
+        onProbabilities={(isOn) => onPreferences({ probabilities: isOn })}
+        onExport={() => exportChat(account, session).catch(onProblem)}
+        onSettings={openSettings}
+      />
       <Scroller jumps={turns.sends}>
         {system && !fixedSystem && (
-          <button type="button" class="system" title="Change the system prompt" onClick={() => setShowSettings(true)}>
+          <button type="button" class="system" title="Change the system prompt" onClick={openSettings}>
             <b>System</b> <span dir="auto">{system}</span>
           </button>
         )}
-        {chat && !deleted && (
+        {chat && !wasDeleted(error) && (
           <Thread
             chat={chat}
             path={path}
@@ -181,23 +158,9 @@ export function Conversation({
             </button>
           </p>
         )}
-        {error !== undefined && (
-          <Notice>
-            {deleted ? "This chat was deleted." : explain(error)}
-            <button type="button" onClick={() => setAttempts(attempts + 1)}>
-              {deleted ? "Start again" : "Try again"}
-            </button>
-          </Notice>
-        )}
+        {error !== undefined && <ClosedNotice error={error} onRetry={() => setAttempts(attempts + 1)} />}
         {problem !== undefined && (
-          <Notice onDismiss={() => onProblem(undefined)}>
-            {optionProblem?.text ?? explain(problem)}
-            {optionProblem && (
-              <button type="button" onClick={() => setShowSettings(true)}>
-                Open settings
-              </button>
-            )}
-          </Notice>
+          <ProblemNotice problem={problem} onDismiss={() => onProblem(undefined)} onSettings={openSettings} />
         )}
         <MessageBox
           drafts={drafts}

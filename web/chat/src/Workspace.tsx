@@ -80,9 +80,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
     open(session);
   };
   const load = (file: File) =>
-    importChat(account, file).then(openImport, (error) =>
-      fail(`“${file.name}” was not imported. ${explain(error).slice(0, -1)}`),
-    );
+    importChat(account, file).then(openImport, (error) => fail(`“${file.name}” was not imported. ${explain(error)}`));
 
   return (
     <div class={drawer ? "page drawer" : "page"}>

@@ -1,4 +1,4 @@
-import { randomId } from "warmchat-client";
+import { ChatError, randomId } from "warmchat-client";
 import type { Account } from "./account";
 
 const FORMAT = "warmchat.chat";
@@ -77,16 +77,18 @@ function parse(text: string): Saved {
   return { title, head, messages };
 }
 
+/** The server's refusal, in the words of the page. */
+function reworded(error: unknown): unknown {
+  if (!(error instanceof ChatError) || error.code === "unreachable") return error;
+  if (error.code === "forbidden") return new Error("your token is bound to an assistant, so it cannot import chats");
+  return new Error(error.message.replace(/^messages\.(\d+)\.?/, (_, index) => `message ${Number(index) + 1}, `));
+}
+
 /** Makes a new session with all the file's branches, or none at all. */
-export async function importChat({ url, token }: Account, file: File) {
-  const [session, body] = [randomId(), JSON.stringify(parse(decode(await file.arrayBuffer())))];
-  const headers: HeadersInit = token ? { Authorization: `Bearer ${token}` } : {};
-  const response = await fetch(new URL(`v1/sessions/${session}/import`, url), { method: "POST", headers, body });
-  const answer: { code?: string; message?: string; missing_models?: string[] } = await response
-    .json()
-    .catch(() => ({}));
-  if (response.ok) return { session, missingModels: answer.missing_models ?? [] };
-  if (answer.code === "forbidden") throw new Error("your token is bound to an assistant, so it cannot import chats");
-  const cause = answer.message ?? `the server answered ${response.status}`;
-  throw new Error(cause.replace(/^messages\.(\d+)\.?/, (_, index) => `message ${Number(index) + 1}, `));
+export async function importChat({ sessions }: Account, file: File) {
+  const saved = parse(decode(await file.arrayBuffer()));
+  const { id, missing_models = [] } = await sessions.import(randomId(), saved).catch((error) => {
+    throw reworded(error);
+  });
+  return { session: id, missingModels: missing_models };
 }

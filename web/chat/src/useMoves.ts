@@ -6,18 +6,13 @@ import type { Destination } from "./attach";
 import { systemPromptOf, versionsOf } from "./branches";
 import { attachmentsOf, typedText, userMessage } from "./content";
 import type { Moves } from "./MessageView";
-import type { Preferences } from "./preferences";
 import { fitted } from "./shrink";
 import type { PrivateStorage } from "./stored";
 import type { Scored } from "./Tokens";
-import type { Assistant } from "./useAssistant";
-import type { Branch } from "./useBranch";
-import { type Drafts, keptBy } from "./useDrafts";
-import type { Model } from "./useModel";
+import { type Choices, turnSettings } from "./turnSettings";
+import { keptBy } from "./useDrafts";
 import { type Origin, type TurnInDoubt, useSending } from "./useSending";
 import { useWayOn } from "./useWayOn";
-
-const ALTERNATIVES = 5;
 
 /** Sent under a reply's parent, this makes a new version that goes on from the reply's end. */
 const openingOf = (reply: Message): SentMessage => ({
@@ -26,20 +21,15 @@ const openingOf = (reply: Message): SentMessage => ({
   reasoning: reply.reasoning,
 });
 
-interface Given {
+interface Given extends Choices {
   storage: PrivateStorage;
   session: string;
-  chat: Chat | undefined;
-  branch: Branch;
-  drafts: Drafts;
-  model: Model;
-  assistant: Assistant;
-  preferences: Preferences;
   onProblem(error: unknown): void;
 }
 
 /** Every way to move the conversation on from the branch on show. */
-export function useMoves({ storage, session, chat, branch, drafts, model, assistant, preferences, onProblem }: Given) {
+export function useMoves(given: Given) {
+  const { storage, session, chat, branch, drafts, model, assistant, onProblem } = given;
   /** What is now a message is no longer a draft. But a draft that was taken back and changed is a new one. */
   const onFound = ({ origin, isTakenBack }: TurnInDoubt, added: Message[]) => {
     const message = added.find(({ role }) => role === "user");
@@ -62,17 +52,7 @@ export function useMoves({ storage, session, chat, branch, drafts, model, assist
   // The server stores no scores, so these are all there are.
   const [scored, setScored] = useState<ReadonlyMap<string, Scored>>(new Map());
 
-  const optionsWith = (chosen: Options): Options => {
-    const wanted = { ...(preferences.probabilities && { logprobs: ALTERNATIVES }), ...chosen };
-    if (assistant.name) return assistant.options(wanted);
-    return { overflow: chat?.defaults.overflow ?? "compact", ...wanted, ...model.option };
-  };
-  const options = optionsWith(preferences.options);
-  const system = drafts.system ?? (branch.path.length ? systemPromptOf(branch.path) : preferences.system);
-  const withSystem = (parent: string | undefined, messages: SentMessage[]): SentMessage[] =>
-    !chat || chat.fixedSystem || assistant.name || system === systemPromptOf(chat.history(parent))
-      ? messages
-      : [{ role: "system", content: system }, ...messages];
+  const { options, optionsWith, system, withSystem } = turnSettings(given);
 
   /** `held` has the options of the message that this turn is a new version of. */
   const send = async (

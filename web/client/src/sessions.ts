@@ -53,6 +53,11 @@ export class Sessions {
     return this.#request("POST", `${sessionPath(source)}/fork`, fork);
   }
 
+  /** Store an export, such as `get` returns, as the new session `id`. The answer names the models that this server lacks. */
+  async import(id: string, exported: object): Promise<SessionSummary & { missing_models?: string[] }> {
+    return this.#request("POST", `${sessionPath(id)}/import`, exported);
+  }
+
   /** An empty value removes the field. */
   async updateMessage(
     id: string,

@@ -1,15 +1,13 @@
 import { type Chat, type Message, randomId, type Status } from "warmchat-client";
 import { keepConnecting } from "../../ui/keepConnecting";
 import { loadAhead } from "../../ui/models";
-import { explain, needsToken } from "../../ui/words";
+import { explain, needsToken, wasDeleted } from "../../ui/words";
 import { ask, excerptRead, prepare } from "./ask";
 import { excerpt } from "./excerpt";
 import { shownMessages } from "./messages";
 import { amendTopic, ensureTopic, hasLeft, refreshed, startAfresh } from "./page";
 import type { Question, Report, Request, View } from "./port";
 import { DEFAULTS, loadModel, loadSettings, loadTopic, SETTINGS, saveModel, type Topic, topicName } from "./stored";
-
-const DELETED = 4404;
 
 /** Holds one panel's socket. It keeps nothing that a new one could not get from storage and from the server. */
 export class Relay {
@@ -72,7 +70,7 @@ export class Relay {
     this.#model = picked && chat.models.some(({ name }) => name === picked) ? picked : chat.modelAt();
     this.#chat = chat;
     chat.subscribe(() => {
-      if (chat.error?.closeCode !== DELETED) this.#showChat(chat);
+      if (!wasDeleted(chat.error)) this.#showChat(chat);
       else amendTopic(this.#tab, chat.session, { session: randomId(), replacesDeleted: true });
     });
     this.#showChat(chat);
@@ -105,7 +103,7 @@ export class Relay {
       this.#post({ type: "answer", turn: question.turn });
       await this.#showPage();
     } catch (error) {
-      if (this.#chat?.error?.closeCode === DELETED) return; // the panel finds that out from its next view
+      if (wasDeleted(this.#chat?.error)) return; // the panel finds that out from its next view
       this.#post({ type: "answer", turn: question.turn, problem: describe(error) });
     }
   }
