@@ -39,10 +39,12 @@ async def test_a_block_goes_by_its_prose_and_not_by_its_first_letter(context, st
         "`pip install a b` ثم",
         "مرحبا means hello in Arabic",
         "استخدم Visual Studio Code",
+        "The Arabic translation is: الشاي هو مشروب شائع يتمتع به بسبب طعمه",
+        "**Amazon Web Services**: منصة سحابية واسعة الانتشار في العالم",
     ]
     screen = await shown(context, await start_server(), replies)
     found = await screen.texts.locator("p").evaluate_all("all => all.map(each => getComputedStyle(each).direction)")
-    assert found == ["rtl", "rtl", "ltr", "rtl"]
+    assert found == ["rtl", "rtl", "ltr", "rtl", "ltr", "rtl"]
 
 
 async def test_markers_bars_and_columns_start_on_the_right_and_code_on_the_left(context, start_server):

@@ -86,3 +86,14 @@ async def test_another_account_finds_nothing_of_the_previous_one(extension, star
         await panel.turn("say fresh")
         await expect(panel.texts).to_have_text(["fresh"])
     assert len(server.runner.prompts) == 2 and not any("secret" in prompt for prompt in server.runner.prompts)
+
+
+async def test_a_message_that_is_erased_elsewhere_is_marked_in_the_panel(extension, start_server, site):
+    server = await start_server()
+    panel = await open_panel(extension, server, site)
+    await panel.turn("say one")
+    (session,) = (await server.http.get("/v1/sessions")).json()["sessions"]
+    question = (await only_session(server))[-2]
+    await server.http.delete(f"/v1/sessions/{session['id']}/messages/{question['id']}")
+    await expect(panel.page.get_by_text("This message was erased.")).to_be_visible()
+    await expect(panel.questions).to_have_count(0)

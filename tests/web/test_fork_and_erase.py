@@ -42,6 +42,8 @@ async def test_a_fork_has_the_path_to_its_message_and_leaves_the_original_alone(
     await expect(screen.texts).to_have_text(["one"])
     await expect(screen.box).to_be_focused()
     await expect(screen.page.get_by_role("navigation").get_by_role("link")).to_have_count(2)
+    marked = screen.page.get_by_role("link").filter(has=screen.page.get_by_role("img", name="Fork"))
+    await expect(marked).to_have_attribute("aria-current", "page")
     link = screen.page.get_by_role("link", name="Open the original")
     await expect(link).to_have_attribute("href", "#s")
     await screen.turn("say other")

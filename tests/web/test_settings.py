@@ -5,6 +5,7 @@ import json
 from playwright.async_api import expect
 
 from tests.support.browser import Screen
+from tests.support.thinker import ANSWER, Thinker
 
 
 async def save(screen):
@@ -79,3 +80,33 @@ async def test_logprobs_sets_the_number_of_alternatives(context, start_server):
     await screen.turn("say Q")
     await screen.replies.get_by_text("Q", exact=True).click()
     await expect(screen.page.get_by_role("table", name="Alternatives").get_by_role("row")).to_have_count(9)
+
+
+async def test_reasoning_can_be_turned_off_and_on_again(context, start_server):
+    screen = await Screen.open(context, await start_server(Thinker(), default_options={"max_tokens": 200}))
+    box = screen.page.get_by_label("without reasoning")
+    await set_prompt(screen, tick="without reasoning")
+    await screen.turn("think")
+    await expect(screen.texts).to_have_text([ANSWER])
+    await expect(screen.page.locator(".reasoning")).to_have_count(0)
+    await screen.button("Settings").click()
+    await expect(box).to_be_checked()
+    await box.uncheck()
+    await save(screen)
+    await screen.turn("think")
+    await expect(screen.page.locator(".reasoning")).to_have_count(1)
+
+
+async def test_save_and_the_field_with_the_focus_stay_in_view_in_a_long_form(context, start_server):
+    screen = await Screen.open(context, await start_server())
+    await screen.page.set_viewport_size({"width": 375, "height": 600})
+    await screen.button("Settings").click()
+    await screen.page.get_by_text("More options").click()
+    is_on_top = """element => {
+        const {x, y, width, height} = element.getBoundingClientRect();
+        return document.elementFromPoint(x + width / 2, y + height / 2) === element;
+    }"""
+    for _ in range(7):
+        await screen.page.keyboard.press("Tab")
+        assert await screen.page.locator(":focus").evaluate(is_on_top)
+        assert await screen.button("Save").evaluate(is_on_top)

@@ -11,8 +11,9 @@ import { shortName } from "./words";
 const count = (value: number) => Math.round(value).toLocaleString("en");
 
 /** What it cost to make a reply. */
-export function Stats({ message: { usage, timing, model } }: { message: Message }) {
-  if (!usage || !timing) return null;
+export function Stats({ message: { usage, timing, model, reason } }: { message: Message }) {
+  // A reply that was stopped before its first token may never have read its prompt.
+  if (!usage || !timing || (reason === "cancelled" && !usage.completion_tokens)) return null;
   const { prompt_tokens: prompt, cached_tokens: reused, completion_tokens: made } = usage;
   const first = timing.first_token_ms;
   const speed =

@@ -19,6 +19,13 @@ export function isFreshEscape(event: KeyboardEvent): boolean {
   return event.key === "Escape" && !(event.repeat || event.defaultPrevented || isComposing(event));
 }
 
+/** A character that was typed where nothing takes it. Space is left out, as it scrolls and presses buttons. */
+function isStrayCharacter(event: KeyboardEvent): boolean {
+  const isShortcut = event.metaKey || (event.ctrlKey && !event.getModifierState("AltGraph"));
+  const isTaken = (event.target as Element).closest?.("input:not([type=checkbox]), textarea, select, dialog, .editor");
+  return /^\S$/u.test(event.key) && !isShortcut && !isTaken;
+}
+
 /** Grows with its text. Enter submits, except with Shift, in an IME composition, or on a touch keyboard. */
 export function TextArea({ value, label, placeholder, area, onInput, onSubmit }: AreaProps) {
   // Through `rows`, not by measuring, which would lay the whole page out again at each key.
@@ -80,12 +87,13 @@ export function Composer({
     onStop();
     focusUnlessTouch(); // the button is about to go
   };
-  // Esc stops wherever the focus is, unless it is closing something else.
+  // Wherever the focus is, typing goes into the box, and Esc stops unless it is closing something else.
   const stop = useRef(onStop);
   stop.current = onStop;
   useEffect(() => {
     const onKeyDown = (event: KeyboardEvent) => {
       if (isFreshEscape(event) && !(event.target as Element).closest?.("dialog, nav")) stop.current();
+      if (isStrayCharacter(event)) area.current?.focus();
     };
     addEventListener("keydown", onKeyDown);
     return () => removeEventListener("keydown", onKeyDown);

@@ -16,11 +16,14 @@ export function Scroller({ children, jumps }: Props) {
   const view = useRef<HTMLElement>(null);
   const following = useRef(true);
   const top = useRef(0);
+  const width = useRef(0);
   const [away, setAway] = useState(false);
 
   const notice = (element: HTMLElement) => {
     const gap = element.scrollHeight - element.clientHeight - element.scrollTop;
-    const moved = element.scrollTop - top.current;
+    // At a new width, as when a phone is turned, the browser scrolls by itself to keep the same text in view.
+    const moved = element.offsetWidth === width.current ? element.scrollTop - top.current : 0;
+    width.current = element.offsetWidth;
     // Content that shrinks also moves the view up, but leaves it at the end.
     if (moved < 0 && gap > 1) following.current = false;
     else if (gap <= (moved > 0 ? NEAR_END : 1)) following.current = true;

@@ -7,6 +7,8 @@ export const STATES: Record<State, string> = {
   closed: "Disconnected",
 };
 
+export const ERASED = "This message was erased.";
+
 const CAUSES: Partial<Record<ErrorCode, string>> = {
   busy: "A reply is still running. Stop it, or wait for it to end.",
   overloaded: "The server is too busy just now. Try again in a moment.",

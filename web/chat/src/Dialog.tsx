@@ -30,19 +30,21 @@ export function Dialog({ title, action, dangerous, children, onSubmit, onClose }
       >
         <h2 id={heading}>{title}</h2>
         {children}
-        {refusal && (
-          <p class="failure refusal" role="alert">
-            {refusal}
-          </p>
-        )}
-        <div class="buttons">
-          <button type="button" onClick={() => dialog.current?.close()}>
-            Cancel
-          </button>
-          <button type="submit" class={dangerous ? "danger" : "primary"}>
-            {action}
-          </button>
-        </div>
+        <footer>
+          {refusal && (
+            <p class="failure refusal" role="alert">
+              {refusal}
+            </p>
+          )}
+          <div class="buttons">
+            <button type="button" onClick={() => dialog.current?.close()}>
+              Cancel
+            </button>
+            <button type="submit" class={dangerous ? "danger" : "primary"}>
+              {action}
+            </button>
+          </div>
+        </footer>
       </form>
     </dialog>
   );

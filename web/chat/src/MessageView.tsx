@@ -7,6 +7,7 @@ import { Answer, SourceButton, Stats, type WayOn } from "../../ui/Answer";
 import { Folded } from "../../ui/Folded";
 import { CopyButton, IconButton } from "../../ui/IconButton";
 import { ToolResult } from "../../ui/ToolUse";
+import { ERASED } from "../../ui/words";
 import { Attachments } from "./Attachments";
 import type { AttachmentList } from "./attachmentList";
 import { attachmentsOf, typedText } from "./content";
@@ -33,6 +34,8 @@ interface Props {
   version: number;
   versions: number;
   edit: Edit | undefined;
+  /** The text of the inline system messages just before it, such as the extension's note of a changed page. */
+  note: string;
   isLast: boolean;
   /** The model now reads its summary in place of it and all before it. */
   isSummarised: boolean;
@@ -64,7 +67,8 @@ function Arrows({ version, versions, onStep }: { version: number; versions: numb
 }
 
 export const MessageView = memo((props: Props) => {
-  const { message, version, versions, edit, isLast, isSummarised, status, scored, tool, wayOn, moves, onMenu } = props;
+  const { message, version, versions, edit, note, isLast, isSummarised, status, scored, tool, wayOn, moves, onMenu } =
+    props;
   const article = useRef<HTMLElement>(null);
   const [asSource, setAsSource] = useState(false);
   const text = typedText(message);
@@ -107,7 +111,7 @@ export const MessageView = memo((props: Props) => {
           {text}
         </div>
       )}
-      {message.erased && <p class="remark">This message was erased.</p>}
+      {message.erased && <p class="remark">{ERASED}</p>}
       <div class="actions">
         {versions > 1 && (
           <Arrows version={version} versions={versions} onStep={(step) => moves.current.showVersion(message, step)} />
@@ -146,6 +150,7 @@ export const MessageView = memo((props: Props) => {
 
   return (
     <>
+      {note && <Folded class="note" label="A note to the model" text={note} />}
       <article
         ref={article}
         id={`message-${message.id}`}

@@ -1,3 +1,4 @@
+import { useState } from "preact/hooks";
 import type { Chat, Options } from "warmchat-client";
 import { NUMBERS, PENALTIES, SAMPLING, SEARCH, WITH_FIELDS } from "./optionList";
 
@@ -23,6 +24,7 @@ export function optionsIn(fields: FormData): { inFields: Options; inJson: Option
   const words = text("bad_words").match(/\S(.*\S)?/g);
   const inFields = {
     ...Object.fromEntries(numbers),
+    ...(fields.has("no_reasoning") && { reasoning_tokens: 0 }),
     ...(words && { bad_words: words }),
     ...(text("soft_prompt") && { soft_prompt: JSON.parse(text("soft_prompt")) }),
   };
@@ -31,6 +33,9 @@ export function optionsIn(fields: FormData): { inFields: Options; inJson: Option
 
 /** The settings that become a turn's options. `optionsIn` reads them back. */
 export function OptionFields({ chat, options }: { chat: Chat | undefined; options: Options }) {
+  // The box stands for a reasoning limit of 0, so it takes the place of that field.
+  const [skipsReasoning, setSkipsReasoning] = useState(options.reasoning_tokens === 0);
+  const inFields = { ...options, reasoning_tokens: options.reasoning_tokens || undefined };
   const numbers = (group: readonly (typeof NUMBERS)[number][]) =>
     group.map(({ name, label, unset, ...range }) => (
       <label key={name}>
@@ -39,7 +44,8 @@ export function OptionFields({ chat, options }: { chat: Chat | undefined; option
           name={name}
           type="number"
           {...range}
-          defaultValue={String(options[name] ?? "")}
+          defaultValue={String(inFields[name] ?? "")}
+          disabled={name === "reasoning_tokens" && skipsReasoning}
           placeholder={String(chat?.defaults[name] ?? unset)}
         />
       </label>
@@ -49,6 +55,15 @@ export function OptionFields({ chat, options }: { chat: Chat | undefined; option
   const softPrompts = [...new Set([...(chat?.softPrompts ?? []), options.soft_prompt])].filter(Boolean);
   return (
     <>
+      <label class="check">
+        <input
+          name="no_reasoning"
+          type="checkbox"
+          checked={skipsReasoning}
+          onChange={() => setSkipsReasoning(!skipsReasoning)}
+        />
+        Answer at once, without reasoning first
+      </label>
       <fieldset>
         <legend>Sampling</legend>
         {numbers(SAMPLING)}

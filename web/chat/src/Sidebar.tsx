@@ -1,4 +1,4 @@
-import { LogOut, Pencil, SquarePen, Trash2, Upload, X } from "lucide-preact";
+import { GitFork, LogOut, Pencil, SquarePen, Trash2, Upload, X } from "lucide-preact";
 import { useRef, useState } from "preact/hooks";
 import type { ListedSession, SessionSummary } from "warmchat-client";
 import { IconButton } from "../../ui/IconButton";
@@ -36,13 +36,14 @@ export function Sidebar({ list, current, onOpen, onNew, onRename, onDelete, onIm
         <span>warmchat</span>
         <IconButton icon={X} label="Hide chats" class="narrow" onClick={onHide} />
       </div>
-      <button type="button" onClick={onNew}>
+      <button type="button" title="New chat (Ctrl or ⌘ + Shift + O)" onClick={onNew}>
         <SquarePen size={16} aria-hidden="true" /> New chat
       </button>
       <input
         type="search"
         dir="auto"
         aria-label="Search chats"
+        title="Search chats (Ctrl or ⌘ + K)"
         placeholder="Search chats"
         value={list.query}
         onInput={(event) => list.setQuery(event.currentTarget.value)}
@@ -59,6 +60,7 @@ export function Sidebar({ list, current, onOpen, onNew, onRename, onDelete, onIm
               aria-current={session.id === current ? "page" : undefined}
               onClick={() => onOpen(session)}
             >
+              {session.metadata?.forked_from !== undefined && <GitFork size={13} role="img" aria-label="Fork" />}
               {titleOf(session)}
               {session.message && <small dir="auto">{session.snippet}</small>}
             </a>

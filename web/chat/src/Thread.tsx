@@ -1,7 +1,7 @@
 import { useRef, useState } from "preact/hooks";
 import type { Chat, Message, Status } from "warmchat-client";
 import type { WayOn } from "../../ui/Answer";
-import { versionsOf } from "./branches";
+import { noteBefore, versionsOf } from "./branches";
 import { EraseDialog } from "./EraseDialog";
 import { MessageMenu } from "./MessageMenu";
 import { MessageView, type Moves } from "./MessageView";
@@ -49,6 +49,7 @@ export function Thread({ chat, path, edits, status, scored, wayOn, moves, histor
             version={versions.indexOf(message.id)}
             versions={versions.length}
             edit={edits.get(message.id)}
+            note={noteBefore(chat, message)}
             isSummarised={message.id === summarised}
             isLast={depth === shown.length - 1}
             status={

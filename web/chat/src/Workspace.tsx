@@ -8,6 +8,7 @@ import { Sidebar, titleOf } from "./Sidebar";
 import { importChat } from "./transfer";
 import { useErasuresInOtherTabs } from "./useHistory";
 import { useSessionList } from "./useSessionList";
+import { useShortcuts } from "./useShortcuts";
 
 /** The address always names a session, so a reload or a second tab finds the same one. */
 function sessionInAddress(): string {
@@ -15,12 +16,17 @@ function sessionInAddress(): string {
   return location.hash.slice(1);
 }
 
+const WIDE = "(width >= 48rem)"; // the list of chats is a drawer on anything narrower
+
+const focusInList = (control: string) => document.querySelector<HTMLElement>(`nav ${control}`)?.focus();
+
 /** The list of chats beside the open one. */
 export function Workspace({ account, onRefused }: { account: Account; onRefused(error: unknown): void }) {
   const [session, setSession] = useState(sessionInAddress);
   const [preferences, savePreferences] = usePreferences(account.deviceStorage);
   const [problem, setProblem] = useState<unknown>();
-  const [drawer, setDrawer] = useState(false);
+  // Open, it names the control that gets the focus.
+  const [drawer, setDrawer] = useState<false | "button" | "[type=search]">(false);
   const [found, setFound] = useState<{ message?: string }>();
   const [fork, setFork] = useState<{ id: string; source: string }>();
   const list = useSessionList(account, session);
@@ -50,8 +56,8 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
 
   useEffect(() => {
     if (!drawer) return;
-    document.querySelector<HTMLElement>("nav button")?.focus();
-    const wide = matchMedia("(width >= 48rem)");
+    focusInList(drawer);
+    const wide = matchMedia(WIDE);
     wide.onchange = () => setDrawer(false);
     return () => {
       wide.onchange = null;
@@ -63,6 +69,11 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
     location.hash = id;
     setDrawer(false);
   };
+  const openNew = () => open(randomId());
+  useShortcuts({
+    onNew: openNew,
+    onSearch: () => (drawer || matchMedia(WIDE).matches ? focusInList("[type=search]") : setDrawer("[type=search]")),
+  });
   const fail = (error: unknown) => {
     setProblem(error);
     setDrawer(false);
@@ -91,7 +102,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
           setFound({ message });
           setDrawer(false);
         }}
-        onNew={() => open(randomId())}
+        onNew={openNew}
         onRename={(id, name) => account.sessions.rename(id, name).catch(fail).then(list.changed)}
         onDelete={(id) => remove(id).catch(fail).then(list.changed)}
         onImport={(file) => load(file).then(list.changed)}
@@ -108,7 +119,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
         forkedFrom={fork?.id === session ? fork.source : undefined}
         preferences={preferences}
         problem={problem}
-        covered={drawer}
+        covered={Boolean(drawer)}
         onPreferences={savePreferences}
         onProblem={setProblem}
         onActivity={list.changed}
@@ -117,7 +128,7 @@ export function Workspace({ account, onRefused }: { account: Account; onRefused(
           open(id);
         }}
         onRefused={onRefused}
-        onShowChats={() => setDrawer(true)}
+        onShowChats={() => setDrawer("button")}
       />
     </div>
   );

@@ -7,13 +7,28 @@ function shownChildren(chat: Chat, id: string): string[] {
     .flatMap((child) => (chat.messages.get(child)?.role === "system" ? shownChildren(chat, child) : [child]));
 }
 
+/** The system messages between a message and the shown one above it, oldest first. */
+function systemMessagesBefore(chat: Chat, message: Message): Message[] {
+  const found: Message[] = [];
+  for (
+    let above = chat.messages.get(message.parent);
+    above?.role === "system";
+    above = chat.messages.get(above.parent)
+  ) {
+    found.unshift(above);
+  }
+  return found;
+}
+
 /** The message and its alternatives. */
 export function versionsOf(chat: Chat, message: Message): string[] {
-  let parent = message.parent;
-  for (let above = chat.messages.get(parent); above?.role === "system"; above = chat.messages.get(parent)) {
-    parent = above.parent;
-  }
-  return shownChildren(chat, parent);
+  return shownChildren(chat, (systemMessagesBefore(chat, message)[0] ?? message).parent);
+}
+
+/** What inline system messages tell the model just before this message. */
+export function noteBefore(chat: Chat, message: Message): string {
+  const notes = systemMessagesBefore(chat, message).filter(({ inline }) => inline);
+  return notes.map(textOf).join("\n\n").trim();
 }
 
 /** Where the conversation last was beneath a message. */

@@ -31,8 +31,15 @@ export function useHistory({ account, session, chat, drafts, forgetScores, onFor
     if (erased.length) onActivity(); // the title, or a search's snippet, may have held the text
   }, [erased.length]);
 
+  const fork = async (at: string) => {
+    const { id, metadata } = await account.sessions.fork(session, { at });
+    // The list marks a fork by this. A changed title would outlive the erasure of the message that it quotes.
+    await account.sessions.setMetadata(id, { ...metadata, forked_from: session }).catch(() => {}); // it is only a mark
+    onForked(id);
+  };
+
   return {
-    fork: (at: string) => account.sessions.fork(session, { at }).then(({ id }) => onForked(id), onProblem),
+    fork: (at: string) => fork(at).catch(onProblem),
     erase: async (message: string) => {
       await account.sessions.erase(session, message);
       onProblem(undefined); // a notice may quote the message

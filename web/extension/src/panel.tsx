@@ -17,7 +17,7 @@ import { Notice } from "../../ui/Notice";
 import { Progress } from "../../ui/Progress";
 import { Scroller } from "../../ui/Scroller";
 import { Waiting } from "../../ui/Waiting";
-import { STATES } from "../../ui/words";
+import { ERASED, STATES } from "../../ui/words";
 import { isChangeNote, pageIn } from "./messages";
 import { PageText } from "./PageText";
 import "./panel.css";
@@ -39,6 +39,7 @@ interface LineProps {
 
 const Line = memo(({ message, status, onAnswerNow }: LineProps) => {
   const [asSource, setAsSource] = useState(false);
+  if (message.erased) return <p class="remark change">{ERASED}</p>;
   if (isChangeNote(message)) return <Folded class="change" label="The page has changed" text={textOf(message)} />;
   if (pageIn(message)) {
     return <p class="remark change">The page has changed, so the model reads it anew, without the messages above.</p>;

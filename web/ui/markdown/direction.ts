@@ -9,6 +9,9 @@ const WORD = new RegExp(
   String.raw`(?=\p{L})(?:[${UNSPACED}]|[${RIGHT_TO_LEFT}\p{M}]+|[^\P{L}${UNSPACED}${RIGHT_TO_LEFT}]+)`,
   "gu",
 );
+// A phrase that introduces a quotation, as in `The translation is: …`. Its two words in lower case tell it from a name.
+const LEAD_IN = new RegExp(`^[^:${RIGHT_TO_LEFT}]*:`, "u");
+const LOWER_CASE_WORD = /\s\p{Ll}/gu;
 
 /** The text without its code, formulas and addresses, which say nothing of its language. */
 function proseOf(tokens: Token[]): string {
@@ -24,6 +27,7 @@ function proseOf(tokens: Token[]): string {
 export function directionOf(tokens: Token[]): "ltr" | "rtl" | undefined {
   const prose = proseOf(tokens);
   if (!RTL_LETTER.test(prose)) return /\p{L}/u.test(prose) ? "ltr" : undefined;
+  if ((LEAD_IN.exec(prose.trim())?.[0].match(LOWER_CASE_WORD)?.length ?? 0) >= 2) return "ltr";
   const areRtl = (prose.match(WORD) ?? []).map((word) => RTL_LETTER.test(word));
   if (!areRtl.length) return undefined;
   const share = areRtl.filter(Boolean).length / areRtl.length;
