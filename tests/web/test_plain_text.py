@@ -25,6 +25,9 @@ CODE = [
     r"s/\$1/x/",
     "$a=$(pwd)",
     "vec![1]()",
+    r"$5 for C:\temp\old, or $$ in ..\build\ and $$",
+    r"~$data.docx is in \\host\c$\temp",
+    r"$$$ in C:\Program Files\ ($$)",
 ]
 LINE_ENDS = ["It is in C:\\temp\\\nOpen it.", "C:\\Program Files\\\nor build\\\nthen", "make \\\n  all"]
 LINE_STARTS = [
@@ -71,6 +74,8 @@ FORMULAS = [
     "设$x$为",
     "$x$-axis",
     r"$f:\mathbb{R} \to \mathbb{R}$",
+    r"$T:\Omega\to X$",
+    r"$1, ...\infty$",
     r"\( abc \)",
     r"\(n\)th",
     r"m/\(s^2\)",

@@ -4,6 +4,8 @@
 import { RIGHT_TO_LEFT, UNSPACED, unclosedBrackets } from "./characters";
 
 const COMMAND = /(?<!\\)(\\\\)?\\[A-Za-z]{2}/;
+// A Windows path's folders look like commands: `C:\temp\`, `..\build\`, and `\\host\c` before its `$`. `T:\Omega\to X` is a map.
+const PATH = /(\b[A-Z]:|(?<!\.)\.\.)\\[\w ()]*(\\(?![a-z]*(to|arrow|times)\b)|$)|\\\\\w+\\[a-z]$/;
 const SCRIPT = /[\^_]([{\d*+-]|[A-Za-z](?![A-Za-z]))/;
 const OPERAND = /[\p{L}\p{N}]/u;
 const RELATION = /[=<>≤≥≠≈]/;
@@ -23,7 +25,7 @@ const MAY_NOT_FOLLOW = /^([\\+$|{(^]|\*(?!\*))/;
 
 /** Whether text, which may be unfinished, has nothing that rules out a formula. */
 export function mayBeTex(tex: string): boolean {
-  if (COMMAND.test(tex)) return true;
+  if (COMMAND.test(tex)) return /[{^]/.test(tex) || !PATH.test(tex);
   if (REGEX_OR_SHELL.test(tex.replaceAll("\\\\", " ")) || tex.replaceAll("\\$", "").includes("$")) return false;
   return !WORD.test(tex) || ((RELATION.test(tex) || SCRIPT.test(tex)) && !/[A-Za-z]{3}:|\*\*/.test(tex));
 }
@@ -77,10 +79,12 @@ function fitsDisplayInLine({ opener, tex, after }: Candidate): boolean {
 
 export function isFormula(candidate: Candidate): boolean {
   const { opener, before, tex, after } = candidate;
-  if (opener.startsWith("$") && (before.endsWith("$") || after.startsWith("$"))) return false; // `$$ - $$$`
+  if (opener.startsWith("$") && (before.endsWith("$") || tex.startsWith("$") || after.startsWith("$"))) {
+    return false; // `$$ - $$$`
+  }
   if (opener === "$" && !fitsDollars(candidate)) return false;
-  if (COMMAND.test(tex)) return true;
   if (!mayBeTex(tex)) return false;
+  if (COMMAND.test(tex)) return true;
   if (opener === "\\[" && /^[\w.,-]+$/.test(tex) && !SCRIPT.test(tex)) return false; // `\[1\]`, `\[ERROR\]`
 
   const body = tex.trim();
