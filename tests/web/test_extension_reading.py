@@ -99,4 +99,31 @@ async def test_a_rewritten_page_is_sent_anew_without_the_old_answers(extension, 
     prompt = server.runner.prompts[-1]
     assert has_in_order(prompt, ("Owls", "say two")) and "Pump" not in prompt and "say one" not in prompt
     await expect(panel.texts).to_have_text(["one", "two"])
-    await expect(panel.page.get_by_text("the model reads it anew")).to_be_visible()
+    await expect(panel.page.get_by_text("the model reads the page anew")).to_be_visible()
+
+
+async def test_a_long_chat_keeps_the_page_under_a_fixed_system_prompt(extension, start_server, site):
+    server = await start_server(context=1024, system_prompt="Fixed.")
+    panel = await open_panel(extension, server, site)
+    for number in range(3):
+        await panel.turn(f"say {number} {'and so on ' * 10}")
+    assert all("They sleep on one leg." in prompt for prompt in server.runner.prompts)
+    assert "say 0" in server.runner.prompts[1] and "say 0" not in server.runner.prompts[2]
+    await expect(panel.page.get_by_text("the model reads the page anew")).to_be_visible()
+    await expect(panel.replies).to_have_count(3)
+
+
+async def test_a_form_is_read_as_it_is_filled_in_apart_from_its_secrets(extension, start_server, site):
+    html = """<h1>Order</h1><p>Name<input id=who value=Old><p>Note<textarea id=note>Old</textarea>
+    <p><select id=size><option>Small<option>Large</select><p><input type=checkbox id=gift>Gift<p><input type=radio>Rush
+    <p><input type=password value=secret1><input autocomplete="billing cc-number" value=secret2>
+    <input type=hidden value=secret3><input autocomplete=current-password value=secret4>"""
+    server = await start_server()
+    panel = await open_panel(extension, server, site, html=html)
+    await extension.tab(site.url).evaluate(
+        "who.value = 'Ann'; note.value = 'Ring twice'; size.value = 'Large'; gift.checked = true"
+    )
+    await panel.turn("say hi")
+    prompt = server.runner.prompts[-1]
+    assert has_in_order(prompt, ("Name Ann", "Note Ring twice", "Small\nLarge (selected)", "[x] Gift", "[ ] Rush"))
+    assert "secret" not in prompt and "Old" not in prompt

@@ -3,8 +3,11 @@
 //
 // The copy is never swapped for a newer one under the earlier answers, because a small model then repeats those answers.
 // A change that is too large for a note starts a new branch, which has the new text and none of the answers.
+//
+// If the server sets the system prompt, the copy is a user's message, which trimming would drop first. So such a chat is
+// never trimmed: when it is full, it too starts a new branch.
 
-import { type Chat, ChatError, type SentMessage, textOf } from "warmchat-client";
+import { type Chat, ChatError, type Options, type SentMessage, textOf } from "warmchat-client";
 import { modelOption } from "../../ui/models";
 import { changeSince } from "./changes";
 import { type Excerpt, excerpt, wholeText } from "./excerpt";
@@ -55,12 +58,13 @@ export function excerptRead(chat: Chat, page: Page, model: string): Excerpt {
 function newCopy(chat: Chat, page: Page, model: string, room: number): Preface {
   const what = page.isSelection ? "a passage from the web page" : "the web page";
   const opening = `Answer questions about ${what} "${page.title}". Its text follows.\n\n`;
-  const isOutdated = (pageIn(lastCopy(chat))?.page ?? page.id) !== page.id;
+  const sent = pageIn(lastCopy(chat));
+  const startsBranch = sent && (sent.page !== page.id || chat.fixedSystem);
   const metadata: PageMetadata = { page: page.id, room, model, start: opening.length };
-  if (isOutdated) metadata.follows = chat.head;
+  if (startsBranch) metadata.follows = chat.head;
   const content = opening + excerpt(page.sections, room).text;
   const role = chat.fixedSystem ? "user" : "system";
-  return { messages: [{ role, content, metadata }], parent: isOutdated ? ROOT : undefined };
+  return { messages: [{ role, content, metadata }], parent: startsBranch ? ROOT : undefined };
 }
 
 /** What brings the model's copy up to date, which may be nothing. Undefined if the model needs a new copy. */
@@ -81,10 +85,14 @@ function update(chat: Chat, page: Page, model: string): Preface | undefined {
   return { messages: change.note ? [note] : [] };
 }
 
+function turnOptions(chat: Chat, page: Page | undefined, model: string, parent: string | undefined): Options {
+  return { ...modelOption(chat, model, parent), ...(page && chat.fixedSystem && { overflow: "error" }) };
+}
+
 /** A copy that has yet to be sent is read ahead alone, as otherwise every key would send it again. */
 export function prepare(chat: Chat, page: Page | undefined, model: string, typed: string | undefined): void {
   const send = ({ messages, parent }: Preface, content: string) =>
-    chat.prepare([...messages, { role: "user", content }], { parent, options: modelOption(chat, model, parent) });
+    chat.prepare([...messages, { role: "user", content }], { parent, options: turnOptions(chat, page, model, parent) });
   const preface = page ? update(chat, page, model) : { messages: [] };
   if (preface && typed !== undefined) send(preface, typed);
   if (page && !preface && typed === undefined) send(newCopy(chat, page, model, likelyRoom(chat, page, model)), "?");
@@ -111,7 +119,7 @@ export async function ask(chat: Chat, page: Page | undefined, model: string, que
   const { turn, text } = question;
   if (chat.history().some((message) => message.turn === turn)) return;
   const send = ({ messages, parent }: Preface) => {
-    const fields = { turn, parent, options: modelOption(chat, model, parent), interrupt: true, signal };
+    const fields = { turn, parent, options: turnOptions(chat, page, model, parent), interrupt: true, signal };
     return chat.send([...messages, { role: "user", content: text }], fields);
   };
   if (!page) return send({ messages: [] });
@@ -119,7 +127,7 @@ export async function ask(chat: Chat, page: Page | undefined, model: string, que
   try {
     if (preface) return await send(preface);
   } catch (error) {
-    if (!isOverflow(error) || !preface?.messages.length) throw error;
+    if (!isOverflow(error) || !(preface?.messages.length || chat.fixedSystem)) throw error;
   }
   for (let room = await countedRoom(chat, page, model, likelyRoom(chat, page, model)); ; ) {
     try {

@@ -42,7 +42,7 @@ const Line = memo(({ message, status, onAnswerNow }: LineProps) => {
   if (message.erased) return <p class="remark change">{ERASED}</p>;
   if (isChangeNote(message)) return <Folded class="change" label="The page has changed" text={textOf(message)} />;
   if (pageIn(message)) {
-    return <p class="remark change">The page has changed, so the model reads it anew, without the messages above.</p>;
+    return <p class="remark change">From here the model reads the page anew, without the messages above.</p>;
   }
   return message.role === "assistant" ? (
     <article class="message assistant" aria-label="Assistant" aria-busy={message.reason === null}>

@@ -18,7 +18,7 @@ export interface Piece {
 const MENU = "nav, [role=navigation], [role=menubar]";
 const SECTION = "article, aside, main, section, li, blockquote, figure, [role=article], [role=main]";
 const CORE = "h1, main, [role=main]";
-const CONTROL = "a[href], button, label, select, [role=button]";
+const CONTROL = "a[href], button, label, select, input[type=submit], input[type=button], [role=button]";
 const OVERLAY = `[${PINNED}], dialog, [role=dialog], [role=alertdialog]`;
 const REPLY_NAMES = /\b(comments?|repl(y|ies)|answers?|reviews?|responses?|discussion)\b/;
 const PROMOTION_NAMES = /\b(related|recommended|newsletter|ads?|advert(isement)?|sponsored|trending)\b/;

@@ -1,5 +1,7 @@
 // What a document shows, as opposed to what its markup holds.
 
+import { fieldText } from "./fields";
+
 const HTML = "http://www.w3.org/1999/xhtml";
 /** An attribute that marks, in a copy, an element that stays in view while the page scrolls. */
 export const PINNED = "data-warmchat-pinned";
@@ -48,7 +50,9 @@ function copyShown(element: Element, twin: Element): void {
     isMidLine = !isBlock;
     const child = twin.appendChild(twin.ownerDocument.importNode(node));
     child.toggleAttribute(PINNED, position === "fixed" || position === "sticky");
-    copyShown(node, child);
+    const field = fieldText(node);
+    if (field === undefined) copyShown(node, child);
+    else child.append(field);
     if (display === "table-cell") child.append("\t");
     if (isBlock) child.append("\n");
   }
