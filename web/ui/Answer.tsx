@@ -6,9 +6,7 @@ import { IconButton } from "./IconButton";
 import { Markdown } from "./markdown/Markdown";
 import { Progress } from "./Progress";
 import { ToolCall } from "./ToolUse";
-import { shortName } from "./words";
-
-const count = (value: number) => Math.round(value).toLocaleString("en");
+import { count, shortName } from "./words";
 
 /** What it cost to make a reply. */
 export function Stats({ message: { usage, timing, model, reason } }: { message: Message }) {

@@ -1,10 +1,10 @@
 import type { Status } from "warmchat-client";
-import { shortName } from "./words";
+import { count, shortName } from "./words";
 
 function describe({ state, stage, model, done = 0, total = 0 }: Status): string {
   if (state === "loading") return `${model ? `${shortName(model)}: ` : ""}${stage ?? "Loading"}…`;
   if (state === "queued") return "Waiting for a turn…";
-  return `Reading ${done.toLocaleString("en")} of ${total.toLocaleString("en")} tokens…`;
+  return `Reading ${count(done)} of ${count(total)} tokens…`;
 }
 
 export function Progress({ status }: { status: Status }) {

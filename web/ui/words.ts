@@ -27,6 +27,8 @@ const LEADS: Partial<Record<ErrorCode, string>> = {
   unsupported: "This server cannot do that",
 };
 
+export const count = (value: number) => Math.round(value).toLocaleString("en");
+
 /** A model's name without its owner or folder. */
 export const shortName = (model: string) => model.split(/[/\\]/).findLast(Boolean) ?? model;
 

@@ -3,6 +3,7 @@ import { useRef } from "preact/hooks";
 import type { Part } from "warmchat-client";
 import { IconButton } from "../../ui/IconButton";
 import { Notice } from "../../ui/Notice";
+import { count } from "../../ui/words";
 import type { AttachmentList } from "./attachmentList";
 import { documentIn } from "./content";
 
@@ -12,7 +13,7 @@ function Document({ name, text }: { name: string; text: string }) {
       <summary title="Show the text that the model gets">
         <FileText size={16} aria-hidden="true" />
         <bdi>{name}</bdi>
-        <small>{text.length.toLocaleString("en")} characters</small>
+        <small>{count(text.length)} characters</small>
       </summary>
       <pre dir="auto">{text}</pre>
     </details>

@@ -6,10 +6,6 @@ import type { Message, Part, SentMessage } from "warmchat-client";
 const OPENING = /^<file name="([^"\n]*)">\n/;
 const CLOSING = "\n</file>\n\n";
 
-export function documentPart(name: string, text: string): Part {
-  return { type: "text", text: `<file name="${name.replace(/["\n]/g, "'")}">\n${text}${CLOSING}` };
-}
-
 export function documentIn(part: Part): { name: string; text: string } | undefined {
   const opening = part.type === "text" && part.text.endsWith(CLOSING) && OPENING.exec(part.text);
   return opening ? { name: opening[1] ?? "", text: part.text.slice(opening[0].length, -CLOSING.length) } : undefined;

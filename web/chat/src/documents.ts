@@ -1,11 +1,11 @@
 // Has the server turn a text, code or PDF file into a part of a message, or says why it cannot.
 
 import { ChatError, type Checked, type Part, type Sessions } from "warmchat-client";
+import { count } from "../../ui/words";
 
 const MOST_CHARACTERS_PER_TOKEN = 16; // far above any real text's, so that a text beyond it need not be checked
 const ROOM_TO_ANSWER = 256; // tokens
 
-const count = (value: number) => value.toLocaleString("en");
 const tooLong = (why: string) => new Error(`it is too long for this model: ${why}`);
 
 export interface Reading {

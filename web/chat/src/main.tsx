@@ -4,6 +4,7 @@ import "../../ui/conversation.css";
 import "../../ui/markdown/markdown.css";
 import { App } from "./App";
 import "./page.css";
+import "./dialog.css";
 import "./attachments.css";
 import "./tokens.css";
 

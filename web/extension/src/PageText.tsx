@@ -1,7 +1,6 @@
 import { Folded } from "../../ui/Folded";
+import { count } from "../../ui/words";
 import type { About } from "./port";
-
-const count = (value: number) => value.toLocaleString("en");
 
 /** What the model gets of the tab, and what it does not. */
 export function PageText({ about: { kind, text, lengthRead, length, leftOut, closedFrames } }: { about: About }) {
