@@ -1,12 +1,14 @@
 """A packed model with its compiled step, which runs a batch through a table of operations."""
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from warmchat.runners.batch import FlatBatch, flatten
 from warmchat.runners.cpu.attention_plan import SPARE_PARTIALS, plan_attention
-from warmchat.runners.cpu.kernels.layout import Batch, Floats, Halves, Ints, Model, new_scratch
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Halves, Ints, Model, Scratch, new_scratch
 from warmchat.runners.cpu.kernels.operations import NO_WINDOW
 from warmchat.runners.cpu.kernels.step import run_step
 from warmchat.runners.cpu.kernels.target import HOST
@@ -42,10 +44,7 @@ class CompiledModel:
             MOST_SPAN_TOKENS if any(each.sees_spans for each in spec.attentions) else STEP_TOKENS
         )
         self.scratch = new_scratch(packed.operations, len(spec.ropes), tokens, tokens + SPARE_PARTIALS, threads.size)
-        # Calling the compiled function itself saves Numba from working out the types of these tuples at every step.
-        batch = self._kernel_batch(flatten([]), np.zeros(0, np.float32), None, 0)
-        example = (self.arrays, batch, self.scratch, new_work_queue(threads.size), 0)
-        self._run_step = run_step.compile(tuple(map(numba.typeof, example)))  # type: ignore[attr-defined]
+        self._run_step = compile_step(self.arrays, self.scratch)
 
     def use_memory(self, pool: Halves, states: Floats) -> None:
         self.arrays = self.arrays._replace(pool=pool, states=states)
@@ -54,7 +53,12 @@ class CompiledModel:
         self, operations: NDArray[np.void], flat: FlatBatch, hidden: Floats, layer_inputs: Floats | None, logits: int
     ) -> Floats:
         """Returns `logits` values for each row of logits. `hidden` is the residual stream, and is changed in place."""
-        batch = self._kernel_batch(flat, hidden.reshape(-1), layer_inputs, logits)
+        batch = kernel_batch(flat, hidden.reshape(-1), self.arrays.pool.shape[1], logits, self._most_keys)
+        if layer_inputs is not None:
+            batch = batch._replace(layer_inputs=layer_inputs)
+        if self._indexers:
+            index_places, index_scores = self._indexer_arrays(flat)
+            batch = batch._replace(index_places=index_places, index_scores=index_scores)
         self.threads.run(self._run_step, self.arrays._replace(operations=operations), batch, self.scratch)
         return batch.logits.reshape(len(flat.logits_indices), logits)
 
@@ -75,37 +79,47 @@ class CompiledModel:
         )
         return normed
 
-    def _kernel_batch(self, flat: FlatBatch, hidden: Floats, layer_inputs: Floats | None, logits: int) -> Batch:
-        attention, tokens = plan_attention(flat, self._most_keys), len(flat.tokens)
-        rope_positions = np.array(flat.rope_positions, np.int64).repeat(3).reshape(tokens, 3)
-        for index, place in flat.axis_positions.items():
-            rope_positions[index] = place
-        index_places, index_scores = self._indexer_arrays(flat)
-        return Batch(
-            hidden=hidden,
-            layer_inputs=np.zeros((0, 0), np.float32) if layer_inputs is None else layer_inputs,
-            rope_positions=rope_positions,
-            rope_variants=np.array(flat.rope_variants, np.int64),
-            slots=np.array(flat.slots, np.int64),
-            lags=_for_each_token(flat.lags, tokens),
-            leads=_for_each_token(flat.leads, tokens),
-            segment_starts=np.array([*flat.token_starts, len(flat.tokens)], np.int64),
-            state_sources=np.array(flat.state_sources, np.int64),
-            state_targets=np.array(flat.state_targets, np.int64),
-            partial_starts=np.array(attention.partial_starts, np.int64),
-            items=np.array(attention.items, np.int64, ndmin=2),
-            pages=np.array(flat.page_tables, np.int64) * self.arrays.pool.shape[1],
-            index_places=index_places,
-            index_scores=index_scores,
-            logits_indices=np.array(flat.logits_indices, np.int64),
-            logits=np.empty(len(flat.logits_indices) * logits, np.float32),
-        )
-
     def _indexer_arrays(self, flat: FlatBatch) -> tuple[Ints, Floats]:
-        tables = zip(flat.segments, flat.table_starts, strict=True) if self._indexers else ()
+        tables = zip(flat.segments, flat.table_starts, strict=True)
         places = [(position, table) for segment, table in tables for position in range(segment.start, segment.end)]
         groups = (max(places)[0] + 1) // min(each.group for each in self._indexers) if places else 0
         return np.array(places, np.int64, ndmin=2), np.empty((len(places), groups), np.float32)
+
+
+def compile_step(model: Model, scratch: Scratch) -> Callable[..., None]:
+    """Calling the compiled function itself saves Numba from working out the types of these tuples at every step."""
+    example = (model, kernel_batch(flatten([]), np.zeros(0, np.float32), 0), scratch, new_work_queue(1), 0)
+    compiled: Callable[..., None] = run_step.compile(tuple(map(numba.typeof, example)))  # type: ignore[attr-defined]
+    return compiled
+
+
+def kernel_batch(
+    flat: FlatBatch, hidden: Floats, page_length: int, logits: int = 0, most_keys: int = NO_WINDOW
+) -> Batch:
+    """It has no layer inputs, and nothing for an indexer."""
+    attention, tokens = plan_attention(flat, most_keys), len(flat.tokens)
+    rope_positions = np.array(flat.rope_positions, np.int64).repeat(3).reshape(tokens, 3)
+    for index, place in flat.axis_positions.items():
+        rope_positions[index] = place
+    return Batch(
+        hidden=hidden,
+        layer_inputs=np.zeros((0, 0), np.float32),
+        rope_positions=rope_positions,
+        rope_variants=np.array(flat.rope_variants, np.int64),
+        slots=np.array(flat.slots, np.int64),
+        lags=_for_each_token(flat.lags, tokens),
+        leads=_for_each_token(flat.leads, tokens),
+        segment_starts=np.array([*flat.token_starts, len(flat.tokens)], np.int64),
+        state_sources=np.array(flat.state_sources, np.int64),
+        state_targets=np.array(flat.state_targets, np.int64),
+        partial_starts=np.array(attention.partial_starts, np.int64),
+        items=np.array(attention.items, np.int64, ndmin=2),
+        pages=np.array(flat.page_tables, np.int64) * page_length,
+        index_places=np.zeros((0, 0), np.int64),
+        index_scores=np.zeros((0, 0), np.float32),
+        logits_indices=np.array(flat.logits_indices, np.int64),
+        logits=np.empty(len(flat.logits_indices) * logits, np.float32),
+    )
 
 
 def _for_each_token(values: dict[int, int], tokens: int) -> Ints:
