@@ -8,6 +8,7 @@ from warmchat.models.files.locate import open_downloaded, previewed
 from warmchat.models.files.on_disk import size_on_disk
 from warmchat.models.files.sentence_modules import is_embedding_model
 from warmchat.runners.forecast import forecast
+from warmchat.runners.hf.sentence_encoder import can_fuse
 from warmchat.runners.hf.vision.finding import tower_bytes
 from warmchat.serving.load.assembly import quieten_libraries
 from warmchat.serving.load.cpu_fallback import may_leave_gpu
@@ -29,7 +30,8 @@ def _plan(checkpoint: Checkpoint, settings: Settings, room: Room) -> MemoryPlan:
 
 def _plan_in(room: Room, checkpoint: Checkpoint, settings: Settings) -> MemoryPlan:
     if is_embedding_model(checkpoint):
-        return MemoryPlan(room, ModelMemory(checkpoint.name, encoder_bytes(checkpoint)))
+        size = encoder_bytes(checkpoint, may_fuse=can_fuse(checkpoint, room.device, settings.precision))
+        return MemoryPlan(room, ModelMemory(checkpoint.name, size))
     return plan_models([checkpoint], settings, room)
 
 

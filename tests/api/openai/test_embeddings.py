@@ -7,14 +7,12 @@ from contextlib import AsyncExitStack
 
 import numpy as np
 import pytest
-import torch
 from openai import AsyncOpenAI
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import BertConfig, BertModel
 
+from tests.support.sentence_models import cosines, save_sentence_model
 from tests.support.servers import REPOSITORY, scrape
-from tests.support.tokenizers import byte_level, for_transformers
 from tests.support.wire import Wire
 
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -26,8 +24,8 @@ CUT = {"truncate": True}
 async def serve(start_tiny):
     async with AsyncExitStack() as clients:
 
-        async def start(*names):
-            server = await start_tiny(allow_model=list(map(str, names)))
+        async def start(*names, **settings):
+            server = await start_tiny(allow_model=list(map(str, names)), **settings)
             client = AsyncOpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused", max_retries=0)
             return server, await clients.enter_async_context(client)
 
@@ -36,18 +34,6 @@ async def serve(start_tiny):
 
 def vectors_of(response):
     return np.array([entry.embedding for entry in response.data])
-
-
-def save_tiny(folder, pooling, after=(), include_prompt=True, **options):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    BertModel(BertConfig(vocab_size=340, max_position_embeddings=64, **sizes)).save_pretrained(folder / "base")
-    tokenizer = for_transformers(byte_level(340))
-    tokenizer.pad_token, tokenizer.chat_template = tokenizer.eos_token, None
-    tokenizer.save_pretrained(folder / "base")
-    steps = [modules.Transformer(str(folder / "base")), modules.Pooling(32, pooling, include_prompt), *after]
-    SentenceTransformer(modules=steps, device="cpu", **options).save(str(folder / "model"))
-    return folder / "model"
 
 
 async def test_the_retrieval_example_sends_the_passages_that_fit_its_question(serve, tmp_path):
@@ -64,9 +50,9 @@ async def test_the_retrieval_example_sends_the_passages_that_fit_its_question(se
 
 
 async def test_a_real_models_vectors_match_the_librarys(serve):
-    server, client = await serve("sentence-transformers/*")
+    server, client = await serve("sentence-transformers/*", precision="auto")
     response = await client.embeddings.create(model=REAL, input=TEXTS, extra_body=CUT)  # which asks for base64
-    np.testing.assert_allclose(vectors_of(response), SentenceTransformer(REAL, device="cpu").encode(TEXTS), atol=1e-5)
+    assert cosines(vectors_of(response), SentenceTransformer(REAL, device="cpu").encode(TEXTS)).min() > 0.999
     short = vectors_of(await client.embeddings.create(model=REAL, input="Hi", dimensions=8, encoding_format="float"))
     whole = vectors_of(response)[-1:, :8]
     np.testing.assert_allclose(short, whole / np.linalg.norm(whole), atol=1e-5)
@@ -83,11 +69,28 @@ async def test_a_real_models_vectors_match_the_librarys(serve):
     assert "is an embedding model" in (await wire.refused("hi", options={"model": REAL}))["message"]
 
 
+async def test_float32_gives_the_librarys_own_vectors(serve):
+    _, client = await serve(REAL, precision="float32")
+    response = await client.embeddings.create(model=REAL, input=TEXTS, extra_body=CUT)
+    np.testing.assert_allclose(vectors_of(response), SentenceTransformer(REAL, device="cpu").encode(TEXTS), atol=1e-5)
+
+
+async def test_a_vector_does_not_depend_on_what_else_is_in_the_request(serve):
+    server, client = await serve(REAL, precision="auto")
+    texts = [f"Note {index}: " + "tea and cake " * (index % 7) ** 2 for index in range(150)]
+    together = vectors_of(await client.embeddings.create(model=REAL, input=texts))
+    for index in (0, 6, 64, 149):
+        assert (vectors_of(await client.embeddings.create(model=REAL, input=texts[index])) == together[index]).all()
+    refused = await server.http.post("/v1/embeddings", json={"model": REAL, "input": [*texts, "word " * 255]})
+    assert refused.json()["error"]["param"] == "input[150]"
+
+
 @pytest.mark.parametrize("include_prompt", [True, False])
 async def test_every_pooling_mode_a_dense_layer_and_prompts(serve, tmp_path, include_prompt):
     modes, prompts = modules.Pooling.POOLING_MODES, {"query": "query: ", "document": "passage of text: "}
     after = [modules.Dense(32 * len(modes), 16), modules.Normalize()]
-    folder = save_tiny(tmp_path, modes, after, include_prompt, prompts=prompts, default_prompt_name="document")
+    options = {"prompts": prompts, "default_prompt_name": "document"}
+    folder = save_sentence_model(tmp_path, modes, after, include_prompt, **options)
     _, client = await serve(folder)
     texts, library = [text for text in TEXTS if text], SentenceTransformer(str(folder), device="cpu")
     for name in (None, "query"):
@@ -98,7 +101,7 @@ async def test_every_pooling_mode_a_dense_layer_and_prompts(serve, tmp_path, inc
 
 
 async def test_bad_requests_name_their_cause(serve, tmp_path, tiny_llama):
-    folder = save_tiny(tmp_path, "cls")
+    folder = save_sentence_model(tmp_path, "cls")
     server, _ = await serve(folder)
     faults = [
         ({"input": []}, 400, "1 to 2048 strings"),

@@ -1,8 +1,9 @@
 """Embeds a request's texts, for any dialect."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +14,11 @@ from warmchat.api.common.errors import ApiError, invalid, unsupported
 from warmchat.api.common.fields import RequestFields
 from warmchat.api.common.foreign_fields import IGNORED_FIELDS
 from warmchat.protocol.model import suggestion
-from warmchat.serving.embedder import Embedder
+from warmchat.serving.embedder import Embedder, TextTooLong
 
 MAX_INPUTS = 2048
 
+Result = TypeVar("Result")
 Vector = NDArray[np.float32]
 
 
@@ -56,11 +58,14 @@ def _prompt(embedder: Embedder, name: str | None) -> str:
     return modules.default_prompt if name is None else modules.prompts[name]
 
 
-def _refuse_long(embedder: Embedder, texts: list[str], prompt: str) -> None:
-    for index, text in enumerate(texts):
-        if embedder.encoder.is_cut(text, prompt):
-            reason = f"it is over the model's {embedder.encoder.context} tokens: split it, or set truncate: true"
-            raise ApiError(400, "context_length_exceeded", f"input.{index}: {reason}", f"input.{index}")
+def _too_long(embedder: Embedder, index: int) -> ApiError:
+    reason = f"it is over the model's {embedder.encoder.context} tokens: split it, or set truncate: true"
+    return ApiError(400, "context_length_exceeded", f"input.{index}: {reason}", f"input.{index}")
+
+
+async def for_vectors(api_call: ApiCall, vectors: list[Vector], work: Callable[[], Result]) -> Result:
+    """Run something that goes through them all. For one vector, a trip to a worker would take longer than the work."""
+    return work() if len(vectors) <= 1 else await api_call.backend.services.workers.run(api_call.owner, work)
 
 
 def _shortened(vectors: list[Vector], dimensions: int | None, *, normalises: bool) -> list[Vector]:
@@ -81,10 +86,11 @@ async def embedded(
         if dimensions is not None and not 1 <= dimensions <= embedder.encoder.dimensions:
             raise invalid("dimensions", f"expected 1 to {embedder.encoder.dimensions}")
         prompt = _prompt(embedder, prompt_name)
-        if not may_cut:
-            await backend.services.workers.run(owner, partial(_refuse_long, embedder, texts, prompt))
-        vectors, tokens = await embedder.embed(owner, texts, prompt) if texts else ([], 0)
+        try:
+            vectors, tokens = await embedder.embed(owner, texts, prompt, may_cut=may_cut) if texts else ([], 0)
+        except TextTooLong as error:
+            raise _too_long(embedder, error.index) from None
     if dimensions or is_unit:
         shorten = partial(_shortened, vectors, dimensions, normalises=is_unit or embedder.encoder.normalises)
-        vectors = await backend.services.workers.run(owner, shorten)
+        vectors = await for_vectors(api_call, vectors, shorten)
     return Embedded(name, vectors, tokens)

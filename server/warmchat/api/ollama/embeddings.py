@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from warmchat.api.common.embeddings import embedded, input_texts
+from warmchat.api.common.embeddings import embedded, for_vectors, input_texts
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.fields import RequestFields
 from warmchat.api.ollama.dialect import nanoseconds
@@ -21,9 +21,7 @@ async def embed(api_call: ApiCall) -> dict[str, Any]:
     given = request.any("input")
     texts = [] if given in (None, "", []) else input_texts(given)
     result = await embedded(api_call, request, texts, may_cut=request.take("truncate", bool) is not False, is_unit=True)
-    vectors = await api_call.backend.services.workers.run(
-        api_call.owner, lambda: [each.tolist() for each in result.vectors]
-    )
+    vectors = await for_vectors(api_call, result.vectors, lambda: [each.tolist() for each in result.vectors])
     duration = nanoseconds(time.monotonic() - arrived)
     return {
         "model": result.model,

@@ -4,7 +4,7 @@ import base64
 from functools import partial
 from typing import Any
 
-from warmchat.api.common.embeddings import Vector, embedded, input_texts
+from warmchat.api.common.embeddings import Vector, embedded, for_vectors, input_texts
 from warmchat.api.common.endpoint import ApiCall
 from warmchat.api.common.errors import invalid
 from warmchat.api.common.fields import RequestFields
@@ -24,6 +24,6 @@ async def embed(api_call: ApiCall) -> dict[str, Any]:
     if encoding not in ("float", "base64"):
         raise invalid("encoding_format", "expected float or base64")
     result = await embedded(api_call, request, texts, may_cut=bool(request.take("truncate", bool)))
-    data = await api_call.backend.services.workers.run(api_call.owner, partial(_entries, result.vectors, encoding))
+    data = await for_vectors(api_call, result.vectors, partial(_entries, result.vectors, encoding))
     usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
     return {"object": "list", "data": data, "model": result.model, "usage": usage}

@@ -16,4 +16,5 @@ class Quirks:
     has_wrong_split_pattern: bool = False  # its tokenizer.json needs transformers' `fix_mistral_regex`
     overflows_float16: bool = False  # its activations do, so float16 is never the default precision
     embeds_with_encoder: bool = False  # an encoder-decoder, of which an embedding model holds only the encoder
+    has_bert_layers: bool = False  # as an embedding model, it can run on the fused kernels
     draft_head: Literal["mtp", "assistant"] | None = None  # the kind that its text model may come with

@@ -14,6 +14,7 @@ BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1.03} 
 PACKING_BYTES = 6  # for each value of the tensor that is being packed: as it is stored, and in float32
 HEADROOM = 1.1  # for activations and the smallest useful KV cache
 ENCODER_HEADROOM = 1.2  # for activations
+FUSED_ENCODER_HEADROOM = 1.35  # and for a copy in `int8`, which is checked against the floats
 
 
 def needed_bytes(choice: RunnerChoice) -> int:
@@ -105,7 +106,8 @@ def conversion_bytes(choice: RunnerChoice) -> int:
     return 0 if is_ready else weight_bytes(checkpoint, choice.precision)
 
 
-def encoder_bytes(checkpoint: Checkpoint) -> int:
-    """The memory in which an embedding model runs. Its weights are held in float32."""
+def encoder_bytes(checkpoint: Checkpoint, *, may_fuse: bool) -> int:
+    """The memory in which an embedding model loads and runs. Its weights are read as float32, and may stay so."""
     widening = 2 if checkpoint.whole_config.dtype in (torch.float16, torch.bfloat16) else 1
-    return int(ENCODER_HEADROOM * widening * sum(path.stat().st_size for path in files.weight_files(checkpoint.folder)))
+    headroom = FUSED_ENCODER_HEADROOM if may_fuse else ENCODER_HEADROOM
+    return int(headroom * widening * sum(path.stat().st_size for path in files.weight_files(checkpoint.folder)))

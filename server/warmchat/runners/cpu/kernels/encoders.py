@@ -20,7 +20,7 @@ FIRST_KIND = 100  # past those of `operations.py`
 (
     CLAMP,  # some of the last matmul's output, in place; all the others make the next matmul's input
     LAYER_NORM,  # of the residual stream; the biases follow the gains
-    LAYER_NORM_IN_PLACE,  # the result also replaces the residual stream, as in BERT
+    LAYER_NORM_IN_PLACE,  # it replaces the residual stream, as in BERT; factors for the input follow the biases
     CLAMPED_RMS_NORM,
     CLAMPED_MERGE,  # of the partial attention results
     GELU,  # of the last matmul's output; or, with `gates_at`, that output times the GELU of its gates
@@ -67,14 +67,17 @@ def run_for_token(op: Operation, model: Model, batch: Batch, scratch: Scratch, t
         _clamp(op, model, product[op["first_output"] :], op["outputs"])
         return
     residual = batch.hidden[token * width :]
-    result = residual if kind == LAYER_NORM_IN_PLACE else private
     if kind == GELU:
-        _gelu(op, product, result)
+        _gelu(op, product, private)
     elif kind == CLAMPED_RMS_NORM:
-        rms_norm(op, model, op["vector"], width, residual, 0, result, 0)
+        rms_norm(op, model, op["vector"], width, residual, 0, private, 0)
     elif kind == CLAMPED_MERGE:
-        merge_partials(op, model, batch, scratch, token, result)
+        merge_partials(op, model, batch, scratch, token, private)
     else:
-        _layer_norm(op, model, residual, result)
-    _clamp(op, model, result, width)
-    set_input(op, model, scratch, token, result, private)
+        _layer_norm(op, model, residual, private)
+    if kind == LAYER_NORM_IN_PLACE:
+        for i in range(0, width, LANES):
+            store(residual, i, load(private, i))
+            store(private, i, multiply(load(private, i), load(model.vectors, op["vector"] + 2 * width + i)))
+    _clamp(op, model, private, width)
+    set_input(op, model, scratch, token, private, private)
