@@ -1,6 +1,6 @@
 """What each family's vision tower costs at its published size, with random weights: at the start, and for an image.
 
-python -m tests.measure.images [--families gemma3 ...] [--size 1024x768]
+python -m tests.measure.images [--families gemma3 ...] [--size 1024x768] [--precision int8]
 """
 
 import argparse
@@ -29,7 +29,6 @@ FAMILIES = {
     "gemma4": ({}, {"max_soft_tokens": 280}),
     "gemma4_unified": ({}, {"max_soft_tokens": 280}),
 }
-FUSED = SimpleNamespace(device="cpu", precision="int8", image_inputs=("axes", "spans", "deepstack"))
 
 
 def save_tower(folder, family):
@@ -46,9 +45,10 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
-def measure(folder, image):
+def measure(folder, image, precision):
+    runner = SimpleNamespace(device="cpu", precision=precision, image_inputs=("axes", "spans", "deepstack"))
     before, started = resident(), time.perf_counter()
-    vision = open_vision(Checkpoint(folder.name, folder), FUSED, None)
+    vision = open_vision(Checkpoint(folder.name, folder), runner, None)
     opening, seconds = time.perf_counter() - started, []
     at_start = resident() - before
     for _ in range(2):
@@ -63,13 +63,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--size", default="1024x768")
+    parser.add_argument("--precision", default="int8", help="the runner's")
     arguments = parser.parse_args()
     image = noise(*map(int, arguments.size.split("x")))
     print("family | start | memory then | memory after an image | planned | tokens | first image | second image")
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as folder:
             save_tower(Path(folder), family)
-            print(family, *measure(Path(folder), image), sep=" | ", flush=True)
+            print(family, *measure(Path(folder), image, arguments.precision), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

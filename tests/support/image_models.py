@@ -105,7 +105,7 @@ def tiny_processor(model_type):
 class ImageModel:
     """A checkpoint in `folder`, and the same model and processor as transformers runs them."""
 
-    def __init__(self, folder, family, **text_changes):
+    def __init__(self, folder, family, tower_changes=None, **text_changes):
         torch.manual_seed(0)
         self.folder, model_type = folder, family.split()[0]
         text, changes, tower = IMAGE_FAMILIES[family]
@@ -113,7 +113,8 @@ class ImageModel:
         text_config = copy.deepcopy(SIZES | ARCHITECTURES[text] | changes | text_changes)
         if "qwen" in family:  # far from the usual sections, so that it shows if they are not read
             text_config["rope_parameters"] |= {"mrope_section": [14, 1, 1]}
-        tower = tower | ({"out_hidden_size": text_config["hidden_size"]} if "qwen" in family else {})
+        tower = tower | (tower_changes or {})
+        tower |= {"out_hidden_size": text_config["hidden_size"]} if "qwen" in family else {}
         config = AutoConfig.for_model(model_type, text_config=text_config, vision_config=tower, **settings)
         self.model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
         for name, tensor in self.model.state_dict().items():

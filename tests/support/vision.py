@@ -22,7 +22,7 @@ TEMPLATE = (
 )
 
 
-def save_tiny_vision_model(folder, family="idefics3", **changes):
+def save_tiny_vision_model(folder, family="idefics3", tower_changes=None, **changes):
     """Write a checkpoint, and return the model and the processor as transformers runs them."""
     torch.manual_seed(0)
     tokenizer = for_transformers(byte_level(), TEMPLATE)
@@ -33,7 +33,7 @@ def save_tiny_vision_model(folder, family="idefics3", **changes):
     config = AutoConfig.for_model(
         family,
         text_config=SIZES | {"model_type": "llama", "vocab_size": len(tokenizer)},
-        vision_config=tower | {"image_size": TILE, "patch_size": 8},
+        vision_config=tower | {"image_size": TILE, "patch_size": 8} | (tower_changes or {}),
         image_token_id=processor.image_token_id,
         pad_token_id=0,
         scale_factor=2,

@@ -59,7 +59,7 @@ def describe_model(settings: Settings) -> None:
     with previewed(settings.model, settings.revision) as (checkpoint, is_here):
         plan = _plan(checkpoint, settings, room)
         runner, reasons = _runner(plan)
-        tower = tower_bytes(checkpoint, plan.choices[0].precision) if plan.choices else 0
+        tower = tower_bytes(checkpoint, plan.choices[0].precision, settings.image_tokens) if plan.choices else 0
         rows = [
             ("files", f"{format_size(size_on_disk(checkpoint))}, {'on disk' if is_here else 'not downloaded'}"),
             ("device", room.device if plan.room == room else f"cpu, as it does not fit on {room.device}"),

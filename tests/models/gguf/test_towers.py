@@ -44,7 +44,7 @@ def test_a_tower_gives_the_embeddings_of_the_model_that_it_was_converted_from(tm
     source = ProjectorTower(find(tmp_path), Projector(path))
     source.check_weights()
     images = source.family(source.config, source.text_config, source.processor_settings(), 140)
-    rows = Vision(images, source, "cpu", torch.float32).embed(*images.cut(IMAGE, low_detail=False))
+    rows = Vision(images, source, "cpu", "float32").embed(*images.cut(IMAGE, low_detail=False))
     inputs = model.processor.image_processor([IMAGE], return_tensors="pt")
     given = [inputs[name] for name in ("pixel_values", "image_grid_thw", "image_position_ids") if name in inputs]
     with torch.no_grad():

@@ -145,7 +145,8 @@ def test_an_edit_changes_the_digests_of_what_it_decides(package, name, changed):
 
 
 def test_every_pattern_matches_a_file():
-    assert not [each for each in sources.PACKER + sources.KERNELS + sources.KV if not sources.source_files([each])]
+    patterns = sources.PACKER + sources.KERNELS + sources.KV + sources.TOWER
+    assert not [each for each in patterns if not sources.source_files([each])]
 
 
 def imported_files(path):

@@ -58,6 +58,9 @@ KV = (
     "runners/cpu/states.py",
 )
 
+# What decides an image's embeddings from a fused tower, and so the ids under which its KV is stored.
+TOWER = (*KERNELS, "models/quantise/int8.py", "runners/cpu/encoders/*.py", "runners/hf/vision/fused_layers.py")
+
 
 def source_files(patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in PACKAGE.glob(pattern)})

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from warmchat.errors import Unsuitable
+from warmchat.runners.cpu.encoders.layers import EncoderLayer, Linear, Norm
 from warmchat.runners.hf.vision.projector import Projector
 from warmchat.runners.interface import ImageInput
 
@@ -30,6 +31,7 @@ class ImageFamily(ABC):
     processor_class: ClassVar[str]  # in transformers; it must work without torchvision
     # Patterns, and what replaces them, that turn a stored tensor's name, less "model.", into that in `build_tower`.
     stored_names: ClassVar[Sequence[tuple[str, str]]] = ()
+    layers_name: ClassVar[str | None] = None  # of the list of transformer layers among those modules
 
     marker: ClassVar[str]  # the token that a chat template writes for an image
     around_marker: ClassVar[tuple[str, str]] = ("", "")  # what it writes before and after that
@@ -55,6 +57,32 @@ class ImageFamily(ABC):
     @abstractmethod
     def build_tower(cls, vision: Any, text: Any) -> nn.ModuleDict:
         """All the modules between an image's pixels and its embeddings, under transformers' names."""
+
+    @classmethod
+    def encoder_layer(cls, layer: Any, vision: Any) -> EncoderLayer:
+        """Describe one of the layers for the fused kernels. By default it is SigLIP's."""
+        attention = layer.self_attn
+        return EncoderLayer(
+            before_attention=Norm.of(layer.layer_norm1),
+            qkv=tuple(map(Linear.of, (attention.q_proj, attention.k_proj, attention.v_proj))),
+            head_size=attention.head_dim,
+            scale=attention.head_dim**-0.5,
+            output=Linear.of(attention.out_proj),
+            before_mlp=Norm.of(layer.layer_norm2),
+            up=Linear.of(layer.mlp.fc1),
+            activation=vision.hidden_act,
+            down=Linear.of(layer.mlp.fc2),
+        )
+
+    @classmethod
+    def tapped_layers(cls, vision: Any) -> Sequence[int]:
+        """The layers, besides the last, whose output the rest of the tower reads."""
+        return ()
+
+    @classmethod
+    def most_patches(cls, vision: Any, most_tokens: int | None) -> int:
+        """That the layers get at once. By default a tile has a fixed size."""
+        return int(vision.image_size // vision.patch_size) ** 2
 
     @property
     def needs(self) -> tuple[ImageInput, ...]:

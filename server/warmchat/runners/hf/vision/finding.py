@@ -7,7 +7,7 @@ from warmchat.errors import Unsuitable, first_line
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.runners.hf.vision.projector import Projector
 from warmchat.runners.hf.vision.sources import FolderTower, ProjectorTower, TowerSource
-from warmchat.runners.hf.vision.tower import Vision, tower_dtype
+from warmchat.runners.hf.vision.tower import Vision, is_fused, tower_dtype
 from warmchat.runners.interface import Runner
 
 INPUT_NAMES = {
@@ -32,11 +32,11 @@ def may_take_images(checkpoint: Checkpoint) -> bool:
     return False
 
 
-def tower_bytes(checkpoint: Checkpoint, precision: str) -> int:
+def tower_bytes(checkpoint: Checkpoint, precision: str, most_tokens: int | None) -> int:
     """The memory that its tower takes once it has been loaded, or 0 if it has none that can be."""
     with suppress(Unsuitable), _as_unsuitable(checkpoint):
         if source := find_tower(checkpoint):
-            return source.size(tower_dtype(precision))
+            return source.size(tower_dtype(precision), is_fused=is_fused(source, precision), most_tokens=most_tokens)
     return 0
 
 
@@ -49,7 +49,7 @@ def open_vision(checkpoint: Checkpoint, runner: Runner, most_tokens: int | None)
         source.check_weights()
     if lacking := [INPUT_NAMES[each] for each in family.needs if each not in runner.image_inputs]:
         raise Unsuitable(f"they need {' and '.join(lacking)}, which the {runner.name} runner on {runner.device} lacks")
-    return Vision(family, source, runner.device, tower_dtype(runner.precision))
+    return Vision(family, source, runner.device, runner.precision)
 
 
 @contextmanager

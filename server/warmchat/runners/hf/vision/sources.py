@@ -20,6 +20,7 @@ from warmchat.models.weights.formats import choose_reader
 from warmchat.models.weights.lora import load_lora
 from warmchat.models.weights.lora_reader import LoraReader
 from warmchat.models.weights.reader import Reader
+from warmchat.runners.cpu.encoders.encoder import fused_bytes
 from warmchat.runners.hf.vision.families import family_of, family_of_projector
 from warmchat.runners.hf.vision.family import ImageFamily
 from warmchat.runners.hf.vision.names import renamed
@@ -46,9 +47,24 @@ class TowerSource(ABC):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in self.modules.state_dict().items()}
 
-    def size(self, dtype: torch.dtype) -> int:
-        """The bytes that it takes to run."""
-        return int(HEADROOM * dtype.itemsize * sum(map(math.prod, self.shapes.values())))
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        """The transformer layers among the `modules`, if the fused kernels can run them."""
+        layers = list(self.modules.get_submodule(name).children()) if (name := self.family.layers_name) else []
+        return layers if layers and self.family.encoder_layer(layers[0], self.config).is_supported else []
+
+    def is_in_layers(self, name: str) -> bool:
+        """For one of the `shapes`."""
+        return name.startswith(f"{self.family.layers_name}.")
+
+    def size(self, dtype: torch.dtype, *, is_fused: bool, most_tokens: int | None = None) -> int:
+        """The bytes that it takes to run. `most_tokens` is `--image-tokens`."""
+        floats = [shape for name, shape in self.shapes.items() if not (is_fused and self.is_in_layers(name))]
+        size = int(HEADROOM * dtype.itemsize * sum(map(math.prod, floats)))
+        if is_fused:
+            layer = self.family.encoder_layer(self.layers[0], self.config)
+            size += fused_bytes(layer, len(self.layers), self.family.most_patches(self.config, most_tokens))
+        return size
 
     @property
     @abstractmethod

@@ -16,35 +16,47 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from warmchat.heap import release_freed_memory
+from warmchat.runners.cpu.sources import TOWER, source_digest
 from warmchat.runners.hf.torch_model import device_errors
 from warmchat.runners.hf.vision.family import ImageFamily
+from warmchat.runners.hf.vision.fused_layers import fused_layers
 from warmchat.runners.hf.vision.sources import TowerSource
 
 log = logging.getLogger(__name__)
 
+FLOAT_PRECISIONS = ("float32", "bfloat16", "float16")  # only a runner on a CPU has any other
+
 
 def tower_dtype(precision: str) -> torch.dtype:
     """For a runner of this precision."""
-    if precision in ("float32", "bfloat16", "float16"):
+    if precision in FLOAT_PRECISIONS:
         dtype: torch.dtype = getattr(torch, precision)
         return dtype
     # bfloat16 takes half the time on a CPU that has instructions for it, and far longer on any other.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+def is_fused(source: TowerSource, precision: str) -> bool:
+    """Whether its layers run on the fused kernels, in `int8`. The rest of it always runs on floats."""
+    return precision not in FLOAT_PRECISIONS and bool(source.layers)
+
+
 class Vision:
     """Only one thread may call `embed`."""
 
-    def __init__(self, family: ImageFamily, source: TowerSource, device: str, dtype: torch.dtype) -> None:
-        self.family, self._source, self._device, self._dtype = family, source, device, dtype
-        self.size, self._closed = source.size(dtype), threading.Event()
+    def __init__(self, family: ImageFamily, source: TowerSource, device: str, precision: str) -> None:
+        """`device` and `precision` are the runner's."""
+        self.family, self._source, self._device, self._dtype = family, source, device, tower_dtype(precision)
+        self._is_fused, self._closed = is_fused(source, precision), threading.Event()
+        self.size = source.size(self._dtype, is_fused=self._is_fused, most_tokens=family.most_tokens)
         self._versions = _versions(source.paths)
 
     @cached_property
     def identity(self) -> str:
         """With the checkpoint's fingerprint and an image, all that decides its embeddings."""
         family = self.family
-        return f"{self._dtype} {family.processor.to_json_string()} {family.most_tokens} {self._source.fingerprint()}"
+        precision = f"{self._dtype} and int8 {source_digest(TOWER)}" if self._is_fused else self._dtype
+        return f"{precision} {family.processor.to_json_string()} {family.most_tokens} {self._source.fingerprint()}"
 
     def embed(self, tile: Any) -> NDArray[np.float32]:
         """For one of the tiles that `ImageFamily.cut` gives."""
@@ -62,18 +74,23 @@ class Vision:
 
     @cached_property
     def _tower(self) -> nn.ModuleDict:
-        started, tower, closed = time.monotonic(), self._source.modules, self._closed
+        started, source, tower, closed = time.monotonic(), self._source, self._source.modules, self._closed
 
         def stop_if_closed(*_: object) -> None:
             if closed.is_set():
                 raise CancelledError
 
-        weights = {}
-        for name in self._source.shapes:
+        def read(name: str) -> torch.Tensor:
             stop_if_closed()
-            weights[name] = self._source.read(name).to(self._device, self._dtype).contiguous()
-        if _versions(self._source.paths) != self._versions:  # the rest of the model was read from the earlier files
+            return source.read(name)
+
+        floats = [name for name in source.shapes if not (self._is_fused and source.is_in_layers(name))]
+        weights = {name: read(name).to(self._device, self._dtype).contiguous() for name in floats}
+        fused = fused_layers(source, read) if self._is_fused else None
+        if _versions(source.paths) != self._versions:  # the rest of the model was read from the earlier files
             raise OSError("the vision tower's files have changed since the model was loaded: load it again")
+        if fused:
+            tower.set_submodule(str(self.family.layers_name), fused)
         _compute_buffers(tower, self._device)
         tower.load_state_dict(weights, assign=True)
         for layers in tower.modules():

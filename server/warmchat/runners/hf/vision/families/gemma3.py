@@ -30,6 +30,7 @@ class Gemma3(ImageFamily):
     model_types = ("gemma3",)
     processor_class = "Gemma3ImageProcessorPil"
     stored_names = ((r"^vision_tower\.vision_model\.", "vision_tower."),)
+    layers_name = "vision_tower.encoder.layers"
     marker, image_token = START, "<image_soft_token>"
     closing, other_tokens = f"{END}\n\n", (END,)
     projector_type, text_types = "gemma3", ("gemma3_text",)

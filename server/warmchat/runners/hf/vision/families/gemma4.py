@@ -2,10 +2,12 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import AutoConfig
 
+from warmchat.runners.cpu.encoders.layers import EncoderLayer, Linear, Norm
 from warmchat.runners.hf.vision.family import ImageFamily, TileLayout, tower_from_config
 from warmchat.runners.hf.vision.names import renamed
 from warmchat.runners.hf.vision.projector import Projector
@@ -13,6 +15,7 @@ from warmchat.runners.interface import ImageInput
 
 START, END = "<|image>", "<image|>"
 BUDGETS = (70, 140, 280, 560, 1120)  # the only ones that the processor takes
+USUAL_BUDGET = 280  # of the published processors
 POOLED_SIDE = 3  # patches on each side of a token, for a projector that does not say
 GGUF_NAMES = {
     r"^vision_tower\.patch_embedder\.input_proj": "v.patch_embd",
@@ -34,6 +37,7 @@ GGUF_NAMES = {
 class Gemma4(ImageFamily):
     model_types: ClassVar[tuple[str, ...]] = ("gemma4",)
     processor_class = "Gemma4ImageProcessorPil"
+    layers_name: ClassVar[str | None] = "vision_tower.encoder.layers"
     marker = image_token = "<|image|>"
     closing, other_tokens = END, (START, END)
     projector_type = "gemma4v"
@@ -45,6 +49,31 @@ class Gemma4(ImageFamily):
 
         embedder = Gemma4MultimodalEmbedder(vision, text)
         return nn.ModuleDict({"vision_tower": tower_from_config(vision), "embed_vision": embedder})
+
+    @classmethod
+    def encoder_layer(cls, layer: Any, vision: Any) -> EncoderLayer:
+        attention, mlp = layer.self_attn, layer.mlp
+        return EncoderLayer(
+            before_attention=_rms_norm(layer.input_layernorm),
+            qkv=tuple(map(_clipped_linear, (attention.q_proj, attention.k_proj, attention.v_proj))),
+            head_size=attention.head_dim,
+            scale=attention.scaling,
+            head_norms=(_rms_norm(attention.q_norm), _rms_norm(attention.k_norm)),
+            # Each of the two axes has half of a head, and pairs the halves of that.
+            rope_order=np.arange(attention.head_dim).reshape(2, 2, -1).swapaxes(0, 1).flatten().tolist(),
+            output=_clipped_linear(attention.o_proj),
+            after_attention=_rms_norm(layer.post_attention_layernorm),
+            before_mlp=_rms_norm(layer.pre_feedforward_layernorm),
+            gate=_clipped_linear(mlp.gate_proj),
+            up=_clipped_linear(mlp.up_proj),
+            activation=vision.hidden_activation,
+            down=_clipped_linear(mlp.down_proj),
+            after_mlp=_rms_norm(layer.post_feedforward_layernorm),
+        )
+
+    @classmethod
+    def most_patches(cls, vision: Any, most_tokens: int | None) -> int:
+        return int(_budget_within(most_tokens or USUAL_BUDGET) * vision.pooling_kernel_size**2)
 
     @property
     def needs(self) -> tuple[ImageInput, ...]:
@@ -71,8 +100,7 @@ class Gemma4(ImageFamily):
         return rows
 
     def _budget(self, low_detail: bool) -> int:
-        most = 0 if low_detail else self.most_tokens or self.processor.max_soft_tokens
-        return max((budget for budget in BUDGETS if budget <= most), default=BUDGETS[0])
+        return _budget_within(0 if low_detail else self.most_tokens or self.processor.max_soft_tokens)
 
     @classmethod
     def read_projector(cls, projector: Projector, text: Any) -> tuple[Any, dict[str, Any]]:
@@ -106,6 +134,21 @@ class Gemma4(ImageFamily):
     def from_gguf(cls, name: str, parts: list[Tensor]) -> Tensor:
         # The converter makes a convolution of the patches' matrix, with the colours first.
         return parts[0].permute(0, 2, 3, 1) if "patch_embedder.input_proj" in name else parts[0]
+
+
+def _budget_within(most: int) -> int:
+    return max((budget for budget in BUDGETS if budget <= most), default=BUDGETS[0])
+
+
+def _rms_norm(module: Any) -> Norm:
+    return Norm(module.weight, None, module.variance_epsilon)
+
+
+def _clipped_linear(module: Any) -> Linear:
+    if not module.use_clipped_linears:
+        return Linear.of(module.linear)
+    bounds = (module.input_min, module.input_max), (module.output_min, module.output_max)
+    return Linear(module.linear.weight, None, *bounds)
 
 
 FAMILY = Gemma4

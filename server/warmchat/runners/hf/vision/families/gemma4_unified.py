@@ -25,6 +25,7 @@ class Gemma4Unified(Gemma4):
         (r"^embed_vision\.embedding_projection", "embed_vision.multimodal_embedder.embedding_projection"),
         (r"^vision_embedder\.", "embed_vision."),
     )
+    layers_name = None
     projector_type, text_types = "gemma4uv", ("gemma4_unified_text", "gemma4_text")
 
     def __init__(self, vision: Any, text: Any, settings: dict[str, Any], most_tokens: int | None) -> None:

@@ -17,6 +17,7 @@ THINNEST = (1 << 16, 1)  # an image of this shape has the fewest tiles
 class Idefics3(ImageFamily):
     model_types = ("idefics3", "smolvlm")
     processor_class = "Idefics3ImageProcessorPil"  # SmolVLM's is a copy of it
+    layers_name = "vision_model.encoder.layers"
     marker = image_token = "<image>"
     closing, other_tokens = AROUND, (AROUND,)
 

@@ -1,6 +1,7 @@
 """Qwen3-VL, Qwen3.5 and Qwen4: an image keeps its shape and size, and RoPE is given each token's row and column."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import AutoConfig
 
+from warmchat.runners.cpu.encoders.layers import EncoderLayer, Linear, Norm
 from warmchat.runners.hf.vision.family import ImageFamily, TileLayout, tower_from_config
 from warmchat.runners.hf.vision.names import renamed
 from warmchat.runners.hf.vision.projector import Projector
@@ -35,6 +37,7 @@ GGUF_NAMES = {
 class Qwen3VL(ImageFamily):
     model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp")
     processor_class = "Qwen2VLImageProcessorPil"
+    layers_name = "visual.blocks"
     marker = image_token = "<|image_pad|>"
     around_marker = other_tokens = ("<|vision_start|>", "<|vision_end|>")
     projector_type, text_types = "qwen3vl_merger", tuple(f"{name}_text" for name in model_types)
@@ -43,9 +46,33 @@ class Qwen3VL(ImageFamily):
     def build_tower(cls, vision: Any, text: Any) -> nn.ModuleDict:
         return nn.ModuleDict({"visual": tower_from_config(vision)})
 
+    @classmethod
+    def encoder_layer(cls, layer: Any, vision: Any) -> EncoderLayer:
+        attention = layer.attn
+        return EncoderLayer(
+            before_attention=Norm.of(layer.norm1),
+            qkv=tuple(map(Linear, attention.qkv.weight.chunk(3), attention.qkv.bias.chunk(3))),
+            head_size=attention.head_dim,
+            scale=attention.scaling,
+            rope_order=list(range(attention.head_dim)),
+            output=Linear.of(attention.proj),
+            before_mlp=Norm.of(layer.norm2),
+            up=Linear.of(layer.mlp.linear_fc1),
+            activation=vision.hidden_act,
+            down=Linear.of(layer.mlp.linear_fc2),
+        )
+
+    @classmethod
+    def tapped_layers(cls, vision: Any) -> Sequence[int]:
+        return getattr(vision, "deepstack_visual_indexes", None) or ()
+
+    @classmethod
+    def most_patches(cls, vision: Any, most_tokens: int | None) -> int:
+        return int((most_tokens or USUAL_TOKENS) * vision.spatial_merge_size**2)
+
     @property
     def needs(self) -> tuple[ImageInput, ...]:
-        return ("axes", "deepstack") if getattr(self.vision, "deepstack_visual_indexes", None) else ("axes",)
+        return ("axes", "deepstack") if self.tapped_layers(self.vision) else ("axes",)
 
     def fewest_tokens(self, *, low_detail: bool) -> int:
         return 1
