@@ -160,6 +160,14 @@ async def test_other_servers_values_are_translated(start_server, started, fields
 
 
 @each_route
+async def test_ignore_eos_runs_a_reply_to_its_limit(start_server, started, route):
+    server = await start_server()
+    assert text_of(route, await ask(server, route, user("say a"), ignore_eos=False)) == "a"
+    answer = await ask(server, route, user("say a"), ignore_eos=True, logit_bias={"70": 1}, max_tokens=9)
+    assert len(text_of(route, answer)) == 9 and started[1].logit_bias["70"] == 1
+
+
+@each_route
 async def test_a_field_that_would_change_the_answer_and_does_not_work_is_refused(start_server, route):
     server = await start_server()
     for fields in (

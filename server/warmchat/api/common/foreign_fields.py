@@ -30,6 +30,7 @@ PASSED_THROUGH = (
 )
 BUDGET_NAMES = ("thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens")
 RANGE_NAMES = ("rep_pen_range", "repetition_penalty_range", "repetition_context_size")  # in which 0 is everything
+NO_END_NAMES = ("ignore_eos", "ban_eos_token")  # which ban the model's end tokens
 # Of two names for one option, the later wins.
 OTHER_NAMES = {
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_completion_tokens"), "max_tokens"),
@@ -54,7 +55,7 @@ REFUSED_FIELDS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "dynamic_temperature", "smoothing_factor"), (0,)),
     **dict.fromkeys(("top_a", "epsilon_cutoff", "eta_cutoff", "skew", "penalty_alpha", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("repetition_decay", "n_indent"), (0,)),
-    **dict.fromkeys(("ignore_eos", "ban_eos_token", "use_beam_search", "early_stopping"), (False,)),
+    **dict.fromkeys(("use_beam_search", "early_stopping"), (False,)),
     **dict.fromkeys(("include_stop_str_in_output", "continue_final_message", "logits", "prompt_logits"), (False,)),
     **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "guidance_scale", "encoder_repetition_penalty"), (1,)),
     **dict.fromkeys(("best_of", "n_cmpl", "add_generation_prompt", "add_bos_token", "penalize_newline"), (1,)),

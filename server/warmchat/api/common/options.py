@@ -1,14 +1,14 @@
 """Translates the fields that every dialect takes into native options."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from warmchat.api.backend import Backend
 from warmchat.api.common import sampler_order
 from warmchat.api.common.errors import invalid, renaming_fields
 from warmchat.api.common.fields import RequestFields
-from warmchat.api.common.foreign_fields import IGNORED_FIELDS, OTHER_NAMES, PASSED_THROUGH, REFUSED_FIELDS
-from warmchat.api.common.foreign_values import native_value, split_biases
+from warmchat.api.common.foreign_fields import IGNORED_FIELDS, NO_END_NAMES, OTHER_NAMES, PASSED_THROUGH, REFUSED_FIELDS
+from warmchat.api.common.foreign_values import BAN, native_value, split_biases
 from warmchat.prompt.template.thinking import SWITCH
 from warmchat.protocol.options import Options
 from warmchat.serving.model import LoadedModel
@@ -29,6 +29,8 @@ class OptionTranslator:
         ollama_options = request.nested_object("options")
         for fields in (ollama_options, request):
             self._read_options(fields)
+        if [name for fields in (ollama_options, request) for name in NO_END_NAMES if fields.take(name, bool)]:
+            self._ban(token for token in model.end_tokens if token < model.token_count)
         self._finish(ollama_options, ())
         self._keep_known_template_arguments()
         self._read_thinking(request)
@@ -87,6 +89,10 @@ class OptionTranslator:
             if order := fields.any(name):
                 is_last = sampler_order.is_temperature_last(name, order, self._given)
                 self.put("temperature_last", is_last or None, fields.name(name))
+
+    def _ban(self, tokens: Iterable[int]) -> None:
+        if isinstance(biases := self._given.get("logit_bias", {}), dict):  # anything else is refused later
+            self._given["logit_bias"] = biases | dict.fromkeys(map(str, tokens), BAN)
 
     def _read_thinking(self, request: RequestFields) -> None:
         if (is_on := request.take(SWITCH, bool)) is not None:
