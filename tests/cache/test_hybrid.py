@@ -289,3 +289,18 @@ def test_any_mix_of_edits_cancels_typing_evictions_and_restarts_equals_cold(mode
             replica.engine.close()
             replica = start()
     assert cached and (accepted or states < 8)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_prompts_that_arrive_together_compute_their_common_start_once(model, oracle, steps):
+    replica, common = Replica(model), words(random.Random(0), 330)
+    prompts = [[*common, *[20 + number] * 40] for number in range(3)]
+    turns = [replica.send(prompts[0], 20, session="0")]
+    for _ in range(steps):
+        replica.step()
+    turns += [replica.send(prompts[number], session=str(number)) for number in (1, 2)]
+    replica.finish()
+    assert [turn.cached for turn in turns] == [0, 320, 320]
+    for prompt, turn in zip(prompts, turns, strict=True):
+        oracle.check(prompt, turn)
+    assert (replica.cache.allocated, replica.cache.saved_states.held) == (0, 0)

@@ -144,6 +144,19 @@ def test_two_owners_whose_restores_do_not_fit_together_both_finish():
     assert [(turn.cached, turn.tokens) for turn in turns] == [(44, cold([number] * 45, 3)) for number in (1, 2)]
 
 
+def test_restored_pages_that_are_evicted_before_their_turn_runs_are_restored_again():
+    driver, loaded = Driver(ScriptedRunner(), tokens=64, max_running=1), threading.Event()
+    driver.cache.add_tiers(100, None, 0, 64)
+    driver.run([1] * 41, 1, "returning")
+    driver.run([2] * 64, 1, "evicting")
+    load, driver.cache.memory.load = driver.cache.memory.load, lambda *page: loaded.wait() and load(*page)
+    returning, other = driver.add([1] * 41, 1, "returning"), driver.add([3] * 8, 56, "other")
+    driver.step()
+    loaded.set()
+    driver.finish()
+    assert (returning.cached, returning.tokens, other.tokens) == (40, cold([1] * 41, 1), cold([3] * 8, 56))
+
+
 def test_a_turn_waits_for_a_slow_restore_of_a_prefetch_and_is_not_preempted():
     driver, loaded = Driver(ScriptedRunner(), tokens=64), threading.Event()
     driver.cache.add_tiers(100, None, 0, 64)

@@ -127,6 +127,20 @@ class HybridCache(PagedCache):
         forked.states = {length: slot}
         return forked
 
+    def share(self, allocation: Allocation, computed: Sequence[int], length: int) -> int:
+        """The pages are of no use without a state at their end, so the sequence is made to save one there."""
+        super().share(allocation, computed, length)
+        cache_key, parting = allocation.cache_key, length - length % self._page_size
+        if not cache_key.is_shareable or parting <= allocation.reused:
+            return 0
+        if parting >= len(computed):
+            allocation.cache_key = replace(cache_key, boundaries=(*cache_key.boundaries, parting))
+            return parting + 1  # until then, the sequence itself needs that state
+        for kept in {parting, *self._boundaries(cache_key)} & allocation.states.keys():
+            if kept <= parting:
+                self._publish_state(allocation, computed[:kept])
+        return 0
+
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         cache_key, states = allocation.cache_key, allocation.states
         if not cache_key.is_kept:

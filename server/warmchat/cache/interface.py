@@ -63,6 +63,12 @@ class Cache(Protocol):
     def fork(self, allocation: Allocation, length: int) -> Allocation | None:
         """A new allocation with the KV of this one's `length` tokens and room for one more, if that fits."""
 
+    def share(self, allocation: Allocation, computed: Sequence[int], length: int) -> int:
+        """Another prompt begins with the first `length` tokens of this running sequence. Let it reuse their KV.
+
+        Return how many tokens the sequence must have computed before another call would share more, or 0.
+        """
+
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         """End the allocation. The KV of the `computed` tokens stays cached until its memory is needed."""
 

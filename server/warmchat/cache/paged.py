@@ -9,7 +9,16 @@ from typing import NamedTuple
 from warmchat.cache.device import DevicePage
 from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.pool import TieredPool
-from warmchat.cache.prefix import Match, Node, match_prefix, page_digest, page_session, root_digest, salted_parent
+from warmchat.cache.prefix import (
+    Match,
+    Node,
+    match_prefix,
+    page_digest,
+    page_session,
+    root_digest,
+    salted_parent,
+    whole_pages,
+)
 from warmchat.cache.saved_states import SavedStates
 from warmchat.cache.types import NO_SESSION, Allocation, CacheKey, Capabilities, PageMemory, StatePlan, common_prefix
 
@@ -79,6 +88,19 @@ class PagedCache(TieredPool):
         forked = Allocation(allocation.cache_key, [*full_pages, last_page], allocation.reused)
         self._allocations.add(forked)
         return forked
+
+    def share(self, allocation: Allocation, computed: Sequence[int], length: int) -> int:
+        device, size, cache_key = self.device, self._page_size, allocation.cache_key
+        if not cache_key.is_shareable:
+            return 0
+        # Only whole pages, as the sequence still writes to its last. They go to the lower tiers when it is released.
+        for whole in whole_pages(computed[: device.pages_for(length) * size], cache_key, size):
+            page = allocation.pages[whole.depth]
+            if whole.digest not in device.index.by_digest and page not in device.contents:
+                self._index(
+                    DevicePage(whole.parent, whole.tokens, whole.digest, whole.depth, whole.sessions, page=page)
+                )
+        return length if length // size > len(computed) // size else 0
 
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         self._allocations.discard(allocation)
@@ -205,13 +227,16 @@ class PagedCache(TieredPool):
                 break
             else:
                 node = DevicePage(parent, tokens, digest, depth, {session}, page=page)
-                device.add(node)
-                if superseded := device.index.superseded_by(node):
-                    device.free(superseded.page)
+                self._index(node)
             published.append(node)
         if self.tiers.disk_pages:
             published += self._publish_starts(published, cache_key)
         self.tiers.write_through([node for node in published if node.is_ready], cache_key.session)
+
+    def _index(self, node: DevicePage) -> None:
+        self.device.add(node)
+        if superseded := self.device.index.superseded_by(node):
+            self.device.free(superseded.page)
 
     def _publish_starts(self, pages: list[DevicePage], cache_key: CacheKey) -> list[DevicePage]:
         """Make a partial page that ends at each exact boundary. A file is found only by all of its tokens."""

@@ -98,6 +98,9 @@ class SlotCache:
         self._clone(allocation.pages[0], forked.pages[0])
         return forked
 
+    def share(self, allocation: Allocation, computed: Sequence[int], length: int) -> int:
+        return 0
+
     def release(self, allocation: Allocation, computed: Sequence[int]) -> None:
         slot = allocation.pages.pop()
         del self._running[allocation]

@@ -1,5 +1,7 @@
 """The values that the cache, the engine and the runners pass to each other."""
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
@@ -36,6 +38,11 @@ class CacheKey:
     is_kept: bool = True  # whether the sequence's KV stays cached; not if it was forgotten while in use
     typed_length: int = 0  # if a reply is begun after an unsent prompt, that prompt's length
     exact_boundaries: tuple[int, ...] = ()  # lengths at which a later prompt can resume exactly, in every tier
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether other sequences may reuse its KV while it runs."""
+        return self.is_kept and self.purpose == "turn"
 
 
 @dataclass(slots=True, eq=False)
@@ -98,7 +105,5 @@ class PageMemory(Protocol):
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     """How many leading tokens are equal."""
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))
+    differences = itertools.compress(itertools.count(), map(operator.ne, a, b))  # a loop in C, as prompts are long
+    return next(differences, min(len(a), len(b)))

@@ -1,5 +1,7 @@
 """Decides whose prompt is read first."""
 
+from collections.abc import Callable
+
 from warmchat.engine.sequence import Sequence
 
 OLDEST_FIRST_EVERY = 4  # the shortest prefill goes first, but in one step out of this many the oldest does
@@ -8,7 +10,9 @@ OLDEST_FIRST_EVERY = 4  # the shortest prefill goes first, but in one step out o
 class PrefillOrder:
     """Owners take turns to go first. Within an owner it is shortest first, and now and then oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: Callable[[Sequence], int]) -> None:
+        """`size` says how long a prefill counts as."""
+        self._size = size
         # For each owner with a prefill, in round-robin order: in how many steps it has gone first.
         self._rounds: dict[bytes, int] = {}
 
@@ -22,7 +26,7 @@ class PrefillOrder:
         for owner, count in rounds.items():
             own = [sequence for sequence in sequences if sequence.request.owner == owner]
             is_oldest_first = count % OLDEST_FIRST_EVERY == OLDEST_FIRST_EVERY - 1
-            order += own if is_oldest_first else sorted(own, key=lambda each: each.pending)
+            order += own if is_oldest_first else sorted(own, key=self._size)
         if order:
             first = order[0].request.owner
             rounds[first] = rounds.pop(first) + 1  # which also moves it to the back

@@ -10,6 +10,7 @@ from warmchat.cache.types import Allocation
 from warmchat.engine.placeholders import WakeWhenDone
 from warmchat.engine.prefill_order import PrefillOrder
 from warmchat.engine.sequence import Sequence, Status
+from warmchat.engine.shared_prefill import SharedPrefills
 from warmchat.engine.spans import acquire_whole_spans
 from warmchat.runners.interface import MOST_SPAN_TOKENS
 
@@ -47,7 +48,8 @@ class Scheduler:
         self.restoring: dict[Sequence, list[Future[Any]]] = {}  # out of the queues, so that they block nobody
         self._waiting: dict[bytes, deque[Sequence]] = {}  # by owner, the least recently admitted first
         self._unschedulable: list[Sequence] = []
-        self._prefill_order = PrefillOrder()
+        self._shared = SharedPrefills(cache)
+        self._prefill_order = PrefillOrder(self._shared.tokens_to_first_reply)
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -81,6 +83,7 @@ class Scheduler:
         self._cache.clear()
         for sequence in sequences:
             sequence.status, sequence.allocation = Status.FINISHED, None
+        self._shared.clear()
         return sequences
 
     def schedule(self, max_prefill_tokens: int | None = None) -> Plan:
@@ -88,6 +91,7 @@ class Scheduler:
         self._queue_restored()
         self._cache.poll()
         out_of_pages = [sequence for sequence in list(self.running) if not self._make_room(sequence)]
+        self._shared.end_waits()
         while self._waiting and not out_of_pages and self._admit_next():
             pass
         ready = [each for each in self.running if each.request.listener.has_room() and each not in out_of_pages]
@@ -223,15 +227,20 @@ class Scheduler:
         return self._cache.grow(sequence.allocation, len(sequence.tokens))
 
     def _admit_next(self) -> bool:
-        """Admit the next sequence, start to restore its KV, or preempt for it. Return False if none can be done."""
+        """Admit the next sequence, make it wait for its KV, or preempt for it. Return False if none can be done."""
         shares = self._running_by_owner()
         sequence = self._next_waiting(shares)
         if sequence is None:
             return False
         sequence.rope_variant = self._rope_variant(len(sequence.tokens))
         if len(self.running) < self._max_running:
+            if self._shared.follow(sequence, self.running):
+                sequence.restore_started = False
+                return True
             reusable = sequence.tokens[: sequence.scoring.position] if sequence.scoring else sequence.tokens
-            if not sequence.restore_started and (loads := self._cache.restore(reusable, sequence.cache_key)):
+            # Also after a restore, as the sequences that were admitted since may have evicted some of its pages.
+            loads = self._cache.restore(reusable, sequence.cache_key)
+            if loads and not (sequence.restore_started and all(load.done() for load in loads)):
                 self._remove(sequence)
                 sequence.restore_started = True
                 self._set_restoring(sequence, loads)
@@ -245,10 +254,11 @@ class Scheduler:
         return self._preempt_for(sequence, shares)
 
     def _next_waiting(self, shares: Counter[bytes]) -> Sequence | None:
-        """The first in line of the owner with the fewest running, passing over back-pressured sequences."""
+        """The first in line of the owner with the fewest running, passing over followers and back-pressured ones."""
         candidates = []
         for queue in self._waiting.values():
-            if first := next((each for each in queue if each.request.listener.has_room()), None):
+            ready = (each for each in queue if each.request.listener.has_room() and not self._shared.is_waiting(each))
+            if first := next(ready, None):
                 candidates.append(first)
         # A sequence whose pages have just been loaded goes first, or the next one's loads would evict them.
         restored = [sequence for sequence in candidates if sequence.restore_started]
@@ -315,6 +325,7 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         """Take it out of the collection that its status names. The caller gives it a new status."""
+        self._shared.drop(sequence)
         if sequence.status is Status.RUNNING:
             assert sequence.allocation
             if sequence.search:
