@@ -22,6 +22,8 @@ DEFAULT_URL = "ws://127.0.0.1:8000"
 PULL_SETTINGS = ("revision", "device", "precision", "no_memory_check", "threads", "draft_model", "cache_dir")
 RUN_SETTINGS = (*PULL_SETTINGS, "context", "chat_template", "kv_memory", "allow_model", "data_dir")
 STORE_SETTINGS = ("data_dir", "redis_url", "redis_prefix")
+SCENARIO_FLAGS = ("scenario", "history", "reply_tokens", "prompts", "restart")
+TRACE_FLAGS = ("trace_requests", "trace_block", "trace_rate", "trace_p99")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -44,6 +46,13 @@ ModelName = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or
 def _fail(message: object) -> NoReturn:
     print(f"warmchat: {''.join(c if c.isprintable() else ' ' for c in str(message))}", file=sys.stderr)
     raise typer.Exit(1)
+
+
+def _refuse_flags(context: typer.Context, names: Iterable[str], why: str) -> None:
+    """Fail if one of these was given, as it would have no effect."""
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            _fail(f"--{name.replace('_', '-')} {why}")
 
 
 def _session_names(keys: Sequence[tuple[str, str]]) -> str:
@@ -271,6 +280,7 @@ def restore(file: Annotated[Path, typer.Argument(help="A file from warmchat back
 
 @app.command()
 def bench(
+    context: typer.Context,
     url: Url = DEFAULT_URL,
     token: Token = None,
     peer: Annotated[
@@ -284,7 +294,7 @@ def bench(
             "edit, evicted, restart, rotation, quote, chat, chat_hot, chat_long and chat_many."
         ),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Rounds of each scenario.")] = 5,
+    rounds: Annotated[int | None, typer.Option(min=1, help="By default 5 of each scenario, or 1 of a trace.")] = None,
     history: Annotated[int, typer.Option(min=100, help="Tokens of history in the long scenario.")] = 2000,
     reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 128,
     prompts: Annotated[
@@ -292,16 +302,33 @@ def bench(
     ] = None,
     restart: Annotated[str | None, typer.Option(help="A shell command that restarts the server.")] = None,
     json: Annotated[Path | None, typer.Option(help="Also write every measurement to this file.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Replay this file of requests, in Mooncake's format.")] = None,
+    trace_requests: Annotated[int, typer.Option(min=2, help="How many of its requests to replay.")] = 200,
+    trace_block: Annotated[int, typer.Option(min=1, help="Tokens for each of its blocks of 512.")] = 32,
+    trace_rate: Annotated[
+        list[float] | None, typer.Option(help="Requests a second. Repeats. By default, a moderate load.")
+    ] = None,
+    trace_p99: Annotated[
+        float | None, typer.Option(help="Find the highest rate with 99% of first tokens within these seconds.")
+    ] = None,
 ) -> None:
     """Measure a running server, and any peers beside it, in alternating rounds."""
-    from warmchat.bench.run import run_bench
+    from warmchat.bench.run import run_bench, run_trace
     from warmchat.bench.samples import Setup
     from warmchat.bench.targets import BenchError
+    from warmchat.bench.trace.run import TraceSetup
     from warmchat.client import ChatError
 
     try:
-        setup = Setup(history, reply_tokens, restart=restart)
-        asyncio.run(run_bench(url, token, peer or [], peer_model, scenario or [], rounds, setup, json, prompts))
+        if trace:
+            _refuse_flags(context, SCENARIO_FLAGS, "does not go with --trace")
+            replay = TraceSetup(trace, trace_requests, trace_block, tuple(trace_rate or ()), trace_p99)
+            asyncio.run(run_trace(url, token, peer or [], peer_model, rounds or 1, replay, json))
+        else:
+            _refuse_flags(context, TRACE_FLAGS, "needs --trace FILE")
+            setup = Setup(history, reply_tokens, restart=restart)
+            names = scenario or []
+            asyncio.run(run_bench(url, token, peer or [], peer_model, names, rounds or 5, setup, json, prompts))
     except (BenchError, ChatError) as error:
         _fail(error)
 

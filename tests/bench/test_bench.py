@@ -136,7 +136,9 @@ def test_a_ratio_above_one_means_that_warmchat_is_faster():
             name: [Sample("", unit, value, {}) for value in values] for name, values in (("us", ours), ("peer", theirs))
         }
 
-    wait, rate = summarise({"wait": samples("ms", [1, 2, 90], [6]), "rate": samples("tokens/s", [1, None, 3], [4])})
+    wait, rate = summarise(
+        {"wait": samples("ms", [1, 2, 90], [6]), "rate": samples("tokens/s", [1, None, 3], [4])}, "us"
+    )
     assert (wait["servers"]["peer"]["ratio"], rate["servers"]["peer"]["ratio"]) == (3, 0.5)
     assert (wait["servers"]["us"]["min"], wait["servers"]["us"]["max"]) == (1, 90)
 

@@ -16,6 +16,8 @@ from warmchat.bench import editing, keeping_warm, reading_ahead, report, specula
 from warmchat.bench.samples import Sample, Scenario, Setup
 from warmchat.bench.scenarios import busy, calibrate, long, many, short
 from warmchat.bench.targets import BenchError, Native, Peer, Target
+from warmchat.bench.trace.file import read_trace
+from warmchat.bench.trace.run import TraceRun, TraceSetup, find_lexicon
 
 REST_SECONDS = 0.3  # lets the last server's threads stop spinning
 TIMEOUT_SECONDS = 600
@@ -45,7 +47,7 @@ def _prompts(path: Path) -> tuple[str, ...]:
 
 async def _measure(
     targets: list[Target], names: list[str], rounds: int, setup: Setup
-) -> AsyncIterator[tuple[Target, Sample]]:
+) -> AsyncIterator[tuple[str, Sample]]:
     log = Console(stderr=True)
     run = secrets.token_hex(8)
     for target in targets:
@@ -59,16 +61,34 @@ async def _measure(
                 # Two ways into one server share its cache, so they must not be given the same text.
                 own = isinstance(target, Peer) and target.is_ours
                 for sample in await SCENARIOS[name](target, random.Random(f"{run} {name} {number} {own}"), setup):
-                    yield target, sample
+                    yield target.name, sample
 
 
-def _report(samples: report.Samples, server: dict[str, Any], json_path: Path | None) -> None:
-    measures = report.summarise(samples)
-    console = Console()
-    console.width = console.width if console.is_terminal else 140
-    console.print(report.table(measures))
-    if json_path:
-        json_path.write_text(json.dumps({"format": 1, "server": server, "measures": measures}, indent=1) + "\n")
+async def _report(measuring: AsyncIterator[tuple[str, Sample]], facts: dict[str, Any], json_path: Path | None) -> None:
+    """A run can take an hour, so one that fails or is interrupted still reports what it has."""
+    samples: report.Samples = {}
+    try:
+        async for name, sample in measuring:
+            samples.setdefault(sample.measure, {}).setdefault(name, []).append(sample)
+    finally:
+        if samples:
+            measures = report.summarise(samples, Native.name)
+            console = Console()
+            console.width = console.width if console.is_terminal else 140
+            console.print(report.table(measures))
+            if json_path:
+                json_path.write_text(json.dumps({"format": 1, **facts, "measures": measures}, indent=1) + "\n")
+
+
+def _check_writable(json_path: Path | None) -> None:
+    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise BenchError(f"--json: cannot write {json_path}")
+
+
+def _http_client() -> httpx.AsyncClient:
+    # A peer may close an idle connection just as the next request is sent on it, so none is used twice.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.AsyncClient(timeout=TIMEOUT_SECONDS, limits=limits, trust_env=False)
 
 
 async def run_bench(
@@ -87,20 +107,30 @@ async def run_bench(
         raise BenchError("--scenario restart needs --restart, a command that restarts the server")
     if unknown := set(scenarios) - set(SCENARIOS):
         raise BenchError(f"--scenario: expected one of {', '.join(SCENARIOS)}, got {min(unknown)!r}")
-    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise BenchError(f"--json: cannot write {json_path}")
-    # A peer may close an idle connection just as the next request is sent on it, so none is used twice.
-    limits = httpx.Limits(max_keepalive_connections=0)
-    async with httpx.AsyncClient(timeout=TIMEOUT_SECONDS, limits=limits, trust_env=False) as http:
+    _check_writable(json_path)
+    async with _http_client() as http:
         ours = Native(url, token, http)
         server = await ours.describe()
         targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http, ours) for peer in peers)]
-        names = scenarios or USUAL
         setup = await calibrate(ours, replace(setup, cache_tokens=server["cache_tokens"]))
-        samples: report.Samples = {}
-        try:
-            async for target, sample in _measure(targets, names, rounds, setup):
-                samples.setdefault(sample.measure, {}).setdefault(target.name, []).append(sample)
-        finally:
-            if samples:  # a run can take an hour, so one that fails or is interrupted still reports what it has
-                _report(samples, server, json_path)
+        await _report(_measure(targets, scenarios or USUAL, rounds, setup), {"server": server}, json_path)
+
+
+async def run_trace(
+    url: str,
+    token: str | None,
+    peers: list[str],
+    peer_model: str | None,
+    rounds: int,
+    setup: TraceSetup,
+    json_path: Path | None,
+) -> None:
+    trace = read_trace(setup.path)
+    _check_writable(json_path)
+    async with _http_client() as http:
+        ours = Native(url, token, http)
+        server = await ours.describe()
+        servers = [Peer(ours.base, server["model"], http, ours, ours.name)]
+        servers += [Peer(peer, peer_model or server["model"], http, ours) for peer in peers]
+        run = TraceRun(trace, setup, await find_lexicon(ours), server)
+        await _report(run.measure(servers, rounds), {"server": server, "trace": run.facts}, json_path)

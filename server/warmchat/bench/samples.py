@@ -28,10 +28,11 @@ class Setup:
 @dataclass(frozen=True, slots=True)
 class Sample:
     measure: str
-    unit: str  # "ms", where less is better, "tokens/s" or "%"
+    unit: str  # "ms", where less is better, "tokens/s", "%", "requests/s" or "requests"
     value: float | None
     tokens: dict[str, Any] = field(default_factory=dict)  # the counts behind it
     baseline: str | None = None  # another measure of the same server to compare with
+    missing: str = "reply too short"  # why there may be no value
 
 
 Scenario = Callable[[Target, random.Random, Setup], Awaitable[list[Sample]]]

@@ -143,6 +143,13 @@ class Native:
         async with connect(self._url, token=self._token) as chat:
             return {"model": chat.model, **(await self._http.get(f"{self.base}/ready")).json()}
 
+    async def count_tokens(self, text: str) -> int:
+        try:
+            response = await self._http.post(f"{self.base}/v1/tokenize", json={"prompt": text}, headers=self.headers)
+            return int(response.raise_for_status().json()["count"])
+        except httpx.HTTPError as error:
+            raise BenchError(f"the server at {self.base} failed to count tokens: {error}") from error
+
     @asynccontextmanager
     async def conversation(self, system: str | None = None) -> AsyncIterator[Conversation]:
         chat = NativeConversation(self._url, self._token, system)
@@ -161,22 +168,62 @@ def _same_place(url: str, other: str) -> bool:
 class Peer:
     """An OpenAI-compatible server, which is sent the whole history each turn."""
 
-    def __init__(self, url: str, model: str, http: httpx.AsyncClient, ours: Native) -> None:
-        self.name = url.rstrip("/").removesuffix("/v1")
-        self.model, self.http = model, http
-        self.is_ours = _same_place(self.name, ours.base)  # the server under test, through its other API
-        self.headers = ours.headers if self.is_ours else {}
+    def __init__(self, url: str, model: str, http: httpx.AsyncClient, ours: Native, name: str | None = None) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self.name = name or self._url
+        self._model, self._http = model, http
+        self.is_ours = _same_place(self._url, ours.base)  # the server under test, through its other API
+        self._headers = ours.headers if self.is_ours else {}
 
     @asynccontextmanager
     async def conversation(self, system: str | None = None) -> AsyncIterator[Conversation]:
         yield PeerConversation(self, system)
+
+    async def continue_text(self, prompt: str, tokens: int, timed: Timed) -> None:
+        """Have it write exactly this many tokens, with no chat template and no speculation of ours."""
+        request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        await self.stream("completions", request | ({"draft_tokens": 0} if self.is_ours else {}), timed)
+        timed.arrivals = timed.arrivals or [time.perf_counter()]  # a short reply may be all control tokens
+
+    async def stream(self, route: str, request: dict[str, Any], timed: Timed) -> str:
+        """Return the answer. Its times and its usage go into `timed` as they come."""
+        body = {"model": self._model, **request, "stream": True, "stream_options": {"include_usage": True}}
+        try:
+            async with self._http.stream("POST", f"{self._url}/v1/{route}", json=body, headers=self._headers) as reply:
+                return await _read_events(reply, timed)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            who = "the server" if self.is_ours else "the peer"
+            raise BenchError(f"{who} at {self._url} failed: {str(error) or type(error).__name__}") from error
+
+
+async def _read_events(response: httpx.Response, timed: Timed) -> str:
+    if response.is_error:
+        raise ValueError(f"{response.status_code} {(await response.aread())[:200].decode(errors='replace')}")
+    answer = ""
+    async for line in response.aiter_lines():
+        if not line.startswith("data:") or line.endswith("[DONE]"):
+            continue
+        chunk = json.loads(line.removeprefix("data:"))
+        if "error" in chunk:
+            raise ValueError(chunk["error"])
+        choice = chunk["choices"][0] if chunk.get("choices") else {}
+        delta = choice.get("delta") or {"content": choice.get("text")}
+        if any(delta.get(part) for part in ("content", "reasoning_content", "reasoning")):
+            timed.arrivals.append(time.perf_counter())
+            answer += delta.get("content") or ""
+        if usage := chunk.get("usage"):
+            timed.prompt_tokens, timed.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            timed.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if not timed.completion_tokens:
+        raise ValueError("its stream gave no usage")
+    return answer
 
 
 class PeerConversation:
     reads_ahead = False
 
     def __init__(self, peer: Peer, system: str | None) -> None:
-        self._peer, self._url = peer, peer.name
+        self._peer = peer
         self._messages = [{"role": "system", "content": system}] if system else []
 
     async def leave(self) -> None:
@@ -197,34 +244,7 @@ class PeerConversation:
         options = {"temperature": temperature, "seed": seed, "max_tokens": max_tokens}
         if self._peer.is_ours and not speculate:
             options["draft_tokens"] = 0
-        try:
-            timed, answer = await self._complete(options)
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise BenchError(f"the peer at {self._url} failed: {error or type(error).__name__}") from error
+        timed = Timed()
+        answer = await self._peer.stream("chat/completions", {"messages": self._messages, **options}, timed)
         self._messages.append({"role": "assistant", "content": answer})
         return timed
-
-    async def _complete(self, options: dict[str, Any]) -> tuple[Timed, str]:
-        request = {"model": self._peer.model, "messages": self._messages, **options}
-        request |= {"stream": True, "stream_options": {"include_usage": True}}
-        timed, answer = Timed(), ""
-        url = f"{self._url}/v1/chat/completions"
-        async with self._peer.http.stream("POST", url, json=request, headers=self._peer.headers) as response:
-            if response.is_error:
-                raise ValueError(f"{response.status_code} {(await response.aread())[:200].decode(errors='replace')}")
-            async for line in response.aiter_lines():
-                if not line.startswith("data:") or line.endswith("[DONE]"):
-                    continue
-                chunk = json.loads(line.removeprefix("data:"))
-                if "error" in chunk:
-                    raise ValueError(chunk["error"])
-                delta = chunk["choices"][0]["delta"] if chunk.get("choices") else {}
-                if any(delta.get(part) for part in ("content", "reasoning_content", "reasoning")):
-                    timed.arrivals.append(time.perf_counter())
-                    answer += delta.get("content") or ""
-                if usage := chunk.get("usage"):
-                    timed.prompt_tokens, timed.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-                    timed.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        if not timed.completion_tokens:
-            raise ValueError("its stream gave no usage")
-        return timed, answer

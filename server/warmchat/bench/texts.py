@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 PEOPLE = ["The baker", "A young engineer", "The old captain", "Our neighbour", "The teacher", "A tired doctor"]
@@ -45,6 +46,13 @@ DRAFTS = [
     ),
 ]
 REWRITES = [f"{request}\n\n{text}" for request, text in DRAFTS]
+# For a trace's prompts. They are equally long, so that they have equally many tokens even if a token is a byte.
+SHORT_WORDS = re.findall(
+    r"\w+",
+    "act age air arm art bad bag bar bed big box boy bus buy can car cat cup cut day dog dry ear eat egg end eye far "
+    "few fit fly fun gas get hat hit hot ice job key law leg low man map new oil old pay put red run sea set sit sky "
+    "sun tax tea ten top war way win",
+)
 
 
 def passage(rng: random.Random, sentences: int) -> str:

@@ -1,0 +1,1 @@
+"""Replays a trace of real requests: `warmchat bench --trace`."""
