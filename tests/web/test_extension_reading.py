@@ -127,3 +127,9 @@ async def test_a_form_is_read_as_it_is_filled_in_apart_from_its_secrets(extensio
     prompt = server.runner.prompts[-1]
     assert has_in_order(prompt, ("Name Ann", "Note Ring twice", "Small\nLarge (selected)", "[x] Gift", "[ ] Rush"))
     assert "secret" not in prompt and "Old" not in prompt
+
+    # A field beside an article is not taken for one of the site's controls.
+    body = f"<article><h1>Pump</h1>{prose(2)}</article><label>Quantity<input value=3></label>"
+    await extension.tab(site.url).evaluate("html => document.body.innerHTML = html", body)
+    await panel.turn("say two")
+    assert "Quantity 3" in server.runner.prompts[-1]

@@ -9,7 +9,7 @@ export interface Piece {
   node: Text;
   text: string;
   region: Region;
-  /** It is the label of a link or a control. */
+  /** It is the label of a link or a control. A field's value is not, even inside its label. */
   isLabel: boolean;
   isTitle: boolean;
   isInArticle: boolean;
@@ -18,7 +18,8 @@ export interface Piece {
 const MENU = "nav, [role=navigation], [role=menubar]";
 const SECTION = "article, aside, main, section, li, blockquote, figure, [role=article], [role=main]";
 const CORE = "h1, main, [role=main]";
-const CONTROL = "a[href], button, label, select, input[type=submit], input[type=button], [role=button]";
+const CONTROL = "a[href], button, label, input, [role=button]";
+const FIELD = "input:not([type=submit], [type=button], [type=reset]), textarea, select";
 const OVERLAY = `[${PINNED}], dialog, [role=dialog], [role=alertdialog]`;
 const REPLY_NAMES = /\b(comments?|repl(y|ies)|answers?|reviews?|responses?|discussion)\b/;
 const PROMOTION_NAMES = /\b(related|recommended|newsletter|ads?|advert(isement)?|sponsored|trending)\b/;
@@ -62,7 +63,7 @@ export function piecesOf(body: Element): Piece[] {
       const element = node as Element;
       visit(element, {
         region: regionOf(element, place.region),
-        isLabel: place.isLabel || element.matches(CONTROL),
+        isLabel: !element.matches(FIELD) && (place.isLabel || element.matches(CONTROL)),
         isTitle: place.isTitle || element.localName === "h1",
         isInArticle: place.isInArticle || element.matches("article, [role=article]"),
       });
