@@ -110,3 +110,10 @@ async def test_save_and_the_field_with_the_focus_stay_in_view_in_a_long_form(con
         await screen.page.keyboard.press("Tab")
         assert await screen.page.locator(":focus").evaluate(is_on_top)
         assert await screen.button("Save").evaluate(is_on_top)
+
+
+async def test_the_settings_open_on_a_phone_without_its_keyboard(context, start_server):
+    phone = await context.browser.new_context(has_touch=True, is_mobile=True, viewport={"width": 360, "height": 640})
+    screen = await Screen.open(phone, await start_server())
+    await screen.button("Settings").tap()
+    await expect(screen.page.get_by_role("heading", name="Settings")).to_be_focused()

@@ -11,6 +11,8 @@ interface AreaProps {
   onSubmit(): void;
 }
 
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
+
 /** Safari ends a composition first, and marks its last key only with this code. */
 const isComposing = (event: KeyboardEvent) => event.isComposing || event.keyCode === 229;
 
@@ -34,7 +36,7 @@ export function TextArea({ value, label, placeholder, area, onInput, onSubmit }:
     : Math.min(8, value.split("\n").length + (value.length >> 6));
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
-    if (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey) return;
+    if (isTouch() && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     onSubmit();
   };
@@ -80,7 +82,7 @@ export function Composer({
 }: Props) {
   const area = useRef<HTMLTextAreaElement>(null);
   const focusUnlessTouch = () => {
-    if (!matchMedia("(pointer: coarse)").matches) area.current?.focus();
+    if (!isTouch()) area.current?.focus();
   };
   useLayoutEffect(focusUnlessTouch, []);
   const onStopClick = () => {

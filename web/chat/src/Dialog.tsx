@@ -5,6 +5,8 @@ interface Props {
   title: string;
   action: string;
   dangerous?: boolean;
+  /** The focus starts on the title, and not in the first field, where it would bring up a phone's keyboard. */
+  startsAtTitle?: boolean;
   children: ComponentChildren;
   /** A string, or a promise of one, says why it is refused. The dialog then stays open. */
   onSubmit(fields: FormData): unknown;
@@ -12,7 +14,7 @@ interface Props {
 }
 
 /** A modal form. The browser keeps the focus inside it, and gives it back afterwards. */
-export function Dialog({ title, action, dangerous, children, onSubmit, onClose }: Props) {
+export function Dialog({ title, action, dangerous, startsAtTitle, children, onSubmit, onClose }: Props) {
   const dialog = useRef<HTMLDialogElement>(null);
   const [refusal, setRefusal] = useState("");
   const heading = useId();
@@ -28,7 +30,9 @@ export function Dialog({ title, action, dangerous, children, onSubmit, onClose }
           else dialog.current?.close();
         }}
       >
-        <h2 id={heading}>{title}</h2>
+        <h2 id={heading} tabIndex={startsAtTitle ? -1 : undefined}>
+          {title}
+        </h2>
         {children}
         <footer>
           {refusal && (

@@ -1,5 +1,6 @@
 import { useState } from "preact/hooks";
 import type { Chat, Options } from "warmchat-client";
+import { isTouch } from "../../ui/Composer";
 import { Dialog } from "./Dialog";
 import { OptionFields, optionsIn } from "./OptionFields";
 import { explainOption } from "./optionList";
@@ -48,7 +49,7 @@ export function SettingsDialog({ chat, preferences, system, fixedSystem, check, 
   };
 
   return (
-    <Dialog title="Settings" action="Save" onSubmit={save} onClose={onClose}>
+    <Dialog title="Settings" action="Save" startsAtTitle={isTouch()} onSubmit={save} onClose={onClose}>
       {!initial.known ? (
         <small>
           {fixedSystem
