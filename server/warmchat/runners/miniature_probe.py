@@ -18,7 +18,7 @@ from warmchat.runners.interface import Runner, Segment
 from warmchat.runners.probe import PROBE_MEMORY_TOKENS, probe_tokens, relative_errors
 
 MINIATURE_LENGTH = 48  # more than a page, and several of the miniature's windows
-MINIATURE_TOLERANCE = 0.02  # for the worst token; float16 KV is the only noise
+MINIATURE_TOLERANCE = 0.02  # for the worst token; 16-bit KV is the only noise
 
 
 def miniature_logits(miniature: Miniature) -> NDArray[np.float32]:

@@ -44,5 +44,5 @@ def test_an_exported_page_has_no_trace_of_later_tokens_and_resumes_exactly(tmp_p
 
 def test_latent_attention_keeps_one_latent_and_one_rotated_key_for_each_token(tmp_path):
     config = save_tiny_model(tmp_path, "glm4_moe_lite").config
-    halves = config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+    halves = config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim + 2)  # each has a scale
     assert open_runner(tmp_path, "int8", threads=1).token_bytes == 2 * halves

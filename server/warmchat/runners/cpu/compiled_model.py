@@ -40,6 +40,7 @@ class CompiledModel:
         )
         self._indexers = [each.indexer for each in spec.attentions if each.indexer]
         self._most_keys = max(each.indexer.most_keys if each.indexer else NO_WINDOW for each in spec.attentions)
+        self._group = max(spec.heads // spec.kv_shape(each)[0] for each in spec.attentions)
         self.most_tokens = tokens = (
             MOST_SPAN_TOKENS if any(each.sees_spans for each in spec.attentions) else STEP_TOKENS
         )
@@ -53,7 +54,7 @@ class CompiledModel:
         self, operations: NDArray[np.void], flat: FlatBatch, hidden: Floats, layer_inputs: Floats | None, logits: int
     ) -> Floats:
         """Returns `logits` values for each row of logits. `hidden` is the residual stream, and is changed in place."""
-        batch = kernel_batch(flat, hidden.reshape(-1), self.arrays.pool.shape[1], logits, self._most_keys)
+        batch = kernel_batch(flat, hidden.reshape(-1), self.arrays.pool.shape[1], logits, self._most_keys, self._group)
         if layer_inputs is not None:
             batch = batch._replace(layer_inputs=layer_inputs)
         if self._indexers:
@@ -94,10 +95,10 @@ def compile_step(model: Model, scratch: Scratch) -> Callable[..., None]:
 
 
 def kernel_batch(
-    flat: FlatBatch, hidden: Floats, page_length: int, logits: int = 0, most_keys: int = NO_WINDOW
+    flat: FlatBatch, hidden: Floats, page_length: int, logits: int = 0, most_keys: int = NO_WINDOW, group: int = 1
 ) -> Batch:
-    """It has no layer inputs, and nothing for an indexer."""
-    attention, tokens = plan_attention(flat, most_keys), len(flat.tokens)
+    """It has no layer inputs, and nothing for an indexer. `plan_attention` explains the last two arguments."""
+    attention, tokens = plan_attention(flat, most_keys, group), len(flat.tokens)
     rope_positions = np.array(flat.rope_positions, np.int64).repeat(3).reshape(tokens, 3)
     for index, place in flat.axis_positions.items():
         rope_positions[index] = place

@@ -10,6 +10,7 @@ from warmchat.cache.types import Bytes
 from warmchat.models.spec.attention_parts import IndexerSpec
 from warmchat.models.spec.model import AttentionSpec, ModelSpec
 from warmchat.runners.cpu.kernels.jit import SOURCE_DIGEST
+from warmchat.runners.cpu.kernels.kv_codes import KEYS
 from warmchat.runners.cpu.kernels.layout import Halves
 from warmchat.runners.cpu.kernels.target import PAGE, PANEL
 from warmchat.runners.cpu.sources import KV, source_digest
@@ -18,11 +19,13 @@ KV_DIGEST = source_digest(KV)
 
 
 class LayerKv(NamedTuple):
-    """A layer's part of a page: each KV head's keys and then its values, and after those any indexer's keys.
+    """A layer's part of a page: each KV head's scales, keys and values, and after those any indexer's float16 keys.
 
-    Both of attention's matmuls read their matrix in order if keys lie as [PAGE / PANEL, element, PANEL], and values by
-    token, as [element / PANEL, PAGE, PANEL]. Keys lie by token too if single groups of them are read, or if they also
-    serve as the values, as latent attention's do.
+    Keys and values are int16 codes, with a bfloat16 scale for each token. Attention multiplies pairs of codes, and
+    reads both its matrices in order if keys lie as [PAGE / PANEL, element / 2, PANEL, 2], and values as
+    [element / PANEL, PAGE / 2, PANEL, 2]. Both lie by token instead, as [element / PANEL, PAGE, PANEL], if single
+    groups of them are read, or if the keys also serve as the values, as latent attention's do. The values' scale then
+    covers the latent, and the keys' scale covers the rotated part.
     """
 
     heads: int = 0
@@ -41,11 +44,12 @@ class LayerKv(NamedTuple):
 
     @property
     def values_start(self) -> int:
+        """From the start of the keys."""
         return 0 if self.is_latent else PAGE * self.size
 
     @property
     def head_stride(self) -> int:
-        return self.values_start + PAGE * self.size
+        return KEYS + self.values_start + PAGE * self.size
 
     @property
     def index_start(self) -> int:
@@ -53,16 +57,24 @@ class LayerKv(NamedTuple):
 
     @property
     def length(self) -> int:
-        return self.index_start + (PAGE // self.indexer.group * self.indexer.size if self.indexer else 0)
+        index = PAGE // self.indexer.group * self.indexer.size if self.indexer else 0
+        return self.index_start + index + -index % PAGE
 
     def by_token(self, layer: Halves) -> Iterator[Halves]:
-        """Views of its keys and values, whose first two axes are a token's panel and its place in that."""
-        panels = PAGE // PANEL
-        heads = layer[: self.index_start].reshape(self.heads, -1, PAGE * self.size)
-        if not self.keys_by_token:
-            yield heads[:, 0].reshape(self.heads, panels, self.size, PANEL).transpose(1, 3, 0, 2)
-            heads = heads[:, 1:]
-        yield heads.reshape(*heads.shape[:2], -1, panels, PANEL, PANEL).transpose(3, 4, 0, 1, 2, 5)
+        """Views of its scales, keys and values, whose first two axes count the tokens; see `_token`."""
+        heads = layer[: self.index_start].reshape(self.heads, -1)
+        yield heads[:, :KEYS].reshape(self.heads, -1, 1, PAGE).transpose(2, 3, 0, 1)
+        if self.keys_by_token:
+            yield heads[:, KEYS:].reshape(self.heads, -1, 1, PAGE, PANEL).transpose(2, 3, 0, 1, 4)
+            return
+        keys, values = heads[:, KEYS : KEYS + self.values_start], heads[:, KEYS + self.values_start :]
+        yield keys.reshape(self.heads, PAGE // PANEL, -1, PANEL, 2).transpose(1, 3, 0, 2, 4)
+        yield values.reshape(self.heads, -1, PAGE // 2, PANEL, 2).transpose(2, 4, 0, 1, 3)
+
+
+def _token(view: Halves, place: int) -> tuple[int, int]:
+    """The index of the token at this place of a page, in one of `LayerKv.by_token`'s views."""
+    return divmod(place, int(view.shape[1]))
 
 
 def kv_starts(*specs: ModelSpec) -> list[int]:
@@ -96,14 +108,14 @@ class FusedPages:
         for read, written in zip(
             self._by_token(self._pool[from_page]), self._by_token(self._pool[to_page]), strict=True
         ):
-            written[divmod(to_place, PANEL)] = read[divmod(from_place, PANEL)]
+            written[_token(written, to_place)] = read[_token(read, from_place)]
 
     def export(self, page: int, count: int) -> Bytes:
         data = self._pool[page].copy()
         if count < PAGE:
-            panel, place = divmod(count, PANEL)
             for view in self._by_token(data):
-                view[panel, place:] = view[panel + 1 :] = 0
+                outer, inner = _token(view, count)
+                view[outer, inner:] = view[outer + 1 :] = 0
             for start, layer in self._layers:
                 if indexer := layer.indexer:
                     data[start + layer.index_start + count // indexer.group * indexer.size : start + layer.length] = 0

@@ -1,4 +1,4 @@
-"""The fused CPU runner: quantised weights, float16 pages, and one compiled call for each step."""
+"""The fused CPU runner: quantised weights, pages of integer codes, and one compiled call for each step."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ class FusedRunner(TreeRunner):
     def __init__(self, packed: PackedModel, precision: str, threads: int) -> None:
         self.precision, self.vocabulary = precision, packed.spec.vocabulary
         self.model, self._spec = CompiledModel(packed, ThreadPool(threads)), packed.spec
-        self.token_bytes = 2 * kv_starts(packed.spec)[-1] // PAGE  # in float16
+        self.token_bytes = 2 * kv_starts(packed.spec)[-1] // PAGE
         self.state_bytes = slot_floats(packed.spec) * 4
         self._operations, self._paged = packed.operations, [packed]  # the latter have layers in each page
         self._head: FusedHead | None = None

@@ -1,6 +1,6 @@
 """Attention's inner loop, as LLVM IR. It fills a tile of a few rows by PANEL outputs that stays in registers.
 
-A row's result does not depend on how many rows share its tile. Bit-identical batching rests on that.
+Its sums are integers, so a row's result depends neither on their order nor on the other rows of its tile.
 """
 
 from collections.abc import Callable
@@ -9,19 +9,13 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmchat.runners.cpu.kernels.jit import I16, I32, I64, operation, pointer_to
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, LANES, PAGE, PANEL
-from warmchat.runners.cpu.kernels.vector import (
-    FLOATS,
-    constant,
-    emit_fma,
-    emit_load_halves,
-    emit_prefetch,
-    emit_splat,
-    emit_store,
-)
+from warmchat.runners.cpu.kernels.jit import I16, I32, I64, call, operation, pointer_to
+from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, CACHE_LINE, LANES, PANEL, X86
+from warmchat.runners.cpu.kernels.vector import INTS, constant, emit_prefetch, emit_splat, emit_store
 
+PAIRS = ir.VectorType(I16, 2 * LANES)  # two codes in each 32-bit lane
 SIDES = (0, 1)  # the two vectors of a panel
+STEP = 2 * PANEL  # codes of the matrix that meet one pair of a row's
 
 
 def _for_each_height(builder: Any, rows: Any, most: int, emit: Callable[[int], None]) -> None:
@@ -37,95 +31,75 @@ def _for_each_height(builder: Any, rows: Any, most: int, emit: Callable[[int], N
     builder.position_at_end(end)
 
 
-def _accumulators(builder: Any, height: int, kind: Any) -> list[list[Any]]:
-    return [[cgutils.alloca_once_value(builder, constant(0, kind)) for _ in SIDES] for _ in range(height)]
-
-
-def _row_pointers(builder: Any, base: Any, offset: Any, stride: Any, height: int) -> list[Any]:
-    return [builder.gep(base, [builder.add(offset, builder.mul(stride, I64(row)))]) for row in range(height)]
-
-
-def _write_tile(builder: Any, totals: list[list[Any]], out: Any, offset: Any, stride: Any) -> None:
-    for target, row in zip(_row_pointers(builder, out, offset, stride, len(totals)), totals, strict=True):
-        for side in SIDES:
-            emit_store(builder, target, side * LANES, builder.load(row[side]))
+def _add_products(builder: Any, total: Any, pairs: Any, pair: Any) -> Any:
+    """Add to each lane of `total` the dot product of that lane's two codes with the two in the 32 bits of `pair`."""
+    if X86:  # with VNNI, LLVM joins the two instructions into vpdpwssd
+        name = "avx512.pmaddw.d.512" if LANES == 16 else "avx2.pmadd.wd"
+        repeated = builder.bitcast(emit_splat(builder, pair), PAIRS)
+        return builder.add(total, call(builder, f"llvm.x86.{name}", INTS, pairs, repeated))
+    factors = builder.bitcast(pair, ir.VectorType(I16, 2))
+    for member in (0, 1):  # on Arm, each is a widening multiply-add
+        left = builder.shuffle_vector(pairs, pairs, ir.Constant(INTS, list(range(member, 2 * LANES, 2))))
+        right = builder.shuffle_vector(factors, factors, constant(member, INTS))
+        total = builder.add(total, builder.mul(builder.sext(left, INTS), builder.sext(right, INTS)))
+    return total
 
 
 @operation()
-def half_tile(
+def multiply_codes(
     builder: Any,
     rows: Any,
     inputs: Any,
-    start: Any,
     stride: Any,
-    pool: Any,
-    offset: Any,
+    matrix: Any,
     pages: Any,
-    first_page: Any,
-    page_count: Any,
+    upcoming: Any,
+    upcoming_pages: Any,
+    panels: Any,
+    panel_stride: Any,
+    page_shift: Any,
+    pieces: Any,
     depth: Any,
-    ahead: Any,
     out: Any,
-    out_start: Any,
-    out_stride: Any,
 ) -> None:
-    """Multiply float32 rows by a float16 matrix of PANEL columns that lies in pieces of `depth` rows.
+    """Multiply rows of int16 codes, `stride` apart, by a matrix that lies in pages, at the offsets in `pages`.
 
-    Piece `i` starts at `pool[offset + pages[first_page + i]]`. What lies `ahead` of each element is prefetched.
+    A page has a piece of each of `2**page_shift` panels, `panel_stride` apart. A piece is [depth, column, 2], and a
+    panel continues through `pieces` pages. So keys have a piece for each panel, and values have one in each page.
+    The same places of `upcoming` are prefetched. `out` gets int32, as [column / BLOCK, ATTENTION_ROWS, BLOCK].
     """
+
+    def emit_panel(sources: list[Any], panel: Any) -> None:
+        totals = [[cgutils.alloca_once_value(builder, constant(0, INTS)) for _ in SIDES] for _ in sources]
+        first_page = builder.lshr(panel, page_shift)
+        offset = builder.mul(builder.sub(panel, builder.shl(first_page, page_shift)), panel_stride)
+        with cgutils.for_range(builder, pieces) as piece:
+            page = builder.add(first_page, piece.index)
+            start, ahead = (
+                builder.gep(codes, [builder.add(offset, builder.load(builder.gep(table, [page])))])
+                for codes, table in ((matrix, pages), (upcoming, upcoming_pages))
+            )
+            with cgutils.for_range(builder, depth) as step:
+                at = builder.mul(step.index, I64(STEP))
+                for line in range(0, STEP, CACHE_LINE // 2):
+                    emit_prefetch(builder, builder.gep(ahead, [at]), line)
+                line = builder.gep(start, [at])
+                sides = [builder.load(pointer_to(builder, line, side * PANEL, PAIRS), align=2) for side in SIDES]
+                column = builder.mul(builder.add(builder.mul(piece.index, depth), step.index), I64(2))
+                for source, row in zip(sources, totals, strict=True):
+                    pair = builder.load(pointer_to(builder, source, column, I32), align=2)
+                    for side in SIDES:
+                        builder.store(_add_products(builder, builder.load(row[side]), sides[side], pair), row[side])
+        column = builder.mul(panel, I64(PANEL))
+        band = builder.mul(builder.and_(column, I64(-BLOCK)), I64(ATTENTION_ROWS - 1))
+        target = builder.gep(out, [builder.add(band, column)])
+        for index, row in enumerate(totals):
+            for side in SIDES:
+                emit_store(builder, target, index * BLOCK + side * LANES, builder.load(row[side]))
 
     def emit(height: int) -> None:
-        totals = _accumulators(builder, height, FLOATS)
-        sources = _row_pointers(builder, inputs, start, stride, height)
-        with cgutils.for_range(builder, page_count) as piece:
-            page = builder.load(builder.gep(pages, [builder.add(first_page, piece.index)]))
-            matrix = builder.gep(pool, [builder.add(offset, page)])
-            with cgutils.for_range(builder, depth) as step:
-                line = builder.gep(matrix, [builder.mul(step.index, I64(PANEL))])
-                emit_prefetch(builder, line, ahead)
-                sides = [emit_load_halves(builder, line, side * LANES) for side in SIDES]
-                column = builder.add(builder.mul(piece.index, depth), step.index)
-                for source, row in zip(sources, totals, strict=True):
-                    factor = emit_splat(builder, builder.load(builder.gep(source, [column])))
-                    for side in SIDES:
-                        builder.store(emit_fma(builder, factor, sides[side], builder.load(row[side])), row[side])
-        _write_tile(builder, totals, out, out_start, out_stride)
+        sources = [builder.gep(inputs, [builder.mul(stride, I64(row))]) for row in range(height)]
+        with cgutils.for_range(builder, panels) as panel:
+            emit_panel(sources, panel.index)
 
     _for_each_height(builder, rows, ATTENTION_ROWS, emit)
-
-
-@operation()
-def transpose_keys(
-    builder: Any,
-    pool: Any,
-    offset: Any,
-    pieces: Any,
-    first_piece: Any,
-    depth: Any,
-    first_token: Any,
-    panels: Any,
-    out: Any,
-    out_start: Any,
-) -> None:
-    """Copy the keys of PANEL tokens, which lie by token, to `out` as [element, token].
-
-    The tokens are counted through pieces of `depth`, a power of two, which lie as for `half_tile`.
-    """
-    kind, shift = ir.VectorType(I16, PANEL), builder.cttz(depth, cgutils.true_bit)
-    sources = []
-    for index in range(PANEL):
-        token = builder.add(first_token, I64(index))
-        piece = builder.load(builder.gep(pieces, [builder.add(first_piece, builder.lshr(token, shift))]))
-        place = builder.mul(builder.and_(token, builder.sub(depth, I64(1))), I64(PANEL))
-        sources.append(builder.gep(pool, [builder.add(offset, builder.add(piece, place))]))
-    half = PANEL // 2
-    zips = [[side * half + lane // 2 + lane % 2 * PANEL for lane in range(PANEL)] for side in SIDES]
-    masks = [ir.Constant(ir.VectorType(I32, PANEL), lanes) for lanes in zips]
-    with cgutils.for_range(builder, panels) as panel:
-        start = builder.mul(panel.index, I64(PAGE * PANEL))
-        rows = [builder.load(pointer_to(builder, source, start, kind), align=2) for source in sources]
-        for _ in range(half.bit_length()):  # this many perfect shuffles transpose a square
-            rows = [builder.shuffle_vector(rows[i], rows[half + i], mask) for i in range(half) for mask in masks]
-        target = builder.gep(out, [builder.add(out_start, builder.mul(panel.index, I64(PANEL * PANEL)))])
-        for index, row in enumerate(rows):
-            emit_store(builder, target, index * PANEL, row)

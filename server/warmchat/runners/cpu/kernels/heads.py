@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from warmchat.runners.cpu.kernels.activations import LOG2_E
-from warmchat.runners.cpu.kernels.attention import padded
 from warmchat.runners.cpu.kernels.jit import kernel
-from warmchat.runners.cpu.kernels.layout import Batch, Floats, Halves, Model, Scratch
+from warmchat.runners.cpu.kernels.kv_codes import write_kv, write_query
+from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
-from warmchat.runners.cpu.kernels.target import LANES, PAGE, PANEL
-from warmchat.runners.cpu.kernels.vector import add, load, multiply, splat, store, store_halves, subtract
+from warmchat.runners.cpu.kernels.target import LANES, PAGE
+from warmchat.runners.cpu.kernels.vector import add, load, multiply, store, subtract
 
 
 @kernel
@@ -50,13 +50,6 @@ def _norm_heads(op: Operation, model: Model, qkv: Floats) -> None:
 
 
 @kernel
-def write_by_token(head: Halves, place: int, values: Floats, size: int) -> None:
-    """Write one token of a page's head that lies by token; see `LayerKv`."""
-    for i in range(0, size, LANES):
-        store_halves(head, (i // PANEL * PAGE + place) * PANEL + i % PANEL, 1, load(values, i))
-
-
-@kernel
 def rope_and_write_kv(op: Operation, model: Model, batch: Batch, scratch: Scratch, token: int) -> None:
     """Finish a token's queries, keys and values, and put each where attention reads it."""
     size, qkv = op["key_size"], scratch.product[token * op["result_width"] :]
@@ -71,21 +64,15 @@ def rope_and_write_kv(op: Operation, model: Model, batch: Batch, scratch: Scratc
 
     # The softmax uses powers of two, so its factor goes into the queries too.
     growth = 1 + model.growth_rate * math.log1p(batch.rope_positions[token, 0] // model.growth_period)
-    group, scale = op["heads"] // op["key_heads"], splat(op["scale"] * growth * LOG2_E)
-    for kv_head in range(op["key_heads"]):
-        source, target = kv_head * group * size, (kv_head * len(batch.slots) + token) * group * size
-        for i in range(0, group * size, LANES):
-            store(scratch.queries, target + i, multiply(load(qkv, source + i), scale))
+    group, factor = op["heads"] // op["key_heads"], op["scale"] * growth * LOG2_E
+    for head in range(op["heads"]):
+        row = (head // group * len(batch.slots) + token) * group + head % group
+        write_query(op, scratch, row, 0, qkv[head * size :], size, factor)
 
     if batch.slots[token] < 0 or not op["writes_kv"]:
         return
     page, place = model.pool[batch.slots[token] // PAGE, op["kv_start"] :], batch.slots[token] % PAGE
     for kv_head in range(op["key_heads"]):
-        stored, key = page[kv_head * op["head_stride"] :], qkv[op["keys_at"] + kv_head * size :]
-        write_by_token(stored[op["values_start"] :], place, qkv[op["values_at"] + kv_head * size :], size)
-        if op["keys_by_token"]:
-            write_by_token(stored, place, key, size)
-            continue
-        column = place // PANEL * padded(size) * PANEL + place % PANEL
-        for i in range(0, size, LANES):
-            store_halves(stored, column + i * PANEL, PANEL, load(key, i))
+        for is_value in (False, True):
+            source = qkv[(op["values_at"] if is_value else op["keys_at"]) + kv_head * size :]
+            write_kv(op, page[kv_head * op["head_stride"] :], place, is_value, 0, source, size)

@@ -11,7 +11,7 @@ from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import Operation
-from warmchat.runners.cpu.kernels.target import LANES, PAGE, PANEL
+from warmchat.runners.cpu.kernels.target import LANES, PAGE
 from warmchat.runners.cpu.kernels.vector import (
     add,
     fma,
@@ -65,7 +65,7 @@ def pool_keys(op: Operation, model: Model, batch: Batch, scratch: Scratch, segme
             rotate(private, 0, private[size:], half)
             key = model.pool[slot // PAGE, op["kv_start"] + slot % PAGE // group * size :]
             for i in range(0, size, LANES):
-                store_halves(key, i, 1, load(private, i))
+                store_halves(key, i, load(private, i))
 
 
 @kernel
@@ -131,6 +131,6 @@ def choose_groups(op: Operation, batch: Batch, scratch: Scratch, token: int) -> 
             if scores[group] < least or (scores[group] == least and ties == 0):
                 continue
             ties -= int(scores[group] == least)
-        pieces[count], count = pages[group * size // PAGE] + group * size % PAGE * PANEL, count + 1
+        pieces[count], count = pages[group * size // PAGE] + group * size % PAGE, count + 1
     for index in range(count, count + -count % (PAGE // size)):  # attention reads whole pages
         pieces[index] = pieces[0]

@@ -4,14 +4,14 @@ Each head's two matrices are multiplied as experts are, with every token sent to
 """
 
 from warmchat.runners.cpu.kernels.activations import LOG2_E
-from warmchat.runners.cpu.kernels.heads import write_by_token
 from warmchat.runners.cpu.kernels.jit import kernel
+from warmchat.runners.cpu.kernels.kv_codes import write_kv, write_query
 from warmchat.runners.cpu.kernels.layout import EXPERT, FIRST_ROW, ROW_COUNT, Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.matmul import set_input
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PAGE
-from warmchat.runners.cpu.kernels.vector import load, multiply, splat, store
+from warmchat.runners.cpu.kernels.vector import load, store
 
 
 @kernel
@@ -37,7 +37,10 @@ def write_latent(op: Operation, model: Model, batch: Batch, scratch: Scratch, to
         row = scratch.product[token * op["result_width"] + op["keys_at"] :]
         rms_norm(op, model, op["vector"], rank, row, 0, key, 0)
         _rotate_into(op, row[rank:], scratch.rotations[op["rope"], token], key[rank:])
-        write_by_token(model.pool[slot // PAGE, op["kv_start"] :], slot % PAGE, key, op["key_size"])
+        # The rotated part may be hundreds of times larger than the latent, so each has its own scale.
+        head = model.pool[slot // PAGE, op["kv_start"] :]
+        for is_value, first, size in ((True, 0, rank), (False, rank, op["rotated"])):
+            write_kv(op, head, slot % PAGE, is_value, first, key[first:], size)
 
 
 @kernel
@@ -60,18 +63,18 @@ def split_heads(
 
 
 @kernel
-def finish_queries(op: Operation, batch: Batch, scratch: Scratch, token: int) -> None:
+def finish_queries(op: Operation, batch: Batch, scratch: Scratch, token: int, private: Floats) -> None:
     """Join each head's query in the latent space with its rotated part, whose first one lies at `queries_at`."""
-    size, rank, scale = op["key_size"], op["key_size"] - op["rotated"], splat(op["scale"] * LOG2_E)
-    row = scratch.product[token * op["result_width"] + op["queries_at"] :]
+    rank, factor = op["key_size"] - op["rotated"], op["scale"] * LOG2_E
+    row, rotation = (
+        scratch.product[token * op["result_width"] + op["queries_at"] :],
+        scratch.rotations[op["rope"], token],
+    )
     for head in range(op["heads"]):
-        query = scratch.queries[(token * op["heads"] + head) * size :]
+        _rotate_into(op, row[head * (op["queries_at"] + op["rotated"]) :], rotation, private)
         latent = scratch.expert_product[_row(batch, head, token) * rank :]
-        _rotate_into(
-            op, row[head * (op["queries_at"] + op["rotated"]) :], scratch.rotations[op["rope"], token], query[rank:]
-        )
-        for i in range(0, size, LANES):
-            store(query, i, multiply(load(latent if i < rank else query, i), scale))
+        for first, values, size in ((0, latent, rank), (rank, private, op["rotated"])):
+            write_query(op, scratch, token * op["heads"] + head, first, values, size, factor)
 
 
 @kernel

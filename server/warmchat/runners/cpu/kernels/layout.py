@@ -14,9 +14,10 @@ from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, LANES, MA
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
-Halves = NDArray[np.uint16]  # the bits of float16 values
+Halves = NDArray[np.uint16]  # the bits of int16 codes, or of floats of that size
 
 HUGE_PAGE = 2 << 20
+ITEM_TOKENS = 48  # the most tokens in one item
 CHANNELS = 256  # in one CONVOLVE task
 
 # The columns of `Batch.items`. An item is attention for some tokens of one sequence over a range of its KV blocks.
@@ -25,6 +26,19 @@ FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL,
 )
 # The columns of `Scratch.groups`. A group is the rows that one expert multiplies.
 EXPERT, FIRST_ROW, ROW_COUNT = range(3)
+# The columns of `Scratch.query_rows`. A query sees the positions from FIRST_SEEN to OWN_PLACE. OWN_SLOT is where the
+# key of the latter lies, which is later for a leaf. PARTIAL is the index of the query's partial result.
+FIRST_SEEN, OWN_PLACE, OWN_SLOT, PARTIAL = range(4)
+# A softmax's statistics, a vector each: the top score, each lane's sum of weights, the same once they are multiplied by
+# their values' scales, and the step of those products' codes.
+TOP, TOTAL, MASS, STEP, ROW_STATISTICS = range(0, 5 * LANES, LANES)
+
+# Where the parts of a thread's private memory begin while ATTENTION_ROWS queries attend to one block.
+BLOCK_KEY_SCALES, BLOCK_VALUE_SCALES = 0, BLOCK
+STATISTICS = 2 * BLOCK  # [query, statistic]
+SCORES = STATISTICS + ATTENTION_ROWS * ROW_STATISTICS  # [query, key]: int32 dot products, then scores, then weights
+WEIGHTS = SCORES + ATTENTION_ROWS * BLOCK  # [query, key]: the weights' int16 codes
+SUMS = WEIGHTS + ATTENTION_ROWS * BLOCK // 2  # [element / BLOCK, query, BLOCK]: int32 sums of weighted values
 
 
 class Model(NamedTuple):
@@ -63,12 +77,22 @@ class Batch(NamedTuple):
     logits: Floats  # flat [logits index, vocabulary rounded up to whole panels]
 
 
+class KvBlock(NamedTuple):
+    """One KV head's keys and values in a block of tokens, in the order that attention multiplies."""
+
+    keys: Halves
+    values: Halves
+    pages: Ints  # where each page begins in both
+
+
 class Scratch(NamedTuple):
     records: NDArray[np.uint8]  # the next matmul's input; see `tiles/layout.py`
     product: Floats  # the last matmul's output, a row for each token
     rotations: Floats  # [RoPE table, token, cosines then sines]
-    queries: Floats  # [KV head, token, query head of that group, head_size]
-    partials: Floats  # [partial, head]: weighted values, then the top score and the sum of weights, a vector each
+    queries: Halves  # codes, flat [KV head, token, query head of that group, head_size]
+    query_scales: Floats  # [query, part]; a latent query has two parts
+    query_rows: Ints  # [thread, query of its item, column]
+    partials: Floats  # [partial, head]: weighted values, then TOP and TOTAL
     choices: Ints  # [token, rank]: the chosen expert, and once they are grouped, the row that it multiplies
     choice_weights: Floats  # [token, rank], and then the weight of the shared MLP
     expert_rows: Ints  # one for each expert, while they are being grouped
@@ -77,9 +101,9 @@ class Scratch(NamedTuple):
     streams: Floats  # [token, all the residual streams]
     normed_streams: Floats
     stream_shares: Floats  # [token, stream]: what a block's output is multiplied by as it joins that stream
-    chosen_groups: Ints  # [token, group that it sees]: where the group's first token lies in the pool
-    gathered_keys: Halves  # [thread, one block of keys as attention reads them]
-    gathered_pages: Ints  # where each page's keys begin in that block
+    chosen_groups: Ints  # [token, group that it sees]: its page's offset in the pool, plus its place in that page
+    gathered: Halves  # [thread, keys or values, one block of them as attention reads them]
+    gathered_pages: Ints  # where each page begins in that block
     private: Floats  # [thread, room for a tile and its codes, one panel of a head's state, or one token's row twice]
 
 
@@ -111,7 +135,7 @@ def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials:
     attending = operations[np.isin(operations["kind"], (ATTEND, ATTEND_TO_GROUPS))]
     heads, head_size = _most(attending, "heads"), -(-_most(attending, "key_size") // PANEL) * PANEL
     history = int((operations["taps"] * operations["dilation"]).max())
-    tile, state_panel = ATTENTION_ROWS * (BLOCK + head_size + 2 * LANES), _most(operations, "key_size") * PANEL
+    tile, state_panel = SUMS + ATTENTION_ROWS * (head_size + BLOCK), _most(operations, "key_size") * PANEL
     private = max(2 * widest, heads * head_size, tile, state_panel, history * CHANNELS, matmul_room(widest))
     with_streams = operations[operations["streams"] > 0]
     return Scratch(
@@ -123,13 +147,15 @@ def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials:
         groups=np.zeros((experts, 3), np.int64),
         expert_product=aligned_zeros((expert_values,), np.float32),
         rotations=aligned_zeros((ropes, tokens, head_size), np.float32),
-        queries=aligned_zeros((tokens * heads * head_size,), np.float32),
+        queries=aligned_zeros((tokens * heads * head_size,), np.uint16),
+        query_scales=np.zeros((tokens * heads, 2), np.float32),
+        query_rows=np.zeros((threads, ITEM_TOKENS * heads, 4), np.int64),
         partials=aligned_zeros((partials * heads * (head_size + 2 * LANES),), np.float32),
         streams=aligned_zeros((tokens, _most(with_streams, "inputs")), np.float32),
         normed_streams=aligned_zeros((tokens, _most(with_streams, "inputs")), np.float32),
         stream_shares=np.zeros((tokens, _most(operations, "streams")), np.float32),
         chosen_groups=np.zeros((tokens, _most(attending, "chosen") + PAGE), np.int64),
-        gathered_keys=aligned_zeros((threads, BLOCK * head_size), np.uint16),
+        gathered=aligned_zeros((threads, 2, BLOCK * head_size), np.uint16),
         gathered_pages=np.arange(0, BLOCK, PAGE, dtype=np.int64) * head_size,
         private=aligned_zeros((threads, private), np.float32),
     )

@@ -1,52 +1,65 @@
 """Attention over the groups of tokens that the indexer chose. A block is BLOCK of those tokens, wherever they lie."""
 
-from warmchat.runners.cpu.kernels.attention import (
-    RESULTS,
-    gather_keys,
-    keep_result,
-    record_size,
-    score_keys,
-    softmax,
-    sum_values,
-)
+import numpy as np
+
+from warmchat.runners.cpu.kernels.attention import attend_block
+from warmchat.runners.cpu.kernels.gather import gather_block
 from warmchat.runners.cpu.kernels.jit import kernel
+from warmchat.runners.cpu.kernels.kv_codes import KEY_SCALES, VALUE_SCALES
 from warmchat.runners.cpu.kernels.layout import (
+    BLOCK_KEY_SCALES,
+    BLOCK_VALUE_SCALES,
     END_BLOCK,
     FIRST_BLOCK,
+    FIRST_PARTIAL,
     FIRST_POSITION,
+    FIRST_SEEN,
     FIRST_TOKEN,
+    OWN_PLACE,
+    OWN_SLOT,
+    PARTIAL,
+    PARTIALS_PER_TOKEN,
     TOKEN_COUNT,
     Batch,
+    Floats,
+    Halves,
+    Ints,
+    KvBlock,
     Model,
     Scratch,
 )
 from warmchat.runners.cpu.kernels.operations import Operation
-from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, PAGE, PANEL
+from warmchat.runners.cpu.kernels.target import BLOCK, PAGE
+
+
+@kernel
+def _read_scales(head: Halves, pieces: Ints, group: int, count: int, private: Floats) -> None:
+    for i in range(count):
+        at = pieces[i // group] + i % group
+        private[BLOCK_KEY_SCALES + i] = np.int32(head[at + KEY_SCALES] << 16).view(np.float32)
+        private[BLOCK_VALUE_SCALES + i] = np.int32(head[at + VALUE_SCALES] << 16).view(np.float32)
 
 
 @kernel
 def attend_to_groups(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: int, thread: int) -> None:
     """Run one item for one KV head."""
     item, kv_head = batch.items[task // op["key_heads"]], task % op["key_heads"]
-    heads, group, record = op["heads"] // op["key_heads"], op["group"], record_size(op)
-    pool, private, gathered = model.pool[0, op["kv_start"] :], scratch.private[thread], scratch.gathered_keys[thread]
-    keys = kv_head * op["head_stride"]
+    heads, group = op["heads"] // op["key_heads"], op["group"]
+    head = model.pool[0, op["kv_start"] + kv_head * op["head_stride"] :]
+    kv = KvBlock(scratch.gathered[thread, 0], scratch.gathered[thread, 1], scratch.gathered_pages)
+    rows, private, partials = scratch.query_rows[thread, :heads], scratch.private[thread], scratch.partials
     for token in range(item[TOKEN_COUNT]):
-        length, pieces = item[FIRST_POSITION] + token + 1, scratch.chosen_groups[item[FIRST_TOKEN] + token]
+        length, chosen = item[FIRST_POSITION] + token + 1, scratch.chosen_groups[item[FIRST_TOKEN] + token]
         seen = min(length // group, op["chosen"]) * group + length % group
-        queries = (kv_head * len(batch.slots) + item[FIRST_TOKEN] + token) * heads
+        query = (kv_head * len(batch.slots) + item[FIRST_TOKEN] + token) * heads
+        queries, query_scales = scratch.queries[query * op["key_size"] :], scratch.query_scales[query:]
+        partial = (item[FIRST_PARTIAL] + token * item[PARTIALS_PER_TOKEN]) * op["heads"] + kv_head * heads
+        for i in range(heads):
+            rows[i, FIRST_SEEN], rows[i, OWN_PLACE], rows[i, OWN_SLOT] = 0, seen - 1, seen - 1
+            rows[i, PARTIAL] = partial + i
         for block in range(item[FIRST_BLOCK], item[END_BLOCK]):
-            count, piece = min(max(seen - block * BLOCK, 0), BLOCK), block * BLOCK // group
-            pages = (count + PAGE - 1) // PAGE
-            gather_keys(op, scratch, pool, keys, pieces, piece, group, pages, gathered)
-            for first in range(0, heads, ATTENTION_ROWS):
-                height = min(ATTENTION_ROWS, heads - first)
-                score_keys(
-                    op, scratch, queries + first, height, gathered, 0, scratch.gathered_pages, 0, pages, 0, private
-                )
-                for i in range(height):
-                    softmax(private, i * BLOCK, pages * PAGE, 0, count, RESULTS + (i + 1) * record)
-                values, value_pieces = keys + op["values_start"], (count + group - 1) // group
-                sum_values(op, height, pool, values, pieces, piece, value_pieces, group, PAGE * PANEL, private)
-                for i in range(height):
-                    keep_result(op, scratch, item, token, kv_head * heads + first + i, block, private, i)
+            start, is_first = block * BLOCK, block == item[FIRST_BLOCK]
+            pieces, pages = chosen[start // group :], (min(max(seen - start, 0), BLOCK) + PAGE - 1) // PAGE
+            _read_scales(head, pieces, group, pages * PAGE, private)
+            gather_block(op, head, pieces, group, pages, kv)
+            attend_block(op, queries, query_scales, rows, kv, start, pages, kv, private, partials, is_first)

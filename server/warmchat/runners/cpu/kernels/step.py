@@ -75,7 +75,7 @@ def _run_for_latent(op: Operation, model: Model, batch: Batch, scratch: Scratch,
     elif kind == ops.SPLIT_QUERIES:
         latent.split_heads(op, model, batch, scratch, token, row, op["inputs"] + op["rotated"], private)
     elif kind == ops.FINISH_QUERIES:
-        latent.finish_queries(op, batch, scratch, token)
+        latent.finish_queries(op, batch, scratch, token, private)
     elif kind == ops.MERGE_AND_SPLIT:
         merge_partials(op, model, batch, scratch, token, private)
         latent.split_heads(op, model, batch, scratch, token, private, op["inputs"], private)

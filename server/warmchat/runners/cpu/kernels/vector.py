@@ -1,14 +1,14 @@
 """A vector of float32 lanes for kernels. Offsets count elements from the start of a contiguous array."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 from numba.extending import models, register_model
 
-from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, call, operation, pointer_to
+from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64, call, operation, pointer_to
 from warmchat.runners.cpu.kernels.target import LANES, PREFETCH_LOCALITY
 
 FLOATS = ir.VectorType(F32, LANES)
@@ -16,6 +16,8 @@ HALVES = ir.VectorType(ir.HalfType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, LANES)
 HALF_MAX = 65504.0
+MINIMAX_CUBIC = (0.99992806, 0.69326102, 0.24261136, 0.05517155)  # the nearest to 2**x from -0.5 to 0.5
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is left in the low bits of the sum
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -62,8 +64,9 @@ def _clamp(builder: Any, value: Any, low: float, high: float) -> Any:
     return builder.select(builder.fcmp_ordered("<", raised, constant(high)), raised, constant(high))
 
 
-def _round(builder: Any, value: Any) -> Any:
-    return call(builder, f"llvm.rint.v{LANES}f32", FLOATS, value)
+def _rounded_bits(builder: Any, value: Any) -> Any:
+    """Each lane's low bits are its nearest whole number."""
+    return builder.bitcast(builder.fadd(value, constant(ROUNDER)), INTS)
 
 
 def _reduce(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -83,6 +86,17 @@ def splat(builder: Any, scalar: Any) -> Any:
 @operation(VECTOR)
 def load(builder: Any, base: Any, offset: Any) -> Any:
     return builder.load(pointer_to(builder, base, offset, FLOATS), align=4)
+
+
+@operation(VECTOR)
+def load_ints(builder: Any, base: Any, offset: Any) -> Any:
+    return builder.sitofp(builder.load(pointer_to(builder, base, offset, INTS), align=4), FLOATS)
+
+
+@operation(VECTOR)
+def load_bfloats(builder: Any, base: Any, offset: Any) -> Any:
+    bits = builder.zext(builder.load(pointer_to(builder, base, offset, SHORTS), align=2), INTS)
+    return builder.bitcast(builder.shl(bits, constant(16, INTS)), FLOATS)
 
 
 load_halves = operation(VECTOR)(emit_load_halves)
@@ -108,24 +122,62 @@ def largest_lane(builder: Any, value: Any) -> Any:
 
 
 @operation()
-def store_halves(builder: Any, base: Any, offset: Any, stride: Any, value: Any) -> None:
-    """Store as float16, `stride` apart. Values are kept finite, so a stale one times zero is zero."""
-    bits = builder.bitcast(builder.fptrunc(_clamp(builder, value, -HALF_MAX, HALF_MAX), HALVES), SHORTS)
+def store_halves(builder: Any, base: Any, offset: Any, value: Any) -> None:
+    """Store as float16, and keep the values finite."""
+    emit_store(builder, base, offset, builder.fptrunc(_clamp(builder, value, -HALF_MAX, HALF_MAX), HALVES))
+
+
+@operation()
+def store_codes(builder: Any, base: Any, offset: Any, value: Any) -> None:
+    """Store each lane's nearest whole number in 16 bits."""
+    emit_store(builder, base, offset, builder.trunc(_rounded_bits(builder, value), SHORTS))
+
+
+@operation()
+def store_code_panel(builder: Any, base: Any, offset: Any, left: Any, right: Any) -> None:
+    """`store_codes` for two vectors, in one shuffle."""
+    sides = (builder.bitcast(_rounded_bits(builder, each), ir.VectorType(I16, 2 * LANES)) for each in (left, right))
+    low_halves = ir.Constant(ir.VectorType(I32, 2 * LANES), list(range(0, 4 * LANES, 2)))
+    emit_store(builder, base, offset, builder.shuffle_vector(*sides, low_halves))
+
+
+@operation()
+def scatter_codes(builder: Any, base: Any, offset: Any, member: Any, pair: Any, value: Any) -> None:
+    """`store_codes`, with the lanes of a pair `member` apart, and the pairs `pair` apart."""
+    codes = builder.trunc(_rounded_bits(builder, value), SHORTS)
     for lane in range(LANES):
-        index = builder.add(offset, builder.mul(stride, stride.type(lane)))
-        builder.store(builder.extract_element(bits, I32(lane)), builder.gep(base, [index]))
+        index = builder.add(builder.mul(pair, I64(lane // 2)), builder.mul(member, I64(lane % 2)))
+        builder.store(builder.extract_element(codes, I32(lane)), builder.gep(base, [builder.add(offset, index)]))
+
+
+def _times_power(builder: Any, terms: Sequence[float], fraction: Any, whole: Any) -> Any:
+    """A polynomial in `fraction`, times two to the number in the low bits of `whole`; or 0 if that is below -64."""
+    series = constant(terms[-1])
+    for term in reversed(terms[:-1]):
+        series = emit_fma(builder, series, fraction, constant(term))
+    exponent = builder.shl(builder.bitcast(whole, INTS), constant(23, INTS))
+    scaled = builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)
+    return builder.select(builder.fcmp_ordered(">=", whole, constant(ROUNDER - 64)), scaled, constant(0.0))
 
 
 @operation(VECTOR)
 def exp2(builder: Any, power: Any) -> Any:
-    """Two to the `power`, within 3e-6. Exactly 1 at zero, and exactly 0 below -64, which keeps denormals away."""
-    clamped = _clamp(builder, power, -65.0, 126.0)
-    whole = _round(builder, clamped)
-    fraction = builder.fsub(clamped, whole)
-    terms = [constant(math.log(2) ** order / math.factorial(order)) for order in range(6)]
-    series = terms.pop()
-    while terms:
-        series = emit_fma(builder, series, fraction, terms.pop())
-    exponent = builder.shl(builder.fptosi(whole, INTS), constant(23, INTS))
-    scaled = builder.bitcast(builder.add(builder.bitcast(series, INTS), exponent), FLOATS)
-    return builder.select(builder.fcmp_ordered("<", power, constant(-64.0)), constant(0.0), scaled)
+    """Two to the `power`, within 3e-6. Exactly 1 at zero, and exactly 0 below -65, which keeps denormals away."""
+    power = builder.select(builder.fcmp_ordered(">", power, constant(126.0)), constant(126.0), power)
+    whole = builder.fadd(power, constant(ROUNDER))
+    terms = [math.log(2) ** order / math.factorial(order) for order in range(6)]
+    return _times_power(builder, terms, builder.fsub(power, builder.fsub(whole, constant(ROUNDER))), whole)
+
+
+@operation(VECTOR)
+def rough_exp2(builder: Any, power: Any, top: Any) -> Any:
+    """`exp2(power - top)` within 8e-5, in half the time. `top` is a whole number, and at least `power - 1`."""
+    shift = builder.fsub(constant(ROUNDER), top)
+    whole = builder.fadd(power, shift)
+    return _times_power(builder, MINIMAX_CUBIC, builder.fsub(power, builder.fsub(whole, shift)), whole)
+
+
+@operation(VECTOR)
+def whole_exp2(builder: Any, power: Any) -> Any:
+    """`exp2` of a whole number that is not positive, which is exact."""
+    return _times_power(builder, [1.0], None, builder.fadd(power, constant(ROUNDER)))
