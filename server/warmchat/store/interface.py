@@ -92,7 +92,7 @@ class Encoded(NamedTuple):
     rows: list[Row]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen: that takes three times as long to make, and every delta needs one
 class Append:
     """One atomic change to a session. It applies only if the log's last `seq` is `after` and `writer` owns the session.
 
@@ -115,6 +115,12 @@ class Append:
     staged: int = 0  # how many of the first `messages` have been staged
     encoded: Encoded | None = None  # `events` and the messages that were not staged, if they have been encoded ahead
     metadata: dict[str, Any] | None = None  # only for an append that creates the session
+
+    @property
+    def is_only_an_event(self) -> bool:
+        """As a delta is. The stores write many of these at once."""
+        others = self.claim, self.title, self.meta, self.messages, self.turns, self.keep_from
+        return len(self.events) == 1 and not any(others)
 
 
 @dataclass(frozen=True, slots=True)

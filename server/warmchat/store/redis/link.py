@@ -54,7 +54,8 @@ class Link:
         place = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.description = f"Redis, {place}"
         self.redis: Any = Redis.from_pool(pool)
-        self._prefix, self._database = prefix, options.get("db", 0)
+        self._prefix = prefix
+        self.feed = f"feed-{options.get('db', 0)}"  # ends a session's channel. Redis shares channels between databases.
 
     def name(self, part: str, key: SessionKey | None = None) -> str:
         return f"{self._prefix}:{{{tag_of(key)}}}:{part}" if key else f"{self._prefix}:{part}"
@@ -63,7 +64,7 @@ class Link:
         return self.name(f"by-owner:{quote(owner, safe='')}")
 
     def channel(self, key: SessionKey) -> str:
-        return self.name(f"feed-{self._database}", key)  # Redis shares channels between its databases
+        return self.name(self.feed, key)
 
     async def info(self, section: str) -> dict[str, Any]:
         """Empty if this user may not run INFO."""

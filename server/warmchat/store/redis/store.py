@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -338,21 +338,35 @@ class RedisStore:
 
     async def _send(self, batch: Sequence[Append], action: Action) -> list[bool]:
         writes = self._redis.pipeline(transaction=False)
-        # The indexes are not in the session's hash slot, so the script cannot update them. Write them first: if the
-        # append then fails, readers skip an index entry that has no session.
+        # Write the indexes first: if the append then fails, readers skip an index entry that has no session.
         for append in batch if action == "commit" else ():
             self._leases.note(writes, append)
             if append.meta:
                 writes.zadd(self._link.by_owner(append.key.owner), {append.key.id: append.meta.updated}, gt=True)
                 writes.zadd(self._by_age, {tag_of(append.key): append.meta.updated}, gt=True)
-        for append in batch:
-            keys = [self._name(part, append.key) for part in PARTS]
-            writes.evalsha(self._script_sha, len(keys), *keys, *self._arguments(append, action))
+        index_writes = len(writes)
+        for are_deltas, run in itertools.groupby(batch, lambda append: action == "commit" and append.is_only_an_event):
+            if are_deltas:  # in one call, as the client's work for a call is several times the script's
+                writes.evalsha(self._script_sha, 0, *self._delta_arguments(run))
+                continue
+            for append in run:
+                keys = [self._name(part, append.key) for part in PARTS]
+                writes.evalsha(self._script_sha, len(keys), *keys, *self._arguments(append, action))
         results = await writes.execute(raise_on_error=False)
         for result in results:
             if isinstance(result, Exception):
                 raise result
-        return [bool(result) for result in results[len(results) - len(batch) :]]
+        return [bool(applied) for result in results[index_writes:] for applied in result]
+
+    def _delta_arguments(self, deltas: Iterable[Append]) -> list[str]:
+        """For `append.lua`."""
+        lease = self._leases.milliseconds
+        rows = [
+            (self._name("", each.key), each.writer, each.after, lease * each.leased, int(each.key in self._feed), event)
+            for each in deltas
+            for event in map(dump_event, each.events)
+        ]
+        return [dump(rows), dump({"feed": self._link.feed, "origin": self._relay.origin})]
 
     def _arguments(self, append: Append, action: Action) -> list[str]:
         """For `append.lua`. Events and messages are arguments of their own, which Redis need not parse."""

@@ -31,11 +31,6 @@ WHERE owner = json_extract(value, '$[0]') AND sessions.id = json_extract(value, 
 """
 
 
-def _is_only_an_event(append: Append) -> bool:
-    others = append.claim, append.title, append.meta, append.messages, append.turns, append.keep_from
-    return len(append.events) == 1 and not any(others)
-
-
 def _may_write(append: Append, writer: str | None, last: int) -> bool:
     return last == append.after and (append.claim or writer == append.writer)
 
@@ -216,7 +211,7 @@ class Database:
         `_apply` takes the others for retries.
         """
         appends_of = Counter(append.key for append in batch)
-        deltas = [append for append in batch if appends_of[append.key] == 1 and _is_only_an_event(append)]
+        deltas = [append for append in batch if appends_of[append.key] == 1 and append.is_only_an_event]
         if len(deltas) < 2:
             return set()
         rows = [(*each.key, each.writer, each.after, dump_event(each.events[0])) for each in deltas]
