@@ -1,4 +1,4 @@
-"""uvicorn's WebSocket protocol, with what ASGI lacks: a small limit before a token, and sending in pieces."""
+"""uvicorn's WebSocket protocol, with what ASGI lacks: a small limit before a token, sending at once or in pieces."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -45,6 +45,18 @@ class SocketProtocol(WebSocketsSansIOProtocol):
         if self._is_discarding:
             self._end_if_closed()
 
+    def send_now(self, data: str | bytes) -> bool:
+        """Send a message without waiting. Return False, having sent nothing, if the reader is behind or has gone."""
+        # uvloop raises at a write to a transport that has failed, and reports the failure only in its next iteration.
+        if not self.writable.is_set() or self.transport.is_closing() or self.conn.state is not State.OPEN:
+            return False
+        if isinstance(data, bytes):
+            self.conn.send_binary(data)
+        else:
+            self.conn.send_text(data.encode())
+        self.transport.write(b"".join(self.conn.data_to_send()))
+        return True
+
     async def send_fragment(self, data: bytes, *, is_binary: bool, is_last: bool) -> None:
         await self.writable.wait()
         if self.disconnected or self.conn.state is not State.OPEN:
@@ -61,20 +73,20 @@ class SocketProtocol(WebSocketsSansIOProtocol):
             self.transport.write_eof()
 
 
-def _protocol_of(websocket: WebSocket) -> SocketProtocol | None:
+def protocol_of(websocket: WebSocket) -> SocketProtocol | None:
     """None under another ASGI server, such as Ray Serve's proxy."""
     protocol: SocketProtocol | None = (websocket.scope.get("extensions") or {}).get(EXTENSION)
     return protocol
 
 
 def allow_large_frames(websocket: WebSocket) -> None:
-    if protocol := _protocol_of(websocket):
+    if protocol := protocol_of(websocket):
         protocol.is_identified = True
 
 
 async def send_pieces(websocket: WebSocket, pieces: AsyncIterator[bytes], *, is_binary: bool) -> None:
     """Send them as one message."""
-    if protocol := _protocol_of(websocket):
+    if protocol := protocol_of(websocket):
         async for piece in pieces:
             await protocol.send_fragment(piece, is_binary=is_binary, is_last=False)
         await protocol.send_fragment(b"", is_binary=is_binary, is_last=True)

@@ -6,7 +6,9 @@ import threading
 import pytest
 
 from tests.support.parrot import Parrot
+from tests.support.starter import server_starter
 from tests.support.wire import Wire
+from warmchat.api.socket_protocol import SocketProtocol
 from warmchat.engine import loop
 
 
@@ -212,3 +214,23 @@ async def test_a_bad_address_or_subprotocol_is_accepted_and_then_closed_with_the
     closed = await (await Wire.connect(await start_server(), **options)).closed()
     assert closed.code == 4400
     assert reason in closed.reason
+
+
+def test_a_connection_that_fails_just_before_a_delta_spares_the_turn_on_uvloop(tmp_path, caplog, monkeypatch):
+    send_now, failed = SocketProtocol.send_now, []
+
+    def fail_once(protocol, data):
+        if '"delta"' in data and protocol.scope["query_string"] == b"failing" and not failed:
+            failed.append(protocol.transport.abort())
+        return send_now(protocol, data)
+
+    async def chat():
+        async with server_starter(tmp_path, caplog) as start:
+            server = await start()
+            await Wire.open(server, "s?failing")
+            wire = await Wire.open(server, "s")
+            reply = await wire.turn("say Blue", turn="t")
+            assert (reply["reason"], wire.text("t"), len(failed)) == ("stop", "Blue", 1)
+
+    monkeypatch.setattr(SocketProtocol, "send_now", fail_once)
+    pytest.importorskip("uvloop").run(chat())

@@ -10,7 +10,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from warmchat.api.backend import Backend
 from warmchat.api.pieces import in_pieces
-from warmchat.api.socket_protocol import send_pieces
+from warmchat.api.socket_protocol import protocol_of, send_pieces
 from warmchat.assistants.binding import Binding
 from warmchat.protocol.codecs import Codec, Frame
 from warmchat.protocol.errors import Close
@@ -23,7 +23,7 @@ FRAME_OVERHEAD = 64  # bytes added to each queued frame's size when counting the
 class Outbox:
     def __init__(self, websocket: WebSocket, codec: Codec, backend: Backend) -> None:
         self._websocket, self._codec, self._metrics = websocket, codec, backend.metrics
-        self._services = backend.services
+        self._services, self._protocol = backend.services, protocol_of(websocket)
         self._max_backlog, self._heartbeat = backend.settings.max_backlog, backend.settings.heartbeat
         self.owner = ""  # who is charged for encoding large frames
         self.binding: Binding | None = None
@@ -65,7 +65,9 @@ class Outbox:
             self._frames.append(frame)
             self._backlog += rough_size(frame)
         else:
-            self._frames.append(data := self._codec.encode(frame))
+            if self._send_now(data := self._codec.encode(frame)):
+                return
+            self._frames.append(data)
             self._backlog += len(data) + FRAME_OVERHEAD
         self._pushed.set()
 
@@ -97,6 +99,13 @@ class Outbox:
             self._frames.clear()
             while self._paced_sends:
                 self._paced_sends.pop().set_result(None)
+
+    def _send_now(self, data: str | bytes) -> bool:
+        """If nothing is ahead of it, skip the queue: waking the sending task costs as much as the send."""
+        if self._idle_since is None or self._frames or not (self._protocol and self._protocol.send_now(data)):
+            return False
+        self._idle_since = time.monotonic()
+        return True
 
     async def _run(self) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):
