@@ -83,6 +83,8 @@ def _sample_and_verify(sequence: Sequence, picks: list[LazySample], runner: Runn
     """
     draft, start = sequence.draft, sequence.computed
     draft.acceptance.decay()
+    if not draft.tokens:
+        return emit(sequence, picks[0]()), 0
     draft_tokens, scheduled, leaves = draft.tokens, draft.scheduled, draft.leaves
     draft.clear()
     sequence.counts.proposed += scheduled + len(leaves)

@@ -176,6 +176,8 @@ class Sequence:
 
     def draw(self, row: int = 0) -> SampleRequest:
         """How to choose a token from this row of the sequence's logits. Each row but the first follows draft tokens."""
+        if not (row or self.request.logits_processor):  # as for most tokens
+            return SampleRequest(self.request.sampling, self.generated)
         processor, drafted = self.request.logits_processor, self.draft.path(row) if row else []
         edits = partial(processor.edits, self.reply + drafted) if processor else None
         return SampleRequest(self.request.sampling, self.generated + len(drafted), edits)

@@ -27,8 +27,8 @@ class Detokenizer:
         self._previous = None if after is None or vocabulary.is_silent(after) else after
         self._skip_space, self._one_call = skip_space, one_call
         self._tokens_until_stops = min_tokens  # stop strings are ignored until `min_tokens` is reached
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopFilter(stops)
+        self._unfinished = b""  # the first bytes of a character
+        self._stops, self._has_stops = StopFilter(stops), bool(stops)
 
     @property
     def calls(self) -> list[Call]:
@@ -47,16 +47,17 @@ class Detokenizer:
     @property
     def open_reasoning(self) -> OpenReasoning | None:
         block = self._parser.open_reasoning if self._parser else None
-        is_in_character = bool(self._characters.getstate()[0])
-        return block._replace(is_at_boundary=False) if block and is_in_character else block
+        return block._replace(is_at_boundary=False) if block and self._unfinished else block
 
     def push(self, token: int) -> Delta:
         """What this token releases, which may be nothing. Stop strings are looked for in the content only."""
         self._tokens_until_stops -= 1
         if token in self._end_tokens or not (text := self._text(token)):
             return Delta()
-        text, reasoning, calls = self._parser.push(text) if self._parser else Delta(text)
-        return Delta(self._stops.push(text, can_stop=self._tokens_until_stops <= 0), reasoning, calls)
+        delta = self._parser.push(text) if self._parser else Delta(text)
+        if not self._has_stops:
+            return delta
+        return Delta(self._stops.push(delta.text, can_stop=self._tokens_until_stops <= 0), delta.reasoning, delta.calls)
 
     def finish(self, *, is_complete: bool = True) -> Delta:
         """What was held back for a stop string or a tag that never came. An unfinished character is dropped."""
@@ -72,8 +73,9 @@ class Detokenizer:
         if self._vocabulary.is_silent(token):
             name = self._vocabulary.label(token)
             return name if self._parser and name in self._parser.special_tokens else ""
-        text = self._characters.decode(self._vocabulary.bytes_after(self._previous, token))
-        self._previous = token
+        data = self._unfinished + self._vocabulary.bytes_after(self._previous, token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._previous, self._unfinished = token, data[used:]
         if self._skip_space and text:
             text, self._skip_space = text.removeprefix(" "), False
         return text

@@ -91,7 +91,8 @@ class ReplyListener:
 
     def close_spent_reasoning(self, *, is_scored: bool) -> bool:
         """Return whether it was spent."""
-        return self._close_reasoning(self._limit.closing_if_spent(), is_scored=is_scored)
+        closing = self._limit.closing_if_spent()
+        return bool(closing) and self._close_reasoning(closing, is_scored=is_scored)
 
     def on_end(self, reason: Reason, counts: Counts, error: str | None) -> None:
         counts = self._earlier_counts = self._earlier_counts.followed_by(counts)
@@ -117,8 +118,8 @@ class ReplyListener:
     def _close_reasoning(self, closing: list[int], *, is_scored: bool) -> bool:
         for token in closing:
             self._add_token(Choice(token, 0.0 if is_scored else None))
-        self.must_resume = bool(closing)
-        return self.must_resume
+        self.must_resume = True
+        return True
 
     def _add_token(self, choice: Choice) -> None:
         self._limit.reply.append(choice.token)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from warmchat.protocol.messages import joined_pieces
 from warmchat.serving.handover import Backpressure
 from warmchat.serving.meter import ReplyMeter
 from warmchat.serving.reply_validation import ReplyValidator
@@ -32,7 +33,7 @@ class ReplyStream:
         self._validator = validator
         self._on_worker = on_worker
         self._text = replayed_text  # kept up to date only for a validator
-        self._pending = ReplyUpdate()
+        self._pending: ReplyUpdate | None = None
         self._has_pending = asyncio.Event()
 
     async def next(self, patience: float | None = None) -> ReplyUpdate:
@@ -48,7 +49,7 @@ class ReplyStream:
                 async with asyncio.timeout(patience):
                     await self._has_pending.wait()
         self._has_pending.clear()
-        update, self._pending = self._pending, ReplyUpdate()
+        update, self._pending = self._pending or ReplyUpdate(), None
         self._backpressure.consume(update)
         if self._validator:
             self._text += update.text
@@ -71,7 +72,12 @@ class ReplyStream:
             self._meter.record_tokens(update.sampled_at)
         if update.end and not self._needs_validation(update.end):  # otherwise `next` decides the finish reason
             self._meter.record_end(update.end)
-        self._pending.extend(update)
+        if self._pending:
+            self._pending.extend(update)
+        else:
+            self._pending = update
+            if update.calls:
+                update.calls = joined_pieces(update.calls)
         self._has_pending.set()
 
     def _needs_validation(self, end: ReplyEnd) -> bool:

@@ -44,7 +44,7 @@ class ReplyUpdate:
     content_start: int = 0  # the index in `scores` after the last token of reasoning, or of its markup
     status: dict[str, Any] | None = None
     end: ReplyEnd | None = None
-    sampled_at: list[float] = field(default_factory=list)  # for each token, by `time.monotonic`; `extend` drops it
+    sampled_at: list[float] = field(default_factory=list)  # for each token, by `time.monotonic`; `extend` ignores it
 
     def extend(self, later: "ReplyUpdate") -> None:
         if later.content_start:

@@ -10,6 +10,7 @@ from typing import Any
 
 from warmchat.assistants.binding import assistant_of
 from warmchat.protocol.codecs import Frame
+from warmchat.protocol.messages import Message
 from warmchat.protocol.transcript import Transcript, messages_in
 from warmchat.sessions.inheritance import Inheritances
 from warmchat.store.documents import lacks_messages
@@ -225,9 +226,7 @@ class SessionLog:
     ) -> None:
         """Store the events, then publish them. With `retry`, wait for as long as the store is unavailable."""
         events = [Event(seq, self._writer, *entry) for seq, entry in enumerate(entries, self.seq + 1)]
-        known = self.transcript.messages
-        latest = {message["id"]: message for event in events for message in messages_in(event.frame)}
-        messages = [message for name, message in latest.items() if known.get(name) is not message]
+        messages, added = self._changed_messages(events)
         if meta and messages and not self.seq:
             meta = replace(meta, assistant=assistant_of(messages[0]))
         leased = events[-1].frame["type"] != "turn.done" if events else self.running_turn is not None
@@ -243,7 +242,7 @@ class SessionLog:
             turns or {},
             keep_from,
             leased,
-            added=sum(1 for _ in itertools.takewhile(lambda message: message["id"] not in known, messages)),
+            added,
         )
         self._may_hold_lease |= leased
         try:
@@ -260,6 +259,15 @@ class SessionLog:
             self._apply(event)
         if keep_from:
             self.events = [event for event in self.events if event.seq >= keep_from]
+
+    def _changed_messages(self, events: Sequence[Event]) -> tuple[list[Message], int]:
+        """Those that the events add or replace, and how many of the first are new."""
+        latest = {message["id"]: message for event in events for message in messages_in(event.frame)}
+        if not latest:
+            return [], 0
+        known = self.transcript.messages
+        messages = [message for name, message in latest.items() if known.get(name) is not message]
+        return messages, sum(1 for _ in itertools.takewhile(lambda message: message["id"] not in known, messages))
 
     async def _commit(self, append: Append, retry: bool) -> bool:
         while True:
