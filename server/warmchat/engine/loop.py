@@ -39,7 +39,7 @@ class Engine:
         self,
         runner: Runner,
         cache: Cache,
-        after_step: Callable[[bool], None] = lambda idle: None,
+        after_step: Callable[[bool], object] = lambda idle: None,
         proposers: Iterable[Proposer] = (),
         token_cost: TokenCost | None = None,
         max_running: int = DEFAULT_MAX_RUNNING,

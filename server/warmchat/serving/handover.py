@@ -30,15 +30,16 @@ class UpdateBatcher:
 
     def pending(self, receiver: Receiver) -> ReplyUpdate:
         """The update that `receiver` will get next, for the caller to add to."""
-        if receiver not in self._pending:
-            self._pending[receiver] = ReplyUpdate()
-        return self._pending[receiver]
+        if (update := self._pending.get(receiver)) is None:
+            update = self._pending[receiver] = ReplyUpdate()
+        return update
 
     def hurry(self, receiver: Receiver) -> None:
         """Send its pending update at the end of this step."""
         self._urgent.add(receiver)
 
-    def after_step(self, idle: bool) -> None:
+    def after_step(self, idle: bool) -> bool:
+        """Send the updates that are due, and return whether any are left."""
         now = time.monotonic()
         pace = min(MAX_PACE_SECONDS, max(MIN_PACE_SECONDS, PACE_SECONDS_PER_REPLY * len(self._pending)))
         is_due = idle or now >= self._sent_at + pace
@@ -48,6 +49,7 @@ class UpdateBatcher:
             self._loop.call_soon_threadsafe(_dispatch, batch)
             if not self._pending:
                 self._sent_at = now
+        return bool(self._pending)
 
 
 def _dispatch(batch: list[tuple[Receiver, ReplyUpdate]]) -> None:

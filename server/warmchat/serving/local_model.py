@@ -69,7 +69,7 @@ class LocalModel(LoadedModel):
     def saves_states(self) -> bool:
         return bool(self.cache.saved_states)
 
-    def start_engine(self, after_step: Callable[[bool], None], device: DeviceLock) -> Engine:
+    def start_engine(self, after_step: Callable[[bool], bool], device: DeviceLock) -> Engine:
         sizes = self.token_cost, self.max_running, self.step_seconds
         engine = Engine(self.runner, self.cache, after_step, self.proposers(), *sizes, device)
         engine.start()

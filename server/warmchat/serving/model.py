@@ -67,7 +67,7 @@ class LoadedModel(ABC):
         """Whether its engine wants to know where a prompt's messages end."""
 
     @abstractmethod
-    def start_engine(self, after_step: Callable[[bool], None], device: DeviceLock) -> TokenEngine:
+    def start_engine(self, after_step: Callable[[bool], bool], device: DeviceLock) -> TokenEngine:
         """Call it once. See `Engine` for the arguments."""
 
     @abstractmethod

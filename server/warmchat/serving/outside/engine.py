@@ -33,7 +33,7 @@ class OutsideEngine:
 
     def __init__(self, pool: EnginePool) -> None:
         self.pool = pool
-        self.after_step: Callable[[bool], None] = lambda idle: None
+        self.after_step: Callable[[bool], bool] = lambda idle: False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
         self._replies: dict[OutsideReply, asyncio.Task[Reason]] = {}
@@ -186,9 +186,15 @@ class OutsideEngine:
                 task.cancel()
 
     def _on_news(self) -> None:
-        """Updates that are not due yet are sent a little later, as no next step may come."""
-        self.after_step(False)
-        self._flush = self._flush or self._loop.call_later(MIN_PACE_SECONDS, self._send_all)
+        """Updates that are not due yet are sent a little later, as no next step may come.
+
+        The timer runs only while there are some, since each wake-up takes a core from an engine on this machine.
+        """
+        if self.after_step(False):
+            self._flush = self._flush or self._loop.call_later(MIN_PACE_SECONDS, self._send_all)
+        elif self._flush:
+            self._flush.cancel()
+            self._flush = None
 
     def _send_all(self) -> None:
         self._flush = None

@@ -25,7 +25,7 @@ class OutsideModel(LoadedModel):
     saves_states = False
     follows_schemas_itself = True
 
-    def start_engine(self, after_step: Callable[[bool], None], device: DeviceLock) -> OutsideEngine:
+    def start_engine(self, after_step: Callable[[bool], bool], device: DeviceLock) -> OutsideEngine:
         self.engine.after_step = after_step
         return self.engine
 
