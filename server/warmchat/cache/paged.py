@@ -213,7 +213,11 @@ class PagedCache(TieredPool):
         for depth in range(device.pages_for(len(computed))):
             page, tokens = allocation.pages[depth], list(computed[depth * size : (depth + 1) * size])
             parent = salted_parent(cache_key, digest, depth, size)
-            digest = page_digest(parent, tokens)
+            held = device.contents.get(page)
+            if isinstance(held, DevicePage) and held.parent == parent and held.tokens == tokens:
+                digest = held.digest  # as for most of a long prompt, whose hashing would delay the reply's end
+            else:
+                digest = page_digest(parent, tokens)
             session = page_session(cache_key, depth, size)
             node = device.index.by_digest.get(digest)
             if node:

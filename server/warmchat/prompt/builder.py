@@ -24,7 +24,8 @@ from warmchat.protocol.options import HELD, PROMPT_OPTIONS, Options
 
 REPLY_ROOM = 1024  # tokens that trimming leaves for a reply with no `max_tokens`; at most a quarter of the context
 MESSAGE_OVERHEAD = 5  # a template's tokens around one message, roughly
-CHARACTERS_PER_TOKEN = 5  # a generous estimate, used to decide whether to try a history untrimmed first
+# Generous estimates, used to decide whether to try a history untrimmed first.
+CHARACTERS_PER_TOKEN, LEAST_MESSAGE_OVERHEAD = 5, 3
 BODY_FIELDS = (*(SentMessage.model_fields.keys() - {"metadata"}), "name", "erased", "summary", "window", "steps")
 
 
@@ -106,7 +107,7 @@ class PromptBuilder:
         self.template, self._tokenizer, self.multimodal = template, tokenizer, multimodal or MultimodalInputs()
         self.context, self._system_prompt, self._vocabulary = context, system_prompt, vocabulary
         self._max_characters = context * tokenizer.longest_token  # a text longer than this is not worth tokenising
-        self._common_start = lru_cache(64)(self._find_common_start)
+        self._common_start = lru_cache(64 + len(self._assistants))(self._find_common_start)
 
     @cached_property
     def closing_tokens(self) -> int:
@@ -316,7 +317,7 @@ class PromptBuilder:
     def _cuts(self, trimmer: Trimmer, budget: int, is_next_trim: bool) -> Iterator[Cut]:
         """Most prompts need no new trim, and then no message is counted by itself."""
         messages = trimmer.messages(trimmer.floor)
-        room = self.context - 1 - self.multimodal.fewest_tokens(messages)
+        room = self.context - 1 - self.multimodal.fewest_tokens(messages) - LEAST_MESSAGE_OVERHEAD * len(messages)
         may_fit = sum(len(text_of(message)) for message in messages) <= room * CHARACTERS_PER_TOKEN
         if may_fit and not is_next_trim:
             yield trimmer.floor
