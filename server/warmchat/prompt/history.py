@@ -70,7 +70,8 @@ def _as_written(path: Sequence[Message]) -> Sequence[Message]:
             written[index] = {**message, "content": text[ends[-1] :]}
             earlier = range(index - 1, -1, -1)
             steps = (at for at in earlier if (path[at]["role"], path[at]["turn"]) == ("assistant", message["turn"]))
-            for at, (start, end) in zip(steps, reversed(list(itertools.pairwise([0, *ends]))), strict=False):
+            # The spans come first in the zip, or it would search the whole path for one more step.
+            for (start, end), at in zip(reversed(list(itertools.pairwise([0, *ends]))), steps, strict=False):
                 written[at] = {**path[at], "content": text[start:end].removesuffix(STEP_SEPARATOR)}
     return written
 

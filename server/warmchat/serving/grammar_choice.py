@@ -19,11 +19,11 @@ def with_loose_schemas(options: Options, loose: Collection[str]) -> Options:
     """The options to enforce. Those named in `loose` lose what no grammar can enforce, except for strict tools."""
 
     def loose_tool(tool: Tool) -> Tool:
-        if tool.function.strict or not tool.function.parameters or tool not in callable_tools:
+        if tool.function.strict or not tool.function.parameters or tool.function.name not in callable_names:
             return tool
         return Tool(function=tool.function.model_copy(update={"parameters": loosened(arguments_schema(tool))}))
 
-    callable_tools = tool_grammar.callable_tools(options)
+    callable_names = {tool.function.name for tool in tool_grammar.callable_tools(options)}
     if "json_schema" in loose and options.json_schema is not None:
         options = options.model_copy(update={"json_schema": loosened(options.json_schema)})
     if "tools" in loose and options.must_call:

@@ -13,7 +13,7 @@ from warmchat.api.common.messages import history_rule
 from warmchat.api.common.scores import logprobs_of
 from warmchat.api.openai.messages import MessageConverter, verbosity_hint, with_hint
 from warmchat.api.openai.options import OpenAiOptions
-from warmchat.api.openai.tools import ToolCatalog, custom_input
+from warmchat.api.openai.tools import CustomInput, ToolCatalog
 from warmchat.prompt.history import without_old_reasoning
 from warmchat.protocol.messages import Call, CallPiece, TokenScore, joined_pieces
 from warmchat.serving.generator import Generator
@@ -137,7 +137,7 @@ class ChoiceDeltas:
 
     def __init__(self, catalog: ToolCatalog) -> None:
         self._catalog = catalog
-        self._arguments: dict[str, str] = {}  # of each call so far, by its id
+        self._inputs: dict[str, CustomInput] = {}  # for each call so far, by its id
 
     def of(self, update: ReplyUpdate) -> dict[str, Any]:
         delta: dict[str, Any] = {"content": update.text} if update.text or update.scores else {}
@@ -148,20 +148,20 @@ class ChoiceDeltas:
         return delta
 
     def _call(self, piece: CallPiece) -> dict[str, Any]:
-        is_new, earlier = piece["id"] not in self._arguments, self._arguments.get(piece["id"], "")
-        self._arguments[piece["id"]] = arguments = earlier + piece["arguments"]
+        if is_new := piece["id"] not in self._inputs:
+            self._inputs[piece["id"]] = CustomInput()
         kind, body = "function", {"arguments": piece["arguments"]}
         if self._catalog[piece["name"]].is_custom:
-            kind, body = "custom", {"input": custom_input(arguments)[len(custom_input(earlier)) :]}
+            kind, body = "custom", {"input": self._inputs[piece["id"]].push(piece["arguments"])}
         call = {"id": piece["id"], "type": kind, kind: {"name": piece["name"], **body}} if is_new else {kind: body}
-        return {"index": list(self._arguments).index(piece["id"]), **call}
+        return {"index": list(self._inputs).index(piece["id"]), **call}
 
 
 def _whole_call(call: Call, catalog: ToolCatalog) -> Mapping[str, Any]:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if not catalog[name].is_custom:
         return call
-    return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+    return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": CustomInput().push(arguments)}}
 
 
 async def complete(api_call: ApiCall, generator: Generator) -> dict[str, Any] | None:

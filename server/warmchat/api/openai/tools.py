@@ -35,10 +35,19 @@ def custom_arguments(text: str) -> str:
     return json.dumps({"input": text}, ensure_ascii=False)
 
 
-def custom_input(arguments: str) -> str:
-    """The free text so far. The arguments may be unfinished, but never end inside an escape."""
-    found = FIRST_STRING.match(arguments)
-    return str(json.loads(f'"{found[1]}"')) if found else ""
+class CustomInput:
+    """Reads the free text from a custom call's arguments, whose pieces never end inside an escape."""
+
+    def __init__(self) -> None:
+        self._arguments = ""  # less the free text that has been read, or each piece would cost as much as all
+
+    def push(self, piece: str) -> str:
+        """The free text that this piece adds."""
+        self._arguments += piece
+        if not (found := FIRST_STRING.match(self._arguments)):
+            return ""
+        self._arguments = self._arguments[: found.start(1)] + self._arguments[found.end(1) :]
+        return str(json.loads(f'"{found[1]}"'))
 
 
 def _function(body: RequestFields) -> Function:

@@ -8,7 +8,7 @@ from typing import Any
 from warmchat.api.common.blocks import is_whole, parts_of
 from warmchat.api.common.errors import ApiError
 from warmchat.api.common.scores import logprobs_of
-from warmchat.api.openai.tools import ToolCatalog, custom_input
+from warmchat.api.openai.tools import CustomInput, ToolCatalog
 from warmchat.protocol.messages import CallPiece, TokenScore
 from warmchat.serving.model import LoadedModel
 from warmchat.serving.updates import ReplyUpdate
@@ -44,7 +44,8 @@ class ResponseEvents:
     ) -> None:
         options = completion.options
         self._completion, self._vocabulary = completion, model.vocabulary
-        self._catalog, self._arguments = catalog, ""  # the latter of the call that is being written
+        self._catalog = catalog
+        self._arguments, self._input = "", CustomInput()  # of the call that is being written
         self.is_finished = False
         self._sequence_numbers = itertools.count()
         self._output: list[dict[str, Any]] = []
@@ -109,7 +110,7 @@ class ResponseEvents:
         outline = [{name: call[name] for name in ("type", "call_id", "name")} for call in calls]
         self.is_finished, self.response = True, {"id": self.response["id"], "output": outline}
         del self._completion, self._vocabulary, self._catalog
-        del self._output, self._current_item, self._arguments, self._scores
+        del self._output, self._current_item, self._arguments, self._input, self._scores
 
     def last(self) -> Event:
         return self.event(self.response["status"], response=self.response)
@@ -195,13 +196,13 @@ class ResponseEvents:
                 yield self._add_item("ctc", type="custom_tool_call", input="", **names)
             else:
                 yield self._add_item("fc", type="function_call", arguments="", **names)
-            self._current_item, self._arguments = self._output[-1], ""
+            self._current_item, self._arguments, self._input = self._output[-1], "", CustomInput()
         self._arguments += piece["arguments"]
         item = self._current_item
         if not tool.is_custom:
             item["arguments"] = self._arguments
             yield self._item_event("function_call_arguments.delta", delta=piece["arguments"])
-        elif text := custom_input(self._arguments)[len(item["input"]) :]:
+        elif text := self._input.push(piece["arguments"]):
             item["input"] += text
             yield self._item_event("custom_tool_call_input.delta", delta=text)
 
