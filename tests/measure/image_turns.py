@@ -17,9 +17,14 @@ from PIL import Image
 from tests.support.vision import saved, url_of
 
 
-def ask(http, url, photo):
+def turned(photo):
+    """By a random angle, so that no server has any of its tiles cached."""
+    return photo.rotate(secrets.randbelow(36000) / 100)
+
+
+def ask(http, url, photo, detail="auto"):
     """The seconds that it takes, and the prompt's tokens."""
-    image = {"type": "image_url", "image_url": {"url": url_of(saved(photo, "JPEG", quality=90))}}
+    image = {"type": "image_url", "image_url": {"url": url_of(saved(photo, "JPEG", quality=90)), "detail": detail}}
     messages = [{"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}]
     started = time.perf_counter()
     response = http.post(f"{url}/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
@@ -36,10 +41,10 @@ def main():
     servers, results = dict(each.split("=", 1) for each in arguments.servers), defaultdict(list)
     photo = Image.open(arguments.photo).convert("RGB").resize(tuple(map(int, arguments.size.split("x"))))
     with httpx.Client(timeout=600, trust_env=False) as http:
-        for url in servers.values():  # a strip has the fewest tiles, and loads the tower
-            ask(http, url, photo.crop((0, 0, photo.width, 64)).rotate(secrets.randbelow(36000) / 100))
+        for url in servers.values():  # this loads the tower; a strip has the fewest tiles
+            ask(http, url, turned(photo.crop((0, 0, photo.width, 64))), "low")
         for _ in range(arguments.rounds):
-            unseen = photo.rotate(secrets.randbelow(36000) / 100)  # so that no server has any of its tiles cached
+            unseen = turned(photo)
             for name, url in servers.items():
                 results[name].append(ask(http, url, unseen))
     print("server | prompt tokens | first token | for each token")

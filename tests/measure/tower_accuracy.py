@@ -1,6 +1,6 @@
 """How far a trained tower's precision moves its embeddings, and the answers of the text model in float32.
 
-python -m tests.measure.tower_accuracy IMAGE ... [--model MODEL] [--low-detail]
+python -m tests.measure.tower_accuracy IMAGE ... [--model MODEL] [--low-detail] [--precisions bfloat16 int8]
 
 Each answer is transformers' greedy one from the tower in float32, and is then scored with the other embeddings.
 """
@@ -20,7 +20,6 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.runners.hf.vision.finding import open_vision
 
 QUESTIONS = ("Describe this image in detail.", "Write out the text in this image.")
-PRECISIONS = ("float32", "bfloat16", "int8")
 ANSWER_TOKENS = 48
 
 
@@ -44,22 +43,24 @@ def main():
     parser.add_argument("images", nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--low-detail", action="store_true")
+    parser.add_argument("--precisions", nargs="+", default=["int8"], help="the runner's, to compare with float32")
     arguments = parser.parse_args()
+    precisions = "float32", *arguments.precisions
     folder = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"]))
     checkpoint, tokenizer = Checkpoint(arguments.model, folder), AutoTokenizer.from_pretrained(folder)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    towers = {each: open_vision(checkpoint, SimpleNamespace(device="cpu", precision=each), None) for each in PRECISIONS}
+    towers = {each: open_vision(checkpoint, SimpleNamespace(device="cpu", precision=each), None) for each in precisions}
     family, low_detail, found = towers["float32"].family, arguments.low_detail, defaultdict(lambda: defaultdict(list))
     for image in (Image.open(path).convert("RGB") for path in arguments.images):
         tiles = family.cut(image, low_detail=low_detail)
         rows = {name: torch.from_numpy(np.concatenate([*map(tower.embed, tiles)])) for name, tower in towers.items()}
-        for name in PRECISIONS[1:]:
+        for name in arguments.precisions:
             found[name]["cosine"] += torch.cosine_similarity(rows[name], rows["float32"]).tolist()
         for question in QUESTIONS:
             prompt, logprobs = prompt_of(family, tokenizer, image, question, low_detail), {}
             given = with_image(model, family, tokenizer, prompt, rows["float32"])
             answer = model.generate(prompt, inputs_embeds=given, max_new_tokens=ANSWER_TOKENS, do_sample=False)
-            for name in PRECISIONS:
+            for name in precisions:
                 logits = model(inputs_embeds=with_image(model, family, tokenizer, answer[:, :-1], rows[name])).logits
                 logprobs[name] = logits[0, prompt.shape[1] - 1 :].log_softmax(-1)
             exact = logprobs.pop("float32")

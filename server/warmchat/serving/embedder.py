@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from warmchat.models.checkpoint import Checkpoint
     from warmchat.runners.hf.sentence_encoder import SentenceEncoder
 
-BATCH_TOKENS = 512  # including padding; it is small because running replies wait for each batch
-FUSED_BATCH_TOKENS = 1024  # which take about as long
-LEAST_FUSED_TOKENS = 16  # that a text counts as, since each takes a page of KV
+BATCH_TOKENS = 512  # including any padding; it is small because running replies wait for each batch
+LEAST_FUSED_TOKENS = 16  # that a text counts as on the fused kernels, since each takes a page of KV
 TOKENIZED_AT_ONCE = 64
 QUERY_CHARACTERS = 512  # one text within this takes a single trip to a worker, as a trip is much of its time
 
@@ -77,7 +76,7 @@ def _fused_batches(tokens: Sequence[list[int]]) -> Iterator[list[int]]:
     batch: list[int] = []
     total = 0
     for index, size in enumerate(max(len(each), LEAST_FUSED_TOKENS) for each in tokens):
-        if batch and total + size > FUSED_BATCH_TOKENS:
+        if batch and total + size > BATCH_TOKENS:
             yield batch
             batch, total = [], 0
         batch.append(index)

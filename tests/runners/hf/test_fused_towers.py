@@ -12,11 +12,11 @@ from warmchat.models.checkpoint import Checkpoint
 from warmchat.runners.hf.vision import tower
 from warmchat.runners.hf.vision.finding import open_vision, tower_bytes
 
-# Heads of 24 and an MLP of 200 need padding, as the published ones of 72 and 4,304 do.
+# An MLP of 200 needs padding, as the published 4,304 does. Heads of 24 need it on AVX-512, and those of 12 everywhere.
 SIZES = {"hidden_size": 192, "intermediate_size": 200}
 GEMMA = SIZES | {"num_attention_heads": 8}
-GEMMA_4 = GEMMA | {"num_key_value_heads": 4, "head_dim": 24}
-TOWERS = {"qwen3_vl": SIZES | {"num_heads": 8}, "gemma3": GEMMA, "gemma4": GEMMA_4, "gemma4 with experts": GEMMA_4}
+GEMMA_4 = SIZES | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 12}
+TOWERS = {"qwen3_vl": SIZES | {"num_heads": 16}, "gemma3": GEMMA, "gemma4": GEMMA_4, "gemma4 with experts": GEMMA_4}
 MOST_ERROR = 0.05  # as a share of the embeddings' length
 
 
