@@ -19,7 +19,10 @@ from warmchat.errors import StartupError
 from warmchat.settings import Settings
 
 DEFAULT_URL = "ws://127.0.0.1:8000"
-PULL_SETTINGS = ("revision", "device", "precision", "no_memory_check", "threads", "draft_model", "cache_dir")
+PULL_SETTINGS = (
+    *("revision", "device", "precision", "kv_precision"),
+    *("no_memory_check", "threads", "draft_model", "cache_dir"),
+)
 RUN_SETTINGS = (*PULL_SETTINGS, "context", "chat_template", "kv_memory", "allow_model", "data_dir")
 STORE_SETTINGS = ("data_dir", "redis_url", "redis_prefix")
 SCENARIO_FLAGS = ("scenario", "history", "reply_tokens", "prompts", "restart")

@@ -100,6 +100,7 @@ class Settings(BaseModel):
     precision: Literal["auto", "int8", "int4", "float32", "bfloat16", "float16"] = _flag(
         "Model", "auto", "auto, int8, int4, float32, bfloat16 or float16."
     )
+    kv_precision: Literal["auto", "int8"] = _flag("Model", "auto", "int8 halves the KV cache of the fused CPU runner.")
     context: Annotated[int, Field(ge=8)] | None = _flag("Model", None, "The most tokens in a prompt and its reply.")
     no_memory_check: bool = _flag("Model", False, "Load a model even if it seems not to fit in the free memory.")
     threads: Count | None = _flag("Model", None, "CPU threads. By default, the physical cores.")

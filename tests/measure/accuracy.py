@@ -2,6 +2,7 @@
 
 Each line has `turns`, a list of user messages. The model answers them, and every position of the conversation counts.
 A candidate is a precision, or a GGUF file of the same model. The default is `int8`.
+End it with `+kv8` for `--kv-precision int8`.
 """
 
 import json
@@ -23,8 +24,10 @@ REPLY_TOKENS = 64
 
 
 def open_candidate(model, candidate):
-    choice = {"model": candidate} if candidate.endswith(".gguf") else {"model": model, "precision": candidate}
-    return closing(load_model(Settings(device="cpu", **choice), lambda *_: None).runner)
+    weights = candidate.removesuffix("+kv8")
+    choice = {"model": weights} if weights.endswith(".gguf") else {"model": model, "precision": weights}
+    settings = Settings(device="cpu", kv_precision="auto" if weights == candidate else "int8", **choice)
+    return closing(load_model(settings, lambda *_: None).runner)
 
 
 def converse(driver, tokenizer, turns):

@@ -17,6 +17,7 @@ from tests.support.servers import ServerProcess, until
 from tests.support.wire import Wire
 from warmchat import app
 from warmchat.commands import pull
+from warmchat.errors import StartupError
 from warmchat.models.files import fingerprint, versions
 from warmchat.models.tokenizer.loading import load_tokenizer
 from warmchat.serving.load import draft, loading, record_key, recorded_start, runner_loading
@@ -179,6 +180,16 @@ def test_only_the_flags_that_decide_what_is_loaded_void_it(recorded):
     assert recorded.again(context=64, system_prompt="Be brief.", chat_template="plain").context == 64
     for changes in ({"precision": "float32"}, {"threads": 2}, {"device": "cuda"}, {"draft_model": str(recorded.model)}):
         assert not recorded.again(**changes)
+
+
+def test_int8_kv_has_its_own_record_and_kv_files_and_twice_the_tokens(recorded):
+    assert not recorded.again(kv_precision="int8")
+    first = recorded.close(loading.load_model(recorded.settings(kv_precision="int8"), lambda *_: None)).cache
+    usual, later = recorded.again().cache, recorded.again(kv_precision="int8").cache
+    assert later.memory.layout == first.memory.layout != usual.memory.layout
+    assert later.capacity == first.capacity == pytest.approx(2 * usual.capacity, rel=0.07)
+    with pytest.raises(StartupError, match=r"--kv-precision int8 needs .* fused CPU runner, but .* in float32"):
+        loading.load_model(recorded.settings(kv_precision="int8", precision="float32"), lambda *_: None)
 
 
 def test_a_load_that_warns_is_not_recorded_and_neither_are_files_that_may_still_change(tmp_path, monkeypatch, caplog):

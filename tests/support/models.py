@@ -246,9 +246,10 @@ def logits_of(runner, tokens):
     return runner.submit([Segment(tokens, 0, range(8), len(tokens), variant, states=StatePlan(0, {}))]).collect()
 
 
-def open_as_stored(checkpoint, threads=2):
+def open_as_stored(checkpoint, threads=2, has_int8_kv=False):
     """The fused runner with nothing quantised on the way, so that it can be held to a tight tolerance."""
-    return load_fused_runner(RunnerChoice(checkpoint, AS_STORED), threads, checkpoint.folder / "cache", lambda *_: None)
+    choice = RunnerChoice(checkpoint, AS_STORED, has_int8_kv=has_int8_kv)
+    return load_fused_runner(choice, threads, checkpoint.folder / "cache", lambda *_: None)
 
 
 def open_unquantised(folder):

@@ -27,6 +27,7 @@ class RunnerChoice:
     alternatives: Sequence[str] = ()  # the precisions that could run it on this device, the best first
     has_fused_layers: bool = False  # on CUDA: the weights go there one by one, and quantised ones stay so
     obstacle: str | None = None  # why it cannot have the fused runner, or on CUDA the fused layers
+    has_int8_kv: bool = False  # only the fused CPU runner can
 
     @property
     def uses_cpu_kernels(self) -> bool:
@@ -43,6 +44,12 @@ class RunnerChoice:
 
     def at(self, precision: str) -> "RunnerChoice":
         return replace(self, precision=precision)
+
+    def with_int8_kv(self) -> "RunnerChoice":
+        if self.is_fused:
+            return replace(self, has_int8_kv=True)
+        cause = (self.device == "cpu" and self.obstacle) or f"it would run on {self.device} in {self.precision}"
+        raise StartupError(f"--kv-precision int8 needs {self.checkpoint.name} on the fused CPU runner, but {cause}")
 
     def fallback(self) -> "RunnerChoice":
         """What to try if this fails its check. After the fused runner comes its matmul alone, and then floats."""

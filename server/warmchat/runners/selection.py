@@ -104,6 +104,8 @@ def _try_cpu_kernels(choice: RunnerChoice, threads: int, cache_dir: Path, progre
     except (MemoryError, OutOfMemory):
         raise StartupError(f"{name} does not fit in memory: an allocation failed at {choice.label}") from None
     except (Unsuitable, OSError, RuntimeError, ValueError) as error:  # the last two are transformers' and torch's
+        if choice.has_int8_kv:
+            raise StartupError(f"--kv-precision int8 cannot run {name}: {first_line(error)}") from error
         if choice.asked != "auto":
             raise StartupError(f"--precision {choice.asked} cannot run {name}: {first_line(error)}") from error
         log.warning(OWN_LAYERS if choice.is_fused else FLOAT_FALLBACK, first_line(error))

@@ -25,9 +25,9 @@ from warmchat.runners.probe import relative_errors
 LENGTHS = (3, 70, 300)
 
 
-def open_with_head(path):
+def open_with_head(path, has_int8_kv=False):
     checkpoint = find(path)
-    runner = open_as_stored(checkpoint)
+    runner = open_as_stored(checkpoint, has_int8_kv=has_int8_kv)
     head = add_draft_head(
         runner, own_head(checkpoint, lambda *_: None), checkpoint.folder / "cache", lambda *_: None, "stored"
     )
@@ -51,6 +51,17 @@ def test_a_prediction_layer_drafts_as_transformers_does_however_the_prompt_was_c
     ours = our_drafts(save_with_mtp(tmp_path, family))
     assert_same_drafts(ours, [mtp_drafts(tmp_path, length) for length in LENGTHS], family != "qwen3_5_text")
     assert (our_drafts(tmp_path, chunk=1) == ours).all()
+
+
+@pytest.mark.parametrize("kind", ["prediction layer", "assistant"])
+def test_a_head_drafts_much_the_same_from_int8_pages(tmp_path, kind):
+    if kind == "assistant":
+        model = save_tiny_model(tmp_path / "tiny", "gemma4_text", num_global_key_value_heads=2)
+        save_assistant(tmp_path / "tiny-assistant", model.config)
+    else:
+        save_with_mtp(tmp_path / "tiny")
+    drafts = (greedy_drafts(*open_with_head(tmp_path / "tiny", each), LENGTHS, 256) for each in (True, False))
+    assert 0 < np.median(relative_errors(*map(np.concatenate, drafts))) < 0.03
 
 
 @pytest.mark.parametrize("is_separate", [False, True])

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import VOCABULARY, open_as_stored, open_runner, save_tiny_model
 from warmchat.cache.types import StatePlan
+from warmchat.models.checkpoint import Checkpoint
 from warmchat.runners.cpu.kernels.target import PAGE
 from warmchat.runners.interface import Segment
 
@@ -22,10 +23,10 @@ def extend(runner, start, end, pages=range(4)):
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
-@pytest.mark.parametrize("count", [1, 16, 22])
-def test_an_exported_page_has_no_trace_of_later_tokens_and_resumes_exactly(tmp_path, family, count):
+@pytest.mark.parametrize(("count", "has_int8_kv"), [(1, False), (16, False), (22, False), (21, True)])
+def test_an_exported_page_has_no_trace_of_later_tokens_and_resumes_exactly(tmp_path, family, count, has_int8_kv):
     save_tiny_model(tmp_path, family)
-    runner, length = open_runner(tmp_path, "int8", threads=1), 2 * PAGE + count
+    runner, length = open_as_stored(Checkpoint(tmp_path.name, tmp_path), 1, has_int8_kv), 2 * PAGE + count
     cache = opened(runner)
     extend(runner, 0, length)
     never_extended = cache.memory.host_bytes(2).copy()

@@ -16,6 +16,7 @@ from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.kernels.work_queue import new_work_queue
 from warmchat.runners.cpu.packed_model import PackedModel
+from warmchat.runners.cpu.pages import for_int8_pages, kv_starts
 from warmchat.runners.cpu.rope_tables import rope_axes, rope_frequencies
 from warmchat.runners.interface import MOST_SPAN_TOKENS
 
@@ -23,10 +24,11 @@ STEP_TOKENS = 256
 
 
 class CompiledModel:
-    def __init__(self, packed: PackedModel, threads: ThreadPool) -> None:
+    def __init__(self, packed: PackedModel, threads: ThreadPool, has_int8_kv: bool = False) -> None:
         self.packed, self.spec, self.threads = packed, (spec := packed.spec), threads
+        self.has_int8_kv, self.kv_starts = has_int8_kv, kv_starts(spec, is_int8=has_int8_kv)
         self.arrays = Model(
-            operations=packed.operations,
+            operations=for_int8_pages(packed.operations, spec) if has_int8_kv else packed.operations,
             formats=compile_formats(packed.formats, HOST),
             weights=packed.weights,
             input_orders=packed.input_orders,

@@ -15,7 +15,6 @@ from warmchat.runners.cpu.compiled_model import CompiledModel
 from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.layout import Floats
 from warmchat.runners.cpu.kernels.target import PAGE, PANEL, padded
-from warmchat.runners.cpu.pages import kv_starts
 from warmchat.runners.interface import HeadInput, Segment
 
 Vectors = Mapping[str, Floats]  # the tensors that `vector_names` lists
@@ -35,7 +34,7 @@ class FusedHead(ABC):
 
     def __init__(self, own: CompiledModel, target: CompiledModel, vectors: Vectors, kv_places: Sequence[int]) -> None:
         """`kv_places` says where the KV of each of its layers begins in the target's pages."""
-        self.own, self._target, self._operations = own, target, own.packed.operations.copy()
+        self.own, self._target, self._operations = own, target, own.arrays.operations.copy()
         self.vectors = vectors
         for kind in (ops.ROPE_AND_WRITE_KV, ops.ATTEND):
             self._operations["kv_start"][self._operations["kind"] == kind] = kv_places
@@ -69,7 +68,7 @@ class MtpHead(FusedHead):
     """
 
     def __init__(self, own: CompiledModel, target: CompiledModel, vectors: Vectors) -> None:
-        super().__init__(own, target, vectors, kv_starts(target.spec)[-1:])
+        super().__init__(own, target, vectors, target.kv_starts[-1:])
         self._embedding_gains, self._hidden_gains, self._final_gains = (
             vectors[name] + np.float32(own.spec.norm_offset) for name in vector_names(own.spec)
         )
@@ -108,7 +107,7 @@ class AssistantHead(FusedHead):
 
     def __init__(self, own: CompiledModel, target: CompiledModel, vectors: Vectors) -> None:
         assert isinstance(own.spec.draft_head, AssistantSpec)
-        self._head, starts = own.spec.draft_head, kv_starts(target.spec)
+        self._head, starts = own.spec.draft_head, target.kv_starts
         super().__init__(own, target, vectors, [starts[layer] for layer in self._head.target_layers])
         if self._head.clusters:
             if own.spec.vocabulary % (self._head.clusters * PANEL):

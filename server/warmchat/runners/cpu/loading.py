@@ -45,7 +45,7 @@ def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progr
             packed = _pack(choice, spec, cache_dir, progress)
             progress("Compiling kernels", 0, 0)
         _check_miniature(miniature)
-    runner = FusedRunner(packed, choice.label, threads)
+    runner = FusedRunner(packed, choice.label, threads, choice.has_int8_kv)
     with closed_on_failure(runner):
         tolerance = QUANTISED_TOLERANCE if spec.is_dense else SENSITIVE_TOLERANCE
         probe(runner, packed.expected_logits, quantised_tolerance=tolerance)

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmchat.cache.types import Bytes
 from warmchat.models.spec.attention_parts import IndexerSpec
@@ -21,35 +22,40 @@ KV_DIGEST = source_digest(KV)
 class LayerKv(NamedTuple):
     """A layer's part of a page: each KV head's scales, keys and values, and after those any indexer's float16 keys.
 
-    Keys and values are int16 codes, with a bfloat16 scale for each token. Attention multiplies pairs of codes, and
+    Keys and values are integer codes, with a bfloat16 scale for each token. Attention multiplies pairs of codes, and
     reads both its matrices in order if keys lie as [PAGE / PANEL, element / 2, PANEL, 2], and values as
     [element / PANEL, PAGE / 2, PANEL, 2]. Both lie by token instead, as [element / PANEL, PAGE, PANEL], if single
     groups of them are read, or if the keys also serve as the values, as latent attention's do. The values' scale then
-    covers the latent, and the keys' scale covers the rotated part.
+    covers the latent, and the keys' scale covers the rotated part. Offsets count 16-bit words.
     """
 
     heads: int = 0
     size: int = 0  # of a key or a value, in whole panels
     is_latent: bool = False
     indexer: IndexerSpec | None = None
+    is_int8: bool = False  # or else the codes are int16
 
     @classmethod
-    def of(cls, spec: ModelSpec, attention: AttentionSpec) -> "LayerKv":
+    def of(cls, spec: ModelSpec, attention: AttentionSpec, is_int8: bool = False) -> "LayerKv":
         heads, size = spec.kv_shape(attention)
-        return cls(heads, size + -size % PANEL, attention.latent is not None, attention.indexer)
+        return cls(heads, size + -size % PANEL, attention.latent is not None, attention.indexer, is_int8)
 
     @property
     def keys_by_token(self) -> bool:
         return self.is_latent or self.indexer is not None
 
     @property
+    def keys_length(self) -> int:
+        return PAGE * self.size // (2 if self.is_int8 else 1)
+
+    @property
     def values_start(self) -> int:
         """From the start of the keys."""
-        return 0 if self.is_latent else PAGE * self.size
+        return 0 if self.is_latent else self.keys_length
 
     @property
     def head_stride(self) -> int:
-        return KEYS + self.values_start + PAGE * self.size
+        return KEYS + self.values_start + self.keys_length
 
     @property
     def index_start(self) -> int:
@@ -60,43 +66,58 @@ class LayerKv(NamedTuple):
         index = PAGE // self.indexer.group * self.indexer.size if self.indexer else 0
         return self.index_start + index + -index % PAGE
 
-    def by_token(self, layer: Halves) -> Iterator[Halves]:
+    def by_token(self, layer: Halves) -> Iterator[NDArray[Any]]:
         """Views of its scales, keys and values, whose first two axes count the tokens; see `_token`."""
         heads = layer[: self.index_start].reshape(self.heads, -1)
         yield heads[:, :KEYS].reshape(self.heads, -1, 1, PAGE).transpose(2, 3, 0, 1)
+        codes = heads[:, KEYS:].view(np.uint8 if self.is_int8 else np.uint16)
         if self.keys_by_token:
-            yield heads[:, KEYS:].reshape(self.heads, -1, 1, PAGE, PANEL).transpose(2, 3, 0, 1, 4)
+            yield codes.reshape(self.heads, -1, 1, PAGE, PANEL).transpose(2, 3, 0, 1, 4)
             return
-        keys, values = heads[:, KEYS : KEYS + self.values_start], heads[:, KEYS + self.values_start :]
+        keys, values = codes[:, : PAGE * self.size], codes[:, PAGE * self.size :]
         yield keys.reshape(self.heads, PAGE // PANEL, -1, PANEL, 2).transpose(1, 3, 0, 2, 4)
         yield values.reshape(self.heads, -1, PAGE // 2, PANEL, 2).transpose(2, 4, 0, 1, 3)
 
 
-def _token(view: Halves, place: int) -> tuple[int, int]:
+def _token(view: NDArray[Any], place: int) -> tuple[int, int]:
     """The index of the token at this place of a page, in one of `LayerKv.by_token`'s views."""
     return divmod(place, int(view.shape[1]))
 
 
-def kv_starts(*specs: ModelSpec) -> list[int]:
+def kv_starts(*specs: ModelSpec, is_int8: bool = False) -> list[int]:
     """Where each layer's values begin in a page, and then where the last one's end. A head's follow its model's."""
-    return [0, *itertools.accumulate(layer.length for spec in specs for layer in _layers(spec))]
+    return [0, *itertools.accumulate(layer.length for layer in _layers(specs, is_int8))]
 
 
-def _layers(spec: ModelSpec) -> list[LayerKv]:
-    mixers = (layer.mixer for layer in spec.layers)
+def _layers(specs: Sequence[ModelSpec], is_int8: bool) -> list[LayerKv]:
+    mixers = ((spec, layer.mixer) for spec in specs for layer in spec.layers)
     return [
-        LayerKv.of(spec, each) if isinstance(each, AttentionSpec) and each.kv_from is None else LayerKv()
-        for each in mixers
+        LayerKv.of(spec, each, is_int8) if isinstance(each, AttentionSpec) and each.kv_from is None else LayerKv()
+        for spec, each in mixers
     ]
+
+
+def for_int8_pages(operations: NDArray[np.void], spec: ModelSpec) -> NDArray[np.void]:
+    """A table is packed for int16 codes, so that one copy of the weights serves both. This is its twin for int8."""
+    places = {0: 0}
+    wide, narrow = (zip(kv_starts(spec, is_int8=each), _layers([spec], each), strict=False) for each in (False, True))
+    for (start, layer), (new_start, new_layer) in zip(wide, narrow, strict=True):
+        places |= {start: new_start, start + layer.index_start: new_start + new_layer.index_start}
+    result, has_kv = operations.copy(), operations["head_stride"] > 0
+    result["kv_start"] = [places[start] for start in operations["kv_start"]]
+    result["head_stride"][has_kv] = KEYS + (operations["head_stride"][has_kv] - KEYS) // 2
+    result["values_start"], result["is_int8"] = operations["values_start"] // 2, has_kv
+    return result
 
 
 class FusedPages:
     page_size = PAGE
 
-    def __init__(self, pool: Halves, specs: Sequence[ModelSpec], packed_digest: str) -> None:
+    def __init__(self, pool: Halves, specs: Sequence[ModelSpec], packed_digest: str, is_int8: bool) -> None:
         self.layout = f"kernels {SOURCE_DIGEST}, runner {KV_DIGEST}, panels of {PANEL}, weights {packed_digest}"
+        self.layout += ", int8 codes" if is_int8 else ""
         self._pool, self.page_bytes = pool, pool.shape[1] * pool.itemsize
-        layers = zip(kv_starts(*specs), (layer for spec in specs for layer in _layers(spec)), strict=False)
+        layers = zip(kv_starts(*specs, is_int8=is_int8), _layers(specs, is_int8), strict=False)
         self._layers = [(start, layer) for start, layer in layers if layer.heads]
 
     def copy(self, source: int, target: int) -> None:
@@ -129,6 +150,6 @@ class FusedPages:
         data: Bytes = self._pool[page].view(np.uint8)
         return data
 
-    def _by_token(self, page: Halves) -> Iterator[Halves]:
+    def _by_token(self, page: Halves) -> Iterator[NDArray[Any]]:
         for start, layer in self._layers:
             yield from layer.by_token(page[start:])

@@ -16,7 +16,7 @@ from warmchat.runners.cpu.kernels.target import BLOCK, PAGE, padded
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.layer_inputs import layer_inputs
 from warmchat.runners.cpu.packed_model import PackedModel
-from warmchat.runners.cpu.pages import FusedPages, kv_starts
+from warmchat.runners.cpu.pages import FusedPages
 from warmchat.runners.cpu.states import FusedStates, slot_floats
 from warmchat.runners.interface import HostOutput, Segment, StepOutput, TreeRunner
 
@@ -30,21 +30,22 @@ class FusedRunner(TreeRunner):
     shared_step_tokens = 64
     image_inputs = ("axes", "spans", "deepstack")
 
-    def __init__(self, packed: PackedModel, precision: str, threads: int) -> None:
+    def __init__(self, packed: PackedModel, precision: str, threads: int, has_int8_kv: bool = False) -> None:
         self.precision, self.vocabulary = precision, packed.spec.vocabulary
-        self.model, self._spec = CompiledModel(packed, ThreadPool(threads)), packed.spec
-        self.token_bytes = 2 * kv_starts(packed.spec)[-1] // PAGE
+        self.model, self._spec = CompiledModel(packed, ThreadPool(threads), has_int8_kv), packed.spec
+        self.token_bytes = 2 * self.model.kv_starts[-1] // PAGE
         self.state_bytes = slot_floats(packed.spec) * 4
-        self._operations, self._paged = packed.operations, [packed]  # the latter have layers in each page
+        self._operations, self._paged = self.model.arrays.operations, [packed]  # the latter have layers in each page
         self._head: FusedHead | None = None
 
     def add_head(self, packed: PackedModel, vectors: Vectors) -> FusedHead:
         """Call it before `open_cache`, as a head may add to each page and state. Raises `Unsuitable`."""
         kind = MtpHead if isinstance(packed.spec.draft_head, MtpSpec) else AssistantHead
-        self._head = head = kind(CompiledModel(packed, self.model.threads), self.model, vectors)
+        own = CompiledModel(packed, self.model.threads, self.model.has_int8_kv)
+        self._head = head = kind(own, self.model, vectors)
         if isinstance(head, MtpHead):
             self._paged.append(head.own.packed)
-            self.token_bytes += 2 * kv_starts(head.own.spec)[-1] // PAGE
+            self.token_bytes += 2 * head.own.kv_starts[-1] // PAGE
             self.state_bytes += self._spec.hidden * 4
             self._operations = self._operations.copy()
             self._operations["for_logits"] = self._operations["logits_only"]  # its KV needs every hidden state
@@ -60,7 +61,7 @@ class FusedRunner(TreeRunner):
         if self._head:
             self._head.own.use_memory(pool, states)
         specs, digests = [each.spec for each in self._paged], " ".join(each.digest for each in self._paged)
-        kv = self._pages = FusedPages(pool, specs, digests)
+        kv = self._pages = FusedPages(pool, specs, digests, self.model.has_int8_kv)
         return HybridCache(pages, kv, slots, FusedStates(states, kv.layout)) if slots else PagedCache(pages, kv)
 
     def rope_variant(self, length: int) -> int:

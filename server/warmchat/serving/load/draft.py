@@ -92,7 +92,7 @@ def with_auto_draft(
     if spare < AUTO_BYTES or not may_gain(model, plan):
         return model
     reserve(replace(plan, draft=ModelMemory(AUTO_DRAFT_MODEL, AUTO_BYTES - AUTO_KV_BYTES, AUTO_KV_BYTES)), share)
-    own = {"model": AUTO_DRAFT_MODEL, "precision": "int4", "draft_model": AS_DRAFT}
+    own = {"model": AUTO_DRAFT_MODEL, "precision": "int4", "kv_precision": "auto", "draft_model": AS_DRAFT}
     own_settings = settings.model_copy(update=own | dict.fromkeys(("revision", "step_tokens", "image_tokens")))
     load_draft = partial(load_auto_draft, model, own_settings, device_turn)
     return replace(model, load_draft=load_draft, notes={"draft": f"{AUTO_DRAFT_MODEL}, loading in the background"})

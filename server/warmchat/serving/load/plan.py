@@ -27,6 +27,8 @@ def plan_models(checkpoints: Sequence[Checkpoint], settings: Settings, room: Roo
     Within a budget the plan does not depend on which other models are loaded, so every load of a model is the same.
     """
     choices = [best_choice(each, room.device, settings.precision, settings.without) for each in checkpoints]
+    if settings.kv_precision == "int8":  # a draft model keeps its own
+        choices[0] = choices[0].with_int8_kv()
     plan = plan_choices([_comfortable(choice, room) for choice in choices], room)
     # A budget must hold all of --kv-memory. Free memory need not, as a CPU commits the pool only as it fills.
     return replace(plan, model=replace(plan.model, kv=settings.kv_memory or 0)) if room.is_budget else plan

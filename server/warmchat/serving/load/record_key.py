@@ -9,6 +9,8 @@ from warmchat.runners.threads import default_threads
 from warmchat.serving.pool.budget import Share, may_open
 from warmchat.settings import Settings
 
+FLAGS = ("model", "revision", "precision", "kv_precision", "draft_model", "image_tokens")
+
 
 def record_key(settings: Settings, share: Share | None = None) -> str | None:
     """None unless the model is all on this machine, and its files have not just been written."""
@@ -16,6 +18,6 @@ def record_key(settings: Settings, share: Share | None = None) -> str | None:
         files = files_digest(model_files(settings.model, settings.revision, may_open(share)))
     except StartupError:
         return None
-    flags = settings.model, settings.revision, settings.precision, settings.draft_model, settings.image_tokens
+    flags = [getattr(settings, name) for name in FLAGS]
     machine = HOST, settings.threads or default_threads()
     return files and xxhash.xxh3_128_hexdigest(repr((flags, machine, files, code_digest())).encode())

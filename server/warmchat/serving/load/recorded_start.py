@@ -84,9 +84,8 @@ def _load(
     if is_other:
         settings = for_other_model(settings, template, context)
     reserve(plan, share)
-    runner = on_failure.enter_context(
-        closing(FusedRunner(packed, facts.precision, settings.threads or default_threads()))
-    )
+    threads, has_int8_kv = settings.threads or default_threads(), settings.kv_precision == "int8"
+    runner = on_failure.enter_context(closing(FusedRunner(packed, facts.precision, threads, has_int8_kv)))
     set_step_tokens(runner, settings.step_tokens)
     head = None
     if facts.head and packed_head and (own := packed_head.spec.draft_head):

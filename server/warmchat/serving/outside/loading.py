@@ -32,6 +32,7 @@ PROGRAM = ("-m", "warmchat.serving.outside.text_process")
 LOCAL_FLAGS = (
     *("allow_model", "model_memory", "device", "precision", "threads", "soft_prompt", "image_tokens", "kv_memory"),
     *("host_cache", "disk_cache", "max_running", "step_tokens", "prefill_chunk", "draft_model", "without"),
+    "kv_precision",
 )
 
 

@@ -88,13 +88,14 @@ def _merge_statistics(partials: Floats, at: int, source: Floats, start: int) -> 
 
 @kernel
 def _multiply(
-    height: int, rows: Halves, stride: int, matrix: Halves, pages: Ints, ahead: Halves, pages_ahead: Ints,
+    height: int, rows: Halves, stride: int, matrix: Halves, is_int8: int, pages: Ints, ahead: Halves, pages_ahead: Ints,
     panels: int, panel_stride: int, page_shift: int, pieces: int, depth: int, out: Floats,
 ) -> None:  # fmt: skip
     """The only copy of the unrolled tiles, as they are slow to compile."""
     multiply_codes(
-        height, rows, stride, matrix, pages, ahead, pages_ahead, panels, panel_stride, page_shift, pieces, depth, out
-    )
+        height, rows, stride, matrix, is_int8, pages, ahead, pages_ahead,
+        panels, panel_stride, page_shift, pieces, depth, out,
+    )  # fmt: skip
 
 
 @kernel
@@ -146,7 +147,7 @@ def attend_block(
         for part in range(1 + (value_size < size)):  # a latent key's rotated part has its own scale
             skip, depth, out = (value_size, size - value_size, SUMS) if part else (0, value_size, SCORES)
             _multiply(
-                len(rows), queries[first * size + skip :], size, kv.keys[skip * PANEL :], kv.pages,
+                len(rows), queries[first * size + skip :], size, kv.keys[skip * PANEL :], kv.is_int8, kv.pages,
                 keys_ahead[skip * PANEL :], key_pages,
                 seen * PAGE // PANEL, padded(size) * PANEL, KEY_PANELS_SHIFT, ONE_PIECE, depth // 2, private[out:],
             )  # fmt: skip
@@ -155,7 +156,7 @@ def attend_block(
         _prefetch_starts(upcoming.keys, upcoming.pages, pages * is_last, SOFTMAX_PREFETCH - KEYS)
         weigh(private, rows, start, seen * PAGE)
         _multiply(
-            len(rows), weights, WEIGHTS_STRIDE, kv.values, kv.pages, values_ahead, value_pages,
+            len(rows), weights, WEIGHTS_STRIDE, kv.values, kv.is_int8, kv.pages, values_ahead, value_pages,
             padded(value_size) // PANEL, VALUES_STRIDE, ALL_PANELS_SHIFT, seen, VALUE_PAIRS, private[SUMS:],
         )  # fmt: skip
         _keep_results(op, private, rows, partials, is_first)
@@ -163,7 +164,7 @@ def attend_block(
 
 @kernel
 def _stored_block(op: Operation, head: Halves, pages: Ints) -> KvBlock:
-    return KvBlock(head[KEYS:], head[KEYS + op["values_start"] :], pages)
+    return KvBlock(head[KEYS:], head[KEYS + op["values_start"] :], pages, op["is_int8"])
 
 
 @kernel
@@ -224,7 +225,7 @@ def attend(op: Operation, model: Model, batch: Batch, scratch: Scratch, task: in
         if len(next_pages) >= pages:
             upcoming = _stored_block(op, next_head, next_pages)
         if op["keys_by_token"]:
-            gathered = KvBlock(scratch.gathered[thread, 0], scratch.gathered[thread, 1], scratch.gathered_pages)
+            gathered = KvBlock(scratch.gathered[thread, 0], scratch.gathered[thread, 1], scratch.gathered_pages, 0)
             gather_block(op, head, kv.pages, PAGE, pages, gathered)
             kv = gathered
         attend_block(op, queries, query_scales, rows, kv, start, pages, upcoming, private, scratch.partials, is_first)

@@ -3,13 +3,14 @@
 Its sums are integers, so a row's result depends neither on their order nor on the other rows of its tile.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from warmchat.runners.cpu.kernels.jit import I16, I32, I64, call, operation, pointer_to
+from warmchat.runners.cpu.kernels.jit import I8, I16, I32, I64, call, operation, pointer_to
 from warmchat.runners.cpu.kernels.target import ATTENTION_ROWS, BLOCK, CACHE_LINE, LANES, PANEL, X86
 from warmchat.runners.cpu.kernels.vector import INTS, constant, emit_prefetch, emit_splat, emit_store
 
@@ -29,6 +30,19 @@ def _for_each_height(builder: Any, rows: Any, most: int, emit: Callable[[int], N
         emit(height)
         builder.branch(end)
     builder.position_at_end(end)
+
+
+def emit_load_codes(builder: Any, places: list[Any], offsets: list[int], is_int8: Any) -> list[Any]:
+    """A vector of PAIRS from each of `places` and each of `offsets`, which count codes. int8 codes are widened."""
+    loaded = [cgutils.alloca_once(builder, PAIRS) for _ in range(len(places) * len(offsets))]
+    with builder.if_else(builder.trunc(is_int8, ir.IntType(1))) as branches:
+        for branch, kind in zip(branches, (I8, I16), strict=True):
+            with branch:
+                for target, (place, offset) in zip(loaded, itertools.product(places, offsets), strict=True):
+                    codes = builder.bitcast(place, kind.as_pointer())
+                    vector = builder.load(pointer_to(builder, codes, offset, ir.VectorType(kind, PANEL)), align=1)
+                    builder.store(builder.sext(vector, PAIRS), target)
+    return [builder.load(each) for each in loaded]
 
 
 def _add_products(builder: Any, total: Any, pairs: Any, pair: Any) -> Any:
@@ -52,6 +66,7 @@ def multiply_codes(
     inputs: Any,
     stride: Any,
     matrix: Any,
+    is_int8: Any,
     pages: Any,
     upcoming: Any,
     upcoming_pages: Any,
@@ -64,8 +79,8 @@ def multiply_codes(
 ) -> None:
     """Multiply rows of int16 codes, `stride` apart, by a matrix that lies in pages, at the offsets in `pages`.
 
-    A page has a piece of each of `2**page_shift` panels, `panel_stride` apart. A piece is [depth, column, 2], and a
-    panel continues through `pieces` pages. So keys have a piece for each panel, and values have one in each page.
+    A page has a piece of each of `2**page_shift` panels, `panel_stride` codes apart. A piece is [depth, column, 2],
+    and a panel continues through `pieces` pages. So keys have a piece for each panel, and values one in each page.
     The same places of `upcoming` are prefetched. `out` gets int32, as [column / BLOCK, ATTENTION_ROWS, BLOCK].
     """
 
@@ -73,6 +88,7 @@ def multiply_codes(
         totals = [[cgutils.alloca_once_value(builder, constant(0, INTS)) for _ in SIDES] for _ in sources]
         first_page = builder.lshr(panel, page_shift)
         offset = builder.mul(builder.sub(panel, builder.shl(first_page, page_shift)), panel_stride)
+        offset, step_size = builder.lshr(offset, is_int8), builder.lshr(I64(STEP), is_int8)
         with cgutils.for_range(builder, pieces) as piece:
             page = builder.add(first_page, piece.index)
             start, ahead = (
@@ -80,11 +96,10 @@ def multiply_codes(
                 for codes, table in ((matrix, pages), (upcoming, upcoming_pages))
             )
             with cgutils.for_range(builder, depth) as step:
-                at = builder.mul(step.index, I64(STEP))
+                at = builder.mul(step.index, step_size)
                 for line in range(0, STEP, CACHE_LINE // 2):
                     emit_prefetch(builder, builder.gep(ahead, [at]), line)
-                line = builder.gep(start, [at])
-                sides = [builder.load(pointer_to(builder, line, side * PANEL, PAIRS), align=2) for side in SIDES]
+                sides = emit_load_codes(builder, [builder.gep(start, [at])], [0, PANEL], is_int8)
                 column = builder.mul(builder.add(builder.mul(piece.index, depth), step.index), I64(2))
                 for source, row in zip(sources, totals, strict=True):
                     pair = builder.load(pointer_to(builder, source, column, I32), align=2)

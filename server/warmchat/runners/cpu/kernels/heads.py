@@ -6,7 +6,7 @@ import numpy as np
 
 from warmchat.runners.cpu.kernels.activations import LOG2_E
 from warmchat.runners.cpu.kernels.jit import kernel
-from warmchat.runners.cpu.kernels.kv_codes import write_kv, write_query
+from warmchat.runners.cpu.kernels.kv_codes import spread_outliers, write_kv, write_query
 from warmchat.runners.cpu.kernels.layout import Batch, Floats, Model, Scratch
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import ABSENT, Operation
@@ -55,12 +55,12 @@ def rope_and_write_kv(op: Operation, model: Model, batch: Batch, scratch: Scratc
     size, qkv = op["key_size"], scratch.product[token * op["result_width"] :]
     if op["vector"] != ABSENT:
         _norm_heads(op, model, qkv)
-    if op["rope"] != ABSENT:
-        rotation, half = scratch.rotations[op["rope"], token], op["rotated"] // 2
-        for head in range(op["heads"]):
-            rotate(qkv, head * size, rotation, half)
-        for head in range(op["key_heads"] * op["writes_kv"]):
-            rotate(qkv, op["keys_at"] + head * size, rotation, half)
+    for head in range(op["heads"] + op["key_heads"] * op["writes_kv"]):  # the queries, and then the keys
+        start = head * size if head < op["heads"] else op["keys_at"] + (head - op["heads"]) * size
+        if op["rope"] != ABSENT:
+            rotate(qkv, start, scratch.rotations[op["rope"], token], op["rotated"] // 2)
+        if op["is_int8"]:
+            spread_outliers(qkv[start:], size)
 
     # The softmax uses powers of two, so its factor goes into the queries too.
     growth = 1 + model.growth_rate * math.log1p(batch.rope_positions[token, 0] // model.growth_period)

@@ -83,6 +83,7 @@ class KvBlock(NamedTuple):
     keys: Halves
     values: Halves
     pages: Ints  # where each page begins in both
+    is_int8: int  # 1 if each of their elements holds two codes
 
 
 class Scratch(NamedTuple):

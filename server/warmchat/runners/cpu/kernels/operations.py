@@ -61,7 +61,7 @@ OPERATION = np.dtype(
         ("logits_only", np.int64),  # 1 to run on only the tokens whose logits are wanted
         ("for_logits", np.int64),  # 1 if no KV or state depends on it, so that a step without logits skips it
         ("kv_start", np.int64),  # where the layer's KV begins in a page
-        *((name, np.int64) for name in ("head_stride", "values_start", "keys_by_token")),  # see `LayerKv`
+        *((name, np.int64) for name in ("head_stride", "values_start", "keys_by_token", "is_int8")),  # see `LayerKv`
         ("writes_kv", np.int64),
         ("inputs", np.int64),  # values in each token's input
         ("outputs", np.int64),  # of a MATMUL

@@ -46,7 +46,7 @@ def attend_to_groups(op: Operation, model: Model, batch: Batch, scratch: Scratch
     item, kv_head = batch.items[task // op["key_heads"]], task % op["key_heads"]
     heads, group = op["heads"] // op["key_heads"], op["group"]
     head = model.pool[0, op["kv_start"] + kv_head * op["head_stride"] :]
-    kv = KvBlock(scratch.gathered[thread, 0], scratch.gathered[thread, 1], scratch.gathered_pages)
+    kv = KvBlock(scratch.gathered[thread, 0], scratch.gathered[thread, 1], scratch.gathered_pages, 0)
     rows, private, partials = scratch.query_rows[thread, :heads], scratch.private[thread], scratch.partials
     for token in range(item[TOKEN_COUNT]):
         length, chosen = item[FIRST_POSITION] + token + 1, scratch.chosen_groups[item[FIRST_TOKEN] + token]

@@ -142,12 +142,27 @@ def store_code_panel(builder: Any, base: Any, offset: Any, left: Any, right: Any
 
 
 @operation()
-def scatter_codes(builder: Any, base: Any, offset: Any, member: Any, pair: Any, value: Any) -> None:
-    """`store_codes`, with the lanes of a pair `member` apart, and the pairs `pair` apart."""
-    codes = builder.trunc(_rounded_bits(builder, value), SHORTS)
-    for lane in range(LANES):
-        index = builder.add(builder.mul(pair, I64(lane // 2)), builder.mul(member, I64(lane % 2)))
-        builder.store(builder.extract_element(codes, I32(lane)), builder.gep(base, [builder.add(offset, index)]))
+def scatter_codes(builder: Any, base: Any, offset: Any, member: Any, pair: Any, is_int8: Any, value: Any) -> None:
+    """`store_codes`, with the lanes of a pair `member` codes apart, and the pairs `pair` codes apart."""
+    bits = _rounded_bits(builder, value)
+    with builder.if_else(builder.trunc(is_int8, ir.IntType(1))) as branches:
+        for branch, kind in zip(branches, (I8, I16), strict=True):
+            with branch:
+                codes = builder.gep(builder.bitcast(base, kind.as_pointer()), [offset])
+                for lane in range(LANES):
+                    index = builder.add(builder.mul(pair, I64(lane // 2)), builder.mul(member, I64(lane % 2)))
+                    code = builder.trunc(builder.extract_element(bits, I32(lane)), kind)
+                    builder.store(code, builder.gep(codes, [index]))
+
+
+@operation(VECTOR)
+def hadamard(builder: Any, value: Any) -> Any:
+    """The Walsh-Hadamard transform of the lanes, not normalised."""
+    for width in (1 << power for power in range(LANES.bit_length() - 1)):
+        others = builder.shuffle_vector(value, value, ir.Constant(INTS, [lane ^ width for lane in range(LANES)]))
+        signs = ir.Constant(FLOATS, [-1.0 if lane & width else 1.0 for lane in range(LANES)])
+        value = emit_fma(builder, value, signs, others)
+    return value
 
 
 def _times_power(builder: Any, terms: Sequence[float], fraction: Any, whole: Any) -> Any:
