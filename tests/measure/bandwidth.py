@@ -6,13 +6,13 @@ import numpy as np
 
 from warmchat.runners.cpu.kernels.jit import entry_point
 from warmchat.runners.cpu.kernels.layout import Floats, Ints, aligned_zeros
-from warmchat.runners.cpu.kernels.target import LANES
+from warmchat.runners.cpu.kernels.target import LANES, STREAMS
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.vector import add, load, prefetch, splat, sum_lanes
 from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_tasks
 
 PIECE = 1 << 18
-AHEAD = 4096
+AHEAD = 4096 if STREAMS == 1 else 128
 
 
 @entry_point
@@ -24,9 +24,13 @@ def _sum_pieces(values: Floats, sums: Floats, queue: Ints, thread: int) -> None:
             break
         for piece in range(first, end):
             total = splat(0.0)
-            for i in range(piece * PIECE, (piece + 1) * PIECE, LANES):
-                prefetch(values, i + AHEAD)
-                total = add(total, load(values, i))
+            for i in range(piece * PIECE // STREAMS, (piece + 1) * PIECE // STREAMS, LANES):
+                part = splat(0.0)
+                for stream in range(STREAMS):
+                    at = i + stream * (len(values) // STREAMS)
+                    prefetch(values, at + AHEAD)
+                    part = add(part, load(values, at))
+                total = add(total, part)
             sums[piece] = sum_lanes(total)
         finished += end - first
     finish_phase(queue, finished, len(sums), values[:0])

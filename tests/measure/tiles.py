@@ -12,9 +12,9 @@ import numpy as np
 
 from tests.support.formats import format_named, random_matrix
 from warmchat.runners.cpu.kernels.layout import aligned_zeros
-from warmchat.runners.cpu.kernels.matmul import multiply_tile, set_input
+from warmchat.runners.cpu.kernels.matmul import count_panel_tasks, multiply_rows, set_input
 from warmchat.runners.cpu.kernels.operations import ABSENT, OPERATION
-from warmchat.runners.cpu.kernels.target import HOST, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.target import HOST, PANEL
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
 from warmchat.runners.cpu.panels import pack_matrix
 
@@ -33,23 +33,24 @@ class Arrays(NamedTuple):
 
 
 @numba.njit
-def multiply(operations, arrays, inputs, panels, private):
+def multiply(operations, arrays, inputs, private):
     for row in range(len(inputs)):
         set_input(operations[0], arrays, arrays, row, inputs[row], private)
-    for panel in range(panels):
-        for row in range(0, len(inputs), MATMUL_ROWS):
-            multiply_tile(operations[0], arrays, arrays, panel, row, 0, len(inputs), private)
+    tasks = count_panel_tasks(operations[0], len(inputs))
+    for task in range(tasks):
+        panels = range(task, operations[0]["outputs"] // PANEL, tasks)
+        multiply_rows(operations[0], arrays, arrays, panels, 0, len(inputs), private)
 
 
 def best_rate(arrays, rows, outputs):
     """Billions of multiply-adds a second."""
     operations, seconds = np.zeros(1, OPERATION), []
-    operations["inputs"], operations["input_order"] = INPUTS, ABSENT
+    operations["inputs"], operations["outputs"], operations["input_order"] = INPUTS, outputs, ABSENT
     inputs = np.random.default_rng(0).normal(size=(rows, INPUTS)).astype(np.float32)
     private = aligned_zeros((INPUTS * PANEL,), np.float32)
     for _ in range(ROUNDS):
         started = time.thread_time()
-        multiply(operations, arrays, inputs, outputs // PANEL, private)
+        multiply(operations, arrays, inputs, private)
         seconds.append(time.thread_time() - started)
     return rows * outputs * INPUTS / min(seconds) / 1e9
 

@@ -134,7 +134,7 @@ def test_each_matrix_can_have_a_format_and_an_input_order_of_its_own(tmp_path, a
 
 
 def test_narrow_codes_and_grids_give_the_same_bits_in_any_chunks(tmp_path):
-    """Only a chunk of several tiles has its codes expanded ahead."""
+    """Only a chunk of several tiles is multiplied as a band."""
     formats = map(format_named, ("Q2_K", "Q3_K", "IQ2_XXS", "IQ3_S"))
     checkpoint, reopen = open_random(tmp_path, formats)
     expected = reference_logits(checkpoint.config, checkpoint.tensor, TOKENS, range(LENGTH))

@@ -18,7 +18,7 @@ from warmchat.models.reference.forward import ReadTensor
 from warmchat.models.spec.feed_forward import LAYER_INPUT_TABLE
 from warmchat.models.spec.projections import Projected, Source, module_of
 from warmchat.runners.cpu.emitter import PackedMatrix
-from warmchat.runners.cpu.kernels.layout import Floats, Ints
+from warmchat.runners.cpu.kernels.layout import HUGE_PAGE, Floats, Ints
 from warmchat.runners.cpu.kernels.operations import ABSENT
 from warmchat.runners.cpu.kernels.target import PANEL, padded
 from warmchat.runners.cpu.packed_model import (
@@ -45,7 +45,10 @@ def write_packed(
 ) -> None:
     """Write FILES. The logits for the start-up check are kept too, so that later starts need not run transformers."""
     spec = weights.spec
-    with weights.open(folder, progress) as (read_matrix, read_reference), (folder / WEIGHTS).open("wb") as file:
+    with (
+        weights.open(folder, progress) as (read_matrix, read_reference),
+        (folder / WEIGHTS).open("wb", buffering=HUGE_PAGE) as file,
+    ):
         packer = _Packer(weights, read_matrix, file, progress)
         np.save(folder / OPERATIONS, build_operations(spec, packer))
         file.write(bytes(PADDING))  # the file is mapped, and a vector may be loaded from its last bytes
@@ -71,6 +74,14 @@ def _write_table(weights: Weights, module: str, width: int, path: Path) -> None:
             rows = weights.source.table_rows(name, slice(first, end))
             _check_shapes([name], [rows], (end - first, width))
             file.write(rows.half().numpy().tobytes())
+
+
+def _write_by_huge_pages(file: BinaryIO, data: memoryview) -> None:
+    """Fill the file's buffer exactly. Linux caches each such write as a huge page, which a mapping reads faster."""
+    while data:
+        room = HUGE_PAGE - file.tell() % HUGE_PAGE
+        file.write(data[:room])
+        data = data[room:]
 
 
 def _check_shapes(names: Sequence[str], tensors: Sequence[Matrix], joined: tuple[int, ...]) -> None:
@@ -155,7 +166,7 @@ class _Packer:
             self.formats.append(format)
         for first in range(0, outputs, SLICE):
             rows = slice(first, first + SLICE) if output_order is None else output_order[first : first + SLICE]
-            self._file.write(pack_matrix(rows_of(matrix, rows), PANEL).data)
+            _write_by_huge_pages(self._file, pack_matrix(rows_of(matrix, rows), PANEL).data.cast("B"))
         self._values_done += outputs * inputs
         self._progress("Packing weights", self._values_done, self._values)
         return PackedMatrix(start, padded(outputs), self.formats.index(format), self._add_input_order(matrix))

@@ -12,8 +12,14 @@ import xxhash
 
 PACKAGE = Path(__file__).parents[2]
 
-# What Numba compiles. It builds in the constants that the kernels import from the last two files.
-KERNELS = ("runners/cpu/kernels/**/*.py", "models/spec/feed_forward.py", "runners/batch.py")
+# What is compiled. The code has the constants built in that the kernels import from the other files.
+KERNELS = (
+    "runners/cpu/kernels/**/*.py",
+    "models/quantise/grids.py",
+    "models/quantise/weight_format.py",
+    "models/spec/feed_forward.py",
+    "runners/batch.py",
+)
 
 # What decides the packed bytes. The families are left out, as the spec that they make is hashed as data.
 PACKER = (

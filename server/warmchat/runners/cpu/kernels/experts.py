@@ -10,7 +10,7 @@ import numpy as np
 from warmchat.runners.cpu.kernels.activations import activate
 from warmchat.runners.cpu.kernels.jit import kernel
 from warmchat.runners.cpu.kernels.layout import EXPERT, FIRST_ROW, ROW_COUNT, Batch, Floats, Model, Scratch
-from warmchat.runners.cpu.kernels.matmul import multiply_tile, set_input
+from warmchat.runners.cpu.kernels.matmul import count_panel_tasks, multiply_rows, rows_fitting, set_input
 from warmchat.runners.cpu.kernels.norms import rms_norm
 from warmchat.runners.cpu.kernels.operations import ABSENT, RELU2, STORE, Operation
 from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
@@ -118,26 +118,31 @@ def quantise_for_experts(op: Operation, model: Model, scratch: Scratch, task: in
 
 
 @kernel
-def multiply_expert_panel(op: Operation, model: Model, scratch: Scratch, task: int, tile: Floats) -> None:
+def multiply_expert_panels(op: Operation, model: Model, scratch: Scratch, tokens: int, task: int, sums: Floats) -> None:
     """With a gated activation as its epilogue, an expert's panels are its gate's and its up projection's in turn."""
-    outputs, epilogue, panels = op["outputs"], op["epilogue"], op["outputs"] // PANEL
-    group, panel = scratch.groups[task // panels], task % panels
+    outputs, epilogue, tasks = op["outputs"], op["epilogue"], count_panel_tasks(op, tokens)
+    group, panels = scratch.groups[task // tasks], range(task % tasks, outputs // PANEL, tasks)
     halves = 1 if epilogue in (STORE, RELU2) else 2
-    end, first_panel = group[FIRST_ROW] + group[ROW_COUNT], (group[EXPERT] * panels + panel) * halves
-    ups = (halves - 1) * MATMUL_ROWS * PANEL  # where the second half's results begin in `tile`
-    for row in range(group[FIRST_ROW], end, MATMUL_ROWS):
-        height = min(MATMUL_ROWS, end - row)
+    end, most = group[FIRST_ROW] + group[ROW_COUNT], rows_fitting(sums, halves)
+    first_panel = (group[EXPERT] * panels.stop + panels.start) * halves
+    end_panel = (group[EXPERT] + 1) * panels.stop * halves
+    ups = (halves - 1) * most * PANEL  # where the second half's results begin in `sums`
+    for row in range(group[FIRST_ROW], end, most):
+        height = min(most, end - row)
         for half in range(halves):
-            multiply_tile(op, model, scratch, first_panel + half, row, row, row + height, tile[half * ups :])
-        for i in range(0, height * PANEL, LANES):
-            output, gate, result = panel * PANEL + i % PANEL, load(tile, i), load(tile, ups + i)
-            if op["vector"] != ABSENT:
-                bias = op["vector"] + group[EXPERT] * halves * outputs + output
-                gate = add(gate, load(model.vectors, bias))
-                result = add(result, load(model.vectors, bias + (halves - 1) * outputs))
-            if epilogue != STORE:
-                result = activate(epilogue, gate, result, op["limit"])
-            store(scratch.expert_product, (row + i // PANEL) * outputs + output, result)
+            own = range(first_panel + half, end_panel, tasks * halves)
+            multiply_rows(op, model, scratch, own, row, row + height, sums[half * ups :])
+        for index, panel in enumerate(panels):
+            tile = sums[index * MATMUL_ROWS * PANEL :]
+            for i in range(0, height * PANEL, LANES):
+                output, gate, result = panel * PANEL + i % PANEL, load(tile, i), load(tile, ups + i)
+                if op["vector"] != ABSENT:
+                    bias = op["vector"] + group[EXPERT] * halves * outputs + output
+                    gate = add(gate, load(model.vectors, bias))
+                    result = add(result, load(model.vectors, bias + (halves - 1) * outputs))
+                if epilogue != STORE:
+                    result = activate(epilogue, gate, result, op["limit"])
+                store(scratch.expert_product, (row + i // PANEL) * outputs + output, result)
 
 
 @kernel

@@ -63,7 +63,7 @@ def spread_outliers(row: Floats, size: int) -> None:
 
 
 @kernel
-def _choose_scale(row: Floats, size: int, largest_code: int) -> np.float32:
+def _choose_scale(row: Floats, size: int, largest_code: int | np.int64) -> np.float32:
     """The least bfloat16 scale at which the row's codes are within `largest_code` and LONGEST_CODES."""
     squares = peak = splat(0.0)
     for i in range(0, size, LANES):

@@ -19,6 +19,8 @@ Halves = NDArray[np.uint16]  # the bits of int16 codes, or of floats of that siz
 HUGE_PAGE = 2 << 20
 ITEM_TOKENS = 48  # the most tokens in one item
 CHANNELS = 256  # in one CONVOLVE task
+BAND = 128  # tokens that meet every panel before the next tokens do, so that their rows stay in the L2 cache
+MATMUL_ROOM = 2 * BAND * PANEL  # floats for a band's sums with a panel, or with an expert's two
 
 # The columns of `Batch.items`. An item is attention for some tokens of one sequence over a range of its KV blocks.
 FIRST_TOKEN, TOKEN_COUNT, FIRST_POSITION, FIRST_BLOCK, END_BLOCK, FIRST_PARTIAL, PARTIALS_PER_TOKEN, PAGE_TABLE = range(
@@ -105,7 +107,7 @@ class Scratch(NamedTuple):
     chosen_groups: Ints  # [token, group that it sees]: its page's offset in the pool, plus its place in that page
     gathered: Halves  # [thread, keys or values, one block of them as attention reads them]
     gathered_pages: Ints  # where each page begins in that block
-    private: Floats  # [thread, room for a tile and its codes, one panel of a head's state, or one token's row twice]
+    private: Floats  # [thread, room for a band's sums or a tile, one panel of a head's state, or one token's row twice]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -122,11 +124,6 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
-def matmul_room(inputs: int) -> int:
-    """Floats for a tile's sums, and a byte for each weight of its panel, where `multiply_tile` keeps unpacked codes."""
-    return MATMUL_ROWS * PANEL + inputs * PANEL // 4
-
-
 def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials: int, threads: int) -> Scratch:
     stored = operations[operations["epilogue"] != LOGITS]
     widest = int(max(stored["inputs"].max(), stored["result_width"].max()))  # of the rows that are read or stored
@@ -137,7 +134,7 @@ def new_scratch(operations: NDArray[np.void], ropes: int, tokens: int, partials:
     heads, head_size = _most(attending, "heads"), -(-_most(attending, "key_size") // PANEL) * PANEL
     history = int((operations["taps"] * operations["dilation"]).max())
     tile, state_panel = SUMS + ATTENTION_ROWS * (head_size + BLOCK), _most(operations, "key_size") * PANEL
-    private = max(2 * widest, heads * head_size, tile, state_panel, history * CHANNELS, matmul_room(widest))
+    private = max(2 * widest, heads * head_size, tile, state_panel, history * CHANNELS, MATMUL_ROOM)
     with_streams = operations[operations["streams"] > 0]
     return Scratch(
         records=aligned_zeros((max(tokens * widest, expert_values) * 4,), np.uint8),  # the largest are float32

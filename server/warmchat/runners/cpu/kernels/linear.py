@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
 from warmchat.runners.cpu.kernels.layout import Floats, Ints
-from warmchat.runners.cpu.kernels.matmul import multiply_tile, set_input
+from warmchat.runners.cpu.kernels.matmul import multiply_rows, rows_fitting, set_input
 from warmchat.runners.cpu.kernels.operations import Operation
-from warmchat.runners.cpu.kernels.target import LANES, MATMUL_ROWS, PANEL
+from warmchat.runners.cpu.kernels.target import LANES, PANEL
 from warmchat.runners.cpu.kernels.vector import load, store
 from warmchat.runners.cpu.kernels.work_queue import finish_phase, take_tasks
 
@@ -28,13 +28,13 @@ class _Arrays(NamedTuple):
 
 
 @kernel
-def _multiply_panel(op: Operation, arrays: Any, band: Ints, panel: int, out: Floats, tile: Floats) -> None:
-    first, end = band[FIRST_RECORD], band[FIRST_RECORD] + band[ROW_COUNT]
-    own_panel = band[EXPERT] * (op["outputs"] // PANEL) + panel
-    for record in range(first, end, MATMUL_ROWS):
-        multiply_tile(op, arrays, arrays, own_panel, record, first, end, tile)
-        for i in range(0, min(MATMUL_ROWS, end - record) * PANEL, LANES):
-            store(out[band[FIRST_ROW] + record - first + i // PANEL], panel * PANEL + i % PANEL, load(tile, i))
+def _multiply_panel(op: Operation, arrays: Any, band: Ints, panel: int, out: Floats, sums: Floats) -> None:
+    own_panel, most = band[EXPERT] * (op["outputs"] // PANEL) + panel, rows_fitting(sums, 1)
+    for row in range(0, band[ROW_COUNT], most):
+        record, rows = band[FIRST_RECORD] + row, min(most, band[ROW_COUNT] - row)
+        multiply_rows(op, arrays, arrays, range(own_panel, own_panel + 1), record, record + rows, sums)
+        for i in range(0, rows * PANEL, LANES):
+            store(out[band[FIRST_ROW] + row + i // PANEL], panel * PANEL + i % PANEL, load(sums, i))
 
 
 @kernel

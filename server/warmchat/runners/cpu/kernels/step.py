@@ -5,23 +5,22 @@ from warmchat.runners.cpu.kernels import operations as ops
 from warmchat.runners.cpu.kernels.attention import attend, merge_partials
 from warmchat.runners.cpu.kernels.heads import fill_rotations, rope_and_write_kv
 from warmchat.runners.cpu.kernels.jit import entry_point, kernel
-from warmchat.runners.cpu.kernels.layout import CHANNELS, Batch, Floats, Ints, Model, Scratch
-from warmchat.runners.cpu.kernels.matmul import multiply_panel, panel_bytes, set_input
+from warmchat.runners.cpu.kernels.layout import BAND, CHANNELS, Batch, Floats, Ints, Model, Scratch
+from warmchat.runners.cpu.kernels.matmul import count_panel_tasks, multiply_panels, panel_bytes, set_input
 from warmchat.runners.cpu.kernels.norms import add_normed, norm_input, rms_norm, scale_residual
 from warmchat.runners.cpu.kernels.operations import Operation
 from warmchat.runners.cpu.kernels.sparse_attention import attend_to_groups
-from warmchat.runners.cpu.kernels.target import PANEL
+from warmchat.runners.cpu.kernels.target import PANEL, STREAMS
 from warmchat.runners.cpu.kernels.work_queue import finish_phase, own_tasks, take_tasks
 
-BAND = 128  # tokens that meet every panel before the next tokens do, so that their rows stay in the L2 cache
-UPCOMING_BYTES = 256 << 10  # that a waiting thread prefetches, which also fit there
+UPCOMING_BYTES = 256 << 10  # that a waiting thread prefetches, which fit in the L2 cache
 
 
 @kernel
 def _count_tasks(op: Operation, batch: Batch, tokens: int) -> int:
     kind, segments, tasks = op["kind"], len(batch.state_sources), tokens
     if kind == ops.MATMUL:
-        tasks = (tokens + BAND - 1) // BAND * (op["outputs"] // PANEL)
+        tasks = (tokens + BAND - 1) // BAND * count_panel_tasks(op, tokens)
     elif kind in (ops.ATTEND, ops.ATTEND_TO_GROUPS):
         tasks = len(batch.items) * op["key_heads"]
     elif kind == ops.POOL_KEYS:
@@ -39,7 +38,7 @@ def _count_tasks(op: Operation, batch: Batch, tokens: int) -> int:
     elif kind == ops.QUANTISE_FOR_EXPERTS:
         tasks = tokens * op["chosen"]
     elif kind == ops.EXPERT_MATMUL:
-        tasks = experts.count_groups(op, tokens) * (op["outputs"] // PANEL)
+        tasks = experts.count_groups(op, tokens) * count_panel_tasks(op, tokens)
     return tasks
 
 
@@ -136,10 +135,11 @@ def _run_for_token(op: Operation, model: Model, batch: Batch, scratch: Scratch, 
 def _run_task(op: Operation, model: Model, batch: Batch, scratch: Scratch, tokens: int, task: int, thread: int) -> None:
     kind, private = op["kind"], scratch.private[thread]
     if kind == ops.MATMUL:
-        band, panel = divmod(task, op["outputs"] // PANEL)
-        multiply_panel(op, model, batch, scratch, panel, band * BAND, min(band * BAND + BAND, tokens), private)
+        tasks = count_panel_tasks(op, tokens)
+        row, panels = task // tasks * BAND, range(task % tasks, op["outputs"] // PANEL, tasks)
+        multiply_panels(op, model, batch, scratch, panels, row, min(row + BAND, tokens), private)
     elif kind == ops.EXPERT_MATMUL:
-        experts.multiply_expert_panel(op, model, scratch, task, private)
+        experts.multiply_expert_panels(op, model, scratch, tokens, task, private)
     elif kind == ops.ATTEND:
         attend(op, model, batch, scratch, task, thread)
     elif kind == ops.ATTEND_TO_GROUPS:
@@ -161,23 +161,23 @@ def _run_task(op: Operation, model: Model, batch: Batch, scratch: Scratch, token
 
 
 @kernel
-def _upcoming_weights(model: Model, index: int, queue: Ints, thread: int) -> tuple[int, int]:
-    """Where the first weights lie that this thread will read in the next matmul after operation `index`."""
+def _upcoming_weights(model: Model, index: int, tokens: int, queue: Ints, thread: int) -> tuple[int, int, int]:
+    """The start, end and `stride` of this thread's first weights in the next matmul after operation `index`."""
     for later in range(index + 1, len(model.operations)):
         op = model.operations[later]
         if op["kind"] == ops.MATMUL:
-            first, end = own_tasks(queue, thread, op["outputs"] // PANEL)
-            size = panel_bytes(op, model)
-            start = op["matrix"] + first * size
-            return start, start + min((end - first) * size, UPCOMING_BYTES)
-    return 0, 0
+            tasks, size = count_panel_tasks(op, tokens), panel_bytes(op, model)
+            first, end = own_tasks(queue, thread, tasks)
+            start, stride = op["matrix"] + first * size, tasks * size if tasks < op["outputs"] // PANEL else 0
+            return start, start + min((end - first) * size, UPCOMING_BYTES // (STREAMS if stride else 1)), stride
+    return 0, 0, 0
 
 
 @entry_point
 def run_step(model: Model, batch: Batch, scratch: Scratch, queue: Ints, thread: int) -> None:
     """Work on the step until it is done. A thread that arrives after that finds no task, and writes nothing."""
     earlier_tasks = 0
-    upcoming, upcoming_end = _upcoming_weights(model, 0, queue, thread)
+    upcoming, upcoming_end, stride = _upcoming_weights(model, 0, len(batch.slots), queue, thread)
     for index in range(len(model.operations)):
         op = model.operations[index]
         if op["for_logits"] and not len(batch.logits_indices):
@@ -193,5 +193,5 @@ def run_step(model: Model, batch: Batch, scratch: Scratch, queue: Ints, thread: 
             finished += end - first
         earlier_tasks += tasks
         if op["kind"] == ops.MATMUL:
-            upcoming, upcoming_end = _upcoming_weights(model, index, queue, thread)
-        upcoming += finish_phase(queue, finished, earlier_tasks, model.weights[upcoming:upcoming_end])
+            upcoming, upcoming_end, stride = _upcoming_weights(model, index, tokens, queue, thread)
+        upcoming += finish_phase(queue, finished, earlier_tasks, model.weights[upcoming:upcoming_end], stride)

@@ -51,6 +51,7 @@ X86 = platform.machine().lower() in ("x86_64", "amd64")
 LANES = HOST.instructions.lanes  # float32 values in a vector
 PANEL = HOST.instructions.panel  # outputs of one register tile
 MATMUL_ROWS = HOST.instructions.rows
+STREAMS = HOST.instructions.streams
 ATTENTION_ROWS = 12 if LANES == 16 else 6  # as many as leave the sums in registers: AVX-512 has 32 and AVX2 has 16
 
 # AMD's cores stream fastest when they prefetch into L1 (3). On Intel's, L2 (2) can wait for more lines at once.

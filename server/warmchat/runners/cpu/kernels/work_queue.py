@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from warmchat.runners.cpu.kernels.jit import I32, call, kernel, operation
 from warmchat.runners.cpu.kernels.layout import Ints
-from warmchat.runners.cpu.kernels.target import CACHE_LINE, X86
+from warmchat.runners.cpu.kernels.target import CACHE_LINE, STREAMS, X86
 from warmchat.runners.cpu.kernels.vector import prefetch
 
 SPACING = 16  # counters lie on cache lines of their own
@@ -90,19 +90,21 @@ def take_tasks(queue: Ints, thread: int, before: int, tasks: int) -> tuple[int, 
 
 
 @kernel
-def finish_phase(queue: Ints, finished: int, total: int, upcoming: NDArray[np.uint8]) -> int:
+def finish_phase(queue: Ints, finished: int, total: int, upcoming: NDArray[np.uint8], stride: int = 0) -> int:
     """Report this thread's `finished` tasks, and wait until `total` are done.
 
-    The wait is spent prefetching `upcoming`. Returns how many of those bytes it has reached.
+    The wait is spent prefetching `upcoming`, and with a `stride`, the other STREAMS that lie so far apart. Returns how
+    many bytes of `upcoming` it has reached.
     """
     if finished:
         _atomic_add(queue[0], finished)
-    spins = fetched = 0
+    spins, fetched, streams = 0, 0, STREAMS if stride else 1
     while _atomic_load(queue[0]) < total:
         spins += 1
         if fetched < len(upcoming):
-            for _ in range(LINES_EACH_SPIN):
-                prefetch(upcoming, fetched)
+            for _ in range(LINES_EACH_SPIN // streams):
+                for stream in range(streams):
+                    prefetch(upcoming, fetched + stream * stride)
                 fetched += CACHE_LINE
         elif spins < SPINS:
             _pause(spins)

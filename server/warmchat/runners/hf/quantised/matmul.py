@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from warmchat.models.quantise.quantised import QuantisedMatrix
-from warmchat.runners.cpu.kernels.layout import Ints, matmul_room
+from warmchat.runners.cpu.kernels.layout import BAND, MATMUL_ROOM, Ints
 from warmchat.runners.cpu.kernels.linear import run_matmul
 from warmchat.runners.cpu.kernels.operations import ABSENT, OPERATION
-from warmchat.runners.cpu.kernels.step import BAND
 from warmchat.runners.cpu.kernels.target import CACHE_LINE, HOST, MATMUL_ROWS, PANEL, padded
 from warmchat.runners.cpu.kernels.thread_pool import ThreadPool
 from warmchat.runners.cpu.kernels.tiles.compiler import compile_formats
@@ -48,7 +47,7 @@ class Matmul:
         bands, record_rows = _bands([(0, len(rows))] if groups is None else groups)
         out = np.empty((len(rows), padded(self._outputs)), np.float32)
         records = np.empty(record_rows * self._record_bytes, np.uint8)
-        private = np.empty((self._threads.size, max(2 * self._inputs, matmul_room(self._inputs))), np.float32)
+        private = np.empty((self._threads.size, max(2 * self._inputs, MATMUL_ROOM)), np.float32)
         matrix = self._operations, self._formats, self._weights, self._input_order
         self._threads.run(run_matmul, *matrix, bands, rows, records, private, out)
         return torch.from_numpy(

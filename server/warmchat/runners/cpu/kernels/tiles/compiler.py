@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.target import Cpu
+from warmchat.runners.cpu.kernels.tiles.band import emit_band, has_band
 from warmchat.runners.cpu.kernels.tiles.grid import emit_look_up
 from warmchat.runners.cpu.kernels.tiles.inputs import emit_prepare
 from warmchat.runners.cpu.kernels.tiles.integer_tiles import BlockSumTile, GroupSumTile
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
-from warmchat.runners.cpu.kernels.tiles.steps import emit_stepped_codes
-from warmchat.runners.cpu.kernels.tiles.tile import EXPAND, FloatTile, emit_tile
+from warmchat.runners.cpu.kernels.tiles.object_cache import cached_object
+from warmchat.runners.cpu.kernels.tiles.tile import FloatTile, emit_tile
 
 # What the step's kernels know of a format: the addresses of its functions, and the sizes in its `BlockLayout`.
-FUNCTIONS = ("prepare", "tile", EXPAND)  # the last has the address 0 where `expanded_bytes` is 0
-SIZES = ("block_bytes", "record_bytes", "expanded_bytes", "least_ahead")
+FUNCTIONS = ("prepare", "tile", "band")  # the last has the address 0 unless `has_band`
+SIZES = ("block_bytes", "record_bytes", "least_ahead")
 COMPILED_FORMAT = np.dtype([(name, np.int64) for name in (*FUNCTIONS, "block", *SIZES)])
 
 
@@ -46,12 +47,15 @@ def build_module(layout: BlockLayout, machine: Any) -> Any:
     emit_prepare(source, "prepare", layout)
     if layout.format.grid:
         emit_look_up(source, layout)
-    elif layout.steps_weights:
-        emit_stepped_codes(source, layout)
-    integer_tile = BlockSumTile if layout.sums_whole_blocks else GroupSumTile
-    emit_tile(source, "tile", layout, FloatTile if layout.format.float_type else integer_tile)
+    if layout.format.float_type:
+        emit_tile(source, "tile", layout, FloatTile)
+    else:
+        kind = BlockSumTile if layout.sums_whole_blocks else GroupSumTile
+        emit_tile(source, "tile", layout, kind)
+        if has_band(layout):
+            emit_band(source, "band", layout, kind)
     module = binding.parse_assembly(str(source))
-    # The code is already unrolled and vectorised. More passes would only cost time at each start.
+    # The code is already unrolled and vectorised. More passes would only cost time.
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -63,6 +67,8 @@ def build_module(layout: BlockLayout, machine: Any) -> Any:
 @cache  # an engine owns its machine code, which a late thread may still run after its runner has closed
 def _engine(layout: BlockLayout, cpu: Cpu) -> Any:
     machine = target_machine(cpu)
-    engine = binding.create_mcjit_compiler(build_module(layout, machine), machine)
+    code = cached_object((layout, cpu), lambda: machine.emit_object(build_module(layout, machine)))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine

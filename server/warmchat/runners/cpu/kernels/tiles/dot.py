@@ -3,14 +3,12 @@
 from llvmlite import ir
 
 from warmchat.runners.cpu.kernels.jit import I8, I16, I32, call
+from warmchat.runners.cpu.kernels.target import X86
 from warmchat.runners.cpu.kernels.tiles.emit import Builder, Value, filled, vector
-from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
-from warmchat.runners.cpu.kernels.tiles.planes import RUN_QUADS
+from warmchat.runners.cpu.kernels.tiles.layout import LARGEST_ACTIVATION, LARGEST_SHORT, BlockLayout
 
-LARGEST_ACTIVATION = 127
+MOST_TERMS = 8
 ARM_BYTES = 16  # in a NEON register
-
-Products = list[tuple[Value, Value]]  # vectors of weights, each with the 32 bits of activations for every lane
 
 
 class DotProducts:
@@ -35,34 +33,35 @@ class DotProducts:
 
     @property
     def terms(self) -> int:
-        """The vectors of codes to `add` at a time. vpmaddubsw's products are summed in 16 bits while they fit."""
-        if self._dot != "vpmaddubsw" or self._layout.is_wide:
-            return 1
-        fitting = (2**15 - 1) // (2 * self._layout.highest_byte * LARGEST_ACTIVATION)
-        return next(count for count in (RUN_QUADS, 2, 1) if count <= fitting)
+        """The vectors of codes whose products are summed in 16 bits, where `BlockLayout.sums_shorts`."""
+        layout, quads = self._layout, self._layout.format.group // 4
+        if layout.centres_shorts:
+            return quads
+        fitting = LARGEST_SHORT // (2 * layout.highest_byte * LARGEST_ACTIVATION)
+        return next(count for count in (MOST_TERMS, 4, 2, 1) if count <= fitting and quads % count == 0)
 
-    def add(self, total: Value, products: Products, steps: Value | None = None) -> Value:
-        """Add the product of each pair of weights and activations to `total`.
+    def add(self, total: Value, weights: Value, activations: Value) -> Value:
+        """Add the products of a vector of weights, and of the 32 bits of activations that are in every lane.
 
-        Only vpmaddubsw takes `steps`, which multiply the products. Each lane has its step twice, in 16 bits.
+        Where `BlockLayout.sums_shorts`, a lane of `total` is two sums of 16 bits, which `widen` takes.
         """
-        if self._dot == "vpmaddubsw" and not self._layout.is_wide:
-            return self._add_through_shorts(total, products, steps or filled(self._shorts, 1))
         add_one = {
             "vpdpbusd": self._add_vnni,
-            "vpmaddubsw": self.add_shorts,
+            "vpmaddubsw": self.add_shorts if self._layout.is_wide else self._add_to_shorts,
             "sdot": self._add_sdot,
             "portable": self._add_portable,
         }[self._dot]
-        for weights, activations in products:
-            total = add_one(total, weights, self._builder.bitcast(activations, weights.type))
-        return total
+        return add_one(total, weights, self._builder.bitcast(activations, weights.type))
+
+    def widen(self, total: Value, shorts: Value, steps: Value | None) -> Value:
+        """Add both of each lane's sums to `total`. Each lane of `steps`, which multiply them, has its step twice."""
+        return self.add_shorts(total, self._builder.bitcast(shorts, self._shorts), steps or filled(self._shorts, 1))
 
     def add_shorts(self, total: Value, left: Value, right: Value) -> Value:
         """Add the two products of signed 16-bit values in each lane."""
         builder = self._builder
         if self._dot in ("vpdpbusd", "vpmaddubsw"):
-            return builder.add(total, self._x86("pmadd.wd", "pmaddw.d", self._ints, left, right))
+            return self._pinned(builder.add(total, self._x86("pmadd.wd", "pmaddw.d", self._ints, left, right)))
         return self._add_portable(total, left, right)
 
     def _x86(self, avx2_name: str, avx512_name: str, result: Value, *arguments: Value) -> Value:
@@ -73,12 +72,15 @@ class DotProducts:
         operands = (self._builder.bitcast(each, self._ints) for each in (weights, activations))
         return call(self._builder, f"llvm.x86.avx512.vpdpbusd.{32 * self._lanes}", self._ints, total, *operands)
 
-    def _add_through_shorts(self, total: Value, products: Products, steps: Value) -> Value:
-        builder, pairs = self._builder, filled(self._shorts, 0)
-        for weights, activations in products:
-            signed = builder.bitcast(activations, self._bytes)
-            pairs = builder.add(pairs, self._x86("pmadd.ub.sw", "pmaddubs.w", self._shorts, weights, signed))
-        return self.add_shorts(total, pairs, steps)
+    def _add_to_shorts(self, total: Value, weights: Value, activations: Value) -> Value:
+        builder, products = self._builder, self._x86("pmadd.ub.sw", "pmaddubs.w", self._shorts, weights, activations)
+        return self._pinned(builder.bitcast(builder.add(builder.bitcast(total, self._shorts), products), self._ints))
+
+    def _pinned(self, total: Value) -> Value:
+        """Keep LLVM from regrouping the sum, which takes more than AVX2's 16 registers. This emits no instruction."""
+        if self._lanes == 16 or not X86:
+            return total
+        return self._builder.asm(ir.FunctionType(total.type, [total.type]), "", "=x,0", [total], side_effect=True)
 
     def _add_sdot(self, total: Value, weights: Value, activations: Value) -> Value:
         halves = zip(self._halves(total), self._halves(weights), self._halves(activations), strict=True)

@@ -22,6 +22,10 @@ def filled(kind: Any, value: float) -> Value:
     return ir.Constant(kind, [value] * kind.count)
 
 
+def integer(value: Value | int) -> Value:
+    return I64(value) if isinstance(value, int) else value
+
+
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     def __init__(self, module: Any, name: str, *parameters: Any) -> None:
         """Starts a function that returns nothing."""
@@ -31,6 +35,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def at(self, base: Value, offset: Value | int, stride: int = 1) -> Value:
         """The address `base + offset * stride`."""
         return self.gep(base, [I64(offset * stride) if isinstance(offset, int) else self.mul(offset, I64(stride))])
+
+    def index(self, outer: Value | int, stride: int, inner: Value | int) -> Value:
+        """`outer * stride + inner`."""
+        return self.add(self.mul(integer(outer), I64(stride)), integer(inner))
+
+    def quotient(self, value: Value | int, divisor: int) -> Value:
+        return self.udiv(integer(value), I64(divisor))
 
     def read(self, kind: Any, base: Value, offset: int = 0) -> Value:
         return self.load(pointer_to(self, base, offset, kind), align=1)
@@ -75,5 +86,5 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         if isinstance(count, int) and count == 1:
             yield 0
             return
-        with cgutils.for_range(self, I64(count) if isinstance(count, int) else count) as turn:
+        with cgutils.for_range(self, integer(count)) as turn:
             yield turn.index

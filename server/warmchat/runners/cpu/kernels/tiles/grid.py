@@ -9,8 +9,8 @@ from warmchat.runners.cpu.kernels.jit import I16, I64, call
 from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
 from warmchat.runners.cpu.kernels.tiles.planes import PATTERN_BITS, RUN_INPUTS, bit_fields, pattern_vectors, patterns
-from warmchat.runners.cpu.kernels.tiles.tile import EXPAND
 
+LOOK_UP = "look_up"
 VPERMI2W = "llvm.x86.avx512.vpermi2var.hi.512"
 PERMUTED = 64  # the entries that one such instruction chooses from
 MOST_PERMUTED = 1024  # in a larger grid, plain loads are quicker
@@ -18,9 +18,9 @@ SIDE_BITS = (0x5555, 0xAAAA)  # where the plane of top bits has each side's
 
 
 def emit_look_up(module: Any, layout: BlockLayout) -> None:
-    """`expand(weights, blocks, runs)`, which writes `BlockLayout.expanded_bytes` for each of these blocks."""
+    """`look_up(weights, runs)`, which writes the runs of one block."""
     assert layout.format.grid
-    _LookUp(Builder(module, EXPAND, BYTES, I64, BYTES), layout, load_grid(layout.format.grid)).emit()
+    _LookUp(Builder(module, LOOK_UP, BYTES, BYTES), layout, load_grid(layout.format.grid)).emit()
 
 
 class _LookUp:
@@ -33,11 +33,9 @@ class _LookUp:
         self._table = builder.bitcast(table, BYTES)
 
     def emit(self) -> None:
-        builder, layout = self._builder, self._layout
-        weights, blocks, runs = builder.function.args
-        with builder.loop(blocks) as block:
-            stored = builder.at(builder.at(weights, block, layout.block_bytes), layout.codes_start)
-            self._emit_block(stored, builder.at(runs, block, layout.expanded_bytes))
+        builder = self._builder
+        weights, runs = builder.function.args
+        self._emit_block(builder.at(weights, self._layout.codes_start), runs)
         builder.ret_void()
 
     def _emit_block(self, stored: Value, runs: Value) -> None:

@@ -6,9 +6,9 @@ from llvmlite import ir
 
 from warmchat.models.quantise.weight_format import ROTATION
 from warmchat.runners.cpu.kernels.jit import F32, I8, I16, I32, I64, call
-from warmchat.runners.cpu.kernels.tiles.dot import LARGEST_ACTIVATION
+from warmchat.runners.cpu.kernels.tiles import pairs
 from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
-from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
+from warmchat.runners.cpu.kernels.tiles.layout import LARGEST_ACTIVATION, BlockLayout
 from warmchat.runners.cpu.kernels.tiles.planes import input_order
 
 SMALLEST_PEAK = 1e-20  # so that a block of zeros has a scale
@@ -44,8 +44,11 @@ def _quantise(builder: Builder, values: Value, record: Value, layout: BlockLayou
         order = [order[first + place] for first in range(0, width, 4) for place in (0, 2, 1, 3)]
     builder.write(builder.pick(builder.trunc(integers, vector(I16 if layout.is_wide else I8, width)), order), record)
     builder.write(builder.fmul(scale, F32(format.unit)), record, layout.record_scale_start)
-    write_sums = _write_block_sums if layout.sums_whole_blocks else _write_group_sums
-    write_sums(builder, integers, builder.at(record, layout.record_sums_start), layout)
+    sums = builder.at(record, layout.record_sums_start)
+    if layout.centres_shorts:
+        _write_short_sums(builder, builder.pick(integers, order), sums, layout)
+    else:
+        (_write_block_sums if layout.sums_whole_blocks else _write_group_sums)(builder, integers, sums, layout)
 
 
 def _sum(builder: Builder, integers: Value, first: int, count: int) -> Value:
@@ -60,6 +63,23 @@ def _write_group_sums(builder: Builder, integers: Value, sums: Value, layout: Bl
         # The tile multiplies the first by a group's offset, and starts a group's sum from the second.
         term = builder.sitofp(builder.neg(total), F32) if format.has_offsets else builder.mul(total, I32(-format.zero))
         builder.write(term, sums, 4 * group)
+        if layout.multiplies_pairs:
+            members = builder.pick(integers, input_order(format)[group * format.group :][: format.group])
+            builder.write(builder.sub(term, pairs.activation_term(builder, members)), sums, 4 * (format.groups + group))
+
+
+def _write_short_sums(builder: Builder, integers: Value, sums: Value, layout: BlockLayout) -> None:
+    """`integers` are in the order in which they are multiplied."""
+    size = layout.format.group
+    for first in range(0, layout.format.block, size):
+        members = builder.pick(integers, range(first, first + size))
+        while (count := members.type.count) > 4:
+            members = builder.add(
+                builder.pick(members, range(count // 2)), builder.pick(members, range(count // 2, count))
+            )
+        both = builder.add(builder.pick(members, (0, 2)), builder.pick(members, (1, 3)))
+        terms = builder.mul(both, filled(both.type, -layout.format.zero))
+        builder.write(builder.trunc(terms, vector(I16, 2)), sums, 4 * first // size)
 
 
 def _write_block_sums(builder: Builder, integers: Value, sums: Value, layout: BlockLayout) -> None:

@@ -11,6 +11,7 @@ class InstructionSet:
     dot: Literal["vpdpbusd", "vpmaddubsw", "sdot", "portable"]  # what multiplies bytes
     lanes: int  # 32-bit values in a vector
     rows: int  # of a tile: as many as leave its integer sums in registers
+    streams: int = 1  # panels that a tile may read at once; Zen 2 reads four places in memory half as fast again as one
 
     @property
     def panel(self) -> int:
@@ -26,7 +27,7 @@ INSTRUCTION_SETS = (
     InstructionSet("AVX-512 VNNI", (*_AVX512, "avx512vnni"), "vpdpbusd", lanes=16, rows=8),
     InstructionSet("AVX-512", _AVX512, "vpmaddubsw", lanes=16, rows=8),
     InstructionSet("AVX-VNNI", (*_AVX2, "avxvnni"), "vpdpbusd", lanes=8, rows=4),
-    InstructionSet("AVX2", _AVX2, "vpmaddubsw", lanes=8, rows=4),
+    InstructionSet("AVX2", _AVX2, "vpmaddubsw", lanes=8, rows=4, streams=4),
     InstructionSet("Arm sdot", ("neon", "dotprod"), "sdot", lanes=8, rows=4),
     InstructionSet("portable", (), "portable", lanes=8, rows=4),
 )

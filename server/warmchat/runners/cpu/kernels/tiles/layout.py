@@ -12,13 +12,17 @@ A row's activations for one block are a record: the int8 values, their float32 s
 For float weights it is float32 values alone. Records lie as [tile, block, row of the tile].
 Where `BlockLayout.is_wide`, the values are held as int16, and each four lie in the order 0, 2, 1, 3.
 Where `BlockLayout.sums_whole_blocks`, a 32-bit sum for the block is followed by a 16-bit one for each group.
+Where `BlockLayout.centres_shorts`, a group's sum is two of 16 bits, for the first and the last two of each four inputs.
+Where `BlockLayout.multiplies_pairs`, a second 32-bit term for each group follows the sums; see `pairs.py`.
 """
 
 from dataclasses import dataclass
 
 from warmchat.models.quantise.weight_format import WeightFormat
 from warmchat.runners.cpu.kernels.tiles.instruction_sets import InstructionSet
-from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, RUN_VECTORS, run_vectors
+
+LARGEST_ACTIVATION = 127
+LARGEST_SHORT = 2**15 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,18 +40,26 @@ class BlockLayout:
 
     @property
     def sums_whole_blocks(self) -> bool:
-        """Whether the steps are applied to integers, which needs a code times its step to fit in a byte.
-
-        This depends on the format alone, as it decides how the result is rounded.
-        """
-        format, (lowest, highest) = self.format, self._stepped_range
+        """Whether the steps are applied to integers. This depends on the format alone, as it decides the rounding."""
+        format = self.format
         has_steps = format.has_scale_steps and format.has_offsets == format.has_offset_steps
-        return has_steps and not format.levels and highest - lowest <= 255
+        return has_steps and not format.levels and (self.has_narrow_steps or format.has_offsets)
+
+    @property
+    def has_narrow_steps(self) -> bool:
+        """Whether a code times its step fits in a byte."""
+        lowest, highest = self._stepped_range
+        return highest - lowest <= 255
 
     @property
     def steps_weights(self) -> bool:
         """Whether it is the weights that are multiplied by their steps. After vpmaddubsw, its sums are, at no cost."""
-        return self.sums_whole_blocks and self.instructions.dot != "vpmaddubsw"
+        return self.sums_whole_blocks and self.has_narrow_steps and self.instructions.dot != "vpmaddubsw"
+
+    @property
+    def steps_sums(self) -> bool:
+        """Whether each group has a 32-bit sum of its own, which is then multiplied by its step."""
+        return self.sums_whole_blocks and not self.has_narrow_steps and self.instructions.dot != "vpmaddubsw"
 
     @property
     def _stepped_range(self) -> tuple[int, int]:
@@ -85,6 +97,26 @@ class BlockLayout:
         return self.has_full_bytes and self.instructions.dot == "vpmaddubsw"
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Whether a band uses Winograd's inner product."""
+        return self.is_wide and self.instructions.lanes == 8
+
+    @property
+    def sums_shorts(self) -> bool:
+        """Whether products are summed in 16 bits while they fit, as each widening takes a multiplier's turn."""
+        return self.instructions.dot == "vpmaddubsw" and not self.is_wide
+
+    @property
+    def centres_shorts(self) -> bool:
+        """Whether a whole group is summed in 16 bits, starting from minus the zero times the activations' sum.
+
+        Such a sum may wrap around on its way, but it ends as that of the signed weights, which fits.
+        """
+        format = self.format
+        largest = format.group // 2 * max(format.zero, format.highest_level - format.zero) * LARGEST_ACTIVATION
+        return self.sums_shorts and not self.sums_whole_blocks and format.zero > 0 and largest <= LARGEST_SHORT
+
+    @property
     def activation_bytes(self) -> int:
         return 2 if self.is_wide else 1
 
@@ -110,15 +142,9 @@ class BlockLayout:
         return values if self.format.float_type else self.codes_start + values
 
     @property
-    def expanded_bytes(self) -> int:
-        """Of a block's codes after they are looked up in a grid or multiplied by their steps; 0 if neither."""
-        vectors = run_vectors(self.format) if self.format.grid else RUN_VECTORS * self.steps_weights
-        return self.format.block // RUN_INPUTS * vectors * self.vector_bytes
-
-    @property
     def least_ahead(self) -> int:
         """Bytes between the weights in use and those being fetched. Q2_K and Q3_K decode a fifth faster with more."""
-        return 12288 if self.sums_whole_blocks else 6144
+        return 12288 if self.sums_whole_blocks and self.has_narrow_steps else 6144
 
     @property
     def record_scale_start(self) -> int:
@@ -130,4 +156,5 @@ class BlockLayout:
 
     @property
     def record_bytes(self) -> int:
-        return 4 * self.format.block if self.format.float_type else self.record_sums_start + 4 * self.format.groups
+        terms = self.format.groups * (1 + self.multiplies_pairs)
+        return 4 * self.format.block if self.format.float_type else self.record_sums_start + 4 * terms

@@ -1,12 +1,10 @@
 """Reads a block's steps, and multiplies codes by them where `BlockLayout.steps_weights`."""
 
-from typing import Any
-
-from warmchat.runners.cpu.kernels.jit import I8, I16, I32, I64
-from warmchat.runners.cpu.kernels.tiles.emit import BYTES, Builder, Value, filled, vector
+from warmchat.runners.cpu.kernels.jit import I8, I16, I32
+from warmchat.runners.cpu.kernels.tiles.emit import Builder, Value, filled, vector
 from warmchat.runners.cpu.kernels.tiles.layout import BlockLayout
-from warmchat.runners.cpu.kernels.tiles.planes import RUN_INPUTS, RUN_VECTORS, bit_fields, code_fields
-from warmchat.runners.cpu.kernels.tiles.tile import EXPAND, SIDES
+from warmchat.runners.cpu.kernels.tiles.planes import bit_fields
+from warmchat.runners.cpu.kernels.tiles.tile import SIDES
 
 
 class Steps:
@@ -53,23 +51,3 @@ class Steps:
         return builder.bitcast(
             builder.add(builder.mul(builder.bitcast(codes, self._shorts), steps), shift), self._bytes
         )
-
-
-def emit_stepped_codes(module: Any, layout: BlockLayout) -> None:
-    """`expand(weights, blocks, runs)`, which writes these blocks' codes times their steps, a byte for each."""
-    builder, format, size = Builder(module, EXPAND, BYTES, I64, BYTES), layout.format, layout.vector_bytes
-    panel, blocks, expanded = builder.function.args
-    steps, runs = Steps(builder, layout), format.group // RUN_INPUTS
-    with builder.loop(blocks) as block:
-        weights, out = builder.at(panel, block, layout.block_bytes), builder.at(expanded, block, layout.expanded_bytes)
-        scale_steps, _ = steps.of_block(weights)
-        with builder.loop(format.groups) as group:
-            own = steps.read_pairs(scale_steps, group, group)
-            stored = builder.at(builder.at(weights, layout.codes_start), group, runs * format.bits * size)
-            for index in range(runs * RUN_VECTORS):
-                run, place = divmod(index, RUN_VECTORS)
-                planes = builder.at(stored, run, format.bits * size)
-                codes = builder.unpack(vector(I8, size), planes, code_fields(format, place))
-                stepped = steps.times(codes, own[place % 2])
-                builder.write(stepped, builder.at(out, group, runs * RUN_VECTORS * size), index * size)
-    builder.ret_void()
