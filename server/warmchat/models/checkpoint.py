@@ -10,7 +10,6 @@ import torch
 from warmchat.models.files import folder as files
 from warmchat.models.files.container import Container, FolderContainer
 from warmchat.models.files.fingerprint import fingerprint_files
-from warmchat.models.files.search import SeparateAdapter
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.spec.quirks import Quirks
@@ -29,7 +28,7 @@ class Checkpoint:
 
     name: str
     folder: Path  # of the base model
-    separate_adapter: SeparateAdapter | None = None
+    separate_adapter: files.SeparateAdapter | None = None
     cache_dir: Path | None = None  # where the files' hashes are remembered
     model_file: Container | None = field(default=None, compare=False, repr=False)  # if the model is not the folder
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,14 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 LFS_POINTER = "it is a Git LFS pointer: run git lfs pull"
 DRAFT_HEAD_PREFIXES = ("mtp-", "eagle3-", "dflash-", "dspark-")  # llama.cpp's names for them
 DRAFT_HEAD = "a draft head for speculative decoding, which cannot run alone: use the GGUF of the model that it is for"
+
+
+@dataclass(frozen=True)
+class SeparateAdapter:
+    """An adapter that is not in its base model's folder."""
+
+    folder: Path
+    base_name: str
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from warmchat.model_names import is_ollama_name
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.files import folder as files
 from warmchat.models.files.container import TextContainer
+from warmchat.models.files.folder import SeparateAdapter
 from warmchat.models.files.gguf import GgufContainer, open_checkpoint
 from warmchat.models.files.gguf_names import check_parts, part_names
 from warmchat.models.files.hub import Found, fetch_weights
 from warmchat.models.files.ollama import open_ollama
 from warmchat.models.files.outline import make_outline
-from warmchat.models.files.search import SeparateAdapter, anywhere, on_this_machine, search_for
+from warmchat.models.files.search import anywhere, on_this_machine, search_for
 from warmchat.models.progress import Progress
 from warmchat.models.weights.gguf.file import reading
 from warmchat.models.weights.gguf.reader import open_file

@@ -1,12 +1,12 @@
 """Finds the files that a model's name stands for, without opening them. It needs no torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from warmchat.errors import StartupError
 from warmchat.models.files import folder as files
+from warmchat.models.files.folder import SeparateAdapter
 from warmchat.models.files.gguf_names import choose_parts, has_only_gguf
 from warmchat.models.files.hub import Found, cached_model, fetch_all_but_weights
 from warmchat.models.progress import Progress
@@ -15,14 +15,6 @@ from warmchat.models.weights.lora_config import adapter_errors, read_lora_config
 
 Result = TypeVar("Result", Found, Found | None)  # only a search that does not ask the Hub can give None
 Search = Callable[[str, str | None, str | None], Result]  # takes a path or a Hub name, a tag and a revision
-
-
-@dataclass(frozen=True)
-class SeparateAdapter:
-    """An adapter that is not in its base model's folder."""
-
-    folder: Path
-    base_name: str
 
 
 def search_for(
