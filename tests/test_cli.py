@@ -98,7 +98,7 @@ def load_tiny(tmp_path):
     [
         ({"model": "./no/such/folder"}, "neither a folder nor"),
         ({"context": 5000}, "more than the 1024 tokens"),
-        ({"context": 1000, "kv_memory": "64KB"}, "holds only 128 tokens: a context of 1000 needs --kv-memory 1MB"),
+        ({"context": 1000, "kv_memory": "64KB"}, "holds only 96 tokens: a context of 1000 needs --kv-memory 1MB"),
         ({"device": "cuda:99"}, "CUDA devices"),
         ({"chat_template": "{{ broken"}, "chat template refused"),
     ],
@@ -124,8 +124,8 @@ def test_missing_weights_are_never_made_up(load_tiny, tmp_path):
 
 
 def test_a_small_pool_cuts_the_context_and_says_so(load_tiny, caplog):
-    assert load_tiny(kv_memory="64KB").context == 128
-    assert "context is cut to the 128 tokens" in caplog.text
+    assert load_tiny(kv_memory="64KB").context == 96
+    assert "context is cut to the 96 tokens" in caplog.text
 
 
 def test_the_models_generation_config_gives_defaults_under_the_servers(load_tiny, tmp_path):

@@ -98,7 +98,8 @@ async def test_fused_scores_are_identical_warm_and_alone_or_cold_and_batched(fus
     fused_server.kill()
     fused_server.start()
     async with connect(fused_server.url) as other, connect(fused_server.url) as chat:
-        beside = await other.send(STORY, options={"max_tokens": 200, "temperature": 0})
+        unrelated = [{"role": "system", "content": "Be thorough."}, {"role": "user", "content": STORY}]
+        beside = await other.send(messages=unrelated, options={"max_tokens": 200, "temperature": 0})
         reply = await chat.send(messages=history, options=options)
         cold = await reply.result()
         await beside.cancel()

@@ -11,6 +11,7 @@ from warmchat.models.quantise.int4 import int4_bytes
 from warmchat.models.quantise.int4_formats import FORMATS
 from warmchat.models.spec.families import model_spec
 from warmchat.runners.choice import best_choice
+from warmchat.runners.cpu.packing import PADDING
 from warmchat.runners.probe import relative_errors
 from warmchat.runners.selection import select_runner
 from warmchat.serving.load.weight_memory import weight_bytes
@@ -26,7 +27,7 @@ def test_a_family_runs_close_to_its_floats_in_the_bytes_that_were_foreseen(tmp_p
     assert (runner.name, runner.precision) == ("fused", "int4")
     assert relative_errors(logits_of(runner, TOKENS), expected).mean() < 0.3
     (packed,) = tmp_path.glob("cache/packed/*-int4-*/weights.bin")
-    assert packed.stat().st_size == pytest.approx(int4_bytes(model_spec(tiny_config(family))), rel=0.01)
+    assert packed.stat().st_size - PADDING == pytest.approx(int4_bytes(model_spec(tiny_config(family))), rel=0.01)
 
 
 def test_only_the_first_start_quantises_and_it_reports_progress(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -9,7 +10,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from tests.support.loading import assert_same_scores, edit_json, load
 from tests.support.lora import Adapter
-from tests.support.models import VOCABULARY, open_runner, save_tiny_model
+from tests.support.models import VOCABULARY, logits_of, open_runner, open_unquantised, save_tiny_model
 from tests.support.prequantised import save_tiny_quantised
 from tests.support.seq2seq import save_tiny_seq2seq
 from tests.support.tokenizers import byte_fallback, for_transformers
@@ -81,15 +82,22 @@ def test_a_merged_adapter_equals_the_adapter_run_beside_its_base(tmp_path, case)
     assert_same_logits(adapter.save(tmp_path / "adapter", tmp_path / "base", **settings), adapter.model)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "precision", "runner", "tolerance"),
-    [("llama", "float32", "packed", 2e-4), ("bloom", "float32", "stock", 2e-4), ("llama", "int8", "fused", 0.25)],
-)
-def test_an_adapter_beside_the_weights_is_merged_on_every_runner(tmp_path, architecture, precision, runner, tolerance):
+@pytest.mark.parametrize(("architecture", "runner"), [("llama", "packed"), ("bloom", "stock")])
+def test_an_adapter_beside_the_weights_is_merged_on_the_float_runners(tmp_path, architecture, runner):
     adapter = Adapter(save_tiny_model(tmp_path, architecture)).add_lora(("_proj", "query_key_value", "lm_head"))
-    opened = open_runner(adapter.save(tmp_path, "someone/elsewhere"), precision)
+    opened = open_runner(adapter.save(tmp_path, "someone/elsewhere"), "float32")
     assert opened.name == runner
-    assert_same_scores(opened, adapter.model, tolerance)
+    assert_same_scores(opened, adapter.model)
+
+
+def test_the_fused_runner_merges_an_adapter_and_only_then_quantises(tmp_path):
+    adapter = Adapter(save_tiny_model(tmp_path / "base", "llama")).add_lora(("_proj", "lm_head"))
+    folder = adapter.save(tmp_path / "base", "someone/elsewhere")
+    assert_same_scores(open_unquantised(folder), adapter.model, 0.02)
+    load_causal_lm(find(folder), "cpu", "float32").save_pretrained(tmp_path / "merged")
+    runners = [open_runner(each, "int8") for each in (folder, tmp_path / "merged")]
+    assert [each.name for each in runners] == ["fused", "fused"]
+    assert np.array_equal(*(logits_of(each, TOKENS[0].tolist()) for each in runners))
 
 
 def test_a_base_whose_stored_names_lack_the_models_prefix(tmp_path):

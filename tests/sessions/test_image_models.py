@@ -80,7 +80,7 @@ def test_images_are_off_with_the_cause(tmp_path, monkeypatch):
     assert note().startswith("on: the first one loads the vision tower")
     assert note(image_tokens=0) == "off: --image-tokens is 0"
     with monkeypatch.context() as patch:
-        patch.setattr(FolderTower, "size", lambda *_: 1 << 50)
+        patch.setattr(FolderTower, "size", lambda *_, **__: 1 << 50)
         assert note().startswith("off: its vision tower needs")
     with monkeypatch.context() as patch:
         patch.setattr(FusedRunner, "image_inputs", ("axes",))

@@ -1,7 +1,7 @@
 """The real server, but with step costs at which every draft pays. A tiny model's measured ones would allow none."""
 
 from warmchat.engine.costs import TokenCost
-from warmchat.serving.load import loading
+from warmchat.serving.load import assembly
 from warmchat.serving.load.profiling import StepCosts
 
 
@@ -12,5 +12,5 @@ def cheap_steps(*_):
 if __name__ == "__main__":
     from warmchat.cli import main
 
-    loading.profile_steps = cheap_steps
+    assembly.profile_steps = cheap_steps
     main()
