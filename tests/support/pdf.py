@@ -40,7 +40,7 @@ def _page(text, field=None):
 
 
 def scan():
-    Image.new("RGB", (60, 60), "grey").save(file := io.BytesIO(), "PDF")
+    Image.new("RGB", (60, 60), "grey").save(file := io.BytesIO(), "PDF", creationDate=None, modDate=None)
     return file.getvalue()
 
 
