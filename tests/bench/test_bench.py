@@ -152,3 +152,10 @@ async def test_a_reply_that_is_all_reasoning_is_timed(start_server):
     server = await start_server(delay=0.002)
     timed = await one_reply(Native(server.url, None, server.http), f"say <think>{'hm' * 50}</think>Yes", 80)
     assert timed.first_token_ms() > 0 and timed.completion_tokens == 80
+
+
+async def test_the_templates_opening_stays_cached_as_it_does_on_a_peer(start_server, tmp_path):
+    server = await start_server()
+    await run.run_bench(server.url, None, [], None, ["long"], 1, Setup(600, 4), tmp_path / "out.json")
+    cold = json.loads((tmp_path / "out.json").read_text())["measures"][0]["servers"]["warmchat"]["rounds"][0]
+    assert 0 < cold["cached_tokens"] < 20

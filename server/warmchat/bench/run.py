@@ -5,6 +5,7 @@ import json
 import random
 import secrets
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from warmchat.bench.trace.run import TraceRun, TraceSetup, find_lexicon
 
 REST_SECONDS = 0.3  # lets the last server's threads stop spinning
 TIMEOUT_SECONDS = 600
+WARM_UP_TOKENS = 4
 USUAL = ["short", "long", "many", "busy"]
 SCENARIOS: dict[str, Scenario] = {
     scenario.__name__: scenario
@@ -45,13 +47,22 @@ def _prompts(path: Path) -> tuple[str, ...]:
     return prompts
 
 
+@asynccontextmanager
+async def _warmed_up(targets: list[Target]) -> AsyncIterator[None]:
+    """A deleted session takes its KV with it. So one stays, or only the peers would keep the template's opening."""
+    async with AsyncExitStack() as chats:
+        for target in targets:
+            chat = await chats.enter_async_context(target.conversation())
+            await chat.say(texts.opening(random.Random(), 1), WARM_UP_TOKENS)
+            await chat.leave()
+        yield
+
+
 async def _measure(
     targets: list[Target], names: list[str], rounds: int, setup: Setup
 ) -> AsyncIterator[tuple[str, Sample]]:
     log = Console(stderr=True)
     run = secrets.token_hex(8)
-    for target in targets:
-        await short(target, random.Random(run), replace(setup, reply=4))  # warms it up
     for number in range(rounds):
         log.out(f"round {number + 1} of {rounds}", highlight=False)
         first = number % len(targets)
@@ -113,7 +124,8 @@ async def run_bench(
         server = await ours.describe()
         targets: list[Target] = [ours, *(Peer(peer, peer_model or server["model"], http, ours) for peer in peers)]
         setup = await calibrate(ours, replace(setup, cache_tokens=server["cache_tokens"]))
-        await _report(_measure(targets, scenarios or USUAL, rounds, setup), {"server": server}, json_path)
+        async with _warmed_up(targets):
+            await _report(_measure(targets, scenarios or USUAL, rounds, setup), {"server": server}, json_path)
 
 
 async def run_trace(
