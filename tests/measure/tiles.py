@@ -7,10 +7,10 @@ import sys
 import time
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from tests.support.formats import format_named, random_matrix
+from warmchat.runners.cpu.kernels.jit import entry_point
 from warmchat.runners.cpu.kernels.layout import aligned_zeros
 from warmchat.runners.cpu.kernels.matmul import count_panel_tasks, multiply_rows, set_input
 from warmchat.runners.cpu.kernels.operations import ABSENT, OPERATION
@@ -32,7 +32,7 @@ class Arrays(NamedTuple):
     records: np.ndarray
 
 
-@numba.njit
+@entry_point
 def multiply(operations, arrays, inputs, private):
     for row in range(len(inputs)):
         set_input(operations[0], arrays, arrays, row, inputs[row], private)

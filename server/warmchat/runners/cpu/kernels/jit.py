@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from warmchat.runners.cpu.kernels.linking import EntryPointCompiler, KernelCompiler
 from warmchat.runners.cpu.sources import KERNELS, source_digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,7 +24,7 @@ def kernel(function: Function) -> Function:
 
     It cannot allocate: reference counts are off, as threads would fight over them.
     """
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": KernelCompiler}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
@@ -31,7 +32,7 @@ def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and its machine code is cached on disk."""
     # Put the digest in the name of the cache file, as Numba notices changes only in the function's own source file.
     function.__qualname__ += f"_{SOURCE_DIGEST}"
-    options = {"_nrt": False, "no_cfunc_wrapper": True}
+    options = {"_nrt": False, "no_cfunc_wrapper": True, "pipeline_class": EntryPointCompiler}
     return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
 
 
