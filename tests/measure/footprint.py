@@ -21,6 +21,7 @@ from warmchat.runners.threads import default_threads
 from warmchat.settings import DEFAULT_MODEL
 
 STARTS, ROUNDS = 5, 10
+REST_SECONDS = 1.5  # after a reply the server reads ahead, which would lower the ceiling
 
 
 def spread(values, digits=1):
@@ -54,6 +55,7 @@ async def measure(server, weight_bytes):
         reader, rates, ceilings = Reader(default_threads(), weight_bytes), [], []
         for number in range(ROUNDS):
             rates.append(await decode_rate(server, texts.opening(random.Random(number), 1)))
+            await asyncio.sleep(REST_SECONDS)
             ceilings.append(reader.passes_a_second(64))
     print(f"read bandwidth: {spread([ceiling * weight_bytes / 1e9 for ceiling in ceilings])} GB/s")
     print(f"ceiling for {weight_bytes / 1e6:.0f} MB of weights: {spread(ceilings)} tokens/s; decode: {spread(rates)}")
@@ -64,7 +66,7 @@ def main(model=DEFAULT_MODEL):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         started = time.perf_counter()
-        with MeasuredServer(folder, "--device", "cpu", "--model", model) as server:
+        with MeasuredServer(folder, "--device", "cpu", "--model", model, "--draft-model", "none") as server:
             print(f"first start: {time.perf_counter() - started:.0f} s, with a peak of {peak_gigabytes(server):.2f} GB")
             seconds = []
             for _ in range(STARTS):
