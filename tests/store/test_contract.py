@@ -112,7 +112,7 @@ async def test_redis_carries_events_and_signals_to_another_process_even_after_a_
     await until(lambda: len(heard) == 2)
     redis_server.kill()
     redis_server.start()
-    await until(redis_server.client.pubsub_channels)
+    await until(lambda: Signal("missed") in heard)  # the session's channel may be renewed after others
     await writer.append([extend(1)])
     await writer.delete(KEY)
     await until(lambda: len(heard) == 5)
