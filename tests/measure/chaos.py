@@ -61,7 +61,7 @@ def main():
     parts, failures = {"sqlite": run, "redis": run, **others}, 0
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
-            redis = None if name in ("sqlite", "engine") else RedisServer(Path(folder))
+            redis = None if name in ("sqlite", "engine") else RedisServer(Path(folder), "everysec")
             try:
                 failures += asyncio.run(parts[name](Path(folder), redis))
             finally:

@@ -229,7 +229,7 @@ async def compare(jobs, name, scale, runs):
 
 async def measure(given, folder):
     async with AsyncExitStack() as cleanup:
-        if redis := given.redis and RedisServer(folder):
+        if redis := given.redis and RedisServer(folder, "everysec"):
             cleanup.callback(redis.kill)
         settings = Settings(
             port=0,

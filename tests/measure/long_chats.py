@@ -144,7 +144,7 @@ async def overhead(server):
 
 
 def on_each_store(what, folder, cleanup, length):
-    redis = RedisServer(folder)
+    redis = RedisServer(folder, "everysec")
     cleanup.callback(redis.kill)
     for flags in ([], ["--redis-url", redis.url]):
         print("Redis" if flags else "SQLite")

@@ -168,7 +168,7 @@ async def measure(server, names, longest_gap, store_size):
 
 def serve_and_measure(store, names, flags):
     with tempfile.TemporaryDirectory() as folder:
-        redis = RedisServer(Path(folder)) if store == "redis" else None
+        redis = RedisServer(Path(folder), "everysec") if store == "redis" else None
         flags, longest_gap = [*flags, *(["--redis-url", redis.url] if redis else [])], multiprocessing.Value("d")
         try:
             with MeasuredServer(Path(folder), *flags, module="tests.measure.neighbour") as server:

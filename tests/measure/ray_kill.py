@@ -86,7 +86,7 @@ async def run(proxy, kills):
 
 
 def measure(folder, kills):
-    started, redis = time.monotonic(), RedisServer(folder)
+    started, redis = time.monotonic(), RedisServer(folder, "everysec")
     arguments = {"model": SMALL_MODEL, "device": "cpu", "kv_memory": "512MB", "cache_dir": str(folder / "cache")}
     variables = {"WARMCHAT_REDIS_URL": redis.url, "WARMCHAT_API_KEY": KEY}
     with ray_serve("tests.measure.ray_kill:build", arguments, variables) as port, HaProxy(folder, [port]) as proxy:

@@ -110,7 +110,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * SOCKETS), hard))
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         asyncio.run(run(Path(first), None))
-        redis = RedisServer(Path(second))
+        redis = RedisServer(Path(second), "everysec")
         try:
             asyncio.run(run(Path(second), redis))
         finally:

@@ -60,7 +60,7 @@ async def measure(folder, redis):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        redis = RedisServer(Path(folder))
+        redis = RedisServer(Path(folder), "everysec")
         try:
             asyncio.run(measure(folder, redis))
         finally:

@@ -49,7 +49,7 @@ async def measure(name, settings):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(measure("SQLite", Settings(**PLAIN, data_dir=folder)))
-        redis = RedisServer(Path(folder))
+        redis = RedisServer(Path(folder), "everysec")
         try:
             asyncio.run(measure("Redis", Settings(**PLAIN, redis_url=redis.url)))
         finally:

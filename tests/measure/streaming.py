@@ -112,7 +112,7 @@ def measure(folder, name, *flags):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         measure(Path(folder), "SQLite")
-        redis = RedisServer(Path(folder))
+        redis = RedisServer(Path(folder), "everysec")
         try:
             measure(Path(folder), "Redis", "--redis-url", redis.url)
         finally:

@@ -60,7 +60,7 @@ async def measure(folder, model, **store):
 
 def main(model=MODEL):
     with tempfile.TemporaryDirectory() as name:
-        redis = RedisServer(folder := Path(name))
+        redis = RedisServer(folder := Path(name), "everysec")
         try:
             for label, store in (("SQLite", {}), ("Redis", {"redis_url": redis.url})):
                 gaps, prefills, again = asyncio.run(measure(folder, model, **store))

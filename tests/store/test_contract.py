@@ -112,9 +112,9 @@ async def test_redis_carries_events_and_signals_to_another_process_even_after_a_
     await until(lambda: len(heard) == 2)
     redis_server.kill()
     redis_server.start()
-    await until(lambda: Signal("missed") in heard)  # the session's channel may be renewed after others
-    await writer.append([extend(1)])
-    await writer.delete(KEY)
+    await until(lambda: Signal("missed") in heard)
+    assert await writer.append([extend(1)]) == [True]
+    assert await writer.delete(KEY)
     await until(lambda: len(heard) == 5)
     assert heard == [*events(0, 1), Signal("cancel", "t"), Signal("missed"), *events(1, 1), Signal("deleted")]
     assert redis_server.client.keys() == ["warmchat:format"]

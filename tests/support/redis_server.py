@@ -16,15 +16,18 @@ def free_port():
 class RedisServer:
     program = shutil.which("redis-server")
 
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, appendfsync="no"):
+        """With `no`, a write is in the file before it is answered, so a kill loses nothing. With `everysec`, Redis's
+        default, answered writes stay in its memory for up to two seconds while a busy disk holds up an fsync."""
+        self.folder, self.port, self._appendfsync = folder, free_port(), appendfsync
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis(port=self.port, host="127.0.0.1", decode_responses=True, retry=None)
         self.start()
 
     def start(self):
         flags = ["--port", str(self.port), "--bind", "127.0.0.1", "--dir", str(self.folder), "--appendonly", "yes"]
-        self.process = subprocess.Popen([self.program, *flags, "--save", ""], stdout=subprocess.DEVNULL)
+        flags += ["--appendfsync", self._appendfsync, "--save", ""]
+        self.process = subprocess.Popen([self.program, *flags], stdout=subprocess.DEVNULL)
         for _ in range(1000):
             try:
                 self.client.dbsize()
