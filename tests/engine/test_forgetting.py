@@ -7,11 +7,10 @@ from concurrent.futures import wait
 
 import pytest
 
-from tests.support.engines import Driver
+from tests.support.engines import Replica
 from tests.support.models import open_runner, save_tiny_model
 from tests.support.pools import page_files
 from tests.support.scripted import TOKEN_BYTES, ScriptedRunner, cold
-from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.slots import SlotCache
 from warmchat.cache.types import NO_SESSION, CacheKey
 from warmchat.engine.beams import BeamSearch
@@ -44,28 +43,6 @@ class Secret:
             if self._alive:
                 gc.collect()
         return bool(self._alive)
-
-
-class Replica(Driver):
-    def __init__(self, folder, runner=None, host=8, tokens=128, **options):
-        super().__init__(runner or ScriptedRunner(), tokens, token_cost=0.01, **options)
-        memory = self.cache.memory
-        self.files = PageFiles(folder, memory.layout, memory.page_bytes)
-        self.cache.add_tiers(host, self.files, 1000, tokens)
-        if states := self.cache.saved_states:
-            states.add_tiers(host, PageFiles(folder, states.memory.layout, states.memory.page_bytes), 100)
-
-    def forget(self, session="s"):
-        done = self.engine.forget(session)
-        self.step()
-        done.result(30)
-
-    def step_until(self, turn, tokens):
-        while len(turn.tokens) < tokens and not turn.reason:
-            self.step()
-
-    def flush(self):
-        self.forget("nobody")
 
 
 @pytest.fixture

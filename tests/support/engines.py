@@ -2,6 +2,8 @@
 
 import time
 
+from tests.support.scripted import ScriptedRunner
+from warmchat.cache.disk.files import PageFiles
 from warmchat.cache.types import CacheKey
 from warmchat.engine.costs import TokenCost
 from warmchat.engine.loop import Engine
@@ -93,3 +95,27 @@ class Driver:
         recorder = self.add(*arguments, **options)
         self.finish()
         return recorder
+
+
+class Replica(Driver):
+    """With host and disk tiers."""
+
+    def __init__(self, folder, runner=None, host=8, tokens=128, **options):
+        super().__init__(runner or ScriptedRunner(), tokens, token_cost=0.01, **options)
+        memory = self.cache.memory
+        self.files = PageFiles(folder, memory.layout, memory.page_bytes)
+        self.cache.add_tiers(host, self.files, 1000, tokens)
+        if states := self.cache.saved_states:
+            states.add_tiers(host, PageFiles(folder, states.memory.layout, states.memory.page_bytes), 100)
+
+    def forget(self, session="s"):
+        done = self.engine.forget(session)
+        self.step()
+        done.result(30)
+
+    def step_until(self, turn, tokens):
+        while len(turn.tokens) < tokens and not turn.reason:
+            self.step()
+
+    def flush(self):
+        self.forget("nobody")

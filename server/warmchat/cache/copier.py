@@ -16,12 +16,12 @@ Result = TypeVar("Result")
 
 
 class Copier:
-    def __init__(self, name: str, delay: float) -> None:
-        """Each job waits `delay` seconds, unless it is hurried."""
-        self._name, self._delay = name, delay
+    def __init__(self, name: str, delay: float = 0, postponed_delay: float = 0) -> None:
+        """Each job waits `delay` seconds, or up to `postponed_delay` while jobs are postponed, unless it is hurried."""
+        self._name, self._delay, self._postponed_delay = name, delay, postponed_delay
         self._jobs: SimpleQueue[tuple[float, Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._hurried = threading.Condition()
-        self._hurried_at = 0.0
+        self._schedule_changed = threading.Condition()
+        self._hurried_at, self._is_postponed = 0.0, False
         self._timed_out: Future[Any] | None = None
         self._thread: threading.Thread | None = None
 
@@ -36,9 +36,15 @@ class Copier:
 
     def hurry(self) -> None:
         """Skip the delay for the jobs submitted so far."""
-        with self._hurried:
+        with self._schedule_changed:
             self._hurried_at = time.monotonic()
-            self._hurried.notify()
+            self._schedule_changed.notify()
+
+    def set_postponed(self, postponed: bool) -> None:
+        if postponed != self._is_postponed:
+            with self._schedule_changed:
+                self._is_postponed = postponed
+                self._schedule_changed.notify()
 
     def wait_for(self, future: Future[Any]) -> None:
         """Wait briefly. After a timeout, never wait until that job is done, so that a slow disk cannot slow replies."""
@@ -59,9 +65,7 @@ class Copier:
         has_warned = False
         while item := self._jobs.get():
             submitted, job, future = item
-            with self._hurried:
-                if submitted > self._hurried_at:
-                    self._hurried.wait(max(0, submitted + self._delay - time.monotonic()))
+            self._wait_until_due(submitted)
             try:
                 result = job()
             except Exception as error:
@@ -71,3 +75,12 @@ class Copier:
             else:
                 has_warned &= result is None
             future.set_result(result)
+
+    def _wait_until_due(self, submitted: float) -> None:
+        with self._schedule_changed:
+            while submitted > self._hurried_at:
+                delay = self._postponed_delay if self._is_postponed else self._delay
+                remaining = submitted + delay - time.monotonic()
+                if remaining <= 0:
+                    return
+                self._schedule_changed.wait(remaining)

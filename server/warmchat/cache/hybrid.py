@@ -163,6 +163,10 @@ class HybridCache(PagedCache):
         pages = self._pages_to_forget(session)
         return all_done([self._drop(session, pages), self.saved_states.forget(session, pages)])
 
+    def set_writes_postponed(self, postponed: bool) -> None:
+        super().set_writes_postponed(postponed)
+        self.saved_states.set_writes_postponed(postponed)
+
     def poll(self) -> None:
         super().poll()
         self.saved_states.poll()

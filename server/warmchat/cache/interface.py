@@ -85,6 +85,9 @@ class Cache(Protocol):
     def free_idle(self) -> bool:
         """Give idle KV's memory back to the device, and say whether there was any to give."""
 
+    def set_writes_postponed(self, postponed: bool) -> None:
+        """While set, writes to disk wait for some seconds, unless an eviction, a deletion or closing needs them."""
+
     def poll(self) -> None:
         """Complete the restores that have loaded, and drop expired pages. Call it before each step."""
 

@@ -51,6 +51,9 @@ class TieredPool:
         for order in (self.device.allocator.idle, self.tiers.host, self.tiers.disk):
             order.recheck_protected()
 
+    def set_writes_postponed(self, postponed: bool) -> None:
+        self.tiers.set_writes_postponed(postponed)
+
     def poll(self) -> None:
         self._restorer.poll()
         now = time.time()

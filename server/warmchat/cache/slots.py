@@ -131,6 +131,9 @@ class SlotCache:
             self._evict(name)
         return bool(older_half)
 
+    def set_writes_postponed(self, postponed: bool) -> None:
+        pass
+
     def poll(self) -> None:
         pass
 

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 LOADER_THREADS = 2
 # Each write waits this long, so that an immediate follow-up has the cores, and replaces a page before it is written.
 DISK_DELAY_SECONDS = 0.5
+POSTPONED_DISK_DELAY_SECONDS = 10.0  # the limit, so that a server that is never idle still writes its pages
 FLUSH_SECONDS = 3.0  # how long closing waits for pending writes
 RENEW_SECONDS = 60  # a page in use has its file checked and stamped at most this often
 
@@ -67,7 +68,8 @@ class Tiers:
         self._indexed_names: set[str] = set()  # the file names of the pages in `index`
         self.host = LruOrder(self._is_protected)
         self.disk = LruOrder(self._is_protected)
-        self._to_host, self._to_disk = Copier("kv-host", 0), Copier("kv-disk", DISK_DELAY_SECONDS)
+        self._to_host = Copier("kv-host")
+        self._to_disk = Copier("kv-disk", DISK_DELAY_SECONDS, POSTPONED_DISK_DELAY_SECONDS)
         self._loaders = ThreadPoolExecutor(LOADER_THREADS, "kv-in")
         if files:
             self.adopt(files.scan())
@@ -124,6 +126,9 @@ class Tiers:
             if offloaded in self.disk:
                 user = session if session in sessions else NO_SESSION
                 self._to_disk.submit(partial(self._renew, node, offloaded, sessions, user))
+
+    def set_writes_postponed(self, postponed: bool) -> None:
+        self._to_disk.set_postponed(postponed)
 
     def offload(self, next_to_evict: Sequence[DevicePage]) -> None:
         """These pages may soon be evicted from the device. Copy them to host memory, and hurry their writes to disk."""

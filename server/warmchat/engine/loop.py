@@ -158,6 +158,8 @@ class Engine:
             while not core.has_step_in_flight and not self._inbox.empty():
                 command = self._inbox.get()
                 command()
+            # A CPU step needs every core, and would wait for the one that encrypts and writes pages.
+            self.cache.set_writes_postponed(self.runner.device == "cpu" and core.has_replies)
             worked = core.step(shares_device=self._device.has_other_replies(self))
         except Exception as error:
             core.reset(error)
