@@ -134,7 +134,7 @@ class Checkpoint:
         return self.reader.stored(name)
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
-        return self.reader.table_rows(name, rows)
+        return self.reader.table_rows(self.reader.source_name(name), rows)
 
     def open_table(self, name: str) -> LookUpRows:
         return self.reader.open_table(name)

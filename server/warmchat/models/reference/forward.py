@@ -1,7 +1,9 @@
 """transformers' own float32 forward pass, against which the fast runners are checked."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ ReadTensor = Callable[[str], torch.Tensor]
 ReadRows = Callable[[str, slice], torch.Tensor]
 
 TABLE_ROWS = 4096  # of an embedding table, read at a time
+HEAD_PARTS = 16
 
 
 def model_without_weights(config: Any, device: torch.device | None = None) -> Any:
@@ -33,9 +36,16 @@ def model_without_weights(config: Any, device: torch.device | None = None) -> An
 
 
 def streamed_model(
-    config: Any, read_tensor: ReadTensor, read_rows: ReadRows | None = None, device: torch.device | None = None
+    config: Any,
+    read_tensor: ReadTensor,
+    read_rows: ReadRows | None = None,
+    device: torch.device | None = None,
+    read_head_rows: ReadRows | None = None,
 ) -> Any:
-    """Only one module's weights are in memory at a time. `read_tensor` must put them on `device`."""
+    """Only one module's weights are in memory at a time. `read_tensor` must put them on `device`.
+
+    With `read_head_rows` the output head is read in parts, as a large vocabulary's takes gigabytes in float32.
+    """
     model = model_without_weights(config, device)
     stored = set(model.state_dict())
     for name, buffer in model.named_buffers():
@@ -44,6 +54,9 @@ def streamed_model(
     for prefix, module in model.named_modules():
         if read_rows and isinstance(module, torch.nn.Embedding):
             _load_rows_for_each_call(module, f"{prefix}.weight", read_rows)
+            continue
+        if read_head_rows and module is model.get_output_embeddings() and module.bias is None:
+            module.forward = partial(_project_in_parts, f"{prefix}.weight", module.out_features, read_head_rows)
             continue
         # A mixer reads its convolution's weights without calling it.
         user = model.get_submodule(prefix.rpartition(".")[0]) if isinstance(module, torch.nn.Conv1d) else module
@@ -58,15 +71,22 @@ def reference_logits(
     positions: Sequence[int],
     read_rows: ReadRows | None = None,
     device: torch.device | None = None,
+    read_head_rows: ReadRows | None = None,
 ) -> NDArray[np.float32]:
     """A row for each token."""
-    model = streamed_model(config, read_tensor, read_rows, device)
+    model = streamed_model(config, read_tensor, read_rows, device, read_head_rows)
     inputs, places = torch.tensor([[tokens], [positions]], device=device)
     with torch.no_grad():
         # Without a mask, transformers would take a gap in the positions for the start of another sequence.
         output = model(inputs, attention_mask=torch.ones_like(inputs), position_ids=places, use_cache=False)
     logits: NDArray[np.float32] = output.logits[0].cpu().numpy()
     return logits
+
+
+def _project_in_parts(name: str, outputs: int, read_rows: ReadRows, hidden: torch.Tensor) -> torch.Tensor:
+    size = math.ceil(outputs / HEAD_PARTS)
+    parts = (slice(first, min(first + size, outputs)) for first in range(0, outputs, size))
+    return torch.cat([hidden @ read_rows(name, part).T for part in parts], dim=-1)
 
 
 def _load_rows_for_each_call(table: torch.nn.Embedding, name: str, read_rows: ReadRows) -> None:

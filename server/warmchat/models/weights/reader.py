@@ -49,11 +49,14 @@ class Reader(ABC):
     def read(self, name: str) -> torch.Tensor:
         """One of the `tensor_files`, dequantised, in any float type."""
 
+    def source_name(self, name: str) -> str:
+        """The embedding table's name for a head that is tied to it, and otherwise `name`."""
+        is_tied = name == HEAD and name not in self.tensor_files and self.config.text.tie_word_embeddings
+        return "model.embed_tokens.weight" if is_tied else name
+
     def floats(self, name: str) -> torch.Tensor:
         """Like `read`, but also for a tied head, and for experts that are stored one by one."""
-        if name == HEAD and name not in self.tensor_files and self.config.text.tie_word_embeddings:
-            name = "model.embed_tokens.weight"
-        if name in self.tensor_files:
+        if (name := self.source_name(name)) in self.tensor_files:
             return self.read(name)
         if (assembled := experts.assemble(name, self.tensor_files, self.read)) is None:
             raise Unsuitable(f"the checkpoint has no tensor {name}")
@@ -64,7 +67,7 @@ class Reader(ABC):
         return self.floats(name)
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
-        """Some rows of an embedding table, in float32. The whole table may be too large to hold in that type."""
+        """Some rows of an embedding table or a head, in float32. The whole may be too large to hold in that type."""
         return self.floats(name).float()[rows]
 
     def open_table(self, name: str) -> LookUpRows:

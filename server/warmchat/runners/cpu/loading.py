@@ -8,11 +8,13 @@ import numpy as np
 from warmchat.models.checkpoint import Checkpoint
 from warmchat.models.draft_heads.weights import HeadWeights
 from warmchat.models.progress import Progress
-from warmchat.models.reference.forward import reference_logits
+from warmchat.models.reference.forward import ReadTensor, reference_logits
 from warmchat.models.reference.miniature import Miniature
 from warmchat.models.spec.model import ModelSpec
+from warmchat.models.torch_threads import torch_threads
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.draft_heads import vector_names
+from warmchat.runners.cpu.kernels.layout import Floats
 from warmchat.runners.cpu.packed_copies import MINIATURE, Label
 from warmchat.runners.cpu.packed_model import PackedModel
 from warmchat.runners.cpu.packed_weights import load_packed
@@ -39,10 +41,11 @@ def load_fused_runner(choice: RunnerChoice, threads: int, cache_dir: Path, progr
     miniature = _pack_miniature(choice.checkpoint, cache_dir)
     if is_step_compiled():
         _check_miniature(miniature)
-        packed = _pack(choice, spec, cache_dir, progress)
+        packed = _pack(choice, spec, threads, cache_dir, progress)
     else:
         with compiling_step(miniature):
-            packed = _pack(choice, spec, cache_dir, progress)
+            # The compiler takes a core, and torch's threads would spin while they wait for the one that shares it.
+            packed = _pack(choice, spec, max(1, threads - 1), cache_dir, progress)
             progress("Compiling kernels", 0, 0)
         _check_miniature(miniature)
     runner = FusedRunner(packed, choice.label, threads, choice.has_int8_kv)
@@ -76,17 +79,22 @@ def _weights(choice: RunnerChoice, spec: ModelSpec) -> Weights:
     return Weights(choice.checkpoint, spec, "int8" if choice.precision == "int8" or has_float_head else "stored")
 
 
-def _pack(choice: RunnerChoice, spec: ModelSpec, cache_dir: Path, progress: Progress) -> PackedModel:
+def _pack(
+    choice: RunnerChoice, spec: ModelSpec, check_threads: int, cache_dir: Path, progress: Progress
+) -> PackedModel:
     checkpoint, config = choice.checkpoint, choice.checkpoint.config
     tokens = probe_tokens(spec.vocabulary, probe_length(spec.max_positions, spec.long_rope_after))
-    return load_packed(
-        _weights(choice, spec),
-        checkpoint.fingerprint,
-        lambda read_tensor: reference_logits(config, read_tensor, tokens, range(len(tokens)), checkpoint.table_rows),
-        cache_dir,
-        progress,
-        Label(checkpoint.name, choice.label),
-    )
+
+    def expected_logits(read_tensor: ReadTensor) -> Floats:
+        read_rows = checkpoint.table_rows
+        head_rows = None if choice.precision == "int4" else read_rows  # int4 is checked with its quantised head
+        with torch_threads(check_threads):
+            return reference_logits(
+                config, read_tensor, tokens, range(len(tokens)), read_rows, read_head_rows=head_rows
+            )
+
+    label = Label(checkpoint.name, choice.label)
+    return load_packed(_weights(choice, spec), checkpoint.fingerprint, expected_logits, cache_dir, progress, label)
 
 
 def _pack_miniature(checkpoint: Checkpoint, cache_dir: Path) -> PackedModel:

@@ -16,6 +16,7 @@ from warmchat.models.quantise.int8 import quantise_int8
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.quantise.weight_format import INT8
 from warmchat.models.reference.skeleton import Skeleton
+from warmchat.models.torch_threads import torch_threads
 from warmchat.models.weights.experts import GATE_UP, as_matrix, as_parameter
 from warmchat.models.weights.gguf.architectures import ARCHITECTURES
 from warmchat.models.weights.gguf.blocks import NATIVE_TYPES, unpack
@@ -41,14 +42,11 @@ def as_floats(stored: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[
 
 
 def _dequantised(rows: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[np.float32]:
-    values, threads = np.empty(quant_shape_from_byte_shape(rows.shape, kind), np.float32), torch.get_num_threads()
-    torch.set_num_threads(1)  # the operations are so short that threads would mostly wait for one another
-    try:
+    values = np.empty(quant_shape_from_byte_shape(rows.shape, kind), np.float32)
+    with torch_threads(1):  # the operations are so short that threads would mostly wait for one another
         for first in range(0, len(rows), DEQUANTISED_ROWS):
             some = slice(first, first + DEQUANTISED_ROWS)
             values[some] = unpack(rows[some], kind).dequantise().numpy()
-    finally:
-        torch.set_num_threads(threads)
     return values
 
 
