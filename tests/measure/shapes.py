@@ -36,7 +36,7 @@ class Shape:
 
 
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
-QWEN4_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
 SHAPES = {
     # One period of its 40 layers. Its own config could not be had: these are the defaults of `qwen4_moe_text`, with
     # the experts of Qwen3.5-35B-A3B and a small n-gram table.
@@ -44,7 +44,7 @@ SHAPES = {
         "qwen4exp",
         keys.qwen4exp,
         {"model_type": "qwen4_moe_text", "num_hidden_layers": 4, "num_experts": 256, "num_experts_per_tok": 8,
-         "rope_parameters": QWEN4_ROPE, "max_position_embeddings": 262144, "eos_token_id": 151643,
+         "rope_parameters": QWEN_ROPE, "max_position_embeddings": 262144, "eos_token_id": 151643,
          "ple_layer_ids": [2], "ngram_vocab_size_base": 100_000},
         "qwen35",
         "Qwen3.5-4B",
@@ -76,6 +76,29 @@ SHAPES = {
         "GLM-4.7-Flash",
         controls=("<|user|>", "<|assistant|>", "<|system|>", "<|observation|>", "[gMASK]", "<sop>"),
         markers=(*MARKERS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    # Qwen3.5's pattern of three gated delta nets to each attention layer, at a size of no published model.
+    "hybrid": Shape(
+        "qwen35",
+        lambda config: keys.qwen35(config) | {"full_attention_interval": 4},
+        {"model_type": "qwen3_5_text", "num_hidden_layers": 24, "hidden_size": 1280, "intermediate_size": 6144,
+         "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, "tie_word_embeddings": True,
+         "rope_parameters": QWEN_ROPE},
+        "qwen35",
+        "Qwen3.5-4B",
+        controls=("<|im_end|>", "<|im_start|>"),
+        markers=MARKERS,
+    ),
+    # Qwen3's experts, likewise.
+    "experts": Shape(
+        "qwen3moe",
+        keys.qwen3moe,
+        {"model_type": "qwen3_moe", "num_hidden_layers": 20, "hidden_size": 1024, "moe_intermediate_size": 512,
+         "num_attention_heads": 16, "head_dim": 128, "norm_topk_prob": True, "vocab_size": 152064},
+        "qwen2",
+        "Qwen-Qwen3-0.6B",
+        controls=("<|im_end|>", "<|im_start|>"),
+        markers=MARKERS,
     ),
 }  # fmt: skip
 WORD = re.compile("[Ġ▁][a-z]{3,}")

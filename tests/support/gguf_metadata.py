@@ -62,18 +62,18 @@ def gemma4(config):
     }
 
 
-def qwen4exp(config):
-    """Without the n-gram hash's constants, which come from the model's buffers."""
-    attends, rope = [kind != "linear_attention" for kind in config.layer_types], config.rope_parameters
+def qwen3moe(config):
     return experts(config.num_experts, config.num_experts_per_tok) | {
         "expert_feed_forward_length": config.moe_intermediate_size,
-        "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
         "attention.value_length": config.head_dim,
-        "attention.recurrent_layers": [not each for each in attends],
-        "attention.compress_ratios": [config.indexer_compress_ratio * each for each in attends],
-        "attention.indexer.head_count": config.indexer_n_heads,
-        "attention.indexer.key_length": config.indexer_head_dim,
-        "attention.indexer.top_k": config.indexer_budget,
+        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+    }
+
+
+def qwen35(config):
+    rope = config.rope_parameters
+    return {
+        "attention.value_length": config.head_dim,
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(config.head_dim * rope["partial_rotary_factor"]),
         "rope.dimension_sections": [*rope["mrope_section"], 0],
@@ -82,6 +82,20 @@ def qwen4exp(config):
         "ssm.group_count": config.linear_num_key_heads,
         "ssm.time_step_rank": config.linear_num_value_heads,
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+    }
+
+
+def qwen4exp(config):
+    """Without the n-gram hash's constants, which come from the model's buffers."""
+    attends = [kind != "linear_attention" for kind in config.layer_types]
+    shared = qwen3moe(config) | qwen35(config)
+    return shared | {
+        "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
+        "attention.recurrent_layers": [not each for each in attends],
+        "attention.compress_ratios": [config.indexer_compress_ratio * each for each in attends],
+        "attention.indexer.head_count": config.indexer_n_heads,
+        "attention.indexer.key_length": config.indexer_head_dim,
+        "attention.indexer.top_k": config.indexer_budget,
         "hyper_connection.count": config.hc_count,
         "hyper_connection.low_rank": config.hc_lowrank,
         "ple.layers": [layer - 1 for layer in config.ple_layer_ids],
