@@ -88,6 +88,6 @@ def test_an_ngram_table_in_fp8_stays_in_its_files_and_is_not_counted(tmp_path):
     table = next(iter(shards)).partition("shard_")[0]
     save_tensors(tmp_path, tensors | shards | {f"{table}weight_scale": torch.tensor(0.5)})
     checkpoint = Checkpoint("tiny", tmp_path)
-    rows = checkpoint.open_table(f"{table}weight")(np.arange(3))
-    assert torch.equal(rows, shards[f"{table}shard_0.weight"][:3].float() / 2)
+    rows = checkpoint.open_table(f"{table}weight")(np.arange(len(first := shards[f"{table}shard_0.weight"])))
+    assert torch.equal(torch.from_numpy(rows), first.float() / 2)
     assert before == pytest.approx(weight_bytes(checkpoint, "stored"), abs=1000) and before < checkpoint.stored_bytes

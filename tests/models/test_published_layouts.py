@@ -67,7 +67,7 @@ def test_an_n_gram_table_is_read_from_its_shards_and_is_not_copied(tmp_path):
     table = model.get_submodule(TABLE).weight.detach()
     rows = np.array([0, len(table) // 4 - 1, len(table) // 4, len(table) - 1, 7, 7])
     assert f"{TABLE}.shard_3.weight" in load_file(tmp_path / WEIGHTS)
-    assert (Checkpoint("tiny", tmp_path).open_table(f"{TABLE}.weight")(rows) == table[rows]).all()
+    assert (Checkpoint("tiny", tmp_path).open_table(f"{TABLE}.weight")(rows) == table[rows].numpy()).all()
     open_runner(tmp_path, "int8")
     assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) < table.numel()
 

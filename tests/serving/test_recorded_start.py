@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.support.draft_heads import save_assistant, save_with_mtp
 from tests.support.gguf_files import save_tiny_gguf
+from tests.support.gguf_hybrids import save_hybrid
 from tests.support.image_models import ImageModel, content_of
 from tests.support.loading import edit_json, find, set_free_memory
 from tests.support.models import save_tiny_model
@@ -33,6 +34,10 @@ def save(kind, folder):
     if kind == "gguf":
         folder.mkdir()
         save_tiny_gguf(folder / "tiny.gguf")
+        return folder / "tiny.gguf"
+    if kind == "qwen4 gguf":
+        folder.mkdir()
+        save_hybrid(folder / "tiny.gguf", "qwen4_moe_text")
         return folder / "tiny.gguf"
     if kind == "prediction layer":
         return save_with_mtp(folder)
@@ -83,7 +88,10 @@ async def what_it_does(server, content):
     )
 
 
-@pytest.mark.parametrize("kind", ["gguf", "gemma2", "granitemoehybrid", "prediction layer", "assistant", "images"])
+@pytest.mark.parametrize(
+    "kind",
+    ["gguf", "gemma2", "granitemoehybrid", "qwen4_moe_text", "qwen4 gguf", "prediction layer", "assistant", "images"],
+)
 async def test_a_later_start_serves_the_same_model_without_its_checkpoint(start, tmp_path, monkeypatch, kind):
     model, content = save(kind, tmp_path / "tiny"), content_of([PICTURE, "What?"]) if kind == "images" else "Hello"
     first = await what_it_does(await start(model), content)
@@ -226,7 +234,7 @@ def test_costs_that_were_measured_on_a_busy_machine_are_measured_again(recorded,
 
 @pytest.mark.long
 async def test_a_later_start_of_the_real_server_never_loads_torch(tmp_path):
-    model = save("llama", tmp_path / "tiny")
+    model = save("qwen4_moe_text", tmp_path / "tiny")  # which also reads rows from its own files
     time.sleep(fingerprint.SETTLE_SECONDS)
     flags, has_torch = ("--model", model, "--device", "cpu"), []
     for fresh_starts in (0, 1):

@@ -13,8 +13,9 @@ from warmchat.models.files.fingerprint import fingerprint_files
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.spec.quirks import Quirks
+from warmchat.models.weights.disk_table import LookUpRows
 from warmchat.models.weights.lora_reader import LoraReader
-from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
+from warmchat.models.weights.reader import Reader, TensorFiles
 
 if TYPE_CHECKING:
     from warmchat.models.weights.lora import Lora

@@ -12,7 +12,8 @@ from warmchat.models.reference.skeleton import Skeleton
 from warmchat.models.spec.draft_head import TOKEN_ORDER
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.weights.config import HEAD, ModelConfig
-from warmchat.models.weights.reader import LookUpRows, Reader
+from warmchat.models.weights.disk_table import LookUpRows
+from warmchat.models.weights.reader import Reader
 
 
 class HeadConfig(ModelConfig):

@@ -16,7 +16,7 @@ from warmchat.models.reference.forward import model_without_weights
 from warmchat.models.spec.families import model_spec
 from warmchat.models.spec.model import ModelSpec
 from warmchat.models.spec.projections import module_of
-from warmchat.models.weights.reader import LookUpRows
+from warmchat.models.weights.disk_table import LookUpRows
 
 WIDTH, WINDOW = 64, 12
 SMALL_SIZES = {
@@ -93,7 +93,7 @@ class Miniature:
         return self.tensor_files[name][rows]
 
     def open_table(self, name: str) -> LookUpRows:
-        return lambda rows: self.tensor_files[name][rows]
+        return lambda rows: self.tensor_files[name][rows].numpy()
 
     def torch_model(self) -> Any:
         model = model_without_weights(self.config)

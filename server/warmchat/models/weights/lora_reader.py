@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from warmchat.errors import StartupError
-from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
+from warmchat.models.weights.disk_table import LookUpRows
+from warmchat.models.weights.reader import Reader, TensorFiles
 
 if TYPE_CHECKING:
     from warmchat.models.weights.lora import Lora

@@ -1,22 +1,19 @@
 """The interface of every format's reader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from warmchat.errors import Unsuitable
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.weights import experts
 from warmchat.models.weights.config import HEAD, ModelConfig
+from warmchat.models.weights.disk_table import LookUpRows
 
 GPU_GROWTH = 1.05
 
 TensorFiles = dict[str, tuple[Path, str]]
-LookUpRows = Callable[[NDArray[np.int64]], torch.Tensor]  # gives these rows of a table, in float32
 
 
 class Reader(ABC):
@@ -72,4 +69,4 @@ class Reader(ABC):
 
     def open_table(self, name: str) -> LookUpRows:
         """For an embedding table that is read from the model's files while it is served."""
-        return lambda rows: torch.cat([self.table_rows(name, slice(row, row + 1)) for row in rows.tolist()])
+        return lambda rows: torch.cat([self.table_rows(name, slice(row, row + 1)) for row in rows.tolist()]).numpy()

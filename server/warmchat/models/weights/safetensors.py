@@ -14,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 from warmchat.errors import StartupError, first_line
 from warmchat.models.files import folder as files
 from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.disk_table import DiskTable, LookUpRows
 from warmchat.models.weights.experts import in_shape
-from warmchat.models.weights.reader import GPU_GROWTH, LookUpRows, Reader, TensorFiles
-from warmchat.models.weights.safetensors_table import TYPES, SafetensorsTable
+from warmchat.models.weights.reader import GPU_GROWTH, Reader, TensorFiles
+from warmchat.models.weights.safetensors_table import TYPE_BYTES, table_layout
 
 
 class SafetensorsReader(Reader):
@@ -43,7 +44,7 @@ class SafetensorsReader(Reader):
         width = 2  # as in `_estimate_bytes`
         if self._is_downloaded:
             kind = self._types[self._pieces(name)[0][1]]
-            width = TYPES[kind].itemsize if kind in TYPES else 0
+            width = TYPE_BYTES.get(kind, 0)
         return int(self.config.skeleton.size(name) * width * (self._gpu_growth_of_floats if on_gpu else 1))
 
     def read(self, name: str) -> torch.Tensor:
@@ -60,15 +61,17 @@ class SafetensorsReader(Reader):
             if not _is_fp8(table):
                 return table.float()
         if self._shards(name):
-            return self.open_table(name)(np.arange(*rows.indices(self.config.skeleton.shapes[name][0])))
+            wanted = np.arange(*rows.indices(self.config.skeleton.shapes[name][0]))
+            return torch.from_numpy(self.open_table(name)(wanted))
         return super().table_rows(name, rows)
 
     def open_table(self, name: str) -> LookUpRows:
         shards = self._pieces(name)
-        if (kind := self._types[shards[0][1]]) not in TYPES:
+        if (kind := self._types[shards[0][1]]) not in TYPE_BYTES:
             raise StartupError(f"cannot load {self.config.name}: expected {name} in floats or FP8, got {kind}")
         scale_key = re.sub(r"(shard_\d+\.)?weight$", "weight_scale", shards[0][1])  # a table in FP8 has one
-        return SafetensorsTable(shards, float(self._read_key(scale_key)) if scale_key in self._paths else 1.0)
+        scale = float(self._read_key(scale_key)) if scale_key in self._paths else 1.0
+        return DiskTable(table_layout(shards, scale))
 
     @property
     def _is_downloaded(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from warmchat.models.quantise.quantised import QuantisedMatrix
-from warmchat.models.weights.reader import LookUpRows
+from warmchat.models.weights.disk_table import LookUpRows
 
 
 class WeightSource(Protocol):

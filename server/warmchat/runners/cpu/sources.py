@@ -51,6 +51,7 @@ PACKER = (
 KV = (
     "models/quantise/weight_format.py",
     "models/spec/*.py",
+    "models/weights/disk_table.py",
     "models/weights/ngram_hashes.py",
     "runners/cpu/attention_plan.py",
     "runners/cpu/compiled_model.py",

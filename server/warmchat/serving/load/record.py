@@ -20,7 +20,10 @@ from tokenizers import Tokenizer
 from warmchat.errors import first_line
 from warmchat.models.files.versions import versions_of
 from warmchat.models.spec.model import ModelSpec
+from warmchat.models.spec.streams import NgramsSpec
 from warmchat.models.tokenizer.wrapper import WrappedTokenizer
+from warmchat.models.weights.disk_table import DiskTable, TableLayout
+from warmchat.models.weights.ngram_hashes import NgramEmbeddings, NgramHashes
 from warmchat.prompt.multimodal.images import ImageMarkup
 from warmchat.runners.cpu.packed_copies import FOLDER
 from warmchat.runners.cpu.packed_model import CHECKSUMS, FILES, PackedModel, open_packed
@@ -36,17 +39,33 @@ FACTS, TOKENIZER = "facts", "tokenizer"
 
 
 class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", ser_json_bytes="hex", val_json_bytes="hex")
+
+
+class NgramFacts(_Stored):
+    spec: NgramsSpec
+    hashes: NgramHashes
+    table: TableLayout  # in the model's own files, whose versions are part of the record's key
+
+    @classmethod
+    def of(cls, embeddings: NgramEmbeddings) -> "NgramFacts":
+        assert isinstance(embeddings.table, DiskTable)
+        return cls(spec=embeddings.spec, hashes=embeddings.hashes, table=embeddings.table.layout)
+
+    def open(self) -> NgramEmbeddings:
+        return NgramEmbeddings(self.spec, self.hashes, DiskTable(self.table))
 
 
 class PackedFiles(_Stored):
     folder: str
     spec: ModelSpec
+    ngrams: list[NgramFacts]
     versions: dict[str, str]  # of its files, when their checksums were last found right
 
     @classmethod
     def of(cls, packed: PackedModel) -> "PackedFiles":
-        return cls(folder=packed.folder.name, spec=packed.spec, versions=_versions(packed.folder))
+        ngrams = list(map(NgramFacts.of, packed.ngram_embeddings))
+        return cls(folder=packed.folder.name, spec=packed.spec, ngrams=ngrams, versions=_versions(packed.folder))
 
     def open(self, cache_dir: Path) -> PackedModel | None:
         """None if a file has changed or gone."""
@@ -55,7 +74,7 @@ class PackedFiles(_Stored):
             os.utime(folder)  # so that servers of other versions do not sweep it
         with suppress(OSError):
             if _versions(folder) == self.versions:
-                return open_packed(folder, self.spec, [])
+                return open_packed(folder, self.spec, [each.open() for each in self.ngrams])
         return None
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from warmchat.models.tokenizer.wrapper import settings_of
+from warmchat.models.weights.disk_table import DiskTable
 from warmchat.prompt.multimodal.soft_prompts import embedding_width
 from warmchat.runners.choice import RunnerChoice
 from warmchat.runners.cpu.draft_heads import FusedHead
@@ -45,8 +46,10 @@ def make_record(
 ) -> Record | None:
     """None for a model that cannot start without its checkpoint. `facts` are the remaining fields of `Facts`."""
     checkpoint = choice.checkpoint
-    if not isinstance(runner, FusedRunner) or runner.model.packed.ngram_embeddings:
+    if not isinstance(runner, FusedRunner):
         return None
+    if not all(isinstance(each.table, DiskTable) for each in runner.model.packed.ngram_embeddings):
+        return None  # an adapter has changed the table
     vectors = {}
     if head and isinstance(head.head, FusedHead):
         facts["head"] = HeadFacts(name=head.name, size=head.size, packed=PackedFiles.of(head.head.own.packed))

@@ -1,5 +1,6 @@
 """Reads a GGUF model's config and tensors."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,17 +12,17 @@ from transformers import AutoConfig
 from warmchat.errors import Unsuitable
 from warmchat.models.quantise.quantised import QuantisedMatrix
 from warmchat.models.weights.config import ModelConfig
+from warmchat.models.weights.disk_table import DiskTable, LookUpRows, Shard, TableLayout
 from warmchat.models.weights.gguf import other_architectures
 from warmchat.models.weights.gguf.architectures import ARCHITECTURES, MUSE_SCALES
 from warmchat.models.weights.gguf.file import GgufFile, open_gguf, reading
 from warmchat.models.weights.gguf.header import TensorEntry
 from warmchat.models.weights.gguf.ollama import translate_ollama
 from warmchat.models.weights.gguf.rope import ROPE_TENSORS
-from warmchat.models.weights.gguf.table import GgufTable
 from warmchat.models.weights.gguf.tensor_types import gpu_size, loaded_size, quantisation_label
 from warmchat.models.weights.gguf.unread_keys import check_all_read
 from warmchat.models.weights.gguf.weights import NativeWeights, Weights
-from warmchat.models.weights.reader import LookUpRows, Reader, TensorFiles
+from warmchat.models.weights.reader import Reader, TensorFiles
 
 CONFIG_TENSORS = (*ROPE_TENSORS, *MUSE_SCALES)  # those whose values a config may need
 NO_POOLING = (0, -1, 2**32 - 1)  # "none", and "unspecified" as a signed and as an unsigned number
@@ -81,7 +82,9 @@ class GgufReader(Reader):
         return self._weights.table_rows(self._stored_name(name), rows)
 
     def open_table(self, name: str) -> LookUpRows:
-        return GgufTable(self._entry(name))
+        entry = self._entry(name)
+        shard = Shard(os.fsencode(entry.path.absolute()), entry.start, entry.shape[0])
+        return DiskTable(TableLayout((shard,), entry.size // shard.rows, entry.type.name))
 
     def _entry(self, name: str) -> TensorEntry:
         _, source = self.tensor_files[self._stored_name(name)]

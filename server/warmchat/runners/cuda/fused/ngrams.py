@@ -23,7 +23,7 @@ class NgramLookup:
     """The host's part. A sequence's last few token ids lie in its recurrent state, so every cache tier keeps them."""
 
     def __init__(self, weights: Weights, spec: NgramsSpec, prefix: str, states: StateLayout) -> None:
-        self._spec, self._embed = spec, NgramEmbeddings(weights.source, spec, prefix)
+        self._spec, self._embed = spec, NgramEmbeddings.read(weights.source, spec, prefix)
         self._state = states.take(spec.length - 1)
         most_tokens = max(step_sizes(str(weights.device))[0], MOST_SPAN_TOKENS)
         self.rows = torch.zeros((most_tokens, spec.width), dtype=weights.dtype, device=weights.device)  # graphs read it

@@ -129,8 +129,8 @@ def _open_table(name: str, checkpoint: Checkpoint, matrices: Matrices) -> Layer:
         table = matrices.as_read(name)
         table = table.half() if table.dtype == torch.float32 else table
         return lambda indices: table[indices].float()
-    return lambda indices: read_rows(indices.flatten().numpy()).reshape(*indices.shape, -1)
+    return lambda indices: torch.from_numpy(read_rows(indices.flatten().numpy())).reshape(*indices.shape, -1)
 
 
-def _dequantised_rows(table: QuantisedMatrix, rows: NDArray[np.int64]) -> Tensor:
-    return table.rows(rows).dequantise()
+def _dequantised_rows(table: QuantisedMatrix, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    return table.rows(rows).dequantise().numpy()
