@@ -124,3 +124,6 @@ class RandomlyQuantised(Checkpoint):
 
     def tensor(self, name):
         return as_floats(self.stored(name))
+
+    def table_rows(self, name, rows):
+        return self.tensor(name)[rows]

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from io import FileIO
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 LookUpRows = Callable[[NDArray[np.int64]], NDArray[np.float32]]
@@ -50,9 +49,8 @@ class DiskTable:
         places = [
             (self._files[shard.path], shard.start + at) for shard, at in zip(shards, offsets.tolist(), strict=True)
         ]
-        stored = _read_rows(places, layout.row_bytes).ravel()  # `dequantize` is slow over many short rows
-        values = _from_fp8(stored) if layout.type == FP8 else dequantize(stored, GGMLQuantizationType[layout.type])
-        return values.reshape(len(rows), -1) * np.float32(layout.scale)
+        stored = _read_rows(places, layout.row_bytes).ravel()  # gguf's `dequantize` is slow over many short rows
+        return _as_floats(stored, layout.type).reshape(len(rows), -1) * np.float32(layout.scale)
 
 
 def _read_rows(places: Sequence[tuple[FileIO, int]], row_bytes: int) -> NDArray[np.uint8]:
@@ -65,6 +63,18 @@ def _read_rows(places: Sequence[tuple[FileIO, int]], row_bytes: int) -> NDArray[
         if file.readinto(row.data) != row_bytes:
             raise OSError(f"{os.fsdecode(file.name)} has been cut short")
     return data
+
+
+def _as_floats(stored: NDArray[np.uint8], kind: str) -> NDArray[np.float32]:
+    if kind in ("F32", "F16"):
+        return stored.view(np.float32 if kind == "F32" else np.float16).astype(np.float32)
+    if kind == "BF16":
+        return (stored.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if kind == FP8:
+        return _from_fp8(stored)
+    from gguf import GGMLQuantizationType, dequantize  # here, as the GPU's tests run without this package
+
+    return dequantize(stored, GGMLQuantizationType[kind])
 
 
 def _from_fp8(codes: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -28,6 +28,7 @@ PACKER = (
     "models/quantise/*.py",
     "models/quantise/calibration.txt",
     "models/spec/*.py",  # the methods that derive tensors' names and shapes from that data
+    "models/torch_threads.py",
     "models/weights/**/*.py",
     "runners/cpu/*program.py",
     "runners/cpu/emitter.py",
