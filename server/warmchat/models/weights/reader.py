@@ -64,7 +64,7 @@ class Reader(ABC):
         return self.floats(name)
 
     def table_rows(self, name: str, rows: slice) -> torch.Tensor:
-        """Some rows of an embedding table or a head, in float32. The whole may be too large to hold in that type."""
+        """Some rows of an embedding table or an output head, in float32. The whole matrix may be too large for that."""
         return self.floats(name).float()[rows]
 
     def open_table(self, name: str) -> LookUpRows:

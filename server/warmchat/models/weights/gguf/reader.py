@@ -72,6 +72,9 @@ class GgufReader(Reader):
     def read(self, name: str) -> torch.Tensor:
         return self._weights.tensor(name)
 
+    def source_name(self, name: str) -> str:
+        return name if name in self.tensor_files else self.config.skeleton.tied.get(name, name)
+
     def floats(self, name: str) -> torch.Tensor:
         return self.read(self._stored_name(name))
 
@@ -96,9 +99,7 @@ class GgufReader(Reader):
         return kind(self._file, self.config.text, self.config.skeleton)
 
     def _stored_name(self, name: str) -> str:
-        if name not in self.tensor_files:
-            name = self.config.skeleton.tied.get(name, name)
-        if name not in self.tensor_files:
+        if (name := self.source_name(name)) not in self.tensor_files:
             raise Unsuitable(f"the checkpoint has no tensor {name}")
         return name
 
