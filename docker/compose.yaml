@@ -68,6 +68,7 @@ configs:
   redis:  # a file, as every user of the host can read a command line
     content: |
       appendonly yes
+      appendfsync always
       maxmemory-policy noeviction
       requirepass ${REDIS_PASSWORD}
 
